@@ -1,0 +1,86 @@
+"""The errors that callers see. Each knows its HTTP status and OpenAI-shaped body."""
+
+from typing import Any
+
+
+class RotatorError(Exception):
+    """Base of every error that the library raises."""
+
+    status = 500
+    code = "internal_error"
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        code: str | None = None,
+        param: str | None = None,
+        detail: str = "",
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status or self.status
+        self.code = code or self.code
+        self.param = param
+        # The provider's own words are kept apart: they may quote a text that is not the reader's.
+        self.detail = detail
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.detail}".strip()
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ConfigError(RotatorError):
+    """A setting or a file cannot be used."""
+
+    code = "bad_configuration"
+
+
+class BadRequestError(RotatorError):
+    """The request itself is at fault, so sending it again cannot help."""
+
+    status = 400
+    code = "invalid_request"
+
+
+class ModelNotFoundError(BadRequestError):
+    """No configured provider or key has the model."""
+
+    status = 404
+    code = "model_not_found"
+
+
+class RateLimitError(RotatorError):
+    """No key frees in time. `retry_after` is the seconds until one does."""
+
+    status = 429
+    code = "rate_limit_exceeded"
+
+
+class NoUsableKeyError(RotatorError):
+    """Every key is rejected, out of credit or paused."""
+
+    status = 503
+    code = "no_usable_key"
+
+
+class ProviderError(RotatorError):
+    """The provider is down, timed out or sent something unusable."""
+
+    status = 502
+    code = "provider_error"
+
+
+class StreamError(ProviderError):
+    """A stream broke after its first output."""
+
+    code = "stream_interrupted"
