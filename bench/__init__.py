@@ -1,0 +1,1 @@
+"""Benchmarks and the soak test. Linux only: run `python -m bench --help`."""

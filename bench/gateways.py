@@ -1,0 +1,133 @@
+"""The contestants. Each spreads its calls over the same four keys, on one core."""
+
+import json
+import platform
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from copy import copy
+from importlib import metadata
+
+from bench.answers import CHAT_MODEL, CLIENT_KEY, EMBED_MODEL
+from bench.rig import GATEWAY_CORE, ROOT, Rig, Server
+
+PEERS = ROOT / ".venv-bench"
+LITELLM = PEERS / "litellm/bin/litellm"
+PORTKEY = PEERS / "portkey/node_modules/@portkey-ai/gateway"
+KEYS = [f"sk-upstream-key-{index:05}" for index in range(4)]
+OURS = "rotator"
+
+
+def install_peers() -> None:
+    """Once; delete the folder to get newer releases. Nothing of a peer's is run here."""
+    if not LITELLM.exists():
+        print("Installing LiteLLM", flush=True)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", PEERS / "litellm"], check=True)
+        pip = [LITELLM.with_name("pip"), "install", "--quiet"]
+        # Earlier releases include three that were reported to carry a credential stealer.
+        plan = subprocess.check_output([*pip, "--dry-run", "--no-deps", "--report=-", "litellm>=1.109.1"])
+        release = json.loads(plan)["install"][0]["metadata"]
+        # litellm[proxy] less two add-ons that it pins exactly, and that an index may not have yet: the
+        # licensed enterprise features and an opt-in Rust server, which passes chat and embeddings to Python.
+        extra = [
+            need.replace("extra == 'proxy'", "python_version > '3'")
+            for need in (line.replace('"', "'") for line in release["requires_dist"])
+            if "extra == 'proxy'" in need and not need.startswith(("litellm-enterprise=", "litellm-proxy="))
+        ]
+        subprocess.run([*pip, f"litellm=={release['version']}", *extra], check=True, timeout=1800)
+    if not PORTKEY.exists():
+        print("Installing Portkey", flush=True)
+        npm = ["npm", "install", "--ignore-scripts", "--no-package-lock", "--no-audit", "--no-fund"]
+        subprocess.run([*npm, "--prefix", PEERS / "portkey", "@portkey-ai/gateway"], check=True, timeout=1800)
+
+
+def versions(peers: bool) -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    found |= {name: metadata.version(name) for name in ("aiohttp", "uvloop", "orjson", "litellm")}
+    for tool in ["wrk", "nginx", "redis-server", *["node"] * peers]:
+        said = subprocess.run([tool, "-v"], capture_output=True, text=True, timeout=30)
+        number = re.search(r"\d+\.\d+\.\d+", said.stdout + said.stderr)
+        found[tool] = number[0] if number else "unknown"
+    if peers:  # read from files, because a peer never runs unconfined
+        installed = next(PEERS.glob("litellm/lib/*/site-packages/litellm-*.dist-info"))
+        found["LiteLLM"] = metadata.Distribution.at(installed).version
+        found["Portkey"] = json.loads((PORTKEY / "package.json").read_text())["version"]
+    return found
+
+
+def write_keys(server: Server, keys: list[str]) -> None:
+    draft = server.folder / "keys.new"
+    draft.write_text(f"MOCK_API_KEYS={','.join(keys)}\n")
+    draft.replace(server.folder / "keys.env")
+
+
+async def ours(rig: Rig, upstream: Server, name=OURS, keys=KEYS, workers=1, cores=(GATEWAY_CORE,), **env):
+    """Default settings but for `env`, so auth, metrics and logging are on."""
+    server = rig.server(name)
+    server.prefix = "mock/"
+    write_keys(server, keys)
+    env |= {
+        "PYTHONPATH": ROOT,
+        "ROTATOR_STATE_DIR": server.folder / "state",
+        "PROXY_API_KEY": CLIENT_KEY,
+        "MOCK_API_BASE": upstream.url + "/v1",
+    }
+    command = [sys.executable, "-m", "proxy", "serve", "--port", server.port, "--workers", workers]
+    return await server.start(*command, env=env, cores=cores)
+
+
+async def bare(rig: Rig, upstream: Server) -> Server:
+    server = rig.server("bare relay")
+    server.prefix = "mock/"
+    command = [sys.executable, "-m", "bench.relay", server.port, upstream.url, *KEYS]
+    return await server.start(*command, env={"PYTHONPATH": ROOT}, cores=[GATEWAY_CORE])
+
+
+def confined(rig: Rig, name: str) -> Server:
+    if [interface for _, interface in socket.if_nameindex()] != ["lo"]:
+        raise RuntimeError(f"{name} is started only in a network namespace that has nothing but loopback")
+    return rig.server(name)
+
+
+async def litellm(rig: Rig, upstream: Server) -> Server:
+    """As its production checklist advises: one worker for the core, a master key, errors-only logs."""
+    server = confined(rig, "LiteLLM")
+    deployments = [
+        {
+            "model_name": model,
+            "litellm_params": {"model": f"openai/{model}", "api_key": key, "api_base": upstream.url + "/v1"},
+        }
+        for model in (CHAT_MODEL, EMBED_MODEL)
+        for key in KEYS
+    ]
+    config = {
+        "model_list": deployments,
+        "general_settings": {"master_key": CLIENT_KEY},
+        "router_settings": {"routing_strategy": "simple-shuffle"},
+        "litellm_settings": {"set_verbose": False, "json_logs": True, "request_timeout": 600},
+    }
+    (server.folder / "config.yaml").write_text(json.dumps(config))
+    env = {"LITELLM_MODE": "PRODUCTION", "LITELLM_LOG": "ERROR", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+    options = ["--config", "config.yaml", "--host", "127.0.0.1", "--port", server.port, "--num_workers", 1]
+    return await server.start(LITELLM, *options, env=env, cores=[GATEWAY_CORE])
+
+
+async def portkey(rig: Rig, upstream: Server) -> Server:
+    """Its Node server without the console. It has no auth of its own, and takes its keys in a header."""
+    server = confined(rig, "Portkey")
+    server.warm_up = 15  # Node's compiler triples its rate over the first 10,000 requests or so
+    targets = [{"provider": "openai", "api_key": key, "custom_host": upstream.url + "/v1"} for key in KEYS]
+    server.headers["x-portkey-config"] = json.dumps({"strategy": {"mode": "loadbalance"}, "targets": targets})
+    command = [shutil.which("node"), PORTKEY / "build/start-server.js", f"--port={server.port}", "--headless"]
+    return await server.start(*command, env={"NODE_ENV": "production"}, cores=[GATEWAY_CORE])
+
+
+def without_rotation(portkey: Server, upstream: Server) -> Server:
+    """The same Portkey process passing one key through: less than the others do, but its best rate."""
+    plain = copy(portkey)
+    plain.name = "Portkey, one key"
+    plain.headers = {name: value for name, value in portkey.headers.items() if name != "x-portkey-config"}
+    plain.headers |= {"x-portkey-provider": "openai", "x-portkey-custom-host": upstream.url + "/v1"}
+    return plain
