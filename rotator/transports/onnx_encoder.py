@@ -17,7 +17,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from rotator.errors import BadRequestError, ProviderError
+from rotator.errors import BadRequestError, ConfigError, ProviderError
 
 Floats = NDArray[np.float32]
 GROUP_TOKENS = 512  # Larger groups are no faster on a CPU, and keep other callers waiting.
@@ -55,9 +55,11 @@ def fetch(model: str) -> tuple[Path, Path]:
             for base in [bases] if isinstance(bases, str) else bases:
                 if base.lower().split("/")[-1] == model.lower().split("/")[-1].removesuffix("-onnx"):
                     return folder, _download(base, weights=False)
+    except ConfigError:
+        raise
     except Exception as error:
         advice = "Check the name, the network and HF_TOKEN, or use a folder that holds the model."
-        raise OSError(f"it is not a folder, and its download failed: {error} {advice}") from error
+        raise OSError(f"it is not a folder, and its download failed ({error}). {advice}") from error
     return folder, folder
 
 
@@ -73,7 +75,7 @@ def _download(repo: str, *, weights: bool) -> Path:
     wanted = SETTINGS
     if weights:
         if not (graph := next((name for name in WEIGHTS if name in names), None)):
-            raise ValueError(NO_WEIGHTS)
+            raise ConfigError(NO_WEIGHTS)
         wanted = [*SETTINGS, "README.md", "tokenizer.json", graph, f"{graph}[._]data*"]
     for name in names:  # Not snapshot_download: its thread pool would hold up the process's exit.
         if any(fnmatch(name, pattern) for pattern in wanted):
@@ -95,7 +97,7 @@ def _unit(rows: Floats) -> Floats:
 class Encoder:
     def __init__(self, folder: Path, settings: Path) -> None:
         if not (graph := next((folder / name for name in WEIGHTS if (folder / name).exists()), None)):
-            raise ValueError(NO_WEIGHTS)
+            raise ConfigError(NO_WEIGHTS)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = min(os.cpu_count() or 1, 8)
         # Spinning workers would take the event loop's core.
@@ -121,9 +123,7 @@ class Encoder:
         ] or ["Transformer", "Pooling", "Normalize"]
         pooling = {}
         if modules and "Pooling" in steps:
-            pooling = json.loads(
-                (folder / modules[steps.index("Pooling")]["path"] / "config.json").read_bytes()
-            )
+            pooling = json.loads((folder / modules[steps.index("Pooling")]["path"] / "config.json").read_bytes())
         old_modes = [mode for mode, (flag, _) in POOLING.items() if pooling.get(f"pooling_mode_{flag}")]
         modes = pooling.get("pooling_mode") or old_modes or "mean"
         self._modes = [modes] if isinstance(modes, str) else modes
@@ -144,7 +144,7 @@ class Encoder:
             "processing_kwargs": text.get("processing_kwargs"),
         }.items():
             if unsupported:
-                raise ValueError(f"its {what} cannot be computed here. Serve it behind <PROVIDER>_API_BASE.")
+                raise ConfigError(f"its {what} cannot be computed here. Serve it behind <PROVIDER>_API_BASE.")
 
         self._prompts: dict[str, str] = model.get("prompts") or {}
         self._default_prompt = model.get("default_prompt_name")
@@ -154,9 +154,7 @@ class Encoder:
             words.get("model_max_length"),
             _optional(folder / "config.json").get("max_position_embeddings"),
         ]
-        self._limit = text.get("max_seq_length") or min(
-            (n for n in stated if 0 < (n or 0) < 1e9), default=512
-        )
+        self._limit = text.get("max_seq_length") or min((n for n in stated if 0 < (n or 0) < 1e9), default=512)
         self._side = words.get("truncation_side", "right")
         # Both are replaced: tokenizer.json keeps whatever the last training step happened to use.
         self._tokenizer.no_padding()
@@ -165,15 +163,11 @@ class Encoder:
     def check(self, prompt_name: str | None, dimensions: int | None) -> str:
         """Refuse parameters that the model cannot honour, and return the prompt. This does not block."""
         if dimensions is not None and not 0 < dimensions <= self._width:
-            raise BadRequestError(
-                f"dimensions must be 1 to {self._width} for this model.", param="dimensions"
-            )
+            raise BadRequestError(f"dimensions must be 1 to {self._width} for this model.", param="dimensions")
         name = self._default_prompt if prompt_name is None else prompt_name
         if name is not None and name not in self._prompts:
             known = ", ".join(self._prompts) or "none"
-            raise BadRequestError(
-                f"Unknown prompt_name {name!r}. This model has: {known}.", param="prompt_name"
-            )
+            raise BadRequestError(f"Unknown prompt_name {name!r}. This model has: {known}.", param="prompt_name")
         return self._prompts.get(name or "") or ""
 
     def tokenize(self, texts: list[str], prompt: str) -> tuple[list[list[int]], int]:
@@ -182,7 +176,10 @@ class Encoder:
         if prompt and not self._include_prompt:
             [encoding] = self._encode([prompt])
             skip = len(encoding) - encoding.special_tokens_mask[-1]
-        tokens = [encoding.ids for encoding in self._encode([prompt + text for text in texts])]
+        try:
+            tokens = [encoding.ids for encoding in self._encode([prompt + text for text in texts])]
+        except TypeError as error:  # How the tokenizer refuses a lone surrogate.
+            raise BadRequestError("An input is not valid Unicode.", param="input") from error
         if any(len(ids) <= skip for ids in tokens):
             raise BadRequestError("An input has no tokens for this model to embed.", param="input")
         return tokens, skip
@@ -201,9 +198,7 @@ class Encoder:
         """Indexes of texts to run together, so alike in length that padding stays under a fifth."""
         group: list[int] = []
         for length, index in sorted((len(ids), index) for index, ids in enumerate(tokens)):
-            if group and (
-                length * (len(group) + 1) > self._group_tokens or length > 1.2 * len(tokens[group[0]])
-            ):
+            if group and (length * (len(group) + 1) > self._group_tokens or length > 1.2 * len(tokens[group[0]])):
                 yield group
                 group = []
             group.append(index)
@@ -221,9 +216,7 @@ class Encoder:
             "position_ids": positions,
         }
         try:
-            [out] = self._session.run(
-                [self._output], {name: feed[name] for name in feed if name in self._inputs}
-            )
+            [out] = self._session.run([self._output], {name: feed[name] for name in feed if name in self._inputs})
         except Exception as error:  # The runtime's errors share no narrower base.
             raise ProviderError("The local model failed to run.", detail=str(error)) from error
         rows = out.astype(np.float32, copy=False)

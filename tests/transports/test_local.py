@@ -125,6 +125,11 @@ async def test_what_cannot_be_computed_is_refused(models, tmp_path, options, cau
     assert caught.value.status == 503
 
 
+async def test_broken_unicode_is_the_callers_error(models, tmp_path):
+    with pytest.raises(BadRequestError, match="Unicode"):
+        await embed(models, build(tmp_path), ["cat \ud800"])
+
+
 async def test_a_failed_load_is_tried_again(models, tmp_path, monkeypatch):
     monkeypatch.setattr(local, "RETRY_AFTER", 0)
     with pytest.raises(ProviderError, match="ONNX export"):
@@ -169,9 +174,7 @@ async def hub(tmp_path):
     async def file(request):
         requests.append(name := "{model}/{name}".format(**request.match_info))
         body = (root / "org" / name).read_bytes()
-        return web.Response(
-            body=body, headers={"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}
-        )
+        return web.Response(body=body, headers={"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()})
 
     async def run(code):
         """Run in a process of its own, because the hub client reads its settings on import."""
