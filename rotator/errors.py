@@ -84,3 +84,7 @@ class StreamError(ProviderError):
     """A stream broke after its first output."""
 
     code = "stream_interrupted"
+
+
+def shutting_down() -> RotatorError:
+    return RotatorError("The rotator is shutting down or closed.", status=503, code="shutting_down")

@@ -1,0 +1,68 @@
+"""A request as the library sees it, and the reply that a transport gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import orjson
+
+from rotator.errors import BadRequestError
+from rotator.events import Record
+
+CHAT = "chat/completions"
+COMPLETIONS = "completions"
+MESSAGES = "messages"
+COUNT_TOKENS = "messages/count_tokens"
+RESPONSES = "responses"
+EMBEDDINGS = "embeddings"
+
+# Tells a proxy that a request has already passed through it.
+VIA_HEADER = "x-rotator-via"
+
+
+class Upload(NamedTuple):
+    """One part of a multipart form, held in memory so that it can be sent again."""
+
+    name: str
+    content: bytes
+    filename: str | None
+    content_type: str | None
+
+
+@dataclass(slots=True)
+class Call:
+    route: str  # the path under /v1/
+    body: dict[str, Any]
+    headers: Mapping[str, str] = field(default_factory=dict)  # only a few named ones are ever read
+    record: Record = field(default_factory=Record)
+    size: int = 0  # of the body as JSON, if known
+    form: list[Upload] | None = None
+
+    def json(self) -> bytes:
+        return to_json(self.body)
+
+
+class Source(Protocol):
+    """An upstream stream of server-sent events."""
+
+    async def read(self) -> bytes:
+        """The next bytes, or none at the end. Raises Failure."""
+
+    def close(self) -> None:
+        """Drop the upstream request. A read that is under way then fails."""
+
+
+@dataclass(slots=True)
+class Reply:
+    headers: Mapping[str, str]
+    body: bytes = b""
+    source: Source | None = None  # in place of `body`, for a stream
+    extra_usage: bool = False  # the stream ends with a usage chunk that the caller did not ask for
+
+
+def to_json(value: Any) -> bytes:
+    try:
+        return orjson.dumps(value, default=lambda model: model.model_dump(exclude_none=True))
+    except orjson.JSONEncodeError as error:
+        cause = "it is nested more than 254 deep" if "Recursion" in str(error) else error
+        raise BadRequestError(f"The request cannot be sent as JSON: {cause}.") from None

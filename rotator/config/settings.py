@@ -1,0 +1,177 @@
+"""The settings, their types and their defaults."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+from yarl import URL
+
+from rotator.providers import canonical
+
+
+def _json(value: Any) -> Any:
+    try:
+        return orjson.loads(value) if isinstance(value, str) else value
+    except orjson.JSONDecodeError:
+        raise ValueError("is not valid JSON") from None
+
+
+def split_list(value: Any) -> Any:
+    """A JSON list, or words separated by commas or white space."""
+    if not isinstance(value, str):
+        return value
+    if value.lstrip().startswith(("[", "{")):
+        return list(_json(value))
+    return [word for part in re.split(r"[,;\s]+", value) if (word := part.strip("\"'"))]
+
+
+def _credential(secret: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", text := secret.get_secret_value().strip()):
+        raise ValueError("has a space, a curly quote or another character that no key has")
+    return SecretStr(text)
+
+
+def _http_url(text: str) -> str:
+    url = URL(text.strip())
+    if url.scheme not in ("http", "https") or not url.host or url.user:
+        raise ValueError("must be a URL such as http://localhost:11434/v1, with no user name in it")
+    return str(url)
+
+
+def _redis_url(url: SecretStr) -> SecretStr:
+    if URL(url.get_secret_value()).scheme not in ("redis", "rediss", "unix"):
+        raise ValueError("must start with redis://, rediss:// or unix://")
+    return url
+
+
+def _target(text: str) -> str:
+    if not re.fullmatch(r"[^/\s]+/.+", text.strip()):
+        raise ValueError("must be written provider/model")
+    return text.strip()
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.@-]{1,64}", text):
+        raise ValueError("a name may hold only letters, digits and _ . @ -")
+    return text.lower()
+
+
+Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Words = Annotated[list[str], NoDecode, BeforeValidator(split_list)]
+Credential = Annotated[SecretStr, AfterValidator(_credential)]
+Name = Annotated[str, AfterValidator(_name)]
+Amount = Annotated[int, Field(ge=0, le=10**12)]
+Seconds = Annotated[float, Field(gt=0, le=86400)]
+Targets = Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(split_list), Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+
+class Limits(Section):
+    """Unset inherits the wider setting, and 0 lifts it."""
+
+    rpm: Amount | None = None
+    tpm: Amount | None = None
+    rpd: Amount | None = None
+    tpd: Amount | None = None
+
+
+class ModelSettings(Limits):
+    embed_batch: Amount | None = None
+    prompts: Annotated[dict[str, str], BeforeValidator(_json)] = {}
+
+
+class KeySettings(Limits):
+    concurrency: Amount | None = None
+    group: Name | None = None
+    priority: int = 0
+
+
+class ProviderSettings(ModelSettings):
+    api_keys: Annotated[list[Credential], BeforeValidator(split_list)] = []
+    named_keys: dict[Name, Credential] = {}
+    api_base: Annotated[str, AfterValidator(_http_url)] | None = None
+    wire: Annotated[Literal["openai", "litellm"], Lower] | None = None
+    dialects: Annotated[list[Literal["responses", "messages"]], BeforeValidator(split_list), Lower] | None = None
+    rotation: Annotated[Literal["balanced", "sequential"], Lower] = "balanced"
+    concurrency: int = 0
+    group: Name | None = None
+    list_models: Words = []
+    ignore_models: Words = []
+    whitelist_models: Words = []
+    litellm: dict[str, SecretStr] = {}
+    models: dict[str, ModelSettings] = {}
+    keys: dict[Name, KeySettings] = {}
+
+
+class ClientSettings(Limits):
+    key: Credential
+    models: Words = ["*"]
+
+
+class Settings(BaseSettings):
+    """`Settings(...)` holds just what it is given; `load_settings()` reads the environment and files."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="ROTATOR_", env_nested_delimiter="__", extra="forbid", hide_input_in_errors=True
+    )
+
+    version: Annotated[int, Field(ge=1, le=1)] = 1  # of the configuration format
+    providers: dict[Annotated[Name, AfterValidator(canonical)], ProviderSettings] = {}
+    aliases: dict[str, Targets] = {}
+    proxy_api_key: Credential | None = None
+    admin_key: Credential | None = None
+    clients: dict[Name, ClientSettings] = {}
+
+    redis_url: Annotated[SecretStr, AfterValidator(_redis_url)] | None = None
+    redis_timeout: Seconds = 0.2
+    state_dir: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
+
+    max_wait: Annotated[float, Field(ge=0, le=86400)] = 30
+    max_waiting: Amount = 10_000
+    set_aside: Seconds = 300
+    connect_timeout: Seconds = 10
+    first_output_timeout: Seconds = 600
+    idle_timeout: Seconds = 300
+    keepalive: Seconds = 15
+    drain_timeout: Seconds = 25
+
+    max_body_mb: Annotated[float, Field(gt=0, le=4096)] = 64
+    max_reply_mb: Annotated[float, Field(gt=0, le=4096)] = 256
+    cache_mb: Annotated[float, Field(ge=0, le=10**6)] = 64
+    local_models: Words = ["Xenova/all-MiniLM-L6-v2"]
+    local_idle: Seconds = 600
+    log_format: Annotated[Literal["text", "json", "off"], Lower] = "text"
+
+    # What the loader wants the operator to know, such as a variable that it left unused.
+    notices: list[str] = []
+
+    @field_validator("clients")
+    @classmethod
+    def _distinct(cls, clients: dict[str, ClientSettings], info: ValidationInfo) -> dict[str, ClientSettings]:
+        keys = [client.key for client in clients.values()]
+        if len(set(keys)) < len(keys) or {info.data.get("proxy_api_key"), info.data.get("admin_key")} & set(keys):
+            raise ValueError("each client's key must differ from the others, and from the proxy and admin keys")
+        if {"default", "admin"} & set(clients):
+            raise ValueError("the names default and admin are taken")
+        return clients
+
+    @classmethod
+    def settings_customise_sources(  # type: ignore[override]
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, **others: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)
