@@ -1,0 +1,116 @@
+"""What the scheduler needs to know of a request: its size, its conversation, and whose it must be."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from rotator.calls import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, Call
+from rotator.errors import BadRequestError
+from rotator.wire.fields import count, table, tables
+
+LONG_PROMPT = 4096  # bytes; providers cache nothing under about 1,024 tokens
+IMAGE_TOKENS = 1000
+MOST_REFERENCES = 16
+_MOST_WALKED = 20_000
+_ID_HEADERS = ("x-session-id", "session_id", "x-conversation-id")
+_ID_FIELDS = ("prompt_cache_key", "session_id", "user")
+_REQUIRED: dict[str, tuple[str, tuple[type, ...]]] = {
+    CHAT: ("messages", (list, tuple)),
+    MESSAGES: ("messages", (list, tuple)),
+    COUNT_TOKENS: ("messages", (list, tuple)),
+    COMPLETIONS: ("prompt", (str, list)),
+}
+
+
+def check(call: Call) -> None:
+    """Only what would otherwise waste a call or confuse us. The provider judges the rest."""
+    if required := _REQUIRED.get(call.route):
+        name, types = required
+        if not isinstance(value := call.body.get(name), types) or value == []:
+            raise BadRequestError(
+                f"'{name}' is required, as a {'string or ' * (str in types)}list that is not empty.", param=name
+            )
+    if not isinstance(call.body.get("stream"), bool | None):
+        raise BadRequestError("'stream' must be true or false.", param="stream")
+
+
+def prompt_tokens(call: Call) -> int:
+    """An estimate: four bytes a token, but a flat amount for an inline image or file."""
+    size = call.size
+    if size > 4 * LONG_PROMPT:
+        inline = [len(text) for text in _strings(call.body) if len(text) > LONG_PROMPT and " " not in text[:1000]]
+        size += 4 * IMAGE_TOKENS * len(inline) - sum(inline)
+    return max(size // 4, 1)
+
+
+def output_tokens(body: dict[str, Any]) -> int:
+    return count(body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens"))
+
+
+def conversation(call: Call) -> str | None:
+    """A name for the conversation that stays the same from turn to turn."""
+    body, given = call.body, None
+    for name in _ID_HEADERS:
+        given = given or call.headers.get(name)
+    for name in _ID_FIELDS:
+        given = given or body.get(name)
+    if "metadata" in body:
+        given = given or table(body["metadata"]).get("user_id")
+    if isinstance(given, str) and given:
+        return digest(f"{call.record.caller}|{given[:2000]}")
+    if call.size < LONG_PROMPT:
+        return None
+    turns = body.get("messages") or body.get("input") or body.get("prompt")
+    opening = [body.get("system") or body.get("instructions")]
+    for turn in turns[:8] if isinstance(turns, list) else [turns]:
+        opening.append(turn.get("content") if isinstance(turn, dict) else turn)
+        if table(turn).get("role") == "user":
+            break
+    # Only the text: clients move their cache markers from turn to turn.
+    texts = [text for part in opening for text in ([p.get("text") for p in tables(part)[:8]] or [part])]
+    return digest("|".join(text[:2000] + text[-500:] for text in texts if isinstance(text, str)))
+
+
+def references(body: dict[str, Any]) -> list[str]:
+    """What a Responses request refers to that only the issuing account can read, newest first."""
+    found = [body.get("previous_response_id")]
+    for item in reversed(tables(body.get("input"))):
+        if item.get("type") == "item_reference":
+            found.append(item.get("id"))
+        elif item.get("encrypted_content"):
+            found += [item["encrypted_content"], item.get("id")]
+    return [digest(text) for text in found[:MOST_REFERENCES] if isinstance(text, str) and text]
+
+
+def issued(event: dict[str, Any]) -> list[str]:
+    """What a Responses reply or event hands out that a later request may refer to."""
+    response = table(event.get("response")) or event
+    found = [response.get("id")] if response.get("store") is not False else []
+    for item in [*tables(response.get("output")), table(event.get("item"))]:
+        found += [item.get("encrypted_content"), item.get("id") if item.get("type") == "reasoning" else None]
+    return [digest(text) for text in found if isinstance(text, str) and text][:MOST_REFERENCES]
+
+
+def digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=12).hexdigest()
+
+
+def json_object(content: bytes) -> dict[str, Any]:
+    try:
+        return table(orjson.loads(content))
+    except orjson.JSONDecodeError:
+        return {}
+
+
+def _strings(body: dict[str, Any]) -> Iterator[str]:
+    unread: list[Any] = [body]
+    for _ in range(_MOST_WALKED):
+        if not unread:
+            return
+        value = unread.pop()
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, dict | list):
+            unread += value.values() if isinstance(value, dict) else value

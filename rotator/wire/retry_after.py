@@ -1,0 +1,80 @@
+"""Every way in which providers say how long to wait, and when their days and months end."""
+
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from functools import lru_cache
+from zoneinfo import ZoneInfo
+
+LONGEST_WAIT = 32 * 86400.0
+
+_UNITS = {"ms": 0.001, "mil": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hou": 3600}
+_UNITS |= {"d": 86400, "day": 86400}
+_PART = r"(\d{1,12}(?:\.\d+)?) ?(milliseconds?|seconds?|secs?|minutes?|mins?|hours?|days?|ms|[smhd])(?![a-z])"
+_DURATION = rf"(?:{_PART}[ ,]*(?:and )?)+"
+_IN_TEXT = re.compile(rf"(?:(?:again|retry|resets?) (?:in|after)|wait(?: for)?) ({_DURATION})", re.I)
+_AT_TEXT = re.compile(r"(?:regain access on|resets(?: at| on)?) (\d{4}-\d\d-\d\d)(?:T| at )(\d\d:\d\d)", re.I)
+# Gemini's RetryInfo and OpenRouter's metadata.
+_IN_FIELD = re.compile(r'"(?:retryDelay|retry_after(?:_seconds)?|resets_at)\\?": ?\\?"?([^"\\,}]+)')
+
+
+def seconds(text: str, now: float) -> float | None:
+    """Seconds from `now`, given seconds, a duration, an epoch time, or an ISO or HTTP date."""
+    text = text.strip()
+    try:
+        if re.fullmatch(r"\d+(\.\d*)?", text):
+            number = float(text)
+            wait = number / 1000 - now if number > 1e12 else number - now if number > 1e9 else number
+        elif re.fullmatch(_DURATION, text, re.I):
+            wait = sum(float(n) * _UNITS[unit[:3]] for n, unit in re.findall(_PART, text.lower()))
+        else:
+            moment = datetime.fromisoformat(text) if text[:4].isdigit() else parsedate_to_datetime(text)
+            wait = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - now
+    except (ValueError, OverflowError):
+        return None
+    return min(max(wait, 0.0), LONGEST_WAIT)
+
+
+def provider_time(headers: Mapping[str, str], now: float) -> float:
+    """The time by the provider's clock, which its absolute times are counted from."""
+    try:
+        stated = parsedate_to_datetime(headers.get("date", "")).timestamp()
+    except (ValueError, OverflowError):
+        return now
+    return now if abs(stated - now) < 2 else stated  # the header has whole seconds only
+
+
+def stated_wait(headers: Mapping[str, str], body: str, now: float) -> float | None:
+    """The wait that a refusal names, the most exact source first. Header names are lower case."""
+    now = provider_time(headers, now)
+    spellings = [headers.get("retry-after-ms", "") + "ms", headers.get("retry-after", "")]
+    if found := _IN_TEXT.search(body):
+        spellings.append(found[1])
+    spellings += _IN_FIELD.findall(body)[:1]
+    spellings += [f"{day}T{time}" for day, time in _AT_TEXT.findall(body)[:1]]
+    for spelling in spellings:
+        if (wait := seconds(spelling, now)) is not None:
+            return wait
+    # Of the windows that have a reset header, only those with nothing left explain a refusal.
+    resets = [
+        seconds(value, now)
+        for name, value in headers.items()
+        if "ratelimit" in name and "reset" in name and headers.get(name.replace("reset", "remaining"), "0") == "0"
+    ]
+    return max((wait for wait in resets if wait is not None), default=None)
+
+
+def next_midnight(now: float, zone: str) -> int:
+    return _midnight_after(int(now // 60), zone)
+
+
+@lru_cache(maxsize=16)
+def _midnight_after(minute: int, zone: str) -> int:
+    today = datetime.fromtimestamp(minute * 60, ZoneInfo(zone)).replace(hour=0, minute=0)
+    return int((today + timedelta(days=1)).timestamp())
+
+
+def next_month(now: float) -> float:
+    first = datetime.fromtimestamp(now, UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
+    return (first + timedelta(days=32)).replace(day=1).timestamp()

@@ -1,0 +1,140 @@
+"""What providers' failures mean, as tables. They are read in this order, and the first match wins."""
+
+import re
+from enum import StrEnum
+
+
+class Kind(StrEnum):
+    """Why an attempt failed, or why a key cannot be used. The values are stored and shown."""
+
+    RATE = "rate_limit"
+    QUOTA = "daily_quota"
+    NO_CREDIT = "no_credit"
+    BAD_KEY = "bad_key"
+    NO_ACCESS = "key_lacks_model"
+    NO_MODEL = "unknown_model"
+    UNAFFORDABLE = "unaffordable"  # the balance still covers smaller requests
+    FOREIGN = "other_account"  # the request refers to something that another account made
+    CALLER = "caller_error"
+    TOO_BIG = "never_fits"
+    OVERFULL = "batch_too_large"
+    NO_ROUTE = "no_such_route"
+    DOWN = "provider_down"
+    UNREACHABLE = "unreachable"
+    BLOCKED = "blocked"  # by region, CDN or redirect: the same on every retry
+    EMPTY = "bad_reply"
+    TIMEOUT = "timeout"
+    PAUSED = "paused"
+    BUSY = "busy"
+
+
+KEY_FAULTS = frozenset({Kind.RATE, Kind.QUOTA, Kind.NO_CREDIT, Kind.BAD_KEY, Kind.NO_ACCESS, Kind.NO_MODEL})
+CALLER_FAULTS = frozenset({Kind.CALLER, Kind.TOO_BIG, Kind.OVERFULL})
+PROVIDER_FAULTS = frozenset({Kind.DOWN, Kind.UNREACHABLE, Kind.BLOCKED, Kind.EMPTY, Kind.TIMEOUT})
+# A key in one of these states is not worth waiting for.
+SET_ASIDE = frozenset({Kind.NO_CREDIT, Kind.BAD_KEY, Kind.NO_ACCESS, Kind.NO_MODEL, Kind.PAUSED})
+
+
+def _codes(rules: dict[Kind, str]) -> dict[str, Kind]:
+    return {code: kind for kind, codes in rules.items() for code in codes.split()}
+
+
+# 1. Structured codes that settle the matter.
+CODES = _codes(
+    {
+        Kind.RATE: "openrouter_in_flight_budget slow_down",
+        Kind.NO_CREDIT: """insufficient_quota credit_balance_exhausted organization_usage_limit_exceeded
+            organization_spend_limit_exceeded project_spend_limit_exceeded enforced_spend_limit_reached
+            billing_error billing_hard_limit_reached billing_not_active blocked_api_access
+            authz_insufficient_balance openrouter_key_limit openrouter_guardrail_budget""",
+        Kind.BAD_KEY: """invalid_api_key api_key_invalid consumer_suspended wrong_api_key account_deactivated
+            auth_invalid_api_key organization_restricted service_disabled api_key_service_blocked""",
+        Kind.NO_MODEL: "deploymentnotfound input_model_not_found invalid_model",
+        Kind.FOREIGN: "previous_response_not_found invalid_encrypted_content",
+        Kind.OVERFULL: "max_tokens_per_request 3210",
+        Kind.CALLER: """context_length_exceeded content_filter content_policy_violation refusal moderated
+            exceed_context_size_error input_token_limit_exceeded""",
+        Kind.BLOCKED: "unsupported_country_region_territory rotator_loop",
+        Kind.DOWN: "server_is_overloaded overloaded_error queue_exceeded provider_unavailable",
+    }
+)
+
+# 2. Phrases, each with the statuses that it applies to (none: any).
+PHRASES: list[tuple[Kind, tuple[int, ...], re.Pattern[str]]] = [
+    (kind, statuses, re.compile(pattern, re.I))
+    for kind, statuses, pattern in [
+        (Kind.NO_ACCESS, (429,), r"\blimit: 0\b"),
+        (Kind.TOO_BIG, (413, 429), r"request too large"),
+        (Kind.UNAFFORDABLE, (402,), r"can only afford"),
+        (
+            Kind.NO_CREDIT,
+            (),
+            r"credit balance is too low|credits are depleted|insufficient (account )?(balance|credits|funds)"
+            r"|used all available credits|monthly spending limit|monthly included credits|no remaining credits"
+            r"|reached your specified (workspace )?(api )?usage limits|(budget|key) limit exceeded",
+        ),
+        (
+            Kind.BAD_KEY,
+            (400, 401, 403, 412),
+            r"api key not valid|api key (has )?expired|pass a valid api key|(incorrect|invalid) api key"
+            r"|reported as leaked|project has been denied access|organization has been (disabled|restricted)"
+            r"|(is|has been) suspended|authorization failed|invalid subscription key|api key is (blocked|disabled)",
+        ),
+        (Kind.BAD_KEY, (403,), r"unauthori[sz]ed|revoked|invalid (key|token)"),
+        (Kind.BLOCKED, (400, 403, 451), r"location is not supported|territory not supported|in your (region|country)"),
+        (Kind.DOWN, (429,), r"rate-limited upstream|overloaded|capacity|high demand"),
+        (Kind.QUOTA, (429,), r"per[ -]?(day|month)|\([RT]PD\)|/ (day|month)|(daily|monthly) (\w+ )?(quota|limit)"),
+        (Kind.FOREIGN, (400, 404), r"(item|previous response) with id \S+ not found|encrypted content .{0,80}verified"),
+        (
+            Kind.OVERFULL,
+            (400, 413, 422),
+            r"can be in one batch|maximum allowed batch size|split into more batches|too many inputs"
+            r"|(texts|inputs?)\W* (must )?(be|have) at most \d+(?! ?\d*( tokens| char))|tokens per request"
+            r"|batch size (is too|limit|exceeds)|tokens per submitted batch|array length must be",
+        ),
+        (Kind.CALLER, (403, 500), r"input validation error|too large to process|flagged|context (length|size)"),
+        (
+            Kind.NO_ACCESS,
+            (400, 401, 403, 404),
+            r"does not have access to model|not found for account|any provider you have enabled"
+            r"|must be verified to use the model|missing scopes",
+        ),
+        (Kind.CALLER, (404,), r"not supported in the v1|only supported in v1|not a chat model|no endpoints found that"),
+        (Kind.NO_MODEL, (400, 422), r"not a valid model|model not exist|(invalid|unknown) model\b|model not found"),
+        (Kind.NO_MODEL, (404,), r"model"),
+    ]
+]
+
+# 3. Codes that only stand for a status. They tell the status of an error inside a 200.
+CODE_STATUS = {
+    code: status
+    for status, codes in {
+        400: "invalid_request_error invalid_argument invalid_prompt badrequesterror",
+        401: "authentication_error unauthenticated",
+        403: "permission_error permission_denied",
+        404: "not_found_error not_found model_not_found",
+        413: "request_too_large",
+        429: "rate_limit_error rate_limit_exceeded rate_limited resource_exhausted token_quota_exceeded",
+        504: "timeout_error deadline_exceeded",
+    }.items()
+    for code in codes.split()
+}
+
+# 4. The status. Any other 4xx is the caller's, and any other 5xx the provider's.
+STATUSES = {
+    401: Kind.BAD_KEY,
+    402: Kind.NO_CREDIT,
+    403: Kind.NO_ACCESS,
+    404: Kind.NO_ROUTE,
+    405: Kind.NO_ROUTE,
+    407: Kind.BLOCKED,
+    408: Kind.TIMEOUT,
+    412: Kind.NO_CREDIT,
+    413: Kind.OVERFULL,
+    424: Kind.DOWN,
+    429: Kind.RATE,
+    451: Kind.BLOCKED,
+    498: Kind.DOWN,
+    501: Kind.NO_ROUTE,
+    504: Kind.TIMEOUT,
+}

@@ -1,0 +1,68 @@
+"""Server-sent events as bytes. Any split of a stream gives the same events."""
+
+from typing import Any
+
+import orjson
+
+DONE = b"data: [DONE]\n\n"
+
+
+class Framer:
+    """Holds back the unfinished end of a stream, so that only whole events pass."""
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+        self._after_cr = False
+
+    @property
+    def held(self) -> int:
+        return len(self._held)
+
+    def feed(self, data: bytes) -> bytes:
+        """The events that `data` completes, with every line ending in LF."""
+        if self._after_cr or b"\r" in data:
+            rest = data.removeprefix(b"\n") if self._after_cr else data
+            self._after_cr = data.endswith(b"\r")
+            data = rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if not self._held and data.endswith(b"\n\n"):
+            return data
+        searched = max(len(self._held) - 1, 0)
+        self._held += data
+        end = self._held.rfind(b"\n\n", searched)
+        if end < 0:
+            return b""
+        block = bytes(self._held[: end + 2])
+        del self._held[: end + 2]
+        return block
+
+    def finish(self) -> bytes:
+        """A last event that lacks only its blank line. One cut in the middle is dropped."""
+        last = bytes(self._held).strip()
+        self._held.clear()
+        return last + b"\n\n" if payload(last) == b"[DONE]" or parse(last) else b""
+
+
+def events(block: bytes) -> list[bytes]:
+    return [event.lstrip(b"\n") + b"\n\n" for event in block.split(b"\n\n") if event.strip()]
+
+
+def payload(event: bytes) -> bytes:
+    return b"\n".join(line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:"))
+
+
+def payloads(block: bytes) -> list[bytes]:
+    return [data for event in events(block) if (data := payload(event))]
+
+
+def parse(event: bytes) -> dict[str, Any]:
+    """An event's JSON object; empty for comments, `[DONE]` and anything else."""
+    try:
+        data = orjson.loads(payload(event))
+    except orjson.JSONDecodeError:
+        return {}
+    return data if isinstance(data, dict) else {}
+
+
+def encode(data: dict[str, Any], *, named: bool = False) -> bytes:
+    name = f"event: {data['type']}\n".encode() if named else b""
+    return name + b"data: " + orjson.dumps(data) + b"\n\n"

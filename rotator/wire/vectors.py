@@ -1,0 +1,94 @@
+"""Vectors stay packed, as little-endian float32, from the provider's reply until ours is written."""
+
+import base64
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+
+from rotator.wire.fields import count, table, tables
+
+_VECTOR = re.compile(rb'"embedding"\s*:\s*(["\[])')
+_SLICE = 200_000  # bytes handled between turns of the event loop: a millisecond or two
+
+
+class BadVectors(ValueError):
+    def __init__(self, problem: str, *, fused: bool = False) -> None:
+        super().__init__(problem)
+        self.fused = fused  # a list of inputs came back as one vector
+
+
+def read_reply(content: bytes, expected: int) -> Generator[None, None, tuple[list[bytes], int | None]]:
+    """The checked vectors in input order, and the tokens billed. It yields so that others can run.
+
+    A reply can be tens of megabytes, so each vector is cut out and parsed alone, and then the rest.
+    """
+    packed: list[bytes] = []
+    rest, position, paused = [], 0, 0
+    try:
+        while found := _VECTOR.search(content, position):
+            start, is_list = found.start(1), found[1] == b"["
+            end = content.index(b"]" if is_list else b'"', start + 1) + 1
+            value = orjson.loads(content[start:end])
+            with np.errstate(over="ignore"):
+                vector = (
+                    np.array(value, "<f4") if is_list else np.frombuffer(base64.b64decode(value, validate=True), "<f4")
+                )
+            if not vector.size or not np.isfinite(vector).all():
+                raise BadVectors("a vector is empty or not finite")
+            rest += [content[position:start], b"%d" % len(packed)]
+            packed.append(vector.tobytes())
+            position = end
+            if position - paused > _SLICE:
+                paused = position
+                yield
+        reply = table(orjson.loads(b"".join([*rest, content[position:]])))
+    except BadVectors:
+        raise
+    except (ValueError, TypeError):
+        raise BadVectors("it is not a list of vectors") from None
+
+    rows = tables(reply.get("data"))
+    if len(rows) != expected or len(packed) != expected:
+        raise BadVectors(f"{len(packed)} vectors came for {expected} inputs", fused=len(packed) == 1)
+    # Gemini leaves the index out when it is 0.
+    numbered = any("index" in row for row in rows)
+    indexes = [row.get("index", 0) if numbered else place for place, row in enumerate(rows)]
+    if sorted(index for index in indexes if type(index) is int) != list(range(expected)):
+        raise BadVectors("the indexes do not match the inputs")
+    if [row.get("embedding") for row in rows] != list(range(expected)) or len({len(vector) for vector in packed}) > 1:
+        raise BadVectors("the vectors are not all of one width")
+    usage = table(reply.get("usage"))
+    billed = count(usage.get("total_tokens")) or count(usage.get("prompt_tokens")) or None
+    return [vector for _, vector in sorted(zip(indexes, packed, strict=True))], billed
+
+
+@dataclass(slots=True)
+class Embeddings:
+    """One caller's answer."""
+
+    model: str
+    provider: str
+    vectors: list[bytes]
+    tokens: int
+    as_base64: bool
+
+    def envelope(self) -> dict[str, Any]:
+        usage = {"prompt_tokens": self.tokens, "total_tokens": self.tokens}
+        return {"object": "list", "model": self.model, "usage": usage}
+
+    def slices(self) -> Iterator[list[dict[str, Any]]]:
+        """The rows of the reply, a few at a time. Floats are numpy arrays."""
+        step = max(_SLICE // len(self.vectors[0]), 1)
+        for start in range(0, len(self.vectors), step):
+            yield [
+                {
+                    "object": "embedding",
+                    "index": index,
+                    "embedding": base64.b64encode(vector).decode() if self.as_base64 else np.frombuffer(vector, "<f4"),
+                }
+                for index, vector in enumerate(self.vectors[start : start + step], start)
+            ]
