@@ -1,0 +1,80 @@
+"""The state of each key, for people to read."""
+
+from collections import Counter
+from typing import Any
+
+from rotator.keys import Key
+from rotator.pool.leases import Pool
+from rotator.routing import Provider
+from rotator.wire.rules import SET_ASIDE, Kind
+
+MOST_MODELS = 20
+
+
+def key_state(pool: Pool, key: Key, now: float) -> str:
+    kind = pool.state.cooldowns.blocking(key, "", now)[1]
+    if kind in SET_ASIDE:
+        return "paused" if kind is Kind.PAUSED else "set_aside"
+    resting = any(
+        cooldown.until > now and cooldown.kind not in SET_ASIDE for _, cooldown in pool.state.cooldowns.of(key)
+    )
+    return "cooling" if resting else "ready"
+
+
+def count_keys(pool: Pool) -> Counter[tuple[str, str]]:
+    now = pool.state.now()
+    return Counter((provider.name, key_state(pool, key, now)) for provider, key in pool.routes.keys.values())
+
+
+def describe(pool: Pool, provider: Provider, key: Key) -> dict[str, Any]:
+    now = pool.state.now()
+    rests = {
+        model: {"reason": cooldown.kind.value, "detail": cooldown.detail, "seconds_left": cooldown.until - now}
+        for model, cooldown in sorted(pool.state.cooldowns.of(key), key=lambda item: item[1].until)
+        if cooldown.until > now
+    }
+    quotas: dict[str, list[dict[str, Any]]] = {}
+    for (name, model), lane in reversed(pool.lanes.items()):
+        pace = lane.rotation.paces.get(key.group)
+        if name != provider.name or not (lane.served and pace) or len(quotas) >= MOST_MODELS:
+            continue
+        limits = lane.rotation.limits(key)
+        quotas[model] = [
+            {"name": limit.name, "limit": limit.amount, "left": pool.state.windows.left(limit, now), "learned": False}
+            for limit in limits
+        ] + [
+            {
+                "name": "tokens" if seen.tokens else "requests",
+                "limit": seen.limit,
+                "left": max(seen.left, 0),
+                "learned": True,
+            }
+            for seen in pace.allowances.values()
+            if now < seen.seen + seen.reset
+        ]
+        at, full = pool.state.windows.free_at(limits, 1, 1, now)
+        if full and model not in rests:
+            reason = Kind.QUOTA if full.zone else Kind.RATE
+            rests[model] = {
+                "reason": reason.value,
+                "detail": f"Declared {full.name} is used up.",
+                "seconds_left": at - now,
+            }
+    unhindered = {"reason": None, "detail": None, "seconds_left": 0}
+    models = [model for model in {**rests, **quotas} if model and (model in rests or quotas[model])]
+    state = key_state(pool, key, now)
+    if state == "ready" and any(rest["reason"] in (Kind.RATE, Kind.QUOTA) for rest in rests.values()):
+        state = "cooling"
+    return {
+        "label": key.label,
+        "provider": provider.name,
+        "group": key.group.partition(":")[2] or None,
+        "priority": key.priority,
+        "state": state,
+        **rests.get("", unhindered),
+        "in_flight": pool.state.in_flight[key.fingerprint],
+        "models": [
+            {"model": model, **rests.get(model, unhindered), "quota": quotas.get(model, [])}
+            for model in models[:MOST_MODELS]
+        ],
+    }

@@ -1,0 +1,156 @@
+"""The one scheduling rule: for a provider and model, the key to use now, or when one frees.
+
+Keys that may be usable sit in a ring for each priority. One that is found blocked is parked in a
+heap until its time, so the cost of a choice does not grow with the pool.
+"""
+
+import heapq
+import itertools
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
+
+from rotator.keys import Key
+from rotator.pool.pace import Pace
+from rotator.pool.state import State
+from rotator.pool.window import Limit, limits_of
+from rotator.routing import Provider
+from rotator.wire.rules import SET_ASIDE, Kind
+
+# Token counting has limits of its own, so it is scheduled as a model of its own.
+UNMETERED = "#count"
+
+
+@dataclass(slots=True)
+class Need:
+    requests: int = 1
+    tokens: int = 1
+    prefer: str | None = None  # a fingerprint, like the rest
+    only: str | None = None
+    avoid: str | None = None
+    barred: set[str] = field(default_factory=set)
+
+
+class NoKey(NamedTuple):
+    at: float  # when to look again; never, if no key is worth waiting for
+    reasons: Counter[Kind]
+    personal: bool = False  # another request might still be served
+
+    def hopeless(self, deadline: float) -> bool:
+        return self.at > deadline and not self.reasons[Kind.BUSY]
+
+
+class Rotation:
+    def __init__(self, provider: Provider, model: str, state: State) -> None:
+        self.model, self._state = model, state
+        self.paces: dict[str, Pace] = {}
+        self._order = itertools.count()
+        self.load(provider)
+
+    def load(self, provider: Provider) -> None:
+        """Start again from these keys. Those that are blocked get parked as they come up."""
+        self.provider = provider
+        self._rings = {priority: deque(keys) for priority, keys in provider.tiers.items()}
+        self._heap: list[tuple[float, int, Key]] = []
+        self._parked: dict[Key, tuple[float, Kind]] = {}
+        self._reasons: Counter[Kind] = Counter()
+        self._limits: dict[Key, list[Limit]] = {}
+        # By group: parked keys that the end of another call may free before their time.
+        self.stalled: dict[str, set[Key]] = {}
+
+    def limits(self, key: Key) -> list[Limit]:
+        if (limits := self._limits.get(key)) is None:
+            amounts = {} if self.model.endswith(UNMETERED) else self.provider.limits(key, self.model)
+            limits = self._limits[key] = limits_of(key.group, self.model, amounts, self.provider.profile.day_zone)
+        return limits
+
+    def choose(self, need: Need, now: float) -> Key | NoKey:
+        while self._heap and self._heap[0][0] <= now:
+            at, _, key = heapq.heappop(self._heap)
+            if key in self._parked and self._parked[key][0] == at:
+                self._unpark(key)
+        if wanted := need.only or need.prefer:
+            found = self.provider.by_fingerprint.get(wanted)
+            at, kind = inf, Kind.BAD_KEY if need.only else None
+            if found and wanted not in need.barred and (need.only or wanted != need.avoid):
+                at, kind = self._blocking(found, need.requests, need.tokens, now)
+                if kind is None:
+                    return found
+            if need.only and kind:
+                return NoKey(inf if kind in SET_ASIDE else at, Counter([kind]), personal=True)
+
+        soonest, passed, fallback = inf, [], None
+        for ring in self._rings.values():
+            for _ in range(len(ring)):
+                key = ring[0]
+                at, kind = self._blocking(key, need.requests, need.tokens, now)
+                if kind is None and key.fingerprint not in need.barred:
+                    if key.fingerprint != need.avoid:
+                        ring.rotate(0 if self.provider.sequential else -1)
+                        return key
+                    fallback = key
+                elif kind is not None:
+                    least_at, least_kind = self._blocking(key, 1, 1, now)
+                    if least_kind is not None:
+                        self._park(ring.popleft(), least_at, least_kind)
+                        continue
+                    soonest = min(soonest, at)  # it has room, but not for this much
+                    passed.append(kind)
+                ring.rotate(-1)
+        if fallback:
+            return fallback
+        at = min(soonest, self._next_free(now))
+        return NoKey(at, self._reasons + Counter(passed), personal=bool(need.barred))
+
+    def wake(self, group: str) -> None:
+        for key in self.stalled.pop(group, ()):
+            if key in self._parked:
+                self._unpark(key)
+
+    def _blocking(self, key: Key, requests: int, tokens: int, now: float) -> tuple[float, Kind | None]:
+        until, kind = self._state.cooldowns.blocking(key, self.model, now)
+        if kind in SET_ASIDE:
+            return until, kind
+        if limits := self.limits(key):
+            at, limit = self._state.windows.free_at(limits, requests, tokens, now)
+            if limit and at > until:
+                until, kind = at, Kind.TOO_BIG if at == inf else Kind.QUOTA if limit.zone else Kind.RATE
+        if pace := self.paces.get(key.group):
+            at, learned = pace.blocking(requests, tokens, now)
+            if at > until:
+                until, kind = at, learned
+        if kind is None and 0 < key.concurrency <= self._state.in_flight[key.fingerprint]:
+            return inf, Kind.BUSY
+        return until, kind
+
+    def _park(self, key: Key, until: float, kind: Kind) -> None:
+        self._parked[key] = until, kind
+        self._reasons[kind] += 1
+        if kind not in SET_ASIDE:
+            self.stalled.setdefault(key.group, set()).add(key)
+        if until < inf:
+            heapq.heappush(self._heap, (until, next(self._order), key))
+        if len(self._heap) > 2 * len(self._parked) + 64:  # keys woken early leave their entries behind
+            self._heap = [(at, next(self._order), key) for key, (at, _) in self._parked.items() if at < inf]
+            heapq.heapify(self._heap)
+
+    def _unpark(self, key: Key) -> None:
+        self._reasons[self._parked.pop(key)[1]] -= 1
+        self._rings[key.priority].append(key)
+
+    def _next_free(self, now: float) -> float:
+        """When the first parked key frees, unless all are set aside."""
+        while self._heap and any(count and kind not in SET_ASIDE for kind, count in self._reasons.items()):
+            at, _, key = self._heap[0]
+            if key in self._parked and self._parked[key][0] == at:
+                until, kind = self._blocking(key, 1, 1, now)
+                if kind is None or until <= at:
+                    return at
+                # Its rest grew while it was parked.
+                self._reasons[self._parked[key][1]] -= 1
+                heapq.heappop(self._heap)
+                self._park(key, until, kind)
+            else:
+                heapq.heappop(self._heap)
+        return inf

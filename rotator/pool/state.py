@@ -1,0 +1,66 @@
+"""Everything known about the keys that outlives a request and a reload."""
+
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+
+from rotator.pool.cooldowns import Cooldowns
+from rotator.pool.journal import Fact, Journal
+from rotator.pool.window import Debit, Windows
+
+MOST_PINS = 50_000
+
+
+class State:
+    def __init__(self, clock: Callable[[], float] = time.time) -> None:
+        self._clock = clock
+        self.clock_offset = 0.0  # replicas keep Redis's time, so that they can exchange deadlines
+        self.journal = Journal()
+        self.cooldowns = Cooldowns(self.journal)
+        self.windows = Windows()
+        self.in_flight: Counter[str] = Counter()
+        self.pins: OrderedDict[str, str] = OrderedDict()  # a conversation or a reference, to its key
+        self.on_freed: Callable[[], None] = lambda: None
+
+    def now(self) -> float:
+        return self._clock() + self.clock_offset
+
+    def sweep(self) -> None:
+        self.cooldowns.sweep(self.now())
+        self.windows.sweep(self.now())
+        self.in_flight = +self.in_flight
+
+    def pin(self, reference: str, key: str) -> None:
+        self.pins[reference] = key
+        self.pins.move_to_end(reference)
+        if len(self.pins) > MOST_PINS:
+            self.pins.popitem(last=False)
+
+    def move(self, conversation: str, key: str) -> None:
+        """Other replicas are told but nothing is stored: a lost move costs one cache miss."""
+        self.pin(conversation, key)
+        self.journal.share({"name": f"move|{key}|{conversation}", "rank": 0, "expires": 0})
+
+    def apply(self, fact: Fact) -> None:
+        sort, key, conversation = fact["name"].split("|", 2)
+        if sort == "move":
+            self.pin(conversation, key)
+        elif self.cooldowns.apply(fact):
+            self.on_freed()
+
+    def settle(self, debits: list[Debit], tokens: int, *, sent: bool = True) -> None:
+        """Replace the estimate with what was used, here and in the store."""
+        for debit in debits:
+            amount = tokens if debit.limit.tokens else debit.amount if sent else 0
+            if change := self.windows.correct(debit, amount):
+                self.journal.spend(debit.limit.window, debit.expiry, change)
+                if debit.limit.zone:
+                    self.journal.hurry()
+
+    def refund(self, debits: list[Debit]) -> None:
+        """Take back debits that the store never recorded."""
+        for debit in debits:
+            window = self.windows.get(debit.limit.window)
+            if debit.expiry in window.buckets:
+                window.add(debit.expiry, -debit.amount)
+            debit.amount = 0
