@@ -1,0 +1,31 @@
+"""Chat and embeddings through a rotating pool of API keys. These names are the whole public interface."""
+
+from rotator.client import RotatingClient
+from rotator.config.settings import Settings
+from rotator.embeddings.batcher import EmbeddingBatcher
+from rotator.errors import (
+    BadRequestError,
+    ConfigError,
+    ModelNotFoundError,
+    NoUsableKeyError,
+    ProviderError,
+    RateLimitError,
+    RotatorError,
+    StreamError,
+)
+from rotator.wire.deltas import assemble_stream
+
+__all__ = [
+    "BadRequestError",
+    "ConfigError",
+    "EmbeddingBatcher",
+    "ModelNotFoundError",
+    "NoUsableKeyError",
+    "ProviderError",
+    "RateLimitError",
+    "RotatingClient",
+    "RotatorError",
+    "Settings",
+    "StreamError",
+    "assemble_stream",
+]

@@ -1,0 +1,205 @@
+"""When a lane sends, and what becomes of each batch.
+
+An idle lane sends at the end of the loop turn. A busy one lingers for a small share of the recent
+latency, so load sets the batch size. Only one batch at a time is started to wait for a key, and
+it stays open until it has one, so scarce quota makes batches larger.
+"""
+
+import asyncio
+import copy
+import logging
+from math import inf
+
+from rotator.embeddings.batch import Batch, NothingLeft, Rejected, Terms
+from rotator.embeddings.cache import Cache
+from rotator.embeddings.queue import Entry, Job, Queue
+from rotator.errors import BadRequestError, RateLimitError, RotatorError
+from rotator.pool.leases import Want
+from rotator.pool.rotation import Need
+from rotator.wire.rules import CALLER_FAULTS, Kind
+
+log = logging.getLogger("rotator")
+
+LINGER_SHARE = 0.1  # of the latency, for each batch in flight
+LONGEST_LINGER = 0.25
+
+
+class Lane:
+    def __init__(self, terms: Terms, cache: Cache) -> None:
+        self.terms, self._cache = terms, cache
+        self.queue = Queue()
+        self.jobs: set[Job] = set()
+        self.tasks: dict[asyncio.Task[None], Batch] = {}
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._poked = False
+        self._queued_at = inf
+        self._latency = 0.05
+        self._parallel = min(target.provider.profile.embedding.parallel for target in terms.targets)
+
+    def poke(self) -> None:
+        """Something changed: look again at the end of this loop turn."""
+        if self._poked or (self._timer and self.tasks and not self._full()):
+            return
+        self._poked = True
+        self._loop.call_soon(self._consider)
+
+    def leave(self, job: Job) -> None:
+        """The job is over. Calls that nobody else waits for are dropped, which frees their keys."""
+        self.jobs.discard(job)
+        self.queue.leave(job)
+        if job.missing:
+            for task, batch in self.tasks.items():
+                held = batch.entries + batch.handed_over
+                if not self.jobs or (held and not any(entry.live() for entry in held)):
+                    task.cancel()
+
+    def send_whole(self) -> None:
+        self._start(Batch(self.terms, self.queue, self.queue.take(inf, inf)))
+
+    def _full(self) -> bool:
+        return self.queue.inputs >= self.terms.caps.inputs or self.queue.tokens >= self.terms.caps.tokens
+
+    def _consider(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._poked, now = None, False, self._loop.time()
+        if not self.queue.first():
+            self._queued_at = inf
+            return
+        self._queued_at = min(self._queued_at, now)
+        if len(self.tasks) >= self._parallel or not all(batch.holds_key for batch in self.tasks.values()):
+            return
+        linger = min(LINGER_SHARE * self._latency * len(self.tasks), LONGEST_LINGER) - (now - self._queued_at)
+        if linger > 0.001 and not self._full():
+            self._timer = self._loop.call_later(linger, self._consider)
+            return
+        self._queued_at = inf
+        self._start(Batch(self.terms, self.queue))
+
+    def _start(self, batch: Batch) -> None:
+        batch.on_change = self.poke
+        task = asyncio.create_task(self._resolve(batch))
+        self.tasks[task] = batch
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: "asyncio.Task[None]") -> None:
+        self.tasks.pop(task).give_back()
+        if not task.cancelled() and (error := task.exception()):
+            log.error("An embedding batch failed unexpectedly.", exc_info=error)
+            for job in self.jobs:
+                job.end(RotatorError("An internal error stopped the batch."))
+        self.poke()
+
+    async def _resolve(self, batch: Batch) -> None:
+        try:
+            await self._send(batch)
+        except Rejected as rejected:
+            await self._isolate(batch, rejected)
+
+    async def _send(self, batch: Batch) -> bool:
+        """True if its callers got their vectors. Raises Rejected."""
+        services, pool = self.terms.services, self.terms.services.pool
+        if not (first := batch.entries[0] if batch.entries else self.queue.first()):
+            return False
+        wants = []
+        for target in self.terms.targets:
+            requests = len(batch.entries) if target.provider.profile.embedding.input_is_request else 1
+            need = Need(max(requests, 1), sum(entry.tokens for entry in batch.entries) or first.tokens)
+            wants.append(Want(target, pool.lane(target.provider, target.model), need))
+        try:
+            patience = min(map(self._patience, batch.jobs or self.queue.jobs))
+            (vectors, shares), lease = await services.retrier.run(batch, wants, max(patience, 0))
+        except NothingLeft:
+            return False
+        except RotatorError as error:
+            self._fail(batch, error, first)
+            return False
+        lease.release(sum(shares))
+        self._latency += (batch.record.attempts[-1].seconds - self._latency) / 4
+        capacity, now = pool.settings.cache_mb * 2**20, self._loop.time()
+        for job in batch.jobs:
+            job.record.waited = max(job.record.waited, batch.record.waited)
+        for entry, vector, share in zip(batch.let_go(), vectors, shares, strict=True):
+            self.queue.done(entry)
+            if capacity and not self.terms.whole:
+                self._cache.put(entry.digest, vector, capacity)
+            for job, index in entry.live():
+                job.tokens, share = job.tokens + share, 0  # the first to ask pays
+                job.progressed, job.served_by = now, lease.want.target
+                job.deliver(index, vector)
+        return True
+
+    def _patience(self, job: Job) -> float:
+        """The wait limit applies to lack of progress, not to the whole job."""
+        stalled = 0 if job.sending else self._loop.time() - job.progressed
+        return self.terms.services.pool.settings.max_wait - stalled
+
+    async def _isolate(self, batch: Batch, rejected: Rejected) -> bool:
+        """Send a rejected batch's halves, until what is at fault stands alone."""
+        verdict, caps, entries = rejected.verdict, self.terms.caps, batch.entries
+        too_large = verdict.kind in (Kind.OVERFULL, Kind.TOO_BIG)
+        if verdict.kind is Kind.OVERFULL and verdict.status != 413:
+            caps.learn(verdict.message, len(entries), sum(entry.tokens for entry in entries))
+        if len(entries) > caps.inputs or sum(entry.tokens for entry in entries) > caps.tokens:
+            batch.give_back()
+            return False
+
+        groups: dict[Job, list[Entry]] = {}
+        for entry in entries:
+            if live := entry.live():
+                groups.setdefault(live[0][0], []).append(entry)
+        parts = list(groups.values())
+        if len(parts) == 1 or too_large:
+            parts = [[entry] for part in parts for entry in part]
+        middle = (len(parts) + 1) // 2
+        halves = [[entry for part in side for entry in part] for side in (parts[:middle], parts[middle:])]
+        if len(groups) > 1:
+            outcomes = await asyncio.gather(*(self._retry(batch, half) for half in halves))
+        else:  # in turn, so that the first bad input is the one named and nothing after it is paid for
+            outcomes = [await self._retry(batch, half) for half in halves]
+        if all(outcomes) and verdict.kind in CALLER_FAULTS:  # so it was the size, in words we do not know
+            if too_large:
+                caps.tokens = min(caps.tokens, max(sum(entry.tokens for entry in half) for half in halves))
+            else:
+                caps.inputs = min(caps.inputs, max(map(len, halves)))
+        return False
+
+    async def _retry(self, parent: Batch, entries: list[Entry]) -> bool:
+        live = [entry for entry in entries if entry.live()]
+        if not live:
+            return False
+        parent.hand_over(live)
+        batch = Batch(self.terms, self.queue, live)
+        try:
+            return await self._send(batch)
+        except Rejected as rejected:
+            return await self._isolate(batch, rejected)
+        finally:
+            batch.give_back()
+
+    def _fail(self, batch: Batch, error: RotatorError, first: Entry) -> None:
+        """A caller reads the provider's words only about a call that held nobody else's text."""
+        if batch.width_changed:
+            self.terms.caps.widths.clear()  # the model behind the name has changed
+            self._cache.clear()
+        held = batch.let_go()
+        alone = len({job for entry in held for job, _ in entry.places}) == 1 or len(held) == 1
+        places = [place for entry in held for place in entry.live()]
+        if isinstance(error, RateLimitError) and error.code != "queue_full":
+            jobs = {job for job, _ in places} or self.queue.jobs
+            wait = error.retry_after or 0
+            # Those with time to spare stay queued. One always goes, so that this cannot spin.
+            ranked = sorted(jobs, key=self._patience)
+            places = [(job, -1) for job in ranked if job is ranked[0] or self._patience(job) < wait]
+        elif not held:
+            places = first.live() if error.status == 413 else [(job, -1) for job in self.queue.jobs]
+        for job, index in places:
+            own = copy.copy(error)
+            own.detail = error.detail if alone and not isinstance(error, RateLimitError) else ""
+            blames_input = isinstance(error, BadRequestError) and len(held) <= 1 and error.status != 404
+            if blames_input and index >= 0 and len(job.vectors) > 1 and error.param in (None, "input", "input[0]"):
+                own.param, own.message = f"input[{index}]", f"input[{index}] was refused. {error.message}".strip()
+            own.message = own.message or ("" if own.detail else "The provider refused the batch.")
+            job.end(own)
+        self.queue.put_back(held)

@@ -1,0 +1,90 @@
+"""What an operator can see and do. The admin API and the command line are built on this."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from rotator.bundled import prices
+from rotator.catalog import Catalog
+from rotator.errors import BadRequestError
+from rotator.events import Attempt
+from rotator.exchange import Services
+from rotator.pool import report
+from rotator.providers import PROFILES
+
+CHECKS_AT_ONCE = 64
+
+
+class Operations:
+    def __init__(self, services: Services, catalog: Catalog) -> None:
+        self._services, self._pool, self._catalog = services, services.pool, catalog
+        self.store = services.store
+
+    @property
+    def waiting(self) -> int:
+        return self._pool.waiting
+
+    @property
+    def in_flight(self) -> int:
+        return self._pool.state.in_flight.total()
+
+    @property
+    def notices(self) -> list[str]:
+        return self._pool.routes.notices
+
+    def now(self) -> float:
+        return self._pool.state.now()
+
+    def watch(self, observer: Callable[[Attempt], None]) -> None:
+        self._services.retrier.on_attempt = observer
+
+    def providers(self) -> dict[str, int]:
+        """How many keys each has."""
+        return {provider.name: sum(bool(key.secret) for key in provider.keys) for provider in self._pool.routes.remote}
+
+    def key_states(self) -> Counter[tuple[str, str]]:
+        return report.count_keys(self._pool)
+
+    def keys(self, start: int = 0, limit: int = 200) -> tuple[list[dict[str, Any]], int]:
+        """A page of keys, and how many there are."""
+        keys = list(self._pool.routes.keys.values())
+        return [report.describe(self._pool, *entry) for entry in keys[start : start + limit]], len(keys)
+
+    def switch(self, label: str, action: str) -> dict[str, Any]:
+        """Pause or resume a key, or reset its cooldowns, on every replica."""
+        if not (entry := self._pool.routes.keys.get(label)) or action not in ("pause", "resume", "reset"):
+            raise BadRequestError("No such key or action. The actions are pause, resume and reset.", status=404)
+        state, key = self._pool.state, entry[1]
+        old = state.cooldowns.switches.get(key.fingerprint)
+        paused = action == "pause" or (action == "reset" and old is not None and old.paused)
+        state.cooldowns.switch(key, state.now(), paused=paused, reset=action == "reset")
+        state.on_freed()
+        return report.describe(self._pool, *entry)
+
+    async def usage(self, days: int) -> list[dict[str, Any]]:
+        """Totals by client and model over the last UTC days, today included."""
+        today = int(self.now() // 86400)
+        totals = await self.store.usage(range(today - days + 1, today + 1))
+        table = await asyncio.to_thread(prices) if totals else {}
+        rows = []
+        for (client, model), (requests, sent, received, cached) in sorted(totals.items()):
+            provider, _, name = model.partition("/")
+            spellings = PROFILES[provider].also if provider in PROFILES else ()
+            price = next(filter(None, (table.get(f"{other}/{name}") for other in (provider, *spellings))), None)
+            cost = (sent - cached) * price[0] + cached * price[1] + received * price[2] if price else None
+            counts = {"requests": requests, "input_tokens": sent, "output_tokens": received, "cached_tokens": cached}
+            rows.append({"client": client, "model": model, **counts, "cost": 0.0 if provider == "local" else cost})
+        return rows
+
+    async def check(self) -> list[dict[str, str]]:
+        """Test every key, where that is free."""
+        turns = asyncio.Semaphore(CHECKS_AT_ONCE)
+
+        async def one(label: str) -> dict[str, str]:
+            provider, key = self._pool.routes.keys[label]
+            async with turns:
+                finding, reason = await self._catalog.check(provider, key)
+            return {"key": label, "provider": provider.name, "finding": finding, "reason": reason}
+
+        return list(await asyncio.gather(*map(one, self._pool.routes.keys)))

@@ -1,0 +1,88 @@
+"""Turning the end of the road into an error that says what happened and what to do."""
+
+from collections import Counter
+from math import inf
+
+from rotator.errors import (
+    BadRequestError,
+    ModelNotFoundError,
+    NoUsableKeyError,
+    ProviderError,
+    RateLimitError,
+    RotatorError,
+)
+from rotator.pool.leases import Want
+from rotator.routing import Target
+from rotator.wire.rules import CALLER_FAULTS, PROVIDER_FAULTS, Kind
+from rotator.wire.verdicts import Verdict
+
+_WORDS = {
+    Kind.RATE: "rate limited",
+    Kind.QUOTA: "out of daily or monthly quota",
+    Kind.BUSY: "busy",
+    Kind.NO_CREDIT: "out of credit",
+    Kind.BAD_KEY: "rejected",
+    Kind.NO_ACCESS: "without access to the model",
+    Kind.NO_MODEL: "without such a model",
+    Kind.PAUSED: "paused",
+    Kind.TOO_BIG: "with a declared token limit below this request's size",
+}
+
+
+def from_verdict(verdict: Verdict, target: Target) -> RotatorError:
+    """The error for a failure that ends the request. A provider's 401 or 429 is never ours."""
+    kind, detail = verdict.kind, verdict.message
+    if verdict.code == "rotator_loop":
+        advice = f"{target.provider.name.upper()}_API_BASE leads back to this proxy. Unset it where the proxy runs."
+        return ProviderError(advice, status=508, code="rotator_loop")
+    if kind in PROVIDER_FAULTS:
+        status = 504 if kind is Kind.TIMEOUT else 503 if verdict.status in (429, 503, 529) else 502
+        return ProviderError(
+            f"{target} failed.", status=status, code=kind.value, detail=detail, retry_after=verdict.wait
+        )
+    if kind in (Kind.NO_MODEL, Kind.NO_ACCESS):
+        return ModelNotFoundError(
+            f"{target} was not found; GET /v1/models lists the names.", param="model", detail=detail
+        )
+    if kind is Kind.FOREIGN:
+        advice = "The request refers to a response or reasoning that no configured key issued. Send the whole history."
+        return BadRequestError(advice, code=verdict.code, detail=detail)
+    if kind is Kind.NO_ROUTE:
+        advice = (
+            f"{target.provider.name} has no such route. If it should, check {target.provider.name.upper()}_API_BASE."
+        )
+        return BadRequestError(advice, status=404, code=kind.value, detail=detail)
+    if kind is Kind.TOO_BIG:
+        return BadRequestError("", status=413, code="request_too_large", detail=detail)
+    if kind is Kind.UNAFFORDABLE:
+        return BadRequestError("", status=402, code=kind.value, detail=detail)
+    if kind in CALLER_FAULTS:
+        status = verdict.status if verdict.status in (403, 404, 409, 413, 415, 422) else 400
+        return BadRequestError("", status=status, code=verdict.code, param=verdict.param, detail=detail)
+    return RateLimitError(f"{target} is {_WORDS[kind]}.", detail=detail, retry_after=verdict.wait or 1)
+
+
+def without_a_key(wants: list[Want], now: float, last: Verdict | None) -> RotatorError:
+    """The error for a request that no key can take in time."""
+    reasons: Counter[Kind] = Counter()
+    soonest, accounts = inf, []
+    for want in wants:
+        # One with no outlook was still behind others in the queue.
+        own = +want.outlook.reasons if want.outlook else Counter([Kind.BUSY])
+        reasons += own
+        soonest = min(soonest, now + 1 if own[Kind.BUSY] or not own else inf, want.outlook.at if want.outlook else inf)
+        accounts.append(
+            f"{want.target}: " + (", ".join(f"{n} {_WORDS[kind]}" for kind, n in own.items()) or "all tried")
+        )
+    account, detail = "; ".join(accounts), f"Last reply: {last.message}" if last else ""
+    if soonest < inf:
+        wait = max(soonest - now, 0.001)
+        message = f"No key is free ({account}). Try again in {wait:.1f} s, or add keys."
+        return RateLimitError(message, retry_after=wait, detail=detail)
+    if reasons[Kind.TOO_BIG]:
+        message = f"No key can ever take this request ({account}). Shorten it or lower max_tokens."
+        return BadRequestError(message, status=413, code="request_too_large")
+    if reasons[Kind.NO_MODEL] or set(reasons) == {Kind.NO_ACCESS}:
+        message = f"No key has this model ({account}). GET /v1/models lists the names."
+        return ModelNotFoundError(message, param="model", detail=detail)
+    return NoUsableKeyError(f"No key is usable ({account}). Run `rotator check`, then fix or add keys.", detail=detail)

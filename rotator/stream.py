@@ -1,0 +1,201 @@
+"""A stream that owns its lease. Up to the first output it is part of the attempt; after that it only relays."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from rotator.calls import Reply
+from rotator.errors import RotatorError, StreamError
+from rotator.events import Usage
+from rotator.keys import scrub
+from rotator.wire import sse
+from rotator.wire.dialects import Dialect, split_at_error, usage_in
+from rotator.wire.rules import Kind
+from rotator.wire.verdicts import Failure, Verdict
+
+MOST_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first output
+_TAIL = 4  # the finish reason, the usage and the closing event are among the last few
+
+
+class Stream:
+    """Whole server-sent events, as bytes. `read` raises StreamError if the provider breaks off."""
+
+    def __init__(self, reply: Reply, dialect: Dialect, secret: str, idle: float) -> None:
+        assert reply.source
+        self._source, self._dialect, self._secret, self._idle = reply.source, dialect, secret, idle
+        self._extra_usage = reply.extra_usage
+        self._framer = sse.Framer()
+        self._opening = b""
+        self._first: dict[str, Any] = {}
+        self._tail: deque[bytes] = deque(maxlen=_TAIL)
+        self._usage = Usage()
+        self._failure: Failure | None = None
+        self._drained = self._reading = self._closed = False
+        self._bytes, self._event_size = 0, 1
+        self._watchdog: asyncio.TimerHandle | None = None
+        self.headers = reply.headers
+        self.complete = False
+        self.on_block: Callable[[bytes], None] | None = None
+        self.on_end: Callable[[Usage, Failure | None], Verdict | None] = lambda usage, failure: None
+        self.on_abandoned: Callable[[], None] = lambda: None
+
+    async def open(self) -> None:
+        """Read to the first output. Raises Failure, with the stream closed."""
+        blocks = []
+        try:
+            while True:
+                blocks.append(await self._next())
+                if self._has_output(blocks[-1]):
+                    break
+                if self._drained or self._bytes > MOST_HELD:
+                    raise Failure.of(Kind.EMPTY, "The stream ended without any output.")
+        except BaseException:
+            self._source.close()
+            raise
+        self._opening = b"".join(blocks)
+        self._loop = asyncio.get_running_loop()
+        self._active = self._loop.time()
+        self._watchdog = self._loop.call_later(self._idle, self._watch)
+
+    async def read(self) -> bytes:
+        """The next events, or none at the end."""
+        if self._opening:
+            block, self._opening = self._opening, b""
+            return block
+        if self._closed:
+            if self._failure:
+                raise StreamError("The stream was closed because nobody read it (ROTATOR_IDLE_TIMEOUT).")
+            return b""
+        self._reading = True
+        try:
+            while not (block := await self._next()) and not self._drained:
+                pass
+            if block:
+                self._active = self._loop.time()
+                return block
+            failure = Failure.of(Kind.DOWN, "The stream ended before the answer did.")
+        except Failure as broken:
+            failure = self._failure or broken
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._reading = False
+        closed_properly = self._inspect_tail()
+        if self.complete and (failure.kind or closed_properly):
+            self._failure = None
+            self._end(None)
+            return b"" if closed_properly else self._dialect.closing
+        self.complete, self._failure = False, None
+        verdict = self._end(failure)
+        raise StreamError("The provider broke off its answer.", detail=verdict.message if verdict else "")
+
+    def error_event(self, error: RotatorError) -> bytes:
+        last = sse.parse(self._last_events()[-1]) if self._tail else {}
+        return self._dialect.error_event(error, self._first, last)
+
+    def close(self) -> None:
+        """Drop the upstream request and free the key. Closing twice is harmless."""
+        if not self._closed:
+            self._inspect_tail()
+            self._end(None)
+
+    def close_soon(self) -> None:
+        """For a finaliser, which may run in any thread and in the middle of anything."""
+        if not self._closed and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self.close)
+
+    async def aclose(self) -> None:
+        self.close()
+
+    async def _next(self) -> bytes:
+        if self._failure:
+            raise self._failure
+        if self._drained:
+            return b""
+        data = await self._source.read()
+        self._drained = not data
+        block, error = split_at_error(self._framer.feed(data) if data else self._framer.finish())
+        if error:
+            self._failure = Failure(200, error, self.headers)
+            self._drained = False
+        if not block:
+            if self._framer.held > MOST_HELD:
+                raise Failure.of(Kind.EMPTY, "An event in the stream has no end.")
+            return block
+        if b"data:" in block:  # keep-alive comments must not push the end out of the tail
+            self._tail.append(block)
+        self._bytes += len(block)
+        if self.on_block:
+            self.on_block(block)
+        if self._extra_usage and b'_tokens"' in block:
+            block = b"".join(e for e in sse.events(block) if b'_tokens"' not in e or sse.parse(e).get("choices") != [])
+        return scrub(block, self._secret)
+
+    def _has_output(self, block: bytes) -> bool:
+        start = 0
+        while (end := block.find(b"\n\n", start)) >= 0:
+            event = sse.parse(block[start:end])
+            self._first = self._first or event
+            self._note_usage(event)
+            if self._dialect.is_output(event):
+                self._event_size = end + 2 - start
+                return True
+            start = end + 2
+        return False
+
+    def _last_events(self) -> list[bytes]:
+        events: list[bytes] = []
+        for block in reversed(self._tail):
+            events[:0] = [event for event in block.rsplit(b"\n\n", _TAIL + 1)[-_TAIL - 1 :] if b"data:" in event]
+            if len(events) >= _TAIL:
+                break
+        return events or [b""]
+
+    def _inspect_tail(self) -> bool:
+        """Take the usage and the end from the last events. True if `[DONE]` is among them."""
+        done = False
+        for text in self._last_events():
+            if text.endswith(b"[DONE]"):
+                done = self.complete = self.complete or self._dialect.closing == sse.DONE
+            elif event := sse.parse(text):
+                self._note_usage(event)
+                self.complete = self.complete or self._dialect.is_end(event)
+        return done
+
+    def _note_usage(self, event: dict[str, Any]) -> None:
+        if usage := usage_in(event):
+            self._usage = Usage(*map(max, usage, self._usage))
+
+    def _end(self, failure: Failure | None) -> Verdict | None:
+        if self._closed:
+            return None
+        self._closed = True
+        self._source.close()
+        if self._watchdog:
+            self._watchdog.cancel()
+        usage = self._usage
+        if not (self.complete and usage.output):
+            usage = usage._replace(
+                output=max(usage.output, self._bytes // self._event_size)
+            )  # an event is about a token
+        on_end, self.on_end, self.on_block = self.on_end, _ignore, None
+        return on_end(usage, failure)
+
+    def _watch(self) -> None:
+        """One timer for the stream's life costs less than one for each read."""
+        quiet = self._loop.time() - self._active
+        if quiet < self._idle:
+            self._watchdog = self._loop.call_later(self._idle - quiet, self._watch)
+            return
+        self._failure = Failure.of(Kind.TIMEOUT, f"Nothing came for {self._idle:g} s (ROTATOR_IDLE_TIMEOUT).")
+        if self._reading:
+            self._source.close()
+        else:
+            self.close()
+            self.on_abandoned()
+
+
+def _ignore(usage: Usage, failure: Failure | None) -> None:
+    return None

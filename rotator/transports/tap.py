@@ -1,0 +1,89 @@
+"""Carries litellm's requests on our own HTTP client, so that litellm only translates.
+
+Left to itself it retries inside a call, rewrites failures past recognition, and gives a cut stream
+a finish reason. With the tap, one attempt is one request, and verdicts read the provider's own reply.
+"""
+
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextvars import ContextVar
+
+import httpx
+
+from rotator.calls import Reply, Source
+from rotator.wire.dialects import split_at_error
+from rotator.wire.rules import Kind
+from rotator.wire.sse import Framer
+from rotator.wire.verdicts import Failure
+
+# How a finished stream ends at OpenAI, Anthropic, Gemini, Bedrock and Cohere.
+_ENDED = re.compile(
+    rb'data: ?\[DONE\]|"finish_?[rR]eason": ?"|"type": ?"(message_stop|response\.(completed|incomplete))"'
+    rb'|"blockReason"|messageStop|invocationMetrics'
+)
+
+
+class Tap:
+    """One attempt's traffic."""
+
+    def __init__(self, send: Callable[[httpx.Request], Awaitable[Reply]]) -> None:
+        self._send = send
+        self._sources: list[Source] = []
+        self.headers: Mapping[str, str] | None = None
+        self.failure: Failure | None = None
+
+    async def carry(self, request: httpx.Request) -> httpx.Response:
+        try:
+            if self.failure:
+                raise self.failure
+            await request.aread()
+            reply = await self._send(request)
+        except Failure as failure:
+            self.failure = failure
+            return httpx.Response(400, json={"error": {"message": "failed"}}, request=request)  # never retried
+        self.headers = reply.headers
+        kind = reply.headers.get("Content-Type", "")
+        if reply.source is None:
+            return httpx.Response(200, headers={"Content-Type": kind}, content=bytes(reply.body), request=request)
+        self._sources.append(reply.source)
+        content = self._watch(
+            reply.source, events="event-stream" in kind, must_end="stream" in kind.replace("octet-stream", "")
+        )
+        return httpx.Response(200, headers={"Content-Type": kind}, content=content, request=request)
+
+    def close(self) -> None:
+        for source in self._sources:
+            source.close()
+
+    async def _watch(self, source: Source, *, events: bool, must_end: bool) -> AsyncIterator[bytes]:
+        framer, ended, error = Framer(), False, b""
+        try:
+            while True:
+                block = data = await source.read()
+                if events:
+                    block, error = split_at_error(framer.feed(data) if data else framer.finish())
+                ended = ended or bool(_ENDED.search(block))
+                yield block
+                if error:
+                    raise Failure(200, error, self.headers)
+                if framer.held > 2**26 or (must_end and not data and not ended):
+                    raise Failure.of(Kind.DOWN, "The stream ended before the answer did.")
+                if not data:
+                    return
+        except Failure as failure:
+            self.failure = failure
+            raise
+
+
+current: ContextVar[Tap | None] = ContextVar("tap", default=None)
+
+
+def install(transport: type[httpx.AsyncBaseTransport]) -> None:
+    """A program's own litellm calls have no tap, and go out as before."""
+    original = transport.handle_async_request
+
+    async def handle(self: httpx.AsyncBaseTransport, request: httpx.Request) -> httpx.Response:
+        tap = current.get()
+        return await (tap.carry(request) if tap else original(self, request))
+
+    transport.handle_async_request = handle  # type: ignore[method-assign]

@@ -1,0 +1,197 @@
+"""Calls that need translating into the provider's dialect. The only module that imports litellm."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator, Iterator
+from functools import cache, partial
+from typing import Any
+
+import httpx
+import orjson
+from yarl import URL
+
+from rotator.calls import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, VIA_HEADER, Call, Reply, to_json
+from rotator.keys import Key
+from rotator.routing import Provider
+from rotator.transports import tap
+from rotator.transports.direct import Direct, unusable
+from rotator.transports.http import Http
+from rotator.wire import sse
+from rotator.wire.dialects import OPENAI, is_error
+from rotator.wire.fields import table, tables
+from rotator.wire.requests import json_object
+from rotator.wire.rules import Kind
+from rotator.wire.verdicts import Failure
+
+_SAMPLING = "stream temperature top_p max_tokens"
+_OPENAI = f"{_SAMPLING} n stop seed presence_penalty frequency_penalty logit_bias logprobs user"
+_TOOLS = "tools tool_choice parallel_tool_calls"
+# litellm's function for each route, and the only fields that it is given: it takes hundreds more,
+# and some of them choose where the key is sent.
+ROUTES = {
+    route: (function, frozenset(fields.split()))
+    for route, function, fields in [
+        (
+            CHAT,
+            "acompletion",
+            f"""{_OPENAI} {_TOOLS} messages max_completion_tokens top_logprobs top_k response_format functions
+            function_call reasoning_effort thinking modalities audio prediction verbosity service_tier
+            web_search_options safety_settings""",
+        ),
+        (COMPLETIONS, "atext_completion", f"{_OPENAI} prompt suffix echo"),
+        (MESSAGES, "anthropic_messages", f"{_SAMPLING} {_TOOLS} messages system stop_sequences thinking output_config"),
+        (RESPONSES, "aresponses", f"{_SAMPLING} {_TOOLS} input instructions max_output_tokens reasoning text"),
+        (EMBEDDINGS, "aembedding", "input dimensions input_type task_type user"),
+    ]
+}
+_OWN_HEADERS = frozenset({"host", "content-length", "accept-encoding", "connection", "transfer-encoding"})
+
+
+@cache
+def _litellm() -> Any:
+    os.environ.update(
+        LITELLM_MODE="PRODUCTION",  # or it loads .env
+        LITELLM_LOCAL_MODEL_COST_MAP="True",
+        LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS="True",
+        LITELLM_HTTP2="False",  # that client would pass the tap by
+        MAX_IMAGE_URL_DOWNLOAD_SIZE_MB="0",  # a caller must not make us fetch a URL
+    )
+    import litellm
+    from litellm.llms.custom_httpx.aiohttp_transport import LiteLLMAiohttpTransport
+
+    tap.install(LiteLLMAiohttpTransport)
+    litellm.suppress_debug_info = True
+    logging.getLogger("LiteLLM").disabled = True  # its messages quote requests, and so keys
+    # Much of it is imported on first use, which must not happen on the event loop either.
+    for stream in (False, True):
+        with contextlib.suppress(Exception):
+            messages = [{"role": "user", "content": "."}]
+            list(litellm.completion("anthropic/none", messages, api_key="none", mock_response=".", stream=stream))
+    import openai.resources  # noqa: F401
+
+    return litellm
+
+
+class Translated:
+    def __init__(self, http: Http, direct: Direct) -> None:
+        self._http, self._direct = http, direct
+        self._loading: asyncio.Future[Any] | None = None
+
+    async def send(self, call: Call, provider: Provider, model: str, key: Key) -> Reply:
+        self._loading = self._loading or asyncio.ensure_future(asyncio.to_thread(_litellm))
+        litellm = await asyncio.shield(self._loading)
+        function, fields = ROUTES[call.route]
+        # A copy, since litellm edits what it is given and a retry needs the original.
+        arguments = orjson.loads(to_json({name: value for name, value in call.body.items() if name in fields}))
+        streamed = bool(arguments.get("stream"))
+        if streamed and call.route in (CHAT, COMPLETIONS):
+            arguments["stream_options"] = {"include_usage": True}
+        if provider.wire == "openai":
+            # litellm makes a chat call of it, which the direct transport sends. It never sees the key.
+            line = tap.Tap(partial(self._send_as_chat, call, provider, model, key))
+            arguments |= {"model": "custom_openai/model", "api_key": "none", "api_base": "http://tap.invalid"}
+        else:
+            line = tap.Tap(partial(self._send_as_is, call, streamed))
+            arguments |= _address(provider, call.route, model, key)
+
+        with _tapped(line):
+            result = await getattr(litellm, function)(**arguments, max_retries=0, drop_params=True, timeout=86400)
+            if not streamed:
+                return Reply(line.headers or {}, orjson.dumps(_plain(result)))
+        asked = bool(table(call.body.get("stream_options")).get("include_usage"))
+        chunks = _Chunks(aiter(result), line, call.route, asked)
+        return Reply(chunks.headers, source=chunks)
+
+    async def _send_as_chat(
+        self, call: Call, provider: Provider, model: str, key: Key, request: httpx.Request
+    ) -> Reply:
+        body = json_object(request.content)
+        reply = await self._direct.send(Call(CHAT, body, call.headers), provider, model, key)
+        if reply.source:
+            reply.headers = {**{n.lower(): v for n, v in reply.headers.items()}, "Content-Type": "text/event-stream"}
+        elif is_error(whole := json_object(reply.body)) or not OPENAI.is_answer(whole):
+            raise unusable(reply.body, reply.headers)
+        return reply
+
+    async def _send_as_is(self, call: Call, streamed: bool, request: httpx.Request) -> Reply:
+        headers = {name: value for name, value in request.headers.items() if name not in _OWN_HEADERS}
+        headers[VIA_HEADER] = self._direct.via(call.headers)
+        body = await self._http.open(
+            request.method, URL(str(request.url), encoded=True), headers, request.content or None
+        )
+        if streamed and not body.headers.get("Content-Type", "").startswith("application/json"):
+            return Reply(body.headers, source=body)
+        content = await body.read_all(self._http.reply_limit)
+        if len(content) < 65536 and (is_error(whole := json_object(content)) or whole.get("choices") == []):
+            raise unusable(content, body.headers)
+        return Reply(body.headers, content)
+
+
+def _address(provider: Provider, route: str, model: str, key: Key) -> dict[str, Any]:
+    name, strips = provider.litellm_name, provider.profile.litellm_strips
+    if name == "custom_openai" and route in (EMBEDDINGS, COMPLETIONS):
+        name = "openai"
+    address = {option: value.get_secret_value() for option, value in provider.settings.litellm.items()}
+    address["model"] = f"{name}/{model}"
+    # Said outright where possible, or litellm reads a base URL and a key from the environment.
+    if strips or provider.settings.api_base or provider.litellm_name in ("openai", "custom_openai"):
+        address["api_base"] = provider.base.rstrip("/").removesuffix(strips)
+    if key.secret or name in ("openai", "custom_openai"):
+        address["api_key"] = key.secret or "none"
+    return address
+
+
+@contextlib.contextmanager
+def _tapped(line: tap.Tap) -> Iterator[None]:
+    token = tap.current.set(line)
+    try:
+        yield
+        if line.failure:
+            raise line.failure
+    except BaseException as error:
+        line.close()
+        if not isinstance(error, Exception):
+            raise
+        raise line.failure or _explain(error, sent=line.headers is not None) from None
+    finally:
+        tap.current.reset(token)
+
+
+def _explain(error: Exception, *, sent: bool) -> Failure:
+    """A failure that did not pass the tap: litellm could not build the request, or read the reply."""
+    message = str(error).split("Traceback")[0].strip()[:500]
+    status = getattr(error, "status_code", None)
+    if status in (401, 402, 403, 429):
+        return Failure(status, orjson.dumps({"message": message}))
+    return Failure.of(Kind.EMPTY if sent else Kind.CALLER, f"Translation failed: {message}")
+
+
+def _plain(value: Any) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return dict(orjson.loads(to_json(value)))
+    data: dict[str, Any] = value.model_dump(mode="json", exclude_none=True, warnings=False)
+    for choice in tables(data.get("choices")):
+        choice.setdefault("finish_reason", None)
+        table(choice.get("message")).setdefault("content", None)
+    return data
+
+
+class _Chunks:
+    def __init__(self, chunks: AsyncIterator[Any], line: tap.Tap, route: str, asked_for_usage: bool) -> None:
+        self._chunks, self._line, self._route, self._asked_for_usage = chunks, line, route, asked_for_usage
+        self.headers: dict[str, str] = {}  # some requests are not sent until the first read
+        self.close = line.close
+
+    async def read(self) -> bytes:
+        with _tapped(self._line):
+            chunk = await anext(self._chunks, None)
+        if not self.headers:
+            self.headers.update({name.lower(): value for name, value in (self._line.headers or {}).items()})
+        if chunk is None or isinstance(chunk, bytes):
+            return chunk or b""
+        event = _plain(chunk)
+        if self._asked_for_usage and event.get("usage") and not OPENAI.is_output(event):
+            event["choices"] = []
+        return sse.encode(event, named=self._route in (MESSAGES, RESPONSES))
