@@ -1,0 +1,41 @@
+"""The `rotator` command."""
+
+import argparse
+import asyncio
+import inspect
+import sys
+from importlib import import_module
+
+COMMANDS = {
+    "serve": "run the proxy",
+    "check": "test every configured key, for free",
+    "probe": "test how closely an endpoint follows OpenAI's API",
+    "embed": "embed a text or JSON Lines file into a .npy file",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="rotator", description="One base URL in front of all your API keys.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        command.add_argument("--env-file", metavar="FILE", help="read this in place of keys.env and .env")
+        if sys.argv[1:2] == [name]:  # the others' imports would only slow the start
+            import_module(f"proxy.cli.{name}").add_arguments(command)
+    sys.exit(_run(parser.parse_args()))
+
+
+def _run(args: argparse.Namespace) -> int:
+    from rotator import ConfigError, RotatorError
+    from rotator.hosting import load_settings
+
+    try:
+        args.settings = load_settings(args.env_file)
+        args.proxy_key = args.settings.proxy_api_key and args.settings.proxy_api_key.get_secret_value()
+        outcome = import_module(f"proxy.cli.{args.command}").run(args)
+        return int(asyncio.run(outcome) if inspect.iscoroutine(outcome) else outcome)
+    except RotatorError as error:
+        print(f"rotator: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130

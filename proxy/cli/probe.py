@@ -21,9 +21,8 @@ from proxy.cli.probe_checks import (
     checks,
     speed,
 )
-from rotator.errors import RotatorError
-from rotator.wire.deltas import assemble_stream
-from rotator.wire.sse import Framer, payloads
+from rotator import RotatorError, assemble_stream
+from rotator.hosting import sse
 
 DEFAULT_URL = URL("http://127.0.0.1:8000/v1")
 MAX_REPLY_BYTES = 4 << 20
@@ -108,8 +107,8 @@ async def _send(session: aiohttp.ClientSession, url: URL, route: str, body: Json
         raise FailedError(f"Content-Type is not {wanted}")
     if not body.get("stream"):
         return Reply(json.loads(text))
-    framer = Framer()
-    events = [(at, event) for at, data in reads for event in payloads(framer.feed(data))]
+    framer = sse.Framer()
+    events = [(at, event) for at, data in reads for event in sse.payloads(framer.feed(data))]
     # The SDKs stop reading at [DONE], so whatever follows it is lost to them.
     end = next((i for i, (_, event) in enumerate(events) if event == b"[DONE]"), None)
     chunks = [(at, json.loads(event)) for at, event in events[:end]]

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+
+.PHONY: run test lint test-real bench lock
+
+run: .venv/.run
+	$(BIN)/rotator serve $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n 2 $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-real: .venv/.dev
+	PYTHON=$(PYTHON) sh tests/real/run $(ARGS)
+
+bench: .venv/.dev
+	$(BIN)/python -m bench $(ARGS)
+
+lock:
+	$(LOCK) pyproject.toml --extra local --group build -o requirements.txt
+	$(LOCK) --group dev -c requirements.txt -o tests/requirements.txt
+
+.venv/.run: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --require-hashes -r requirements.txt
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation -e .
+	touch $@
+
+.venv/.dev: .venv/.run tests/requirements.txt
+	$(BIN)/python -m pip install --quiet --require-hashes -r tests/requirements.txt
+	touch $@

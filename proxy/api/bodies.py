@@ -1,0 +1,86 @@
+"""Reading request bodies, within limits."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import orjson
+from aiohttp import BodyPartReader, web
+from aiohttp.http import HttpProcessingError
+
+from proxy.api.visit import Visit
+from rotator import BadRequestError
+from rotator.hosting import Call, Upload
+
+DEEPEST = 254  # orjson writes nothing deeper
+MOST_PARTS = 64
+UPLOAD_SECONDS = 300
+
+
+async def read_json(visit: Visit) -> Call:
+    stream, limit = visit.request.content, visit.client.settings.max_body_mb * 2**20
+    content: bytes | bytearray = stream.read_nowait() if stream.is_eof() and not stream.exception() else b""
+    if not stream.at_eof() or len(content) > limit:
+        async with _receiving(visit):
+            content = await _read(stream.readany, bytearray(content), limit, visit)
+    try:
+        body = orjson.loads(content.removeprefix(b"\xef\xbb\xbf") if content[:1] == b"\xef" else content)
+        if len(content) > 2 * DEEPEST and content.count(b"[") + content.count(b"{") > DEEPEST:
+            orjson.dumps(body)
+    except orjson.JSONDecodeError as error:
+        raise BadRequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
+    except orjson.JSONEncodeError:
+        raise BadRequestError(f"The body is nested more than {DEEPEST} deep.") from None
+    if not isinstance(body, dict):
+        raise BadRequestError("The body must be a JSON object.")
+    return visit.call(body, len(content))
+
+
+async def read_form(visit: Visit) -> Call:
+    if visit.request.content_type != "multipart/form-data":
+        raise BadRequestError("The body must be multipart/form-data.")
+    room, parts = visit.client.settings.max_body_mb * 2**20, list[Upload]()
+    async with _receiving(visit):
+        async for part in await visit.request.multipart():
+            if not isinstance(part, BodyPartReader) or not part.name or len(parts) == MOST_PARTS:
+                raise BadRequestError(f"The form must have at most {MOST_PARTS} parts, each with a name.")
+            content = await _read(lambda part=part: part.read_chunk(2**16), bytearray(), room, visit)  # type: ignore[misc]
+            room -= len(content)
+            parts.append(Upload(part.name, bytes(content), part.filename, part.headers.get("Content-Type")))
+            if not "".join(filter(None, (part.name, *parts[-1][2:]))).isprintable():
+                raise BadRequestError("A part's name, file name or type has a control character.")
+    model = next((part.content.decode(errors="replace") for part in parts if part.name == "model"), None)
+    call = visit.call({"model": model})
+    call.form = parts
+    return call
+
+
+async def _read(more: Callable[[], Awaitable[bytes]], content: bytearray, limit: float, visit: Visit) -> bytearray:
+    """aiohttp decompresses as it goes, so the limit counts what comes out."""
+    while len(content) <= limit and (piece := await more()):
+        content += piece
+    if len(content) > limit:
+        raise _too_large(visit)
+    return content
+
+
+@contextlib.asynccontextmanager
+async def _receiving(visit: Visit) -> AsyncIterator[None]:
+    request = visit.request
+    if (request.content_length or 0) > visit.client.settings.max_body_mb * 2**20:
+        raise _too_large(visit)
+    if request.headers.get("Expect", "").lower() == "100-continue":
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        request.writer.output_size = 0
+    try:
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            yield
+    except TimeoutError:
+        raise BadRequestError(f"The body did not arrive within {UPLOAD_SECONDS} s.", status=408) from None
+    except (web.RequestPayloadError, HttpProcessingError, ValueError, AssertionError, RuntimeError, LookupError):
+        raise BadRequestError("The body does not match its Content-Type or Content-Encoding.") from None
+
+
+def _too_large(visit: Visit) -> BadRequestError:
+    message = f"The body is larger than {visit.client.settings.max_body_mb:g} MB (ROTATOR_MAX_BODY_MB)."
+    return BadRequestError(message, status=413, code="request_too_large")

@@ -1,0 +1,28 @@
+"""POST /v1/embeddings."""
+
+import asyncio
+
+import orjson
+from aiohttp import web
+
+from proxy.api.bodies import read_json
+from proxy.api.visit import Visit
+
+_WRITTEN_WHOLE = 200_000  # bytes of packed vectors
+
+
+async def embeddings(visit: Visit) -> web.StreamResponse:
+    answer = await visit.client.batcher.embed(await read_json(visit))
+    visit.headers["x-rotator-provider"] = answer.provider
+    visit.headers["x-rotator-key"] = "cache"  # unless an attempt says otherwise
+    if len(answer.vectors) * len(answer.vectors[0]) <= _WRITTEN_WHOLE:
+        reply = answer.envelope() | {"data": next(answer.slices())}
+        return visit.reply(orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY))
+    # Tens of megabytes of floats are written a slice at a time, so that other requests go on.
+    response, before = await visit.start("application/json"), orjson.dumps(answer.envelope())[:-1] + b',"data":['
+    for rows in answer.slices():
+        await response.write(before + orjson.dumps(rows, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1])
+        await asyncio.sleep(0)
+        before = b","
+    await response.write(b"]}")
+    return response

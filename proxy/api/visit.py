@@ -1,0 +1,64 @@
+"""One request on its way through the proxy, and the replies that every route shares."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from rotator import RotatingClient, RotatorError
+from rotator.hosting import ANTHROPIC, OPENAI, Call, Record
+
+# The Node SDK does not honour a longer wait, and would retry at once.
+LONGEST_SDK_WAIT = 60
+
+
+@dataclass(slots=True)
+class Visit:
+    request: web.BaseRequest
+    client: RotatingClient
+    record: Record
+    headers: dict[str, str]  # of the reply
+    began: float
+    tail: str = ""  # what follows a route that ends in a slash
+    started: web.StreamResponse | None = None  # once the status has gone out
+
+    def call(self, body: dict[str, Any], size: int = 0) -> Call:
+        return Call(self.record.route, body, self.request.headers, self.record, size)
+
+    def reply(self, body: bytes, content_type: str = "application/json", status: int = 200) -> web.Response:
+        return web.Response(body=body, status=status, headers=self._headers(content_type))
+
+    def json(self, data: Any) -> web.Response:
+        return self.reply(orjson.dumps(data))
+
+    async def start(self, content_type: str) -> web.StreamResponse:
+        self.started = web.StreamResponse(headers=self._headers(content_type))
+        await self.started.prepare(self.request)
+        return self.started
+
+    def error(self, error: RotatorError) -> web.Response:
+        self.record.error = error.code
+        wait = error.retry_after
+        if wait is not None:
+            self.headers |= {"Retry-After": str(math.ceil(wait)), "retry-after-ms": str(math.ceil(wait * 1000))}
+        if (wait or 0) > LONGEST_SDK_WAIT or error.code in ("no_usable_key", "timeout", "blocked", "rotator_loop"):
+            self.headers["x-should-retry"] = "false"
+        dialect = ANTHROPIC if self.speaks_anthropic else OPENAI
+        return self.reply(orjson.dumps(dialect.error_body(error)), status=error.status)
+
+    @property
+    def speaks_anthropic(self) -> bool:
+        route = self.record.route
+        return route.startswith("messages") or (
+            route in ("models", "unknown") and "anthropic-version" in self.request.headers
+        )
+
+    def _headers(self, content_type: str) -> dict[str, str]:
+        headers, attempts = self.headers, self.record.attempts
+        headers["Content-Type"] = content_type
+        headers["x-rotator-attempts"] = str(len(attempts))
+        if attempts:
+            headers["x-rotator-provider"], headers["x-rotator-key"] = attempts[-1].provider, attempts[-1].key
+        return headers

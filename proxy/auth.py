@@ -1,0 +1,68 @@
+"""Who is calling. This is settled from the headers alone, before any body is read."""
+
+import hmac
+import ipaddress
+
+from aiohttp import web
+from yarl import URL
+
+from rotator import RotatorError, Settings
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+class Gate:
+    def __init__(self, settings: Settings) -> None:
+        self._callers = [(client.key.get_secret_value().encode(), name) for name, client in settings.clients.items()]
+        if settings.proxy_api_key:
+            self._callers.append((settings.proxy_api_key.get_secret_value().encode(), "default"))
+        admin = settings.admin_key or settings.proxy_api_key
+        self._admins = [(admin.get_secret_value().encode(), "admin")] if admin else []
+        self._admin_variable = "ROTATOR_ADMIN_KEY" if settings.admin_key else "PROXY_API_KEY"
+        self.is_open = not self._callers
+
+    def caller(self, request: web.BaseRequest) -> str:
+        if name := "default" if self.is_open else _match(request, self._callers):
+            return name
+        raise _refusal("Send PROXY_API_KEY or a client key, as a Bearer token or in x-api-key.")
+
+    def admin(self, request: web.BaseRequest) -> str:
+        if name := _match(request, self._admins) or (self.is_open and not self._admins and "admin"):
+            return name
+        unset = "" if self._admins else " It is not set, so the admin API is closed."
+        raise _refusal(f"Send {self._admin_variable}, as a Bearer token or in x-api-key.{unset}")
+
+    def check_origin(self, request: web.BaseRequest) -> None:
+        """With no key to ask for, this is all that keeps a web page from spending a local user's keys."""
+        host, origin = request.headers.get("Host", "localhost"), request.headers.get("Origin")
+        try:
+            local = is_loopback(URL(f"http://{host}").host or "")
+        except ValueError:
+            local = False
+        if not local or origin not in (None, f"http://{host}"):
+            message = "With no PROXY_API_KEY, only programs on this machine are served, and no web pages. Set one."
+            raise RotatorError(message, status=403, code="foreign_origin")
+
+
+def _match(request: web.BaseRequest, keys: list[tuple[bytes, str]]) -> str | None:
+    # Each header is tried: a private Hugging Face Space takes Authorization for its own token.
+    headers, found = request.headers, None
+    for given in (
+        headers.get("Authorization", "").rpartition(" ")[2],
+        headers.get("x-api-key"),
+        headers.get("api-key"),
+    ):
+        if given:
+            for key, name in keys:
+                if hmac.compare_digest(given.encode(errors="replace"), key):
+                    found = name
+    return found
+
+
+def _refusal(message: str) -> RotatorError:
+    return RotatorError(message, status=401, code="invalid_api_key")

@@ -1,0 +1,59 @@
+"""rotator serve"""
+
+import argparse
+import contextlib
+import os
+import secrets
+import socket
+import sys
+
+from proxy.server import BACKLOG, Plan, require_key, run_loop, serve
+from proxy.workers import supervise
+from rotator import ConfigError, RotatingClient
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="beyond loopback, PROXY_API_KEY must be set (%(default)s)")
+    parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (%(default)s)")
+    parser.add_argument("--workers", type=int, default=1, help="processes; more than one needs REDIS_URL (%(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 1 <= args.workers <= 256:
+        raise ConfigError("--workers must be from 1 to 256.")
+    if args.workers > 1 and not args.settings.redis_url:
+        raise ConfigError("--workers needs REDIS_URL: without it each worker would spend every key's quota on its own.")
+    _allow_many_sockets()
+    plan = Plan(_bind(args), args.env_file, secrets.token_hex(8))
+    if args.workers == 1:
+        run_loop(serve(plan, args.settings))
+    else:
+        RotatingClient(settings=args.settings)  # a bad setting is said once, not by each worker in turn
+        supervise(plan, args.settings, args.workers)
+    return 0
+
+
+def _bind(args: argparse.Namespace) -> socket.socket:
+    try:
+        listener = socket.socket(socket.AF_INET6 if ":" in args.host else socket.AF_INET)
+        if os.name == "posix":
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((args.host, args.port))
+        require_key(args.settings, listener)
+        listener.listen(BACKLOG)
+    except (OSError, OverflowError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(
+            f"Cannot listen on {args.host}:{args.port} ({cause}). Try another --port or --host."
+        ) from None
+    return listener
+
+
+def _allow_many_sockets() -> None:
+    """Each stream takes two, and many systems start a process with room for 1,024 or fewer."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

@@ -1,0 +1,52 @@
+"""Several serving processes on one socket. One that dies is replaced."""
+
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+from dataclasses import replace
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+
+from prometheus_client import multiprocess
+
+from proxy.server import Plan, require_key, run_loop, serve
+from rotator import ConfigError, Settings
+from rotator.hosting import load_settings
+
+
+def supervise(plan: Plan, settings: Settings, count: int) -> None:
+    context, stopping = multiprocessing.get_context("spawn"), []
+
+    def start(announce: bool) -> BaseProcess:
+        worker = context.Process(target=_work, args=(replace(plan, announce=announce), settings))
+        worker.start()
+        return worker
+
+    with tempfile.TemporaryDirectory(prefix="rotator-metrics-") as folder:
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, frame: stopping.append(number))
+        workers = [start(index == 0) for index in range(count)]
+        while not stopping:
+            wait([worker.sentinel for worker in workers], 0.2)
+            for index, worker in enumerate(workers):
+                if not worker.is_alive() and not stopping:
+                    multiprocess.mark_process_dead(worker.pid)  # type: ignore[no-untyped-call]
+                    time.sleep(1)
+                    workers[index] = start(False)
+        plan.listener.close()
+        for worker in workers:
+            worker.terminate()
+        for worker in workers:
+            worker.join()
+
+
+def _work(plan: Plan, settings: Settings) -> None:
+    # A replacement takes up the files as they are now, unless an edit has broken them.
+    try:
+        require_key(current := load_settings(plan.env_file), plan.listener)
+    except ConfigError:
+        current = settings
+    run_loop(serve(plan, current))

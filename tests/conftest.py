@@ -1,0 +1,110 @@
+import asyncio
+import contextlib
+import os
+
+import pytest
+
+from proxy.admin.log import Log
+from proxy.admin.monitor import Monitor
+from proxy.app import App
+from proxy.server import http_server
+from rotator import RotatingClient
+from tests.harness import Command, Endpoint, RedisServer
+from tests.provider import Provider
+
+
+@pytest.fixture(autouse=True)
+def clean_room(monkeypatch, tmp_path):
+    """No test may pick up a key, a base URL or a file of this machine's."""
+    for name in list(os.environ):
+        if name not in ("PATH", "CI", "LANG", "SYSTEMROOT") and not name.startswith(("PYTEST_", "LITELLM_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+async def stack():
+    async with contextlib.AsyncExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def new_provider(stack):
+    async def start():
+        provider = await Provider().start()
+        stack.push_async_callback(provider.stop)
+        return provider
+
+    return start
+
+
+@pytest.fixture
+async def provider(new_provider):
+    return await new_provider()
+
+
+def _variables(provider, keys, variables):
+    """Keys are named after themselves, so the key `a` has the label `mock-a`."""
+    named = {f"MOCK_API_KEY_{key}": key for key in keys.split()}
+    return {
+        name: str(value) for name, value in {"MOCK_API_BASE": provider.url, **named, **variables}.items() if value != ""
+    }
+
+
+@pytest.fixture
+def serve(stack, provider, tmp_path):
+    """Start a proxy in this process, on a real socket, configured by variables."""
+    folders = (tmp_path / f"state{number}" for number in range(100))
+
+    async def start(keys="a b", **variables):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in _variables(provider, keys, {"ROTATOR_STATE_DIR": next(folders), **variables}).items():
+                patch.setenv(name, value)
+            client = RotatingClient.from_env()
+        await stack.enter_async_context(client)
+        log = Log("off")
+        monitor = Monitor(client, log)
+        handler = http_server(App(client, monitor))
+        server = await asyncio.get_running_loop().create_server(handler, "127.0.0.1", 0, backlog=2048)
+        endpoint = Endpoint(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", variables.get("PROXY_API_KEY"))
+        endpoint.client = client
+        stack.callback(log.close)
+        stack.push_async_callback(handler.shutdown, 0.01)
+        stack.callback(server.close)
+        stack.push_async_callback(endpoint.aclose)
+        return endpoint
+
+    return start
+
+
+@pytest.fixture
+def command(stack, tmp_path):
+    async def start(*arguments, **variables):
+        started = await Command().start(tmp_path, *arguments, **variables)
+        stack.push_async_callback(started.kill)
+        return started
+
+    return start
+
+
+@pytest.fixture
+def spawn(stack, command, provider):
+    """Start `rotator serve` as a process of its own."""
+
+    async def start(keys="a b", arguments=(), **variables):
+        started = await command("serve", "--port", "0", *arguments, **_variables(provider, keys, variables))
+        endpoint = Endpoint(await started.root(), variables.get("PROXY_API_KEY"))
+        endpoint.command = started
+        stack.push_async_callback(endpoint.aclose)
+        return endpoint
+
+    return start
+
+
+@pytest.fixture
+def redis(stack, tmp_path):
+    server = RedisServer(tmp_path)
+    server.start()
+    stack.callback(server.stop)
+    return server
