@@ -54,9 +54,7 @@ def check_vectors(pieces: list[bytes], body: dict) -> int:
         if isinstance(got, str) != packed:
             raise Wrong("not the encoding asked for")
         got = np.frombuffer(b64decode(got), "<f4") if packed else np.array(got, "<f4")
-        if not np.array_equal(
-            got, answers.vector(body["model"], text, body.get("dimensions", answers.WIDTH))
-        ):
+        if not np.array_equal(got, answers.vector(body["model"], text, body.get("dimensions", answers.WIDTH))):
             raise Wrong(f"not the vector of {text!r}")
     return reply["usage"]["prompt_tokens"]
 

@@ -34,8 +34,7 @@ def draw() -> int:
         label = f"{name} {run['versions'].get(name, '')}".strip()
         parts += [
             f'<text x="{LEFT - 12}" y="{y + 17}" text-anchor="end">{label}</text>',
-            f'<rect class="{"ours" if name == OURS else "bar"}" x="{LEFT}" y="{y}" width="{length:.1f}"'
-            ' height="24"/>',
+            f'<rect class="{"ours" if name == OURS else "bar"}" x="{LEFT}" y="{y}" width="{length:.1f}" height="24"/>',
             f'<text x="{LEFT + length + 8:.1f}" y="{y + 17}">{rate:,.0f}</text>',
         ]
     (ROOT / "docs/performance.svg").write_text("\n".join([*parts, "</svg>\n"]))

@@ -88,9 +88,7 @@ async def streams(rig: Rig):
             print(f"  {server.name} held a chunk back")
         yield Figure(f"{server.name}, paced: chunks forwarded before the next", len(delays), least=200)
         yield Figure(f"{server.name}, paced: from asking for a chunk to having it", median(delays), "ms")
-        yield Figure(
-            f"{server.name}, paced: CPU for each chunk", (server.cpu() - cpu) / len(delays) * 1e6, "us"
-        )
+        yield Figure(f"{server.name}, paced: CPU for each chunk", (server.cpu() - cpu) / len(delays) * 1e6, "us")
 
 
 async def keys(rig: Rig):

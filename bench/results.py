@@ -28,9 +28,7 @@ class Figure:
     def met(self) -> bool | None:
         if self.least is None and self.most is None:
             return None
-        return (self.least is None or self.value >= self.least) and (
-            self.most is None or self.value <= self.most
-        )
+        return (self.least is None or self.value >= self.least) and (self.most is None or self.value <= self.most)
 
     def __str__(self) -> str:
         bounds = {"at least": self.least, "at most": self.most}

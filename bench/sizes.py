@@ -73,9 +73,7 @@ async def stalls(rig: Rig):
             slowest.append(await slowest_ping(rig, small, large))
             check(await large)
         yield middle(f"during {name}", slowest, "ms", most=50)
-    quiet = [
-        await slowest_ping(rig, small, asyncio.create_task(asyncio.sleep(0.3))) for _ in range(rig.rounds)
-    ]
+    quiet = [await slowest_ping(rig, small, asyncio.create_task(asyncio.sleep(0.3))) for _ in range(rig.rounds)]
     yield middle("during nothing (the machine's noise)", quiet, "ms")
 
 

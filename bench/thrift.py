@@ -25,9 +25,7 @@ async def coalesce(rig: Rig):
     """200 callers embed single texts through a 50 ms upstream that takes 100 inputs a call"""
     upstream = await rig.upstream(delay=0.05, cap=100)
     server = await ours(rig, upstream, MOCK_EMBED_BATCH=100)
-    outcomes = await calls.crowd(
-        200, lambda index: calls.embed(rig, server, [f"text {index}"]), range(10_000)
-    )
+    outcomes = await calls.crowd(200, lambda index: calls.embed(rig, server, [f"text {index}"]), range(10_000))
     before = await rig.get(upstream, "/stats")
     yield Figure("10,000 texts: right vectors", calls.successes(outcomes), least=10_000)
     yield Figure("10,000 texts: upstream calls", before["calls"], most=400)

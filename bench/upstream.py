@@ -33,9 +33,7 @@ def error(status: int, code: str, message: str, wait: int = 0) -> web.Response:
 
 def event(delta: dict | None, finish: str | None = None, **more: object) -> bytes:
     choices = [] if delta is None else [{"index": 0, "delta": delta, "finish_reason": finish}]
-    return b"data: %b\n\n" % orjson.dumps(
-        HEAD | {"object": "chat.completion.chunk", "choices": choices} | more
-    )
+    return b"data: %b\n\n" % orjson.dumps(HEAD | {"object": "chat.completion.chunk", "choices": choices} | more)
 
 
 def ending(usage: bool) -> list[bytes]:
@@ -154,9 +152,7 @@ class Provider:
         return reply({})
 
     async def stats(self, _: web.Request) -> web.Response:
-        return reply(
-            {n: self.counts[n] for n in ("calls", "refused", "faults", "billed")} | {"keys": self.keys}
-        )
+        return reply({n: self.counts[n] for n in ("calls", "refused", "faults", "billed")} | {"keys": self.keys})
 
 
 if __name__ == "__main__":
