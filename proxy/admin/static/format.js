@@ -1,0 +1,32 @@
+// Numbers and times, for people.
+
+const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const dollars = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
+const timeOfDay = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
+
+export const count = (number) => (number < 10_000 ? whole : short).format(number);
+
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const percent = (part, total) => `${Number(((100 * part) / (total || 1)).toFixed(1))}%`;
+
+export const money = (amount) => (amount > 0 && amount < 0.01 ? "<$0.01" : dollars.format(amount));
+
+export const clock = (unixSeconds) => timeOfDay.format(unixSeconds * 1000);
+
+export const sum = (rows, field) => rows.reduce((total, row) => total + (row[field] ?? 0), 0);
+
+export function duration(ms) {
+  if (ms < 999.5) return `${Math.round(ms)} ms`;
+  return ms < 60_000 ? `${(ms / 1000).toFixed(1)} s` : countdown(ms / 1000);
+}
+
+export function countdown(seconds) {
+  const left = Math.max(Math.ceil(seconds), 0);
+  const [days, hours, minutes] = [left / 86400, (left / 3600) % 24, (left / 60) % 60].map(Math.floor);
+  const two = (number) => String(number).padStart(2, "0");
+  if (days) return `${days}d ${hours}h ${two(minutes)}m`;
+  if (hours) return `${hours}h ${two(minutes)}m ${two(left % 60)}s`;
+  return minutes ? `${minutes}m ${two(left % 60)}s` : `${left}s`;
+}

@@ -1,0 +1,252 @@
+"""The dashboard in headless Chromium, against the real proxy and the scripted provider."""
+
+import asyncio
+import json
+import os
+import re
+import shutil
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from tests.harness import until
+from tests.provider import REVOKED, after, completion, error, limited, reply
+
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+MARKUP = "<img/src=x/onerror=alert(1)><b>bold</b>"
+CANARY = "canary-0123456789abcdef"
+PROMPT = "a prompt that nobody else may read"
+
+expect.set_options(timeout=20_000)
+
+
+@pytest.fixture
+async def visit(stack, tmp_path):
+    """Open the dashboard. Whatever the test does, the page must stay on its origin and log no error."""
+    if not (chromium := shutil.which("chromium")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed")
+    playwright = await stack.enter_async_context(async_playwright())
+    browser = await playwright.chromium.launch(executable_path=chromium, args=FLAGS, env={"HOME": str(tmp_path)})
+    stack.push_async_callback(browser.close)
+    problems = []
+
+    async def open_page(proxy, prefix="/", expected_failures=()):
+        page = await browser.new_page()
+        page.urls = []
+
+        def on_request(request):
+            page.urls.append(request.url)
+            if not request.url.startswith(proxy.root + prefix):
+                problems.append(request.url)
+
+        def on_console(message):
+            if message.type in ("error", "warning") and not any(text in message.text for text in expected_failures):
+                problems.append(message.text)
+
+        async def strip_prefix(route):
+            await route.continue_(url=route.request.url.replace(prefix, "/", 1))
+
+        page.on("request", on_request)
+        page.on("console", on_console)
+        page.on("pageerror", problems.append)
+        if prefix != "/":
+            await page.route(f"{proxy.root}{prefix}**", strip_prefix)
+        await page.goto(proxy.root + prefix)
+        return page
+
+    yield open_page
+    assert problems == []
+
+
+async def poll_now(page):
+    """Coming back to the tab polls at once, which saves waiting for the timer."""
+    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+async def fits_a_phone(page):
+    await page.set_viewport_size({"width": 360, "height": 740})
+    return await page.evaluate("document.documentElement.scrollWidth <= document.documentElement.clientWidth")
+
+
+def key_row(page, label):
+    return page.locator(".key", has=page.get_by_role("heading", name=label, exact=True))
+
+
+def figure(page, name):
+    return page.locator("#summary > div", has_text=name).locator(".figure")
+
+
+async def test_only_the_admin_key_signs_in(serve, visit):
+    clients = json.dumps({"app": {"key": "client-secret"}})
+    many = " ".join(f"k{number}" for number in range(201))
+    proxy = await serve(many, PROXY_API_KEY="proxy-secret", ROTATOR_ADMIN_KEY="admin-secret", ROTATOR_CLIENTS=clients)
+    page = await visit(proxy, expected_failures=["401"])
+    field, refusal = page.get_by_label("Admin key"), page.locator("#sign-in-error")
+    await expect(field).to_be_focused()
+    await expect(refusal).to_be_hidden()
+
+    async def sign_in(key):
+        await field.fill(key)
+        await field.press("Enter")
+
+    await sign_in("“quoted”")
+    await expect(refusal).to_contain_text("a character that no key has")
+    for wrong in ("wrong-secret", "client-secret", "proxy-secret"):
+        async with page.expect_response("**/admin/overview") as answer:
+            await sign_in(wrong)
+        assert (await answer.value).status == 401
+        await page.wait_for_function("() => sessionStorage.length === 0")
+        await expect(refusal).to_contain_text("That key was refused. Send ROTATOR_ADMIN_KEY")
+        await expect(page.locator("#dashboard")).to_be_hidden()
+
+    async with page.expect_request("**/admin/overview") as sent:
+        await sign_in("admin-secret")
+    headers = (await sent.value).headers
+    assert headers["x-api-key"] == "admin-secret" and "authorization" not in headers
+    await expect(page.locator("#key-count")).to_have_text("200 of 201 keys")
+    await page.reload()
+    await expect(page.locator("#dashboard")).to_be_visible()
+    assert not [url for url in page.urls if "secret" in url]
+
+    await page.get_by_role("button", name="Sign out").click()
+    await expect(field).to_be_visible()
+    assert await page.evaluate("sessionStorage.length + localStorage.length") == 0
+    assert "mock-k1" not in await page.content()
+
+
+async def test_keys_show_their_state_and_can_be_switched(serve, provider, visit):
+    allowance = {"remaining": "40", "limit": "50", "reset": "600s"}
+    headers = {f"x-ratelimit-{name}-requests": value for name, value in allowance.items()}
+    provider.script = {"a": [limited(600)], "b": REVOKED, "c": reply(completion({"content": "hi"}), headers=headers)}
+    proxy = await serve("a b c", MOCK_RPD=100)
+    assert (await proxy.chat()).status == 200
+    assert provider.keys() == ["a", "b", "c"]
+    page = await visit(proxy)
+    a, b, c = (key_row(page, f"mock-{name}") for name in "abc")
+
+    await expect(page.locator(".key .badge")).to_have_text(["Cooling", "Set aside", "Ready"])
+    await expect(figure(page, "Keys ready")).to_have_text("1")
+    await expect(a).to_contain_text(re.compile(r"Rate limited · next try in \d+m \d\ds"))
+    await expect(b).to_contain_text(re.compile("Key rejected.*Incorrect API key provided"))
+    await expect(c.locator(".quota")).to_have_text(
+        ["99 of 100 requests/day left · declared", "40 of 50 requests left · learned"]
+    )
+    await expect(page.get_by_role("button", name="Sign out")).to_be_hidden()
+
+    request = page.locator(".request")
+    await expect(request.locator("summary")).to_contain_text("2 failed attempts: rate limited, key rejected")
+    await request.locator("summary").click()
+    await expect(request.locator("tbody tr")).to_contain_text(
+        [re.compile(text) for text in (r"mock-a.*Rate limited \(429\)", "mock-b.*Key rejected", "mock-c.*Answered")]
+    )
+
+    # By keyboard, and the second Enter lands only if the refresh left the focus alone.
+    await page.get_by_role("button", name="Pause mock-c").press("Enter")
+    await expect(c.locator(".badge")).to_have_text("Paused")
+    assert (await proxy.chat()).status == 429
+    await page.keyboard.press("Enter")
+    await expect(c.locator(".badge")).to_have_text("Ready")
+    assert (await proxy.chat()).headers["x-rotator-key"] == "mock-c"
+
+    # A click that spans a poll still counts.
+    await page.get_by_role("button", name="Reset mock-a").hover()
+    await page.mouse.down()
+    async with page.expect_request_finished():
+        await poll_now(page)
+    await page.mouse.up()
+    await expect(a.locator(".badge")).to_have_text("Ready")
+    assert (await proxy.chat()).headers["x-rotator-key"] == "mock-a"
+
+    # The opened row has outlasted those refreshes, and the list moves on once it is closed.
+    await expect(request.locator("table")).to_be_visible()
+    await expect(page.locator("#requests-held")).to_be_visible()
+    await request.locator("summary").click()
+    await poll_now(page)
+    await expect(request.locator(".badge")).to_have_text(["200", "200", "429", "200"])
+    await page.get_by_label("Only failed").check()
+    await expect(request.locator(".why")).to_contain_text(["No key was free in time", "2 failed attempts"])
+
+    # With no answers coming, only the page's own clock can move the countdown.
+    await page.route("**/admin/overview", lambda route: route.fulfill(body="a gateway's own page"))
+    await poll_now(page)
+    await expect(page.locator("#trouble")).to_contain_text("The proxy is unreachable")
+    await expect(b.get_by_role("timer")).not_to_have_text(await b.get_by_role("timer").inner_text())
+
+
+async def test_traffic_shows_as_text_and_without_secrets(serve, provider, visit):
+    proxy = await serve("", MOCK_API_KEY=CANARY, OPENAI_API_KEY="a", OPENAI_API_BASE=provider.url, OPENAI_CONCURRENCY=1)
+    messages, long_name = [{"role": "user", "content": PROMPT}], f"mock/{MARKUP}{'x' * 100}"
+    usage = {"prompt_tokens": 2_000_000, "completion_tokens": 500, "total_tokens": 2_000_500}
+    held = asyncio.Event()
+    provider.script = {
+        CANARY: [None, error(429, f"{MARKUP} Slow down, {CANARY}", {"retry-after": "600"})],
+        "a": [reply(completion({"content": PROMPT}, usage=usage)), None, after(held)],
+    }
+    models = ["openai/gpt-4o-mini", long_name, long_name]
+    assert [(await proxy.chat(model, messages=messages)).status for model in models] == [200, 200, 429]
+    for _ in range(3):
+        assert (await proxy.embed(PROMPT, "openai/text-embedding-3-small")).status == 200
+    calls = asyncio.gather(*(proxy.chat("openai/gpt-4o-mini") for _ in range(3)))
+    await until(lambda: proxy.client.operations.waiting == 2)
+    page = await visit(proxy)
+
+    for name, value in {"Waiting callers": 2, "Calls in flight": 1, "calls saved": 2, "Cache hits": 2}.items():
+        await expect(figure(page, name)).to_have_text(str(value))
+    await expect(page.locator("figcaption")).to_contain_text(["Requests6 in", "Errors1 · 16.7%", "Latencyp50"])
+    marks = page.locator(".bars, .line")
+    assert await marks.evaluate_all("paths => paths.map(path => path.getAttribute('d')[0])") == ["M"] * 4
+
+    by_model, by_client = page.get_by_label("Usage by model"), page.get_by_label("Usage by client")
+    priced = by_model.locator("tr", has_text="gpt-4o-mini").locator("td")
+    await expect(priced).to_have_text(["1", "2M", "500", "$0.30"])
+    await expect(by_model.locator("tr", has_text=MARKUP).locator("td")).to_have_text(["1", "7", "3", "unknown"])
+    await expect(by_client.locator("tr", has_text="default").locator("td")).to_have_text(["5", "2M", "503", "$0.30+"])
+    held.set()
+    await calls
+    async with page.expect_response("**/admin/usage?days=7"):
+        await page.get_by_label("Period").select_option("7")
+    await expect(priced.first).to_have_text("4")
+
+    await expect(page.locator(".resting > p")).to_contain_text(MARKUP)
+    await expect(page.locator(".resting")).to_contain_text(f"{MARKUP} Slow down, [redacted]")
+    await page.locator(".request summary", has_text="429").filter(has_text=MARKUP).click()
+    await expect(page.locator(".request[open] table")).to_contain_text(MARKUP)
+    assert await page.locator("main img, main b").count() == 0
+    source = await page.content()
+    assert CANARY not in source and PROMPT not in source
+    assert await fits_a_phone(page)
+
+
+async def test_with_no_keys_behind_a_prefix_in_the_dark_and_offline(serve, visit):
+    proxy = await serve("", MOCK_API_BASE="")
+    page = await visit(proxy, prefix="/behind/a/gateway/", expected_failures=["ERR_INTERNET_DISCONNECTED"])
+    begin = page.locator("#begin")
+    await expect(begin).to_be_visible()
+    for text in ("GEMINI_API_KEY=...", "keys.env", "local/Xenova/all-MiniLM-L6-v2", f"curl {page.url}v1/embeddings"):
+        await expect(begin).to_contain_text(text)
+    await expect(page.locator("#store")).to_have_text("State in a file")
+    await expect(page.locator("#degraded")).to_be_hidden()
+    assert await fits_a_phone(page)
+
+    async def brightness(colour):
+        value = await page.evaluate("name => getComputedStyle(document.body)[name]", colour)
+        return sum(map(int, re.findall(r"\d+", value))) / 3
+
+    assert await brightness("color") < 64 < 192 < await brightness("backgroundColor")
+    await page.emulate_media(color_scheme="dark")
+    assert await brightness("backgroundColor") < 64 < 192 < await brightness("color")
+
+    await page.route("**/admin/overview", lambda route: route.abort("internetdisconnected"), times=1)
+    await poll_now(page)
+    await expect(page.locator("#trouble")).to_contain_text("The proxy is unreachable. These figures are from")
+    proxy.client.operations.store.degraded = True
+    await expect(page.locator("#degraded")).to_be_visible()  # by the page's own next poll
+    await expect(page.locator("#connection")).to_have_text("Live")
+    await expect(page.locator("#trouble")).to_be_hidden()
