@@ -14,7 +14,9 @@ export function showCharts({ series }) {
   const step = series[1].time - series[0].time;
   const minutes = Math.round((points.length * step) / 60);
   const [requests, errors] = [sum(points, "requests"), sum(points, "errors")];
-  const latest = points.findLast((point) => point.p50_ms !== null);
+  // The last point is still filling, and may hold a single request.
+  const answered = points.filter((point) => point.p50_ms !== null);
+  const latest = answered.findLast((point) => point !== points.at(-1)) ?? answered[0];
   const legends = PERCENTILES.map((name) =>
     html("span", { class: `legend ${name}` }, latest ? `${name} ${duration(latest[`${name}_ms`])}` : name),
   );

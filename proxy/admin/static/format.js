@@ -17,9 +17,10 @@ export const clock = (unixSeconds) => timeOfDay.format(unixSeconds * 1000);
 
 export const sum = (rows, field) => rows.reduce((total, row) => total + (row[field] ?? 0), 0);
 
+/** With a space that does not break. */
 export function duration(ms) {
-  if (ms < 999.5) return `${Math.round(ms)} ms`;
-  return ms < 60_000 ? `${(ms / 1000).toFixed(1)} s` : countdown(ms / 1000);
+  if (ms < 999.5) return `${Math.round(ms)}\u00a0ms`;
+  return ms < 60_000 ? `${(ms / 1000).toFixed(1)}\u00a0s` : countdown(ms / 1000);
 }
 
 export function countdown(seconds) {

@@ -55,7 +55,7 @@ function show(overview, usage, receivedAt) {
   showSummary(overview);
   showCharts(overview);
   showKeys(overview, receivedAt);
-  showUsage(usage);
+  showUsage(usage, overview.store.degraded);
   showRequests(overview);
   showConnection("Live", "good");
   byId("sign-in").hidden = true;
