@@ -1,6 +1,7 @@
 """The proxy and Redis as tests start them: on loopback, with only the variables that they need."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
@@ -90,6 +91,13 @@ class Endpoint:
     async def keys(self):
         return {key["label"]: key for key in (await self.get("/admin/keys")).json["keys"]}
 
+    async def states(self):
+        return {label.partition("-")[2]: key["state"] for label, key in (await self.keys()).items()}
+
+    def skip(self, seconds):
+        """Put the pool's clock forward. For a proxy in this process, without Redis."""
+        self.client._services.pool.state.clock_offset += seconds
+
     async def aclose(self):
         await self.session.close()
         for sdk in self._sdks.values():
@@ -124,7 +132,8 @@ class Command:
 
     async def root(self):
         await until(lambda: "Auth " in self.output or self._reader.done(), 30)
-        assert (found := re.search(r"Base URL +http://\S+:(\d+)/v1", self.output)), self.output
+        found = re.search(r"Base URL +http://\S+:(\d+)/v1", self.output)
+        assert found, self.output
         return f"http://127.0.0.1:{found[1]}"
 
     async def wait(self):
@@ -133,7 +142,7 @@ class Command:
             return await self.process.wait()
 
     async def kill(self):
-        if not self._reader.done():
+        with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         await self.wait()
 

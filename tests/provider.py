@@ -56,7 +56,8 @@ class Provider:
         key = headers.get("x-api-key") or headers.get("x-goog-api-key") or headers.get("api-key")
         key = key or headers.get("authorization", "").removeprefix("Bearer ")
         if request.content_type == "multipart/form-data":
-            body = {part.name: bytes(await part.read()) async for part in await request.multipart()}
+            roomy = request.clone(client_max_size=2**26)
+            body = {part.name: bytes(await part.read()) async for part in await roomy.multipart()}
         else:
             body = json.loads(await request.content.read() or "{}")
         call = Seen(key, request.path, body, headers, request)

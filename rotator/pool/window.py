@@ -21,9 +21,13 @@ class Limit(NamedTuple):
     zone: str  # whose midnight resets it; empty for a per-minute limit
 
 
+def is_daily(window: str) -> bool:
+    return window.startswith(("rpd", "tpd"))
+
+
 def limits_of(owner: str, model: str, amounts: dict[str, int], zone: str) -> list[Limit]:
     return [
-        Limit(f"{name}|{owner}|{model}", name, amount, name[0] == "t", zone if name[2] == "d" else "")
+        Limit(f"{name}|{owner}|{model}", name, amount, name[0] == "t", zone if is_daily(name) else "")
         for name, amount in amounts.items()
     ]
 

@@ -4,17 +4,22 @@ import asyncio
 import logging
 import os
 from pathlib import Path
+from typing import Annotated
 
 from filelock import FileLock
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from rotator.pool.journal import MOST_USAGE_ROWS, Changes, Fact
 from rotator.pool.state import State
+from rotator.pool.window import is_daily
 from rotator.store.base import FORMAT_VERSION, USAGE_DAYS, Store, UsageRows, add_usage
 
 log = logging.getLogger("rotator")
 
 SHORTEST_KEPT = 5  # seconds; a shorter cooldown is over by the time of a restart
+
+_ClientAndModel = Annotated[str, Field(pattern=r"\|")]
+_Counts = Annotated[list[int], Field(min_length=4, max_length=4)]
 
 
 class _Version(BaseModel):
@@ -24,7 +29,7 @@ class _Version(BaseModel):
 class Document(_Version):
     facts: dict[str, Fact] = {}
     daily: dict[str, tuple[int, int]] = {}  # window: expiry, amount
-    usage: dict[int, dict[str, list[int]]] = {}  # day, then "client|model"
+    usage: dict[int, dict[_ClientAndModel, _Counts]] = {}  # by day
 
     def merge(self, changes: Changes, now: float) -> None:
         for name in changes.dropped:
@@ -84,7 +89,7 @@ class FileStore(Store):
         async with self._saving:
             changes, now = self._state.journal.take(), self._state.now()
             changes.facts = {n: fact for n, fact in changes.facts.items() if fact["expires"] > now + SHORTEST_KEPT}
-            changes.spent = {name: amount for name, amount in changes.spent.items() if name[0][2] == "d"}
+            changes.spent = {name: amount for name, amount in changes.spent.items() if is_daily(name[0])}
             changes.owners = {}
             if not (changes or first):
                 return

@@ -20,7 +20,7 @@ from yarl import URL
 from rotator.errors import ConfigError
 from rotator.pool.journal import MOST_USAGE_ROWS, Changes
 from rotator.pool.state import State
-from rotator.pool.window import Debit
+from rotator.pool.window import Debit, is_daily
 from rotator.store.base import FORMAT_VERSION, USAGE_DAYS, Store, UsageRows, add_usage
 
 log = logging.getLogger("rotator")
@@ -160,6 +160,9 @@ class RedisStore(Store):
         await self._load_snapshot()
         for fact in self._state.cooldowns.facts(self._state.now()):
             self._state.journal.share(fact)
+        for name, window in self._state.windows.by_name.items():
+            if is_daily(name) and window.buckets:
+                self._state.journal.spend(name, max(window.buckets), 0)  # goes out with the day's count
         await self._flush()
         await self._flush()
 
@@ -192,7 +195,7 @@ class RedisStore(Store):
                 "owner_seconds": OWNER_SECONDS,
                 "dropped": changes.dropped,
                 "facts": [orjson.dumps(fact).decode() for fact in changes.facts.values()],
-                "spent": [[*name, amount, self._known(*name)] for name, amount in changes.spent.items()],
+                "spent": [[*name, amount, self._day_count(*name)] for name, amount in changes.spent.items()],
                 "usage": [[*name, counts] for name, counts in changes.usage.items()],
                 "owners": list(changes.owners.items()),
             }
@@ -204,10 +207,15 @@ class RedisStore(Store):
             if not before - 0.05 < theirs < after + 0.05:
                 self._state.clock_offset += theirs - (before + after) / 2
 
-    def _known(self, window: str, expiry: int) -> int:
-        """The day's count as far as it is Redis's to know: without debits that are yet to be confirmed."""
+    def _day_count(self, window: str, expiry: int) -> int:
+        """Sent along in case Redis has lost it."""
         held = self._state.windows.by_name.get(window)
-        return min(held.shared, held.buckets.get(expiry, 0)) if held and window[2] == "d" else 0
+        return held.buckets.get(expiry, 0) if held and is_daily(window) else 0
+
+    def _question(self, debit: Debit) -> list[Any]:
+        name = debit.limit.window
+        confirmed = debit.limit.zone and min(self._day_count(name, debit.expiry), self._state.windows.get(name).shared)
+        return [name, debit.limit.amount, debit.amount, debit.expiry, confirmed or 0]
 
     async def _keep_confirming(self) -> None:
         """Calls that ask while one round trip is under way share the next."""
@@ -216,21 +224,12 @@ class RedisStore(Store):
             del self._asking[:MOST_CONFIRMATIONS]
             if not self._asking:
                 self._asked.clear()
-            calls = [
-                [
-                    [d.limit.window, d.limit.amount, d.amount, d.expiry, self._known(d.limit.window, d.expiry)]
-                    for d in debits
-                ]
-                for debits, _ in batch
-            ]
-            text = (
-                None
-                if self.degraded or not batch
-                else await self._optional(self._confirm(args=[PREFIX, orjson.dumps(calls)]))
-            )
-            for (debits, future), answer in zip(
-                batch, orjson.loads(text) if text else [None] * len(batch), strict=True
-            ):
+            answers: list[Any] = [None] * len(batch)
+            if batch and not self.degraded:
+                calls = orjson.dumps([list(map(self._question, debits)) for debits, _ in batch])
+                if text := await self._optional(self._confirm(args=[PREFIX, calls])):
+                    answers = orjson.loads(text)
+            for (debits, future), answer in zip(batch, answers, strict=True):
                 granted = self._note(debits, answer) if answer else await Store.confirm(self, debits)
                 if not future.done():
                     future.set_result(granted)
