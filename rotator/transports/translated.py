@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from functools import cache, partial
 from typing import Any
@@ -46,6 +48,7 @@ ROUTES = {
         (EMBEDDINGS, "aembedding", "input dimensions input_type task_type user"),
     ]
 }
+_NO_REASONING = re.compile(rb"reasoning_?effort|(support|enable)\w* (for )?(thinking|reasoning)", re.I)
 _OWN_HEADERS = frozenset({"host", "content-length", "accept-encoding", "connection", "transfer-encoding"})
 
 
@@ -78,6 +81,7 @@ class Translated:
     def __init__(self, http: Http, direct: Direct) -> None:
         self._http, self._direct = http, direct
         self._loading: asyncio.Future[Any] | None = None
+        self._unreasoning: deque[tuple[str, str]] = deque(maxlen=256)  # provider and model
 
     async def send(self, call: Call, provider: Provider, model: str, key: Key) -> Reply:
         self._loading = self._loading or asyncio.ensure_future(asyncio.to_thread(_litellm))
@@ -86,12 +90,13 @@ class Translated:
         # A copy, since litellm edits what it is given and a retry needs the original.
         arguments = orjson.loads(to_json({name: value for name, value in call.body.items() if name in fields}))
         streamed = bool(arguments.get("stream"))
-        if streamed and call.route in (CHAT, COMPLETIONS):
+        if adds_usage := streamed and call.route in (CHAT, COMPLETIONS):
             arguments["stream_options"] = {"include_usage": True}
         if provider.wire == "openai":
             # litellm makes a chat call of it, which the direct transport sends. It never sees the key.
             line = tap.Tap(partial(self._send_as_chat, call, provider, model, key))
             arguments |= {"model": "custom_openai/model", "api_key": "none", "api_base": "http://tap.invalid"}
+            arguments["allowed_openai_params"] = ["reasoning_effort"]
         else:
             line = tap.Tap(partial(self._send_as_is, call, streamed))
             arguments |= _address(provider, call.route, model, key)
@@ -101,14 +106,23 @@ class Translated:
             if not streamed:
                 return Reply(line.headers or {}, orjson.dumps(_plain(result)))
         asked = bool(table(call.body.get("stream_options")).get("include_usage"))
-        chunks = _Chunks(aiter(result), line, call.route, asked)
-        return Reply(chunks.headers, source=chunks)
+        chunks = _Chunks(aiter(result), line, named=call.route in (MESSAGES, RESPONSES))
+        return Reply(chunks.headers, source=chunks, extra_usage=adds_usage and not asked)
 
     async def _send_as_chat(
         self, call: Call, provider: Provider, model: str, key: Key, request: httpx.Request
     ) -> Reply:
         body = json_object(request.content)
-        reply = await self._direct.send(Call(CHAT, body, call.headers), provider, model, key)
+        if (provider.name, model) in self._unreasoning:
+            body.pop("reasoning_effort", None)
+        try:
+            reply = await self._direct.send(Call(CHAT, body, call.headers), provider, model, key)
+        except Failure as failure:
+            # Coding agents ask every model to reason, and their users cannot turn that off.
+            if "reasoning_effort" in body and failure.status in (400, 422) and _NO_REASONING.search(failure.body):
+                self._unreasoning.append((provider.name, model))
+                raise Failure.of(Kind.EMPTY, "The model refuses reasoning_effort, which is now left out.") from None
+            raise
         if reply.source:
             reply.headers = {**{n.lower(): v for n, v in reply.headers.items()}, "Content-Type": "text/event-stream"}
         elif is_error(whole := json_object(reply.body)) or not OPENAI.is_answer(whole):
@@ -179,8 +193,8 @@ def _plain(value: Any) -> dict[str, Any]:
 
 
 class _Chunks:
-    def __init__(self, chunks: AsyncIterator[Any], line: tap.Tap, route: str, asked_for_usage: bool) -> None:
-        self._chunks, self._line, self._route, self._asked_for_usage = chunks, line, route, asked_for_usage
+    def __init__(self, chunks: AsyncIterator[Any], line: tap.Tap, *, named: bool) -> None:
+        self._chunks, self._line, self._named = chunks, line, named
         self.headers: dict[str, str] = {}  # some requests are not sent until the first read
         self.close = line.close
 
@@ -192,6 +206,6 @@ class _Chunks:
         if chunk is None or isinstance(chunk, bytes):
             return chunk or b""
         event = _plain(chunk)
-        if self._asked_for_usage and event.get("usage") and not OPENAI.is_output(event):
-            event["choices"] = []
-        return sse.encode(event, named=self._route in (MESSAGES, RESPONSES))
+        if event.get("usage") and event.get("choices") and not OPENAI.is_output(event):
+            event["choices"] = []  # as in OpenAI's own usage chunk
+        return sse.encode(event, named=self._named)
