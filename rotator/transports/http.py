@@ -4,6 +4,7 @@ import urllib.request
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
+from weakref import WeakSet
 
 import aiohttp
 from yarl import URL
@@ -62,6 +63,7 @@ class Http:
             cookie_jar=aiohttp.DummyCookieJar(),
             read_bufsize=2**16,
         )
+        self._arriving: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self._proxy_for = lru_cache(maxsize=256)(_proxy_for)
 
     def configure(self, settings: Settings) -> None:
@@ -71,27 +73,25 @@ class Http:
     async def open(self, method: str, url: URL, headers: Mapping[str, str], data: Any = None) -> Body:
         """A successful reply. Redirects are failures: following one would take the key along."""
         try:
-            body = Body(
-                await self._session.request(
-                    method,
-                    url,
-                    headers=headers,
-                    data=data,
-                    allow_redirects=False,
-                    timeout=self._timeout,
-                    proxy=self._proxy_for(url),
-                )
+            proxy = self._proxy_for(url)
+            response = await self._session.request(
+                method, url, headers=headers, data=data, allow_redirects=False, timeout=self._timeout, proxy=proxy
             )
         except _NEVER_SENT as error:
             cause = getattr(error, "strerror", None) or type(error).__name__
             raise Failure.of(Kind.UNREACHABLE, f"Cannot connect to {url.host_port_subcomponent} ({cause}).") from None
         except _BROKEN as error:
             raise Failure.of(Kind.DOWN, f"The connection broke ({type(error).__name__}).") from None
+        if not response.content.is_eof():
+            self._arriving.add(response)
+        body = Body(response)
         if body.status >= 300:
             raise Failure(body.status, await body.read_all(ERROR_BYTES, truncate=True), body.headers)
         return body
 
     async def aclose(self) -> None:
+        for response in list(self._arriving):  # closing the session alone would leave their readers waiting
+            response.close()
         await self._session.close()
 
 

@@ -1,0 +1,93 @@
+"""Starting, reloading and stopping."""
+
+import asyncio
+import socket
+
+import pytest
+
+from tests.harness import events_of, until
+from tests.provider import DONE, after, chunk, limited, stream
+
+
+async def test_with_no_keys_it_starts_and_says_how_to_add_one(spawn):
+    proxy = await spawn("", MOCK_API_BASE="")
+    assert "GEMINI_API_KEY=... in keys.env" in proxy.command.output
+    assert "_API_KEY to keys.env" in (await proxy.chat("gpt-4o")).text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "said"),
+    [
+        (["--host", "0.0.0.0"], {}, "needs PROXY_API_KEY"),
+        (["--workers", "2"], {}, "--workers needs REDIS_URL"),
+        (["--env-file", "absent.env"], {}, "Cannot read absent.env"),
+        ([], {"GROQ_RPM": "ten"}, "GROQ_RPM"),
+        ([], {}, "Cannot listen"),
+    ],
+)
+async def test_a_refusal_to_start_is_one_line(command, arguments, variables, said):
+    """Case 34."""
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1] if said == "Cannot listen" else 0
+        started = await command("serve", "--port", str(port), *arguments, GROQ_API_KEY="s3cret", **variables)
+        assert await started.wait() == 2
+    assert said in started.output and started.output.count("\n") == 1 and "s3cret" not in started.output
+
+
+async def test_it_serves_with_nowhere_to_write_and_loads_nothing_heavy(spawn, provider, tmp_path):
+    """Case 36."""
+    (tmp_path / "file").touch()
+    nowhere = dict.fromkeys(("HOME", "TMPDIR", "ROTATOR_STATE_DIR"), tmp_path / "file/below")
+    proxy = await spawn(PYTHONPROFILEIMPORTTIME=1, PYTHONDONTWRITEBYTECODE=1, PROXY_API_KEY="s3cret", **nowhere)
+    answers = [await proxy.chat(), await proxy.embed([15339, 1917]), await proxy.get("/admin/usage")]
+    assert {answer.status for answer in answers} == {200}
+    imported = {line.rpartition("|")[2].strip() for line in proxy.command.output.splitlines()}
+    assert "aiohttp" in imported and not imported & {"litellm", "tiktoken", "onnxruntime", "redis"}
+    assert "Providers  mock (2 keys)" in proxy.command.output and "s3cret" not in proxy.command.output
+
+
+async def test_an_edit_takes_effect_and_a_broken_one_does_not(spawn, provider, tmp_path):
+    (keys := tmp_path / "keys.env").write_text("MOCK_API_KEYS=a,b")
+    release = asyncio.Event()
+    provider.script = {"a": limited(600), "b": stream(chunk("x"), release, chunk(finish="stop"), DONE)}
+    proxy = await spawn("")
+    under_way = asyncio.create_task(proxy.chat(stream=True))
+    await until(lambda: len(provider.calls) == 2)
+
+    keys.write_text("MOCK_API_KEYS=a,c\nPROXY_API_KEY=new")
+    await until(lambda: "Configuration reloaded" in proxy.command.output)
+    assert [(await proxy.chat(key=key)).status for key in (None, "new", "new")] == [401, 200, 200]
+    keys.write_text('MOCK_API_KEYS="a,d')
+    await until(lambda: "The old configuration stays: keys.env, line 1" in proxy.command.output)
+    await proxy.chat(key="new")
+    release.set()
+    assert (await under_way).text.endswith(DONE) and provider.keys() == ["a", "b", "c", "c", "c"]
+
+
+async def test_a_key_added_while_callers_wait_serves_them(spawn, provider, tmp_path):
+    provider.script, proxy = {"a": limited(25)}, await spawn("a")
+    waiting = asyncio.gather(proxy.chat(), proxy.embed("x"))
+    await until(lambda: len(provider.calls) == 2)
+    (tmp_path / "keys.env").write_text("MOCK_API_KEY_NEW=new")
+    assert [answer.headers["x-rotator-key"] for answer in await waiting] == ["mock-new"] * 2
+
+
+async def test_sigterm_drains_to_a_deadline(spawn, provider):
+    release = asyncio.Event()
+    steps = [
+        stream(chunk("x"), release, chunk(finish="stop"), DONE),
+        after(release),
+        stream(chunk("x"), 600),
+        after(600),
+    ]
+    provider.script, proxy, asked = {"a": steps}, await spawn("a", ROTATOR_DRAIN_TIMEOUT=1), []
+    for request in (proxy.chat(stream=True), proxy.embed("x"), proxy.chat(stream=True), proxy.chat()):
+        asked.append(asyncio.create_task(request))
+        await until(lambda: len(provider.calls) == len(asked))
+    proxy.command.process.terminate()
+    await asyncio.sleep(0.2)
+    release.set()
+    finished, embedded, cut, unanswered = await asyncio.gather(*asked)
+    assert (finished.text.endswith(DONE), embedded.status, unanswered.status) == (True, 200, 503)
+    assert "error" in events_of(cut.text)[-1]
+    assert await proxy.command.wait() == 0 and "Traceback" not in proxy.command.output
