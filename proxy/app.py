@@ -76,9 +76,8 @@ class App:
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         given = request.headers.get("x-request-id")
-        record = Record(
-            given if given and _REQUEST_ID.fullmatch(given) else f"req_{random.getrandbits(64):016x}", "unknown"
-        )
+        name = given if given and _REQUEST_ID.fullmatch(given) else f"req_{random.getrandbits(64):016x}"
+        record = Record(name, route="unknown", caller="-")
         visit = Visit(request, self._client, record, {"x-request-id": record.id}, time.perf_counter())
         route = self._routes.get(request.path) or self._find(visit)
         size = 0
@@ -110,7 +109,7 @@ class App:
             if record.status and (route is None or route.access == "caller"):
                 record.seconds = time.perf_counter() - visit.began
                 self._monitor.request(record)
-        if self.draining:
+        if self.draining or request.content.exception():  # after a broken body, the connection is of no use
             response.force_close()
         return response
 
@@ -141,7 +140,6 @@ class App:
             message = "No such route. The base URL ends in /v1, and has chat/completions, embeddings, models and more."
             raise BadRequestError(message, status=404, code="no_such_route")
         if route.access == "caller":
-            visit.record.caller = "-"  # until it is known
             visit.record.caller = gate.caller(request)
         elif route.access == "admin":
             gate.admin(request)

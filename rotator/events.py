@@ -45,3 +45,4 @@ class Record:
     usage: Usage = field(default_factory=Usage)
     inputs: int = 0  # of an embedding request
     cache_hits: int = 0
+    own_call: bool = False  # or else it was answered from the cache and from others' calls

@@ -6,7 +6,7 @@ from rotator.budgets import Budgets
 from rotator.calls import COUNT_TOKENS, RESPONSES, Call, Reply
 from rotator.errors import BadRequestError
 from rotator.events import Usage
-from rotator.keys import scrub
+from rotator.keys import redact, scrub
 from rotator.pool.leases import Lease, Pool, Want
 from rotator.pool.rotation import UNMETERED, Need
 from rotator.pool.window import Debit
@@ -43,7 +43,7 @@ class Exchange(Work[Reply | Stream]):
         if not targets:
             raise BadRequestError(f"'{self.record.model}' cannot serve /v1/{call.route}.", param="model")
         if call.route == COUNT_TOKENS and not is_direct(targets[0].provider, COUNT_TOKENS):
-            return Reply({}, orjson.dumps({"input_tokens": self._estimate}))
+            return Reply({"Content-Type": "application/json"}, orjson.dumps({"input_tokens": self._estimate}))
         conversation = requests.conversation(call) if self._dialect else None
         wants = [self._want(target, conversation) for target in targets]
         if call.route == COUNT_TOKENS:
@@ -88,8 +88,8 @@ class Exchange(Work[Reply | Stream]):
         if issues:
             self._note_issued(answer, lease)
         self.record.usage = usage_in(answer) or Usage(0, len(reply.body) // 4 if self._dialect else 0)
-        reply.body = scrub(reply.body, secret)
-        return reply
+        kind = "application/json" if self._dialect else redact(reply.headers.get("Content-Type", ""), secret)
+        return Reply({"Content-Type": kind or "application/json"}, scrub(reply.body, secret))
 
     def sent(self) -> bytes:
         return self._call.json() + b" ".join(part.content[:1000] for part in self._call.form or [])

@@ -61,6 +61,7 @@ class Retrier:
         error: RotatorError | None = None
         missed: RotatorError | None = None
         verdict: Verdict | None = None
+        idle_since = now
         while wants:
             began = now
             ready = [want for want in wants if want.not_before <= now]
@@ -95,7 +96,7 @@ class Retrier:
                 now = pool.state.now()
                 continue
 
-            attempt = Attempt(work.route, lease.provider.name, lease.key.label, want.target.model, now - began)
+            attempt = Attempt(work.route, lease.provider.name, lease.key.label, want.target.model, now - idle_since)
             record.attempts.append(attempt)
             started = time.perf_counter()
             try:
@@ -103,7 +104,7 @@ class Retrier:
                 attempt.outcome, attempt.status = "ok", 200
                 return result, lease
             except Failure as failure:
-                now = pool.state.now()
+                now = idle_since = pool.state.now()
                 verdict = self.judge(failure, lease, work)
                 attempt.outcome, attempt.status = verdict.kind.value, 0 if failure.kind else failure.status
                 lease.fail(verdict)

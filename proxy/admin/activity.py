@@ -41,6 +41,7 @@ class Activity:
             totals["requests"] += 1
             totals["inputs"] += record.inputs
             totals["cache_hits"] += record.cache_hits
+            totals["calls_saved"] += not record.own_call
 
     def report(self) -> Report:
         return {
@@ -55,7 +56,7 @@ def merge(reports: list[Report], now: float) -> Report:
     points: dict[int, list[Any]] = {
         start: [0, 0, Counter()] for start in range(last - (POINTS - 1) * STEP, last + 1, STEP)
     }
-    embeddings = Counter(dict.fromkeys(("requests", "inputs", "calls", "cache_hits"), 0))
+    embeddings = Counter(dict.fromkeys(("requests", "inputs", "calls", "calls_saved", "cache_hits"), 0))
     for report in reports:
         embeddings.update(report["embeddings"])
         for start, requests, errors, bins in report["points"]:
@@ -78,7 +79,7 @@ def merge(reports: list[Report], now: float) -> Report:
             }
             for start, (requests, errors, bins) in points.items()
         ],
-        "embeddings": {**embeddings, "calls_saved": max(embeddings["requests"] - embeddings["calls"], 0)},
+        "embeddings": dict(embeddings),
         "recent": recent[:RECENT],
     }
 

@@ -27,9 +27,7 @@ async def _answer(visit: Visit, call: Call) -> web.StreamResponse:
         return await _stream(visit, call)
     reply = await visit.client.send(call)
     assert not isinstance(reply, Stream)
-    content_type = (
-        "application/json" if call.route in DIALECTS else reply.headers.get("Content-Type", "application/json")
-    )
+    content_type = reply.headers["Content-Type"]
     if len(reply.body) <= _PIECE:
         return visit.reply(reply.body, content_type)
     response = await visit.start(content_type)

@@ -118,6 +118,7 @@ class Lane:
         lease.release(sum(shares))
         self._latency += (batch.record.attempts[-1].seconds - self._latency) / 4
         capacity, now = pool.settings.cache_mb * 2**20, self._loop.time()
+        max(batch.jobs, key=lambda job: len(job.vectors)).record.own_call = True
         for job in batch.jobs:
             job.record.waited = max(job.record.waited, batch.record.waited)
         for entry, vector, share in zip(batch.let_go(), vectors, shares, strict=True):

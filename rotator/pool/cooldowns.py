@@ -98,7 +98,7 @@ class Cooldowns:
             rest = doubling * random.uniform(1, 1.25)
         else:
             rest = min(set_aside, 30) if kind is Kind.NO_MODEL else set_aside * min(doubling, 4)
-        cooldown = Cooldown(kind, now, now + rest, verdict.message[:300], strikes)
+        cooldown = Cooldown(kind, now, now + rest, verdict.summary, strikes)
         if self._keep(owner, model, cooldown):
             self._journal.share(_fact(owner, model, cooldown))
         return cooldown

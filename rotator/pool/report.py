@@ -1,5 +1,6 @@
 """The state of each key, for people to read."""
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -9,6 +10,7 @@ from rotator.routing import Provider
 from rotator.wire.rules import SET_ASIDE, Kind
 
 MOST_MODELS = 20
+_BOILERPLATE = re.compile(r"\w+-ratelimit-|remaining-|-remaining")
 
 
 def key_state(pool: Pool, key: Key, now: float) -> str:
@@ -43,13 +45,8 @@ def describe(pool: Pool, provider: Provider, key: Key) -> dict[str, Any]:
             {"name": limit.name, "limit": limit.amount, "left": pool.state.windows.left(limit, now), "learned": False}
             for limit in limits
         ] + [
-            {
-                "name": "tokens" if seen.tokens else "requests",
-                "limit": seen.limit,
-                "left": max(seen.left, 0),
-                "learned": True,
-            }
-            for seen in pace.allowances.values()
+            {"name": _BOILERPLATE.sub("", header), "limit": seen.limit, "left": max(seen.left, 0), "learned": True}
+            for header, seen in pace.allowances.items()
             if now < seen.seen + seen.reset
         ]
         at, full = pool.state.windows.free_at(limits, 1, 1, now)

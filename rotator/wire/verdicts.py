@@ -11,7 +11,7 @@ from rotator.keys import redact
 from rotator.wire import sse
 from rotator.wire.fields import table, tables
 from rotator.wire.retry_after import next_midnight, next_month, stated_wait
-from rotator.wire.rules import CALLER_FAULTS, CODE_STATUS, CODES, PHRASES, STATUSES, Kind
+from rotator.wire.rules import CALLER_FAULTS, CODE_STATUS, CODES, KEY_FAULTS, PHRASES, STATUSES, Kind
 
 ERROR_BYTES = 65536
 
@@ -40,6 +40,7 @@ class Verdict:
     wait: float | None = None
     code: str | None = None
     param: str | None = None
+    summary: str = ""  # of a key's fault, to store and show: it quotes nothing from the request
 
 
 def judge(
@@ -75,7 +76,20 @@ def judge(
     elif kind is Kind.RATE and wait == 86400 and re.search("(token|call) rate limit", words):
         wait = 60  # Azure names a day for its per-minute limit
     code, param = (redact(v, secret)[:100] if isinstance(v := error.get(f), str) else None for f in ("code", "param"))
-    return Verdict(kind, status, redact(message, secret)[:2000], wait, code, param)
+    message = redact(message, secret)[:2000]
+    return Verdict(
+        kind, status, message, wait, code, param, _unquoted(message[:300], sent) if kind in KEY_FAULTS else ""
+    )
+
+
+def _unquoted(message: str, sent: Callable[[], bytes]) -> str:
+    """The message up to the first three words in a row that open or close the request too."""
+    request = sent()
+    ends = request[:16384] + request[-16384:]
+    for run in re.finditer(r"\b(?=(\w+ \w+ \w+|[^\x00-\x7f]{6}))", message):
+        if run[1].encode() in ends:
+            return message[: run.start()] + "..."
+    return message
 
 
 def _error_in(body: bytes) -> dict[str, Any]:
