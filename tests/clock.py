@@ -1,0 +1,29 @@
+"""An event loop whose clock jumps to the next timer, so that hours of scheduling take no time."""
+
+import asyncio
+import selectors
+
+EPOCH = 1_925_000_000.0
+
+
+class _Jumping(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "everything waits, and no timer is set"
+        self.now += timeout and timeout + 1e-6
+        return []
+
+
+def run(main):
+    selector = _Jumping()
+    loop = asyncio.SelectorEventLoop(selector)
+    loop.time = lambda: selector.now
+    try:
+        return loop.run_until_complete(main)
+    finally:
+        loop.close()
+
+
+def now():
+    return EPOCH + asyncio.get_running_loop().time()

@@ -1,0 +1,27 @@
+import base64
+
+import numpy as np
+
+from tests.provider import error, vector
+
+
+def vectors_in(answer):
+    assert [row["index"] for row in answer["data"]] == list(range(len(answer["data"])))
+    given = [row["embedding"] for row in answer["data"]]
+    return [
+        (np.frombuffer(base64.b64decode(v), "<f4") if isinstance(v, str) else np.float32(v)).tolist() for v in given
+    ]
+
+
+def right(answer, texts, width=8, model="e"):
+    """Takes the library's answer or the proxy's."""
+    data = answer if isinstance(answer, dict) else answer.json
+    assert "data" in data, data
+    return vectors_in(data) == [vector(text, width, model).tolist() for text in texts]
+
+
+def capped(most, said="Too many inputs"):
+    async def step(call):
+        return await error(400, said)(call) if len(call.inputs) > most else None
+
+    return step

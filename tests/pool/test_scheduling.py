@@ -1,0 +1,263 @@
+"""The pool and the retry loop on a virtual clock, against a provider that is only a function."""
+
+import asyncio
+import functools
+import json
+import random
+from collections import Counter, defaultdict
+
+import pytest
+
+from rotator import RateLimitError, RotatorError, Settings
+from rotator.events import Record
+from rotator.pool.leases import MOST_LANES, Pool, Want
+from rotator.pool.rotation import Need
+from rotator.pool.state import State
+from rotator.retry import Retrier, Work
+from rotator.routing import Routes
+from rotator.store.file import FileStore
+from rotator.wire.verdicts import Failure
+from tests import clock
+
+
+def virtual(test):
+    return functools.wraps(test)(lambda **arguments: clock.run(test(**arguments)))
+
+
+def refusal(status, wait=None, message="no"):
+    return Failure(status, json.dumps({"message": message}).encode(), {"retry-after": str(wait)} if wait else {})
+
+
+class Call(Work):
+    route = "chat/completions"
+
+    def __init__(self, world, tokens):
+        self.world, self.tokens, self.record = world, tokens, Record()
+
+    async def send(self, lease):
+        key = lease.key.secret
+        self.world.calls.append((clock.now(), key, self.tokens))
+        lease.succeed(self.route, await self.world.upstream(key) or {})
+        return key
+
+    def sent(self):
+        return b""
+
+
+class World:
+    def __init__(self, names, upstream=None, max_waiting=10_000, **section):
+        section |= {"api_base": "http://127.0.0.1:1", "named_keys": {name: name for name in names}}
+        settings = Settings(providers={"p": section}, max_waiting=max_waiting)
+        self.pool = Pool(State(clock.now), settings, Routes(settings))
+        self.retrier = Retrier(self.pool, FileStore(self.pool.state, None))
+        self.upstream, self.calls, self.began = upstream or (lambda key: asyncio.sleep(0.1)), [], clock.now()
+
+    async def ask(self, tokens=1, max_wait=30, model="m"):
+        [target] = self.pool.routes.resolve(f"p/{model}")
+        want = Want(target, self.pool.lane(target.provider, model), Need(tokens=tokens))
+        key, lease = await self.retrier.run(Call(self, tokens), [want], max_wait)
+        lease.release(tokens)
+        return key
+
+    async def crowd(self, callers, each, **options):
+        async def caller():
+            return [await self.ask(**options) for _ in range(each)]
+
+        return await asyncio.gather(*(caller() for _ in range(callers)))
+
+    @property
+    def elapsed(self):
+        return clock.now() - self.began
+
+
+@pytest.mark.parametrize("seed", range(20))
+@virtual
+async def test_through_faults_and_cancellations_limits_hold_and_nothing_is_left_behind(seed):
+    chance, busy, most_busy = random.Random(seed), Counter(), Counter()
+
+    async def upstream(key):
+        busy[key] += 1
+        most_busy[key] = max(most_busy[key], busy[key])
+        try:
+            await asyncio.sleep(chance.choice([0, 0.01, 1, 5]))
+        finally:
+            busy[key] -= 1
+        if (luck := chance.random()) < 0.15:
+            raise refusal(429, chance.choice([None, 1, 20])) if luck < 0.1 else refusal(chance.choice([400, 500]))
+
+    world = World("abc", upstream, rpm=12, rpd=45, concurrency=2)
+    tasks, loop = [], asyncio.get_running_loop()
+    for _ in range(300):
+        tasks.append(asyncio.create_task(world.ask(model=chance.choice("mmn"))))
+        if chance.random() < 0.3:
+            # The same delays as the upstream's, so that a cancellation often meets a hand-over.
+            loop.call_later(chance.choice([0, 0.01, 1, 5]), tasks[-1].cancel)
+        await asyncio.sleep(chance.choice([0, 0, 0.01, 1, 4]))
+    outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+
+    assert all(isinstance(outcome, str | RotatorError | asyncio.CancelledError) for outcome in outcomes)
+    assert sum(isinstance(outcome, str) for outcome in outcomes) > 100
+    assert max(most_busy.values()) == 2
+    assert (world.pool.state.in_flight.total(), world.pool.waiting) == (0, 0)
+    assert not any(lane.queue for lane in world.pool.lanes.values())
+
+
+@pytest.mark.parametrize("seed", range(10))
+@virtual
+async def test_no_minute_holds_more_than_the_declared_limits(seed):
+    chance, world, tasks = random.Random(seed), World("ab", rpm=10, tpm=2000), []
+    for _ in range(200):
+        tasks.append(asyncio.create_task(world.ask(chance.choice([1, 50, 900]), max_wait=3000)))
+        await asyncio.sleep(chance.expovariate(0.5))
+    await asyncio.gather(*tasks)
+    for start, key, _ in world.calls:
+        minute = [tokens for at, other, tokens in world.calls if other == key and start <= at <= start + 60]
+        assert len(minute) <= 10 and sum(minute) <= 2000
+
+
+@virtual
+async def test_callers_are_served_in_arrival_order_and_a_retry_keeps_its_place():
+    faults = [refusal(429, 2)]
+
+    async def upstream(key):
+        await asyncio.sleep(0.1)
+        if faults:
+            raise faults.pop()
+
+    world = World("a", upstream, concurrency=1)
+    await asyncio.gather(*(world.ask(tokens) for tokens in range(1, 9)))
+    assert [tokens for *_, tokens in world.calls] == [1, *range(1, 9)]
+
+
+@virtual
+async def test_a_wait_that_cannot_end_in_time_is_refused_at_once_with_the_true_time():
+    world = World("a", rpm=1)
+    await world.ask()
+    with pytest.raises(RateLimitError) as raised:
+        await world.ask()
+    assert world.elapsed < 0.2 and 60 < raised.value.retry_after <= 61
+    await asyncio.sleep(raised.value.retry_after)
+    assert await world.ask(max_wait=0) == "a"
+
+
+@virtual
+async def test_the_queue_is_bounded():
+    world = World("a", max_waiting=3, concurrency=1)
+    outcomes = await asyncio.gather(*(world.ask() for _ in range(6)), return_exceptions=True)
+    assert [getattr(outcome, "code", outcome) for outcome in outcomes] == ["a"] * 4 + ["queue_full"] * 2
+
+
+@virtual
+async def test_an_undeclared_limit_is_learned_from_refusals():
+    taken = defaultdict(list)
+
+    async def upstream(key):
+        await asyncio.sleep(0.002)
+        recent = taken[key] = [at for at in taken[key] if at > clock.now() - 2]
+        if len(recent) >= 5:
+            raise refusal(429, 2)
+        recent.append(clock.now())
+
+    world = World("abcd", upstream)
+    await world.crowd(15, 8)
+    assert world.elapsed < 11 and len(world.calls) <= 120 + 48
+
+
+@virtual
+async def test_an_undeclared_limit_is_learned_from_headers_with_no_refusal():
+    taken = Counter()
+
+    async def upstream(key):
+        window, into = divmod(clock.now(), 5)
+        taken[key, window] += 1
+        headers = {"limit": 4, "remaining": 4 - taken[key, window], "reset": f"{5 - into + 0.001:.3f}s"}
+        return {f"x-ratelimit-{name}-requests": str(value) for name, value in headers.items()}
+
+    await World("ab", upstream).crowd(1, 50)
+    assert max(taken.values()) == 4
+
+
+@virtual
+async def test_refusals_that_come_together_are_one_strike_and_later_ones_double():
+    async def upstream(key):
+        await asyncio.sleep(0.1)
+        raise refusal(429)
+
+    world, waits = World("a", upstream), []
+    for callers in (50, 1, 1):
+        errors = await asyncio.gather(*(world.ask(max_wait=0) for _ in range(callers)), return_exceptions=True)
+        waits.append(max(error.retry_after for error in errors))
+        await asyncio.sleep(waits[-1] + 0.01)
+    assert [int(wait // least) for wait, least in zip(waits, (1, 2, 4), strict=True)] == [1, 1, 1]
+
+
+@virtual
+async def test_a_late_success_does_not_clear_a_cooldown():
+    async def upstream(key):
+        if len(world.calls) == 2:
+            raise refusal(429, 100)
+        await asyncio.sleep(5)
+
+    world = World("a", upstream)
+    assert (await asyncio.gather(world.ask(), world.ask(), return_exceptions=True))[0] == "a"
+    with pytest.raises(RateLimitError):
+        await world.ask()
+
+
+@virtual
+async def test_a_set_aside_key_gets_one_probe_not_a_crowd():
+    async def upstream(key):
+        await asyncio.sleep(0.1)
+        if key == "a":
+            raise refusal(402)
+
+    world = World("ab", upstream)
+    await world.ask()
+    await asyncio.sleep(301)
+    await world.crowd(20, 1)
+    assert Counter(key for _, key, _ in world.calls) == {"a": 2, "b": 21}
+
+
+@virtual
+async def test_five_seconds_of_outage_retire_no_key_and_fail_no_lone_caller():
+    """Case 4."""
+
+    async def upstream(key):
+        if world.elapsed < 5:
+            raise refusal(503)
+
+    world = World("ab", upstream)
+    await world.ask()
+    assert {await world.ask(max_wait=0) for _ in range(2)} == {"a", "b"}
+
+
+@virtual
+async def test_retries_cannot_swell_an_outage():
+    async def upstream(key):
+        raise refusal(500)
+
+    world = World("abc", upstream)
+    await asyncio.gather(*(world.ask() for _ in range(200)), return_exceptions=True)
+    assert 200 < len(world.calls) <= 230
+
+
+@virtual
+async def test_free_keys_go_before_paid_and_a_group_shares_its_quota():
+    world = World("abc", rpd=3, keys={"a": {"priority": 1}, "b": {"group": "g"}, "c": {"group": "g"}})
+    assert await world.crowd(1, 6) == [list("bcbaaa")]
+
+
+@virtual
+async def test_the_most_specific_limit_wins():
+    world = World("ab", rpd=1, models={"big-*": {"rpd": 2}}, keys={"b": {"rpd": 4}})
+    for model, expected in (("m", {"a": 1, "b": 4}), ("big-1", {"a": 2, "b": 4})):
+        outcomes = await asyncio.gather(*(world.ask(model=model) for _ in range(9)), return_exceptions=True)
+        assert Counter(key for key in outcomes if isinstance(key, str)) == expected
+
+
+@virtual
+async def test_state_for_models_is_bounded():
+    world = World("a")
+    for number in range(MOST_LANES + 50):
+        await world.ask(model=f"m{number}")
+    assert len(world.pool.lanes) == MOST_LANES
