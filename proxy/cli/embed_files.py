@@ -42,8 +42,10 @@ def _parse(raw: bytes, field: str | None) -> str | None:
         line = raw.decode("utf-8-sig").rstrip("\r\n")
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8. Save the file as UTF-8.") from None
-    if "\0" in line or "\r" in line:
-        raise ValueError("it holds a NUL or a lone CR. Save the file as UTF-8 with LF or CRLF line ends.")
+    if "\0" in line:
+        raise ValueError("it holds a NUL character. Remove it, or save the file as UTF-8 if it is not.")
+    if "\r" in line:
+        raise ValueError("it holds a lone CR. Remove it, or save the file with LF or CRLF line ends.")
     if not line.strip():
         return None
     if field is None:

@@ -144,12 +144,20 @@ def test_ways_of_saving_a_file_give_the_same_texts(tmp_path, content, field):
     assert list(read_texts(tmp_path / "in", field)) == ["é\u2028a", "b"]
 
 
+def test_a_text_is_embedded_as_it_is_written(tmp_path):
+    """Trimmed or normalised, it would get another vector than the same text does from the API."""
+    text = "  cafe\u0301\u00a0au lait\t "
+    (tmp_path / "in").write_bytes(f"{text}\r\n".encode())
+    assert list(read_texts(tmp_path / "in", None)) == [text]
+
+
 @pytest.mark.parametrize(
     ("content", "field", "message"),
     [
         (b"a\n\n\nb\n", None, "line 2: it is blank"),
         (b"a\ncaf\xe9\n", None, "line 2: it is not UTF-8"),
         ("a\nb".encode("utf-16-le"), None, "line 1: it holds a NUL"),
+        (b"a\nb\0\0\n", None, "line 2: it holds a NUL character. Remove it"),
         (b"a\rb\r", None, "line 1: .* lone CR"),
         (b'["a"]', "text", "line 1: it is not a JSON object"),
         (b'{"body": "a"}', "text", "line 1: .*'body'.* --field"),
