@@ -23,6 +23,7 @@ from rotator.transports.http import Http
 from rotator.wire import sse
 from rotator.wire.dialects import OPENAI, is_error
 from rotator.wire.fields import table, tables
+from rotator.wire.quirks import plain_chat
 from rotator.wire.requests import json_object
 from rotator.wire.rules import Kind
 from rotator.wire.verdicts import Failure
@@ -112,11 +113,11 @@ class Translated:
     async def _send_as_chat(
         self, call: Call, provider: Provider, model: str, key: Key, request: httpx.Request
     ) -> Reply:
-        body = json_object(request.content)
+        body, via = plain_chat(json_object(request.content)), {VIA_HEADER: call.headers.get(VIA_HEADER, "")}
         if (provider.name, model) in self._unreasoning:
             body.pop("reasoning_effort", None)
         try:
-            reply = await self._direct.send(Call(CHAT, body, call.headers), provider, model, key)
+            reply = await self._direct.send(Call(CHAT, body, via), provider, model, key)
         except Failure as failure:
             # Coding agents ask every model to reason, and their users cannot turn that off.
             if "reasoning_effort" in body and failure.status in (400, 422) and _NO_REASONING.search(failure.body):

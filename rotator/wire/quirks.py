@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import itertools
 import secrets
 from typing import Any
 
@@ -60,6 +61,21 @@ def _adapt_turn(turn: Json, profile: Profile) -> Json:
             call = call | {"extra_content": {"google": {"thought_signature": signature or _NO_SIGNATURE}}}
         adapted.append(call)
     return {**profile.tool_turn_defaults, **turn, "tool_calls": adapted}
+
+
+def plain_chat(body: Json) -> Json:
+    """A chat request that litellm made from another dialect, without what strict servers refuse."""
+    body.pop("web_search_options", None)  # Codex always offers a search that only OpenAI's own route can run
+    turns = tables(body.get("messages"))
+    for call in (call for turn in turns for call in tables(turn.get("tool_calls"))):
+        call.pop("index", None)
+    # Many chat templates take one system message only.
+    opening = list(itertools.takewhile(lambda turn: turn.get("role") == "system", turns))
+    if len(opening) > 1:
+        parts = (part for turn in opening for part in tables(turn.get("content")) or [{"text": turn.get("content")}])
+        text = "\n\n".join(part["text"] for part in parts if isinstance(part.get("text"), str))
+        body["messages"] = [{"role": "system", "content": text}, *turns[len(opening) :]]
+    return body
 
 
 def _split_id(call_id: str) -> tuple[str, str | None]:

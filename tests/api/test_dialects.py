@@ -98,6 +98,18 @@ async def test_text_then_two_tool_calls_as_responses(proxy, provider):
     assert [turn.get("tool_call_id") for turn in provider.calls[1].body["messages"][-2:]] == ["call_0", "call_1"]
 
 
+async def test_a_coding_agents_request_becomes_a_plain_chat_call(proxy, provider):
+    rules = {"role": "developer", "content": [{"type": "input_text", "text": "Two."}]}
+    call = {"type": "function_call", "call_id": "c", "name": "weather", "arguments": "{}"}
+    turns = [rules, *HI, call, {"type": "function_call_output", "call_id": "c", "output": "mild"}]
+    await proxy.openai.responses.create(
+        model="mock/m", instructions="One.", input=turns, tools=[{"type": "web_search"}]
+    )
+    body = provider.calls[0].body
+    assert body["messages"][:2] == [{"role": "system", "content": "One.\n\nTwo."}, *HI]
+    assert set(body["messages"][2]["tool_calls"][0]) == {"id", "type", "function"} and "web_search" not in str(body)
+
+
 async def test_images_and_reasoning_are_translated(proxy, provider):
     provider.script = {"*": reply(completion({"content": "A dot.", "reasoning_content": "Hmm."}))}
     picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": IMAGE[22:]}}
