@@ -45,7 +45,7 @@ async def run(names: list[str], rounds: int, seconds: float | None) -> int:
     for name in names:
         print(f"\n{name}: {SCENARIOS[name].__doc__.splitlines()[0]}", flush=True)
         began, figures = time.monotonic(), []
-        async with Rig(rounds, seconds or (soak.SECONDS if name == "soak" else 1)) as rig:
+        async with Rig(rounds, seconds or (soak.SECONDS if name == "soak" else 0.5)) as rig:
             try:
                 async with asyncio.timeout(600 + 10 * rounds * rig.seconds):
                     async for figure in SCENARIOS[name](rig):
@@ -64,8 +64,8 @@ async def run(names: list[str], rounds: int, seconds: float | None) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*SCENARIOS, "chart"]))
-    parser.add_argument("--rounds", type=int, default=11, help="rounds behind each median (11)")
-    parser.add_argument("--seconds", type=float, help="length of a timed run (1), or of the soak (600)")
+    parser.add_argument("--rounds", type=int, default=31, help="rounds behind each median (31)")
+    parser.add_argument("--seconds", type=float, help="length of a timed run (0.5), or of the soak (600)")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.names == ["chart"]:

@@ -14,11 +14,11 @@ from proxy.admin.api import Admin
 from proxy.admin.monitor import Monitor
 from proxy.api.embeddings import embeddings
 from proxy.api.models import models
-from proxy.api.relay import relay, relay_form
+from proxy.api.relay import FORM_ROUTES, JSON_ROUTES, relay
 from proxy.api.visit import Visit
 from proxy.auth import Gate
 from rotator import BadRequestError, RateLimitError, RotatingClient, RotatorError
-from rotator.hosting import DIALECTS, VIA_HEADER, Record
+from rotator.hosting import VIA_HEADER, Record
 
 log = logging.getLogger("rotator")
 
@@ -37,13 +37,8 @@ class Route(NamedTuple):
 
 def _routes(admin: Admin) -> dict[str, Route]:
     """By path. One that ends in a slash also takes whatever follows."""
-    relayed = [*DIALECTS, "messages/count_tokens", "rerank", "moderations", "images/generations", "audio/speech"]
     api = [
-        *(Route(name, "POST", "caller", relay) for name in relayed),
-        *(
-            Route(name, "POST", "caller", relay_form)
-            for name in ("audio/transcriptions", "audio/translations", "images/edits")
-        ),
+        *(Route(name, "POST", "caller", relay) for name in JSON_ROUTES + FORM_ROUTES),
         Route("embeddings", "POST", "caller", embeddings),
         Route("models", "GET", "caller", models),
     ]
@@ -111,6 +106,8 @@ class App:
                 self._monitor.request(record)
         if self.draining or request.content.exception():  # after a broken body, the connection is of no use
             response.force_close()
+        await response.prepare(request)
+        await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
         return response
 
     def _find(self, visit: Visit) -> Route | None:

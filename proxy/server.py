@@ -94,6 +94,7 @@ async def serve(plan: Plan, settings: Settings) -> None:
         # Closing the client has ended what was left with an error, which is now on its way out.
         handler.pre_shutdown()
         await handler.shutdown(1)
+        monitor.flush()
     finally:
         log.close()
 

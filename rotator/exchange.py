@@ -82,7 +82,8 @@ class Exchange(Work[Reply | Stream]):
             lease.succeed(call.route, reply.headers)
             return stream
         answer = requests.json_object(reply.body) if self._dialect or len(reply.body) < 2**20 else {}
-        if not reply.body or is_error(answer) or (self._dialect and not self._dialect.is_answer(answer)):
+        failed = not reply.body or (b'error"' in reply.body and is_error(answer))
+        if failed or (self._dialect and not self._dialect.is_answer(answer)):
             raise unusable(reply.body, reply.headers)
         lease.succeed(call.route, reply.headers)
         if issues:

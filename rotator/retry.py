@@ -10,6 +10,7 @@ from math import inf
 from typing import Generic, TypeVar
 
 from rotator import refusals
+from rotator.deadlines import Deadlines
 from rotator.errors import RotatorError
 from rotator.events import Attempt, Record
 from rotator.pool.leases import Lease, Pool, Want
@@ -49,7 +50,7 @@ class Work(ABC, Generic[T]):
 
 class Retrier:
     def __init__(self, pool: Pool, store: Store) -> None:
-        self._pool, self._store = pool, store
+        self._pool, self._store, self._deadlines = pool, store, Deadlines()
         self.on_attempt: Callable[[Attempt], None] = lambda attempt: None
 
     async def run(self, work: Work[T], wants: list[Want], max_wait: float) -> tuple[T, Lease]:
@@ -140,11 +141,15 @@ class Retrier:
 
     async def _send(self, work: Work[T], lease: Lease) -> T:
         seconds = self._pool.settings.first_output_timeout
+        task = self._deadlines.start(seconds)
         try:
-            async with asyncio.timeout(seconds):
-                return await work.send(lease)
-        except TimeoutError:
+            return await work.send(lease)
+        except asyncio.CancelledError:
+            if not self._deadlines.struck(task):
+                raise
             raise Failure.of(Kind.TIMEOUT, f"No output within {seconds:g} s (ROTATOR_FIRST_OUTPUT_TIMEOUT).") from None
+        finally:
+            self._deadlines.stop(task)
 
 
 def _healthiest_first(wants: list[Want], now: float) -> list[Want]:

@@ -64,7 +64,7 @@ def merge(reports: list[Report], now: float) -> Report:
                 point[0] += requests
                 point[1] += errors
                 point[2].update(dict(bins))
-    recent = sorted((entry for report in reports for entry in report["recent"]), key=lambda entry: -entry["time"])
+    recent = sorted((entry for report in reports for entry in report["recent"]), key=lambda entry: entry["time"])
     return {
         "processes": len(reports),
         "waiting": sum(report["waiting"] for report in reports),
@@ -80,7 +80,7 @@ def merge(reports: list[Report], now: float) -> Report:
             for start, (requests, errors, bins) in points.items()
         ],
         "embeddings": dict(embeddings),
-        "recent": recent[:RECENT],
+        "recent": recent[::-1][:RECENT],
     }
 
 

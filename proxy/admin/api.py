@@ -1,6 +1,5 @@
 """The dashboard's files, the admin API, /metrics and /health."""
 
-import asyncio
 from importlib.resources import files
 
 from aiohttp import web
@@ -36,8 +35,7 @@ class Admin:
         return visit.json({"status": "degraded" if visit.client.operations.store.degraded else "ok"})
 
     async def metrics(self, visit: Visit) -> web.Response:
-        self._monitor.metrics.refresh(visit.client, keys=True)
-        return visit.reply(await asyncio.to_thread(self._monitor.metrics.render), CONTENT_TYPE_LATEST)
+        return visit.reply(await self._monitor.render_metrics(), CONTENT_TYPE_LATEST)
 
     async def overview(self, visit: Visit) -> web.Response:
         return visit.json(await self._monitor.overview())

@@ -11,22 +11,42 @@ from rotator import RotatingClient
 from rotator.hosting import Attempt, Record
 
 KEYS_SHOWN = 200
+GATHER_SECONDS = 0.05
 
 
 class Monitor:
     def __init__(self, client: RotatingClient, log: Log) -> None:
         self._client, self._operations, self._log = client, client.operations, log
-        self._activity, self.metrics = activity.Activity(), Metrics()
+        self._activity, self._metrics = activity.Activity(), Metrics()
         self._name = os.urandom(8).hex()
+        self._ended: list[tuple[Record, float]] = []
+        self._attempts: list[Attempt] = []
         client.operations.watch(self._attempt)
 
     def request(self, record: Record) -> None:
-        now = self._operations.now()
-        self._log.request(record, now)
-        self.metrics.request(record)
-        self._activity.request(record, now)
+        """Records are handed on a few at a time, since the same code runs faster in a tight loop."""
+        if not self._ended:
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self.flush)
+        self._ended.append((record, self._operations.now()))
+
+    def flush(self) -> None:
+        ended, self._ended = self._ended, []
+        for record, now in ended:
+            self._log.request(record, now)
+            self._metrics.request(record)
+            self._activity.request(record, now)
+        attempts, self._attempts = self._attempts, []
+        for attempt in attempts:
+            self._metrics.attempt(attempt)
+            self._activity.attempt(attempt)
+
+    async def render_metrics(self) -> bytes:
+        self.flush()
+        self._metrics.refresh(self._client, keys=True)
+        return await asyncio.to_thread(self._metrics.render)
 
     async def overview(self) -> activity.Report:
+        self.flush()
         keys, total = self._operations.keys(0, KEYS_SHOWN)
         reports, store, now = await self._exchange(), self._operations.store, self._operations.now()
         return {
@@ -45,14 +65,14 @@ class Monitor:
     async def keep_reporting(self) -> None:
         """Whichever worker is asked has to answer for all of them."""
         for tick in itertools.count():
-            self.metrics.refresh(self._client, keys=tick % 10 == 0 and "PROMETHEUS_MULTIPROC_DIR" in os.environ)
+            self.flush()
+            self._metrics.refresh(self._client, keys=tick % 10 == 0 and "PROMETHEUS_MULTIPROC_DIR" in os.environ)
             if self._operations.store.kind == "redis":
                 await self._exchange()
             await asyncio.sleep(1)
 
     def _attempt(self, attempt: Attempt) -> None:
-        self.metrics.attempt(attempt)
-        self._activity.attempt(attempt)
+        self._attempts.append(attempt)
 
     def _others(self, reports: list[activity.Report]) -> list[activity.Report]:
         return [report for report in reports if report["name"] != self._name]

@@ -15,6 +15,8 @@ from rotator.hosting import Call, Upload
 DEEPEST = 254  # orjson writes nothing deeper
 MOST_PARTS = 64
 UPLOAD_SECONDS = 300
+# Each pass over a large body holds the loop, so other requests get time to finish in between.
+_BREATH = 0.005
 
 
 async def read_json(visit: Visit) -> Call:
@@ -25,8 +27,12 @@ async def read_json(visit: Visit) -> Call:
             content = await _read(stream.readany, bytearray(content), limit, visit)
     try:
         body = orjson.loads(content.removeprefix(b"\xef\xbb\xbf") if content[:1] == b"\xef" else content)
+        if large := len(content) > 2**20:
+            await asyncio.sleep(_BREATH)
         if len(content) > 2 * DEEPEST and content.count(b"[") + content.count(b"{") > DEEPEST:
             orjson.dumps(body)
+        if large:
+            await asyncio.sleep(_BREATH)
     except orjson.JSONDecodeError as error:
         raise BadRequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
     except orjson.JSONEncodeError:

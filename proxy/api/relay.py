@@ -11,18 +11,13 @@ from proxy.api.visit import Visit
 from rotator import RotatorError
 from rotator.hosting import DIALECTS, Call, Stream
 
+JSON_ROUTES = (*DIALECTS, "messages/count_tokens", "rerank", "moderations", "images/generations", "audio/speech")
+FORM_ROUTES = ("audio/transcriptions", "audio/translations", "images/edits")
 _PIECE = 2**20
 
 
 async def relay(visit: Visit) -> web.StreamResponse:
-    return await _answer(visit, await read_json(visit))
-
-
-async def relay_form(visit: Visit) -> web.StreamResponse:
-    return await _answer(visit, await read_form(visit))
-
-
-async def _answer(visit: Visit, call: Call) -> web.StreamResponse:
+    call = await (read_form(visit) if visit.record.route in FORM_ROUTES else read_json(visit))
     if call.body.get("stream") is True and call.route in DIALECTS:
         return await _stream(visit, call)
     reply = await visit.client.send(call)
@@ -54,6 +49,7 @@ async def _stream(visit: Visit, call: Call) -> web.StreamResponse:
         visit.record.first_output = time.perf_counter() - visit.began
         if transport := visit.request.transport:
             stream.on_abandoned = transport.abort
+        await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
         response = visit.started or await visit.start("text/event-stream")
         # `write` waits while the caller's socket is full, and meanwhile nothing is read upstream.
         while block := await stream.read():

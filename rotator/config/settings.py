@@ -102,7 +102,7 @@ class KeySettings(Limits):
 
 
 class ProviderSettings(ModelSettings):
-    api_keys: Annotated[list[Credential], BeforeValidator(split_list)] = []
+    api_keys: Annotated[list[Credential], NoDecode, BeforeValidator(split_list)] = []
     named_keys: dict[Name, Credential] = {}
     api_base: Annotated[str, AfterValidator(_http_url)] | None = None
     wire: Annotated[Literal["openai", "litellm"], Lower] | None = None

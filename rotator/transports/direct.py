@@ -39,11 +39,7 @@ class Direct:
         extra_usage = streamed and profile.stream_usage and route in (CHAT, COMPLETIONS)
         if extra_usage := extra_usage and not table(request.get("stream_options")).get("include_usage"):
             request["stream_options"] = table(request.get("stream_options")) | {"include_usage": True}
-        headers["Content-Type"] = "application/json"
-        content = to_json(request)
-        # aiohttp writes bytes in one go, but a file in pieces.
-        data = content if len(content) < 2**20 else io.BytesIO(content)
-        body = await self._http.open("POST", _url(provider, route), headers, data)
+        body = await self._http.open("POST", _url(provider, route), headers, _payload(to_json(request)))
 
         mend = profile.loose_tool_calls and route == CHAT
         if streamed and "json" not in body.headers.get("Content-Type", ""):
@@ -94,6 +90,13 @@ def _url(provider: Provider, route: str) -> URL:
     # A relay at another address has its routes in the usual places.
     elsewhere = provider.profile.paths.get(route) if provider.base == provider.profile.base else None
     return (base / "").join(URL(elsewhere)) if elsewhere else (base / route).with_query(base.query)
+
+
+def _payload(content: bytes) -> aiohttp.Payload:
+    """aiohttp writes bytes in one go, but a file in pieces."""
+    if len(content) < 2**20:
+        return aiohttp.BytesPayload(content, content_type="application/json")
+    return aiohttp.BytesIOPayload(io.BytesIO(content), content_type="application/json")
 
 
 def _form(parts: list[Upload], model: str) -> aiohttp.FormData:

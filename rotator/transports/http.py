@@ -1,5 +1,6 @@
 """The one HTTP client. Each request is sent once, and whatever goes wrong becomes a Failure."""
 
+import asyncio
 import urllib.request
 from collections.abc import Mapping
 from functools import lru_cache
@@ -72,6 +73,7 @@ class Http:
 
     async def open(self, method: str, url: URL, headers: Mapping[str, str], data: Any = None) -> Body:
         """A successful reply. Redirects are failures: following one would take the key along."""
+        await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
         try:
             proxy = self._proxy_for(url)
             response = await self._session.request(

@@ -47,6 +47,8 @@ def events(block: bytes) -> list[bytes]:
 
 
 def payload(event: bytes) -> bytes:
+    if event.startswith(b"data:") and b"\n" not in (only := event[5:].strip()):
+        return only
     return b"\n".join(line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:"))
 
 
@@ -56,11 +58,11 @@ def payloads(block: bytes) -> list[bytes]:
 
 def parse(event: bytes) -> dict[str, Any]:
     """An event's JSON object; empty for comments, `[DONE]` and anything else."""
+    data = payload(event)
     try:
-        data = orjson.loads(payload(event))
+        return orjson.loads(data) if data.startswith(b"{") else {}
     except orjson.JSONDecodeError:
         return {}
-    return data if isinstance(data, dict) else {}
 
 
 def encode(data: dict[str, Any], *, named: bool = False) -> bytes:
