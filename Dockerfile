@@ -1,0 +1,25 @@
+FROM python:3.11-slim-bookworm
+
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends redis-server \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 1000 user
+
+WORKDIR /src
+COPY requirements.txt ./
+RUN pip install --no-cache-dir --require-hashes -r requirements.txt
+COPY pyproject.toml README.md ./
+COPY rotator rotator
+COPY proxy proxy
+RUN pip install --no-cache-dir --no-deps --no-build-isolation .
+
+USER 1000
+ENV HOME=/home/user
+WORKDIR /home/user
+EXPOSE 7860
+HEALTHCHECK CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:7860/health')"]
+
+# A Space cannot reach an outside Redis on its usual port, so the image brings its own.
+ENTRYPOINT ["sh", "-c", "if [ -z \"$REDIS_URL\" ]; then \
+redis-server --bind 127.0.0.1 --appendonly yes --daemonize yes; export REDIS_URL=redis://127.0.0.1:6379; fi; \
+exec rotator serve --host 0.0.0.0 --port 7860 \"$@\"", "rotator"]
