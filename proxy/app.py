@@ -17,13 +17,12 @@ from proxy.api.models import models
 from proxy.api.relay import FORM_ROUTES, JSON_ROUTES, relay
 from proxy.api.visit import Visit
 from proxy.auth import Gate
-from rotator import BadRequestError, RateLimitError, RotatingClient, RotatorError
+from rotator import BadRequestError, RotatingClient, RotatorError
 from rotator.hosting import VIA_HEADER, Record
 
 log = logging.getLogger("rotator")
 
 CALLER_LEFT = 499
-BODIES_HELD = 16  # times the body limit, over all requests under way
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "*"}
 
@@ -64,7 +63,7 @@ class App:
         self._client, self._monitor = client, monitor
         self._routes = _routes(Admin(monitor))
         self._prefixes = [path for path in self._routes if path.endswith("/") and path != "/"]
-        self._held = 0
+        self._bodies: dict[Visit, int] = {}
         self.gate = Gate(client.settings)
         self.active = 0
         self.draining = False
@@ -73,9 +72,8 @@ class App:
         given = request.headers.get("x-request-id")
         name = given if given and _REQUEST_ID.fullmatch(given) else f"req_{random.getrandbits(64):016x}"
         record = Record(name, route="unknown", caller="-")
-        visit = Visit(request, self._client, record, {"x-request-id": record.id}, time.perf_counter())
+        visit = Visit(request, self._client, record, {"x-request-id": record.id}, time.perf_counter(), self._bodies)
         route = self._routes.get(request.path) or self._find(visit)
-        size = 0
         self.active += 1
         try:
             if route:
@@ -83,7 +81,6 @@ class App:
             if preflight := self._admit(visit, route):
                 return preflight
             assert route
-            self._held += (size := self._room_for(request))
             response = await route.handler(visit)
             record.status = response.status
         except RotatorError as error:
@@ -100,7 +97,7 @@ class App:
                 request.transport.abort()
         finally:
             self.active -= 1
-            self._held -= size
+            self._bodies.pop(visit, None)
             if record.status and (route is None or route.access == "caller"):
                 record.seconds = time.perf_counter() - visit.began
                 self._monitor.request(record)
@@ -144,9 +141,3 @@ class App:
             visit.headers["Allow"] = route.method
             raise BadRequestError(f"This route takes {route.method}.", status=405, code="method_not_allowed")
         return None
-
-    def _room_for(self, request: web.BaseRequest) -> int:
-        limit, size = int(self._client.settings.max_body_mb * 2**20), request.content_length or 0
-        if size > 2**16 and self._held + min(size, limit) > BODIES_HELD * limit:
-            raise RateLimitError("Too many large requests are under way.", code="queue_full", retry_after=1)
-        return min(size, limit)

@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 from math import inf
 
+from rotator.calls import Call
 from rotator.errors import BadRequestError, RateLimitError
 from rotator.events import Record
 from rotator.pool.leases import Pool
@@ -19,8 +20,12 @@ class Budgets:
         client = self._pool.settings.clients.get(caller)
         return client is None or any(fnmatchcase(name, glob) for name in names for glob in client.models)
 
-    def permitted(self, caller: str, model: str, targets: list[Target]) -> list[Target]:
+    def permitted(self, call: Call, targets: list[Target]) -> list[Target]:
         """An allowed name opens all of its targets; any other name, those that are allowed themselves."""
+        caller, model = call.record.caller, call.record.model
+        if call.body.get("models") and not self.allows(caller, "*"):  # OpenRouter's own list of fallbacks
+            message = f"The client key '{caller}' is limited to some models, so it may not send 'models'."
+            raise BadRequestError(message, status=403, code="model_not_allowed", param="models")
         if self.allows(caller, model):
             return targets
         if allowed := [target for target in targets if self.allows(caller, str(target))]:

@@ -126,7 +126,7 @@ class RotatingClient:
         record.model = str(model)
         targets = targets or await self._catalog.targets(record.model, call.headers)
         if record.caller in self.settings.clients:
-            targets = services.budgets.permitted(record.caller, record.model, targets)
+            targets = services.budgets.permitted(call, targets)
         return services, targets
 
     async def _open(self) -> Services:

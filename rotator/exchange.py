@@ -62,7 +62,8 @@ class Exchange(Work[Reply | Stream]):
             services.budgets.settle(self._debits, self.record, None)
             raise
         key = self._lease.key.fingerprint
-        if conversation and self._lease.want.need.prefer not in (None, key):
+        # A conversation that spills onto a paid key goes back to the free ones as soon as it can.
+        if conversation and self._lease.want.need.prefer not in (None, key) and self._lease.provider.is_first(key):
             services.pool.state.move(f"{conversation}|{self._lease.provider.name}", key)
         if isinstance(result, Stream):
             result.on_end = self._finish

@@ -41,6 +41,10 @@ class Provider:
     def litellm_name(self) -> str:
         return self.profile.also[0] if self.profile.also else self.name
 
+    def is_first(self, fingerprint: str) -> bool:
+        """Whether no other key has priority over this one."""
+        return self.by_fingerprint[fingerprint].priority == next(iter(self.tiers))
+
     def model_settings(self, model: str) -> ModelSettings:
         models = self.settings.models
         matches = (section for glob, section in models.items() if fnmatchcase(model, glob))

@@ -9,12 +9,14 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
 from proxy.api.visit import Visit
-from rotator import BadRequestError
+from rotator import BadRequestError, RateLimitError
 from rotator.hosting import Call, Upload
 
 DEEPEST = 254  # orjson writes nothing deeper
 MOST_PARTS = 64
 UPLOAD_SECONDS = 300
+BODIES_HELD = 16  # times the body limit, over all large bodies
+_LARGE = 2**20
 # Each pass over a large body holds the loop, so other requests get time to finish in between.
 _BREATH = 0.005
 
@@ -27,7 +29,7 @@ async def read_json(visit: Visit) -> Call:
             content = await _read(stream.readany, bytearray(content), limit, visit)
     try:
         body = orjson.loads(content.removeprefix(b"\xef\xbb\xbf") if content[:1] == b"\xef" else content)
-        if large := len(content) > 2**20:
+        if large := len(content) > _LARGE:
             await asyncio.sleep(_BREATH)
         if len(content) > 2 * DEEPEST and content.count(b"[") + content.count(b"{") > DEEPEST:
             orjson.dumps(body)
@@ -65,9 +67,18 @@ async def _read(more: Callable[[], Awaitable[bytes]], content: bytearray, limit:
     """aiohttp decompresses as it goes, so the limit counts what comes out."""
     while len(content) <= limit and (piece := await more()):
         content += piece
+        if len(content) > _LARGE:
+            _hold(visit, len(piece))
     if len(content) > limit:
         raise _too_large(visit)
     return content
+
+
+def _hold(visit: Visit, size: int) -> None:
+    held = visit.large_bodies
+    held[visit] = held.get(visit, 0) + size
+    if sum(held.values()) > BODIES_HELD * visit.client.settings.max_body_mb * 2**20:
+        raise RateLimitError("Too many large requests are under way.", code="queue_full", retry_after=1)
 
 
 @contextlib.asynccontextmanager

@@ -14,13 +14,14 @@ from rotator.hosting import ANTHROPIC, OPENAI, Call, Record
 LONGEST_SDK_WAIT = 60
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Visit:
     request: web.BaseRequest
     client: RotatingClient
     record: Record
     headers: dict[str, str]  # of the reply
     began: float
+    large_bodies: dict["Visit", int]  # the bytes that each request under way holds; shared by all of them
     tail: str = ""  # what follows a route that ends in a slash
     started: web.StreamResponse | None = None  # once the status has gone out
 

@@ -81,6 +81,7 @@ async def test_a_client_key_has_its_models_and_limits(serve_team, provider):
     answers = [await proxy.chat(model, key="app-key") for model in ("mock/big", "big", "m", "smart", "mock/m", "m")]
     assert [answer.status for answer in answers] == [403, 403, 200, 200, 200, 429]
     assert "rpm limit of 3" in answers[-1].text and int(answers[-1].headers["retry-after"]) <= 61
+    assert (await proxy.chat(key="app-key", models=["big"])).status == 403
     assert ((await proxy.embed("x", key="app-key")).status, len(provider.calls)) == (403, 4)
     assert (await proxy.chat()).status == 200
 

@@ -11,7 +11,7 @@ from redis.asyncio import Redis
 
 from rotator.transports import translated
 from tests.harness import HI, until
-from tests.provider import chunk, completion, error, reply, stream
+from tests.provider import after, chunk, completion, error, reply, stream
 
 VALID = {
     "chat/completions": {"messages": HI, "tools": [], "stream_options": {}, "max_tokens": 5, "user": "u"},
@@ -26,6 +26,7 @@ VALID = {
     "audio/speech": {"input": "hi"},
     "audio/transcriptions": {},
 }
+GZIP = {"Content-Encoding": "gzip"}
 ODD = [None, True, -1, 1e300, 2**63, "", "\0\n", "é" * 300, [], [[]], [None], [{}], {}, {"role": 1}]
 ODD += [[{"role": "tool", "tool_call_id": 5}] * 2, [{"role": "assistant", "tool_calls": [{"id": "__sig__!"}, 1]}] * 2]
 
@@ -129,14 +130,25 @@ async def test_limits_on_size_and_nesting(serve, provider):
         data = b'{"model": "m", "messages": [%b]}' % content
         return await proxy.request("POST", "/chat/completions", headers, data=gzip.compress(data) if headers else data)
 
-    packed = {"Content-Encoding": "gzip"}
-    assert (await send(b'"%b"' % (b"x" * 900_000), **packed)).status == 200
-    for answer in (await send(b'"%b"' % (b"x" * 30_000_000), **packed), await send(b'"%b"' % (b"x" * 1_048_550))):
+    assert (await send(b'"%b"' % (b"x" * 900_000), **GZIP)).status == 200
+    for answer in (await send(b'"%b"' % (b"x" * 30_000_000), **GZIP), await send(b'"%b"' % (b"x" * 1_048_550))):
         assert answer.status == 413 and "ROTATOR_MAX_BODY_MB" in answer.text
-    assert (await proxy.request("POST", "/embeddings", packed, data=b"not gzip")).status == 400
+    assert (await proxy.request("POST", "/embeddings", GZIP, data=b"not gzip")).status == 400
     assert [(await send(b"[" * depth + b"]" * depth)).status for depth in (200, 300, 100_000)] == [200, 400, 400]
     provider.script = {"*": reply(completion({"content": "x" * 2_000_000}))}
     assert "ROTATOR_MAX_REPLY_MB" in (await proxy.chat()).text
+
+
+async def test_large_bodies_under_way_are_bounded_even_when_compressed(serve, provider):
+    provider.script, proxy = {"*": after(release := asyncio.Event())}, await serve(ROTATOR_MAX_BODY_MB=4)
+    data, asked = gzip.compress(b'{"model": "m", "messages": ["%b"]}' % (b"x" * 4_000_000)), []
+    while len(asked) == len(provider.calls) < 30:
+        asked.append(asyncio.create_task(proxy.request("POST", "/chat/completions", GZIP, data=data)))
+        await until(lambda: asked[-1].done() or len(asked) == len(provider.calls))
+    release.set()
+    *answered, refused = await asyncio.gather(*asked)
+    assert (refused.status, {answer.status for answer in answered}) == (429, {200}) and len(answered) >= 16
+    assert (await proxy.request("POST", "/chat/completions", GZIP, data=data)).status == 200
 
 
 async def test_by_default_there_is_room_for_images(serve, provider):

@@ -97,6 +97,14 @@ async def test_a_conversation_stays_on_its_key_until_that_cools(serve, provider,
     assert await turns(proxy) == {second} != {home}
 
 
+async def test_a_conversation_does_not_stay_on_a_paid_key(serve, provider):
+    provider.script = {"free": [limited(5)]}
+    proxy = await serve("free paid", ROTATOR_PROVIDERS__MOCK__KEYS__PAID__PRIORITY=1)
+    assert await served_by(proxy, 2, user="ann") == ["paid", "paid"]
+    proxy.skip(6)
+    assert await served_by(proxy, user="ann") == ["free"]
+
+
 async def test_different_conversations_spread(serve):
     proxy = await serve("a b c")
     asked = [[*LONG, {"role": "user", "content": str(number)}] for number in range(30)]

@@ -83,6 +83,8 @@ async def test_usage_is_counted_but_not_shown_to_a_caller_who_did_not_ask(serve_
         ("mock/m", [OPENING, {"error": {"message": "No", "code": "insufficient_quota"}}]),
         ("mock/m", [": working\n\n", chunk(choices=[]), OPENING]),
         ("mock/m", [OPENING, chunk(finish="error", error={"code": 429, "message": "Limited"})]),
+        ("mock/m", [OPENING, chunk(x_groq={"error": "over_capacity"})]),
+        ("mock/m", [{"error": {"message": "Slow down"}, "status_code": 429}]),
         ("anthropic/m", [*anthropic_events()[:2], {"type": "error", "error": {"type": "overloaded_error"}}]),
     ],
 )
