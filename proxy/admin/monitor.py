@@ -21,7 +21,7 @@ class Monitor:
         self._name = os.urandom(8).hex()
         self._ended: list[tuple[Record, float]] = []
         self._attempts: list[Attempt] = []
-        client.operations.watch(self._attempt)
+        client.operations.watch(self._attempts.append)
 
     def request(self, record: Record) -> None:
         """Records are handed on a few at a time, since the same code runs faster in a tight loop."""
@@ -35,10 +35,10 @@ class Monitor:
             self._log.request(record, now)
             self._metrics.request(record)
             self._activity.request(record, now)
-        attempts, self._attempts = self._attempts, []
-        for attempt in attempts:
+        for attempt in self._attempts:
             self._metrics.attempt(attempt)
             self._activity.attempt(attempt)
+        self._attempts.clear()
 
     async def render_metrics(self) -> bytes:
         self.flush()
@@ -70,9 +70,6 @@ class Monitor:
             if self._operations.store.kind == "redis":
                 await self._exchange()
             await asyncio.sleep(1)
-
-    def _attempt(self, attempt: Attempt) -> None:
-        self._attempts.append(attempt)
 
     def _others(self, reports: list[activity.Report]) -> list[activity.Report]:
         return [report for report in reports if report["name"] != self._name]

@@ -22,6 +22,7 @@ log = logging.getLogger("rotator")
 
 LINGER_SHARE = 0.1  # of the latency, for each batch in flight
 LONGEST_LINGER = 0.25
+LONGEST_LANDING = 5
 
 
 class Lane:
@@ -113,6 +114,8 @@ class Lane:
         except NothingLeft:
             return False
         except RotatorError as error:
+            if isinstance(error, RateLimitError) and not batch.entries:
+                await self._let_paid_calls_land()
             self._fail(batch, error, first)
             return False
         lease.release(sum(shares))
@@ -130,6 +133,12 @@ class Lane:
                 job.progressed, job.served_by = now, lease.want.target
                 job.deliver(index, vector)
         return True
+
+    async def _let_paid_calls_land(self) -> None:
+        """The quota ran out in the middle of a job. What it has bought should reach the cache first."""
+        queued = set(self.queue.jobs)
+        if paid := [task for task, batch in self.tasks.items() if batch.holds_key and queued.intersection(batch.jobs)]:
+            await asyncio.wait(paid, timeout=LONGEST_LANDING)
 
     def _patience(self, job: Job) -> float:
         """The wait limit applies to lack of progress, not to the whole job."""

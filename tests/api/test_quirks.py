@@ -91,6 +91,15 @@ async def test_a_history_from_elsewhere_is_made_acceptable_to_each_provider(serv
     assert [turn["reasoning_content"] for turn in to_deepseek["messages"][1:]] == ["", "Hmm."]
 
 
+async def test_bedrock_rotates(serve, provider):
+    answer = {"output": {"message": {"role": "assistant", "content": [{"text": "Hi"}]}}, "stopReason": "end_turn"}
+    usage = {"inputTokens": 1, "outputTokens": 1, "totalTokens": 2}
+    provider.script = {"a": reply({"message": "Too many requests"}, 429), "b": reply(answer | {"usage": usage})}
+    proxy = await serve("", BEDROCK_API_BASE=provider.root, BEDROCK_API_KEYS="a,b")
+    assert (await proxy.chat("bedrock/amazon.nova-lite-v1:0")).json["choices"][0]["message"]["content"] == "Hi"
+    assert provider.keys() == ["a", "b"] and provider.calls[1].path.endswith("/converse")
+
+
 async def test_azure_gets_its_own_path_and_header(serve, provider):
     await (await serve(AZURE_OPENAI_ENDPOINT=provider.root, AZURE_OPENAI_API_KEY="z")).chat("azure/deployment")
     [call] = provider.calls

@@ -109,7 +109,9 @@ async def test_an_interrupted_run_resumes(rig, stop):
 
 async def test_a_spent_quota_keeps_the_rows_that_it_paid_for(rig):
     rig.write(LINES)
-    rig.env["MOCK_EMBED_BATCH"], rig.quota = "4", 100
+    # One call at a time, or a later row could take the last of the quota.
+    rig.env |= {"MOCK_EMBED_BATCH": "4", "MOCK_CONCURRENCY": "1"}
+    rig.quota = 100
     output = await rig.run(ok=False)
     assert "Saved 100 of 300 rows. Run the same command in 0:" in output
 

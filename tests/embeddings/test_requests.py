@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.embeddings.checks import capped, right, vectors_in
-from tests.provider import embedded, error, limited, reply, vector
+from tests.provider import after, embedded, error, limited, reply, vector
 
 
 def edited(change, floats=False):
@@ -82,10 +82,49 @@ async def test_an_unknown_cap_is_learned(serve, provider, said):
     assert len(provider.calls) == 4
 
 
+async def test_a_token_cap_is_learned(serve, provider):
+    async def tight(call):
+        return await error(400, "Too many tokens", code="3210")(call) if len("".join(call.inputs)) > 3000 else None
+
+    provider.script, proxy = {"*": tight}, await serve()
+    for letter in "ab":
+        provider.calls.clear()
+        texts = [f"{letter * 300}{number}" for number in range(40)]
+        assert right(await proxy.embed(texts), texts)
+    assert len(provider.calls) < 10 and sum(len(call.inputs) for call in provider.calls) == 40
+
+
+async def test_a_model_that_changes_width_is_never_mixed_with_its_cached_vectors(serve, provider):
+    async def narrow(call):
+        return await reply(embedded(call.body | {"dimensions": 4}))(call)
+
+    proxy = await serve()
+    await proxy.embed("x")
+    provider.script = {"*": narrow}
+    assert (await proxy.embed(["x", "y"])).status == 502
+    assert right(await proxy.embed(["x", "y"]), ["x", "y"], 4)
+
+
+async def test_geminis_own_embeddings_wire(serve, provider):
+    provider.script = {"*": reply({"embeddings": [{"values": vector(text, 4).tolist()} for text in "xy"]})}
+    proxy = await serve(GEMINI_API_BASE=f"{provider.root}/v1beta/openai", GEMINI_API_KEY="g", GEMINI_WIRE="litellm")
+    assert right(await proxy.embed(["x", "y"], "gemini/e", dimensions=4, input_type="query"), ["x", "y"], 4)
+    assert {"outputDimensionality": 4, "taskType": "RETRIEVAL_QUERY"}.items() <= provider.calls[0].body["requests"][
+        0
+    ].items()
+
+
 async def test_the_wait_limit_applies_to_lack_of_progress(serve, provider):
     provider.script = {"a": [None, limited(0.3)] * 4}
     proxy = await serve("a", MOCK_EMBED_BATCH=1, MOCK_CONCURRENCY=1, ROTATOR_MAX_WAIT=0.8)
     assert right(await proxy.embed(list("vwxyz")), list("vwxyz"))
+
+
+async def test_when_the_quota_runs_out_the_parts_in_flight_are_not_thrown_away(serve, provider):
+    provider.script = {"a": [after(0.2), limited(600)]}
+    proxy = await serve("a", MOCK_EMBED_BATCH=1)
+    assert (await proxy.embed(["x", "y"])).status == 429
+    assert right(await proxy.embed(provider.calls[0].inputs), provider.calls[0].inputs)
 
 
 async def test_a_fatal_error_names_the_input_and_a_retry_pays_only_for_what_is_missing(serve, provider):

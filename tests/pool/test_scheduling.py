@@ -256,6 +256,34 @@ async def test_the_most_specific_limit_wins():
 
 
 @virtual
+async def test_each_silent_call_times_out_on_its_own_time():
+    world = World("a", lambda key: asyncio.sleep(10_000))
+
+    async def ended(delay):
+        await asyncio.sleep(delay)
+        with pytest.raises(RotatorError, match="No output within 600 s"):
+            await world.ask()
+        return round(world.elapsed)
+
+    assert await asyncio.gather(ended(0), ended(100)) == [1200, 1300]  # each is tried twice
+
+
+@virtual
+async def test_a_sweep_forgets_what_is_over_and_nothing_else():
+    async def upstream(key):
+        raise refusal(429, {"a": 5, "b": 9000}[key])
+
+    world = World("ab", upstream, rpm=5)
+    with pytest.raises(RateLimitError):
+        await world.ask(max_wait=0)
+    await asyncio.sleep(4000)
+    state = world.pool.state
+    state.sweep()
+    assert [len(list(state.cooldowns.of(key))) for _, key in world.pool.routes.keys.values()] == [0, 1]
+    assert not state.windows.by_name
+
+
+@virtual
 async def test_state_for_models_is_bounded():
     world = World("a")
     for number in range(MOST_LANES + 50):
