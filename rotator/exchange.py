@@ -1,5 +1,7 @@
 """One request on any route but embeddings, from its targets to its reply or stream."""
 
+import asyncio
+
 import orjson
 
 from rotator.budgets import Budgets
@@ -50,6 +52,9 @@ class Exchange(Work[Reply | Stream]):
             wants = [want for want in wants if is_direct(want.target.provider, COUNT_TOKENS)]
         elif call.route == RESPONSES:
             wants = await self._for_issuer(wants)
+        if call.size > 8 * requests.SLICE:
+            for _ in requests.encode_ahead(call.body):
+                await asyncio.sleep(0)
 
         if self.record.caller in services.pool.settings.clients:
             self._debits = await services.budgets.admit(self.record.caller, self._estimate)

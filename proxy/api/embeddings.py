@@ -8,7 +8,7 @@ from aiohttp import web
 from proxy.api.bodies import read_json
 from proxy.api.visit import Visit
 
-_WRITTEN_WHOLE = 200_000  # bytes of packed vectors
+_WRITTEN_WHOLE = 100_000  # bytes of packed vectors
 
 
 async def embeddings(visit: Visit) -> web.StreamResponse:
@@ -16,7 +16,7 @@ async def embeddings(visit: Visit) -> web.StreamResponse:
     visit.headers["x-rotator-provider"] = answer.provider
     visit.headers["x-rotator-key"] = "cache"  # unless an attempt says otherwise
     if len(answer.vectors) * len(answer.vectors[0]) <= _WRITTEN_WHOLE:
-        reply = answer.envelope() | {"data": next(answer.slices())}
+        reply = answer.envelope() | {"data": [row for rows in answer.slices() for row in rows]}
         return visit.reply(orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY))
     # Tens of megabytes of floats are written a slice at a time, so that other requests go on.
     response, before = await visit.start("application/json"), orjson.dumps(answer.envelope())[:-1] + b',"data":['

@@ -13,6 +13,7 @@ from rotator.wire.fields import count, table, tables
 LONG_PROMPT = 4096  # bytes; providers cache nothing under about 1,024 tokens
 IMAGE_TOKENS = 1000
 MOST_REFERENCES = 16
+SLICE = 2**17
 _MOST_WALKED = 20_000
 _ID_HEADERS = ("x-session-id", "session_id", "x-conversation-id")
 _ID_FIELDS = ("prompt_cache_key", "session_id", "user")
@@ -40,7 +41,7 @@ def prompt_tokens(call: Call) -> int:
     """An estimate: four bytes a token, but a flat amount for an inline image or file."""
     size = call.size
     if size > 4 * LONG_PROMPT:
-        inline = [len(text) for text in _strings(call.body) if len(text) > LONG_PROMPT and " " not in text[:1000]]
+        inline = [len(text) for *_, text in _long_strings(call.body, LONG_PROMPT) if " " not in text[:1000]]
         size += 4 * IMAGE_TOKENS * len(inline) - sum(inline)
     return max(size // 4, 1)
 
@@ -104,13 +105,23 @@ def json_object(content: bytes) -> dict[str, Any]:
         return {}
 
 
-def _strings(body: dict[str, Any]) -> Iterator[str]:
+def encode_ahead(body: dict[str, Any]) -> Iterator[None]:
+    """Replace very long strings with their JSON, yielding after each slice: in one go it would stall the loop."""
+    for holder, place, text in list(_long_strings(body, SLICE)):
+        pieces = [b'"']
+        for start in range(0, len(text), SLICE):
+            pieces.append(orjson.dumps(text[start : start + SLICE])[1:-1])
+            yield
+        holder[place] = orjson.Fragment(b"".join([*pieces, b'"']))
+
+
+def _long_strings(body: dict[str, Any], longer_than: int) -> Iterator[tuple[Any, Any, str]]:
+    """Each with the dictionary or list that holds it, and its place there."""
     unread: list[Any] = [body]
-    for _ in range(_MOST_WALKED):
-        if not unread:
-            return
-        value = unread.pop()
-        if isinstance(value, str):
-            yield value
-        elif isinstance(value, dict | list):
-            unread += value.values() if isinstance(value, dict) else value
+    budget = _MOST_WALKED
+    while unread and (budget := budget - len(holder := unread.pop())) >= 0:
+        for place, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if isinstance(value, dict | list):
+                unread.append(value)
+            elif isinstance(value, str) and len(value) > longer_than:
+                yield holder, place, value

@@ -12,7 +12,7 @@ import orjson
 from rotator.wire.fields import count, table, tables
 
 _VECTOR = re.compile(rb'"embedding"\s*:\s*(["\[])')
-_SLICE = 200_000  # bytes handled between turns of the event loop: a millisecond or two
+_SLICE = 50_000  # bytes handled in one turn of the event loop; another request needs a dozen turns
 
 
 class BadVectors(ValueError):

@@ -151,6 +151,14 @@ async def test_large_bodies_under_way_are_bounded_even_when_compressed(serve, pr
     assert (await proxy.request("POST", "/chat/completions", GZIP, data=data)).status == 200
 
 
+@pytest.mark.parametrize("name", ["mock", "anthropic"])
+async def test_a_long_prompt_arrives_unchanged_on_every_attempt(serve, provider, name):
+    provider.script, text = {"*": [error(401)]}, 'A "quote", a \\, é, 😀 and a break\n' * 50_001
+    proxy = await serve(ANTHROPIC_API_BASE=provider.root, ANTHROPIC_API_KEYS="a,b")
+    assert (await proxy.chat(f"{name}/m", messages=[{"role": "user", "content": text}])).status == 200
+    assert [json.dumps(text) in json.dumps(call.body) for call in provider.calls] == [True, True]
+
+
 async def test_by_default_there_is_room_for_images(serve, provider):
     content = [{"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 33 * 2**20}}]
     answer = await (await serve(MOCK_TPM=5000)).chat(messages=[{"role": "user", "content": content}])
