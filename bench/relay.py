@@ -36,6 +36,7 @@ async def build() -> web.Application:
         timeout=aiohttp.ClientTimeout(),
     )
     app.router.add_post("/v1/chat/completions", relay)
+    app.router.add_post("/v1/embeddings", relay)
     return app
 
 

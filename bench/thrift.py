@@ -5,7 +5,7 @@ import time
 from statistics import median
 
 from bench import answers, calls
-from bench.gateways import ours
+from bench.gateways import bare, ours
 from bench.results import Figure
 from bench.rig import Rig
 
@@ -49,10 +49,12 @@ async def coalesce(rig: Rig):
     gap = abs(charged - (after["billed"] - before["billed"]))
     yield Figure("1,000 mixed texts: gap between usage and the bill", gap, "tokens", most=0)
 
-    took = {server: [], upstream: []}
-    for index in range(40):
+    relay = await bare(rig, upstream)
+    took = {server: [], relay: [], upstream: []}
+    for index in range(100):
         for target, samples in took.items():
             began = time.monotonic()
             await calls.embed(rig, target, [f"lone {index}"])
             samples.append((time.monotonic() - began) * 1000)
     yield Figure("a lone request: added delay", median(took[server]) - median(took[upstream]), "ms", most=3)
+    yield Figure("a lone request: the bare relay's added delay", median(took[relay]) - median(took[upstream]), "ms")
