@@ -50,6 +50,10 @@ class Provider:
         matches = (section for glob, section in models.items() if fnmatchcase(model, glob))
         return models.get(model) or next(matches, _NO_MODEL_SETTINGS)
 
+    def may_limit(self, model: str) -> bool:
+        """Whether any key could have a declared limit. Without sections of their own, all keys are alike."""
+        return bool(self.settings.keys) or any(self.limits(key, model) for key in self.keys[:1])
+
     def limits(self, key: Key, model: str) -> dict[str, int]:
         """The declared limits. A key's section wins over a model's, and that over the provider's."""
         layers = (self.settings, self.model_settings(model), self.settings.keys.get(key.name, _NO_KEY_SETTINGS))

@@ -68,7 +68,7 @@ class Lease:
         limits = rotation.limits(key)
         self.debits = state.windows.debit(limits, need.requests, need.tokens, now) if limits else []
         state.cooldowns.admit(key, rotation.model, now)
-        state.in_flight[key.fingerprint] += 1
+        state.in_flight[key.fingerprint] = state.in_flight.get(key.fingerprint, 0) + 1
 
     def room(self) -> tuple[float, float]:
         """The most requests and tokens that this call could grow to."""
@@ -121,7 +121,8 @@ class Lease:
         if self.debits and tokens is not None:
             state.settle(self.debits, tokens, sent=sent)
         self._pace.abandoned(self._serial)
-        state.in_flight[self.key.fingerprint] -= 1
+        if others := state.in_flight.pop(self.key.fingerprint) - 1:
+            state.in_flight[self.key.fingerprint] = others
         self._pool.wake(self.key)
 
     def cancel(self) -> None:

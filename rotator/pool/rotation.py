@@ -56,12 +56,15 @@ class Rotation:
         self._parked: dict[Key, tuple[float, Kind]] = {}
         self._reasons: Counter[Kind] = Counter()
         self._limits: dict[Key, list[Limit]] = {}
+        self._limited = not self.model.endswith(UNMETERED) and provider.may_limit(self.model)
         # By group: parked keys that the end of another call may free before their time.
         self.stalled: dict[str, set[Key]] = {}
 
     def limits(self, key: Key) -> list[Limit]:
+        if not self._limited:
+            return []  # in a large pool, each table by key costs CPU cache misses
         if (limits := self._limits.get(key)) is None:
-            amounts = {} if self.model.endswith(UNMETERED) else self.provider.limits(key, self.model)
+            amounts = self.provider.limits(key, self.model)
             limits = self._limits[key] = limits_of(key.group, self.model, amounts, self.provider.profile.day_zone)
         return limits
 

@@ -18,7 +18,7 @@ class State:
         self.journal = Journal()
         self.cooldowns = Cooldowns(self.journal)
         self.windows = Windows()
-        self.in_flight: Counter[str] = Counter()
+        self.in_flight: Counter[str] = Counter()  # only keys with a call under way
         self.pins: OrderedDict[str, str] = OrderedDict()  # a conversation or a reference, to its key
         self.on_freed: Callable[[], None] = lambda: None
 
@@ -28,7 +28,6 @@ class State:
     def sweep(self) -> None:
         self.cooldowns.sweep(self.now())
         self.windows.sweep(self.now())
-        self.in_flight = +self.in_flight
 
     def pin(self, reference: str, key: str) -> None:
         self.pins[reference] = key
