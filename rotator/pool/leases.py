@@ -68,7 +68,7 @@ class Lease:
         limits = rotation.limits(key)
         self.debits = state.windows.debit(limits, need.requests, need.tokens, now) if limits else []
         state.cooldowns.admit(key, rotation.model, now)
-        state.in_flight[key.fingerprint] = state.in_flight.get(key.fingerprint, 0) + 1
+        state.in_flight[key.fingerprint] += 1
 
     def room(self) -> tuple[float, float]:
         """The most requests and tokens that this call could grow to."""

@@ -115,22 +115,6 @@ async def test_no_minute_holds_more_than_the_declared_limits(seed):
         assert len(minute) <= 10 and sum(minute) <= 2000
 
 
-@pytest.mark.parametrize(
-    ("section", "served"),
-    [
-        ({"keys": {"b": {"rpm": 1}}}, "abaaa"),
-        ({"rpm": 1, "keys": {"a": {"rpm": 0}}}, "abaaa"),
-        ({"rotation": "sequential", "models": {"m*": {"rpm": 3}}}, "aaabb"),
-        ({"rotation": "sequential", "models": {"other": {"rpm": 3}}}, "aaaaa"),
-        ({"rotation": "sequential", "rpm": 1, "models": {"m": {"rpm": 2}}, "keys": {"b": {"rpm": 3}}}, "aabbb"),
-    ],
-)
-@virtual
-async def test_a_keys_limit_wins_over_a_models_and_that_over_the_providers(section, served):
-    world = World("ab", **section)
-    assert "".join([await world.ask(max_wait=0) for _ in served]) == served
-
-
 @virtual
 async def test_callers_are_served_in_arrival_order_and_a_retry_keeps_its_place():
     faults = [refusal(429, 2)]
@@ -269,6 +253,22 @@ async def test_the_most_specific_limit_wins():
     for model, expected in (("m", {"a": 1, "b": 4}), ("big-1", {"a": 2, "b": 4})):
         outcomes = await asyncio.gather(*(world.ask(model=model) for _ in range(9)), return_exceptions=True)
         assert Counter(key for key in outcomes if isinstance(key, str)) == expected
+
+
+@pytest.mark.parametrize(
+    ("section", "served"),
+    [
+        ({"keys": {"b": {"rpm": 1}}}, "abaaa"),
+        ({"rpm": 1, "keys": {"a": {"rpm": 0}}}, "abaaa"),
+        ({"rotation": "sequential", "models": {"m*": {"rpm": 3}}}, "aaabb"),
+        ({"rotation": "sequential", "models": {"other": {"rpm": 3}}}, "aaaaa"),
+        ({"rotation": "sequential", "rpm": 1, "models": {"m": {"rpm": 2}}, "keys": {"b": {"rpm": 3}}}, "aabbb"),
+    ],
+)
+@virtual
+async def test_a_limit_binds_only_the_keys_and_models_it_is_declared_for(section, served):
+    world = World("ab", **section)
+    assert "".join([await world.ask(max_wait=0) for _ in served]) == served
 
 
 @virtual
