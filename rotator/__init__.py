@@ -2,6 +2,7 @@
 
 from rotator.client import RotatingClient
 from rotator.config.settings import Settings
+from rotator.dialects.deltas import assemble_stream
 from rotator.embeddings.batcher import EmbeddingBatcher
 from rotator.errors import (
     BadRequestError,
@@ -13,7 +14,6 @@ from rotator.errors import (
     RotatorError,
     StreamError,
 )
-from rotator.wire.deltas import assemble_stream
 
 __all__ = [
     "BadRequestError",

@@ -8,23 +8,23 @@ from typing import Any, Self
 
 import orjson
 
-from rotator.calls import CHAT, Call, Reply
-from rotator.catalog import Catalog
+from rotator.clock import Clock
 from rotator.config.load import load_settings, validate
 from rotator.config.settings import Settings
+from rotator.dialects import requests
 from rotator.embeddings.batcher import EmbeddingBatcher
 from rotator.errors import shutting_down
-from rotator.exchange import Exchange, Services
+from rotator.model.request import CHAT, Reply, Request
 from rotator.objects import Chunks, Fields, wrap
 from rotator.operations import Operations
+from rotator.pipeline.catalog import Catalog
+from rotator.pipeline.exchange import Exchange, Services
+from rotator.pipeline.stream import Stream
 from rotator.pool.leases import Pool
 from rotator.pool.state import State
-from rotator.routing import Routes, Target
-from rotator.store.base import Store
-from rotator.store.file import FileStore
-from rotator.stream import Stream
+from rotator.routing.snapshot import Snapshot, Target
+from rotator.store.sync import make_sync
 from rotator.transports.router import Transports
-from rotator.wire import requests
 
 SWEEP_EVERY = 60
 
@@ -59,7 +59,7 @@ class RotatingClient:
         self.settings = settings or validate({"providers": providers, **options})
         self.instance = instance or secrets.token_hex(8)  # marks our upstream requests, so that a loop shows
         self.batcher = EmbeddingBatcher(self)
-        self._routes = Routes(self.settings)
+        self._routes = Snapshot(self.settings)
         self._services: Services | None = None
         self._opening: asyncio.Task[Services] | None = None
         self._closed = False
@@ -72,7 +72,7 @@ class RotatingClient:
     async def acompletion(self, *, model: str, messages: Sequence[Any], stream: bool = False, **parameters: Any) -> Any:
         """A chat completion or, with `stream`, an async iterator of its chunks."""
         body = {**parameters.pop("extra_body", {}), **parameters, "model": model, "messages": messages}
-        call = Call(CHAT, body | {"stream": True} if stream else body)
+        call = Request(CHAT, body | {"stream": True} if stream else body)
         content = call.json()
         call.body, call.size = orjson.loads(content), len(content)
         result = await self.send(call)
@@ -81,13 +81,13 @@ class RotatingClient:
     async def aembedding(self, *, model: str, input: Any, **parameters: Any) -> Fields:
         return await self.batcher.aembedding(model=model, input=input, **parameters)
 
-    async def models(self, call: Call | None = None) -> list[Fields]:
+    async def models(self, call: Request | None = None) -> list[Fields]:
         """The aliases and the providers' models."""
-        services, call = await self._open(), call or Call("models", {})
+        services, call = await self._open(), call or Request("models", {})
         listed = await self._catalog.models(call.headers)
         return [Fields(model) for model in listed if services.budgets.allows(call.record.caller, model["id"])]
 
-    async def send(self, call: Call) -> Reply | Stream:
+    async def send(self, call: Request) -> Reply | Stream:
         """A request on any route but embeddings, answered as bytes. A stream must be closed."""
         services, targets = await self._prepare(call)
         requests.check(call)
@@ -95,7 +95,7 @@ class RotatingClient:
 
     async def reconfigure(self, settings: Settings) -> None:
         """Requests under way go on, and cooldowns and counts are kept. Raises ConfigError."""
-        services, routes = await self._open(), await asyncio.to_thread(Routes, settings)
+        services, routes = await self._open(), await asyncio.to_thread(Snapshot, settings)
         self.settings, self._routes = settings, routes
         services.pool.configure(settings, routes)
         services.transports.http.configure(settings)
@@ -119,7 +119,7 @@ class RotatingClient:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    async def _prepare(self, call: Call) -> tuple[Services, list[Target]]:
+    async def _prepare(self, call: Request) -> tuple[Services, list[Target]]:
         services, model = self._services or await self._open(), call.body.get("model")
         targets = self._routes.resolve(model)
         record = call.record
@@ -136,15 +136,10 @@ class RotatingClient:
         return await asyncio.shield(self._opening)
 
     async def _build(self) -> Services:
-        settings, state = self.settings, State()
-        store: Store
-        if settings.redis_url:
-            from rotator.store.shared import RedisStore  # importing redis is a tenth of start-up
-
-            store = RedisStore(state, settings.redis_url.get_secret_value(), settings.redis_timeout)
-        else:
-            store = FileStore(state, settings.state_dir)
-        services = Services(Pool(state, settings, self._routes), store, Transports(settings, self.instance))
+        settings, state = self.settings, State(Clock())
+        pool = Pool(state, settings, self._routes)
+        store = make_sync(settings, pool)
+        services = Services(pool, store, Transports(settings, self.instance))
         self._catalog = Catalog(services)
         self.operations = Operations(services, self._catalog)
         await store.start()

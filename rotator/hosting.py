@@ -1,12 +1,12 @@
 """What the bundled proxy needs beyond the public names. It changes along with the proxy."""
 
-from rotator.calls import VIA_HEADER, Call, Upload
 from rotator.config.load import config_files, load_settings
-from rotator.events import Attempt, Record
+from rotator.dialects import sse
+from rotator.dialects.replies import ANTHROPIC, DIALECTS, OPENAI
+from rotator.model.record import Attempt, Record
+from rotator.model.request import VIA_HEADER, Request, Upload
+from rotator.pipeline.stream import Stream
 from rotator.store.base import USAGE_DAYS
-from rotator.stream import Stream
-from rotator.wire import sse
-from rotator.wire.dialects import ANTHROPIC, DIALECTS, OPENAI
 
 __all__ = [
     "ANTHROPIC",
@@ -15,8 +15,8 @@ __all__ = [
     "USAGE_DAYS",
     "VIA_HEADER",
     "Attempt",
-    "Call",
     "Record",
+    "Request",
     "Stream",
     "Upload",
     "config_files",

@@ -3,8 +3,8 @@
 from collections import deque
 from typing import Any, Self
 
-from rotator.stream import Stream
-from rotator.wire import sse
+from rotator.dialects import sse
+from rotator.pipeline.stream import Stream
 
 # Providers leave these out where OpenAI's SDK reads them as None.
 _OPTIONAL = frozenset(

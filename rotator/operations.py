@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from rotator.bundled import prices
-from rotator.catalog import Catalog
 from rotator.errors import BadRequestError
-from rotator.events import Attempt
-from rotator.exchange import Services
+from rotator.model.record import Attempt
+from rotator.pipeline.catalog import Catalog
+from rotator.pipeline.exchange import Services
 from rotator.pool import report
-from rotator.providers import PROFILES
+from rotator.providers.bundled import prices
+from rotator.providers.profiles import PROFILES
 
 CHECKS_AT_ONCE = 64
 

@@ -10,7 +10,7 @@ from aiohttp.http import HttpProcessingError
 
 from proxy.api.visit import Visit
 from rotator import BadRequestError, RateLimitError
-from rotator.hosting import Call, Upload
+from rotator.hosting import Request, Upload
 
 DEEPEST = 254  # orjson writes nothing deeper
 MOST_PARTS = 64
@@ -21,7 +21,7 @@ _LARGE = 2**20
 _BREATH = 0.005
 
 
-async def read_json(visit: Visit) -> Call:
+async def read_json(visit: Visit) -> Request:
     stream, limit = visit.request.content, visit.client.settings.max_body_mb * 2**20
     content: bytes | bytearray = stream.read_nowait() if stream.is_eof() and not stream.exception() else b""
     if not stream.at_eof() or len(content) > limit:
@@ -44,7 +44,7 @@ async def read_json(visit: Visit) -> Call:
     return visit.call(body, len(content))
 
 
-async def read_form(visit: Visit) -> Call:
+async def read_form(visit: Visit) -> Request:
     if visit.request.content_type != "multipart/form-data":
         raise BadRequestError("The body must be multipart/form-data.")
     room, parts = visit.client.settings.max_body_mb * 2**20, list[Upload]()

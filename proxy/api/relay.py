@@ -9,7 +9,7 @@ from aiohttp import web
 from proxy.api.bodies import read_form, read_json
 from proxy.api.visit import Visit
 from rotator import RotatorError
-from rotator.hosting import DIALECTS, Call, Stream
+from rotator.hosting import DIALECTS, Request, Stream
 
 JSON_ROUTES = (*DIALECTS, "messages/count_tokens", "rerank", "moderations", "images/generations", "audio/speech")
 FORM_ROUTES = ("audio/transcriptions", "audio/translations", "images/edits")
@@ -31,7 +31,7 @@ async def relay(visit: Visit) -> web.StreamResponse:
     return response
 
 
-async def _stream(visit: Visit, call: Call) -> web.StreamResponse:
+async def _stream(visit: Visit, call: Request) -> web.StreamResponse:
     """The status waits for the first output, so that failover is unseen and a failure has its true status."""
     visit.headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     loop, keeper, stream = asyncio.get_running_loop(), list[asyncio.Task[None]](), None

@@ -8,7 +8,7 @@ import orjson
 from aiohttp import web
 
 from rotator import RotatingClient, RotatorError
-from rotator.hosting import ANTHROPIC, OPENAI, Call, Record
+from rotator.hosting import ANTHROPIC, OPENAI, Record, Request
 
 # The Node SDK does not honour a longer wait, and would retry at once.
 LONGEST_SDK_WAIT = 60
@@ -25,8 +25,8 @@ class Visit:
     tail: str = ""  # what follows a route that ends in a slash
     started: web.StreamResponse | None = None  # once the status has gone out
 
-    def call(self, body: dict[str, Any], size: int = 0) -> Call:
-        return Call(self.record.route, body, self.request.headers, self.record, size)
+    def call(self, body: dict[str, Any], size: int = 0) -> Request:
+        return Request(self.record.route, body, self.request.headers, self.record, size)
 
     def reply(self, body: bytes, content_type: str = "application/json", status: int = 200) -> web.Response:
         return web.Response(body=body, status=status, headers=self._headers(content_type))

@@ -27,7 +27,7 @@ SHORT: Json = {
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 TOOL = {"name": "get_weather", "description": "Get the weather in a city.", "parameters": CITY}
 WEATHER: Json = {
-    "messages": [{"role": "user", "content": "Call get_weather for Paris."}],
+    "messages": [{"role": "user", "content": "Request get_weather for Paris."}],
     "tools": [{"type": "function", "function": TOOL}],
     "max_tokens": ROOMY,
 }

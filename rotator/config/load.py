@@ -10,11 +10,11 @@ from platformdirs import user_state_path
 from pydantic import ValidationError
 from pydantic_settings import EnvSettingsSource, SettingsError
 
-from rotator.bundled import litellm_providers
 from rotator.config.files import read_toml, read_variables
 from rotator.config.settings import Settings, split_list
 from rotator.errors import ConfigError
-from rotator.providers import PROFILES, canonical
+from rotator.providers.bundled import litellm_providers
+from rotator.providers.profiles import PROFILES, canonical
 
 Place = tuple[str | int, ...]
 

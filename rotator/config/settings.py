@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 from yarl import URL
 
-from rotator.providers import canonical
+from rotator.providers.profiles import canonical
 
 
 def _json(value: Any) -> Any:

@@ -6,19 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rotator.calls import EMBEDDINGS, Call, to_json
+from rotator.dialects.vectors import BadVectors, read_reply
 from rotator.embeddings.inputs import share_out, upstream_body
 from rotator.embeddings.queue import Entry, Job, Queue
 from rotator.errors import BadRequestError
-from rotator.events import Record
-from rotator.exchange import Services
+from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, Kind
+from rotator.failures.verdicts import Failure, Verdict
+from rotator.model.record import Record
+from rotator.model.request import EMBEDDINGS, Request, to_json
+from rotator.pipeline.exchange import Services
+from rotator.pipeline.retry import Work
 from rotator.pool.leases import Lease
-from rotator.retry import Work
-from rotator.routing import Target
+from rotator.routing.snapshot import Target
 from rotator.transports.direct import unusable
-from rotator.wire.rules import CALLER_FAULTS, KEY_FAULTS, Kind
-from rotator.wire.vectors import BadVectors, read_reply
-from rotator.wire.verdicts import Failure, Verdict
 
 _STATED_CAP = re.compile(
     r"(?:at most|batch size(?: limit)?(?: is| of)?|max(?:imum)?(?: of)?|<=) (\d+)( tokens)?(?!.* > )"
@@ -105,7 +105,7 @@ class Batch(Work[tuple[list[bytes], list[int]]]):
             lease.succeed(EMBEDDINGS, {})
             return answer
 
-        call = Call(EMBEDDINGS, upstream_body(target, inputs, terms.parameters), terms.headers)
+        call = Request(EMBEDDINGS, upstream_body(target, inputs, terms.parameters), terms.headers)
         reply = await transports.send(call, target.provider, target.model, lease.key)
         vectors, billed = await self._read(reply.body, reply.headers)
         width = len(vectors[0])

@@ -8,19 +8,19 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any, Protocol, Self
 
-from rotator.bundled import vocabulary
-from rotator.calls import EMBEDDINGS, VIA_HEADER, Call, to_json
+from rotator.dialects.vectors import Embeddings
 from rotator.embeddings import inputs
 from rotator.embeddings.batch import Caps, Terms
 from rotator.embeddings.cache import Cache
 from rotator.embeddings.lane import Lane
 from rotator.embeddings.queue import Job
 from rotator.errors import BadRequestError, RateLimitError, RotatorError, shutting_down
-from rotator.events import Usage
-from rotator.exchange import Services
+from rotator.model.record import Usage
+from rotator.model.request import EMBEDDINGS, VIA_HEADER, Request, to_json
 from rotator.objects import Fields, wrap
-from rotator.routing import Target
-from rotator.wire.vectors import Embeddings
+from rotator.pipeline.exchange import Services
+from rotator.providers.bundled import vocabulary
+from rotator.routing.snapshot import Target
 
 MOST_QUEUED_INPUTS = 8 * inputs.MOST_INPUTS
 MOST_IDLE_LANES = 256
@@ -28,7 +28,7 @@ _TURN = 100_000  # roughly the bytes of input to take in between turns of the ev
 
 
 class Client(Protocol):
-    async def _prepare(self, call: Call) -> tuple[Services, list[Target]]: ...
+    async def _prepare(self, call: Request) -> tuple[Services, list[Target]]: ...
 
 
 class EmbeddingBatcher:
@@ -46,14 +46,14 @@ class EmbeddingBatcher:
         self._closed = False
 
     async def aembedding(self, *, model: str, input: Any, **parameters: Any) -> Fields:
-        answer = await self.embed(Call(EMBEDDINGS, {**parameters, "model": model, "input": input}))
+        answer = await self.embed(Request(EMBEDDINGS, {**parameters, "model": model, "input": input}))
         data = []
         for rows in answer.slices():
             data += rows if answer.as_base64 else [row | {"embedding": row["embedding"].tolist()} for row in rows]
             await asyncio.sleep(0)
         return Fields(wrap(answer.envelope() | {"data": data}))
 
-    async def embed(self, call: Call) -> Embeddings:
+    async def embed(self, call: Request) -> Embeddings:
         record, request = call.record, inputs.read_request(call.body)
         services, targets = await self._client._prepare(call)
         targets, size = inputs.same_model(targets), len(request.inputs)
@@ -113,7 +113,7 @@ class EmbeddingBatcher:
     async def _read_inputs(
         self,
         job: Job,
-        request: inputs.Request,
+        request: inputs.EmbeddingRequest,
         target: Target,
         prefix: str,
         scope: bytes,

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from rotator.dialects.quirks import DESTINATION_FIELDS
 from rotator.errors import BadRequestError
-from rotator.providers import Embedding
-from rotator.routing import Target
-from rotator.wire.quirks import ROUTING_FIELDS
+from rotator.providers.profiles import Embedding
+from rotator.routing.snapshot import Target
 
 Input = str | list[int]
 
@@ -15,7 +15,7 @@ _DIMENSIONS = ("dimensions", "output_dimension", "outputDimensionality", "output
 _TASKS = ("input_type", "task", "task_type", "taskType")
 _QUERIES = {"query", "search_query", "retrieval.query", "retrieval_query"}
 _DOCUMENTS = {"document", "passage", "search_document", "retrieval.passage", "retrieval_document"}
-_NOT_PARAMETERS = ROUTING_FIELDS | {"model", "input", "encoding_format", "embedding_type", "stream"}
+_NOT_PARAMETERS = DESTINATION_FIELDS | {"model", "input", "encoding_format", "embedding_type", "stream"}
 # Gemini's and Cohere's own names, which litellm passes on.
 _NATIVE_TASKS = {
     "gemini": Embedding(task="task_type", query="RETRIEVAL_QUERY", document="RETRIEVAL_DOCUMENT"),
@@ -26,14 +26,14 @@ _NATIVE_TASKS = {
 
 
 @dataclass(slots=True)
-class Request:
+class EmbeddingRequest:
     inputs: list[Any]  # each is checked as it is queued
     token_ids: bool
     parameters: dict[str, Any]  # with `dimensions` and `input_type` under those names
     as_base64: bool
 
 
-def read_request(body: dict[str, Any]) -> Request:
+def read_request(body: dict[str, Any]) -> EmbeddingRequest:
     given = body.get("input")
     if isinstance(given, str) or (isinstance(given, list | tuple) and given and type(given[0]) is int):
         given = [given]
@@ -58,7 +58,7 @@ def read_request(body: dict[str, Any]) -> Request:
     for name in ("input_type", "prompt_name"):
         if not isinstance(parameters.get(name, ""), str):
             raise BadRequestError(f"'{name}' must be a string.", param=name)
-    return Request(list(given), not isinstance(given[0], str), parameters, encoding == "base64")
+    return EmbeddingRequest(list(given), not isinstance(given[0], str), parameters, encoding == "base64")
 
 
 def checked(item: Any, index: int, token_ids: bool) -> Input:

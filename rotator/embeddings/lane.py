@@ -14,9 +14,9 @@ from rotator.embeddings.batch import Batch, NothingLeft, Rejected, Terms
 from rotator.embeddings.cache import Cache
 from rotator.embeddings.queue import Entry, Job, Queue
 from rotator.errors import BadRequestError, RateLimitError, RotatorError
+from rotator.failures.rules import CALLER_FAULTS, Kind
 from rotator.pool.leases import Want
 from rotator.pool.rotation import Need
-from rotator.wire.rules import CALLER_FAULTS, Kind
 
 log = logging.getLogger("rotator")
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from rotator.embeddings.inputs import Input
 from rotator.errors import RotatorError
-from rotator.events import Record
-from rotator.routing import Target
+from rotator.model.record import Record
+from rotator.routing.snapshot import Target
 
 
 @dataclass(slots=True, eq=False)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
 
-from rotator.keys import Key
+from rotator.failures.rules import SET_ASIDE, Kind
+from rotator.failures.verdicts import Verdict
+from rotator.model.key import Key
 from rotator.pool.journal import Fact, Journal
-from rotator.wire.rules import SET_ASIDE, Kind
-from rotator.wire.verdicts import Verdict
 
 MOST_COOLDOWNS = 100_000
 PROBE_HOLD = 2.0  # refusals come quickly, so a probe that takes longer holds nobody back

@@ -10,14 +10,14 @@ from math import inf
 
 from rotator.config.settings import Settings
 from rotator.errors import RateLimitError, shutting_down
-from rotator.keys import Key
+from rotator.failures.rules import KEY_FAULTS, PROVIDER_FAULTS, SET_ASIDE, Kind
+from rotator.failures.verdicts import Verdict
+from rotator.model.key import Key
 from rotator.pool.health import Health
 from rotator.pool.pace import Pace
 from rotator.pool.rotation import Need, NoKey, Rotation
 from rotator.pool.state import State
-from rotator.routing import Provider, Routes, Target
-from rotator.wire.rules import KEY_FAULTS, PROVIDER_FAULTS, SET_ASIDE, Kind
-from rotator.wire.verdicts import Verdict
+from rotator.routing.snapshot import Provider, Snapshot, Target
 
 MOST_LANES = 1024  # model names come from callers
 
@@ -134,18 +134,18 @@ class Lease:
 
 
 class Pool:
-    def __init__(self, state: State, settings: Settings, routes: Routes) -> None:
+    def __init__(self, state: State, settings: Settings, routes: Snapshot) -> None:
         self.state, self.settings, self.routes = state, settings, routes
         self.lanes: OrderedDict[tuple[str, str], Lane] = OrderedDict()
         self.tickets = itertools.count()
         self.waiting = 0
         self._closed = False
         self._stalled: set[Lane] = set()
-        state.on_freed = self._restart
+        state.on_freed = self.restart
 
-    def configure(self, settings: Settings, routes: Routes) -> None:
+    def configure(self, settings: Settings, routes: Snapshot) -> None:
         self.settings, self.routes = settings, routes
-        self._restart()
+        self.restart()
 
     def close(self) -> None:
         """Every waiting caller gets an error, and so does any that comes later."""
@@ -262,7 +262,7 @@ class Pool:
         if not waiter.future.done():
             waiter.future.set_result(lease)
 
-    def _restart(self) -> None:
+    def restart(self) -> None:
         for (name, _), lane in list(self.lanes.items()):
             lane.rotation.load(self.routes.providers.get(name, lane.rotation.provider))
             if lane.queue:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rotator.wire.retry_after import provider_time, seconds
-from rotator.wire.rules import Kind
+from rotator.failures.retry_after import provider_time, seconds
+from rotator.failures.rules import Kind
 
 TRIAL_HOLD = 1.0
 MEMORY = 60.0

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from typing import Any
 
-from rotator.keys import Key
+from rotator.failures.rules import SET_ASIDE, Kind
+from rotator.model.key import Key
 from rotator.pool.leases import Pool
-from rotator.routing import Provider
-from rotator.wire.rules import SET_ASIDE, Kind
+from rotator.routing.snapshot import Provider
 
 MOST_MODELS = 20
 _BOILERPLATE = re.compile(r"\w+-ratelimit-|remaining-|-remaining")

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
-from rotator.keys import Key
+from rotator.failures.rules import SET_ASIDE, Kind
+from rotator.limits.windows import Limit, limits_of
+from rotator.model.key import Key
 from rotator.pool.pace import Pace
 from rotator.pool.state import State
-from rotator.pool.window import Limit, limits_of
-from rotator.routing import Provider
-from rotator.wire.rules import SET_ASIDE, Kind
+from rotator.routing.snapshot import Provider
 
 # Token counting has limits of its own, so it is scheduled as a model of its own.
 UNMETERED = "#count"

@@ -1,20 +1,19 @@
 """Everything known about the keys that outlives a request and a reload."""
 
-import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 
+from rotator.clock import Clock
+from rotator.limits.windows import Debit, Windows
 from rotator.pool.cooldowns import Cooldowns
 from rotator.pool.journal import Fact, Journal
-from rotator.pool.window import Debit, Windows
 
 MOST_PINS = 50_000
 
 
 class State:
-    def __init__(self, clock: Callable[[], float] = time.time) -> None:
-        self._clock = clock
-        self.clock_offset = 0.0  # replicas keep Redis's time, so that they can exchange deadlines
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
         self.journal = Journal()
         self.cooldowns = Cooldowns(self.journal)
         self.windows = Windows()
@@ -23,7 +22,7 @@ class State:
         self.on_freed: Callable[[], None] = lambda: None
 
     def now(self) -> float:
-        return self._clock() + self.clock_offset
+        return self.clock.now()
 
     def sweep(self) -> None:
         self.cooldowns.sweep(self.now())

@@ -5,8 +5,8 @@ import contextlib
 from abc import ABC, abstractmethod
 from typing import Any
 
+from rotator.limits.windows import Debit
 from rotator.pool.state import State
-from rotator.pool.window import Debit
 
 FORMAT_VERSION = 1
 USAGE_DAYS = 92

@@ -9,9 +9,10 @@ from typing import Annotated
 from filelock import FileLock
 from pydantic import BaseModel, Field
 
+from rotator.clock import Clock
+from rotator.limits.windows import is_daily
 from rotator.pool.journal import MOST_USAGE_ROWS, Changes, Fact
 from rotator.pool.state import State
-from rotator.pool.window import is_daily
 from rotator.store.base import FORMAT_VERSION, USAGE_DAYS, Store, UsageRows, add_usage
 
 log = logging.getLogger("rotator")
@@ -135,7 +136,7 @@ class FileStore(Store):
                 return self._document
             document = Document.model_validate_json(content)
             # Tried on a scratch state first, so that a damaged file changes nothing.
-            scratch = State()
+            scratch = State(Clock())
             for name in document.facts.keys() - self._document.facts.keys():
                 scratch.apply(document.facts[name])
                 float(document.facts[name]["expires"])

@@ -18,9 +18,9 @@ from redis.backoff import NoBackoff
 from yarl import URL
 
 from rotator.errors import ConfigError
+from rotator.limits.windows import Debit, is_daily
 from rotator.pool.journal import MOST_USAGE_ROWS, Changes
 from rotator.pool.state import State
-from rotator.pool.window import Debit, is_daily
 from rotator.store.base import FORMAT_VERSION, USAGE_DAYS, Store, UsageRows, add_usage
 
 log = logging.getLogger("rotator")
@@ -205,7 +205,7 @@ class RedisStore(Store):
             # Redis read its clock between our two readings. If that cannot be, ours is off.
             theirs, after = int(answer[0]) + int(answer[1]) / 1e6, self._state.now()
             if not before - 0.05 < theirs < after + 0.05:
-                self._state.clock_offset += theirs - (before + after) / 2
+                self._state.clock.offset += theirs - (before + after) / 2
 
     def _day_count(self, window: str, expiry: int) -> int:
         """Sent along in case Redis has lost it."""

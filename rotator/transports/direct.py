@@ -8,17 +8,17 @@ import aiohttp
 import orjson
 from yarl import URL
 
-from rotator.calls import CHAT, COMPLETIONS, VIA_HEADER, Call, Reply, Source, Upload, to_json
-from rotator.keys import Key
-from rotator.routing import Provider
+from rotator.dialects import quirks
+from rotator.dialects.fields import as_dict
+from rotator.dialects.replies import DIALECTS, OPENAI, is_error
+from rotator.dialects.requests import json_object
+from rotator.dialects.sse import Framer
+from rotator.failures.rules import Kind
+from rotator.failures.verdicts import Failure
+from rotator.model.key import Key
+from rotator.model.request import CHAT, COMPLETIONS, VIA_HEADER, Reply, Request, Source, Upload, to_json
+from rotator.routing.snapshot import Provider
 from rotator.transports.http import Body, Http
-from rotator.wire import quirks
-from rotator.wire.dialects import DIALECTS, OPENAI, is_error
-from rotator.wire.fields import table
-from rotator.wire.requests import json_object
-from rotator.wire.rules import Kind
-from rotator.wire.sse import Framer
-from rotator.wire.verdicts import Failure
 
 _PASSED_ON = ("anthropic-version", "anthropic-beta", "openai-beta", "http-referer", "x-title")
 
@@ -27,7 +27,7 @@ class Direct:
     def __init__(self, http: Http, instance: str) -> None:
         self._http, self._instance = http, instance
 
-    async def send(self, call: Call, provider: Provider, model: str, key: Key) -> Reply:
+    async def send(self, call: Request, provider: Provider, model: str, key: Key) -> Reply:
         profile, route = provider.profile, call.route
         headers = self._headers(provider, key, route, call.headers)
         if call.form is not None:
@@ -37,8 +37,8 @@ class Direct:
         request = quirks.adapt(call.body, profile, model)
         streamed = bool(request.get("stream")) and route in DIALECTS
         extra_usage = streamed and profile.stream_usage and route in (CHAT, COMPLETIONS)
-        if extra_usage := extra_usage and not table(request.get("stream_options")).get("include_usage"):
-            request["stream_options"] = table(request.get("stream_options")) | {"include_usage": True}
+        if extra_usage := extra_usage and not as_dict(request.get("stream_options")).get("include_usage"):
+            request["stream_options"] = as_dict(request.get("stream_options")) | {"include_usage": True}
         body = await self._http.open("POST", _url(provider, route), headers, _payload(to_json(request)))
 
         mend = profile.loose_tool_calls and route == CHAT
@@ -102,7 +102,7 @@ def _payload(content: bytes) -> aiohttp.Payload:
 def _form(parts: list[Upload], model: str) -> aiohttp.FormData:
     form = aiohttp.FormData({"model": model}, default_to_multipart=True)
     for name, content, filename, content_type in parts:
-        if name != "model" and name not in quirks.ROUTING_FIELDS:
+        if name != "model" and name not in quirks.DESTINATION_FIELDS:
             value = io.BytesIO(content) if filename else content.decode(errors="replace")
             form.add_field(name, value, filename=filename, content_type=content_type if filename else None)
     return form

@@ -11,8 +11,8 @@ import aiohttp
 from yarl import URL
 
 from rotator.config.settings import Settings
-from rotator.wire.rules import Kind
-from rotator.wire.verdicts import ERROR_BYTES, Failure
+from rotator.failures.rules import Kind
+from rotator.failures.verdicts import ERROR_BYTES, Failure
 
 _NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 _BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)

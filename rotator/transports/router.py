@@ -5,14 +5,14 @@ import importlib
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING
 
-from rotator.calls import COUNT_TOKENS, EMBEDDINGS, MESSAGES, RESPONSES, Call, Reply
 from rotator.config.settings import Settings
-from rotator.keys import Key
-from rotator.routing import Provider
+from rotator.dialects.replies import DIALECTS
+from rotator.model.key import Key
+from rotator.model.request import COUNT_TOKENS, EMBEDDINGS, MESSAGES, RESPONSES, Reply, Request
+from rotator.routing.snapshot import Provider
 from rotator.transports.direct import Direct
 from rotator.transports.http import Http
 from rotator.transports.local import LocalModels
-from rotator.wire.dialects import DIALECTS
 
 if TYPE_CHECKING:
     from rotator.transports.translated import Translated
@@ -37,12 +37,12 @@ class Transports:
         self.local = LocalModels(settings.local_idle)
         self._translated: Translated | None = None
 
-    def send(self, call: Call, provider: Provider, model: str, key: Key) -> Awaitable[Reply]:
+    def send(self, call: Request, provider: Provider, model: str, key: Key) -> Awaitable[Reply]:
         if is_direct(provider, call.route):
             return self.direct.send(call, provider, model, key)
         return self._translate(call, provider, model, key)
 
-    async def _translate(self, call: Call, provider: Provider, model: str, key: Key) -> Reply:
+    async def _translate(self, call: Request, provider: Provider, model: str, key: Key) -> Reply:
         if self._translated is None:
             module = await asyncio.to_thread(importlib.import_module, "rotator.transports.translated")
             self._translated = self._translated or module.Translated(self.http, self.direct)

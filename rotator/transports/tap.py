@@ -10,11 +10,11 @@ from contextvars import ContextVar
 
 import httpx
 
-from rotator.calls import Reply, Source
-from rotator.wire.dialects import split_at_error
-from rotator.wire.rules import Kind
-from rotator.wire.sse import Framer
-from rotator.wire.verdicts import Failure
+from rotator.dialects.replies import split_at_error
+from rotator.dialects.sse import Framer
+from rotator.failures.rules import Kind
+from rotator.failures.verdicts import Failure
+from rotator.model.request import Reply, Source
 
 # How a finished stream ends at OpenAI, Anthropic, Gemini, Bedrock and Cohere.
 _ENDED = re.compile(

@@ -14,19 +14,29 @@ import httpx
 import orjson
 from yarl import URL
 
-from rotator.calls import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, VIA_HEADER, Call, Reply, to_json
-from rotator.keys import Key
-from rotator.routing import Provider
+from rotator.dialects import sse
+from rotator.dialects.fields import as_dict, dicts_in
+from rotator.dialects.quirks import plain_chat
+from rotator.dialects.replies import OPENAI, is_error
+from rotator.dialects.requests import json_object
+from rotator.failures.rules import Kind
+from rotator.failures.verdicts import Failure
+from rotator.model.key import Key
+from rotator.model.request import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    MESSAGES,
+    RESPONSES,
+    VIA_HEADER,
+    Reply,
+    Request,
+    to_json,
+)
+from rotator.routing.snapshot import Provider
 from rotator.transports import tap
 from rotator.transports.direct import Direct, unusable
 from rotator.transports.http import Http
-from rotator.wire import sse
-from rotator.wire.dialects import OPENAI, is_error
-from rotator.wire.fields import table, tables
-from rotator.wire.quirks import plain_chat
-from rotator.wire.requests import json_object
-from rotator.wire.rules import Kind
-from rotator.wire.verdicts import Failure
 
 _SAMPLING = "stream temperature top_p max_tokens"
 _OPENAI = f"{_SAMPLING} n stop seed presence_penalty frequency_penalty logit_bias logprobs user"
@@ -84,7 +94,7 @@ class Translated:
         self._loading: asyncio.Future[Any] | None = None
         self._unreasoning: deque[tuple[str, str]] = deque(maxlen=256)  # provider and model
 
-    async def send(self, call: Call, provider: Provider, model: str, key: Key) -> Reply:
+    async def send(self, call: Request, provider: Provider, model: str, key: Key) -> Reply:
         self._loading = self._loading or asyncio.ensure_future(asyncio.to_thread(_litellm))
         litellm = await asyncio.shield(self._loading)
         function, fields = ROUTES[call.route]
@@ -106,18 +116,18 @@ class Translated:
             result = await getattr(litellm, function)(**arguments, max_retries=0, drop_params=True, timeout=86400)
             if not streamed:
                 return Reply(line.headers or {}, orjson.dumps(_plain(result)))
-        asked = bool(table(call.body.get("stream_options")).get("include_usage"))
+        asked = bool(as_dict(call.body.get("stream_options")).get("include_usage"))
         chunks = _Chunks(aiter(result), line, named=call.route in (MESSAGES, RESPONSES))
         return Reply(chunks.headers, source=chunks, extra_usage=adds_usage and not asked)
 
     async def _send_as_chat(
-        self, call: Call, provider: Provider, model: str, key: Key, request: httpx.Request
+        self, call: Request, provider: Provider, model: str, key: Key, request: httpx.Request
     ) -> Reply:
         body, via = plain_chat(json_object(request.content)), {VIA_HEADER: call.headers.get(VIA_HEADER, "")}
         if (provider.name, model) in self._unreasoning:
             body.pop("reasoning_effort", None)
         try:
-            reply = await self._direct.send(Call(CHAT, body, via), provider, model, key)
+            reply = await self._direct.send(Request(CHAT, body, via), provider, model, key)
         except Failure as failure:
             # Coding agents ask every model to reason, and their users cannot turn that off.
             if "reasoning_effort" in body and failure.status in (400, 422) and _NO_REASONING.search(failure.body):
@@ -130,7 +140,7 @@ class Translated:
             raise unusable(reply.body, reply.headers)
         return reply
 
-    async def _send_as_is(self, call: Call, streamed: bool, request: httpx.Request) -> Reply:
+    async def _send_as_is(self, call: Request, streamed: bool, request: httpx.Request) -> Reply:
         headers = {name: value for name, value in request.headers.items() if name not in _OWN_HEADERS}
         headers[VIA_HEADER] = self._direct.via(call.headers)
         body = await self._http.open(
@@ -187,9 +197,9 @@ def _plain(value: Any) -> dict[str, Any]:
     if isinstance(value, dict):
         return dict(orjson.loads(to_json(value)))
     data: dict[str, Any] = value.model_dump(mode="json", exclude_none=True, warnings=False)
-    for choice in tables(data.get("choices")):
+    for choice in dicts_in(data.get("choices")):
         choice.setdefault("finish_reason", None)
-        table(choice.get("message")).setdefault("content", None)
+        as_dict(choice.get("message")).setdefault("content", None)
     return data
 
 

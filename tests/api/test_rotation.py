@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
+from tests.failures.refusals import quota
 from tests.harness import HI, TEXT, free_port, until
 from tests.provider import DONE, OPENING, REVOKED, after, chunk, completion, error, limited, reply, stream
-from tests.wire.refusals import quota
 
 LONG = [{"role": "system", "content": "A long opening. " * 400}]
 

@@ -5,7 +5,7 @@ import pytest
 
 from rotator import ConfigError, RotatingClient
 from rotator.config.load import load_settings
-from rotator.routing import Routes
+from rotator.routing.snapshot import Snapshot
 from tests.harness import ROOT
 
 
@@ -23,7 +23,7 @@ def load(monkeypatch):
 
 
 def keys_of(settings):
-    return {provider.name: sorted(key.secret for key in provider.keys) for provider in Routes(settings).remote}
+    return {provider.name: sorted(key.secret for key in provider.keys) for provider in Snapshot(settings).remote}
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_file_from_llm_api_key_proxy_works_unchanged(load):
 
 
 def test_what_is_left_unused_is_said(load):
-    notices = " ".join(Routes(load("GROK_API_KEY=a\nGROQ_API_KEY=a\nGROQ_API_KEY=b\nROTATOR_MAXWAIT=1")).notices)
+    notices = " ".join(Snapshot(load("GROK_API_KEY=a\nGROQ_API_KEY=a\nGROQ_API_KEY=b\nROTATOR_MAXWAIT=1")).notices)
     assert all(words in notices for words in ("GROK_API_KEY is unused", "line 3", "ROTATOR_MAXWAIT is not a setting"))
 
 
@@ -112,4 +112,4 @@ def test_the_examples_load(load):
     samples = re.findall(r"```toml\n(.*?)```", manual, re.S)
     assert samples
     for sample in samples:
-        Routes(load("", "\ufeff" + sample.replace("\n", "\r\n")))
+        Snapshot(load("", "\ufeff" + sample.replace("\n", "\r\n")))

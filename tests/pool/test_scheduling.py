@@ -9,14 +9,15 @@ from collections import Counter, defaultdict
 import pytest
 
 from rotator import RateLimitError, RotatorError, Settings
-from rotator.events import Record
+from rotator.clock import Clock
+from rotator.failures.verdicts import Failure
+from rotator.model.record import Record
+from rotator.pipeline.retry import Retrier, Work
 from rotator.pool.leases import MOST_LANES, Pool, Want
 from rotator.pool.rotation import Need
 from rotator.pool.state import State
-from rotator.retry import Retrier, Work
-from rotator.routing import Routes
+from rotator.routing.snapshot import Snapshot
 from rotator.store.file import FileStore
-from rotator.wire.verdicts import Failure
 from tests import clock
 
 
@@ -48,7 +49,7 @@ class World:
     def __init__(self, names, upstream=None, max_waiting=10_000, **section):
         section |= {"api_base": "http://127.0.0.1:1", "named_keys": {name: name for name in names}}
         settings = Settings(providers={"p": section}, max_waiting=max_waiting)
-        self.pool = Pool(State(clock.now), settings, Routes(settings))
+        self.pool = Pool(State(Clock(clock.now)), settings, Snapshot(settings))
         self.retrier = Retrier(self.pool, FileStore(self.pool.state, None))
         self.upstream, self.calls, self.began = upstream or (lambda key: asyncio.sleep(0.1)), [], clock.now()
 

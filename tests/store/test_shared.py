@@ -11,8 +11,9 @@ import fakeredis
 import pytest
 from redis.asyncio import Redis
 
+from rotator.clock import Clock
+from rotator.limits.windows import Windows, limits_of
 from rotator.pool.state import State
-from rotator.pool.window import Windows, limits_of
 from rotator.store.shared import RedisStore
 from tests.harness import until
 from tests.provider import REVOKED, limited
@@ -73,7 +74,7 @@ async def test_the_script_and_the_local_windows_agree(request, stack, monkeypatc
     else:
         url, server = "redis://127.0.0.1:1", fakeredis.FakeServer()
         monkeypatch.setattr(Redis, "from_url", lambda *_, **__: fakeredis.FakeAsyncRedis(server=server))
-    state, model, chance, outcomes = State(), Windows(), random.Random(3), Counter()
+    state, model, chance, outcomes = State(Clock()), Windows(), random.Random(3), Counter()
     store = RedisStore(state, url, 5)
     await store.start()
     stack.push_async_callback(store.aclose)

@@ -11,10 +11,10 @@ from rotator.errors import (
     RateLimitError,
     RotatorError,
 )
+from rotator.failures.rules import CALLER_FAULTS, PROVIDER_FAULTS, Kind
+from rotator.failures.verdicts import Verdict
 from rotator.pool.leases import Want
-from rotator.routing import Target
-from rotator.wire.rules import CALLER_FAULTS, PROVIDER_FAULTS, Kind
-from rotator.wire.verdicts import Verdict
+from rotator.routing.snapshot import Target
 
 _WORDS = {
     Kind.RATE: "rate limited",

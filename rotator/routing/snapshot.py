@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from yarl import URL
 
-from rotator.bundled import litellm_providers
 from rotator.config.settings import KeySettings, ModelSettings, ProviderSettings, Settings
 from rotator.errors import BadRequestError, ConfigError, ModelNotFoundError
-from rotator.keys import Key, fingerprint
-from rotator.providers import CUSTOM, PROFILES, Profile, canonical
+from rotator.model.key import Key, fingerprint
+from rotator.providers.bundled import litellm_providers
+from rotator.providers.profiles import CUSTOM, PROFILES, Profile, canonical
 
 LONGEST_MODEL_NAME = 256
 _NO_KEY_SETTINGS = KeySettings()
@@ -70,7 +70,7 @@ class Target(NamedTuple):
         return f"{self.provider.name}/{self.model}"
 
 
-class Routes:
+class Snapshot:
     def __init__(self, settings: Settings) -> None:
         self.notices = list(settings.notices)
         self.providers: dict[str, Provider] = {}

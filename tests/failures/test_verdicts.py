@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from rotator.wire.verdicts import Failure, judge
+from rotator.failures.verdicts import Failure, judge
+from tests.failures.refusals import SAMPLES, anthropic, openai, quota, relayed
 from tests.provider import reply
-from tests.wire.refusals import SAMPLES, anthropic, openai, quota, relayed
 
 NOW = datetime(2031, 1, 1, 18, tzinfo=UTC).timestamp()  # 10:00 on the Pacific coast
 HOUR = 3600

@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from rotator.calls import Reply
+from rotator.dialects import sse
+from rotator.dialects.replies import Dialect, split_at_error, usage_in
 from rotator.errors import RotatorError, StreamError
-from rotator.events import Usage
-from rotator.keys import scrub
-from rotator.wire import sse
-from rotator.wire.dialects import Dialect, split_at_error, usage_in
-from rotator.wire.rules import Kind
-from rotator.wire.verdicts import Failure, Verdict
+from rotator.failures.rules import Kind
+from rotator.failures.verdicts import Failure, Verdict
+from rotator.model.key import scrub
+from rotator.model.record import Usage
+from rotator.model.request import Reply
 
 MOST_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first output
 _TAIL = 4  # the finish reason, the usage and the closing event are among the last few

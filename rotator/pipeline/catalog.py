@@ -11,14 +11,14 @@ from typing import Any
 
 import orjson
 
-from rotator.calls import VIA_HEADER
-from rotator.exchange import Services
-from rotator.keys import Key, scrub
-from rotator.routing import Provider, Target
-from rotator.wire.fields import count, table, tables
-from rotator.wire.requests import json_object
-from rotator.wire.rules import SET_ASIDE, Kind
-from rotator.wire.verdicts import Failure, judge
+from rotator.dialects.fields import as_count, as_dict, dicts_in
+from rotator.dialects.requests import json_object
+from rotator.failures.rules import SET_ASIDE, Kind
+from rotator.failures.verdicts import Failure, judge
+from rotator.model.key import Key, scrub
+from rotator.model.request import VIA_HEADER
+from rotator.pipeline.exchange import Services
+from rotator.routing.snapshot import Provider, Target
 
 FRESH = 600  # seconds
 FRESH_AFTER_FAILURE = 15
@@ -76,7 +76,7 @@ class Catalog:
             return _FINDINGS.get(verdict.kind, "cannot be told"), verdict.message
         if answer.get("api_key_blocked") or answer.get("api_key_disabled"):
             return "rejected", "The key is blocked or disabled."
-        if answer.get("team_blocked") or table(answer.get("data")).get("limit_remaining") == 0:
+        if answer.get("team_blocked") or as_dict(answer.get("data")).get("limit_remaining") == 0:
             return "out of credit", "Its spending limit is reached."
         return "works", ""
 
@@ -116,8 +116,8 @@ class Catalog:
 
 
 def _names(answer: Any) -> dict[str, int]:
-    rows = tables(answer) or tables(table(answer).get("data") or table(answer).get("models"))
-    named = ((row.get("id") or row.get("name"), count(row.get("created"))) for row in rows[:MOST_LISTED])
+    rows = dicts_in(answer) or dicts_in(as_dict(answer).get("data") or as_dict(answer).get("models"))
+    named = ((row.get("id") or row.get("name"), as_count(row.get("created"))) for row in rows[:MOST_LISTED])
     return {name.removeprefix("models/"): created for name, created in named if isinstance(name, str)}
 
 

@@ -3,12 +3,12 @@
 from fnmatch import fnmatchcase
 from math import inf
 
-from rotator.calls import Call
 from rotator.errors import BadRequestError, RateLimitError
-from rotator.events import Record
+from rotator.limits.windows import Debit, limits_of
+from rotator.model.record import Record
+from rotator.model.request import Request
 from rotator.pool.leases import Pool
-from rotator.pool.window import Debit, limits_of
-from rotator.routing import Target
+from rotator.routing.snapshot import Target
 from rotator.store.base import Store
 
 
@@ -20,7 +20,7 @@ class Budgets:
         client = self._pool.settings.clients.get(caller)
         return client is None or any(fnmatchcase(name, glob) for name in names for glob in client.models)
 
-    def permitted(self, call: Call, targets: list[Target]) -> list[Target]:
+    def permitted(self, call: Request, targets: list[Target]) -> list[Target]:
         """An allowed name opens all of its targets; any other name, those that are allowed themselves."""
         caller, model = call.record.caller, call.record.model
         if call.body.get("models") and not self.allows(caller, "*"):  # OpenRouter's own list of fallbacks

@@ -9,14 +9,14 @@ from dataclasses import replace
 from math import inf
 from typing import Generic, TypeVar
 
-from rotator import refusals
-from rotator.deadlines import Deadlines
 from rotator.errors import RotatorError
-from rotator.events import Attempt, Record
+from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, PROVIDER_FAULTS, Kind
+from rotator.failures.verdicts import Failure, Verdict, judge
+from rotator.model.record import Attempt, Record
+from rotator.pipeline import refusals
+from rotator.pipeline.deadlines import Deadlines
 from rotator.pool.leases import Lease, Pool, Want
 from rotator.store.base import Store
-from rotator.wire.rules import CALLER_FAULTS, KEY_FAULTS, PROVIDER_FAULTS, Kind
-from rotator.wire.verdicts import Failure, Verdict, judge
 
 T = TypeVar("T")
 

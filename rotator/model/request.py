@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import orjson
 
 from rotator.errors import BadRequestError
-from rotator.events import Record
+from rotator.model.record import Record
 
 CHAT = "chat/completions"
 COMPLETIONS = "completions"
@@ -30,7 +30,7 @@ class Upload(NamedTuple):
 
 
 @dataclass(slots=True)
-class Call:
+class Request:
     route: str  # the path under /v1/
     body: dict[str, Any]
     headers: Mapping[str, str] = field(default_factory=dict)  # only a few named ones are ever read

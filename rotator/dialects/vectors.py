@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from rotator.wire.fields import count, table, tables
+from rotator.dialects.fields import as_count, as_dict, dicts_in
 
 _VECTOR = re.compile(rb'"embedding"\s*:\s*(["\[])')
 _SLICE = 50_000  # bytes handled in one turn of the event loop; another request needs a dozen turns
@@ -45,13 +45,13 @@ def read_reply(content: bytes, expected: int) -> Generator[None, None, tuple[lis
             if position - paused > _SLICE:
                 paused = position
                 yield
-        reply = table(orjson.loads(b"".join([*rest, content[position:]])))
+        reply = as_dict(orjson.loads(b"".join([*rest, content[position:]])))
     except BadVectors:
         raise
     except (ValueError, TypeError):
         raise BadVectors("it is not a list of vectors") from None
 
-    rows = tables(reply.get("data"))
+    rows = dicts_in(reply.get("data"))
     if len(rows) != expected or len(packed) != expected:
         raise BadVectors(f"{len(packed)} vectors came for {expected} inputs", fused=len(packed) == 1)
     # Gemini leaves the index out when it is 0.
@@ -61,8 +61,8 @@ def read_reply(content: bytes, expected: int) -> Generator[None, None, tuple[lis
         raise BadVectors("the indexes do not match the inputs")
     if [row.get("embedding") for row in rows] != list(range(expected)) or len({len(vector) for vector in packed}) > 1:
         raise BadVectors("the vectors are not all of one width")
-    usage = table(reply.get("usage"))
-    billed = count(usage.get("total_tokens")) or count(usage.get("prompt_tokens")) or None
+    usage = as_dict(reply.get("usage"))
+    billed = as_count(usage.get("total_tokens")) or as_count(usage.get("prompt_tokens")) or None
     return [vector for _, vector in sorted(zip(indexes, packed, strict=True))], billed
 
 

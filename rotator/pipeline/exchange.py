@@ -4,23 +4,23 @@ import asyncio
 
 import orjson
 
-from rotator.budgets import Budgets
-from rotator.calls import COUNT_TOKENS, RESPONSES, Call, Reply
+from rotator.dialects import requests, sse
+from rotator.dialects.replies import DIALECTS, is_error, usage_in
 from rotator.errors import BadRequestError
-from rotator.events import Usage
-from rotator.keys import redact, scrub
+from rotator.failures.verdicts import Failure, Verdict
+from rotator.limits.windows import Debit
+from rotator.model.key import redact, scrub
+from rotator.model.record import Usage
+from rotator.model.request import COUNT_TOKENS, RESPONSES, Reply, Request
+from rotator.pipeline.budgets import Budgets
+from rotator.pipeline.retry import Retrier, Work
+from rotator.pipeline.stream import Stream
 from rotator.pool.leases import Lease, Pool, Want
 from rotator.pool.rotation import UNMETERED, Need
-from rotator.pool.window import Debit
-from rotator.retry import Retrier, Work
-from rotator.routing import Target
+from rotator.routing.snapshot import Target
 from rotator.store.base import Store
-from rotator.stream import Stream
 from rotator.transports.direct import unusable
 from rotator.transports.router import Transports, is_direct, serves
-from rotator.wire import requests, sse
-from rotator.wire.dialects import DIALECTS, is_error, usage_in
-from rotator.wire.verdicts import Failure, Verdict
 
 
 class Services:
@@ -32,7 +32,7 @@ class Services:
 
 
 class Exchange(Work[Reply | Stream]):
-    def __init__(self, services: Services, call: Call) -> None:
+    def __init__(self, services: Services, call: Request) -> None:
         self._services, self._call = services, call
         self.route, self.record = call.route, call.record
         self._dialect = DIALECTS.get(call.route)

@@ -6,9 +6,9 @@ from typing import Any
 
 import orjson
 
-from rotator.calls import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, Call
+from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.errors import BadRequestError
-from rotator.wire.fields import count, table, tables
+from rotator.model.request import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, Request
 
 LONG_PROMPT = 4096  # bytes; providers cache nothing under about 1,024 tokens
 IMAGE_TOKENS = 1000
@@ -25,7 +25,7 @@ _REQUIRED: dict[str, tuple[str, tuple[type, ...]]] = {
 }
 
 
-def check(call: Call) -> None:
+def check(call: Request) -> None:
     """Only what would otherwise waste a call or confuse us. The provider judges the rest."""
     if required := _REQUIRED.get(call.route):
         name, types = required
@@ -37,7 +37,7 @@ def check(call: Call) -> None:
         raise BadRequestError("'stream' must be true or false.", param="stream")
 
 
-def prompt_tokens(call: Call) -> int:
+def prompt_tokens(call: Request) -> int:
     """An estimate: four bytes a token, but a flat amount for an inline image or file."""
     size = call.size
     if size > 4 * LONG_PROMPT:
@@ -47,10 +47,10 @@ def prompt_tokens(call: Call) -> int:
 
 
 def output_tokens(body: dict[str, Any]) -> int:
-    return count(body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens"))
+    return as_count(body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens"))
 
 
-def conversation(call: Call) -> str | None:
+def conversation(call: Request) -> str | None:
     """A name for the conversation that stays the same from turn to turn."""
     body, given = call.body, None
     for name in _ID_HEADERS:
@@ -58,7 +58,7 @@ def conversation(call: Call) -> str | None:
     for name in _ID_FIELDS:
         given = given or body.get(name)
     if "metadata" in body:
-        given = given or table(body["metadata"]).get("user_id")
+        given = given or as_dict(body["metadata"]).get("user_id")
     if isinstance(given, str) and given:
         return digest(f"{call.record.caller}|{given[:2000]}")
     if call.size < LONG_PROMPT:
@@ -67,17 +67,17 @@ def conversation(call: Call) -> str | None:
     opening = [body.get("system") or body.get("instructions")]
     for turn in turns[:8] if isinstance(turns, list) else [turns]:
         opening.append(turn.get("content") if isinstance(turn, dict) else turn)
-        if table(turn).get("role") == "user":
+        if as_dict(turn).get("role") == "user":
             break
     # Only the text: clients move their cache markers from turn to turn.
-    texts = [text for part in opening for text in ([p.get("text") for p in tables(part)[:8]] or [part])]
+    texts = [text for part in opening for text in ([p.get("text") for p in dicts_in(part)[:8]] or [part])]
     return digest("|".join(text[:2000] + text[-500:] for text in texts if isinstance(text, str)))
 
 
 def references(body: dict[str, Any]) -> list[str]:
     """What a Responses request refers to that only the issuing account can read, newest first."""
     found = [body.get("previous_response_id")]
-    for item in reversed(tables(body.get("input"))):
+    for item in reversed(dicts_in(body.get("input"))):
         if item.get("type") == "item_reference":
             found.append(item.get("id"))
         elif item.get("encrypted_content"):
@@ -87,9 +87,9 @@ def references(body: dict[str, Any]) -> list[str]:
 
 def issued(event: dict[str, Any]) -> list[str]:
     """What a Responses reply or event hands out that a later request may refer to."""
-    response = table(event.get("response")) or event
+    response = as_dict(event.get("response")) or event
     found = [response.get("id")] if response.get("store") is not False else []
-    for item in [*tables(response.get("output")), table(event.get("item"))]:
+    for item in [*dicts_in(response.get("output")), as_dict(event.get("item"))]:
         found += [item.get("encrypted_content"), item.get("id") if item.get("type") == "reasoning" else None]
     return [digest(text) for text in found if isinstance(text, str) and text][:MOST_REFERENCES]
 
@@ -100,7 +100,7 @@ def digest(text: str) -> str:
 
 def json_object(content: bytes) -> dict[str, Any]:
     try:
-        return table(orjson.loads(content))
+        return as_dict(orjson.loads(content))
     except orjson.JSONDecodeError:
         return {}
 

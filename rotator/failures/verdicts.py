@@ -7,11 +7,11 @@ from typing import Any
 
 import orjson
 
-from rotator.keys import redact
-from rotator.wire import sse
-from rotator.wire.fields import table, tables
-from rotator.wire.retry_after import next_midnight, next_month, stated_wait
-from rotator.wire.rules import CALLER_FAULTS, CODE_STATUS, CODES, KEY_FAULTS, PHRASES, STATUSES, Kind
+from rotator.dialects import sse
+from rotator.dialects.fields import as_dict, dicts_in
+from rotator.failures.retry_after import next_midnight, next_month, stated_wait
+from rotator.failures.rules import CALLER_FAULTS, CODE_STATUS, CODES, KEY_FAULTS, PHRASES, STATUSES, Kind
+from rotator.model.key import redact
 
 ERROR_BYTES = 65536
 
@@ -54,8 +54,8 @@ def judge(
     """`sent` gives the request, so that a phrase which the provider merely quotes back blames no key."""
     text = failure.body.decode(errors="replace")
     error = _error_in(failure.body)
-    metadata = table(error.get("metadata"))
-    headers = {name.lower(): str(value) for name, value in table(metadata.get("headers")).items()} | failure.headers
+    metadata = as_dict(error.get("metadata"))
+    headers = {name.lower(): str(value) for name, value in as_dict(metadata.get("headers")).items()} | failure.headers
     codes = _codes(error)
     message = _message(error) or _plain(text) or f"HTTP {failure.status} with no message"
     status = failure.status if failure.status >= 300 else _status_within(error, codes)
@@ -98,8 +98,8 @@ def _error_in(body: bytes) -> dict[str, Any]:
         data = orjson.loads(body)
     except orjson.JSONDecodeError:
         data = [event for event in map(sse.parse, sse.events(body.replace(b"\r", b""))) if event.get("error")]
-    outer = next(iter(tables(data)), table(data))
-    for holder in (table(outer.get("response")), table(outer.get("x_groq")), outer):
+    outer = next(iter(dicts_in(data)), as_dict(data))
+    for holder in (as_dict(outer.get("response")), as_dict(outer.get("x_groq")), outer):
         if inner := holder.get("error"):
             return outer | (inner if isinstance(inner, dict) else {"message": inner})
     return outer
@@ -107,7 +107,7 @@ def _error_in(body: bytes) -> dict[str, Any]:
 
 def _message(error: dict[str, Any]) -> str:
     said = error.get("message") or error.get("detail") or error.get("title") or ""
-    parts = [said, table(error.get("metadata")).get("raw") or ""]
+    parts = [said, as_dict(error.get("metadata")).get("raw") or ""]
     return " ".join(part if isinstance(part, str) else orjson.dumps(part).decode() for part in parts).strip()
 
 
@@ -117,9 +117,9 @@ def _plain(text: str) -> str:
 
 
 def _codes(error: dict[str, Any]) -> list[str]:
-    metadata, details = table(error.get("metadata")), error.get("details")
-    found = [metadata.get("limit_source"), metadata.get("error_type"), table(details).get("error_code")]
-    found += [detail.get("reason") for detail in tables(details)]
+    metadata, details = as_dict(error.get("metadata")), error.get("details")
+    found = [metadata.get("limit_source"), metadata.get("error_type"), as_dict(details).get("error_code")]
+    found += [detail.get("reason") for detail in dicts_in(details)]
     found += [error.get(field) for field in ("code", "type", "status", "name")]
     if metadata.get("reasons") or metadata.get("patterns"):
         found.append("moderated")

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rotator.wire import sse
+from rotator.dialects import sse
 
 EVENTS = [": ping\n\n", 'data: {"a":"é\\n"}\n\n', 'event: x\ndata: {"b":\ndata: 2}\n\n', f"data: {'x' * 70000}\n\n"]
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from rotator.calls import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from rotator.dialects import sse
+from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.errors import RotatorError
-from rotator.events import Usage
-from rotator.wire import sse
-from rotator.wire.fields import count, table, tables
+from rotator.model.record import Usage
+from rotator.model.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 Event = dict[str, Any]
 
@@ -27,8 +27,10 @@ def is_error(event: Event) -> bool:
         event.get("error")
         or event.get("type") in ("error", "response.failed")
         or event.get("object") == "error"
-        or table(event.get("x_groq")).get("error")
-        or any(choice.get("error") or choice.get("finish_reason") == "error" for choice in tables(event.get("choices")))
+        or as_dict(event.get("x_groq")).get("error")
+        or any(
+            choice.get("error") or choice.get("finish_reason") == "error" for choice in dicts_in(event.get("choices"))
+        )
     )
 
 
@@ -50,17 +52,19 @@ def usage_in(event: Event) -> Usage | None:
     if not usage or not isinstance(usage, dict):
         return None
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
-    cached = count(details.get("cached_tokens")) if isinstance(details, dict) else 0
+    cached = as_count(details.get("cached_tokens")) if isinstance(details, dict) else 0
     if "prompt_tokens" in usage:
-        prompt = count(usage["prompt_tokens"])
+        prompt = as_count(usage["prompt_tokens"])
         # Gemini's thinking shows only in the total.
         return Usage(
-            prompt, max(count(usage.get("completion_tokens")), count(usage.get("total_tokens")) - prompt), cached
+            prompt, max(as_count(usage.get("completion_tokens")), as_count(usage.get("total_tokens")) - prompt), cached
         )
     if "input_tokens" not in usage and "output_tokens" not in usage:
-        return Usage(count(usage.get("total_tokens")))
-    read, written = count(usage.get("cache_read_input_tokens")), count(usage.get("cache_creation_input_tokens"))
-    return Usage(count(usage.get("input_tokens")) + read + written, count(usage.get("output_tokens")), cached + read)
+        return Usage(as_count(usage.get("total_tokens")))
+    read, written = as_count(usage.get("cache_read_input_tokens")), as_count(usage.get("cache_creation_input_tokens"))
+    return Usage(
+        as_count(usage.get("input_tokens")) + read + written, as_count(usage.get("output_tokens")), cached + read
+    )
 
 
 class Dialect:
@@ -77,7 +81,7 @@ class Dialect:
         return self.is_answer(event)
 
     def is_end(self, event: Event) -> bool:
-        return any(choice.get("finish_reason") for choice in tables(event.get("choices")))
+        return any(choice.get("finish_reason") for choice in dicts_in(event.get("choices")))
 
     def error_body(self, error: RotatorError) -> Event:
         return error.body()
@@ -91,7 +95,7 @@ def _has_output(choice: Any) -> bool:
         return False
     if choice.get("finish_reason") or choice.get("text"):
         return True
-    said = table(choice.get("delta") or choice.get("message"))
+    said = as_dict(choice.get("delta") or choice.get("message"))
     return any(value for name, value in said.items() if name not in _NOT_OUTPUT)
 
 
@@ -103,8 +107,8 @@ class Messages(Dialect):
 
     def is_output(self, event: Event) -> bool:
         if event.get("type") == "content_block_delta":
-            return any(value for name, value in table(event.get("delta")).items() if name != "type")
-        block = table(event.get("content_block")).get("type")
+            return any(value for name, value in as_dict(event.get("delta")).items() if name != "type")
+        block = as_dict(event.get("content_block")).get("type")
         return block not in (None, "text", "thinking") or event.get("type") in ("message_delta", "message_stop")
 
     def is_end(self, event: Event) -> bool:
@@ -125,7 +129,7 @@ class Responses(Dialect):
         return bool(reply.get("output")) or reply.get("status") in ("completed", "incomplete", "queued", "in_progress")
 
     def is_output(self, event: Event) -> bool:
-        item = table(event.get("item")).get("type")
+        item = as_dict(event.get("item")).get("type")
         return bool(event.get("delta")) or item not in (None, "message", "reasoning") or self.is_end(event)
 
     def is_end(self, event: Event) -> bool:
@@ -133,7 +137,7 @@ class Responses(Dialect):
 
     def error_event(self, error: RotatorError, first: Event, last: Event) -> bytes:
         blank = {"id": "resp_failed", "object": "response", "created_at": 0, "output": []}
-        response, number = blank | table(first.get("response")), count(last.get("sequence_number")) + 1
+        response, number = blank | as_dict(first.get("response")), as_count(last.get("sequence_number")) + 1
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
         failed = response | {"status": "failed", "error": {"code": code, "message": str(error)}}
         # The SDKs' helpers refuse a stream that does not begin with response.created.

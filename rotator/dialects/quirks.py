@@ -6,14 +6,14 @@ import itertools
 import secrets
 from typing import Any
 
-from rotator.providers import Profile
-from rotator.wire import sse
-from rotator.wire.fields import table, tables
+from rotator.dialects import sse
+from rotator.dialects.fields import as_dict, dicts_in
+from rotator.providers.profiles import Profile
 
 Json = dict[str, Any]
 
 # A gateway behind us might obey these, and send a key somewhere else.
-ROUTING_FIELDS = frozenset(
+DESTINATION_FIELDS = frozenset(
     {"api_base", "base_url", "api_key", "api_version", "user_config", "client_id", "client_secret", "extra_headers"}
     | {"vertex_ai_credentials", "vertex_credentials", "custom_llm_provider", "aws_bedrock_runtime_endpoint"}
 )
@@ -27,7 +27,7 @@ _NO_SIGNATURE = "skip_thought_signature_validator"
 def adapt(body: Json, profile: Profile, model: str) -> Json:
     """A copy of the request as this provider wants it. Unknown fields stay."""
     adapted = {**body, "model": model}
-    for dropped in (ROUTING_FIELDS, profile.drop_fields):
+    for dropped in (DESTINATION_FIELDS, profile.drop_fields):
         if not dropped.isdisjoint(adapted):
             adapted = {name: value for name, value in adapted.items() if name not in dropped}
     for old, new in profile.rename_fields.items():
@@ -47,7 +47,7 @@ def _adapt_turn(turn: Json, profile: Profile) -> Json:
         turn = {name: value for name, value in turn.items() if name not in profile.drop_message_fields}
     if isinstance(turn.get("tool_call_id"), str):
         return turn | {"tool_call_id": _split_id(turn["tool_call_id"])[0]}
-    if not (calls := tables(turn.get("tool_calls"))):
+    if not (calls := dicts_in(turn.get("tool_calls"))):
         return turn
     adapted = []
     for position, call in enumerate(calls):
@@ -66,13 +66,13 @@ def _adapt_turn(turn: Json, profile: Profile) -> Json:
 def plain_chat(body: Json) -> Json:
     """A chat request that litellm made from another dialect, without what strict servers refuse."""
     body.pop("web_search_options", None)  # Codex always offers a search that only OpenAI's own route can run
-    turns = tables(body.get("messages"))
-    for call in (call for turn in turns for call in tables(turn.get("tool_calls"))):
+    turns = dicts_in(body.get("messages"))
+    for call in (call for turn in turns for call in dicts_in(turn.get("tool_calls"))):
         call.pop("index", None)
     # Many chat templates take one system message only.
     opening = list(itertools.takewhile(lambda turn: turn.get("role") == "system", turns))
     if len(opening) > 1:
-        parts = (part for turn in opening for part in tables(turn.get("content")) or [{"text": turn.get("content")}])
+        parts = (part for turn in opening for part in dicts_in(turn.get("content")) or [{"text": turn.get("content")}])
         text = "\n\n".join(part["text"] for part in parts if isinstance(part.get("text"), str))
         body["messages"] = [{"role": "system", "content": text}, *turns[len(opening) :]]
     return body
@@ -88,7 +88,7 @@ def _split_id(call_id: str) -> tuple[str, str | None]:
 
 
 def _signature(call: Json) -> Any:
-    return table(table(call.get("extra_content")).get("google")).get("thought_signature")
+    return as_dict(as_dict(call.get("extra_content")).get("google")).get("thought_signature")
 
 
 def _mend_call(call: Json) -> Json:
@@ -99,8 +99,8 @@ def _mend_call(call: Json) -> Json:
 
 
 def mend_reply(reply: Json) -> Json:
-    for choice in tables(reply.get("choices")):
-        if calls := tables(table(choice.get("message")).get("tool_calls")):
+    for choice in dicts_in(reply.get("choices")):
+        if calls := dicts_in(as_dict(choice.get("message")).get("tool_calls")):
             choice["message"]["tool_calls"] = [_mend_call(call) for call in calls]
             if choice.get("finish_reason") == "stop":
                 choice["finish_reason"] = "tool_calls"
@@ -109,11 +109,11 @@ def mend_reply(reply: Json) -> Json:
 
 def as_stream(reply: Json) -> bytes:
     """A whole completion as a stream, for a server that ignores `stream`."""
-    for choice in tables(reply.get("choices")):
+    for choice in dicts_in(reply.get("choices")):
         if "message" in choice:
-            choice["delta"] = table(choice.pop("message"))
+            choice["delta"] = as_dict(choice.pop("message"))
             reply["object"] = "chat.completion.chunk"
-            for index, call in enumerate(tables(choice["delta"].get("tool_calls"))):
+            for index, call in enumerate(dicts_in(choice["delta"].get("tool_calls"))):
                 call["index"] = index
     return sse.encode(reply) + sse.DONE
 
@@ -137,15 +137,15 @@ class ToolCallMender:
         if sse.payload(event) == b"[DONE]" and self._held:
             ends = [{"index": index, "delta": {}, "finish_reason": "stop"} for index in self._held]
             return self._mend(sse.encode(self._chunk | {"choices": ends})) + event
-        if not (choices := tables(chunk.get("choices"))):
+        if not (choices := dicts_in(chunk.get("choices"))):
             return event
         self._chunk = chunk
         for choice in choices:
             index = choice["index"] = choice["index"] if isinstance(choice.get("index"), int) else 0
-            delta = choice["delta"] = table(choice.get("delta"))
+            delta = choice["delta"] = as_dict(choice.get("delta"))
             if index not in self._called:
                 self._called[index], delta["role"] = 0, "assistant"
-            for piece in tables(delta.pop("tool_calls", None)):
+            for piece in dicts_in(delta.pop("tool_calls", None)):
                 _fold(self._held.setdefault(index, []), piece)
             if choice.get("finish_reason"):
                 if calls := self._held.pop(index, None):
@@ -159,7 +159,7 @@ class ToolCallMender:
 
 
 def _fold(calls: list[Json], piece: Json) -> None:
-    function = table(piece.get("function"))
+    function = as_dict(piece.get("function"))
     same = [call for call in calls if piece.get("id") and call.get("id") == piece["id"]]
     if not calls or function.get("name"):
         calls.append(piece | {"function": function | {"arguments": function.get("arguments") or ""}})

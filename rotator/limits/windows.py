@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from rotator.wire.retry_after import next_midnight
+from rotator.failures.retry_after import next_midnight
 
 MOST_WINDOWS = 200_000
 

@@ -1,0 +1,1 @@
+"""What a failed call means, and whose fault it was. No I/O and no clock."""

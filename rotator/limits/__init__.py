@@ -1,0 +1,1 @@
+"""Declared limits, for keys and clients alike. No I/O and no clock."""

@@ -1,0 +1,1 @@
+"""The values that every layer shares. No I/O and no clock."""

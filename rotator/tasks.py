@@ -1,0 +1,54 @@
+"""Background tasks, none of which may die unseen."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+log = logging.getLogger("rotator")
+
+FIRST_PAUSE = 0.5  # seconds before a failed task is restarted
+LONGEST_PAUSE = 60.0
+
+
+class Supervisor:
+    """Owns some background tasks: it logs their failures, and cancels them when it is closed."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def keep_running(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
+        """Run `work` until it returns, and start it again whenever it raises."""
+        self.run_once(name, _restarting(name, work))
+
+    def run_once(self, name: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """For work that its owner starts again when it is next needed."""
+        task = asyncio.create_task(work, name=name)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    async def aclose(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("The background task '%s' failed.", task.get_name(), exc_info=error)
+
+
+async def _restarting(name: str, work: Callable[[], Awaitable[None]]) -> None:
+    loop, pause = asyncio.get_running_loop(), FIRST_PAUSE
+    while True:
+        began = loop.time()
+        try:
+            return await work()
+        except Exception:
+            if loop.time() - began > LONGEST_PAUSE:
+                pause = FIRST_PAUSE  # it had been running well
+            log.exception("The background task '%s' failed, and restarts in %g s.", name, pause)
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, LONGEST_PAUSE)
