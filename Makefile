@@ -14,6 +14,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 test-real: .venv/.dev
 	PYTHON=$(PYTHON) sh tests/real/run $(ARGS)

@@ -2,11 +2,12 @@
 
 import hmac
 import ipaddress
+import socket
 
 from aiohttp import web
 from yarl import URL
 
-from rotator import RotatorError, Settings
+from rotator import ConfigError, RotatorError, Settings
 
 
 def is_loopback(host: str) -> bool:
@@ -16,24 +17,37 @@ def is_loopback(host: str) -> bool:
         return host == "localhost" or host.endswith(".localhost")
 
 
+def require_key(settings: Settings, listener: socket.socket) -> None:
+    host = listener.getsockname()[0]
+    if not settings.proxy_api_key and not is_loopback(host):
+        raise ConfigError(f"Serving on {host} needs PROXY_API_KEY, or anyone could spend your keys.")
+
+
 class Gate:
-    def __init__(self, settings: Settings) -> None:
+    """The keys that one configuration accepts."""
+
+    def __init__(self, settings: Settings, before: "Gate | None" = None) -> None:
+        """What the gate `before` a reload had closed stays closed, even if no key is left to open it."""
+        self.settings = settings
         self._callers = [(client.key.get_secret_value().encode(), name) for name, client in settings.clients.items()]
         if settings.proxy_api_key:
             self._callers.append((settings.proxy_api_key.get_secret_value().encode(), "default"))
         admin = settings.admin_key or settings.proxy_api_key
         self._admins = [(admin.get_secret_value().encode(), "admin")] if admin else []
         self._admin_variable = "ROTATOR_ADMIN_KEY" if settings.admin_key else "PROXY_API_KEY"
-        self.is_open = not self._callers
+        self.is_open: bool = not self._callers and (before is None or before.is_open)
+        self._admin_is_open: bool = self.is_open and not self._admins and (before is None or before._admin_is_open)
 
     def caller(self, request: web.BaseRequest) -> str:
-        if name := "default" if self.is_open else _match(request, self._callers):
+        if self.is_open:
+            return "default"
+        if name := _match(request, self._callers):
             return name
         raise _refusal("Send PROXY_API_KEY or a client key, as a Bearer token or in x-api-key.")
 
-    def admin(self, request: web.BaseRequest) -> str:
-        if name := _match(request, self._admins) or (self.is_open and not self._admins and "admin"):
-            return name
+    def admin(self, request: web.BaseRequest) -> None:
+        if self._admin_is_open or _match(request, self._admins):
+            return
         unset = "" if self._admins else " It is not set, so the admin API is closed."
         raise _refusal(f"Send {self._admin_variable}, as a Bearer token or in x-api-key.{unset}")
 

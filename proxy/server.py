@@ -1,6 +1,7 @@
-"""One serving process: it listens, reloads the configuration when its files change, and drains on a signal."""
+"""One serving process: it listens, and drains on a signal."""
 
 import asyncio
+import contextlib
 import gc
 import logging
 import multiprocessing
@@ -9,25 +10,32 @@ import socket
 import sys
 from collections.abc import Coroutine
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Self, TypeVar
 
 from aiohttp import web
 
-from proxy.admin.log import Log
-from proxy.admin.monitor import Monitor
+from proxy.admin.activity import Activity
+from proxy.admin.api import Admin
+from proxy.admin.overview import Overview
 from proxy.app import App
-from proxy.auth import Gate, is_loopback
-from rotator import ConfigError, RotatingClient, Settings
-from rotator.hosting import config_files, load_settings
+from proxy.reload import Reloader
+from proxy.routes import Routes
+from proxy.telemetry.log import Log
+from proxy.telemetry.metrics import Metrics
+from rotator import RotatingClient, Settings
+from rotator.hosting import Supervisor
 
 T = TypeVar("T")
 
 BACKLOG = 4096
-_AT_START_ONLY = ("redis_url", "redis_timeout", "state_dir", "local_idle")
+LAST_WORDS = 1.0  # seconds for the errors of a shutdown to reach their callers
 
 
 @dataclass
 class Plan:
+    """What a serving process is told by the command that starts it."""
+
     listener: socket.socket
     env_file: str | None
     instance: str
@@ -42,19 +50,66 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
     return uvloop.run(main)
 
 
-def require_key(settings: Settings, listener: socket.socket) -> None:
-    host = listener.getsockname()[0]
-    if not settings.proxy_api_key and not is_loopback(host):
-        raise ConfigError(f"Serving on {host} needs PROXY_API_KEY, or anyone could spend your keys.")
+class Proxy:
+    """The parts of one serving process, put together. Use it with `async with`."""
 
+    def __init__(self, settings: Settings, instance: str | None = None) -> None:
+        self.log, self._metrics, self._activity = Log(settings.log_format), Metrics(), Activity()
+        observers = [self.log, self._metrics, self._activity]
+        self.client = RotatingClient(settings=settings, instance=instance, observers=observers)
+        self.tasks = Supervisor()
 
-def http_server(app: App) -> web.Server:
-    # A caller who leaves cancels the handler. Idle connections outlast a load balancer's, which are 600 s at most.
-    return web.Server(app, handler_cancellation=True, access_log=None, keepalive_timeout=620)
+    async def __aenter__(self) -> Self:
+        services = await self.client.open()
+        operations = self.client.operations
+        overview = Overview(operations, self._activity)
+        routes = Routes(self.client.batcher, Admin(operations, overview, self._metrics))
+        self.app = App(services, routes, self.client.instance)
+        # A caller who leaves cancels the handler. Idle connections outlast a load balancer's, which are 600 s at most.
+        self.handler = web.Server(self.app, handler_cancellation=True, access_log=None, keepalive_timeout=620)
+        self.tasks.keep_running("report", overview.keep_reporting)
+        self.tasks.keep_running("metrics", partial(self._metrics.keep_refreshing, operations))
+        return self
+
+    async def drain(self) -> None:
+        """Give open requests time to finish."""
+        self.app.draining = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.client.settings.drain_timeout):
+                while self.app.active:
+                    await asyncio.sleep(0.05)
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.tasks.aclose()
+        await self.client.aclose()
+        # Closing the client has ended what was left with an error, which is now on its way out.
+        self.handler.pre_shutdown()
+        await self.handler.shutdown(LAST_WORDS)
 
 
 async def serve(plan: Plan, settings: Settings) -> None:
-    loop, stop, log = asyncio.get_running_loop(), asyncio.Event(), Log(settings.log_format)
+    stop, proxy = _stop_on_signal(), Proxy(settings, plan.instance)
+    logging.getLogger().addHandler(proxy.log)
+    # Its messages about malformed HTTP quote the request's lines, which may hold a key.
+    logging.getLogger("aiohttp.server").disabled = True
+    with contextlib.closing(proxy.log):
+        async with proxy:
+            server = await asyncio.get_running_loop().create_server(proxy.handler, sock=plan.listener, backlog=BACKLOG)
+            if plan.announce:
+                _announce(proxy.client, plan.listener, proxy.log)
+            # What start-up made lives for ever, and need not be looked at by each collection.
+            gc.freeze()
+            gc.set_threshold(20_000)
+            reloader = Reloader(proxy.client, proxy.log, plan.env_file, plan.listener)
+            proxy.tasks.keep_running("reload", reloader.keep_watching)
+            proxy.tasks.keep_running("watch the parent", partial(_stop_with_parent, stop))
+            await stop.wait()
+            server.close()
+            await proxy.drain()
+
+
+def _stop_on_signal() -> asyncio.Event:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
 
     def on_signal(number: int, frame: object) -> None:
         if number == signal.SIGINT:
@@ -64,48 +119,22 @@ async def serve(plan: Plan, settings: Settings) -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)
-    logging.getLogger().addHandler(log)
-    # Its messages about malformed HTTP quote the request's lines, which may hold a key.
-    logging.getLogger("aiohttp.server").disabled = True
-    try:
-        async with RotatingClient(settings=settings, instance=plan.instance) as client:
-            monitor = Monitor(client, log)
-            app = App(client, monitor)
-            handler = http_server(app)
-            server = await loop.create_server(handler, sock=plan.listener, backlog=BACKLOG)
-            if plan.announce:
-                _announce(client, plan.listener, log)
-            # What start-up made lives for ever, and need not be looked at by each collection.
-            gc.freeze()
-            gc.set_threshold(20_000)
-            chores = [
-                asyncio.create_task(monitor.keep_reporting()),
-                asyncio.create_task(_watch(plan, client, app, log, stop)),
-            ]
-            await stop.wait()
+    return stop
 
-            server.close()
-            app.draining = True
-            deadline = loop.time() + client.settings.drain_timeout
-            while app.active and loop.time() < deadline:
-                await asyncio.sleep(0.05)
-            for chore in chores:
-                chore.cancel()
-        # Closing the client has ended what was left with an error, which is now on its way out.
-        handler.pre_shutdown()
-        await handler.shutdown(1)
-        monitor.flush()
-    finally:
-        log.close()
+
+async def _stop_with_parent(stop: asyncio.Event) -> None:
+    """A worker does not outlive the process that started it."""
+    if parent := multiprocessing.parent_process():
+        while parent.is_alive():
+            await asyncio.sleep(0.4)
+        stop.set()
 
 
 def _announce(client: RotatingClient, listener: socket.socket, log: Log) -> None:
     host, port = listener.getsockname()[:2]
     root = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     operations, settings = client.operations, client.settings
-    counts = [
-        f"{name} ({n} key{'s' * (n > 1)})" if n else f"{name} (no key)" for name, n in operations.providers().items()
-    ]
+    counts = [f"{name} ({_keys(count)})" for name, count in operations.providers().items()]
     none = "none yet. Put a line such as GEMINI_API_KEY=... in keys.env in this folder; no restart is needed."
     auth = (
         "send PROXY_API_KEY or a client key"
@@ -126,34 +155,5 @@ def _announce(client: RotatingClient, listener: socket.socket, log: Log) -> None
         print("\n".join(lines), flush=True)
 
 
-async def _watch(plan: Plan, client: RotatingClient, app: App, log: Log, stop: asyncio.Event) -> None:
-    def stamps() -> list[tuple[int, int] | None]:
-        found: list[tuple[int, int] | None] = []
-        for path in config_files(plan.env_file):
-            try:
-                found.append((path.stat().st_mtime_ns, path.stat().st_size))
-            except OSError:
-                found.append(None)
-        return found
-
-    loaded = seen = await asyncio.to_thread(stamps)
-    while True:
-        await asyncio.sleep(0.4)
-        if (parent := multiprocessing.parent_process()) and not parent.is_alive():
-            stop.set()
-        previous, seen = seen, await asyncio.to_thread(stamps)
-        if seen == loaded or seen != previous:  # a file that is still changing may be half written
-            continue
-        loaded, before = seen, client.settings
-        try:
-            settings = await asyncio.to_thread(load_settings, plan.env_file)
-            require_key(settings, plan.listener)
-            await client.reconfigure(settings)
-        except ConfigError as error:
-            log.say(f"The old configuration stays: {error}", "warning")
-            continue
-        app.gate, log.style = Gate(settings), settings.log_format
-        log.say(f"Configuration reloaded: {sum(client.operations.providers().values())} keys.")
-        unapplied = [name for name in _AT_START_ONLY if getattr(settings, name) != getattr(before, name)]
-        for notice in [*client.operations.notices, *(f"A new {name} takes a restart." for name in unapplied)]:
-            log.say(notice, "warning")
+def _keys(count: int) -> str:
+    return {0: "no key", 1: "1 key"}.get(count, f"{count} keys")

@@ -11,7 +11,9 @@ from multiprocessing.process import BaseProcess
 
 from prometheus_client import multiprocess
 
-from proxy.server import Plan, require_key, run_loop, serve
+from proxy.auth import require_key
+from proxy.reload import require_auth_kept
+from proxy.server import Plan, run_loop, serve
 from rotator import ConfigError, Settings
 from rotator.hosting import load_settings
 
@@ -46,7 +48,9 @@ def supervise(plan: Plan, settings: Settings, count: int) -> None:
 def _work(plan: Plan, settings: Settings) -> None:
     # A replacement takes up the files as they are now, unless an edit has broken them.
     try:
-        require_key(current := load_settings(plan.env_file), plan.listener)
+        current = load_settings(plan.env_file)
+        require_key(current, plan.listener)
+        require_auth_kept(settings, current)
     except ConfigError:
         current = settings
     run_loop(serve(plan, current))

@@ -3,10 +3,16 @@
 from rotator.config.load import config_files, load_settings
 from rotator.dialects import sse
 from rotator.dialects.replies import ANTHROPIC, DIALECTS, OPENAI
-from rotator.model.record import Attempt, Record
+from rotator.model.record import AttemptRecord, Record
 from rotator.model.request import VIA_HEADER, Request, Upload
+from rotator.operations import Operations
+from rotator.pipeline.context import Context
+from rotator.pipeline.observers import Observer
+from rotator.pipeline.serve import serve
+from rotator.pipeline.services import Services
 from rotator.pipeline.stream import Stream
 from rotator.store.base import USAGE_DAYS
+from rotator.tasks import Supervisor
 
 __all__ = [
     "ANTHROPIC",
@@ -14,12 +20,18 @@ __all__ = [
     "OPENAI",
     "USAGE_DAYS",
     "VIA_HEADER",
-    "Attempt",
+    "AttemptRecord",
+    "Context",
+    "Observer",
+    "Operations",
     "Record",
     "Request",
+    "Services",
     "Stream",
+    "Supervisor",
     "Upload",
     "config_files",
     "load_settings",
+    "serve",
     "sse",
 ]

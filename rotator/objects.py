@@ -1,10 +1,6 @@
 """What the library returns: plain dictionaries whose fields can also be read as attributes."""
 
-from collections import deque
-from typing import Any, Self
-
-from rotator.dialects import sse
-from rotator.pipeline.stream import Stream
+from typing import Any
 
 # Providers leave these out where OpenAI's SDK reads them as None.
 _OPTIONAL = frozenset(
@@ -15,6 +11,8 @@ _OPTIONAL = frozenset(
 
 
 class Fields(dict[str, Any]):
+    """A JSON object that reads like one of the OpenAI SDK's."""
+
     def __getattr__(self, name: str) -> Any:
         if name not in self and name not in _OPTIONAL:
             raise AttributeError(name)
@@ -30,35 +28,3 @@ def wrap(value: Any) -> Any:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return [wrap(item) for item in value]
     return value
-
-
-class Chunks:
-    """A streamed completion. It holds its key until it is read to the end, closed or dropped."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self._unread: deque[bytes] = deque()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Fields:
-        while True:
-            if not self._unread:
-                self._unread.extend(sse.events(await self._stream.read()))
-            if not self._unread:
-                raise StopAsyncIteration
-            if chunk := sse.parse(self._unread.popleft()):
-                return Fields(wrap(chunk))
-
-    async def aclose(self) -> None:
-        self._stream.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        self._stream.close()
-
-    def __del__(self) -> None:
-        self._stream.close_soon()

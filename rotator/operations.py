@@ -2,13 +2,10 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from rotator.errors import BadRequestError
-from rotator.model.record import Attempt
-from rotator.pipeline.catalog import Catalog
-from rotator.pipeline.exchange import Services
+from rotator.pipeline.services import Services
 from rotator.pool import report
 from rotator.providers.bundled import prices
 from rotator.providers.profiles import PROFILES
@@ -17,9 +14,10 @@ CHECKS_AT_ONCE = 64
 
 
 class Operations:
-    def __init__(self, services: Services, catalog: Catalog) -> None:
-        self._services, self._pool, self._catalog = services, services.pool, catalog
-        self.store = services.store
+    """A view of the running pool, and the few switches on it."""
+
+    def __init__(self, services: Services) -> None:
+        self._pool, self._catalog, self.store = services.pool, services.catalog, services.store
 
     @property
     def waiting(self) -> int:
@@ -31,35 +29,34 @@ class Operations:
 
     @property
     def notices(self) -> list[str]:
-        return self._pool.routes.notices
+        return self._pool.snapshot.notices
 
     def now(self) -> float:
         return self._pool.state.now()
 
-    def watch(self, observer: Callable[[Attempt], None]) -> None:
-        self._services.retrier.on_attempt = observer
-
     def providers(self) -> dict[str, int]:
         """How many keys each has."""
-        return {provider.name: sum(bool(key.secret) for key in provider.keys) for provider in self._pool.routes.remote}
+        return {
+            provider.name: sum(bool(key.secret) for key in provider.keys) for provider in self._pool.snapshot.remote
+        }
 
     def key_states(self) -> Counter[tuple[str, str]]:
         return report.count_keys(self._pool)
 
     def keys(self, start: int = 0, limit: int = 200) -> tuple[list[dict[str, Any]], int]:
         """A page of keys, and how many there are."""
-        keys = list(self._pool.routes.keys.values())
+        keys = list(self._pool.snapshot.keys.values())
         return [report.describe(self._pool, *entry) for entry in keys[start : start + limit]], len(keys)
 
     def switch(self, label: str, action: str) -> dict[str, Any]:
         """Pause or resume a key, or reset its cooldowns, on every replica."""
-        if not (entry := self._pool.routes.keys.get(label)) or action not in ("pause", "resume", "reset"):
+        if not (entry := self._pool.snapshot.keys.get(label)) or action not in ("pause", "resume", "reset"):
             raise BadRequestError("No such key or action. The actions are pause, resume and reset.", status=404)
         state, key = self._pool.state, entry[1]
         old = state.cooldowns.switches.get(key.fingerprint)
         paused = action == "pause" or (action == "reset" and old is not None and old.paused)
         state.cooldowns.switch(key, state.now(), paused=paused, reset=action == "reset")
-        state.on_freed()
+        self._pool.restart()
         return report.describe(self._pool, *entry)
 
     async def usage(self, days: int) -> list[dict[str, Any]]:
@@ -81,10 +78,12 @@ class Operations:
         """Test every key, where that is free."""
         turns = asyncio.Semaphore(CHECKS_AT_ONCE)
 
+        keys = self._pool.snapshot.keys
+
         async def one(label: str) -> dict[str, str]:
-            provider, key = self._pool.routes.keys[label]
+            provider, key = keys[label]
             async with turns:
                 finding, reason = await self._catalog.check(provider, key)
             return {"key": label, "provider": provider.name, "finding": finding, "reason": reason}
 
-        return list(await asyncio.gather(*map(one, self._pool.routes.keys)))
+        return list(await asyncio.gather(*map(one, keys)))

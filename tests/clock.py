@@ -1,6 +1,7 @@
 """An event loop whose clock jumps to the next timer, so that hours of scheduling take no time."""
 
 import asyncio
+import functools
 import selectors
 
 EPOCH = 1_925_000_000.0
@@ -27,3 +28,8 @@ def run(main):
 
 def now():
     return EPOCH + asyncio.get_running_loop().time()
+
+
+def virtual(test):
+    """Run an async test on that loop."""
+    return functools.wraps(test)(lambda **arguments: run(test(**arguments)))

@@ -4,11 +4,8 @@ import os
 
 import pytest
 
-from proxy.admin.log import Log
-from proxy.admin.monitor import Monitor
-from proxy.app import App
-from proxy.server import http_server
-from rotator import RotatingClient
+from proxy.server import Proxy
+from rotator.config.load import load_settings
 from tests.harness import Command, Endpoint, RedisServer
 from tests.provider import Provider
 
@@ -61,16 +58,12 @@ def serve(stack, provider, tmp_path):
         with pytest.MonkeyPatch.context() as patch:
             for name, value in _variables(provider, keys, {"ROTATOR_STATE_DIR": next(folders), **variables}).items():
                 patch.setenv(name, value)
-            client = RotatingClient.from_env()
-        await stack.enter_async_context(client)
-        log = Log("off")
-        monitor = Monitor(client, log)
-        handler = http_server(App(client, monitor))
-        server = await asyncio.get_running_loop().create_server(handler, "127.0.0.1", 0, backlog=2048)
+            proxy = Proxy(load_settings().model_copy(update={"log_format": "off"}))
+        stack.callback(proxy.log.close)
+        await stack.enter_async_context(proxy)
+        server = await asyncio.get_running_loop().create_server(proxy.handler, "127.0.0.1", 0, backlog=2048)
         endpoint = Endpoint(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", variables.get("PROXY_API_KEY"))
-        endpoint.client = client
-        stack.callback(log.close)
-        stack.push_async_callback(handler.shutdown, 0.01)
+        endpoint.client, endpoint.services = proxy.client, await proxy.client.open()
         stack.callback(server.close)
         stack.push_async_callback(endpoint.aclose)
         return endpoint

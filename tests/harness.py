@@ -96,7 +96,7 @@ class Endpoint:
 
     def skip(self, seconds):
         """Put the pool's clock forward. For a proxy in this process, without Redis."""
-        self.client._services.pool.state.clock.offset += seconds
+        self.services.clock.offset += seconds
 
     async def aclose(self):
         await self.session.close()

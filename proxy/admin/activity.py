@@ -4,8 +4,8 @@ import math
 from collections import Counter, deque
 from typing import Any
 
-from proxy.admin.log import as_json
-from rotator.hosting import Attempt, Record
+from proxy.telemetry.log import as_json
+from rotator.hosting import AttemptRecord, Observer, Record
 
 STEP = 10  # seconds in a point of a chart
 POINTS = 90
@@ -15,18 +15,20 @@ _BINS_PER_DOUBLING = 4  # latency is kept as a histogram, since percentiles cann
 Report = dict[str, Any]
 
 
-class Activity:
+class Activity(Observer):
+    """This process's last few minutes."""
+
     def __init__(self) -> None:
         self._points: deque[list[Any]] = deque(maxlen=POINTS)  # time, requests, errors, latency bins
-        self._recent: deque[tuple[Record, float]] = deque(maxlen=RECENT)
+        self._recent: deque[Record] = deque(maxlen=RECENT)
         self._embeddings: Counter[str] = Counter()
 
-    def attempt(self, attempt: Attempt) -> None:
+    def attempt_ended(self, attempt: AttemptRecord) -> None:
         if attempt.route == "embeddings" and attempt.outcome == "ok":
             self._embeddings["calls"] += 1
 
-    def request(self, record: Record, now: float) -> None:
-        start = int(now) // STEP * STEP
+    def request_ended(self, record: Record) -> None:
+        start = int(record.ended) // STEP * STEP
         if not self._points or self._points[-1][0] != start:
             self._points.append([start, 0, 0, Counter()])
         point = self._points[-1]
@@ -35,7 +37,7 @@ class Activity:
             point[2] += 1
         elif record.status == 200:
             point[3][int(_BINS_PER_DOUBLING * math.log2(1 + 1000 * (record.first_output or record.seconds)))] += 1
-        self._recent.append((record, now))
+        self._recent.append(record)
         if record.inputs and record.status == 200:
             totals = self._embeddings
             totals["requests"] += 1
@@ -46,7 +48,7 @@ class Activity:
     def report(self) -> Report:
         return {
             "points": [[*point[:3], list(point[3].items())] for point in self._points],
-            "recent": [as_json(*entry) for entry in self._recent],
+            "recent": [as_json(record) for record in self._recent],
             "embeddings": dict(self._embeddings),
         }
 

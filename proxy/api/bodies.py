@@ -8,7 +8,7 @@ import orjson
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
-from proxy.api.visit import Visit
+from proxy.api.exchange import Exchange
 from rotator import BadRequestError, RateLimitError
 from rotator.hosting import Request, Upload
 
@@ -21,12 +21,12 @@ _LARGE = 2**20
 _BREATH = 0.005
 
 
-async def read_json(visit: Visit) -> Request:
-    stream, limit = visit.request.content, visit.client.settings.max_body_mb * 2**20
+async def read_json(exchange: Exchange) -> Request:
+    stream, limit = exchange.http.content, exchange.settings.max_body_mb * 2**20
     content: bytes | bytearray = stream.read_nowait() if stream.is_eof() and not stream.exception() else b""
     if not stream.at_eof() or len(content) > limit:
-        async with _receiving(visit):
-            content = await _read(stream.readany, bytearray(content), limit, visit)
+        async with _receiving(exchange):
+            content = await _read(stream.readany, bytearray(content), limit, exchange)
     try:
         body = orjson.loads(content.removeprefix(b"\xef\xbb\xbf") if content[:1] == b"\xef" else content)
         if large := len(content) > _LARGE:
@@ -41,51 +41,53 @@ async def read_json(visit: Visit) -> Request:
         raise BadRequestError(f"The body is nested more than {DEEPEST} deep.") from None
     if not isinstance(body, dict):
         raise BadRequestError("The body must be a JSON object.")
-    return visit.call(body, len(content))
+    return exchange.request(body, len(content))
 
 
-async def read_form(visit: Visit) -> Request:
-    if visit.request.content_type != "multipart/form-data":
+async def read_form(exchange: Exchange) -> Request:
+    if exchange.http.content_type != "multipart/form-data":
         raise BadRequestError("The body must be multipart/form-data.")
-    room, parts = visit.client.settings.max_body_mb * 2**20, list[Upload]()
-    async with _receiving(visit):
-        async for part in await visit.request.multipart():
+    room, parts = exchange.settings.max_body_mb * 2**20, list[Upload]()
+    async with _receiving(exchange):
+        async for part in await exchange.http.multipart():
             if not isinstance(part, BodyPartReader) or not part.name or len(parts) == MOST_PARTS:
                 raise BadRequestError(f"The form must have at most {MOST_PARTS} parts, each with a name.")
-            content = await _read(lambda part=part: part.read_chunk(2**16), bytearray(), room, visit)  # type: ignore[misc]
+            content = await _read(lambda part=part: part.read_chunk(2**16), bytearray(), room, exchange)  # type: ignore[misc]
             room -= len(content)
             parts.append(Upload(part.name, bytes(content), part.filename, part.headers.get("Content-Type")))
             if not "".join(filter(None, (part.name, *parts[-1][2:]))).isprintable():
                 raise BadRequestError("A part's name, file name or type has a control character.")
     model = next((part.content.decode(errors="replace") for part in parts if part.name == "model"), None)
-    call = visit.call({"model": model})
-    call.form = parts
-    return call
+    request = exchange.request({"model": model})
+    request.form = parts
+    return request
 
 
-async def _read(more: Callable[[], Awaitable[bytes]], content: bytearray, limit: float, visit: Visit) -> bytearray:
+async def _read(
+    more: Callable[[], Awaitable[bytes]], content: bytearray, limit: float, exchange: Exchange
+) -> bytearray:
     """aiohttp decompresses as it goes, so the limit counts what comes out."""
     while len(content) <= limit and (piece := await more()):
         content += piece
         if len(content) > _LARGE:
-            _hold(visit, len(piece))
+            _hold(exchange, len(piece))
     if len(content) > limit:
-        raise _too_large(visit)
+        raise _too_large(exchange)
     return content
 
 
-def _hold(visit: Visit, size: int) -> None:
-    held = visit.large_bodies
-    held[visit] = held.get(visit, 0) + size
-    if sum(held.values()) > BODIES_HELD * visit.client.settings.max_body_mb * 2**20:
+def _hold(exchange: Exchange, size: int) -> None:
+    held = exchange.large_bodies
+    held[exchange] = held.get(exchange, 0) + size
+    if sum(held.values()) > BODIES_HELD * exchange.settings.max_body_mb * 2**20:
         raise RateLimitError("Too many large requests are under way.", code="queue_full", retry_after=1)
 
 
 @contextlib.asynccontextmanager
-async def _receiving(visit: Visit) -> AsyncIterator[None]:
-    request = visit.request
-    if (request.content_length or 0) > visit.client.settings.max_body_mb * 2**20:
-        raise _too_large(visit)
+async def _receiving(exchange: Exchange) -> AsyncIterator[None]:
+    request = exchange.http
+    if (request.content_length or 0) > exchange.settings.max_body_mb * 2**20:
+        raise _too_large(exchange)
     if request.headers.get("Expect", "").lower() == "100-continue":
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         request.writer.output_size = 0
@@ -98,6 +100,6 @@ async def _receiving(visit: Visit) -> AsyncIterator[None]:
         raise BadRequestError("The body does not match its Content-Type or Content-Encoding.") from None
 
 
-def _too_large(visit: Visit) -> BadRequestError:
-    message = f"The body is larger than {visit.client.settings.max_body_mb:g} MB (ROTATOR_MAX_BODY_MB)."
+def _too_large(exchange: Exchange) -> BadRequestError:
+    message = f"The body is larger than {exchange.settings.max_body_mb:g} MB (ROTATOR_MAX_BODY_MB)."
     return BadRequestError(message, status=413, code="request_too_large")

@@ -5,22 +5,25 @@ from typing import Any
 
 from aiohttp import web
 
-from proxy.api.visit import Visit
+from proxy.api.exchange import Exchange
 from rotator import ModelNotFoundError
 
 
-async def models(visit: Visit) -> web.Response:
-    listed: list[dict[str, Any]] = list(await visit.client.models(visit.call({})))
-    if visit.speaks_anthropic:
+async def models(exchange: Exchange) -> web.Response:
+    context = exchange.context
+    listed = await context.services.catalog.models(context.snapshot, context.caller, exchange.http.headers)
+    if exchange.speaks_anthropic:
         listed = [model | _anthropic_fields(model) for model in listed]
-    if not visit.tail:
-        ends = {"first_id": listed[0]["id"], "last_id": listed[-1]["id"]} if listed and visit.speaks_anthropic else {}
-        return visit.json({"object": "list", "data": listed, "has_more": False, **ends})
-    found = [model for model in listed if model["id"] == visit.tail]
-    found = found or [model for model in listed if model["id"].partition("/")[2] == visit.tail]
+    if not exchange.tail:
+        ends = (
+            {"first_id": listed[0]["id"], "last_id": listed[-1]["id"]} if listed and exchange.speaks_anthropic else {}
+        )
+        return exchange.json({"object": "list", "data": listed, "has_more": False, **ends})
+    found = [model for model in listed if model["id"] == exchange.tail]
+    found = found or [model for model in listed if model["id"].partition("/")[2] == exchange.tail]
     if len(found) != 1:
         raise ModelNotFoundError("No single model has that name. GET /v1/models lists them.", param="model")
-    return visit.json(found[0])
+    return exchange.json(found[0])
 
 
 def _anthropic_fields(model: dict[str, Any]) -> dict[str, Any]:

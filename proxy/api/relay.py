@@ -2,79 +2,90 @@
 
 import asyncio
 import contextlib
-import time
 
 from aiohttp import web
 
 from proxy.api.bodies import read_form, read_json
-from proxy.api.visit import Visit
+from proxy.api.exchange import Exchange
 from rotator import RotatorError
-from rotator.hosting import DIALECTS, Request, Stream
+from rotator.hosting import DIALECTS, Request, Stream, serve
 
 JSON_ROUTES = (*DIALECTS, "messages/count_tokens", "rerank", "moderations", "images/generations", "audio/speech")
 FORM_ROUTES = ("audio/transcriptions", "audio/translations", "images/edits")
 _PIECE = 2**20
 
 
-async def relay(visit: Visit) -> web.StreamResponse:
-    call = await (read_form(visit) if visit.record.route in FORM_ROUTES else read_json(visit))
-    if call.body.get("stream") is True and call.route in DIALECTS:
-        return await _stream(visit, call)
-    reply = await visit.client.send(call)
+async def relay(exchange: Exchange) -> web.StreamResponse:
+    request = await (read_form(exchange) if exchange.record.route in FORM_ROUTES else read_json(exchange))
+    if request.body.get("stream") is True and request.route in DIALECTS:
+        return await _stream(exchange, request)
+    reply = await serve(exchange.context, request)
     assert not isinstance(reply, Stream)
     content_type = reply.headers["Content-Type"]
     if len(reply.body) <= _PIECE:
-        return visit.reply(reply.body, content_type)
-    response = await visit.start(content_type)
+        return exchange.reply(reply.body, content_type)
+    response = await exchange.start(content_type)
     for start in range(0, len(reply.body), _PIECE):
         await response.write(reply.body[start : start + _PIECE])
     return response
 
 
-async def _stream(visit: Visit, call: Request) -> web.StreamResponse:
+async def _stream(exchange: Exchange, request: Request) -> web.StreamResponse:
     """The status waits for the first output, so that failover is unseen and a failure has its true status."""
-    visit.headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    loop, keeper, stream = asyncio.get_running_loop(), list[asyncio.Task[None]](), None
-    timer = loop.call_later(
-        visit.client.settings.keepalive, lambda: keeper.append(loop.create_task(_keep_alive(visit)))
-    )
+    exchange.headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     try:
-        try:
-            stream = await visit.client.send(call)
-        finally:
-            timer.cancel()
-            for task in keeper:
-                task.cancel()
-        assert isinstance(stream, Stream)
-        visit.record.first_output = time.perf_counter() - visit.began
-        if transport := visit.request.transport:
-            stream.on_abandoned = transport.abort
-        await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
-        response = visit.started or await visit.start("text/event-stream")
+        with _KeepAlive(exchange):
+            stream = await serve(exchange.context, request)
+    except RotatorError as error:
+        if not exchange.started:
+            raise
+        exchange.record.error = error.code
+        await exchange.started.write(DIALECTS[request.route].error_event(error, {}, {}))
+        return exchange.started
+    assert isinstance(stream, Stream)
+    exchange.record.first_output = exchange.context.elapsed
+    try:
+        return await _relay_events(exchange, stream)
+    finally:
+        stream.close()
+        if stream.complete:
+            exchange.record.status = 200  # even if the caller hangs up on the last event, as the SDKs do
+
+
+async def _relay_events(exchange: Exchange, stream: Stream) -> web.StreamResponse:
+    await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
+    response = exchange.started or await exchange.start("text/event-stream")
+    try:
         # `write` waits while the caller's socket is full, and meanwhile nothing is read upstream.
         while block := await stream.read():
             await response.write(block)
     except RotatorError as error:
-        if not visit.started:
-            raise
-        visit.record.error = error.code
-        # The SDKs take a clean close for success, so a break has to be said.
-        event = (
-            stream.error_event(error) if isinstance(stream, Stream) else DIALECTS[call.route].error_event(error, {}, {})
-        )
-        await visit.started.write(event)
-    finally:
-        if isinstance(stream, Stream):
-            stream.close()
-            visit.record.status = 200 if stream.complete else 0
-    assert visit.started
-    return visit.started
+        exchange.record.error = error.code
+        await response.write(stream.error_event(error))  # the SDKs take a clean close for success
+    return response
 
 
-async def _keep_alive(visit: Visit) -> None:
-    """A long silence makes load balancers hang up, so at some point the 200 has to go out."""
-    with contextlib.suppress(ConnectionError):
-        response = await visit.start("text/event-stream")
-        while True:
-            await response.write(b": keep-alive\n\n")
-            await asyncio.sleep(visit.client.settings.keepalive)
+class _KeepAlive:
+    """A long silence makes load balancers hang up, so at some point the 200 has to go out, and then comments."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._writing: asyncio.Task[None] | None = None
+
+    def __enter__(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self._exchange.settings.keepalive, self._begin)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._timer.cancel()
+        if self._writing:
+            self._writing.cancel()
+
+    def _begin(self) -> None:
+        self._writing = asyncio.create_task(self._write())
+
+    async def _write(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            response = await self._exchange.start("text/event-stream")
+            while True:
+                await response.write(b": keep-alive\n\n")
+                await asyncio.sleep(self._exchange.settings.keepalive)

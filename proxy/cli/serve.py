@@ -7,7 +7,8 @@ import secrets
 import socket
 import sys
 
-from proxy.server import BACKLOG, Plan, require_key, run_loop, serve
+from proxy.auth import require_key
+from proxy.server import BACKLOG, Plan, run_loop, serve
 from proxy.workers import supervise
 from rotator import ConfigError, RotatingClient
 

@@ -109,7 +109,7 @@ def _general(variables: Mapping[str, str]) -> Iterator[tuple[str, Place, Any]]:
     for name in sorted(name for name in variables if name.startswith("ROTATOR_")):
         try:
             found = _Variables({name: variables[name]})()
-        except SettingsError:
+        except (SettingsError, RecursionError):
             raise ConfigError(f"{name}: is not valid JSON.") from None
         for setting, value in found.items():
             if setting == "providers" and isinstance(value, dict):

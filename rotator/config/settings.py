@@ -78,6 +78,8 @@ Targets = Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidat
 
 
 class Section(BaseModel):
+    """A table of rotator.toml. A name that it does not know is an error, and no error quotes a value."""
+
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
 
@@ -89,19 +91,29 @@ class Limits(Section):
     rpd: Amount | None = None
     tpd: Amount | None = None
 
+    def declared(self) -> dict[str, int]:
+        amounts = {"rpm": self.rpm, "tpm": self.tpm, "rpd": self.rpd, "tpd": self.tpd}
+        return {name: amount for name, amount in amounts.items() if amount is not None}
+
 
 class ModelSettings(Limits):
+    """For the models of one provider that match a name or a glob."""
+
     embed_batch: Amount | None = None
     prompts: Annotated[dict[str, str], BeforeValidator(_json)] = {}
 
 
 class KeySettings(Limits):
+    """For one named key."""
+
     concurrency: Amount | None = None
     group: Name | None = None
     priority: int = 0
 
 
 class ProviderSettings(ModelSettings):
+    """One provider, and the defaults for its models and keys."""
+
     api_keys: Annotated[list[Credential], NoDecode, BeforeValidator(split_list)] = []
     named_keys: dict[Name, Credential] = {}
     api_base: Annotated[str, AfterValidator(_http_url)] | None = None
@@ -119,6 +131,8 @@ class ProviderSettings(ModelSettings):
 
 
 class ClientSettings(Limits):
+    """A client key, and what its holder may use."""
+
     key: Credential
     models: Words = ["*"]
 

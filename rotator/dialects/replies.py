@@ -5,8 +5,8 @@ from typing import Any
 from rotator.dialects import sse
 from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.errors import RotatorError
-from rotator.model.record import Usage
 from rotator.model.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from rotator.model.usage import Usage
 
 Event = dict[str, Any]
 

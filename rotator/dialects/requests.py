@@ -25,23 +25,22 @@ _REQUIRED: dict[str, tuple[str, tuple[type, ...]]] = {
 }
 
 
-def check(call: Request) -> None:
+def check(request: Request) -> None:
     """Only what would otherwise waste a call or confuse us. The provider judges the rest."""
-    if required := _REQUIRED.get(call.route):
+    if required := _REQUIRED.get(request.route):
         name, types = required
-        if not isinstance(value := call.body.get(name), types) or value == []:
-            raise BadRequestError(
-                f"'{name}' is required, as a {'string or ' * (str in types)}list that is not empty.", param=name
-            )
-    if not isinstance(call.body.get("stream"), bool | None):
+        if not isinstance(value := request.body.get(name), types) or value == []:
+            shape = "a string or list" if str in types else "a list"
+            raise BadRequestError(f"'{name}' is required, as {shape} that is not empty.", param=name)
+    if not isinstance(request.body.get("stream"), bool | None):
         raise BadRequestError("'stream' must be true or false.", param="stream")
 
 
-def prompt_tokens(call: Request) -> int:
+def prompt_tokens(request: Request) -> int:
     """An estimate: four bytes a token, but a flat amount for an inline image or file."""
-    size = call.size
+    size = request.size
     if size > 4 * LONG_PROMPT:
-        inline = [len(text) for *_, text in _long_strings(call.body, LONG_PROMPT) if " " not in text[:1000]]
+        inline = [len(text) for *_, text in _long_strings(request.body, LONG_PROMPT) if " " not in text[:1000]]
         size += 4 * IMAGE_TOKENS * len(inline) - sum(inline)
     return max(size // 4, 1)
 
@@ -50,18 +49,18 @@ def output_tokens(body: dict[str, Any]) -> int:
     return as_count(body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens"))
 
 
-def conversation(call: Request) -> str | None:
+def conversation(request: Request, caller: str) -> str | None:
     """A name for the conversation that stays the same from turn to turn."""
-    body, given = call.body, None
+    body, given = request.body, None
     for name in _ID_HEADERS:
-        given = given or call.headers.get(name)
+        given = given or request.headers.get(name)
     for name in _ID_FIELDS:
         given = given or body.get(name)
     if "metadata" in body:
         given = given or as_dict(body["metadata"]).get("user_id")
     if isinstance(given, str) and given:
-        return digest(f"{call.record.caller}|{given[:2000]}")
-    if call.size < LONG_PROMPT:
+        return digest(f"{caller}|{given[:2000]}")
+    if request.size < LONG_PROMPT:
         return None
     turns = body.get("messages") or body.get("input") or body.get("prompt")
     opening = [body.get("system") or body.get("instructions")]

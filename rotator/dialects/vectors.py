@@ -4,7 +4,7 @@ import base64
 import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -16,13 +16,32 @@ _SLICE = 50_000  # bytes handled in one turn of the event loop; another request 
 
 
 class BadVectors(ValueError):
+    """A reply that does not hold one sound vector for each input."""
+
     def __init__(self, problem: str, *, fused: bool = False) -> None:
         super().__init__(problem)
         self.fused = fused  # a list of inputs came back as one vector
 
 
-def read_reply(content: bytes, expected: int) -> Generator[None, None, tuple[list[bytes], int | None]]:
-    """The checked vectors in input order, and the tokens billed. It yields so that others can run.
+class Vectors(NamedTuple):
+    """What a provider's reply holds, in input order."""
+
+    packed: list[bytes]
+    billed: int | None  # tokens
+    counts: list[int] | None  # the tokens of each input, where the reply has them
+
+
+def write_reply(vectors: list[bytes], counts: list[int]) -> bytes:
+    """A reply in OpenAI's shape, with each input's tokens beside its vector."""
+    rows = [
+        {"index": index, "embedding": base64.b64encode(vector).decode(), "tokens": tokens}
+        for index, (vector, tokens) in enumerate(zip(vectors, counts, strict=True))
+    ]
+    return orjson.dumps({"data": rows, "usage": {"total_tokens": sum(counts)}})
+
+
+def read_reply(content: bytes, expected: int) -> Generator[None, None, Vectors]:
+    """The checked vectors. It yields so that others can run.
 
     A reply can be tens of megabytes, so each vector is cut out and parsed alone, and then the rest.
     """
@@ -63,7 +82,9 @@ def read_reply(content: bytes, expected: int) -> Generator[None, None, tuple[lis
         raise BadVectors("the vectors are not all of one width")
     usage = as_dict(reply.get("usage"))
     billed = as_count(usage.get("total_tokens")) or as_count(usage.get("prompt_tokens")) or None
-    return [vector for _, vector in sorted(zip(indexes, packed, strict=True))], billed
+    order = sorted(range(expected), key=indexes.__getitem__)
+    counts = [as_count(rows[place].get("tokens")) for place in order]
+    return Vectors([packed[place] for place in order], billed, counts if all(counts) else None)
 
 
 @dataclass(slots=True)

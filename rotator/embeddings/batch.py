@@ -6,20 +6,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rotator.dialects.vectors import BadVectors, read_reply
-from rotator.embeddings.inputs import share_out, upstream_body
-from rotator.embeddings.queue import Entry, Job, Queue
+from rotator.config.settings import Settings
+from rotator.dialects.vectors import BadVectors, Vectors, read_reply
+from rotator.embeddings.inputs import upstream_body
+from rotator.embeddings.queue import Entry, Queue, Submission
 from rotator.errors import BadRequestError
 from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, Kind
 from rotator.failures.verdicts import Failure, Verdict
-from rotator.model.record import Record
-from rotator.model.request import EMBEDDINGS, Request, to_json
-from rotator.pipeline.exchange import Services
-from rotator.pipeline.retry import Work
-from rotator.pool.leases import Lease
-from rotator.routing.snapshot import Target
-from rotator.transports.direct import unusable
+from rotator.model.record import AttemptRecord, Record
+from rotator.model.request import EMBEDDINGS, Reply, Request, to_json
+from rotator.pipeline.attempt import Attempt, Call
+from rotator.pipeline.services import Services
+from rotator.pool.lease import Lease
+from rotator.routing.provider import Target
+from rotator.transports.base import unusable
 
+MOST_RECORDED = 64  # attempts in the record of one request
 _STATED_CAP = re.compile(
     r"(?:at most|batch size(?: limit)?(?: is| of)?|max(?:imum)?(?: of)?|<=) (\d+)( tokens)?(?!.* > )"
 )
@@ -42,10 +44,12 @@ class Caps:
 
 
 @dataclass(slots=True)
-class Terms:
+class BatchSpec:
     """What all the inputs in a lane have in common."""
 
     services: Services
+    settings: Settings
+    client: str
     targets: list[Target]
     parameters: dict[str, Any]
     headers: dict[str, str]
@@ -64,71 +68,64 @@ class Rejected(Exception):
         self.verdict = verdict
 
 
-class Batch(Work[tuple[list[bytes], list[int]]]):
+class Batch(Call[Vectors]):
     """With a queue it fills itself, and gives its inputs back whenever it has to find another key."""
 
     route = EMBEDDINGS
 
-    def __init__(self, terms: Terms, queue: Queue, entries: list[Entry] | None = None) -> None:
-        self._terms, self._queue, self._open = terms, queue, entries is None
-        self.record = Record()
+    def __init__(
+        self, spec: BatchSpec, queue: Queue, changed: Callable[[], None], entries: list[Entry] | None = None
+    ) -> None:
+        """`changed` is called when it takes a key or gives its inputs back."""
+        self._spec, self._queue, self._open = spec, queue, entries is None
+        self.record, self.settings, self._changed = Record(), spec.settings, changed
         self.entries: list[Entry] = []
-        self.jobs: list[Job] = []
+        self.submissions: list[Submission] = []
         self.handed_over: list[Entry] = []
         self.holds_key = self.width_changed = False
-        self.on_change: Callable[[], None] = lambda: None
         self._hold(entries or [])
 
-    def prepare(self, lease: Lease) -> None:
-        terms, each_counts = self._terms, lease.provider.profile.embedding.input_is_request
+    def encode(self, lease: Lease) -> Request:
+        spec, each_counts = self._spec, lease.target.provider.profile.embedding.input_is_request
         if self._open and not self.entries:
-            requests, tokens = lease.room()
-            most = min(terms.caps.inputs, requests) if each_counts else terms.caps.inputs
-            self._hold(self._queue.take(most, min(terms.caps.tokens, tokens)))
+            room = lease.room()
+            most = min(spec.caps.inputs, room.requests) if each_counts else spec.caps.inputs
+            self._hold(self._queue.take(most, min(spec.caps.tokens, room.tokens)))
         if not self.entries:
             raise NothingLeft
         lease.resize(len(self.entries) if each_counts else 1, sum(entry.tokens for entry in self.entries))
         self.holds_key = True
-        self.on_change()
+        self._changed()
+        inputs = [entry.input for entry in self.entries]
+        return Request(EMBEDDINGS, upstream_body(lease.target, inputs, spec.parameters), spec.headers)
 
-    async def send(self, lease: Lease) -> tuple[list[bytes], list[int]]:
-        terms, inputs = self._terms, [entry.input for entry in self.entries]
-        transports, target = terms.services.transports, Target(lease.provider, lease.want.target.model)
-        dimensions = terms.parameters.get("dimensions")
-        for job in self.jobs:
-            job.record.attempts.append(self.record.attempts[-1])
-            del job.record.attempts[:-64]
-        if lease.provider.wire == "local":
-            prompt_name = terms.parameters.get("prompt_name")
-            texts = list(map(str, inputs))
-            answer = await transports.local.embed(target.model, texts, prompt_name=prompt_name, dimensions=dimensions)
-            lease.succeed(EMBEDDINGS, {})
-            return answer
+    def sending(self, attempt: AttemptRecord) -> None:
+        super().sending(attempt)
+        for submission in self.submissions:
+            submission.record.attempts.append(attempt)
+            del submission.record.attempts[:-MOST_RECORDED]
 
-        call = Request(EMBEDDINGS, upstream_body(target, inputs, terms.parameters), terms.headers)
-        reply = await transports.send(call, target.provider, target.model, lease.key)
-        vectors, billed = await self._read(reply.body, reply.headers)
-        width = len(vectors[0])
+    async def first_output(self, attempt: Attempt[Vectors], reply: Reply) -> Vectors:
+        vectors, dimensions = await self._read(reply.body, reply.headers), self._spec.parameters.get("dimensions")
+        width = len(vectors.packed[0])
         if dimensions and width != 4 * dimensions:
-            message = f"{target} ignores 'dimensions': {dimensions} were asked for and {width // 4} came. Leave it out."
-            raise BadRequestError(message, param="dimensions")
-        if terms.caps.widths.setdefault(dimensions, width) != width:
+            message = f"{attempt.target} ignores 'dimensions': {dimensions} were asked for and {width // 4} came."
+            raise BadRequestError(f"{message} Leave it out.", param="dimensions")
+        if self._spec.caps.widths.setdefault(dimensions, width) != width:
             self.width_changed = True
             raise Failure.of(Kind.EMPTY, f"Its vectors are now {width // 4} wide, unlike the ones before.")
-        lease.succeed(EMBEDDINGS, reply.headers)
-        weights = [entry.tokens for entry in self.entries]
-        return vectors, weights if billed is None else share_out(billed, weights)
+        return vectors
 
     def sent(self) -> bytes:
-        return to_json([self._terms.parameters, self._terms.targets[0].model, [entry.input for entry in self.entries]])
+        return to_json([self._spec.parameters, self._spec.targets[0].model, [entry.input for entry in self.entries]])
 
     def failed(self, verdict: Verdict | None) -> None:
         if self._open and (verdict is None or verdict.kind in KEY_FAULTS):
             self.give_back()
-            self.on_change()
-        elif verdict and len(self.entries) > 1 and not self._terms.whole:
+            self._changed()
+        elif verdict and len(self.entries) > 1 and not self._spec.whole:
             # Servers also answer one unusable input with a 500, or with a reply that fails the checks.
-            suspect = verdict.kind is Kind.EMPTY or (verdict.status in (424, 500) and len(self.jobs) > 1)
+            suspect = verdict.kind is Kind.EMPTY or (verdict.status in (424, 500) and len(self.submissions) > 1)
             if suspect or verdict.kind in CALLER_FAULTS:
                 raise Rejected(verdict)
 
@@ -149,13 +146,16 @@ class Batch(Work[tuple[list[bytes], list[int]]]):
         return entries
 
     def _hold(self, entries: list[Entry]) -> None:
-        for job in self.jobs:
-            job.sending -= 1
-        self.entries, self.jobs = entries, list({job: None for entry in entries for job, _ in entry.places})
-        for job in self.jobs:
-            job.sending += 1
+        for submission in self.submissions:
+            submission.sending -= 1
+        self.entries, self.submissions = (
+            entries,
+            list({submission: None for entry in entries for submission, _ in entry.places}),
+        )
+        for submission in self.submissions:
+            submission.sending += 1
 
-    async def _read(self, content: bytes, headers: Any) -> tuple[list[bytes], int | None]:
+    async def _read(self, content: bytes, headers: Any) -> Vectors:
         reading = read_reply(content, len(self.entries))
         try:
             while True:
@@ -167,5 +167,5 @@ class Batch(Work[tuple[list[bytes], list[int]]]):
             if b'error"' in content[:4096]:
                 raise unusable(content, headers) from None
             if problem.fused:
-                self._terms.caps.inputs = 1
+                self._spec.caps.inputs = 1
             raise Failure.of(Kind.EMPTY, f"Its reply was unusable: {problem}.") from None

@@ -10,17 +10,21 @@ from typing import Any, Protocol, Self
 
 from rotator.dialects.vectors import Embeddings
 from rotator.embeddings import inputs
-from rotator.embeddings.batch import Caps, Terms
+from rotator.embeddings.batch import BatchSpec, Caps
 from rotator.embeddings.cache import Cache
 from rotator.embeddings.lane import Lane
-from rotator.embeddings.queue import Job
+from rotator.embeddings.queue import Submission
 from rotator.errors import BadRequestError, RateLimitError, RotatorError, shutting_down
-from rotator.model.record import Usage
+from rotator.model.record import Record
 from rotator.model.request import EMBEDDINGS, VIA_HEADER, Request, to_json
+from rotator.model.usage import Usage
 from rotator.objects import Fields, wrap
-from rotator.pipeline.exchange import Services
+from rotator.pipeline.admit import admit
+from rotator.pipeline.context import Context
+from rotator.pipeline.resolve import resolve
+from rotator.pipeline.services import Services
 from rotator.providers.bundled import vocabulary
-from rotator.routing.snapshot import Target
+from rotator.routing.provider import Target
 
 MOST_QUEUED_INPUTS = 8 * inputs.MOST_INPUTS
 MOST_IDLE_LANES = 256
@@ -28,7 +32,9 @@ _TURN = 100_000  # roughly the bytes of input to take in between turns of the ev
 
 
 class Client(Protocol):
-    async def _prepare(self, call: Request) -> tuple[Services, list[Target]]: ...
+    """What a batcher needs of a RotatingClient."""
+
+    async def open(self) -> Services: ...
 
 
 class EmbeddingBatcher:
@@ -46,23 +52,24 @@ class EmbeddingBatcher:
         self._closed = False
 
     async def aembedding(self, *, model: str, input: Any, **parameters: Any) -> Fields:
-        answer = await self.embed(Request(EMBEDDINGS, {**parameters, "model": model, "input": input}))
+        with Context(await self._client.open(), Record(route=EMBEDDINGS)) as context:
+            answer = await self.embed(context, Request(EMBEDDINGS, {**parameters, "model": model, "input": input}))
         data = []
         for rows in answer.slices():
             data += rows if answer.as_base64 else [row | {"embedding": row["embedding"].tolist()} for row in rows]
             await asyncio.sleep(0)
         return Fields(wrap(answer.envelope() | {"data": data}))
 
-    async def embed(self, call: Request) -> Embeddings:
-        record, request = call.record, inputs.read_request(call.body)
-        services, targets = await self._client._prepare(call)
-        targets, size = inputs.same_model(targets), len(request.inputs)
+    async def embed(self, context: Context, sent: Request) -> Embeddings:
+        """The pipeline's phases, but the lane orders the targets and makes the attempts, for many requests at once."""
+        record, request = context.record, inputs.read_request(sent.body)
+        targets, size = inputs.same_model(await resolve(context, sent)), len(request.inputs)
         prefix = inputs.take_prefix(request.parameters, targets[0])
         if self._queued + size > MOST_QUEUED_INPUTS:
             raise RateLimitError(f"{self._queued} inputs are already queued.", code="queue_full", retry_after=1)
         record.inputs = size
         loop = asyncio.get_running_loop()
-        job, lane, debits = Job(record, [b""] * size, size, loop.time(), loop.create_future()), None, []
+        submission, lane = Submission(record, [b""] * size, size, loop.time(), loop.create_future()), None
         self._queued += size
         try:
             as_ids = request.token_ids and not prefix and all(map(inputs.takes_token_ids, targets))
@@ -70,35 +77,42 @@ class EmbeddingBatcher:
             places = [(target.provider.name, target.provider.base, target.model) for target in targets]
             scope = to_json([record.caller, places, as_ids, sorted(request.parameters.items())])
             whole = bool(request.parameters.get("late_chunking"))
-            cached = not whole and "no-cache" not in call.headers.get("cache-control", "").lower()
-            wanted = await self._read_inputs(job, request, targets[0], prefix, scope, as_ids=as_ids, cached=cached)
-            if record.caller in services.pool.settings.clients:
-                debits = await services.budgets.admit(record.caller, sum(tokens for *_, tokens in wanted))
+            cached = not whole and "no-cache" not in sent.headers.get("cache-control", "").lower()
+            wanted = await self._read_inputs(
+                submission, request, targets[0], prefix, scope, as_ids=as_ids, cached=cached
+            )
+            await admit(context, sum(tokens for *_, tokens in wanted))
             if wanted:
-                lane = self._lane(services, targets, request.parameters, scope, call.headers.get(VIA_HEADER, ""), whole)
-                await self._enqueue(lane, job, wanted, cached)
-            if error := await job.future:
+                lane = self._lane(context, targets, request.parameters, scope, sent.headers.get(VIA_HEADER, ""), whole)
+                await self._enqueue(lane, submission, wanted, cached)
+            if error := await submission.future:
                 raise error
-            if size > 1 and len(set(map(len, job.vectors))) > 1:
+            if size > 1 and len(set(map(len, submission.vectors))) > 1:
                 self._cache.clear()
                 raise RotatorError("The model's vectors changed width. Send the request again.", status=502)
-            job.served_by = job.served_by or targets[0]
-            return Embeddings(record.model, job.served_by.provider.name, job.vectors, job.tokens, request.as_base64)
+            submission.served_by = submission.served_by or targets[0]
+            return Embeddings(
+                record.model,
+                submission.served_by.provider.name,
+                submission.vectors,
+                submission.tokens,
+                request.as_base64,
+            )
         finally:
             self._queued -= size
-            job.future.cancel()
+            submission.future.cancel()
             if lane:
-                lane.leave(job)
-            record.usage = Usage(job.tokens)
-            services.budgets.settle(debits, record, job.served_by)
+                lane.leave(submission)
+            record.usage = Usage(submission.tokens)
+            record.target = str(submission.served_by or "")
 
     async def aclose(self) -> None:
         """Every waiting caller gets an error."""
         self._closed = True
         tasks = [task for lane in self._lanes.values() for task in lane.tasks]
         for lane in self._lanes.values():
-            for job in lane.jobs:
-                job.end(shutting_down())
+            for submission in lane.submissions:
+                submission.end(shutting_down())
         for task in tasks:
             task.cancel()
         if tasks:
@@ -112,7 +126,7 @@ class EmbeddingBatcher:
 
     async def _read_inputs(
         self,
-        job: Job,
+        submission: Submission,
         request: inputs.EmbeddingRequest,
         target: Target,
         prefix: str,
@@ -139,8 +153,8 @@ class EmbeddingBatcher:
                 raise BadRequestError(f"input[{index}] is not valid Unicode.", param=f"input[{index}]") from None
             digest = hasher.digest()
             if cached and (vector := self._cache.get(digest)):
-                job.record.cache_hits += 1
-                job.deliver(index, vector)
+                submission.record.cache_hits += 1
+                submission.deliver(index, vector)
             else:
                 wanted.append((index, digest, item, inputs.estimate_tokens(item)))
             if (work := work + 200 + len(given) * (10 if request.token_ids else 1)) > _TURN:
@@ -149,26 +163,26 @@ class EmbeddingBatcher:
         return wanted
 
     async def _enqueue(
-        self, lane: Lane, job: Job, wanted: list[tuple[int, bytes, inputs.Input, int]], cached: bool
+        self, lane: Lane, submission: Submission, wanted: list[tuple[int, bytes, inputs.Input, int]], cached: bool
     ) -> None:
-        lane.jobs.add(job)
+        lane.submissions.add(submission)
         for count, (index, digest, item, tokens) in enumerate(wanted, 1):
             # It may have arrived since the cache was read.
             if count > 2048 and cached and (vector := self._cache.get(digest)):
-                job.deliver(index, vector)
+                submission.deliver(index, vector)
             else:
-                lane.queue.add(job, index, index.to_bytes(4) if lane.terms.whole else digest, item, tokens)
-            if count % 2048 == 0 and not lane.terms.whole:
+                lane.queue.add(submission, index, index.to_bytes(4) if lane.spec.whole else digest, item, tokens)
+            if count % 2048 == 0 and not lane.spec.whole:
                 await asyncio.sleep(0)
-                if job.future.done():
+                if submission.future.done():
                     return
-        if lane.terms.whole:
+        if lane.spec.whole:
             lane.send_whole()
         else:
             lane.poke()
 
     def _lane(
-        self, services: Services, targets: list[Target], parameters: dict[str, Any], scope: bytes, via: str, whole: bool
+        self, context: Context, targets: list[Target], parameters: dict[str, Any], scope: bytes, via: str, whole: bool
     ) -> Lane:
         if self._closed:
             raise shutting_down()
@@ -178,9 +192,18 @@ class EmbeddingBatcher:
             self._lanes.move_to_end(name)
             return lane
         if len(self._lanes) >= MOST_IDLE_LANES:
-            self._lanes = OrderedDict((n, old) for n, old in self._lanes.items() if old.jobs or old.tasks)
-        terms = Terms(services, targets, parameters, {VIA_HEADER: via}, self._caps_of(targets), whole)
-        lane = self._lanes[name] = Lane(terms, self._cache)
+            self._lanes = OrderedDict((n, old) for n, old in self._lanes.items() if old.submissions or old.tasks)
+        spec = BatchSpec(
+            context.services,
+            context.settings,
+            context.caller.name,
+            targets,
+            parameters,
+            {VIA_HEADER: via},
+            self._caps_of(targets),
+            whole,
+        )
+        lane = self._lanes[name] = Lane(spec, self._cache)
         return lane
 
     def _caps_of(self, targets: list[Target]) -> Caps:

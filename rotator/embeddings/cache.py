@@ -6,6 +6,8 @@ _OVERHEAD = 200  # bytes that Python spends on an entry
 
 
 class Cache:
+    """Packed vectors by the digest of their text and scope, within a size in bytes."""
+
     def __init__(self) -> None:
         self._vectors: OrderedDict[bytes, bytes] = OrderedDict()
         self._size = 0

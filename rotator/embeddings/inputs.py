@@ -6,7 +6,7 @@ from typing import Any
 from rotator.dialects.quirks import DESTINATION_FIELDS
 from rotator.errors import BadRequestError
 from rotator.providers.profiles import Embedding
-from rotator.routing.snapshot import Target
+from rotator.routing.provider import Target
 
 Input = str | list[int]
 
@@ -27,6 +27,8 @@ _NATIVE_TASKS = {
 
 @dataclass(slots=True)
 class EmbeddingRequest:
+    """A request's fields, whichever provider's names it used for them."""
+
     inputs: list[Any]  # each is checked as it is queued
     token_ids: bool
     parameters: dict[str, Any]  # with `dimensions` and `input_type` under those names

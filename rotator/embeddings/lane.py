@@ -10,13 +10,15 @@ import copy
 import logging
 from math import inf
 
-from rotator.embeddings.batch import Batch, NothingLeft, Rejected, Terms
+from rotator.embeddings.batch import Batch, BatchSpec, NothingLeft, Rejected
 from rotator.embeddings.cache import Cache
-from rotator.embeddings.queue import Entry, Job, Queue
+from rotator.embeddings.inputs import share_out
+from rotator.embeddings.queue import Entry, Queue, Submission
 from rotator.errors import BadRequestError, RateLimitError, RotatorError
 from rotator.failures.rules import CALLER_FAULTS, Kind
-from rotator.pool.leases import Want
-from rotator.pool.rotation import Need
+from rotator.pipeline.retry import retry
+from rotator.pool.demand import Demand
+from rotator.pool.upstream import Candidate
 
 log = logging.getLogger("rotator")
 
@@ -26,17 +28,19 @@ LONGEST_LANDING = 5
 
 
 class Lane:
-    def __init__(self, terms: Terms, cache: Cache) -> None:
-        self.terms, self._cache = terms, cache
+    """The inputs that may share calls, and the batches that carry them."""
+
+    def __init__(self, spec: BatchSpec, cache: Cache) -> None:
+        self.spec, self._cache = spec, cache
         self.queue = Queue()
-        self.jobs: set[Job] = set()
+        self.submissions: set[Submission] = set()
         self.tasks: dict[asyncio.Task[None], Batch] = {}
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._poked = False
         self._queued_at = inf
         self._latency = 0.05
-        self._parallel = min(target.provider.profile.embedding.parallel for target in terms.targets)
+        self._parallel = min(target.provider.profile.embedding.parallel for target in spec.targets)
 
     def poke(self) -> None:
         """Something changed: look again at the end of this loop turn."""
@@ -45,21 +49,21 @@ class Lane:
         self._poked = True
         self._loop.call_soon(self._consider)
 
-    def leave(self, job: Job) -> None:
-        """The job is over. Calls that nobody else waits for are dropped, which frees their keys."""
-        self.jobs.discard(job)
-        self.queue.leave(job)
-        if job.missing:
+    def leave(self, submission: Submission) -> None:
+        """The submission is over. Calls that nobody else waits for are dropped, which frees their keys."""
+        self.submissions.discard(submission)
+        self.queue.leave(submission)
+        if submission.missing:
             for task, batch in self.tasks.items():
                 held = batch.entries + batch.handed_over
-                if not self.jobs or (held and not any(entry.live() for entry in held)):
+                if not self.submissions or (held and not any(entry.live() for entry in held)):
                     task.cancel()
 
     def send_whole(self) -> None:
-        self._start(Batch(self.terms, self.queue, self.queue.take(inf, inf)))
+        self._start(Batch(self.spec, self.queue, self.poke, self.queue.take(inf, inf)))
 
     def _full(self) -> bool:
-        return self.queue.inputs >= self.terms.caps.inputs or self.queue.tokens >= self.terms.caps.tokens
+        return self.queue.inputs >= self.spec.caps.inputs or self.queue.tokens >= self.spec.caps.tokens
 
     def _consider(self) -> None:
         if self._timer:
@@ -76,10 +80,9 @@ class Lane:
             self._timer = self._loop.call_later(linger, self._consider)
             return
         self._queued_at = inf
-        self._start(Batch(self.terms, self.queue))
+        self._start(Batch(self.spec, self.queue, self.poke))
 
     def _start(self, batch: Batch) -> None:
-        batch.on_change = self.poke
         task = asyncio.create_task(self._resolve(batch))
         self.tasks[task] = batch
         task.add_done_callback(self._finished)
@@ -88,8 +91,8 @@ class Lane:
         self.tasks.pop(task).give_back()
         if not task.cancelled() and (error := task.exception()):
             log.error("An embedding batch failed unexpectedly.", exc_info=error)
-            for job in self.jobs:
-                job.end(RotatorError("An internal error stopped the batch."))
+            for submission in self.submissions:
+                submission.end(RotatorError("An internal error stopped the batch."))
         self.poke()
 
     async def _resolve(self, batch: Batch) -> None:
@@ -100,17 +103,18 @@ class Lane:
 
     async def _send(self, batch: Batch) -> bool:
         """True if its callers got their vectors. Raises Rejected."""
-        services, pool = self.terms.services, self.terms.services.pool
+        services, pool = self.spec.services, self.spec.services.pool
         if not (first := batch.entries[0] if batch.entries else self.queue.first()):
             return False
-        wants = []
-        for target in self.terms.targets:
+        candidates = []
+        for target in self.spec.targets:
             requests = len(batch.entries) if target.provider.profile.embedding.input_is_request else 1
-            need = Need(max(requests, 1), sum(entry.tokens for entry in batch.entries) or first.tokens)
-            wants.append(Want(target, pool.lane(target.provider, target.model), need))
+            tokens = sum(entry.tokens for entry in batch.entries) or first.tokens
+            demand = Demand(max(requests, 1), tokens, self.spec.client)
+            candidates.append(Candidate(target, pool.upstream(target.provider, target.model), demand))
         try:
-            patience = min(map(self._patience, batch.jobs or self.queue.jobs))
-            (vectors, shares), lease = await services.retrier.run(batch, wants, max(patience, 0))
+            patience = min(map(self._patience, batch.submissions or self.queue.submissions))
+            vectors, attempt = await retry(services, batch, candidates, max(patience, 0))
         except NothingLeft:
             return False
         except RotatorError as error:
@@ -118,36 +122,40 @@ class Lane:
                 await self._let_paid_calls_land()
             self._fail(batch, error, first)
             return False
-        lease.release(sum(shares))
-        self._latency += (batch.record.attempts[-1].seconds - self._latency) / 4
-        capacity, now = pool.settings.cache_mb * 2**20, self._loop.time()
-        max(batch.jobs, key=lambda job: len(job.vectors)).record.own_call = True
-        for job in batch.jobs:
-            job.record.waited = max(job.record.waited, batch.record.waited)
-        for entry, vector, share in zip(batch.let_go(), vectors, shares, strict=True):
+        weights = vectors.counts or [entry.tokens for entry in batch.entries]
+        shares = weights if vectors.billed is None else share_out(vectors.billed, weights)
+        attempt.close(sum(shares))
+        self._latency += (attempt.record.seconds - self._latency) / 4
+        capacity, now = self.spec.settings.cache_mb * 2**20, self._loop.time()
+        max(batch.submissions, key=lambda submission: len(submission.vectors)).record.own_call = True
+        for submission in batch.submissions:
+            submission.record.waited = max(submission.record.waited, batch.record.waited)
+        for entry, vector, share in zip(batch.let_go(), vectors.packed, shares, strict=True):
             self.queue.done(entry)
-            if capacity and not self.terms.whole:
+            if capacity and not self.spec.whole:
                 self._cache.put(entry.digest, vector, capacity)
-            for job, index in entry.live():
-                job.tokens, share = job.tokens + share, 0  # the first to ask pays
-                job.progressed, job.served_by = now, lease.want.target
-                job.deliver(index, vector)
+            for submission, index in entry.live():
+                submission.tokens, share = submission.tokens + share, 0  # the first to ask pays
+                submission.progressed, submission.served_by = now, attempt.target
+                submission.deliver(index, vector)
         return True
 
     async def _let_paid_calls_land(self) -> None:
-        """The quota ran out in the middle of a job. What it has bought should reach the cache first."""
-        queued = set(self.queue.jobs)
-        if paid := [task for task, batch in self.tasks.items() if batch.holds_key and queued.intersection(batch.jobs)]:
+        """The quota ran out in the middle of a submission. What it has bought should reach the cache first."""
+        queued = set(self.queue.submissions)
+        if paid := [
+            task for task, batch in self.tasks.items() if batch.holds_key and queued.intersection(batch.submissions)
+        ]:
             await asyncio.wait(paid, timeout=LONGEST_LANDING)
 
-    def _patience(self, job: Job) -> float:
-        """The wait limit applies to lack of progress, not to the whole job."""
-        stalled = 0 if job.sending else self._loop.time() - job.progressed
-        return self.terms.services.pool.settings.max_wait - stalled
+    def _patience(self, submission: Submission) -> float:
+        """The wait limit applies to lack of progress, not to the whole submission."""
+        stalled = 0 if submission.sending else self._loop.time() - submission.progressed
+        return self.spec.settings.max_wait - stalled
 
     async def _isolate(self, batch: Batch, rejected: Rejected) -> bool:
         """Send a rejected batch's halves, until what is at fault stands alone."""
-        verdict, caps, entries = rejected.verdict, self.terms.caps, batch.entries
+        verdict, caps, entries = rejected.verdict, self.spec.caps, batch.entries
         too_large = verdict.kind in (Kind.OVERFULL, Kind.TOO_BIG)
         if verdict.kind is Kind.OVERFULL and verdict.status != 413:
             caps.learn(verdict.message, len(entries), sum(entry.tokens for entry in entries))
@@ -155,7 +163,7 @@ class Lane:
             batch.give_back()
             return False
 
-        groups: dict[Job, list[Entry]] = {}
+        groups: dict[Submission, list[Entry]] = {}
         for entry in entries:
             if live := entry.live():
                 groups.setdefault(live[0][0], []).append(entry)
@@ -180,7 +188,7 @@ class Lane:
         if not live:
             return False
         parent.hand_over(live)
-        batch = Batch(self.terms, self.queue, live)
+        batch = Batch(self.spec, self.queue, self.poke, live)
         try:
             return await self._send(batch)
         except Rejected as rejected:
@@ -191,25 +199,36 @@ class Lane:
     def _fail(self, batch: Batch, error: RotatorError, first: Entry) -> None:
         """A caller reads the provider's words only about a call that held nobody else's text."""
         if batch.width_changed:
-            self.terms.caps.widths.clear()  # the model behind the name has changed
+            self.spec.caps.widths.clear()  # the model behind the name has changed
             self._cache.clear()
         held = batch.let_go()
-        alone = len({job for entry in held for job, _ in entry.places}) == 1 or len(held) == 1
+        alone = len({submission for entry in held for submission, _ in entry.places}) == 1 or len(held) == 1
         places = [place for entry in held for place in entry.live()]
         if isinstance(error, RateLimitError) and error.code != "queue_full":
-            jobs = {job for job, _ in places} or self.queue.jobs
+            submissions = {submission for submission, _ in places} or self.queue.submissions
             wait = error.retry_after or 0
             # Those with time to spare stay queued. One always goes, so that this cannot spin.
-            ranked = sorted(jobs, key=self._patience)
-            places = [(job, -1) for job in ranked if job is ranked[0] or self._patience(job) < wait]
+            ranked = sorted(submissions, key=self._patience)
+            places = [
+                (submission, -1)
+                for submission in ranked
+                if submission is ranked[0] or self._patience(submission) < wait
+            ]
         elif not held:
-            places = first.live() if error.status == 413 else [(job, -1) for job in self.queue.jobs]
-        for job, index in places:
+            places = (
+                first.live() if error.status == 413 else [(submission, -1) for submission in self.queue.submissions]
+            )
+        for submission, index in places:
             own = copy.copy(error)
             own.detail = error.detail if alone and not isinstance(error, RateLimitError) else ""
             blames_input = isinstance(error, BadRequestError) and len(held) <= 1 and error.status != 404
-            if blames_input and index >= 0 and len(job.vectors) > 1 and error.param in (None, "input", "input[0]"):
+            if (
+                blames_input
+                and index >= 0
+                and len(submission.vectors) > 1
+                and error.param in (None, "input", "input[0]")
+            ):
                 own.param, own.message = f"input[{index}]", f"input[{index}] was refused. {error.message}".strip()
             own.message = own.message or ("" if own.detail else "The provider refused the batch.")
-            job.end(own)
+            submission.end(own)
         self.queue.put_back(held)

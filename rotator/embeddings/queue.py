@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from rotator.embeddings.inputs import Input
 from rotator.errors import RotatorError
 from rotator.model.record import Record
-from rotator.routing.snapshot import Target
+from rotator.routing.provider import Target
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class Submission:
     """One caller's request."""
 
     record: Record
@@ -41,52 +41,54 @@ class Entry:
     digest: bytes
     input: Input
     tokens: int
-    places: list[tuple[Job, int]] = field(default_factory=list)
+    places: list[tuple[Submission, int]] = field(default_factory=list)
     taken: bool = False
 
-    def live(self) -> list[tuple[Job, int]]:
+    def live(self) -> list[tuple[Submission, int]]:
         return [place for place in self.places if not place[0].future.done()]
 
 
 class Queue:
+    """Forms batches: it takes from each submission in turn, and holds each distinct input once."""
+
     def __init__(self) -> None:
         self._entries: dict[bytes, Entry] = {}  # queued or in flight
-        self._by_job: OrderedDict[Job, deque[Entry]] = OrderedDict()
+        self._by_submission: OrderedDict[Submission, deque[Entry]] = OrderedDict()
         self.inputs = self.tokens = 0  # of those queued
 
     @property
-    def jobs(self) -> list[Job]:
-        return list(self._by_job)
+    def submissions(self) -> list[Submission]:
+        return list(self._by_submission)
 
-    def add(self, job: Job, index: int, digest: bytes, item: Input, tokens: int) -> None:
+    def add(self, submission: Submission, index: int, digest: bytes, item: Input, tokens: int) -> None:
         if (entry := self._entries.get(digest)) is None:
             entry = self._entries[digest] = Entry(digest, item, tokens)
             self._count(entry, 1)
-        # Listed under every job that wants it, so that a query need not wait for a bulk job to reach it.
-        if not entry.taken and not (entry.places and entry.places[-1][0] is job):
-            self._by_job.setdefault(job, deque()).append(entry)
-        entry.places.append((job, index))
+        # Listed under every submission that wants it, so that a query need not wait for a bulk job to reach it.
+        if not entry.taken and not (entry.places and entry.places[-1][0] is submission):
+            self._by_submission.setdefault(submission, deque()).append(entry)
+        entry.places.append((submission, index))
 
     def first(self) -> Entry | None:
-        while self._by_job:
-            job, entries = next(iter(self._by_job.items()))
+        while self._by_submission:
+            submission, entries = next(iter(self._by_submission.items()))
             while entries and entries[0].taken:
                 entries.popleft()
-            if entries and not job.future.done():
+            if entries and not submission.future.done():
                 return entries[0]
-            self.leave(job)
+            self.leave(submission)
         return None
 
     def take(self, most_inputs: float, most_tokens: float) -> list[Entry]:
-        """One input from each job in turn, and at least one in all if any is queued."""
+        """One input from each submission in turn, and at least one in all if any is queued."""
         taken: list[Entry] = []
         while (entry := self.first()) and (not taken or (len(taken) < most_inputs and entry.tokens <= most_tokens)):
-            job = next(iter(self._by_job))
-            self._by_job[job].popleft()
-            if self._by_job[job]:
-                self._by_job.move_to_end(job)
+            submission = next(iter(self._by_submission))
+            self._by_submission[submission].popleft()
+            if self._by_submission[submission]:
+                self._by_submission.move_to_end(submission)
             else:
-                del self._by_job[job]
+                del self._by_submission[submission]
             entry.taken, most_tokens = True, most_tokens - entry.tokens
             self._count(entry, -1)
             taken.append(entry)
@@ -94,22 +96,22 @@ class Queue:
 
     def put_back(self, entries: list[Entry]) -> None:
         for entry in reversed(entries):
-            if not (jobs := {job: None for job, _ in entry.live()}):
+            if not (submissions := {submission: None for submission, _ in entry.live()}):
                 self.done(entry)
                 continue
             entry.taken = False
             self._count(entry, 1)
-            for job in jobs:
-                self._by_job.setdefault(job, deque()).appendleft(entry)
-                self._by_job.move_to_end(job, last=False)
+            for submission in submissions:
+                self._by_submission.setdefault(submission, deque()).appendleft(entry)
+                self._by_submission.move_to_end(submission, last=False)
 
     def done(self, entry: Entry) -> None:
         if self._entries.get(entry.digest) is entry:
             del self._entries[entry.digest]
 
-    def leave(self, job: Job) -> None:
-        """Drop what only this job wanted."""
-        for entry in self._by_job.pop(job, ()):
+    def leave(self, submission: Submission) -> None:
+        """Drop what only this submission wanted."""
+        for entry in self._by_submission.pop(submission, ()):
             if not entry.taken and not entry.live():
                 entry.taken = True
                 self._count(entry, -1)

@@ -11,7 +11,7 @@ from rotator.dialects import sse
 from rotator.dialects.fields import as_dict, dicts_in
 from rotator.failures.retry_after import next_midnight, next_month, stated_wait
 from rotator.failures.rules import CALLER_FAULTS, CODE_STATUS, CODES, KEY_FAULTS, PHRASES, STATUSES, Kind
-from rotator.model.key import redact
+from rotator.model.redaction import redact
 
 ERROR_BYTES = 65536
 

@@ -1,20 +1,13 @@
-"""A provider key, and keeping it out of sight."""
+"""A provider key, and the names by which it is known without showing it."""
 
 import hashlib
-import re
 from dataclasses import dataclass, field
-
-# A shorter key is a placeholder such as "ollama", and a model may well say that word.
-SHORTEST_SECRET = 16
-
-_ACCOUNT_IDS = re.compile(
-    r"\borg[-_][A-Za-z0-9]{16,}|\bproj_[A-Za-z0-9]{16,}|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
-    r"|\b[\w-]{2,24}\*{3,200}[\w-]{2,8}|(?<=[?&]key=)[\w%-]+|\bAIza[\w-]{30,}|\b(?:sk-|gsk_|xai-|hf_)[\w-]{20,}"
-)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Key:
+    """One key of one provider. Only `secret` is confidential."""
+
     secret: str = field(repr=False)  # empty for a server that needs none
     name: str  # how the configuration refers to it
     label: str
@@ -26,15 +19,3 @@ class Key:
 
 def fingerprint(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
-
-
-def redact(text: str, secret: str) -> str:
-    """`text` without the key, other things that look like keys, or account ids."""
-    if len(secret) >= 4:
-        text = text.replace(secret, "[redacted]")
-    return _ACCOUNT_IDS.sub("[redacted]", text)
-
-
-def scrub(body: bytes, secret: str) -> bytes:
-    """A successful reply without the key. Anything else in it is the caller's, and stays."""
-    return body.replace(secret.encode(), b"[redacted]") if len(secret) >= SHORTEST_SECRET else body

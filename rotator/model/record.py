@@ -1,21 +1,12 @@
 """What happened to a request. Logs, metrics, usage and the dashboard read these and nothing else."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-
-class Usage(NamedTuple):
-    input: int = 0  # includes `cached`
-    output: int = 0
-    cached: int = 0
-
-    @property
-    def total(self) -> int:
-        return self.input + self.output
+from rotator.model.usage import Usage
 
 
 @dataclass(slots=True)
-class Attempt:
+class AttemptRecord:
     """One upstream call. A stream's attempt ends at its first output."""
 
     route: str
@@ -35,13 +26,15 @@ class Record:
     id: str = ""
     route: str = ""
     caller: str = "default"
-    model: str = ""
+    model: str = ""  # as the caller named it
+    target: str = ""  # the provider and model that served it
     status: int = 0
     error: str | None = None
+    ended: float = 0.0  # by the pool's clock
     seconds: float = 0.0
     first_output: float | None = None  # of a stream
     waited: float = 0.0
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[AttemptRecord] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     inputs: int = 0  # of an embedding request
     cache_hits: int = 0

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol
 import orjson
 
 from rotator.errors import BadRequestError
-from rotator.model.record import Record
 
 CHAT = "chat/completions"
 COMPLETIONS = "completions"
@@ -31,10 +30,11 @@ class Upload(NamedTuple):
 
 @dataclass(slots=True)
 class Request:
+    """What is asked, in the dialect of its route."""
+
     route: str  # the path under /v1/
     body: dict[str, Any]
     headers: Mapping[str, str] = field(default_factory=dict)  # only a few named ones are ever read
-    record: Record = field(default_factory=Record)
     size: int = 0  # of the body as JSON, if known
     form: list[Upload] | None = None
 
@@ -54,6 +54,8 @@ class Source(Protocol):
 
 @dataclass(slots=True)
 class Reply:
+    """A provider's successful reply, whole or still arriving."""
+
     headers: Mapping[str, str]
     body: bytes = b""
     source: Source | None = None  # in place of `body`, for a stream

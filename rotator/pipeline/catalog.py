@@ -15,10 +15,15 @@ from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.dialects.requests import json_object
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.failures.verdicts import Failure, judge
-from rotator.model.key import Key, scrub
+from rotator.model.caller import Caller
+from rotator.model.key import Key
+from rotator.model.redaction import scrub
 from rotator.model.request import VIA_HEADER
-from rotator.pipeline.exchange import Services
-from rotator.routing.snapshot import Provider, Target
+from rotator.pool.pool import Pool
+from rotator.routing.provider import Provider, Target
+from rotator.routing.snapshot import Snapshot
+from rotator.tasks import Supervisor
+from rotator.transports.http import HttpTransport
 
 FRESH = 600  # seconds
 FRESH_AFTER_FAILURE = 15
@@ -29,35 +34,39 @@ _FINDINGS = {Kind.BAD_KEY: "rejected", Kind.NO_CREDIT: "out of credit", Kind.RAT
 
 @dataclass
 class _Listing:
+    """One provider's models, as last fetched."""
+
     models: dict[str, int]  # name: when it was created
     expires: float = 0.0
     fetching: "asyncio.Task[None] | None" = None
 
 
 class Catalog:
-    def __init__(self, services: Services) -> None:
-        self._pool, self._direct = services.pool, services.transports.direct
-        self._listings: dict[tuple[str, str], _Listing] = {}
+    """Asks providers which models they have, and whether a key works."""
 
-    async def targets(self, name: str, headers: Mapping[str, str]) -> list[Target]:
+    def __init__(self, pool: Pool, http: HttpTransport) -> None:
+        self._pool, self._http = pool, http
+        self._listings: dict[tuple[str, str], _Listing] = {}  # by provider and base URL
+        self._fetches = Supervisor()
+
+    async def targets(self, snapshot: Snapshot, name: str, headers: Mapping[str, str]) -> list[Target]:
         """What a bare name means, when that depends on who lists it."""
-        routes = self._pool.routes
-        lists = await asyncio.gather(*(self._listed(provider, headers) for provider in routes.remote))
-        return routes.choose(
-            name, [provider for provider, listed in zip(routes.remote, lists, strict=True) if name in listed]
-        )
+        lists = await self._lists(snapshot, headers)
+        return snapshot.choose(name, [provider for provider, listed in lists.items() if name in listed])
 
-    async def models(self, headers: Mapping[str, str]) -> list[dict[str, Any]]:
-        routes = self._pool.routes
-        lists = await asyncio.gather(*(self._listed(provider, headers) for provider in routes.remote))
-        rows = [(alias, 0, "rotator") for alias, targets in routes.aliases.items() if targets]
-        for provider, listed in zip(routes.remote, lists, strict=True):
-            rows += [
-                (f"{provider.name}/{m}", created, provider.name) for m, created in listed.items() if _shown(provider, m)
-            ]
-        if routes.providers["local"].wire == "local":
-            rows += [(f"local/{model}", 0, "local") for model in routes.local_models]
-        return [{"id": name, "object": "model", "created": created, "owned_by": owner} for name, created, owner in rows]
+    async def models(self, snapshot: Snapshot, caller: Caller, headers: Mapping[str, str]) -> list[dict[str, Any]]:
+        """The aliases and models that the caller may use."""
+        rows = [(alias, 0, "rotator") for alias, targets in snapshot.aliases.items() if targets]
+        for provider, listed in (await self._lists(snapshot, headers)).items():
+            shown = [model for model in listed if _shown(provider, model)]
+            rows += [(f"{provider.name}/{model}", listed[model], provider.name) for model in shown]
+        if snapshot.providers["local"].wire == "local":
+            rows += [(f"local/{model}", 0, "local") for model in snapshot.local_models]
+        return [
+            {"id": name, "object": "model", "created": created, "owned_by": owner}
+            for name, created, owner in rows
+            if caller.may_use(name)
+        ]
 
     async def check(self, provider: Provider, key: Key) -> tuple[str, str]:
         """A finding and its reason. It costs nothing, so it shows that a key exists and seldom that it has credit."""
@@ -68,7 +77,7 @@ class Catalog:
             return "cannot be told", "This provider has no free check."
         try:
             async with asyncio.timeout(3 * LIST_TIMEOUT):
-                answer = json_object(await self._direct.get(provider, key, route, {}))
+                answer = json_object(await self._http.get(provider, key, route, {}))
         except TimeoutError:
             return "cannot be told", "No answer in time."
         except Failure as failure:
@@ -83,36 +92,43 @@ class Catalog:
     def forget(self) -> None:
         for listing in self._listings.values():
             listing.expires = 0
-        wanted = {(provider.name, provider.base) for provider in self._pool.routes.remote}
+        wanted = {(provider.name, provider.base) for provider in self._pool.snapshot.remote}
         self._listings = {name: listing for name, listing in self._listings.items() if name in wanted}
 
     async def aclose(self) -> None:
-        if fetches := [listing.fetching for listing in self._listings.values() if listing.fetching]:
-            for fetch in fetches:
-                fetch.cancel()
-            await asyncio.wait(fetches)
+        await self._fetches.aclose()
+
+    async def _lists(self, snapshot: Snapshot, headers: Mapping[str, str]) -> dict[Provider, dict[str, int]]:
+        lists = await asyncio.gather(*(self._listed(provider, headers) for provider in snapshot.remote))
+        return dict(zip(snapshot.remote, lists, strict=True))
 
     async def _listed(self, provider: Provider, headers: Mapping[str, str]) -> dict[str, int]:
         listing = self._listings.setdefault((provider.name, provider.base), _Listing({}))
         if provider.base and time.monotonic() > listing.expires:
             via = {VIA_HEADER: headers.get(VIA_HEADER, "")}
-            fetching = listing.fetching = listing.fetching or asyncio.create_task(self._fetch(provider, listing, via))
+            if listing.fetching is None or listing.fetching.done():
+                listing.fetching = self._fetches.run_once("list models", self._fetch(provider, listing, via))
             if not listing.models:  # a stale list will do while the new one comes
-                await asyncio.wait([fetching])
+                await asyncio.wait([listing.fetching])
         return dict.fromkeys(provider.settings.list_models, 0) | listing.models
 
     async def _fetch(self, provider: Provider, listing: _Listing, headers: Mapping[str, str]) -> None:
         """A key that may not list models can still chat, so a failure here cools nothing."""
-        state, fresh = self._pool.state, FRESH_AFTER_FAILURE
-        keys = (key for key in provider.keys if state.cooldowns.blocking(key, "", state.now())[1] not in SET_ASIDE)
+        fresh = FRESH_AFTER_FAILURE
+        keys = (key for key in provider.keys if self._usable(provider, key))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LIST_TIMEOUT):
                 for key in itertools.islice(keys, 5):
                     with contextlib.suppress(Failure, orjson.JSONDecodeError):
-                        content = await self._direct.get(provider, key, "models", headers)
+                        content = await self._http.get(provider, key, "models", headers)
                         listing.models, fresh = _names(orjson.loads(scrub(content, key.secret))), FRESH
                         break
-        listing.expires, listing.fetching = time.monotonic() + fresh, None
+        listing.expires = time.monotonic() + fresh
+
+    def _usable(self, provider: Provider, key: Key) -> bool:
+        current, state = self._pool.snapshot.providers.get(provider.name), self._pool.state
+        _, reason = state.cooldowns.blocking(key, "", state.now())
+        return current is not None and key.fingerprint in current.by_fingerprint and reason not in SET_ASIDE
 
 
 def _names(answer: Any) -> dict[str, int]:

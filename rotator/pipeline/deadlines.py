@@ -1,42 +1,58 @@
-"""A time limit for many calls on one timer, since a timer for each is a large part of a fast call's cost."""
+"""`asyncio.timeout` for many calls on one timer, since a timer for each is a large part of a fast call's cost."""
 
 import asyncio
 from typing import Any
 
-Task = asyncio.Task[Any]
+SLACK = 0.01  # seconds; the loop's timers can fire a little early
 
 
 class Deadlines:
+    """The time limits that are running. The timer is set for the earliest, and is left alone when one ends."""
+
     def __init__(self) -> None:
-        self._due: dict[Task, float] = {}
+        self._running: set[Deadline] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
 
-    def start(self, seconds: float) -> Task:
-        """The current task is cancelled in `seconds`, unless it calls `stop` first."""
-        task = asyncio.current_task()
-        assert task
-        due = self._due[task] = task.get_loop().time() + seconds
-        if self._timer is None or due < self._timer_at:
-            self._set_timer(due)
-        return task
-
-    def stop(self, task: Task) -> None:
-        self._due.pop(task, None)
-
-    def struck(self, task: Task) -> bool:
-        """Whether a cancellation came from here alone. If so, it is withdrawn."""
-        return task not in self._due and task.uncancel() == 0
+    def limit(self, seconds: float) -> "Deadline":
+        """For a `with` block, which raises TimeoutError if it takes longer."""
+        deadline = Deadline(self._running, seconds)
+        if self._timer is None or deadline.due < self._timer_at:
+            self._set_timer(deadline.due)
+        return deadline
 
     def _set_timer(self, due: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer, self._timer_at = asyncio.get_running_loop().call_at(due, self._strike), due
+        self._timer, self._timer_at = asyncio.get_running_loop().call_at(due, self._expire), due
 
-    def _strike(self) -> None:
+    def _expire(self) -> None:
         now, self._timer = asyncio.get_running_loop().time(), None
-        for task in [task for task, due in self._due.items() if due <= now + 0.01]:
-            del self._due[task]
-            task.cancel()
-        if self._due:
-            self._set_timer(min(self._due.values()))
+        for deadline in [deadline for deadline in self._running if deadline.due <= now + SLACK]:
+            deadline.expire()
+        if self._running:
+            self._set_timer(min(deadline.due for deadline in self._running))
+
+
+class Deadline:
+    """One time limit. It cancels the current task, and turns that cancellation into TimeoutError."""
+
+    def __init__(self, running: "set[Deadline]", seconds: float) -> None:
+        task = asyncio.current_task()
+        assert task
+        self._running, self._task, self._expired = running, task, False
+        self.due = task.get_loop().time() + seconds
+
+    def expire(self) -> None:
+        self._expired = True
+        self._running.discard(self)
+        self._task.cancel()
+
+    def __enter__(self) -> None:
+        self._running.add(self)
+
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        self._running.discard(self)
+        # If the caller has left as well, its cancellation must go on.
+        if self._expired and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
+            raise TimeoutError from None

@@ -13,8 +13,9 @@ from rotator.errors import (
 )
 from rotator.failures.rules import CALLER_FAULTS, PROVIDER_FAULTS, Kind
 from rotator.failures.verdicts import Verdict
-from rotator.pool.leases import Want
-from rotator.routing.snapshot import Target
+from rotator.pool.demand import Unavailable
+from rotator.pool.upstream import Candidate
+from rotator.routing.provider import Target
 
 _WORDS = {
     Kind.RATE: "rate limited",
@@ -62,18 +63,17 @@ def from_verdict(verdict: Verdict, target: Target) -> RotatorError:
     return RateLimitError(f"{target} is {_WORDS[kind]}.", detail=detail, retry_after=verdict.wait or 1)
 
 
-def without_a_key(wants: list[Want], now: float, last: Verdict | None) -> RotatorError:
+def without_a_key(candidates: list[Candidate], now: float, last: Verdict | None) -> RotatorError:
     """The error for a request that no key can take in time."""
     reasons: Counter[Kind] = Counter()
     soonest, accounts = inf, []
-    for want in wants:
-        # One with no outlook was still behind others in the queue.
-        own = +want.outlook.reasons if want.outlook else Counter([Kind.BUSY])
+    for candidate in candidates:
+        # One that the pool never answered was still behind others in the queue.
+        until, own, _ = candidate.unavailable or Unavailable(inf, Counter([Kind.BUSY]))
         reasons += own
-        soonest = min(soonest, now + 1 if own[Kind.BUSY] or not own else inf, want.outlook.at if want.outlook else inf)
-        accounts.append(
-            f"{want.target}: " + (", ".join(f"{n} {_WORDS[kind]}" for kind, n in own.items()) or "all tried")
-        )
+        soonest = min(soonest, until, now + 1 if own[Kind.BUSY] else inf)
+        counted = ", ".join(f"{keys} {_WORDS[kind]}" for kind, keys in own.items() if keys)
+        accounts.append(f"{candidate.target}: {counted or 'none left'}")
     account, detail = "; ".join(accounts), f"Last reply: {last.message}" if last else ""
     if soonest < inf:
         wait = max(soonest - now, 0.001)

@@ -1,8 +1,7 @@
-"""A stream that owns its lease. Up to the first output it is part of the attempt; after that it only relays."""
+"""A stream, which holds its attempt. Up to the first output it can still fail over; after that it only relays."""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from rotator.dialects import sse
@@ -10,9 +9,12 @@ from rotator.dialects.replies import Dialect, split_at_error, usage_in
 from rotator.errors import RotatorError, StreamError
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Failure, Verdict
-from rotator.model.key import scrub
-from rotator.model.record import Usage
+from rotator.model.redaction import scrub
 from rotator.model.request import Reply
+from rotator.model.usage import Usage
+from rotator.pipeline.attempt import Attempt
+from rotator.pipeline.context import Context
+from rotator.pipeline.issuers import Issuer
 
 MOST_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first output
 _TAIL = 4  # the finish reason, the usage and the closing event are among the last few
@@ -21,9 +23,20 @@ _TAIL = 4  # the finish reason, the usage and the closing event are among the la
 class Stream:
     """Whole server-sent events, as bytes. `read` raises StreamError if the provider breaks off."""
 
-    def __init__(self, reply: Reply, dialect: Dialect, secret: str, idle: float) -> None:
+    def __init__(
+        self,
+        context: Context,
+        attempt: Attempt[Any],
+        reply: Reply,
+        dialect: Dialect,
+        estimate: int,
+        issuer: Issuer | None,
+    ) -> None:
+        """`estimate` stands for the prompt's tokens if the provider reports none."""
         assert reply.source
-        self._source, self._dialect, self._secret, self._idle = reply.source, dialect, secret, idle
+        self._context, self._attempt, self._source, self._dialect = context, attempt, reply.source, dialect
+        self._estimate, self._issuer = estimate, issuer
+        self._secret, self._idle = attempt.key.secret, context.settings.idle_timeout
         self._extra_usage = reply.extra_usage
         self._framer = sse.Framer()
         self._opening = b""
@@ -36,9 +49,6 @@ class Stream:
         self._watchdog: asyncio.TimerHandle | None = None
         self.headers = reply.headers
         self.complete = False
-        self.on_block: Callable[[bytes], None] | None = None
-        self.on_end: Callable[[Usage, Failure | None], Verdict | None] = lambda usage, failure: None
-        self.on_abandoned: Callable[[], None] = lambda: None
 
     async def open(self) -> None:
         """Read to the first output. Raises Failure, with the stream closed."""
@@ -101,14 +111,6 @@ class Stream:
             self._inspect_tail()
             self._end(None)
 
-    def close_soon(self) -> None:
-        """For a finaliser, which may run in any thread and in the middle of anything."""
-        if not self._closed and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self.close)
-
-    async def aclose(self) -> None:
-        self.close()
-
     async def _next(self) -> bytes:
         if self._failure:
             raise self._failure
@@ -127,8 +129,8 @@ class Stream:
         if b"data:" in block:  # keep-alive comments must not push the end out of the tail
             self._tail.append(block)
         self._bytes += len(block)
-        if self.on_block:
-            self.on_block(block)
+        if self._issuer:
+            self._issuer.note_events(block)
         if self._extra_usage and b'_tokens"' in block:
             block = b"".join(e for e in sse.events(block) if b'_tokens"' not in e or sse.parse(e).get("choices") != [])
         return scrub(block, self._secret)
@@ -158,7 +160,8 @@ class Stream:
         done = False
         for text in self._last_events():
             if text.endswith(b"[DONE]"):
-                done = self.complete = self.complete or self._dialect.closing == sse.DONE
+                self.complete = self.complete or self._dialect.closing == sse.DONE
+                done = self.complete
             elif event := sse.parse(text):
                 self._note_usage(event)
                 self.complete = self.complete or self._dialect.is_end(event)
@@ -169,19 +172,21 @@ class Stream:
             self._usage = Usage(*map(max, usage, self._usage))
 
     def _end(self, failure: Failure | None) -> Verdict | None:
+        """Drop the upstream request, record what it used, and end the attempt."""
         if self._closed:
             return None
         self._closed = True
         self._source.close()
         if self._watchdog:
             self._watchdog.cancel()
-        usage = self._usage
-        if not (self.complete and usage.output):
-            usage = usage._replace(
-                output=max(usage.output, self._bytes // self._event_size)
-            )  # an event is about a token
-        on_end, self.on_end, self.on_block = self.on_end, _ignore, None
-        return on_end(usage, failure)
+        output = self._usage.output
+        if not (self.complete and output):
+            output = max(output, self._bytes // self._event_size)  # an event is about a token
+        usage = self._context.record.usage = Usage(self._usage.input or self._estimate, output, self._usage.cached)
+        if failure:
+            return self._attempt.fail(failure, usage.total)
+        self._attempt.close(usage.total)
+        return None
 
     def _watch(self) -> None:
         """One timer for the stream's life costs less than one for each read."""
@@ -194,8 +199,4 @@ class Stream:
             self._source.close()
         else:
             self.close()
-            self.on_abandoned()
-
-
-def _ignore(usage: Usage, failure: Failure | None) -> None:
-    return None
+            self._context.abandon()

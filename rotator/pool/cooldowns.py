@@ -18,6 +18,8 @@ REMEMBER_SWITCHES = 366 * 86400
 
 @dataclass(slots=True)
 class Cooldown:
+    """One rest of a key or a quota group."""
+
     kind: Kind
     since: float
     until: float
@@ -37,6 +39,8 @@ class Switch:
 
 
 class Cooldowns:
+    """Every rest and pause. Of two rests the later deadline wins, so replicas may hear of them in any order."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._by_owner: dict[str, dict[str, Cooldown]] = {}  # then by model; "" is every model

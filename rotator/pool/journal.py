@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from rotator.model.record import Usage
+from rotator.model.usage import Usage
 
 # A fact has a `name`, a `rank` and a time at which it `expires`. Of two with one name the higher
 # rank wins, so repeats and reordering are harmless.

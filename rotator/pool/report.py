@@ -6,8 +6,8 @@ from typing import Any
 
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.model.key import Key
-from rotator.pool.leases import Pool
-from rotator.routing.snapshot import Provider
+from rotator.pool.pool import Pool
+from rotator.routing.provider import Provider
 
 MOST_MODELS = 20
 _BOILERPLATE = re.compile(r"\w+-ratelimit-|remaining-|-remaining")
@@ -25,7 +25,7 @@ def key_state(pool: Pool, key: Key, now: float) -> str:
 
 def count_keys(pool: Pool) -> Counter[tuple[str, str]]:
     now = pool.state.now()
-    return Counter((provider.name, key_state(pool, key, now)) for provider, key in pool.routes.keys.values())
+    return Counter((provider.name, key_state(pool, key, now)) for provider, key in pool.snapshot.keys.values())
 
 
 def describe(pool: Pool, provider: Provider, key: Key) -> dict[str, Any]:
@@ -36,11 +36,11 @@ def describe(pool: Pool, provider: Provider, key: Key) -> dict[str, Any]:
         if cooldown.until > now
     }
     quotas: dict[str, list[dict[str, Any]]] = {}
-    for (name, model), lane in reversed(pool.lanes.items()):
-        pace = lane.rotation.paces.get(key.group)
-        if name != provider.name or not (lane.served and pace) or len(quotas) >= MOST_MODELS:
+    for (name, model), upstream in reversed(pool.upstreams.items()):
+        pace = upstream.rotation.paces.get(key.group)
+        if name != provider.name or not (upstream.served and pace) or len(quotas) >= MOST_MODELS:
             continue
-        limits = lane.rotation.limits(key)
+        limits = upstream.rotation.limits(key)
         quotas[model] = [
             {"name": limit.name, "limit": limit.amount, "left": pool.state.windows.left(limit, now), "learned": False}
             for limit in limits

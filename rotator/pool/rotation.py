@@ -7,56 +7,40 @@ heap until its time, so the cost of a choice does not grow with the pool.
 import heapq
 import itertools
 from collections import Counter, deque
-from dataclasses import dataclass, field
 from math import inf
-from typing import NamedTuple
 
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.limits.windows import Limit, limits_of
 from rotator.model.key import Key
+from rotator.pool.demand import Demand, Unavailable
 from rotator.pool.pace import Pace
 from rotator.pool.state import State
-from rotator.routing.snapshot import Provider
+from rotator.routing.provider import Provider
 
 # Token counting has limits of its own, so it is scheduled as a model of its own.
 UNMETERED = "#count"
 
 
-@dataclass(slots=True)
-class Need:
-    requests: int = 1
-    tokens: int = 1
-    prefer: str | None = None  # a fingerprint, like the rest
-    only: str | None = None
-    avoid: str | None = None
-    barred: set[str] = field(default_factory=set)
-
-
-class NoKey(NamedTuple):
-    at: float  # when to look again; never, if no key is worth waiting for
-    reasons: Counter[Kind]
-    personal: bool = False  # another request might still be served
-
-    def hopeless(self, deadline: float) -> bool:
-        return self.at > deadline and not self.reasons[Kind.BUSY]
-
-
 class Rotation:
+    """The keys of one target, in the order in which they take calls."""
+
     def __init__(self, provider: Provider, model: str, state: State) -> None:
         self.model, self._state = model, state
         self.paces: dict[str, Pace] = {}
         self._order = itertools.count()
+        self.provider = provider
         self.load(provider)
 
-    def load(self, provider: Provider) -> None:
-        """Start again from these keys. Those that are blocked get parked as they come up."""
-        self.provider = provider
-        self._rings = {priority: deque(keys) for priority, keys in provider.tiers.items()}
+    def load(self, provider: Provider | None) -> None:
+        """Start again from this provider's keys, or from none. Those that are blocked get parked as they come up."""
+        self.provider = provider or self.provider
+        self._keys = provider.by_fingerprint if provider else {}
+        self._rings = {priority: deque(keys) for priority, keys in provider.tiers.items()} if provider else {}
         self._heap: list[tuple[float, int, Key]] = []
         self._parked: dict[Key, tuple[float, Kind]] = {}
         self._reasons: Counter[Kind] = Counter()
         self._limits: dict[Key, list[Limit]] = {}
-        self._limited = not self.model.endswith(UNMETERED) and provider.may_limit(self.model)
+        self._limited = not self.model.endswith(UNMETERED) and self.provider.may_limit(self.model)
         # By group: parked keys that the end of another call may free before their time.
         self.stalled: dict[str, set[Key]] = {}
 
@@ -68,47 +52,67 @@ class Rotation:
             limits = self._limits[key] = limits_of(key.group, self.model, amounts, self.provider.profile.day_zone)
         return limits
 
-    def choose(self, need: Need, now: float) -> Key | NoKey:
-        while self._heap and self._heap[0][0] <= now:
-            at, _, key = heapq.heappop(self._heap)
-            if key in self._parked and self._parked[key][0] == at:
-                self._unpark(key)
-        if wanted := need.only or need.prefer:
-            found = self.provider.by_fingerprint.get(wanted)
-            at, kind = inf, Kind.BAD_KEY if need.only else None
-            if found and wanted not in need.barred and (need.only or wanted != need.avoid):
-                at, kind = self._blocking(found, need.requests, need.tokens, now)
-                if kind is None:
-                    return found
-            if need.only and kind:
-                return NoKey(inf if kind in SET_ASIDE else at, Counter([kind]), personal=True)
+    def has(self, key: Key) -> bool:
+        return key.fingerprint in self._keys
 
-        soonest, passed, fallback = inf, [], None
-        for ring in self._rings.values():
-            for _ in range(len(ring)):
-                key = ring[0]
-                at, kind = self._blocking(key, need.requests, need.tokens, now)
-                if kind is None and key.fingerprint not in need.barred:
-                    if key.fingerprint != need.avoid:
-                        ring.rotate(0 if self.provider.sequential else -1)
-                        return key
-                    fallback = key
-                elif kind is not None:
-                    least_at, least_kind = self._blocking(key, 1, 1, now)
-                    if least_kind is not None:
-                        self._park(ring.popleft(), least_at, least_kind)
-                        continue
-                    soonest = min(soonest, at)  # it has room, but not for this much
-                    passed.append(kind)
-                ring.rotate(-1)
-        if fallback:
-            return fallback
-        at = min(soonest, self._next_free(now))
-        return NoKey(at, self._reasons + Counter(passed), personal=bool(need.barred))
+    def choose(self, demand: Demand, now: float) -> Key | Unavailable:
+        self._unpark_due(now)
+        if demand.required:
+            return self._required(demand.required, demand, now)
+        if demand.preferred and (key := self._preferred(demand.preferred, demand, now)):
+            return key
+        return self._next_in_turn(demand, now)
 
     def wake(self, group: str) -> None:
         for key in self.stalled.pop(group, ()):
             if key in self._parked:
+                self._unpark(key)
+
+    def _required(self, fingerprint: str, demand: Demand, now: float) -> Key | Unavailable:
+        key = self._keys.get(fingerprint)
+        if key is None or fingerprint in demand.excluded:
+            return Unavailable(inf, Counter([Kind.BAD_KEY]), personal=True)
+        until, kind = self._blocking(key, demand.requests, demand.tokens, now)
+        if kind is None:
+            return key
+        return Unavailable(inf if kind in SET_ASIDE else until, Counter([kind]), personal=True)
+
+    def _preferred(self, fingerprint: str, demand: Demand, now: float) -> Key | None:
+        key = self._keys.get(fingerprint)
+        if key is None or fingerprint in demand.excluded or fingerprint in demand.avoided:
+            return None
+        _, kind = self._blocking(key, demand.requests, demand.tokens, now)
+        return None if kind else key
+
+    def _next_in_turn(self, demand: Demand, now: float) -> Key | Unavailable:
+        soonest, too_small, avoided = inf, list[Kind](), None
+        for ring in self._rings.values():
+            for _ in range(len(ring)):
+                key = ring[0]
+                until, kind = self._blocking(key, demand.requests, demand.tokens, now)
+                if kind is None and key.fingerprint not in demand.excluded:
+                    if key.fingerprint not in demand.avoided:
+                        if not self.provider.sequential:
+                            ring.rotate(-1)
+                        return key
+                    avoided = key
+                elif kind is not None:
+                    least_until, least_kind = self._blocking(key, 1, 1, now)
+                    if least_kind is not None:
+                        self._park(ring.popleft(), least_until, least_kind)
+                        continue
+                    soonest = min(soonest, until)  # it has room, but not for this much
+                    too_small.append(kind)
+                ring.rotate(-1)
+        if avoided:
+            return avoided
+        until = min(soonest, self._next_free(now))
+        return Unavailable(until, self._reasons + Counter(too_small), personal=bool(demand.excluded))
+
+    def _unpark_due(self, now: float) -> None:
+        while self._heap and self._heap[0][0] <= now:
+            until, _, key = heapq.heappop(self._heap)
+            if key in self._parked and self._parked[key][0] == until:
                 self._unpark(key)
 
     def _blocking(self, key: Key, requests: int, tokens: int, now: float) -> tuple[float, Kind | None]:

@@ -1,7 +1,8 @@
 """Everything known about the keys that outlives a request and a reload."""
 
+import asyncio
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from rotator.clock import Clock
 from rotator.limits.windows import Debit, Windows
@@ -9,9 +10,12 @@ from rotator.pool.cooldowns import Cooldowns
 from rotator.pool.journal import Fact, Journal
 
 MOST_PINS = 50_000
+SWEEP_EVERY = 60  # seconds
 
 
 class State:
+    """This process's view. Changes go into the journal, and others' changes come in as facts."""
+
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.journal = Journal()
@@ -19,10 +23,14 @@ class State:
         self.windows = Windows()
         self.in_flight: Counter[str] = Counter()  # only keys with a call under way
         self.pins: OrderedDict[str, str] = OrderedDict()  # a conversation or a reference, to its key
-        self.on_freed: Callable[[], None] = lambda: None
 
     def now(self) -> float:
         return self.clock.now()
+
+    async def keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_EVERY)
+            self.sweep()
 
     def sweep(self) -> None:
         self.cooldowns.sweep(self.now())
@@ -39,17 +47,23 @@ class State:
         self.pin(conversation, key)
         self.journal.share({"name": f"move|{key}|{conversation}", "rank": 0, "expires": 0})
 
-    def apply(self, fact: Fact) -> None:
+    def apply(self, fact: Fact) -> bool:
+        """Take in a fact from the store. True if it may have freed a key."""
         sort, key, conversation = fact["name"].split("|", 2)
         if sort == "move":
             self.pin(conversation, key)
-        elif self.cooldowns.apply(fact):
-            self.on_freed()
+            return False
+        return self.cooldowns.apply(fact)
 
-    def settle(self, debits: list[Debit], tokens: int, *, sent: bool = True) -> None:
+    def facts(self) -> Iterator[Fact]:
+        """All that this process would put back into a store that has lost its data."""
+        return self.cooldowns.facts(self.now())
+
+    def settle(self, debits: list[Debit], tokens: int, *, counted: bool = True) -> None:
         """Replace the estimate with what was used, here and in the store."""
         for debit in debits:
-            amount = tokens if debit.limit.tokens else debit.amount if sent else 0
+            requests = debit.amount if counted else 0
+            amount = tokens if debit.limit.tokens else requests
             if change := self.windows.correct(debit, amount):
                 self.journal.spend(debit.limit.window, debit.expiry, change)
                 if debit.limit.zone:

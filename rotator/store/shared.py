@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from typing import Any, TypeVar
 
@@ -37,8 +37,9 @@ FAULTS = (RedisError, OSError)  # TimeoutError is an OSError
 class RedisStore(Store):
     kind = "redis"
 
-    def __init__(self, state: State, url: str, timeout: float) -> None:
+    def __init__(self, state: State, freed: Callable[[], None], url: str, timeout: float) -> None:
         super().__init__(state)
+        self._freed = freed
         try:
             self._redis: Any = Redis.from_url(url, retry=Retry(NoBackoff(), 0), socket_timeout=None, max_connections=16)
         except ValueError:
@@ -178,7 +179,8 @@ class RedisStore(Store):
     def _take_in(self, text: bytes) -> None:
         # A fact from a later release, or someone else's message, must not take the link down.
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            self._state.apply(orjson.loads(text))
+            if self._state.apply(orjson.loads(text)):
+                self._freed()
 
     async def _flush(self) -> None:
         async with self._flushing:

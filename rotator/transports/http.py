@@ -1,104 +1,135 @@
-"""The one HTTP client. Each request is sent once, and whatever goes wrong becomes a Failure."""
+"""Calls in a dialect that the provider speaks: the request is adapted, and the reply passed on as bytes."""
 
-import asyncio
-import urllib.request
+import io
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
-from weakref import WeakSet
 
 import aiohttp
+import orjson
 from yarl import URL
 
-from rotator.config.settings import Settings
+from rotator.dialects import quirks
+from rotator.dialects.fields import as_dict
+from rotator.dialects.replies import DIALECTS, OPENAI, is_error
+from rotator.dialects.requests import json_object
+from rotator.dialects.sse import Framer
 from rotator.failures.rules import Kind
-from rotator.failures.verdicts import ERROR_BYTES, Failure
+from rotator.failures.verdicts import Failure
+from rotator.model.key import Key
+from rotator.model.request import CHAT, COMPLETIONS, VIA_HEADER, Reply, Request, Source, Upload, to_json
+from rotator.routing.provider import Provider, Target
+from rotator.transports.base import unusable
+from rotator.transports.connections import Body, Connections
 
-_NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
-_BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_PASSED_ON = ("anthropic-version", "anthropic-beta", "openai-beta", "http-referer", "x-title")
 
 
-class Body:
-    """An upstream reply that is still arriving."""
+class HttpTransport:
+    """Sends a request as it came, but for the provider's quirks."""
 
-    __slots__ = ("_response", "headers", "status")
+    def __init__(self, connections: Connections, instance: str) -> None:
+        self._connections, self._instance = connections, instance
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
-        self._response, self.status, self.headers = response, response.status, response.headers
+    async def send(self, request: Request, target: Target, key: Key) -> Reply:
+        provider, model = target
+        profile, route = provider.profile, request.route
+        headers = self._headers(provider, key, route, request.headers)
+        if request.form is not None:
+            body = await self._connections.open("POST", _url(provider, route), headers, _form(request.form, model))
+            return Reply(body.headers, await body.read_all(self._connections.reply_limit))
+
+        fields = quirks.adapt(request.body, profile, model)
+        streamed = bool(fields.get("stream")) and route in DIALECTS
+        extra_usage = streamed and profile.stream_usage and route in (CHAT, COMPLETIONS)
+        if extra_usage := extra_usage and not as_dict(fields.get("stream_options")).get("include_usage"):
+            fields["stream_options"] = as_dict(fields.get("stream_options")) | {"include_usage": True}
+        body = await self._connections.open("POST", _url(provider, route), headers, _payload(to_json(fields)))
+
+        mend = profile.loose_tool_calls and route == CHAT
+        if streamed and "json" not in body.headers.get("Content-Type", ""):
+            return Reply(body.headers, source=_Mended(body) if mend else body, extra_usage=extra_usage)
+        content = await body.read_all(self._connections.reply_limit)
+        if mend and b'"tool_calls"' in content and (parsed := json_object(content)):
+            content = orjson.dumps(quirks.mend_reply(parsed))
+        if not streamed:
+            return Reply(body.headers, content)
+        whole = json_object(content)
+        if is_error(whole) or DIALECTS[route] is not OPENAI or not OPENAI.is_answer(whole):
+            raise unusable(content, body.headers)
+        return Reply(body.headers, source=_Ready(quirks.as_stream(whole)))
+
+    async def get(self, provider: Provider, key: Key, route: str, headers: Mapping[str, str]) -> bytes:
+        body = await self._connections.open("GET", _url(provider, route), self._headers(provider, key, route, headers))
+        return await body.read_all(self._connections.reply_limit)
+
+    def via(self, given: Mapping[str, str]) -> str:
+        earlier = given.get(VIA_HEADER)
+        return f"{earlier[:500]},{self._instance}" if earlier and earlier.isascii() else self._instance
+
+    def _headers(self, provider: Provider, key: Key, route: str, given: Mapping[str, str]) -> dict[str, str]:
+        headers = {VIA_HEADER: self.via(given)}
+        own_header = provider.profile.key_header
+        if own_header == "x-api-key" and route == CHAT:
+            own_header = ""  # Anthropic's OpenAI-compatible route takes a Bearer token
+        if own_header == "x-api-key" or route.startswith("messages"):
+            headers["anthropic-version"] = "2023-06-01"
+        for name in _PASSED_ON:
+            if (value := given.get(name)) and value.isascii() and value.isprintable():
+                headers[name] = value
+        if key.secret:
+            headers[own_header or "Authorization"] = key.secret if own_header else f"Bearer {key.secret}"
+        return headers
+
+
+@lru_cache(maxsize=1024)
+def _url(provider: Provider, route: str) -> URL:
+    base = URL(provider.base)
+    # A relay at another address has its routes in the usual places.
+    elsewhere = provider.profile.paths.get(route) if provider.base == provider.profile.base else None
+    return (base / "").join(URL(elsewhere)) if elsewhere else (base / route).with_query(base.query)
+
+
+def _payload(content: bytes) -> aiohttp.Payload:
+    """aiohttp writes bytes in one go, but a file in pieces."""
+    if len(content) < 2**20:
+        return aiohttp.BytesPayload(content, content_type="application/json")
+    return aiohttp.BytesIOPayload(io.BytesIO(content), content_type="application/json")
+
+
+def _form(parts: list[Upload], model: str) -> aiohttp.FormData:
+    form = aiohttp.FormData({"model": model}, default_to_multipart=True)
+    for name, content, filename, content_type in parts:
+        if name != "model" and name not in quirks.DESTINATION_FIELDS:
+            value = io.BytesIO(content) if filename else content.decode(errors="replace")
+            form.add_field(name, value, filename=filename, content_type=content_type if filename else None)
+    return form
+
+
+class _Mended:
+    """A stream whose tool calls are mended as it is read."""
+
+    def __init__(self, body: Body) -> None:
+        self._body, self._framer, self._mender = body, Framer(), quirks.ToolCallMender()
+        self.close = body.close
 
     async def read(self) -> bytes:
-        try:
-            return await self._response.content.readany()
-        except _BROKEN as error:
-            raise Failure.of(Kind.DOWN, f"The connection broke ({type(error).__name__}).") from None
+        while data := await self._body.read():
+            if mended := self._mender.feed(self._framer.feed(data)):
+                return mended
+            if self._framer.held > 2**26:
+                raise Failure.of(Kind.EMPTY, "An event in the stream has no end.")
+        return self._mender.feed(self._framer.finish())
 
-    async def read_all(self, limit: float, *, truncate: bool = False) -> bytes:
-        try:
-            first = await self.read()
-            if self._response.content.at_eof() and len(first) <= limit:
-                return first
-            content = bytearray(first)  # grows in place: joining tens of megabytes would stall the loop
-            while len(content) <= limit and (piece := await self.read()):
-                content += piece
-            if len(content) > limit and not truncate:
-                message = f"The reply is larger than {limit / 2**20:g} MB (ROTATOR_MAX_REPLY_MB)."
-                raise Failure.of(Kind.BLOCKED, message)
-            return bytes(content) if len(content) < 2**20 else content  # type: ignore[return-value]
-        finally:
-            self.close()
+
+class _Ready(Source):
+    """A stream that has all arrived already."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+
+    async def read(self) -> bytes:
+        content, self._content = self._content, b""
+        return content
 
     def close(self) -> None:
-        """Keeps the connection if the reply was read to its end, and otherwise drops it."""
-        if self._response.content.is_eof():
-            self._response.release()
-        else:
-            self._response.close()
-
-
-class Http:
-    def __init__(self, settings: Settings) -> None:
-        self.configure(settings)
-        self._session = aiohttp.ClientSession(
-            # The pool bounds concurrency. A cookie would tie one key's calls to another's.
-            connector=aiohttp.TCPConnector(limit=0, ttl_dns_cache=60, keepalive_timeout=30),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            read_bufsize=2**16,
-        )
-        self._arriving: WeakSet[aiohttp.ClientResponse] = WeakSet()
-        self._proxy_for = lru_cache(maxsize=256)(_proxy_for)
-
-    def configure(self, settings: Settings) -> None:
-        self.reply_limit = settings.max_reply_mb * 2**20
-        self._timeout = aiohttp.ClientTimeout(total=None, connect=settings.connect_timeout)
-
-    async def open(self, method: str, url: URL, headers: Mapping[str, str], data: Any = None) -> Body:
-        """A successful reply. Redirects are failures: following one would take the key along."""
-        await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
-        try:
-            proxy = self._proxy_for(url)
-            response = await self._session.request(
-                method, url, headers=headers, data=data, allow_redirects=False, timeout=self._timeout, proxy=proxy
-            )
-        except _NEVER_SENT as error:
-            cause = getattr(error, "strerror", None) or type(error).__name__
-            raise Failure.of(Kind.UNREACHABLE, f"Cannot connect to {url.host_port_subcomponent} ({cause}).") from None
-        except _BROKEN as error:
-            raise Failure.of(Kind.DOWN, f"The connection broke ({type(error).__name__}).") from None
-        if not response.content.is_eof():
-            self._arriving.add(response)
-        body = Body(response)
-        if body.status >= 300:
-            raise Failure(body.status, await body.read_all(ERROR_BYTES, truncate=True), body.headers)
-        return body
-
-    async def aclose(self) -> None:
-        for response in list(self._arriving):  # closing the session alone would leave their readers waiting
-            response.close()
-        await self._session.close()
-
-
-def _proxy_for(url: URL) -> str | None:
-    """aiohttp's own `trust_env` reads the environment and .netrc in a thread, on every request."""
-    if url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host or ""):
-        return None
-    return urllib.request.getproxies().get(url.scheme)
+        self._content = b""

@@ -10,7 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
+from rotator.dialects.vectors import write_reply
 from rotator.errors import ProviderError
+from rotator.model.key import Key
+from rotator.model.request import Reply, Request
+from rotator.routing.provider import Target
+from rotator.tasks import Supervisor
 
 if TYPE_CHECKING:
     from rotator.transports.onnx_encoder import Encoder
@@ -22,6 +27,8 @@ T = TypeVar("T")
 
 @dataclass
 class _Slot:
+    """One model, from the start of its loading until it is unloaded."""
+
     encoder: "Encoder | None" = None
     problem: str = "is still loading. Try again shortly."
     used: float = 0
@@ -31,10 +38,19 @@ class _Slot:
 
 
 class LocalModels:
+    """The transport whose upstream is this process."""
+
     def __init__(self, idle_seconds: float = 600) -> None:
         self._idle_seconds = idle_seconds
         self._slots: dict[str, _Slot] = {}
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._keepers = Supervisor()
+
+    async def send(self, request: Request, target: Target, key: Key) -> Reply:
+        body = request.body
+        vectors, tokens = await self.embed(
+            target.model, body["input"], prompt_name=body.get("prompt_name"), dimensions=body.get("dimensions")
+        )
+        return Reply({}, write_reply(vectors, tokens))
 
     async def embed(
         self, model: str, texts: list[str], *, prompt_name: str | None, dimensions: int | None
@@ -42,7 +58,7 @@ class LocalModels:
         """Little-endian float32 vectors, and each text's true token count."""
         if model not in self._slots:
             self._slots[model] = _Slot()
-            self._keepers[model] = asyncio.create_task(self._keep(model, self._slots[model]))
+            self._keepers.run_once(f"keep {model}", self._keep(model, self._slots[model]))
         slot = self._slots[model]
         with suppress(TimeoutError):
             async with asyncio.timeout(LOAD_WAIT):
@@ -62,14 +78,11 @@ class LocalModels:
         return [vectors[i] for i in range(len(texts))], [len(ids) for ids in tokens]
 
     async def aclose(self) -> None:
-        for task in self._keepers.values():
-            task.cancel()
-        await asyncio.gather(*self._keepers.values(), return_exceptions=True)
+        await self._keepers.aclose()
         for slot in self._slots.values():
             slot.problem = "is shutting down."
             slot.settled.set()
         self._slots.clear()
-        self._keepers.clear()
 
     async def _keep(self, model: str, slot: _Slot) -> None:
         """Load a model and hold it until it is idle. A caller still using it has its own reference."""
@@ -86,7 +99,7 @@ class LocalModels:
         linger = self._idle_seconds if slot.encoder else RETRY_AFTER
         while (left := slot.used + linger - time.monotonic()) > 0:
             await asyncio.sleep(left)
-        del self._slots[model], self._keepers[model]
+        del self._slots[model]
 
 
 async def _abandonable(work: Callable[[], T]) -> T:

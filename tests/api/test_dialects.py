@@ -76,7 +76,6 @@ async def test_a_spoken_dialect_passes_through_with_unknown_fields_and_beta_head
 
 
 async def test_text_then_two_tool_calls_as_messages(proxy, provider):
-    """Case 25."""
     provider.script, tools = {"*": TWO_CALLS}, [{"name": "weather", "input_schema": SCHEMA}]
     async with proxy.anthropic.messages.stream(model="mock/m", messages=HI, max_tokens=9, tools=tools) as streaming:
         steps = [(event.index, event.type[14:]) async for event in streaming if event.type.startswith("content_block")]
@@ -142,7 +141,6 @@ async def test_a_model_that_cannot_reason_is_asked_to_only_once(proxy, provider)
 
 
 async def test_count_tokens_is_asked_where_it_can_be_and_estimated_elsewhere(proxy, provider):
-    """Case 26."""
     asked = await proxy.anthropic.beta.messages.count_tokens(model="anthropic/m", messages=HI)
     long = [{"role": "user", "content": "word " * 800}]
     estimated = await proxy.anthropic.messages.count_tokens(model="mock/m", messages=long)
@@ -165,8 +163,6 @@ async def test_errors_come_in_anthropics_dialect(proxy, provider, name):
 
 @pytest.mark.parametrize("name", ["openai", "mock"])
 async def test_a_response_that_dies_ends_with_response_failed(proxy, provider, name):
-    """Case 28."""
-
     async def dying(call):
         return await stream(*(response_events(call)[:5] if name == "openai" else [OPENING, chunk("x")]), cut=True)(call)
 
@@ -179,7 +175,6 @@ async def test_a_response_that_dies_ends_with_response_failed(proxy, provider, n
 
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_a_follow_up_goes_to_the_issuing_key_from_any_replica(serve, provider, redis, streamed):
-    """Case 27."""
     one, two = [await serve("a b c", MOCK_DIALECTS="responses", REDIS_URL=redis.url) for _ in range(2)]
     await one.chat()
     answer = await one.post("/v1/responses", {"model": "m", "input": "hi", "stream": streamed})

@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from redis.asyncio import Redis
 
-from rotator.transports import translated
+from rotator.transports import litellm as litellm_transport
 from tests.harness import HI, until
 from tests.provider import after, chunk, completion, error, reply, stream
 
@@ -44,7 +44,6 @@ async def test_the_proxy_key_is_asked_for_before_the_body_is_read(serve, provide
 
 
 async def test_a_hub_token_beside_the_proxy_key_is_accepted_and_goes_no_further(spawn, provider):
-    """Case 37."""
     proxy = await spawn(PROXY_API_KEY="ours", ROTATOR_LOG_FORMAT="json")
     assert (await proxy.chat(key="hf_token", headers={"x-api-key": "ours"})).status == 200
     await until(lambda: '"status":200' in proxy.command.output)
@@ -66,9 +65,8 @@ async def test_with_no_key_web_pages_are_refused_and_with_one_they_get_cors(serv
 
 
 async def test_no_request_field_or_header_changes_where_a_key_goes(serve, provider, new_provider, monkeypatch):
-    """Case 35."""
-    second, given, litellm = await new_provider(), [], await asyncio.to_thread(translated._litellm)
-    for function, _ in translated.ROUTES.values():
+    second, given, litellm = await new_provider(), [], await asyncio.to_thread(litellm_transport._litellm)
+    for function, _ in litellm_transport.ROUTES.values():
         original = getattr(litellm, function)
         monkeypatch.setattr(litellm, function, lambda _f=original, **options: given.append(options) or _f(**options))
     proxy = await serve(
@@ -167,7 +165,6 @@ async def test_by_default_there_is_room_for_images(serve, provider):
 
 @pytest.mark.parametrize("shared", [False, True], ids=["file", "redis"])
 async def test_a_key_that_the_provider_echoes_is_seen_nowhere(spawn, provider, request, tmp_path, shared):
-    """Case 33."""
     canary, url = "canary-0123456789abcdef", request.getfixturevalue("redis").url if shared else ""
     proxy = await spawn("", MOCK_API_KEY=canary, REDIS_URL=url, ROTATOR_MAX_WAIT=0, ROTATOR_LOG_FORMAT="json")
     said, seen = f"Failed at /v1?key={canary}, for {canary}", []

@@ -54,7 +54,6 @@ async def test_load_spreads_and_replies_say_who_served(serve, provider):
 
 
 async def test_legacy_completions_stream(serve):
-    """Case 30."""
     proxy = await serve()
     chunks = await proxy.openai.completions.create(model="mock/m", prompt="hi", stream=True)
     assert "".join([chunk.choices[0].text async for chunk in chunks]) == TEXT

@@ -41,7 +41,6 @@ def echo(message):
 
 @pytest.mark.parametrize(("wire", "step"), [("", COMPATIBLE), ("litellm", NATIVE)], ids=["default", "litellm"])
 async def test_geminis_parallel_calls_and_signatures_last_for_two_turns(serve_gemini, provider, wire, step):
-    """Cases 12 and 29."""
     provider.script, proxy = {"*": [step]}, await serve_gemini(GEMINI_WIRE=wire)
     async with proxy.openai.chat.completions.stream(model=MODEL, messages=HI, tools=TOOLS) as streaming:
         [choice] = (await streaming.get_final_completion()).choices

@@ -18,7 +18,6 @@ async def served_by(proxy, times=1, **fields):
 
 
 async def test_a_wait_stated_in_the_body_is_kept_for_that_key_and_model(serve, provider):
-    """Cases 1 and 3."""
     provider.script = {"a": [reply(quota("Minute", delay="52s"), 429)]}
     proxy = await serve(ROTATOR_MAX_WAIT=0)
     assert await served_by(proxy, 20) == ["b"] * 20
@@ -30,7 +29,6 @@ async def test_a_wait_stated_in_the_body_is_kept_for_that_key_and_model(serve, p
 
 
 async def test_a_daily_quota_rests_until_the_reset(serve, provider):
-    """Case 2."""
     provider.script = {"a": [reply(quota("Day", delay="0s"), 429)]}
     proxy = await serve()
     proxy.skip(12 * 3600 - proxy.client.operations.now() % 86400 + 86400)  # noon UTC
@@ -43,7 +41,6 @@ async def test_a_daily_quota_rests_until_the_reset(serve, provider):
 
 
 async def test_bad_requests_cost_one_call_each_and_no_key(serve, provider):
-    """Case 4."""
     provider.script = {"*": error(400)}
     proxy = await serve()
     assert {(await proxy.chat()).status for _ in range(10)} == {400}
@@ -51,7 +48,6 @@ async def test_bad_requests_cost_one_call_each_and_no_key(serve, provider):
 
 
 async def test_a_key_out_of_credit_is_probed_and_rejoins(serve, provider):
-    """Case 5."""
     provider.script = {"a": [error(402)]}
     proxy = await serve()
     assert await served_by(proxy, 3) == ["b"] * 3
@@ -61,7 +57,6 @@ async def test_a_key_out_of_credit_is_probed_and_rejoins(serve, provider):
 
 
 async def test_a_short_wait_is_waited_out_and_a_long_one_refused(serve, provider):
-    """Case 6."""
     provider.script = {"a": [limited(0.3), reply(completion({"content": "late"})), limited(600)]}
     proxy = await serve("a", ROTATOR_MAX_WAIT=10)
     answer = await proxy.chat()
@@ -73,7 +68,6 @@ async def test_a_short_wait_is_waited_out_and_a_long_one_refused(serve, provider
 
 
 async def test_no_key_carries_more_than_its_slots(serve, provider):
-    """Case 8."""
     provider.script = {"*": stream(OPENING, chunk("x"), 0.1, chunk(finish="stop"), DONE)}
     proxy = await serve(MAX_CONCURRENT_REQUESTS_PER_KEY_MOCK=2)
     answers = await asyncio.gather(*(proxy.chat(f"mock/m{n % 2}", stream=True) for n in range(10)))
@@ -83,7 +77,6 @@ async def test_no_key_carries_more_than_its_slots(serve, provider):
 
 @pytest.mark.parametrize("fields", [{"messages": LONG + HI}, {"messages": HI, "prompt_cache_key": "chat-1"}])
 async def test_a_conversation_stays_on_its_key_until_that_cools(serve, provider, fields):
-    """Case 9."""
     proxy, other = await serve("a b c d"), await serve("d c b a")
 
     async def turns(endpoint):
@@ -185,7 +178,6 @@ async def test_a_timeout_is_retried_once_since_it_may_be_billed(serve, provider)
 
 @pytest.mark.parametrize("empty", [{"choices": []}, completion({"content": ""}, None), "", "<html>"])
 async def test_an_empty_200_is_retried_within_bounds(serve, provider, empty):
-    """Case 16."""
     provider.script = {"a": reply(empty)}
     assert await served_by(await serve()) == ["b"]
     answer = await (await serve("a")).chat()
@@ -194,7 +186,6 @@ async def test_an_empty_200_is_retried_within_bounds(serve, provider, empty):
 
 @pytest.mark.parametrize("finish", ["content_filter", "length"])
 async def test_a_stated_stop_is_an_answer_however_empty(serve, provider, finish):
-    """Case 16."""
     provider.script = {"*": reply(completion({"content": None}, finish))}
     assert ((await (await serve()).chat()).json["choices"][0]["finish_reason"], len(provider.calls)) == (finish, 1)
 

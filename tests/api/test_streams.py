@@ -27,7 +27,6 @@ def serve_both(serve, provider):
     [("mock/m", [OPENING, chunk("one "), chunk("two")]), ("anthropic/m", anthropic_events(["one ", "two"])[:4])],
 )
 async def test_a_stream_that_stops_short_ends_in_an_error(serve_both, provider, model, events, cut):
-    """Case 10."""
     provider.script, chunks = {"*": stream(*events, cut=cut)}, []
     proxy = await serve_both()
     with pytest.raises(openai.APIError, match="broke off"):
@@ -46,7 +45,6 @@ async def test_a_finish_reason_or_done_is_a_proper_end(serve, provider, ending):
 
 @pytest.mark.parametrize("model", ["mock/m", "anthropic/m"])
 async def test_a_refused_stream_has_its_true_status(serve_both, provider, model):
-    """Case 11."""
     provider.script = {"*": error(400, "No such field")}
     answer = await (await serve_both()).chat(model, stream=True)
     assert (answer.status, answer.json["error"]["message"]) == (400, "No such field")
@@ -54,7 +52,6 @@ async def test_a_refused_stream_has_its_true_status(serve_both, provider, model)
 
 @pytest.mark.parametrize("model", ["mock/m", "anthropic/m"])
 async def test_usage_reaches_the_caller_unchanged(serve_both, provider, model):
-    """Case 13."""
     usage = {"prompt_tokens": 2612, "completion_tokens": 8, "prompt_tokens_details": {"cached_tokens": 2560}}
     theirs = {"input_tokens": 52, "cache_read_input_tokens": 2560, "output_tokens": 8}
     events = [chunk("x"), chunk(finish="stop", usage=usage), DONE]
@@ -89,7 +86,6 @@ async def test_usage_is_counted_but_not_shown_to_a_caller_who_did_not_ask(serve_
     ],
 )
 async def test_failover_before_the_first_output_is_unseen(serve_both, provider, model, events):
-    """Case 14."""
     provider.script = {"a": stream(*events)}
     answer = await (await serve_both()).chat(model, stream=True)
     assert (text_in(answer), provider.keys()) == (TEXT, ["a", "b"])
@@ -107,7 +103,6 @@ async def test_an_error_after_output_is_relayed_once_and_still_cools_the_key(ser
 @pytest.mark.parametrize("model", ["mock/m", "anthropic/m"])
 @pytest.mark.parametrize("moment", ["whole", "before output", "in the middle"])
 async def test_a_caller_who_leaves_closes_the_upstream_request_and_frees_the_key(serve_both, provider, model, moment):
-    """Case 15."""
     events = [OPENING, chunk("x")] if model == "mock/m" else anthropic_events()[1:3]
     opening = anthropic_events()[:1] * (model != "mock/m") + events[: 1 + (moment == "in the middle")]
     provider.script = {"*": after(NEVER) if moment == "whole" else stream(*opening, NEVER)}
@@ -121,7 +116,6 @@ async def test_a_caller_who_leaves_closes_the_upstream_request_and_frees_the_key
 
 
 async def test_a_caller_who_leaves_the_queue_costs_no_call(serve, provider):
-    """Case 15."""
     provider.script = {"a": [after(release := asyncio.Event())]}
     proxy = await serve("a", MOCK_CONCURRENCY=1)
     first = asyncio.create_task(proxy.chat())

@@ -19,7 +19,6 @@ def edited(change, floats=False):
 
 
 async def test_each_caller_gets_its_own_format_whatever_upstream_sends(serve, provider):
-    """Case 17."""
     provider.script = {"*": edited(dict, floats=True)}
     proxy = await serve()
     asked = [proxy.client.aembedding(model="mock/e", input=form, encoding_format=form) for form in ("base64", "float")]
@@ -30,7 +29,6 @@ async def test_each_caller_gets_its_own_format_whatever_upstream_sends(serve, pr
 
 
 async def test_indexes_are_the_callers_and_cached_inputs_are_free(serve, provider):
-    """Case 18."""
     provider.script = {"*": edited(lambda answer: answer["data"].reverse())}
     proxy = await serve()
     await proxy.embed(["a"])
@@ -53,7 +51,6 @@ async def test_the_cache_is_private_bounded_and_can_be_passed_by(serve, provider
 
 
 async def test_a_large_request_is_split_and_a_limited_part_retries_alone(serve, provider):
-    """Case 19."""
     provider.script, texts = {"b": [limited(60)]}, [f"text {number}" for number in range(250)]
     answer = await (await serve(MOCK_EMBED_BATCH=100)).embed(texts)
     assert right(answer, texts) and answer.json["usage"]["total_tokens"] == sum(len(text) + 1 for text in texts)
@@ -142,7 +139,6 @@ async def test_a_fatal_error_names_the_input_and_a_retry_pays_only_for_what_is_m
 
 @pytest.mark.parametrize("ids", [[15339, 1917], [[15339, 1917]]])
 async def test_token_ids_are_decoded_for_any_model_but_openais(serve, provider, ids):
-    """Case 20."""
     proxy = await serve(OPENAI_API_BASE=provider.url)
     assert right(await proxy.embed(ids), ["hello world"])
     assert len((await proxy.embed(ids, "openai/text-embedding-3-small")).json["data"]) == 1
@@ -156,7 +152,6 @@ async def test_any_other_shape_is_refused(serve, provider, given):
 
 
 async def test_widths_have_their_own_batches_and_cache_entries(serve, provider):
-    """Case 21."""
     proxy = await serve()
     for _ in range(2):
         answers = await asyncio.gather(*(proxy.embed("x", dimensions=width) for width in (256, 768)))
@@ -201,7 +196,6 @@ async def test_a_prompt_name_is_a_configured_prefix(serve):
 
 
 async def test_a_retry_stays_on_the_route_and_the_model(serve, provider, new_provider):
-    """Case 23."""
     provider.script, other = {"a": limited(60), "b": [None, limited(60)]}, await new_provider()
     aliases = {"x": ["mock/e", "other/different"], "y": ["mock/e", "other/different", "other/e"]}
     proxy = await serve(OTHER_API_BASE=other.url, ROTATOR_ALIASES=json.dumps(aliases))

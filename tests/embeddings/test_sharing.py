@@ -44,8 +44,6 @@ async def test_a_text_in_flight_is_not_sent_again_and_batches_run_side_by_side(s
 
 
 async def test_a_model_that_fuses_inputs_is_sent_single_ones_from_then_on(serve, provider):
-    """Case 22."""
-
     async def fusing(call):
         return await reply(embedded(call.body | {"input": [" ".join(call.inputs)]}))(call)
 
@@ -56,7 +54,6 @@ async def test_a_model_that_fuses_inputs_is_sent_single_ones_from_then_on(serve,
 
 
 async def test_five_hundred_callers_fit_in_ten_requests_a_minute(serve, provider):
-    """Case 24."""
     texts = [f"text {number}" for number in range(500)]
     answers = await together((await serve("a", MOCK_RPM=10, MOCK_EMBED_BATCH=100)).client, texts)
     assert all(right(answer, [text]) for answer, text in zip(answers, texts, strict=True))
@@ -64,7 +61,6 @@ async def test_five_hundred_callers_fit_in_ten_requests_a_minute(serve, provider
 
 
 async def test_a_bad_input_fails_only_its_caller_who_sees_no_other_text(serve, provider):
-    """Case 24."""
     provider.script, texts = {"*": quoting}, [f"private {number}" for number in range(99)]
     answers = await together((await serve()).client, [*texts[:40], "bad one", *texts[40:]])
     failure = answers.pop(40)
@@ -165,7 +161,9 @@ async def test_through_faults_and_cancellations_every_caller_gets_its_own_vector
         charged = await asyncio.gather(*(caller() for _ in range(150)))
     assert leaves or sum(charged) == sum(billed)
     await until(lambda: not client.operations.in_flight and not client.operations.waiting)
-    assert not any(lane.jobs or lane.queue.inputs or lane.queue._entries for lane in client.batcher._lanes.values())
+    assert not any(
+        lane.submissions or lane.queue.inputs or lane.queue._entries for lane in client.batcher._lanes.values()
+    )
 
 
 def test_shares_sum_to_the_bill_and_each_is_within_one_of_exact():

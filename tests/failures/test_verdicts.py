@@ -24,14 +24,12 @@ def test_every_refusal_is_understood():
 @pytest.mark.parametrize("name", ["mock", "anthropic"], ids=["direct", "litellm"])
 async def test_both_transports_give_the_same_verdict_for_one_request(serve, provider, name):
     proxy = await serve("a", ANTHROPIC_API_BASE=provider.root, ANTHROPIC_API_KEY_A="a", ROTATOR_MAX_WAIT=0)
-    attempts = []
-    proxy.client.operations.watch(attempts.append)
     for number, (meaning, status, body) in enumerate(SAMPLES):
         provider.script = {"a": [reply(body, status)]}
-        attempts.clear()
         provider.calls.clear()
         await proxy.chat(f"{name}/m{number}", stream=number % 2 == 0)
-        assert (attempts[0].outcome, len(provider.calls)) == (meaning, len(attempts)), body
+        attempts = (await proxy.get("/admin/overview")).json["recent"][0]["attempts"]
+        assert (attempts[0]["outcome"], len(provider.calls)) == (meaning, len(attempts)), body
         proxy.client.operations.switch(f"{name}-a", "reset")
 
 

@@ -1,74 +1,22 @@
 """The pool and the retry loop on a virtual clock, against a provider that is only a function."""
 
 import asyncio
-import functools
 import json
 import random
 from collections import Counter, defaultdict
 
 import pytest
 
-from rotator import RateLimitError, RotatorError, Settings
-from rotator.clock import Clock
+from rotator import RateLimitError, RotatorError
 from rotator.failures.verdicts import Failure
-from rotator.model.record import Record
-from rotator.pipeline.retry import Retrier, Work
-from rotator.pool.leases import MOST_LANES, Pool, Want
-from rotator.pool.rotation import Need
-from rotator.pool.state import State
-from rotator.routing.snapshot import Snapshot
-from rotator.store.file import FileStore
+from rotator.pool.pool import MOST_UPSTREAMS
 from tests import clock
-
-
-def virtual(test):
-    return functools.wraps(test)(lambda **arguments: clock.run(test(**arguments)))
+from tests.clock import virtual
+from tests.world import World
 
 
 def refusal(status, wait=None, message="no"):
     return Failure(status, json.dumps({"message": message}).encode(), {"retry-after": str(wait)} if wait else {})
-
-
-class Call(Work):
-    route = "chat/completions"
-
-    def __init__(self, world, tokens):
-        self.world, self.tokens, self.record = world, tokens, Record()
-
-    async def send(self, lease):
-        key = lease.key.secret
-        self.world.calls.append((clock.now(), key, self.tokens))
-        lease.succeed(self.route, await self.world.upstream(key) or {})
-        return key
-
-    def sent(self):
-        return b""
-
-
-class World:
-    def __init__(self, names, upstream=None, max_waiting=10_000, **section):
-        section |= {"api_base": "http://127.0.0.1:1", "named_keys": {name: name for name in names}}
-        settings = Settings(providers={"p": section}, max_waiting=max_waiting)
-        self.pool = Pool(State(Clock(clock.now)), settings, Snapshot(settings))
-        self.retrier = Retrier(self.pool, FileStore(self.pool.state, None))
-        self.upstream, self.calls, self.began = upstream or (lambda key: asyncio.sleep(0.1)), [], clock.now()
-
-    async def ask(self, tokens=1, max_wait=30, model="m"):
-        [target] = self.pool.routes.resolve(f"p/{model}")
-        want = Want(target, self.pool.lane(target.provider, model), Need(tokens=tokens))
-        key, lease = await self.retrier.run(Call(self, tokens), [want], max_wait)
-        lease.release(tokens)
-        return key
-
-    async def crowd(self, callers, each, **options):
-        async def caller():
-            return [await self.ask(**options) for _ in range(each)]
-
-        return await asyncio.gather(*(caller() for _ in range(callers)))
-
-    @property
-    def elapsed(self):
-        return clock.now() - self.began
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -100,7 +48,7 @@ async def test_through_faults_and_cancellations_limits_hold_and_nothing_is_left_
     assert sum(isinstance(outcome, str) for outcome in outcomes) > 100
     assert max(most_busy.values()) == 2
     assert (world.pool.state.in_flight.total(), world.pool.waiting) == (0, 0)
-    assert not any(lane.queue for lane in world.pool.lanes.values())
+    assert not world.pool._queues
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -221,8 +169,6 @@ async def test_a_set_aside_key_gets_one_probe_not_a_crowd():
 
 @virtual
 async def test_five_seconds_of_outage_retire_no_key_and_fail_no_lone_caller():
-    """Case 4."""
-
     async def upstream(key):
         if world.elapsed < 5:
             raise refusal(503)
@@ -296,13 +242,13 @@ async def test_a_sweep_forgets_what_is_over_and_nothing_else():
     await asyncio.sleep(4000)
     state = world.pool.state
     state.sweep()
-    assert [len(list(state.cooldowns.of(key))) for _, key in world.pool.routes.keys.values()] == [0, 1]
+    assert [len(list(state.cooldowns.of(key))) for _, key in world.pool.snapshot.keys.values()] == [0, 1]
     assert not state.windows.by_name
 
 
 @virtual
 async def test_state_for_models_is_bounded():
     world = World("a")
-    for number in range(MOST_LANES + 50):
+    for number in range(MOST_UPSTREAMS + 50):
         await world.ask(model=f"m{number}")
-    assert len(world.pool.lanes) == MOST_LANES
+    assert len(world.pool.upstreams) == MOST_UPSTREAMS

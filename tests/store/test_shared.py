@@ -75,7 +75,7 @@ async def test_the_script_and_the_local_windows_agree(request, stack, monkeypatc
         url, server = "redis://127.0.0.1:1", fakeredis.FakeServer()
         monkeypatch.setattr(Redis, "from_url", lambda *_, **__: fakeredis.FakeAsyncRedis(server=server))
     state, model, chance, outcomes = State(Clock()), Windows(), random.Random(3), Counter()
-    store = RedisStore(state, url, 5)
+    store = RedisStore(state, lambda: None, url, 5)
     await store.start()
     stack.push_async_callback(store.aclose)
     for _ in range(400):
@@ -171,7 +171,7 @@ async def test_a_moved_conversation_moves_on_every_replica(serve, provider, redi
         await two.chat()
     provider.script = {home: [limited(600)]}
     moved = (await one.chat(user="ann")).headers["x-rotator-key"]
-    await until(lambda: two.client._services.pool.state.pins)
+    await until(lambda: two.services.pool.state.pins)
     assert (await two.chat(user="ann")).headers["x-rotator-key"] == moved
 
 

@@ -10,16 +10,16 @@ from typing import Any
 
 import orjson
 
-from rotator.hosting import Record
+from rotator.hosting import Observer, Record
 
 MOST_UNWRITTEN = 20_000  # lines; beyond that the oldest are dropped
 _CONTROLS = {code: f"\\x{code:02x}" for code in [*range(32), *range(127, 160), 0x2028, 0x2029]}
 
 
-def as_json(record: Record, now: float) -> dict[str, Any]:
+def as_json(record: Record) -> dict[str, Any]:
     return {
         "id": record.id,
-        "time": round(now, 3),
+        "time": round(record.ended, 3),
         "route": record.route,
         "client": record.caller,
         "model": record.model,
@@ -49,7 +49,9 @@ def _ms(seconds: float) -> float:
     return round(seconds * 1000, 1)
 
 
-class Log(logging.Handler):
+class Log(logging.Handler, Observer):
+    """Standard output, for requests and for warnings from any logger."""
+
     def __init__(self, style: str) -> None:
         super().__init__(logging.WARNING)
         self.style = style
@@ -59,14 +61,14 @@ class Log(logging.Handler):
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
         self._writer.start()
 
-    def request(self, record: Record, now: float) -> None:
+    def request_ended(self, record: Record) -> None:
         if self.style == "json":
-            self._lines.append(orjson.dumps(as_json(record, now)).decode())
+            self._lines.append(orjson.dumps(as_json(record)).decode())
         elif self.style == "text":
             # Model names and request ids were checked to be printable on their way in.
             tried = " ".join([f"{attempt.key}:{attempt.outcome}" for attempt in record.attempts[-8:]])
             line = (
-                f"{self._time(now)} {record.status} {record.route} {record.model or '-'} "
+                f"{self._time(record.ended)} {record.status} {record.route} {record.model or '-'} "
                 f"{int(record.seconds * 1000)}ms tokens={record.usage.input}+{record.usage.output} "
                 f"client={record.caller} id={record.id} [{tried}]"
             )

@@ -1,6 +1,5 @@
 """Calls that need translating into the provider's dialect. The only module that imports litellm."""
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -33,10 +32,11 @@ from rotator.model.request import (
     Request,
     to_json,
 )
-from rotator.routing.snapshot import Provider
+from rotator.routing.provider import Provider, Target
 from rotator.transports import tap
-from rotator.transports.direct import Direct, unusable
-from rotator.transports.http import Http
+from rotator.transports.base import unusable
+from rotator.transports.connections import Connections
+from rotator.transports.http import HttpTransport
 
 _SAMPLING = "stream temperature top_p max_tokens"
 _OPENAI = f"{_SAMPLING} n stop seed presence_penalty frequency_penalty logit_bias logprobs user"
@@ -88,46 +88,46 @@ def _litellm() -> Any:
     return litellm
 
 
-class Translated:
-    def __init__(self, http: Http, direct: Direct) -> None:
-        self._http, self._direct = http, direct
-        self._loading: asyncio.Future[Any] | None = None
+class LitellmTransport:
+    """Has litellm write the provider's request and read its reply. Making one takes seconds, and blocks."""
+
+    def __init__(self, connections: Connections, http: HttpTransport) -> None:
+        self._connections, self._http, self._litellm = connections, http, _litellm()
         self._unreasoning: deque[tuple[str, str]] = deque(maxlen=256)  # provider and model
 
-    async def send(self, call: Request, provider: Provider, model: str, key: Key) -> Reply:
-        self._loading = self._loading or asyncio.ensure_future(asyncio.to_thread(_litellm))
-        litellm = await asyncio.shield(self._loading)
-        function, fields = ROUTES[call.route]
+    async def send(self, request: Request, target: Target, key: Key) -> Reply:
+        provider, model = target
+        function, fields = ROUTES[request.route]
         # A copy, since litellm edits what it is given and a retry needs the original.
-        arguments = orjson.loads(to_json({name: value for name, value in call.body.items() if name in fields}))
+        arguments = orjson.loads(to_json({name: value for name, value in request.body.items() if name in fields}))
         streamed = bool(arguments.get("stream"))
-        if adds_usage := streamed and call.route in (CHAT, COMPLETIONS):
+        if adds_usage := streamed and request.route in (CHAT, COMPLETIONS):
             arguments["stream_options"] = {"include_usage": True}
         if provider.wire == "openai":
             # litellm makes a chat call of it, which the direct transport sends. It never sees the key.
-            line = tap.Tap(partial(self._send_as_chat, call, provider, model, key))
+            line = tap.Tap(partial(self._send_as_chat, request, provider, model, key))
             arguments |= {"model": "custom_openai/model", "api_key": "none", "api_base": "http://tap.invalid"}
             arguments["allowed_openai_params"] = ["reasoning_effort"]
         else:
-            line = tap.Tap(partial(self._send_as_is, call, streamed))
-            arguments |= _address(provider, call.route, model, key)
+            line = tap.Tap(partial(self._send_as_is, request, streamed))
+            arguments |= _address(provider, request.route, model, key)
 
         with _tapped(line):
-            result = await getattr(litellm, function)(**arguments, max_retries=0, drop_params=True, timeout=86400)
+            result = await getattr(self._litellm, function)(**arguments, max_retries=0, drop_params=True, timeout=86400)
             if not streamed:
                 return Reply(line.headers or {}, orjson.dumps(_plain(result)))
-        asked = bool(as_dict(call.body.get("stream_options")).get("include_usage"))
-        chunks = _Chunks(aiter(result), line, named=call.route in (MESSAGES, RESPONSES))
+        asked = bool(as_dict(request.body.get("stream_options")).get("include_usage"))
+        chunks = _Chunks(aiter(result), line, named=request.route in (MESSAGES, RESPONSES))
         return Reply(chunks.headers, source=chunks, extra_usage=adds_usage and not asked)
 
     async def _send_as_chat(
-        self, call: Request, provider: Provider, model: str, key: Key, request: httpx.Request
+        self, request: Request, provider: Provider, model: str, key: Key, outgoing: httpx.Request
     ) -> Reply:
-        body, via = plain_chat(json_object(request.content)), {VIA_HEADER: call.headers.get(VIA_HEADER, "")}
+        body, via = plain_chat(json_object(outgoing.content)), {VIA_HEADER: request.headers.get(VIA_HEADER, "")}
         if (provider.name, model) in self._unreasoning:
             body.pop("reasoning_effort", None)
         try:
-            reply = await self._direct.send(Request(CHAT, body, via), provider, model, key)
+            reply = await self._http.send(Request(CHAT, body, via), Target(provider, model), key)
         except Failure as failure:
             # Coding agents ask every model to reason, and their users cannot turn that off.
             if "reasoning_effort" in body and failure.status in (400, 422) and _NO_REASONING.search(failure.body):
@@ -140,15 +140,15 @@ class Translated:
             raise unusable(reply.body, reply.headers)
         return reply
 
-    async def _send_as_is(self, call: Request, streamed: bool, request: httpx.Request) -> Reply:
-        headers = {name: value for name, value in request.headers.items() if name not in _OWN_HEADERS}
-        headers[VIA_HEADER] = self._direct.via(call.headers)
-        body = await self._http.open(
-            request.method, URL(str(request.url), encoded=True), headers, request.content or None
+    async def _send_as_is(self, request: Request, streamed: bool, outgoing: httpx.Request) -> Reply:
+        headers = {name: value for name, value in outgoing.headers.items() if name not in _OWN_HEADERS}
+        headers[VIA_HEADER] = self._http.via(request.headers)
+        body = await self._connections.open(
+            outgoing.method, URL(str(outgoing.url), encoded=True), headers, outgoing.content or None
         )
         if streamed and not body.headers.get("Content-Type", "").startswith("application/json"):
             return Reply(body.headers, source=body)
-        content = await body.read_all(self._http.reply_limit)
+        content = await body.read_all(self._connections.reply_limit)
         if len(content) < 65536 and (is_error(whole := json_object(content)) or whole.get("choices") == []):
             raise unusable(content, body.headers)
         return Reply(body.headers, content)
@@ -204,6 +204,8 @@ def _plain(value: Any) -> dict[str, Any]:
 
 
 class _Chunks:
+    """litellm's stream of objects, as server-sent events."""
+
     def __init__(self, chunks: AsyncIterator[Any], line: tap.Tap, *, named: bool) -> None:
         self._chunks, self._line, self._named = chunks, line, named
         self.headers: dict[str, str] = {}  # some requests are not sent until the first read

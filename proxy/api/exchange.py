@@ -1,32 +1,30 @@
 """One request on its way through the proxy, and the replies that every route shares."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import orjson
 from aiohttp import web
 
-from rotator import RotatingClient, RotatorError
-from rotator.hosting import ANTHROPIC, OPENAI, Record, Request
+from rotator import RotatorError
+from rotator.hosting import ANTHROPIC, OPENAI, Context, Request
 
 # The Node SDK does not honour a longer wait, and would retry at once.
 LONGEST_SDK_WAIT = 60
 
 
-@dataclass(slots=True, eq=False)
-class Visit:
-    request: web.BaseRequest
-    client: RotatingClient
-    record: Record
-    headers: dict[str, str]  # of the reply
-    began: float
-    large_bodies: dict["Visit", int]  # the bytes that each request under way holds; shared by all of them
-    tail: str = ""  # what follows a route that ends in a slash
-    started: web.StreamResponse | None = None  # once the status has gone out
+class Exchange:
+    """The HTTP side of a request: what came in, and the reply's headers and state."""
 
-    def call(self, body: dict[str, Any], size: int = 0) -> Request:
-        return Request(self.record.route, body, self.request.headers, self.record, size)
+    def __init__(self, http: web.BaseRequest, context: Context, tail: str, large_bodies: dict["Exchange", int]) -> None:
+        self.http, self.context, self.record, self.settings = http, context, context.record, context.settings
+        self.tail = tail  # what follows a route's prefix
+        self.large_bodies = large_bodies  # the bytes that each request under way holds; shared by all of them
+        self.headers = {"x-request-id": context.record.id}  # of the reply
+        self.started: web.StreamResponse | None = None  # once the status has gone out
+
+    def request(self, body: dict[str, Any], size: int = 0) -> Request:
+        return Request(self.record.route, body, self.http.headers, size)
 
     def reply(self, body: bytes, content_type: str = "application/json", status: int = 200) -> web.Response:
         return web.Response(body=body, status=status, headers=self._headers(content_type))
@@ -36,7 +34,7 @@ class Visit:
 
     async def start(self, content_type: str) -> web.StreamResponse:
         self.started = web.StreamResponse(headers=self._headers(content_type))
-        await self.started.prepare(self.request)
+        await self.started.prepare(self.http)
         return self.started
 
     def error(self, error: RotatorError) -> web.Response:
@@ -53,7 +51,7 @@ class Visit:
     def speaks_anthropic(self) -> bool:
         route = self.record.route
         return route.startswith("messages") or (
-            route in ("models", "unknown") and "anthropic-version" in self.request.headers
+            route in ("models", "unknown") and "anthropic-version" in self.http.headers
         )
 
     def _headers(self, content_type: str) -> dict[str, str]:

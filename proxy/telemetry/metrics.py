@@ -7,15 +7,16 @@ from functools import lru_cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
-from rotator import RotatingClient
-from rotator.hosting import Attempt, Record
+from rotator.hosting import AttemptRecord, Observer, Operations, Record
 
 MOST_MODELS = 200  # and only those that have answered
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _STATES = ("ready", "cooling", "set_aside", "paused")
 
 
-class Metrics:
+class Metrics(Observer):
+    """Counts requests and attempts as they end, and reads the gauges when it is scraped."""
+
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
 
@@ -51,10 +52,10 @@ class Metrics:
         # Counters take a lock for each step, so steps are added up here and handed over together.
         self._unsent: Tally[tuple[Counter, *tuple[str | int, ...]]] = Tally()
 
-    def attempt(self, attempt: Attempt) -> None:
+    def attempt_ended(self, attempt: AttemptRecord) -> None:
         self._unsent[self._attempts, attempt.provider, attempt.outcome] += 1
 
-    def request(self, record: Record) -> None:
+    def request_ended(self, record: Record) -> None:
         unsent, usage = self._unsent, record.usage
         unsent[self._requests, record.route, record.status, record.caller] += 1
         self._seconds(record.route).observe(record.first_output or record.seconds)
@@ -73,11 +74,17 @@ class Metrics:
             unsent[self._inputs, "cache"] += record.cache_hits
             unsent[self._inputs, "provider"] += record.inputs - record.cache_hits
 
-    def refresh(self, client: RotatingClient, *, keys: bool) -> None:
+    async def keep_refreshing(self, operations: Operations) -> None:
+        """With several workers, each writes its values to a shared folder, since any of them may be scraped."""
+        while _has_workers():
+            for second in range(10):
+                self._refresh(operations, keys=second == 0)  # counting a large pool's keys is slow
+                await asyncio.sleep(1)
+
+    def _refresh(self, operations: Operations, *, keys: bool) -> None:
         for (counter, *labels), amount in self._unsent.items():
             counter.labels(*labels).inc(amount)
         self._unsent.clear()
-        operations = client.operations
         self._waiting.set(operations.waiting)
         self._in_flight.set(operations.in_flight)
         self._degraded.set(operations.store.degraded)
@@ -89,9 +96,14 @@ class Metrics:
                 for state in _STATES:
                     self._keys.labels(provider, state).set(states[provider, state])
 
-    def render(self) -> bytes:
-        """With several workers, each writes its values to a shared folder, and any of them adds them up."""
+    async def render(self, operations: Operations) -> bytes:
+        self._refresh(operations, keys=True)
         registry = self._registry
-        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
-            multiprocess.MultiProcessCollector(registry := CollectorRegistry())  # type: ignore[no-untyped-call]
-        return generate_latest(registry)
+        if _has_workers():
+            registry = CollectorRegistry()
+            multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        return await asyncio.to_thread(generate_latest, registry)
+
+
+def _has_workers() -> bool:
+    return "PROMETHEUS_MULTIPROC_DIR" in os.environ

@@ -1,0 +1,57 @@
+"""Every path that the proxy answers, and who may ask for it."""
+
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Literal, NamedTuple
+
+from aiohttp import web
+
+from proxy.admin.api import Admin
+from proxy.api.embeddings import embeddings
+from proxy.api.exchange import Exchange
+from proxy.api.models import models
+from proxy.api.relay import FORM_ROUTES, JSON_ROUTES, relay
+from rotator import EmbeddingBatcher
+
+
+class Route(NamedTuple):
+    """One thing that can be asked for. Its name is what the log and the metrics show."""
+
+    name: str
+    method: str
+    access: Literal["open", "caller", "admin"]
+    handler: Callable[[Exchange], Awaitable[web.StreamResponse]]
+
+
+class Routes:
+    """A dictionary by path, which is faster than aiohttp's router. A path that ends in a slash is a prefix."""
+
+    def __init__(self, batcher: EmbeddingBatcher, admin: Admin) -> None:
+        api = {f"/{name}": Route(name, "POST", "caller", relay) for name in JSON_ROUTES + FORM_ROUTES} | {
+            "/embeddings": Route("embeddings", "POST", "caller", partial(embeddings, batcher)),
+            "/models": Route("models", "GET", "caller", models),
+            "/models/": Route("models", "GET", "caller", models),
+            "/health": Route("health", "GET", "open", admin.health),
+        }
+        # Anthropic's SDK adds /v1 itself, so a base URL shared with OpenAI's has it twice.
+        self._by_path = {root + path: route for path, route in api.items() for root in ("", "/v1", "/v1/v1")} | {
+            "/": Route("dashboard", "GET", "open", admin.page),
+            "/static/": Route("dashboard", "GET", "open", admin.page),
+            "/metrics": Route("metrics", "GET", "admin", admin.metrics),
+            "/admin/overview": Route("admin", "GET", "admin", admin.overview),
+            "/admin/usage": Route("admin", "GET", "admin", admin.usage),
+            "/admin/keys": Route("admin", "GET", "admin", admin.keys),
+            "/admin/keys/": Route("admin", "POST", "admin", admin.switch),
+        }
+        self._prefixes = [path for path in self._by_path if path.endswith("/") and path != "/"]
+
+    def find(self, path: str) -> tuple[Route | None, str]:
+        """The route, and what follows its prefix."""
+        if route := self._by_path.get(path):
+            return route, ""
+        path = re.sub("//+", "/", path).rstrip("/")
+        for prefix in self._prefixes:
+            if path.startswith(prefix):
+                return self._by_path[prefix], path.removeprefix(prefix)
+        return self._by_path.get(path), ""

@@ -1,0 +1,1 @@
+"""The observers that write the log and count the metrics."""

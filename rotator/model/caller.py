@@ -1,0 +1,21 @@
+"""Who sent a request, and what they may do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """A client key's policy. A request keeps the one that it began with, whatever a reload does."""
+
+    name: str
+    models: tuple[str, ...] | None = None  # globs; None allows every model
+    limits: Mapping[str, int] = field(default_factory=dict)  # by name: rpm, tpm, rpd, tpd
+
+    def may_use(self, model: str) -> bool:
+        return self.models is None or any(fnmatchcase(model, glob) for glob in self.models)
+
+
+# The holder of the proxy key, or the program that uses the library.
+DEFAULT_CALLER = Caller("default")

@@ -1,0 +1,125 @@
+"""One try at an answer: one lease, and one upstream call."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+from rotator.config.settings import Settings
+from rotator.errors import shutting_down
+from rotator.failures.rules import Kind
+from rotator.failures.verdicts import Failure, Verdict, judge
+from rotator.model.record import AttemptRecord, Record
+from rotator.model.request import Reply, Request
+from rotator.pipeline.services import Services
+from rotator.pool.lease import Lease
+
+T = TypeVar("T")
+
+
+class Call(ABC, Generic[T]):
+    """What is sent upstream and how its answer is read. The retry loop decides with which key, and when."""
+
+    route: str
+    record: Record
+    settings: Settings
+
+    @abstractmethod
+    def encode(self, lease: Lease) -> Request:
+        """The request for the lease's target. A call whose size was open fixes it here."""
+
+    @abstractmethod
+    async def first_output(self, attempt: "Attempt[T]", reply: Reply) -> T:
+        """Read until the reply proves to be an answer. Raises Failure if it is none."""
+
+    @abstractmethod
+    def sent(self) -> bytes:
+        """The caller's part of the request, which is never evidence against a key."""
+
+    def sending(self, attempt: AttemptRecord) -> None:
+        self.record.attempts.append(attempt)
+
+    def failed(self, verdict: Verdict | None) -> None:
+        """An attempt failed or, with no verdict, was not made. Raising ends the retry loop."""
+
+
+class NotSent(Exception):
+    """The lease came to nothing: another process took the quota, or a reload took the key."""
+
+
+class Refused(Exception):
+    """The call was made, and failed."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+class Attempt(Generic[T]):
+    """Owns a lease from the moment it is granted. One that wins holds it until `close`, which may be repeated."""
+
+    def __init__(self, services: Services, call: Call[T], lease: Lease, waited: float) -> None:
+        self._services, self._call = services, call
+        self.lease, self.target, self.key = lease, lease.target, lease.key
+        self.record = AttemptRecord(call.route, self.target.provider.name, self.key.label, self.target.model, waited)
+
+    async def run(self) -> T:
+        """Encode, send, and read to the first output. If that fails in any way, the lease has ended."""
+        call = self._call
+        try:
+            request = call.encode(self.lease)
+            transport = await self._services.transports.choose(self.target.provider, call.route)
+            await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
+            if self.lease.debits and not await self._services.store.confirm(self.lease.debits):
+                raise NotSent
+        except BaseException:
+            self.lease.cancel()
+            raise
+        if self.lease.revoked or self._services.pool.closed:
+            self.lease.release(0, counted=False)
+            raise shutting_down() if self._services.pool.closed else NotSent
+
+        call.sending(self.record)
+        started = time.perf_counter()
+        try:
+            with self._services.deadlines.limit(call.settings.first_output_timeout):
+                reply = await transport.send(request, self.target, self.key)
+                answer = await call.first_output(self, reply)
+            self.lease.succeed(call.route, reply.headers)
+            self.record.outcome, self.record.status = "ok", 200
+            return answer
+        except TimeoutError:
+            message = f"No output within {call.settings.first_output_timeout:g} s (ROTATOR_FIRST_OUTPUT_TIMEOUT)."
+            raise self._refused(Failure.of(Kind.TIMEOUT, message)) from None
+        except Failure as failure:
+            raise self._refused(failure) from None
+        except BaseException as problem:
+            self.record.outcome = "error" if isinstance(problem, Exception) else "cancelled"
+            self.lease.release()
+            raise
+        finally:
+            self.record.seconds = time.perf_counter() - started
+            self._services.observers.attempt_ended(self.record)
+
+    def fail(self, failure: Failure, tokens: int = 0) -> Verdict:
+        """Judge a failure, before the first output or after it, and end the lease."""
+        verdict = self._judge(failure)
+        self.lease.fail(verdict, self._call.settings.set_aside, tokens)
+        return verdict
+
+    def close(self, tokens: int) -> None:
+        self.lease.release(tokens)
+
+    def _refused(self, failure: Failure) -> Refused:
+        verdict = self.fail(failure)
+        self.record.outcome = verdict.kind.value
+        self.record.status = 0 if failure.kind else failure.status  # our own account of a failure has no status
+        return Refused(verdict)
+
+    def _judge(self, failure: Failure) -> Verdict:
+        now, zone = self._services.clock.now(), self.target.provider.profile.day_zone
+        verdict = judge(failure, now, secret=self.key.secret, day_zone=zone, sent=self._call.sent)
+        served = self.lease.candidate.upstream.served
+        if verdict.kind is Kind.NO_MODEL and served and self._call.route not in served:
+            return replace(verdict, kind=Kind.NO_ROUTE)  # the model exists, so other callers must keep it
+        return verdict

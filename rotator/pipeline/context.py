@@ -1,0 +1,67 @@
+"""The one owner of a request: its first phase, identify, and its last two, settle and report."""
+
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+from rotator.limits.windows import Debit
+from rotator.model.caller import DEFAULT_CALLER
+from rotator.model.record import Record
+from rotator.pipeline.attempt import Attempt
+from rotator.pipeline.services import Services
+
+
+class Context:
+    """One request, from its arrival until `close`. Whoever makes it closes it; closing twice is harmless.
+
+    It keeps the configuration that it began with, so a reload cannot change its rules half way.
+    """
+
+    def __init__(self, services: Services, record: Record, hang_up: Callable[[], None] | None = None) -> None:
+        """`hang_up` drops the connection of a caller who has stopped reading."""
+        self.services, self.record = services, record
+        self.snapshot = services.pool.snapshot
+        self.settings = self.snapshot.settings
+        self.caller = DEFAULT_CALLER
+        self.reservation: list[Debit] = []  # against the caller's limits
+        self.attempt: Attempt[Any] | None = None  # the one that won
+        self._hang_up, self._began, self._closed = hang_up, time.perf_counter(), False
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._began
+
+    def identify(self, name: str) -> None:
+        self.caller = self.snapshot.callers[name]
+        self.record.caller = name
+
+    def abandon(self) -> None:
+        """The caller no longer reads its stream."""
+        if self._hang_up:
+            self._hang_up()
+        else:
+            self.close()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._settle()
+            self._report()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _settle(self) -> None:
+        """Replace what was reserved with what was used."""
+        tokens = self.record.usage.total
+        if self.attempt:
+            self.attempt.close(tokens)
+        if self.reservation:
+            self.services.pool.state.settle(self.reservation, tokens)
+
+    def _report(self) -> None:
+        self.record.seconds, self.record.ended = self.elapsed, self.services.clock.now()
+        self.services.observers.request_ended(self.record)

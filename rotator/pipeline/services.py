@@ -1,0 +1,35 @@
+"""The long-lived parts that requests share."""
+
+from collections.abc import Iterable
+
+from rotator.pipeline.catalog import Catalog
+from rotator.pipeline.deadlines import Deadlines
+from rotator.pipeline.observers import Observer, Observers, UsageTotals
+from rotator.pool.pool import Pool
+from rotator.store.sync import make_sync
+from rotator.tasks import Supervisor
+from rotator.transports.registry import Transports
+
+
+class Services:
+    """What the phases work with. It is made, started and closed on one event loop."""
+
+    def __init__(self, pool: Pool, transports: Transports, observers: Iterable[Observer] = ()) -> None:
+        self.pool, self.transports = pool, transports
+        self.clock = pool.state.clock
+        self.store = make_sync(pool.snapshot.settings, pool)
+        self.catalog = Catalog(pool, transports.http)
+        self.observers = Observers([UsageTotals(pool.state.journal), *observers])
+        self.deadlines = Deadlines()
+        self._tasks = Supervisor()
+
+    async def start(self) -> None:
+        await self.store.start()
+        self._tasks.keep_running("sweep", self.pool.state.keep_sweeping)
+
+    async def aclose(self) -> None:
+        self.pool.close()
+        await self._tasks.aclose()
+        await self.catalog.aclose()
+        await self.transports.aclose()
+        await self.store.aclose()

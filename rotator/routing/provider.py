@@ -1,0 +1,120 @@
+"""A configured provider with its keys, and a target: one model at one provider."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from yarl import URL
+
+from rotator.config.settings import KeySettings, ModelSettings, ProviderSettings
+from rotator.errors import ConfigError
+from rotator.model.key import Key, fingerprint
+from rotator.providers.bundled import litellm_providers
+from rotator.providers.profiles import CUSTOM, PROFILES, Profile
+
+_NO_KEY_SETTINGS = KeySettings()
+_NO_MODEL_SETTINGS = ModelSettings()
+
+
+@dataclass(eq=False)
+class Provider:
+    """A profile and the user's settings, put together. A reload makes a new one."""
+
+    name: str
+    profile: Profile
+    settings: ProviderSettings
+    base: str  # empty where only litellm knows the address
+    wire: str
+    dialects: tuple[str, ...]
+    keys: list[Key]
+
+    def __post_init__(self) -> None:
+        self.sequential = self.settings.rotation == "sequential"
+        self.by_fingerprint = {key.fingerprint: key for key in self.keys}
+        self.tiers: dict[int, list[Key]] = {}
+        for key in sorted(self.keys, key=lambda key: key.priority):
+            self.tiers.setdefault(key.priority, []).append(key)
+        # Sorted, so that replicas agree on a conversation's key however their files are ordered.
+        self.homes = sorted(key.fingerprint for key in next(iter(self.tiers.values())))
+
+    @property
+    def litellm_name(self) -> str:
+        return self.profile.also[0] if self.profile.also else self.name
+
+    def is_first(self, fingerprint: str) -> bool:
+        """Whether no other key has priority over this one."""
+        return self.by_fingerprint[fingerprint].priority == next(iter(self.tiers))
+
+    def model_settings(self, model: str) -> ModelSettings:
+        models = self.settings.models
+        matches = (section for glob, section in models.items() if fnmatchcase(model, glob))
+        return models.get(model) or next(matches, _NO_MODEL_SETTINGS)
+
+    def may_limit(self, model: str) -> bool:
+        """Whether any key could have a declared limit. Without sections of their own, all keys are alike."""
+        return bool(self.settings.keys) or any(self.limits(key, model) for key in self.keys[:1])
+
+    def limits(self, key: Key, model: str) -> dict[str, int]:
+        """The declared limits. A key's section wins over a model's, and that over the provider's."""
+        layers = (self.settings, self.model_settings(model), self.settings.keys.get(key.name, _NO_KEY_SETTINGS))
+        merged = {name: value for layer in layers for name, value in layer.declared().items()}
+        return {name: value for name, value in merged.items() if value}
+
+
+class Target(NamedTuple):
+    """One model at one provider."""
+
+    provider: Provider
+    model: str
+
+    def __str__(self) -> str:
+        return f"{self.provider.name}/{self.model}"
+
+
+def build_provider(name: str, section: ProviderSettings, notices: list[str]) -> Provider | None:
+    """None, and a notice, if it lacks a key or an address."""
+    variable = name.upper()
+    profile = PROFILES.get(name)
+    if name == "local" and section.api_base:
+        profile = CUSTOM  # a server that the user calls "local" takes the name over
+    elif profile is None:
+        # With a base URL, a name that only litellm knows means an OpenAI-compatible server, clouds aside.
+        own_wire = section.wire == "litellm" or name in ("bedrock", "vertex_ai") or not section.api_base
+        if own_wire and name in litellm_providers():
+            profile = Profile(wire="litellm", key_check="")
+        elif section.api_base:
+            profile = CUSTOM
+        else:
+            raise ConfigError(f"'{name}' is not a known provider. To define it, set {variable}_API_BASE.")
+    base = section.api_base or profile.base
+    if base and URL(base).path == "/" and profile.base_path:
+        base = str(URL(base).with_path(profile.base_path, keep_query=True))
+    wire = profile.wire if profile.wire == "local" else section.wire or profile.wire
+    keys = list(_keys(name, section, base, notices))
+    if wire == "openai" and not base:
+        notices.append(f"{name} is unused: it needs {variable}_API_BASE.")
+        return None
+    if not keys[0].secret and not section.api_base and profile.base.startswith("https"):
+        notices.append(f"{name} is unused: it needs {variable}_API_KEY.")
+        return None
+    spoken = profile.dialects if wire == "openai" or profile.wire == wire else ()
+    dialects = tuple(spoken if section.dialects is None else section.dialects)
+    return Provider(name, profile, section, base, wire, dialects, keys)
+
+
+def _keys(provider: str, section: ProviderSettings, base: str, notices: list[str]) -> Iterator[Key]:
+    names: dict[str, str] = {}
+    for name, secret in [*section.named_keys.items(), *(("", secret) for secret in section.api_keys)]:
+        names.setdefault(secret.get_secret_value(), name)
+    unused = set(section.keys)
+    for text, name in (names or {"": "keyless"}).items():
+        mark = fingerprint(provider, text or base)
+        name = name or mark[:8]
+        unused.discard(name)
+        own = section.keys.get(name, _NO_KEY_SETTINGS)
+        group = own.group or section.group
+        concurrency = section.concurrency if own.concurrency is None else own.concurrency
+        owner = f"{provider}:{group}" if group else mark
+        yield Key(text, name, f"{provider}-{name}", mark, owner, own.priority, max(concurrency, 0))
+    notices += [f"providers.{provider}.keys.{name} is unused: no key has that name." for name in sorted(unused)]

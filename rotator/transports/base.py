@@ -1,0 +1,28 @@
+"""What every transport does."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from rotator.failures.rules import Kind
+from rotator.failures.verdicts import Failure
+from rotator.model.key import Key
+from rotator.model.request import Reply, Request
+from rotator.routing.provider import Target
+
+
+class Transport(Protocol):
+    """Carries one upstream request. It never retries, sleeps, learns or touches the pool."""
+
+    async def send(self, request: Request, target: Target, key: Key) -> Reply:
+        """The reply, in the dialect of the request's route. The request is left as it was.
+
+        Raises Failure with what the upstream said or did, or RotatorError if no key could do better.
+        Cancelling it, or closing the reply's source, drops the upstream request.
+        """
+
+
+def unusable(content: bytes, headers: Mapping[str, str]) -> Failure:
+    """The failure that a 200 without an answer stands for."""
+    if b'error"' in content[:65536]:
+        return Failure(200, content, headers)
+    return Failure.of(Kind.EMPTY, "The reply was a 200 with no answer in it.")

@@ -1,0 +1,52 @@
+"""Which transport carries a request to a provider."""
+
+import asyncio
+
+from rotator.config.settings import Settings
+from rotator.dialects.replies import DIALECTS
+from rotator.model.request import COUNT_TOKENS, EMBEDDINGS, MESSAGES, RESPONSES
+from rotator.routing.provider import Provider
+from rotator.transports.base import Transport
+from rotator.transports.connections import Connections
+from rotator.transports.http import HttpTransport
+from rotator.transports.local import LocalModels
+
+
+def is_direct(provider: Provider, route: str) -> bool:
+    if route in (MESSAGES, COUNT_TOKENS, RESPONSES):
+        return route.split("/")[0] in provider.dialects and bool(provider.base)
+    return provider.wire == "openai" or (route not in DIALECTS and route != EMBEDDINGS)
+
+
+def serves(provider: Provider, route: str) -> bool:
+    if provider.wire == "local":
+        return route == EMBEDDINGS
+    return bool(provider.base) or not is_direct(provider, route)
+
+
+class Transports:
+    """The three transports, and the connections that two of them share."""
+
+    def __init__(self, settings: Settings, instance: str) -> None:
+        self.connections = Connections(settings)
+        self.http = HttpTransport(self.connections, instance)
+        self._local = LocalModels(settings.local_idle)
+        self._litellm: asyncio.Task[Transport] | None = None
+
+    async def choose(self, provider: Provider, route: str) -> Transport:
+        """One that is ready to send. The first use of litellm waits for its import."""
+        if provider.wire == "local":
+            return self._local
+        if is_direct(provider, route):
+            return self.http
+        self._litellm = self._litellm or asyncio.create_task(asyncio.to_thread(self._load_litellm))
+        return await asyncio.shield(self._litellm)
+
+    async def aclose(self) -> None:
+        await self.connections.aclose()
+        await self._local.aclose()
+
+    def _load_litellm(self) -> Transport:
+        from rotator.transports.litellm import LitellmTransport
+
+        return LitellmTransport(self.connections, self.http)
