@@ -56,6 +56,8 @@ class Operations:
         old = state.cooldowns.switches.get(key.fingerprint)
         paused = action == "pause" or (action == "reset" and old is not None and old.paused)
         state.cooldowns.switch(key, state.now(), paused=paused, reset=action == "reset")
+        if action == "reset":
+            self._pool.forget(key)
         self._pool.restart()
         return report.describe(self._pool, *entry)
 

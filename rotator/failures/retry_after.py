@@ -1,7 +1,7 @@
 """Every way in which providers say how long to wait, and when their days and months end."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from functools import lru_cache
@@ -25,7 +25,9 @@ def seconds(text: str, now: float) -> float | None:
     try:
         if re.fullmatch(r"\d+(\.\d*)?", text):
             number = float(text)
-            wait = number / 1000 - now if number > 1e12 else number - now if number > 1e9 else number
+            if number > 1e12:  # an epoch time in milliseconds
+                number /= 1000
+            wait = number - now if number > 1e9 else number
         elif re.fullmatch(_DURATION, text, re.I):
             wait = sum(float(n) * _UNITS[unit[:3]] for n, unit in re.findall(_PART, text.lower()))
         else:
@@ -45,14 +47,16 @@ def provider_time(headers: Mapping[str, str], now: float) -> float:
     return now if abs(stated - now) < 2 else stated  # the header has whole seconds only
 
 
-def stated_wait(headers: Mapping[str, str], body: str, now: float) -> float | None:
-    """The wait that a refusal names, the most exact source first. Header names are lower case."""
+def stated_wait(headers: Mapping[str, str], body: str, now: float, echoed: Callable[[str], bool]) -> float | None:
+    """The wait that a refusal names, the most exact source first. Header names are lower case.
+
+    `echoed` tells whether some words could be the caller's own.
+    """
     now = provider_time(headers, now)
     spellings = [headers.get("retry-after-ms", "") + "ms", headers.get("retry-after", "")]
-    if found := _IN_TEXT.search(body):
-        spellings.append(found[1])
-    spellings += _IN_FIELD.findall(body)[:1]
-    spellings += [f"{day}T{time}" for day, time in _AT_TEXT.findall(body)[:1]]
+    for pattern, spelling in ((_IN_TEXT, r"\1"), (_IN_FIELD, r"\1"), (_AT_TEXT, r"\1T\2")):
+        if (found := pattern.search(body)) and not echoed(found[0]):
+            spellings.append(found.expand(spelling))
     for spelling in spellings:
         if (wait := seconds(spelling, now)) is not None:
             return wait

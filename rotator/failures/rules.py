@@ -1,7 +1,11 @@
-"""What providers' failures mean, as tables. They are read in this order, and the first match wins."""
+"""What providers' failures mean, as tables. They are read in this order, and the first match wins.
+
+The tables give a first guess. blame.py says how far it is believed.
+"""
 
 import re
-from enum import StrEnum
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple, TypeVar
 
 
 class Kind(StrEnum):
@@ -24,20 +28,62 @@ class Kind(StrEnum):
     BLOCKED = "blocked"  # by region, CDN or redirect: the same on every retry
     EMPTY = "bad_reply"
     TIMEOUT = "timeout"
+    STALE = "stale_connection"  # a kept connection had been closed by the other side
+    FAILING = "failing"  # it fails requests that other keys answer
+    HANGING = "hanging"
     PAUSED = "paused"
     BUSY = "busy"
+
+
+class Certainty(Enum):
+    """How much a verdict rests on."""
+
+    GUESS = auto()  # a status that anything could draw
+    LIKELY = auto()  # a known phrase, or a status that is meant for the key
+    CERTAIN = auto()  # a code with one meaning, or a plain limit
+
+
+class Objection(Enum):
+    """What a provider plainly holds against a request."""
+
+    POLICY = auto()  # its content, which is offered to nobody else
+    MALFORMED = auto()  # its form, which no provider would take
+    UNSUITED = auto()  # something that another model may have: context, a modality, a field
 
 
 KEY_FAULTS = frozenset({Kind.RATE, Kind.QUOTA, Kind.NO_CREDIT, Kind.BAD_KEY, Kind.NO_ACCESS, Kind.NO_MODEL})
 CALLER_FAULTS = frozenset({Kind.CALLER, Kind.TOO_BIG, Kind.OVERFULL})
 PROVIDER_FAULTS = frozenset({Kind.DOWN, Kind.UNREACHABLE, Kind.BLOCKED, Kind.EMPTY, Kind.TIMEOUT})
 # A key in one of these states is not worth waiting for.
-SET_ASIDE = frozenset({Kind.NO_CREDIT, Kind.BAD_KEY, Kind.NO_ACCESS, Kind.NO_MODEL, Kind.PAUSED})
+SET_ASIDE = frozenset(
+    {Kind.NO_CREDIT, Kind.BAD_KEY, Kind.NO_ACCESS, Kind.NO_MODEL, Kind.FAILING, Kind.HANGING, Kind.PAUSED}
+)
+LIMITS = frozenset({Kind.RATE, Kind.QUOTA, Kind.TOO_BIG})
+
+T = TypeVar("T")
 
 
-def _codes(rules: dict[Kind, str]) -> dict[str, Kind]:
+def _codes(rules: dict[T, str]) -> dict[str, T]:
     return {code: kind for kind, codes in rules.items() for code in codes.split()}
 
+
+class Phrase(NamedTuple):
+    """Words that point to a kind of failure."""
+
+    kind: Kind
+    statuses: tuple[int, ...]  # none: any
+    pattern: re.Pattern[str]
+
+
+OBJECTION_CODES = _codes(
+    {
+        Objection.POLICY: """content_filter content_policy_violation refusal moderated data_inspection_failed
+            responsibleaipolicyviolation""",
+        Objection.MALFORMED: "invalid_type invalid_json missing_required_parameter empty_array",
+        Objection.UNSUITED: """context_length_exceeded exceed_context_size_error input_token_limit_exceeded
+            unsupported_parameter unsupported_value unknown_parameter tool_use_failed""",
+    }
+)
 
 # 1. Structured codes that settle the matter.
 CODES = _codes(
@@ -46,22 +92,27 @@ CODES = _codes(
         Kind.NO_CREDIT: """insufficient_quota credit_balance_exhausted organization_usage_limit_exceeded
             organization_spend_limit_exceeded project_spend_limit_exceeded enforced_spend_limit_reached
             billing_error billing_hard_limit_reached billing_not_active blocked_api_access
-            authz_insufficient_balance openrouter_key_limit openrouter_guardrail_budget""",
+            authz_insufficient_balance openrouter_key_limit openrouter_guardrail_budget 1113 arrearage""",
         Kind.BAD_KEY: """invalid_api_key api_key_invalid consumer_suspended wrong_api_key account_deactivated
             auth_invalid_api_key organization_restricted service_disabled api_key_service_blocked""",
-        Kind.NO_MODEL: "deploymentnotfound input_model_not_found invalid_model",
+        Kind.NO_MODEL: "deploymentnotfound input_model_not_found invalid_model model_decommissioned",
         Kind.FOREIGN: "previous_response_not_found invalid_encrypted_content",
         Kind.OVERFULL: "max_tokens_per_request 3210",
-        Kind.CALLER: """context_length_exceeded content_filter content_policy_violation refusal moderated
-            exceed_context_size_error input_token_limit_exceeded""",
+        Kind.CALLER: " ".join(OBJECTION_CODES),
         Kind.BLOCKED: "unsupported_country_region_territory rotator_loop",
         Kind.DOWN: "server_is_overloaded overloaded_error queue_exceeded provider_unavailable",
     }
 )
 
-# 2. Phrases, each with the statuses that it applies to (none: any).
-PHRASES: list[tuple[Kind, tuple[int, ...], re.Pattern[str]]] = [
-    (kind, statuses, re.compile(pattern, re.I))
+POLICY = re.compile(
+    r"flagged|content (management |usage )?(polic|filter|moderation)|violat\w+ (\w+ ){0,2}(polic|guidelines)"
+    r"|safety (system|polic|filter|check)|prohibited.content|inappropriate content",
+    re.I,
+)
+
+# 2. Phrases.
+PHRASES = [
+    Phrase(kind, statuses, re.compile(pattern, re.I))
     for kind, statuses, pattern in [
         (Kind.NO_ACCESS, (429,), r"\blimit: 0\b"),
         (Kind.TOO_BIG, (413, 429), r"request too large"),
@@ -71,7 +122,7 @@ PHRASES: list[tuple[Kind, tuple[int, ...], re.Pattern[str]]] = [
             (),
             r"credit balance is too low|credits are depleted|insufficient (account )?(balance|credits|funds)"
             r"|used all available credits|monthly spending limit|monthly included credits|no remaining credits"
-            r"|reached your specified (workspace )?(api )?usage limits|(budget|key) limit exceeded",
+            r"|reached your specified (workspace )?(api )?usage limits|(budget|key) limit exceeded|余额不足",
         ),
         (
             Kind.BAD_KEY,
@@ -83,7 +134,11 @@ PHRASES: list[tuple[Kind, tuple[int, ...], re.Pattern[str]]] = [
         (Kind.BAD_KEY, (403,), r"unauthori[sz]ed|revoked|invalid (key|token)"),
         (Kind.BLOCKED, (400, 403, 451), r"location is not supported|territory not supported|in your (region|country)"),
         (Kind.DOWN, (429,), r"rate-limited upstream|overloaded|capacity|high demand"),
-        (Kind.QUOTA, (429,), r"per[ -]?(day|month)|\([RT]PD\)|/ (day|month)|(daily|monthly) (\w+ )?(quota|limit)"),
+        (
+            Kind.QUOTA,
+            (429,),
+            r"per[ -]?(day|week|month)|\([RT]PD\)|/ (day|week|month)|(daily|weekly|monthly) (\w+ )?(quota|limit)",
+        ),
         (Kind.FOREIGN, (400, 404), r"(item|previous response) with id \S+ not found|encrypted content .{0,80}verified"),
         (
             Kind.OVERFULL,
@@ -92,7 +147,8 @@ PHRASES: list[tuple[Kind, tuple[int, ...], re.Pattern[str]]] = [
             r"|(texts|inputs?)\W* (must )?(be|have) at most \d+(?! ?\d*( tokens| char))|tokens per request"
             r"|batch size (is too|limit|exceeds)|tokens per submitted batch|array length must be",
         ),
-        (Kind.CALLER, (403, 500), r"input validation error|too large to process|flagged|context (length|size)"),
+        (Kind.CALLER, (403, 500), r"input validation error|too large to process|context (length|size)"),
+        (Kind.CALLER, (400, 403, 451), POLICY.pattern),
         (
             Kind.NO_ACCESS,
             (400, 401, 403, 404),
@@ -101,7 +157,7 @@ PHRASES: list[tuple[Kind, tuple[int, ...], re.Pattern[str]]] = [
         ),
         (Kind.CALLER, (404,), r"not supported in the v1|only supported in v1|not a chat model|no endpoints found that"),
         (Kind.NO_MODEL, (400, 422), r"not a valid model|model not exist|(invalid|unknown) model\b|model not found"),
-        (Kind.NO_MODEL, (404,), r"model"),
+        (Kind.NO_MODEL, (400, 410), r"\bmodel\b.{0,120}(decommissioned|been retired|no longer (supported|available))"),
     ]
 ]
 
@@ -138,3 +194,31 @@ STATUSES = {
     501: Kind.NO_ROUTE,
     504: Kind.TIMEOUT,
 }
+
+# Statuses that are meant for the key, though one request can draw them.
+KEY_STATUSES = frozenset({401, 402})
+
+# 5. Whether a caller's error is plain, and so needs no second opinion.
+UNSUITED = re.compile(
+    r"context (length|size|window)|too (long|large)|exceeds the maximum|no endpoints found that|not a chat model"
+    r"|(unknown|unrecognized|unsupported|unexpected|no such) (request )?(field|param|argument|name|propert|keyword)"
+    r"|extra.(forbidden|inputs)|input validation error|supported in (the )?v1",
+    re.I,
+)
+REQUEST_FIELD = re.compile(
+    r"\b(messages?\b[\[.:'\"`]|messages|role|temperature|top_[pk]|max_\w*tokens|tools?|tool_\w+|response_format"
+    r"|schema|image\w*|dimensions|prompt|input|parameter|json)\b",
+    re.I,
+)
+MALFORMED = re.compile(
+    r"invalid (value|type|json|role)|(is|field) required|missing required|must (not )?be (empty|a list|an? array)"
+    r"|is not (one of|of type)|malformed|could not parse",
+    re.I,
+)
+
+# 6. What a 429 says of its limit.
+LIMIT = re.compile(r"limit|too many|quota|exhausted|slow.down|throttl", re.I)
+SHORT_WINDOW = re.compile(r"per[ -]?(sec|min)|/ ?(sec|min)|\b[RT]PM\b|#(token|rate)-limit", re.I)
+TOKENS = re.compile(r"tokens?(\b|_|per)|TP[MD]\b", re.I)
+REQUESTS = re.compile(r"requests? ?(per|/)|\bRP[MD]\b|concurren", re.I)
+FIGURES = re.compile(r"limit:? (?P<limit>\d{1,12}),(?: used:? (?P<used>\d{1,12}),)? requested", re.I)

@@ -3,16 +3,19 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 import orjson
 
-from rotator.dialects import sse
-from rotator.dialects.fields import as_dict, dicts_in
+from rotator.failures import rules
+from rotator.failures.echo import Echo
+from rotator.failures.reply import ErrorReply
 from rotator.failures.retry_after import next_midnight, next_month, stated_wait
-from rotator.failures.rules import CALLER_FAULTS, CODE_STATUS, CODES, KEY_FAULTS, PHRASES, STATUSES, Kind
+from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, LIMITS, Certainty, Kind, Objection
 from rotator.model.redaction import redact
 
+SHORT_WAIT = 120  # seconds; no daily quota is back so soon, unless it refills steadily
+LEAST_QUOTA_REST = 3600
 ERROR_BYTES = 65536
 
 
@@ -28,12 +31,16 @@ class Failure(Exception):
 
     @classmethod
     def of(cls, kind: Kind, message: str) -> "Failure":
-        status = 400 if kind in CALLER_FAULTS else 504 if kind is Kind.TIMEOUT else 502
+        status = 400 if kind in CALLER_FAULTS else 502
+        if kind is Kind.TIMEOUT:
+            status = 504
         return cls(status, orjson.dumps({"message": message}), kind=kind)
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """The first guess at what a failure means."""
+
     kind: Kind
     status: int
     message: str  # redacted
@@ -41,6 +48,19 @@ class Verdict:
     code: str | None = None
     param: str | None = None
     summary: str = ""  # of a key's fault, to store and show: it quotes nothing from the request
+    certainty: Certainty = Certainty.CERTAIN
+    objection: Objection | None = None
+    replied: bool = True  # or else this is our own account, as of a timeout
+    unit: Literal["tokens", "requests"] | None = None  # of the limit that was met
+    room: int | None = None  # the tokens that are left, by the reply's own figures
+
+    def is_like(self, other: "Verdict") -> bool:
+        """The same refusal, but for ids and figures."""
+        return self.status == other.status and _wording(self.message) == _wording(other.message)
+
+
+def _wording(message: str) -> list[str]:
+    return [word for word in message[:300].split() if not re.search(r"\d", word)]
 
 
 def judge(
@@ -51,111 +71,128 @@ def judge(
     day_zone: str = "UTC",
     sent: Callable[[], bytes] = bytes,
 ) -> Verdict:
-    """`sent` gives the request, so that a phrase which the provider merely quotes back blames no key."""
-    text = failure.body.decode(errors="replace")
-    error = _error_in(failure.body)
-    metadata = as_dict(error.get("metadata"))
-    headers = {name.lower(): str(value) for name, value in as_dict(metadata.get("headers")).items()} | failure.headers
-    codes = _codes(error)
-    message = _message(error) or _plain(text) or f"HTTP {failure.status} with no message"
-    status = failure.status if failure.status >= 300 else _status_within(error, codes)
-    quota_ids = re.findall(r'quotaId\\?": ?\\?"([\w-]+)', text)
-    words = " ".join([message, *quota_ids])
-
-    kind = failure.kind or next((CODES[code] for code in codes if code in CODES), None)
-    if kind is None and status == 403 and not error and "<" in text:
-        kind = Kind.BLOCKED
-    if kind is None and status == 429 and headers.get("x-ratelimit-limit-req-minute") == "0":
-        kind = Kind.NO_ACCESS
-    if kind is None:
-        kind = _by_phrase(words, status, sent) or _by_status(status, codes)
-
-    wait = stated_wait(headers, text, now)
+    """`sent` gives the request, so that words which the provider merely quotes back count for nothing."""
+    reply, echo = ErrorReply(failure.status, failure.body, failure.headers), Echo(sent)
+    words = " ".join([reply.message, *reply.quota_ids])
+    wait = stated_wait(reply.headers, reply.text, now, echo.could_be)
+    kind, certainty = (failure.kind, Certainty.GUESS) if failure.kind else _first_guess(reply, words, echo)
+    if _is_short_limit(kind, reply, words, wait):
+        kind, certainty = Kind.RATE, Certainty.CERTAIN
     if kind is Kind.QUOTA:
-        wait = _quota_wait(words, wait, now, "America/Los_Angeles" if quota_ids else None, day_zone)
+        wait = _quota_wait(reply, words, wait, now, day_zone)
     elif kind is Kind.RATE and wait == 86400 and re.search("(token|call) rate limit", words):
         wait = 60  # Azure names a day for its per-minute limit
-    code, param = (redact(v, secret)[:100] if isinstance(v := error.get(f), str) else None for f in ("code", "param"))
-    message = redact(message, secret)[:2000]
+    elif kind is Kind.RATE and (wait or 0) > SHORT_WAIT and not rules.LIMIT.search(" ".join([words, *reply.codes])):
+        certainty = Certainty.LIKELY  # a long rest, for a reason that we cannot read
+
+    message = redact(reply.message, secret)[:2000]
+    unit = _unit(reply, words) if kind in LIMITS else None
     return Verdict(
-        kind, status, message, wait, code, param, _unquoted(message[:300], sent) if kind in KEY_FAULTS else ""
+        kind,
+        reply.status,
+        message,
+        wait,
+        code=_field(reply, "code", secret),
+        param=_field(reply, "param", secret),
+        summary=echo.cut_at_quote(message[:300]) if kind in KEY_FAULTS else "",
+        certainty=certainty,
+        objection=_objection(reply, failure) if kind in CALLER_FAULTS else None,
+        replied=failure.kind is None,
+        unit=unit,
+        room=_room(words) if unit == "tokens" else None,
     )
 
 
-def _unquoted(message: str, sent: Callable[[], bytes]) -> str:
-    """The message up to the first three words in a row that open or close the request too."""
-    request = sent()
-    ends = request[:16384] + request[-16384:]
-    for run in re.finditer(r"\b(?=(\w+ \w+ \w+|[^\x00-\x7f]{6}))", message):
-        if run[1].encode() in ends:
-            return message[: run.start()] + "..."
-    return message
+def _field(reply: ErrorReply, name: str, secret: str) -> str | None:
+    value = reply.fields.get(name)
+    return redact(value, secret)[:100] if isinstance(value, str) else None
 
 
-def _error_in(body: bytes) -> dict[str, Any]:
-    """The error object, from any of the wrappings that providers use."""
-    try:
-        data = orjson.loads(body)
-    except orjson.JSONDecodeError:
-        data = [event for event in map(sse.parse, sse.events(body.replace(b"\r", b""))) if event.get("error")]
-    outer = next(iter(dicts_in(data)), as_dict(data))
-    for holder in (as_dict(outer.get("response")), as_dict(outer.get("x_groq")), outer):
-        if inner := holder.get("error"):
-            return outer | (inner if isinstance(inner, dict) else {"message": inner})
-    return outer
+def _first_guess(reply: ErrorReply, words: str, echo: Echo) -> tuple[Kind, Certainty]:
+    for code in reply.codes:
+        if kind := rules.CODES.get(code):
+            # A request can name a model, so no code about one can only mean the key.
+            return kind, Certainty.LIKELY if kind is Kind.NO_MODEL else Certainty.CERTAIN
+    if reply.status == 403 and not reply.fields and "<" in reply.text:
+        return Kind.BLOCKED, Certainty.LIKELY
+    if reply.status == 429 and reply.headers.get("x-ratelimit-limit-req-minute") == "0":
+        return Kind.NO_ACCESS, Certainty.CERTAIN
+    return _by_phrase(reply.status, words, echo) or _by_status(reply)
 
 
-def _message(error: dict[str, Any]) -> str:
-    said = error.get("message") or error.get("detail") or error.get("title") or ""
-    parts = [said, as_dict(error.get("metadata")).get("raw") or ""]
-    return " ".join(part if isinstance(part, str) else orjson.dumps(part).decode() for part in parts).strip()
-
-
-def _plain(text: str) -> str:
-    title = re.search(r"<title>([^<]*)", text)
-    return " ".join((title[1] if title else text).split())
-
-
-def _codes(error: dict[str, Any]) -> list[str]:
-    metadata, details = as_dict(error.get("metadata")), error.get("details")
-    found = [metadata.get("limit_source"), metadata.get("error_type"), as_dict(details).get("error_code")]
-    found += [detail.get("reason") for detail in dicts_in(details)]
-    found += [error.get(field) for field in ("code", "type", "status", "name")]
-    if metadata.get("reasons") or metadata.get("patterns"):
-        found.append("moderated")
-    return [str(code).lower() for code in found if isinstance(code, str | int)]
-
-
-def _status_within(error: dict[str, Any], codes: list[str]) -> int:
-    for code in [str(error.get("status_code")), *codes]:
-        if re.fullmatch(r"[45]\d\d", code):
-            return int(code)
-    known = (CODE_STATUS.get(code) or CODES.get(code) for code in codes)
-    first = next(filter(None, known), 502)
-    return first if isinstance(first, int) else 400 if first in CALLER_FAULTS else 502
-
-
-def _by_phrase(words: str, status: int, sent: Callable[[], bytes]) -> Kind | None:
-    for kind, statuses, pattern in PHRASES:
-        if (status in statuses or not statuses) and (found := pattern.search(words)):
-            may_quote = status not in (401, 402, 429) and kind not in CALLER_FAULTS and " " in found[0]
-            if not (may_quote and found[0].lower().encode() in sent().lower()):
-                return kind
+def _by_phrase(status: int, words: str, echo: Echo) -> tuple[Kind, Certainty] | None:
+    for kind, statuses, pattern in rules.PHRASES:
+        if (statuses and status not in statuses) or not (found := pattern.search(words)):
+            continue
+        if kind in CALLER_FAULTS:  # a caller who puts these words there harms only itself
+            return kind, Certainty.LIKELY
+        if echo.could_be(found[0]):
+            continue
+        if kind is Kind.QUOTA:
+            return kind, Certainty.CERTAIN
+        may_hide = echo.partial and status not in (*rules.KEY_STATUSES, 429)
+        return kind, Certainty.GUESS if may_hide else Certainty.LIKELY
     return None
 
 
-def _by_status(status: int, codes: list[str]) -> Kind:
-    if "model_not_found" in codes:
-        return Kind.NO_ACCESS if status == 403 else Kind.NO_MODEL
-    if status == 413 and "rate_limit_exceeded" in codes:
-        return Kind.TOO_BIG
-    return STATUSES.get(status) or (Kind.BLOCKED if status < 400 else Kind.CALLER if status < 500 else Kind.DOWN)
+def _by_status(reply: ErrorReply) -> tuple[Kind, Certainty]:
+    status = reply.status
+    if "model_not_found" in reply.codes or (status == 404 and "model" in reply.message.lower()):
+        return Kind.NO_ACCESS if status == 403 else Kind.NO_MODEL, Certainty.LIKELY
+    if status == 413 and "rate_limit_exceeded" in reply.codes:
+        return Kind.TOO_BIG, Certainty.CERTAIN
+    if status == 429:
+        return Kind.RATE, Certainty.CERTAIN
+    if kind := rules.STATUSES.get(status):
+        return kind, Certainty.LIKELY if status in rules.KEY_STATUSES else Certainty.GUESS
+    if status < 400:
+        return Kind.BLOCKED, Certainty.GUESS  # a redirect
+    return Kind.CALLER if status < 500 else Kind.DOWN, Certainty.GUESS
 
 
-def _quota_wait(words: str, stated: float | None, now: float, own_zone: str | None, day_zone: str) -> float:
-    if own_zone:  # Google's stated waits miss its Pacific reset, whether short or long
-        return next_midnight(now, own_zone) - now
+def _is_short_limit(kind: Kind, reply: ErrorReply, words: str, wait: float | None) -> bool:
+    """Whether a 429 that speaks of a day or of credit names a per-minute limit too. The shorter rest is tried."""
+    if reply.status != 429 or kind not in (Kind.QUOTA, Kind.NO_CREDIT) or reply.quota_ids:
+        return False  # Google lists only the quotas that are spent
+    return (wait or 0) <= SHORT_WAIT and bool(rules.SHORT_WINDOW.search(words))
+
+
+def _quota_wait(reply: ErrorReply, words: str, stated: float | None, now: float, day_zone: str) -> float:
+    if reply.quota_ids:  # Google's stated waits miss its Pacific reset, whether short or long
+        return next_midnight(now, "America/Los_Angeles") - now
     refills_steadily = re.search(r"\([RT]PD\)", words)
-    if stated is not None and (refills_steadily or stated > 120):
+    if stated is not None and (refills_steadily or stated > SHORT_WAIT):
         return stated
-    return (next_month(now) if "month" in words.lower() else next_midnight(now, day_zone)) - now
+    if "month" in words.lower():
+        return next_month(now) - now
+    if "week" in words.lower():  # nobody says when theirs begins, so it is tried once a day
+        return max(next_midnight(now, day_zone) - now, LEAST_QUOTA_REST)
+    return next_midnight(now, day_zone) - now
+
+
+def _objection(reply: ErrorReply, failure: Failure) -> Objection | None:
+    """None if the words could as well be those of a broken key."""
+    if objection := next(filter(None, map(rules.OBJECTION_CODES.get, reply.codes)), None):
+        return objection
+    if rules.POLICY.search(reply.message):
+        return Objection.POLICY
+    if failure.kind or rules.UNSUITED.search(reply.message):
+        return Objection.UNSUITED
+    param = reply.fields.get("param")
+    names_a_field = (isinstance(param, str) and param) or rules.REQUEST_FIELD.search(reply.message)
+    if rules.MALFORMED.search(reply.message) and (names_a_field or "invalid_request_error" in reply.codes):
+        return Objection.MALFORMED
+    return Objection.UNSUITED if names_a_field else None
+
+
+def _unit(reply: ErrorReply, words: str) -> Literal["tokens", "requests"] | None:
+    said = " ".join(reply.quota_ids or [words, *reply.codes])
+    tokens, requests = rules.TOKENS.search(said), rules.REQUESTS.search(said)
+    if tokens and not requests:
+        return "tokens"
+    return "requests" if requests and not tokens else None
+
+
+def _room(words: str) -> int | None:
+    figures = rules.FIGURES.search(words)
+    return max(int(figures["limit"]) - int(figures["used"] or 0), 0) if figures else None

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from rotator.config.settings import Settings
 from rotator.errors import shutting_down
-from rotator.failures.rules import Kind
+from rotator.failures.rules import Kind, Objection
 from rotator.failures.verdicts import Failure, Verdict, judge
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.request import Reply, Request
@@ -24,6 +24,8 @@ class Call(ABC, Generic[T]):
     route: str
     record: Record
     settings: Settings
+    divisible = False  # whoever made it can halve it, which beats sending it again whole
+    suspected = False  # it is a part of a call that was found at fault, so a refusal needs no second opinion
 
     @abstractmethod
     def encode(self, lease: Lease) -> Request:
@@ -39,6 +41,10 @@ class Call(ABC, Generic[T]):
 
     def sending(self, attempt: AttemptRecord) -> None:
         self.record.attempts.append(attempt)
+
+    def amend(self, verdict: Verdict, lease: Lease) -> bool:
+        """True if it has changed the request to meet a refusal. It is then sent again, and nobody is blamed."""
+        return False
 
     def failed(self, verdict: Verdict | None) -> None:
         """An attempt failed or, with no verdict, was not made. Raising ends the retry loop."""
@@ -93,8 +99,11 @@ class Attempt(Generic[T]):
             raise self._refused(Failure.of(Kind.TIMEOUT, message)) from None
         except Failure as failure:
             raise self._refused(failure) from None
-        except BaseException as problem:
-            self.record.outcome = "error" if isinstance(problem, Exception) else "cancelled"
+        except asyncio.CancelledError:
+            self.lease.abandon()
+            raise
+        except BaseException:
+            self.record.outcome = "error"
             self.lease.release()
             raise
         finally:
@@ -113,7 +122,7 @@ class Attempt(Generic[T]):
     def _refused(self, failure: Failure) -> Refused:
         verdict = self.fail(failure)
         self.record.outcome = verdict.kind.value
-        self.record.status = 0 if failure.kind else failure.status  # our own account of a failure has no status
+        self.record.status = failure.status if verdict.replied else 0
         return Refused(verdict)
 
     def _judge(self, failure: Failure) -> Verdict:
@@ -121,5 +130,7 @@ class Attempt(Generic[T]):
         verdict = judge(failure, now, secret=self.key.secret, day_zone=zone, sent=self._call.sent)
         served = self.lease.candidate.upstream.served
         if verdict.kind is Kind.NO_MODEL and served and self._call.route not in served:
-            return replace(verdict, kind=Kind.NO_ROUTE)  # the model exists, so other callers must keep it
+            return replace(
+                verdict, kind=Kind.NO_ROUTE, objection=Objection.UNSUITED
+            )  # the model exists, so other callers must keep it
         return verdict

@@ -1,97 +1,100 @@
 """Where a request goes after a failure: the next key, the next target, a pause, or back to its caller."""
 
-import random
-from dataclasses import dataclass
 from math import inf
+from typing import Any
 
 from rotator.errors import RotatorError
-from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, PROVIDER_FAULTS, Kind
+from rotator.failures import blame
+from rotator.failures.rules import Kind, Objection
 from rotator.failures.verdicts import Verdict
 from rotator.pipeline import refusals
+from rotator.pipeline.attempt import Call
+from rotator.pipeline.inquiry import Inquiry
+from rotator.pipeline.trial import FREE_CALLS, MISSES, Trial
 from rotator.pool.lease import Lease
+from rotator.pool.pool import Pool
 from rotator.pool.upstream import Candidate
 
-# Seconds before each retry of a provider that failed, and how many retries each fault is worth.
-BACKOFF = (0.0, 0.1, 0.4, 1.5, 4.0)
-RETRIES = {Kind.DOWN: 5, Kind.UNREACHABLE: 3, Kind.EMPTY: 2, Kind.TIMEOUT: 1, Kind.BLOCKED: 0}
-# How many keys are asked before it is believed that none has it.
-MISSES = {Kind.NO_MODEL: 3, Kind.FOREIGN: 8, Kind.UNAFFORDABLE: 8}
-
-
-@dataclass(slots=True)
-class _Progress:
-    """How a request has fared on one target."""
-
-    not_before: float = 0.0
-    failures: int = 0
-    misses: int = 0
+KEEPS_ITS_PLACE = 2  # refusals; after more it may be the request that draws them, so others go first
 
 
 class Failover:
-    """One request's way through its candidates."""
+    """One request's way through its candidates. A request that is answered at once needs no trial."""
 
-    def __init__(self, candidates: list[Candidate], ticket: int, deadline: float) -> None:
-        self.ticket, self.deadline = ticket, deadline
-        self._first = candidates[0]
-        self._open = {candidate: _Progress() for candidate in candidates}
+    def __init__(self, pool: Pool, call: Call[Any], candidates: list[Candidate], deadline: float) -> None:
+        self._pool, self._call, self._first, self.deadline = pool, call, candidates[0], deadline
+        self._open = list(candidates)
+        self._trials: dict[Candidate, Trial] = {}
+        self._errors: dict[Candidate, RotatorError] = {}  # what each target's failures come to
         self._last: Verdict | None = None
-        self._ended: RotatorError | None = None  # why a target was given up
-        self._missed: RotatorError | None = None
 
-    def ready(self, now: float) -> list[Candidate]:
-        """The alias's order, but with targets that failed this request or are in an outage last."""
-        ready = [candidate for candidate, progress in self._open.items() if progress.not_before <= now]
-        if len(ready) > 1:
-            ready.sort(key=lambda candidate: (self._open[candidate].failures, candidate.upstream.health.avoided(now)))
-        return ready
+    def ordered(self, now: float) -> list[Candidate]:
+        """The alias's order, but last come targets that are in an outage or have failed this request."""
+        if len(self._open) == 1:
+            return self._open
 
-    def resume_at(self, now: float) -> float:
-        """When the next pause ends; never, if there is none."""
-        return min((progress.not_before for progress in self._open.values() if progress.not_before > now), default=inf)
+        def trouble(candidate: Candidate) -> tuple[int, bool]:
+            trial = self._trials.get(candidate)
+            failures = trial.failures // FREE_CALLS if trial else 0
+            return failures, candidate.upstream.outage.avoided(candidate.demand.client, now)
+
+        return sorted(self._open, key=trouble)
+
+    def next_repeat(self) -> float:
+        """When a key that has failed may next be asked again; never, if none may."""
+        return min((self._trials[one].repeat_at for one in self._open if one in self._trials), default=inf)
+
+    def allow_repeats(self, due: float, now: float) -> None:
+        for candidate in self._open:
+            if (trial := self._trials.get(candidate)) and trial.repeat_at <= due:
+                trial.allow_repeat(now)
+
+    def last_resort(self, now: float) -> bool:
+        """Open the keys that are held back only on suspicion. True if there are any."""
+        opened = False
+        for candidate in self._open:
+            reasons = candidate.unavailable.reasons if candidate.unavailable else {}
+            if not candidate.demand.last_resort and (reasons.get(Kind.HANGING) or reasons.get(Kind.BUSY)):
+                candidate.demand.last_resort = opened = True
+        return opened or any(candidate.upstream.appeal(candidate.demand, now) for candidate in self._open)
 
     def refused(self, lease: Lease, verdict: Verdict, now: float) -> None:
         """Raises the caller's error if nothing is left to try."""
-        candidate, self._last = lease.candidate, verdict
-        if verdict.kind in MISSES:
-            self._missed = refusals.from_verdict(verdict, candidate.target)
-        if self._worth_another_try(lease, verdict, now):
+        candidate, call, self._last = lease.candidate, self._call, verdict
+        if candidate not in self._trials:
+            inquiry = Inquiry(self._pool.state, candidate, call.settings.set_aside)
+            self._trials[candidate] = Trial(candidate, inquiry, self.deadline)
+        known_bad_key = candidate.upstream.health.is_suspect(lease.key.fingerprint) and candidate in self._errors
+        if (verdict.kind in MISSES or not blame.rests_at_once(verdict)) and not known_bad_key:
+            self._errors[candidate] = refusals.from_verdict(verdict, candidate.target)
+        if self._trials[candidate].refused(lease, verdict, now, divisible=call.divisible, suspected=call.suspected):
+            if candidate.demand.refusals > KEEPS_ITS_PLACE and verdict.unit != "requests":
+                self._pool.to_the_back([candidate])
             return
-        error = refusals.from_verdict(verdict, candidate.target)
-        # A fallback may refuse a history that the first choice accepts.
-        if verdict.kind in CALLER_FAULTS and candidate is self._first:
-            raise error
-        if self._ended is None or verdict.kind in CALLER_FAULTS:
-            self._ended = error
-        del self._open[candidate]
+        # A fallback may call a history malformed that the first choice accepts.
+        malformed = verdict.objection is Objection.MALFORMED and candidate is self._first
+        if malformed or verdict.objection is Objection.POLICY:
+            raise refusals.from_verdict(verdict, candidate.target)
+        self._open.remove(candidate)
         if not self._open:
-            raise self._ended
+            raise self._most_telling()
 
     def give_up(self, now: float) -> RotatorError:
         """The error for a request that no key can take in time."""
-        refusal = refusals.without_a_key(list(self._open), now, self._last)
-        if self._missed and refusal.status != 429:
-            refusal = self._missed
-        if self._ended is None or (refusal.status == 429 and self._ended.status >= 500):
-            return refusal
-        return self._ended
+        refusal = refusals.without_a_key(self._open, now, self._last)
+        if refusal.status == 429 or not self._errors:
+            return refusal  # a key that could answer is only limited
+        return self._most_telling()
 
-    def _worth_another_try(self, lease: Lease, verdict: Verdict, now: float) -> bool:
-        """Key faults use up no attempts."""
-        kind, key, candidate = verdict.kind, lease.key.fingerprint, lease.candidate
-        progress, demand = self._open[candidate], candidate.demand
-        if kind in PROVIDER_FAULTS:
-            if progress.failures >= RETRIES[kind]:
-                return False
-            pause = verdict.wait or BACKOFF[progress.failures] * random.uniform(1, 1.25)
-            progress.failures += 1
-            progress.not_before, demand.avoided = now + pause, {key}
-            return (not pause or now + pause <= self.deadline) and candidate.upstream.health.may_retry(now)
-        if kind in MISSES:
-            demand.excluded.add(key)
-            progress.misses += 1
-            known_to_exist = kind is Kind.NO_MODEL and bool(candidate.upstream.served)
-            most = min(MISSES[kind], len(lease.target.provider.keys))
-            return known_to_exist or (progress.misses < most and not demand.required)
-        if now > self.deadline:
-            demand.excluded.add(key)  # with many keys and short waits, one would always be free
-        return kind in KEY_FAULTS
+    def conclude(self, winner: Lease | None, now: float) -> None:
+        """Blame, now that it is known how the request ended."""
+        for candidate, trial in self._trials.items():
+            if winner and candidate is winner.candidate:
+                trial.answered(winner, now)
+            else:
+                trial.unanswered(now)
+
+    def _most_telling(self) -> RotatorError:
+        """A passing fault comes first, since sending the request again may then help."""
+        errors = list(self._errors.values())
+        return next((error for error in errors if error.status >= 500), errors[0])

@@ -11,7 +11,7 @@ from rotator.errors import (
     RateLimitError,
     RotatorError,
 )
-from rotator.failures.rules import CALLER_FAULTS, PROVIDER_FAULTS, Kind
+from rotator.failures.rules import PROVIDER_FAULTS, Kind
 from rotator.failures.verdicts import Verdict
 from rotator.pool.demand import Unavailable
 from rotator.pool.upstream import Candidate
@@ -25,8 +25,10 @@ _WORDS = {
     Kind.BAD_KEY: "rejected",
     Kind.NO_ACCESS: "without access to the model",
     Kind.NO_MODEL: "without such a model",
+    Kind.FAILING: "failing",
+    Kind.HANGING: "not answering",
     Kind.PAUSED: "paused",
-    Kind.TOO_BIG: "with a declared token limit below this request's size",
+    Kind.TOO_BIG: "with a token limit below this request's size",
 }
 
 
@@ -36,12 +38,12 @@ def from_verdict(verdict: Verdict, target: Target) -> RotatorError:
     if verdict.code == "rotator_loop":
         advice = f"{target.provider.name.upper()}_API_BASE leads back to this proxy. Unset it where the proxy runs."
         return ProviderError(advice, status=508, code="rotator_loop")
-    if kind in PROVIDER_FAULTS:
-        status = 504 if kind is Kind.TIMEOUT else 503 if verdict.status in (429, 503, 529) else 502
+    if kind in PROVIDER_FAULTS or kind is Kind.STALE:
+        status = _outage_status(verdict)
         return ProviderError(
             f"{target} failed.", status=status, code=kind.value, detail=detail, retry_after=verdict.wait
         )
-    if kind in (Kind.NO_MODEL, Kind.NO_ACCESS):
+    if kind is Kind.NO_MODEL:
         return ModelNotFoundError(
             f"{target} was not found; GET /v1/models lists the names.", param="model", detail=detail
         )
@@ -57,10 +59,14 @@ def from_verdict(verdict: Verdict, target: Target) -> RotatorError:
         return BadRequestError("", status=413, code="request_too_large", detail=detail)
     if kind is Kind.UNAFFORDABLE:
         return BadRequestError("", status=402, code=kind.value, detail=detail)
-    if kind in CALLER_FAULTS:
-        status = verdict.status if verdict.status in (403, 404, 409, 413, 415, 422) else 400
-        return BadRequestError("", status=status, code=verdict.code, param=verdict.param, detail=detail)
-    return RateLimitError(f"{target} is {_WORDS[kind]}.", detail=detail, retry_after=verdict.wait or 1)
+    status = verdict.status if verdict.status in (403, 404, 409, 413, 415, 422) else 400
+    return BadRequestError("", status=status, code=verdict.code, param=verdict.param, detail=detail)
+
+
+def _outage_status(verdict: Verdict) -> int:
+    if verdict.kind is Kind.TIMEOUT:
+        return 504
+    return 503 if verdict.status in (429, 503, 529) else 502
 
 
 def without_a_key(candidates: list[Candidate], now: float, last: Verdict | None) -> RotatorError:

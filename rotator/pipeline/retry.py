@@ -19,31 +19,42 @@ async def retry(
 ) -> tuple[T, Attempt[T]]:
     """The answer, and the attempt that won it, which the caller must close."""
     pool, clock = services.pool, services.clock
-    failover = Failover(candidates, next(pool.tickets), clock.now() + max_wait)
-    while True:
-        granted, waited = await lease(pool, failover)
-        call.record.waited += waited
-        attempt = Attempt(services, call, granted, waited)
-        try:
-            return await attempt.run(), attempt
-        except NotSent:
-            call.failed(None)
-        except Refused as refused:
-            call.failed(refused.verdict)
-            failover.refused(granted, refused.verdict, clock.now())
+    pool.enter(candidates, clock.now())
+    failover, winner = Failover(pool, call, candidates, clock.now() + max_wait), None
+    try:
+        while True:
+            granted, waited = await lease(pool, failover)
+            call.record.waited += waited
+            attempt = Attempt(services, call, granted, waited)
+            try:
+                answer, winner = await attempt.run(), granted
+                return answer, attempt
+            except NotSent:
+                call.failed(None)
+            except Refused as refused:
+                call.failed(refused.verdict)
+                if not call.amend(refused.verdict, granted):
+                    failover.refused(granted, refused.verdict, clock.now())
+    finally:
+        failover.conclude(winner, clock.now())
 
 
 async def lease(pool: Pool, failover: Failover) -> tuple[Lease, float]:
-    """The next key to try, and the seconds waited for it. Raises the caller's error if none comes in time."""
+    """The next key to try, and the seconds waited for it. Raises the caller's error if none comes in time.
+
+    An untried key that is free comes first; then one that frees before a repeat is due; then a repeat; and
+    last a key that is held back only on suspicion.
+    """
     began = now = pool.state.now()
     while True:
-        ready = failover.ready(now)
-        if granted := pool.take(ready, now):
+        candidates, repeat_at = failover.ordered(now), failover.next_repeat()
+        if granted := pool.take(candidates, now):
             return granted, now - began
-        resume_at = failover.resume_at(now)
-        if ready and (granted := await pool.wait(ready, failover.ticket, min(failover.deadline, resume_at))):
+        if repeat_at > now and (granted := await pool.wait(candidates, min(failover.deadline, repeat_at))):
             return granted, pool.state.now() - began
-        if resume_at == inf:
+        if repeat_at < inf:
+            await asyncio.sleep(repeat_at - pool.state.now())
+            failover.allow_repeats(repeat_at, pool.state.now())
+        elif not failover.last_resort(pool.state.now()):
             raise failover.give_up(pool.state.now())
-        await asyncio.sleep(resume_at - pool.state.now())
         now = pool.state.now()

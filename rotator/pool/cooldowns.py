@@ -1,17 +1,19 @@
 """Which keys are resting, why, and until when."""
 
-import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from math import inf
+from typing import NamedTuple
 
 from rotator.failures.rules import SET_ASIDE, Kind
-from rotator.failures.verdicts import Verdict
 from rotator.model.key import Key
 from rotator.pool.journal import Fact, Journal
 
 MOST_COOLDOWNS = 100_000
+MOST_UNDONE = 1000
 PROBE_HOLD = 2.0  # refusals come quickly, so a probe that takes longer holds nobody back
+FIRST_FAILING_REST = 10.0
+UNKNOWN_MODEL_REST = 30.0
 REMEMBER_STRIKES = 3600
 REMEMBER_SWITCHES = 366 * 86400
 
@@ -25,7 +27,17 @@ class Cooldown:
     until: float
     detail: str = ""
     strikes: int = 1
+    doubt: str = ""  # unless the rest is certain: a name for the request that caused it
     probe_until: float = 0.0
+
+
+class Cause(NamedTuple):
+    """Why a key is to rest."""
+
+    kind: Kind
+    detail: str  # to store and show
+    seconds: float | None  # None for the usual rest of that kind
+    doubt: str = ""
 
 
 @dataclass(slots=True)
@@ -46,6 +58,7 @@ class Cooldowns:
         self._by_owner: dict[str, dict[str, Cooldown]] = {}  # then by model; "" is every model
         self._size = 0
         self._resets: dict[str, float] = {}
+        self._undone: dict[str, float] = {}  # a store may yet bring these back
         self.switches: dict[str, Switch] = {}
 
     def of(self, key: Key) -> Iterator[tuple[str, Cooldown]]:
@@ -76,46 +89,82 @@ class Cooldowns:
             if cooldown.kind is not Kind.RATE:
                 cooldown.probe_until = now + PROBE_HOLD
 
-    def succeed(self, key: Key, model: str, started: float) -> None:
-        """Only a call begun after a cooldown ended can clear it."""
+    def succeed(self, key: Key, model: str, started: float) -> str:
+        """Only a call begun after a cooldown ended can clear it. Returns its doubt, if it had one."""
+        doubt = ""
         for owner in (key.fingerprint, key.group):
             if models := self._by_owner.get(owner):
                 for name in ("", model):
                     if name in models and models[name].until <= started:
-                        del models[name]
+                        doubt = models.pop(name).doubt or doubt
                         self._size -= 1
+        return doubt
 
-    def strike(self, key: Key, model: str, verdict: Verdict, started: float, now: float, set_aside: float) -> Cooldown:
-        kind = verdict.kind
+    def rest(self, key: Key, model: str, cause: Cause, started: float, now: float, set_aside: float) -> None:
+        """Rest a key, or its group, for a call that began at `started`."""
+        kind = cause.kind
         owner = key.group if kind in (Kind.RATE, Kind.QUOTA, Kind.NO_CREDIT) else key.fingerprint
         model = "" if kind in (Kind.BAD_KEY, Kind.NO_CREDIT) else model
         old = self._by_owner.get(owner, {}).get(model)
-        # Fifty calls that were refused together are one strike, not fifty.
-        concurrent = old is not None and old.kind is kind and started <= old.since
-        strikes = 1 if old is None or old.kind is not kind else old.strikes + (not concurrent)
-        doubling = 2 ** min(strikes - 1, 6)
-        if verdict.wait is not None and (kind not in SET_ASIDE or kind is Kind.NO_CREDIT):
-            rest = max(verdict.wait, 0.05 * doubling)
-        elif old and concurrent:
-            return old
-        elif kind is Kind.RATE:
-            rest = doubling * random.uniform(1, 1.25)
-        else:
-            rest = min(set_aside, 30) if kind is Kind.NO_MODEL else set_aside * min(doubling, 4)
-        cooldown = Cooldown(kind, now, now + rest, verdict.summary, strikes)
-        if self._keep(owner, model, cooldown):
+        strikes = 1
+        if old and old.kind is kind:
+            # Fifty calls that were refused together are one strike, not fifty.
+            together = started <= old.since and now < old.until
+            if together and cause.seconds is None:
+                return
+            strikes = old.strikes if together else old.strikes + 1
+        seconds = _usual_rest(kind, strikes, set_aside) if cause.seconds is None else cause.seconds
+        cooldown = Cooldown(kind, now, now + seconds, cause.detail, strikes, cause.doubt)
+        # Callers can invent any number of model names, so those are not worth storing.
+        if self._keep(owner, model, cooldown) and kind is not Kind.NO_MODEL:
             self._journal.share(_fact(owner, model, cooldown))
-        return cooldown
+
+    def confirm(self, key: Key, model: str, doubt: str) -> None:
+        """Another key answered the request that caused this key's rest."""
+        for owner in {key.fingerprint, key.group}:
+            for name, cooldown in self._by_owner.get(owner, {}).items():
+                if name in ("", model) and cooldown.doubt == doubt and cooldown.kind is not Kind.NO_MODEL:
+                    cooldown.doubt, cooldown.until = "", cooldown.until + 0.001  # so that it outranks itself
+                    self._journal.share(_fact(owner, name, cooldown))
+
+    def appeal(self, keys: Iterable[Key], model: str, now: float) -> Key | None:
+        """End the oldest rest that is in doubt. Its key then carries one call, as after any rest."""
+        doubted = {}
+        for key in keys:
+            rests = [cooldown for cooldown in self.covering(key, model) if cooldown.until > now]
+            if rests and all(cooldown.doubt for cooldown in rests) and self.blocking(key, model, now)[1] != Kind.PAUSED:
+                doubted[key] = rests
+        if not doubted:
+            return None
+        key = min(doubted, key=lambda key: doubted[key][0].since)
+        for cooldown in doubted[key]:
+            cooldown.until, cooldown.probe_until = now, 0.0
+        return key
+
+    def undo(self, doubt: str, now: float) -> bool:
+        """Lift every rest that one request caused. True if there was any."""
+        lifted = [
+            (owner, model)
+            for owner, models in self._by_owner.items()
+            for model, cooldown in models.items()
+            if cooldown.doubt == doubt
+        ]
+        for owner, model in lifted:
+            del self._by_owner[owner][model]
+        self._size -= len(lifted)
+        self._undone[doubt] = now
+        if len(self._undone) > MOST_UNDONE:
+            del self._undone[next(iter(self._undone))]
+        self._journal.drop([f"cooldown|{owner}|{model}" for owner, model in lifted])
+        return bool(lifted)
 
     def switch(self, key: Key, now: float, *, paused: bool, reset: bool) -> None:
-        old = self.switches.get(key.fingerprint)
+        old = self.switches.get(key.fingerprint) or Switch(-inf, False, 0, key.group)
         if reset:
             owners = {key.fingerprint, key.group}
             self._journal.drop([f"cooldown|{o}|{model}" for o in owners for model in self._by_owner.get(o, {})])
-        at = max(now, old.at + 0.001) if old else now
-        fact = _switch_fact(
-            key.fingerprint, Switch(at, paused, now if reset else old.reset_at if old else 0, key.group)
-        )
+        switch = Switch(max(now, old.at + 0.001), paused, now if reset else old.reset_at, key.group)
+        fact = _switch_fact(key.fingerprint, switch)
         self.apply(fact)
         self._journal.share(fact)
 
@@ -123,9 +172,7 @@ class Cooldowns:
         """Take in a fact from the store. True if it may have freed a key."""
         sort, owner, model = fact["name"].split("|", 2)
         if sort == "cooldown":
-            self._keep(
-                owner, model, Cooldown(Kind(fact["kind"]), fact["since"], fact["rank"], fact["detail"], fact["strikes"])
-            )
+            self._keep(owner, model, _cooldown(fact))
         elif sort == "switch" and (owner not in self.switches or self.switches[owner].at < fact["rank"]):
             switch = self.switches[owner] = Switch(fact["rank"], fact["paused"], fact["reset_at"], fact["group"])
             for cleared in {owner, switch.group}:
@@ -157,11 +204,22 @@ class Cooldowns:
         old = models.get(model)
         if (old and old.until >= cooldown.until) or cooldown.since <= self._resets.get(owner, -inf):
             return False
+        if cooldown.doubt and cooldown.since <= self._undone.get(cooldown.doubt, -inf):
+            return False
         if old is None and model and self._size >= 2 * MOST_COOLDOWNS:
             return False
         self._size += old is None
         models[model] = cooldown
         return True
+
+
+def _usual_rest(kind: Kind, strikes: int, set_aside: float) -> float:
+    doubling = 2.0 ** min(strikes - 1, 6)
+    if kind is Kind.NO_MODEL:
+        return min(UNKNOWN_MODEL_REST, set_aside)
+    if kind is Kind.FAILING:
+        return min(FIRST_FAILING_REST * doubling, set_aside)
+    return set_aside * min(doubling, 4)
 
 
 def _fact(owner: str, model: str, cooldown: Cooldown) -> Fact:
@@ -173,7 +231,13 @@ def _fact(owner: str, model: str, cooldown: Cooldown) -> Fact:
         "since": cooldown.since,
         "detail": cooldown.detail,
         "strikes": cooldown.strikes,
+        "doubt": cooldown.doubt,
     }
+
+
+def _cooldown(fact: Fact) -> Cooldown:
+    kind, doubt = Kind(fact["kind"]), fact.get("doubt", "")
+    return Cooldown(kind, fact["since"], fact["rank"], fact["detail"], fact["strikes"], doubt)
 
 
 def _switch_fact(owner: str, switch: Switch) -> Fact:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from rotator.failures.rules import Kind
@@ -14,10 +15,31 @@ class Demand:
     requests: int = 1
     tokens: int = 1
     client: str = "default"
-    preferred: str | None = None  # holds the conversation's prompt cache
+    ticket: int = 0  # its request's place in arrival order
+    refusals: int = 0  # the 429s that its request has drawn so far
+    preferred: str | None = None  # holds the conversation's prompt cache, or makes the best witness
     required: str | None = None  # issued what the request refers to
-    avoided: set[str] = field(default_factory=set)  # used only when no other key is free
-    excluded: set[str] = field(default_factory=set)
+    avoided: frozenset[str] = field(default_factory=frozenset)  # used only when no other of their priority is free
+    excluded: frozenset[str] = field(default_factory=frozenset)
+    last_resort: bool = False  # a key that seems to hang is better than none
+
+    def allows(self, key: str) -> bool:
+        return key not in self.excluded and self.required in (None, key)
+
+
+class Room(NamedTuple):
+    """The most that a call could grow to."""
+
+    requests: float
+    tokens: float
+
+
+class Barred(Enum):
+    """Who else would find no key."""
+
+    EVERYONE = auto()
+    AS_LARGE = auto()  # room is filling up for this call, and smaller ones would take it
+    ONLY_THIS = auto()
 
 
 class Unavailable(NamedTuple):
@@ -25,7 +47,7 @@ class Unavailable(NamedTuple):
 
     until: float  # when to look again; never, if no key is worth waiting for
     reasons: Counter[Kind]  # how many keys each holds back
-    personal: bool = False  # another request might still be served
+    barred: Barred = Barred.EVERYONE
 
     def outlasts(self, deadline: float) -> bool:
         """A busy key may free at any moment, so it is always worth waiting for."""

@@ -1,40 +1,192 @@
-"""Whether a provider is serving a model, and how many retries it can be given."""
+"""How each key of one target has been doing: the evidence that blame goes by.
 
-OUTAGE_AFTER = 3  # failures in a row
-MOST_RETRIES = 20.0
+A key that is found at fault is a suspect, and carries one call at a time. Its next answer clears it. If
+it is found at fault again, it rests. A key whose calls hang far past the usual time is passed over.
+
+What only one client has seen counts only for that client, so that nobody can turn the pool against others.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import islice
+from math import inf
+from typing import NamedTuple
+
+from rotator.failures.blame import Credit
+from rotator.routing.provider import Provider
+
+SUSPECT_FOR = 60.0  # seconds, unless it answers sooner
+SHUNNED_FOR = 30.0  # after a caller gave up on it; this doubles each time
+LONGEST_SHUN = 300.0
+UNKNOWN_OVERDUE = 30.0  # seconds to first output that are too many for a target that has never answered
+SHORTEST_HANG = 0.4  # a caller who leaves sooner was just impatient
+CLIENT_MEMORY = 300.0
+DOUBTED_AFTER = 2  # unexplained refusals in a row
+WITNESSES = 16  # how many keys of each sort are looked at for a second opinion
+
+
+def holds_for(client: str, accusers: Collection[str]) -> bool:
+    return client in accusers or len(accusers) > 1
+
+
+class Standing(Enum):
+    """Whether a key should get a client's next call."""
+
+    GOOD = auto()
+    AVOIDED = auto()  # only if no other key of its priority is free
+    ON_TRIAL = auto()  # not until the call that it has is over
+    SHUNNED = auto()  # only as a last resort
+
+
+class _Pending(NamedTuple):
+    """A call that has had no output yet."""
+
+    started: float
+    client: str
+
+
+@dataclass(slots=True)
+class _Trouble:
+    """What has gone wrong on a key since its last answer."""
+
+    since: float
+    refusals: int = 0
+    convictions: int = 0
+    convicted_at: float = -inf
+    hangs: int = 0
+    shunned_until: float = -inf
+    accusers: set[str] = field(default_factory=set)
 
 
 class Health:
+    """The record of one target's keys, which go by their fingerprints."""
+
     def __init__(self) -> None:
-        self._failures = 0
-        self._probe_at = 0.0
-        self._pause = 1.0
-        self._retries, self._refilled = MOST_RETRIES, 0.0
+        self._answered: OrderedDict[str, float] = OrderedDict()  # when its newest answered call began; newest last
+        self._answered_at = -inf  # on any key
+        self._pending: dict[str, dict[object, _Pending]] = {}  # oldest first
+        self._trouble: dict[str, _Trouble] = {}
+        self._clients: dict[str, float] = {}  # when each was last answered
+        self._usual: float | None = None  # seconds to first output: it rises at once, and sinks slowly
 
-    def avoided(self, now: float) -> bool:
-        """True in an outage, but for one request now and then, which is the probe."""
-        if self._failures < OUTAGE_AFTER:
+    def sent(self, key: str, call: object, client: str, now: float) -> None:
+        self._pending.setdefault(key, {})[call] = _Pending(now, client)
+
+    def ended(self, key: str, call: object) -> None:
+        if (pending := self._pending.get(key)) and pending.pop(call, None) and not pending:
+            del self._pending[key]
+
+    def answered(self, key: str, client: str, started: float, now: float) -> None:
+        self._answered[key] = max(started, self._answered.pop(key, started))
+        self._answered_at = self._clients[client] = now
+        seconds = now - started
+        self._usual = seconds if self._usual is None else max(seconds, 0.95 * self._usual + 0.05 * seconds)
+        if (trouble := self._trouble.get(key)) and started >= trouble.since:
+            del self._trouble[key]
+
+    def refused(self, key: str, now: float) -> int:
+        """Note a refusal that may not be the key's fault, and return how many it has made in a row."""
+        trouble = self._trouble.setdefault(key, _Trouble(now))
+        trouble.refusals += 1
+        return trouble.refusals
+
+    def convict(self, key: str, client: str, started: float, now: float) -> bool:
+        """Another key answered what this one refused in a call begun at `started`. True if it should now rest."""
+        if self._answered.get(key, -inf) > started:
+            return False  # it has answered since, so that was a passing fault
+        trouble = self._trouble.setdefault(key, _Trouble(now))
+        trouble.accusers.add(client)
+        if started >= trouble.convicted_at:  # calls that failed together are one piece of evidence
+            trouble.convictions, trouble.convicted_at = trouble.convictions + 1, now
+        others = any(name != client and now < seen + CLIENT_MEMORY for name, seen in self._clients.items())
+        return trouble.convictions > 1 and (len(trouble.accusers) > 1 or not others)
+
+    def gave_up(self, key: str, client: str, started: float, now: float) -> bool:
+        """A call was dropped before its first output. True if it had hung."""
+        if now - started < SHORTEST_HANG + 2 * (self._usual or 0) or self._answered.get(key, -inf) > started:
             return False
-        if now < self._probe_at:
-            return True
-        self._pause = min(self._pause * 2, 30)
-        self._probe_at = now + self._pause
-        return False
-
-    def succeed(self) -> None:
-        self._failures = 0
-        self._retries += 0.2
-
-    def fail(self, now: float) -> None:
-        self._failures += 1
-        if self._failures == OUTAGE_AFTER:
-            self._pause, self._probe_at = 2.0, now + 2.0
-
-    def may_retry(self, now: float) -> bool:
-        """Retries are earned, one for five successes and two a second, so they cannot swell an outage."""
-        self._retries = min(self._retries + 2 * max(now - self._refilled, 0), MOST_RETRIES)
-        self._refilled = now
-        if self._retries < 1:
-            return False
-        self._retries -= 1
+        trouble = self._trouble.setdefault(key, _Trouble(now))
+        trouble.accusers.add(client)
+        if now >= trouble.shunned_until:
+            trouble.shunned_until = now + min(SHUNNED_FOR * 2**trouble.hangs, LONGEST_SHUN)
+            trouble.hangs = min(trouble.hangs + 1, 8)
         return True
+
+    def standing(self, key: str, client: str, now: float) -> Standing:
+        pending, trouble = self._pending.get(key), self._trouble.get(key)
+        hung = self._hung(key, pending.values(), now) if pending else None
+        accused = trouble is not None and holds_for(client, trouble.accusers)
+        if trouble and accused and (now < trouble.shunned_until or (trouble.hangs and pending)):
+            return Standing.SHUNNED
+        if hung:
+            agreed = (len(hung) > 1 and holds_for(client, set(hung))) or accused
+            return Standing.SHUNNED if agreed else Standing.AVOIDED
+        if trouble and now < trouble.convicted_at + SUSPECT_FOR and accused:
+            if pending:
+                return Standing.ON_TRIAL
+            if trouble.convictions > 1 and now < trouble.convicted_at + SUSPECT_FOR / 6:
+                return Standing.AVOIDED
+        return Standing.GOOD
+
+    def is_suspect(self, key: str) -> bool:
+        trouble = self._trouble.get(key)
+        return trouble is not None and trouble.convictions + trouble.hangs > 0
+
+    def credit(self, key: str, started: float) -> Credit:
+        """What the refusal of a call begun at `started` says about the request."""
+        newest, trouble = self._answered.get(key), self._trouble.get(key)
+        if newest is not None and newest > started:
+            return Credit.PROVEN
+        alone_in_refusing = trouble and trouble.refusals >= DOUBTED_AFTER and self._answered_at > trouble.since
+        if alone_in_refusing or self.is_suspect(key):
+            return Credit.DOUBTED
+        return Credit.NONE if newest is None else Credit.GOOD
+
+    def vindicate(self, key: str, now: float) -> None:
+        """What it last refused was the request's fault, so others' earlier answers say nothing against it."""
+        if (trouble := self._trouble.get(key)) and not self.is_suspect(key):
+            trouble.since = now
+
+    def refusals(self, key: str) -> int:
+        """Since its last answer."""
+        trouble = self._trouble.get(key)
+        return trouble.refusals if trouble else 0
+
+    def witness(self, provider: Provider, excluded: Collection[str]) -> str | None:
+        """The key whose word on a request would count most. A paid one is asked once the free ones keep refusing."""
+        recent = islice(reversed(self._answered), WITNESSES)
+        firsts = (key.fingerprint for tier in provider.tiers.values() for key in tier[:WITNESSES])
+
+        def doubt(key: str) -> tuple[bool, int, int, bool, int]:
+            refusals, priority = self.refusals(key), provider.by_fingerprint[key].priority
+            return self.is_suspect(key), refusals // DOUBTED_AFTER, priority, key not in self._answered, refusals
+
+        keys = [key for key in (*recent, *firsts) if key in provider.by_fingerprint and key not in excluded]
+        return min(keys, key=doubt, default=None)
+
+    def answered_since(self, time: float) -> bool:
+        return self._answered_at > time
+
+    def overdue(self, started: float, now: float) -> bool:
+        """Whether a call with no output yet is far past the usual time."""
+        return now - started > (UNKNOWN_OVERDUE if self._usual is None else SHORTEST_HANG + 4 * self._usual)
+
+    def forget(self, key: str) -> None:
+        self._trouble.pop(key, None)
+
+    def keep_only(self, keys: Collection[str]) -> None:
+        """After a reload, forget the keys that have gone."""
+        self._answered = OrderedDict((key, at) for key, at in self._answered.items() if key in keys)
+        self._trouble = {key: trouble for key, trouble in self._trouble.items() if key in keys}
+
+    def _hung(self, key: str, pending: Iterable[_Pending], now: float) -> list[str]:
+        """The clients of a few overdue calls, if the key has answered nothing that was sent after them."""
+        clients: list[str] = []
+        for started, client in pending:
+            if not self.overdue(started, now) or len(clients) == 4:
+                break
+            if started >= self._answered.get(key, -inf):
+                clients.append(client)
+        return clients

@@ -1,65 +1,68 @@
 """The right to make one call with one key, and what the pool learns from how the call ends."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from math import inf
-from typing import NamedTuple
+from typing import Protocol
 
-from rotator.failures.rules import KEY_FAULTS, PROVIDER_FAULTS, SET_ASIDE, Kind
+from rotator.failures.blame import rests_at_once
+from rotator.failures.rules import LIMITS, PROVIDER_FAULTS, Certainty, Kind
 from rotator.failures.verdicts import Verdict
 from rotator.model.key import Key
-from rotator.pool.pace import Pace
+from rotator.pool.cooldowns import Cause
+from rotator.pool.demand import Room
 from rotator.pool.state import State
 from rotator.pool.upstream import Candidate
-from rotator.routing.provider import Target
+from rotator.routing.provider import Provider, Target
 
 
-class Room(NamedTuple):
-    """The most that a call could grow to."""
+class Lessor(Protocol):
+    """The pool, as its leases see it."""
 
-    requests: float
-    tokens: float
+    state: State
+
+    def wake(self, provider: Provider, key: Key) -> None: ...
+
+    def restart(self) -> None: ...
 
 
 class Lease:
     """Holds a call's place on its key and in the key's limits. Releasing it twice is harmless."""
 
-    def __init__(self, state: State, candidate: Candidate, key: Key, now: float, wake: Callable[[Key], None]) -> None:
-        """`wake` lets waiting calls look again at a key."""
-        rotation, demand = candidate.upstream.rotation, candidate.demand
+    def __init__(self, pool: Lessor, candidate: Candidate, key: Key, now: float) -> None:
+        state, upstream, demand = pool.state, candidate.upstream, candidate.demand
         self.candidate, self.key, self.started = candidate, key, now
         # The provider as it is configured now, so that a key goes only to its own base URL.
-        self.target = Target(rotation.provider, candidate.target.model)
-        self._state, self._wake, self._released = state, wake, False
-        self._pace = rotation.paces.get(key.group) or rotation.paces.setdefault(key.group, Pace())
-        self._serial = self._pace.admit(demand.requests, demand.tokens, now)
-        limits = rotation.limits(key)
+        self.target = Target(upstream.rotation.provider, candidate.target.model)
+        self._pool, self._state, self._upstream, self._released = pool, state, upstream, False
+        self._permit = upstream.pacer.admit(key.group, demand, now)
+        limits = upstream.rotation.limits(key)
         self.debits = state.windows.debit(limits, demand.requests, demand.tokens, now) if limits else []
-        state.cooldowns.admit(key, rotation.model, now)
+        state.cooldowns.admit(key, upstream.model, now)
         state.in_flight[key.fingerprint] += 1
+        upstream.health.sent(key.fingerprint, self, demand.client, now)
 
     @property
     def revoked(self) -> bool:
         """Whether a reload has since removed the key."""
-        return not self.candidate.upstream.rotation.has(self.key)
+        return not self._upstream.rotation.has(self.key)
+
+    @property
+    def doubt(self) -> str:
+        """A name for its request, under which the rests that the request causes can be undone."""
+        return f"{id(self._pool):x}.{id(self.candidate):x}.{self.candidate.demand.ticket}"
 
     def room(self) -> Room:
-        demand, now = self.candidate.demand, self._state.now()
+        now = self._state.now()
         requests, tokens = [inf], [inf]
         for debit in self.debits:
             left = self._state.windows.left(debit.limit, now) + debit.amount
             (tokens if debit.limit.tokens else requests).append(left)
-        for allowance in self._pace.allowances.values():
-            fresh = now < allowance.seen + allowance.reset
-            left = allowance.left + (demand.tokens if allowance.tokens else demand.requests)
-            if (most := left if fresh else allowance.limit) > 0:
-                (tokens if allowance.tokens else requests).append(most)
-        return Room(min(requests), min(tokens))
+        learned = self._permit.room(now)
+        return Room(min(learned.requests, *requests), min(learned.tokens, *tokens))
 
     def resize(self, requests: int, tokens: int) -> None:
         """Change the size of a call that the store has not yet confirmed."""
-        demand = self.candidate.demand
-        self._pace.charge(requests - demand.requests, tokens - demand.tokens)
-        demand.requests, demand.tokens = requests, tokens
+        self._permit.resize(requests, tokens)
         for debit in self.debits:
             amount = tokens if debit.limit.tokens else requests
             self._state.windows.get(debit.limit.window).add(debit.expiry, amount - debit.amount)
@@ -67,27 +70,46 @@ class Lease:
 
     def succeed(self, route: str, headers: Mapping[str, str]) -> None:
         """The call has given its first output."""
-        upstream = self.candidate.upstream
-        self._state.cooldowns.succeed(self.key, upstream.rotation.model, self.started)
-        self._pace.answered(self._serial, headers, self._state.now())
-        upstream.health.succeed()
-        upstream.served.add(route)
-        self._wake(self.key)
+        upstream, client, now = self._upstream, self.candidate.demand.client, self._state.now()
+        self._permit.answered(headers, now)
+        upstream.health.ended(self.key.fingerprint, self)
+        upstream.health.answered(self.key.fingerprint, client, self.started, now)
+        upstream.answered(route, client, now)
+        if doubt := self._state.cooldowns.succeed(self.key, upstream.model, self.started):
+            self.undo(doubt)  # the key is sound, so the others that rested on the same evidence may be too
+        self._pool.wake(self.target.provider, self.key)
 
     def fail(self, verdict: Verdict, set_aside: float, tokens: int = 0) -> None:
-        upstream, kind, now = self.candidate.upstream, verdict.kind, self._state.now()
-        if kind in KEY_FAULTS:
-            model = upstream.rotation.model
-            cooldown = self._state.cooldowns.strike(self.key, model, verdict, self.started, now, set_aside)
-            if kind not in SET_ASIDE:
-                self._pace.refused(cooldown.until, now)
+        """Act on what is plain from the reply alone, and release the key."""
+        kind, now = verdict.kind, self._state.now()
+        doubt = "" if verdict.certainty is Certainty.CERTAIN else self.doubt
+        if kind in LIMITS:
+            if (seconds := self._permit.refused(verdict, now)) is not None:
+                self.rest(Cause(kind, verdict.summary, seconds, doubt), set_aside)
+        elif rests_at_once(verdict):
+            stated = max(verdict.wait, 1) if kind is Kind.NO_CREDIT and verdict.wait is not None else None
+            self.rest(Cause(kind, verdict.summary, stated, doubt), set_aside)
+        elif kind is Kind.TIMEOUT and not verdict.replied:
+            self._note_hang(now)
         elif kind in PROVIDER_FAULTS:
-            upstream.health.fail(now)
+            self._note_outage(now, hung=False)
         # A model that does not exist has no quota to count against, and callers can invent any number of them.
-        unknown_model = not upstream.served and (kind is Kind.NO_MODEL or kind is Kind.NO_ROUTE)
+        no_such_model = kind in (Kind.NO_MODEL, Kind.NO_ROUTE) and not self._upstream.served
+        never_read = kind in (Kind.UNREACHABLE, Kind.STALE)
         # A call that timed out may have been billed, so its estimate stands.
-        used = None if kind is Kind.TIMEOUT else tokens
-        self.release(used, counted=kind is not Kind.UNREACHABLE and not unknown_model)
+        self.release(None if kind is Kind.TIMEOUT else tokens, counted=not (never_read or no_such_model))
+
+    def rest(self, cause: Cause, set_aside: float) -> None:
+        self._state.cooldowns.rest(self.key, self._upstream.model, cause, self.started, self._state.now(), set_aside)
+
+    def undo(self, doubt: str) -> None:
+        if self._state.cooldowns.undo(doubt, self._state.now()):
+            self._pool.restart()
+
+    def abandon(self) -> None:
+        """The caller left before the first output."""
+        self._note_hang(self._state.now())
+        self.release()
 
     def release(self, tokens: int | None = None, *, counted: bool = True) -> None:
         """`tokens` replaces the estimate, if it is known."""
@@ -97,15 +119,23 @@ class Lease:
         state = self._state
         if self.debits and tokens is not None:
             state.settle(self.debits, tokens, counted=counted)
-        self._pace.abandoned(self._serial)
+        self._permit.ended(tokens, state.now())
+        self._upstream.health.ended(self.key.fingerprint, self)
         if others := state.in_flight.pop(self.key.fingerprint) - 1:
             state.in_flight[self.key.fingerprint] = others
-        self._wake(self.key)
+        self._pool.wake(self.target.provider, self.key)
 
     def cancel(self) -> None:
         """Release a lease that was never confirmed or used."""
         if not self._released:
-            demand = self.candidate.demand
             self._state.refund(self.debits)
-            self._pace.charge(-demand.requests, -demand.tokens)
+            self._permit.cancel()
             self.release()
+
+    def _note_hang(self, now: float) -> None:
+        if self._upstream.health.gave_up(self.key.fingerprint, self.candidate.demand.client, self.started, now):
+            self._note_outage(now, hung=True)
+
+    def _note_outage(self, now: float, *, hung: bool) -> None:
+        demand, keys = self.candidate.demand, len(self.target.provider.keys)
+        self._upstream.outage.failed(self.key.fingerprint, keys, demand.ticket, demand.client, now, hung=hung)

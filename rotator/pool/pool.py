@@ -7,7 +7,7 @@ from collections import OrderedDict
 from rotator.errors import RateLimitError, shutting_down
 from rotator.model.key import Key
 from rotator.pool.lease import Lease
-from rotator.pool.queue import Queue, Waiter
+from rotator.pool.queue import Place, Queue, Waiter
 from rotator.pool.state import State
 from rotator.pool.upstream import Candidate, Upstream
 from rotator.routing.provider import Provider
@@ -22,28 +22,41 @@ class Pool:
     def __init__(self, state: State, snapshot: Snapshot) -> None:
         self.state, self.snapshot = state, snapshot
         self.upstreams: OrderedDict[tuple[str, str], Upstream] = OrderedDict()  # by provider and model
-        self.tickets = itertools.count()
-        self.waiting = 0
+        self._tickets = itertools.count()
         self.closed = False
         self._queues: dict[Upstream, Queue] = {}  # only where somebody waits
+        self._waiters: dict[str, dict[Waiter, None]] = {}  # by client, oldest first
+        self._served_at: dict[str, float] = {}  # when each client last got a key after waiting
         self._stalled: set[Upstream] = set()  # where the end of a call may free a parked key
+
+    @property
+    def waiting(self) -> int:
+        return sum(map(len, self._waiters.values()))
 
     def configure(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
+        self._served_at.clear()
         self.restart()
 
     def restart(self) -> None:
         """Look again at every key: one may have been added, removed, resumed or reset."""
         for (provider, _), upstream in self.upstreams.items():
-            upstream.rotation.load(self.snapshot.providers.get(provider))
+            upstream.load(self.snapshot.providers.get(provider))
         for queue in self._queues.values():
             queue.dispatch()
+
+    def forget(self, key: Key) -> None:
+        """Drop what has been learned about a key."""
+        self.state.pacing.reset(key.group)
+        for upstream in self.upstreams.values():
+            upstream.health.forget(key.fingerprint)
 
     def close(self) -> None:
         """Every waiting caller gets an error, and so does any that comes later."""
         self.closed = True
-        for queue in self._queues.values():
-            queue.turn_away()
+        for waiters in self._waiters.values():
+            for waiter in waiters:
+                waiter.resolve(None)
 
     def upstream(self, provider: Provider, model: str) -> Upstream:
         name = provider.name, model
@@ -55,6 +68,16 @@ class Pool:
         upstream = self.upstreams[name] = Upstream(provider, model, self.state)
         return upstream
 
+    def enter(self, candidates: list[Candidate], now: float) -> None:
+        """Give a new request its place in arrival order."""
+        self.to_the_back(candidates)
+        if self.snapshot.settings.clients:
+            candidates[0].upstream.expect(candidates[0].demand, now)
+
+    def to_the_back(self, candidates: list[Candidate]) -> None:
+        for candidate in candidates:
+            candidate.demand.ticket = next(self._tickets)
+
     def take(self, candidates: list[Candidate], now: float) -> Lease | None:
         """A lease for the first candidate that has a free key and nobody waiting."""
         if self.closed:
@@ -64,68 +87,96 @@ class Pool:
                 return lease
         return None
 
-    async def wait(self, candidates: list[Candidate], ticket: int, deadline: float) -> Lease | None:
+    async def wait(self, candidates: list[Candidate], deadline: float) -> Lease | None:
         """Queue for all of the candidates. None, as soon as it is plain that no key frees in time."""
-        if self.waiting >= self.snapshot.settings.max_waiting:
-            message = f"{self.waiting} requests are already waiting for a key (ROTATOR_MAX_WAITING)."
-            raise RateLimitError(message, code="queue_full", retry_after=1)
-        loop = asyncio.get_running_loop()
-        waiter = Waiter(ticket, deadline, list(candidates), loop.create_future())
+        loop, client = asyncio.get_running_loop(), candidates[0].demand.client
+        waiter = Waiter(deadline, loop.create_future(), len(candidates))
+        places = [Place(waiter, candidate) for candidate in candidates]
         timer = loop.call_later(deadline - self.state.now(), waiter.resolve, None)
-        self.waiting += 1
         try:
-            self._join(waiter, candidates)
+            self._join(client, waiter, places)
             lease = await waiter.future
-            if lease is None and self.closed:
-                raise shutting_down()
-            return lease
         except asyncio.CancelledError:
             if not waiter.future.cancelled() and (lease := waiter.future.result()):
                 lease.cancel()
             raise
         finally:
-            self.waiting -= 1
             timer.cancel()
-            self._leave(waiter, candidates)
+            self._leave(client, waiter, places)
+        if lease is None and self.closed:
+            raise shutting_down()
+        if waiter.displaced:
+            message = f"{self.snapshot.settings.max_waiting} requests are already waiting (ROTATOR_MAX_WAITING)."
+            raise RateLimitError(message, code="queue_full", retry_after=1)
+        return lease
 
-    def _join(self, waiter: Waiter, candidates: list[Candidate]) -> None:
-        for candidate in candidates:
-            if candidate.upstream not in self._queues:
-                self._queues[candidate.upstream] = Queue(self.state.clock, self._offer)
-            self._queues[candidate.upstream].join(waiter, candidate)
-        for candidate in candidates:
-            self._queues[candidate.upstream].dispatch()
+    def wake(self, provider: Provider, key: Key) -> None:
+        """A call on `key` was answered or has ended, which may let others go."""
+        for upstream in list(self._stalled):
+            upstream.rotation.wake(key.group)
+            if not upstream.rotation.stalled:
+                self._stalled.remove(upstream)
+        if self._queues:
+            # The provider's models share its keys' places, so here too the clients take turns.
+            queues = [
+                queue for upstream, queue in self._queues.items() if upstream.rotation.provider.name == provider.name
+            ]
+            for queue in sorted(queues, key=self._precedence):
+                queue.dispatch()
 
-    def _leave(self, waiter: Waiter, candidates: list[Candidate]) -> None:
-        for candidate in candidates:
-            if (queue := self._queues.get(candidate.upstream)) is not None:
-                queue.leave(waiter, candidate)
+    def _precedence(self, queue: Queue) -> tuple[float, int]:
+        first = queue.first()
+        return (self._served_at.get(first.candidate.demand.client, 0), first.ticket) if first else (0, 0)
+
+    def _join(self, client: str, waiter: Waiter, places: list[Place]) -> None:
+        self._waiters.setdefault(client, {})[waiter] = None
+        for place in places:
+            upstream = place.candidate.upstream
+            if upstream not in self._queues:
+                self._queues[upstream] = Queue(self.state.clock, self._offer_to_waiter)
+            self._queues[upstream].join(place)
+        for place in places:
+            self._queues[place.candidate.upstream].dispatch()
+        if not waiter.future.done() and self.waiting > self.snapshot.settings.max_waiting:
+            self._displace_one(client)
+
+    def _displace_one(self, newcomer: str) -> None:
+        """The client that holds the most places loses its newest."""
+        client = max(self._waiters, key=lambda client: (len(self._waiters[client]), client == newcomer))
+        waiter, _ = self._waiters[client].popitem()
+        if not waiter.future.done():
+            waiter.displaced = True
+            waiter.resolve(None)
+
+    def _leave(self, client: str, waiter: Waiter, places: list[Place]) -> None:
+        self._waiters.get(client, {}).pop(waiter, None)
+        if not self._waiters.get(client):
+            self._waiters.pop(client, None)
+        for place in places:
+            upstream = place.candidate.upstream
+            if (queue := self._queues.get(upstream)) is not None:
+                queue.leave(place)
                 queue.dispatch()
                 if not queue:
-                    del self._queues[candidate.upstream]
+                    del self._queues[upstream]
+
+    def _offer_to_waiter(self, candidate: Candidate, now: float) -> Lease | None:
+        if lease := self._offer(candidate, now):
+            self._served_at[candidate.demand.client] = now
+        return lease
 
     def _offer(self, candidate: Candidate, now: float) -> Lease | None:
         upstream = candidate.upstream
         # A request that began before a reload may bring a provider that has since changed or gone.
         if (current := self.snapshot.providers.get(candidate.target.provider.name)) is not upstream.rotation.provider:
-            upstream.rotation.load(current)
-        choice = upstream.rotation.choose(candidate.demand, now)
+            upstream.load(current)
+        choice = upstream.choose(candidate.demand, now)
         if upstream.rotation.stalled:
             self._stalled.add(upstream)
         if isinstance(choice, Key):
-            return Lease(self.state, candidate, choice, now, self._wake)
+            return Lease(self, candidate, choice, now)
         candidate.unavailable = choice
         return None
-
-    def _wake(self, key: Key) -> None:
-        """A call on `key` was answered or has ended, which may let others go."""
-        if self._stalled:
-            for upstream in self._stalled:
-                upstream.rotation.wake(key.group)
-            self._stalled = {upstream for upstream in self._stalled if upstream.rotation.stalled}
-        if self._queues:
-            for queue in sorted(self._queues.values(), key=lambda queue: queue.oldest_ticket):
-                queue.dispatch()
 
     def _forget_one(self) -> None:
         """The least recently used goes, but a name that never answered before any that has."""

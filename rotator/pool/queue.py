@@ -1,13 +1,18 @@
-"""Waiting for a key, in arrival order. Nothing polls, and nothing wakes everyone."""
+"""Waiting for a key: clients take turns, and each client's requests keep their order.
+
+Nothing polls, and nothing wakes everyone. Requests that would get the same answer from the pool stand in one
+line, and only the head of each line is ever offered a key.
+"""
 
 import asyncio
 import bisect
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
 
 from rotator.clock import Clock
+from rotator.pool.demand import Barred, Demand
 from rotator.pool.lease import Lease
 from rotator.pool.upstream import Candidate
 
@@ -16,14 +21,14 @@ from rotator.pool.upstream import Candidate
 class Waiter:
     """A request that waits in the queues of all its candidates at once."""
 
-    ticket: int  # its place in arrival order, which a retry keeps
     deadline: float
-    candidates: list[Candidate]  # those that may still free in time
     future: "asyncio.Future[Lease | None]"
+    hopes: int  # the queues in which a key may still free in time
+    displaced: bool = False  # by the request of a client that held fewer places
 
-    def give_up_on(self, candidate: Candidate) -> None:
-        self.candidates.remove(candidate)
-        if not self.candidates:
+    def give_up_one(self) -> None:
+        self.hopes -= 1
+        if not self.hopes:
             self.resolve(None)
 
     def resolve(self, lease: Lease | None) -> None:
@@ -31,10 +36,21 @@ class Waiter:
             self.future.set_result(lease)
 
 
-class _Place(NamedTuple):
-    ticket: int
+@dataclass(slots=True, eq=False)
+class Place:
+    """A waiter's place in one queue."""
+
     waiter: Waiter
     candidate: Candidate
+    overtaken: int = 0  # the tokens that other clients have sent while room was filling up for it
+
+    @property
+    def ticket(self) -> int:
+        return self.candidate.demand.ticket
+
+
+def _line_of(demand: Demand) -> Hashable:
+    return demand.required, demand.excluded, demand.last_resort, demand.tokens.bit_length()
 
 
 class Queue:
@@ -42,49 +58,73 @@ class Queue:
 
     def __init__(self, clock: Clock, offer: Callable[[Candidate, float], Lease | None]) -> None:
         self._clock, self._offer = clock, offer
-        self._places: list[_Place] = []
+        self._clients: OrderedDict[str, dict[Hashable, list[Place]]] = OrderedDict()  # whose turn is next first
         self._timer: asyncio.TimerHandle | None = None
 
-    def __len__(self) -> int:
-        return len(self._places)
+    def __bool__(self) -> bool:
+        return bool(self._clients)
 
-    @property
-    def oldest_ticket(self) -> float:
-        return self._places[0].ticket if self._places else inf
+    def first(self) -> Place | None:
+        return next(self._heads(), None)
 
-    def join(self, waiter: Waiter, candidate: Candidate) -> None:
-        bisect.insort(self._places, _Place(waiter.ticket, waiter, candidate), key=lambda place: place.ticket)
+    def join(self, place: Place) -> None:
+        demand = place.candidate.demand
+        line = self._clients.setdefault(demand.client, {}).setdefault(_line_of(demand), [])
+        bisect.insort(line, place, key=lambda place: place.ticket)
 
-    def leave(self, waiter: Waiter, candidate: Candidate) -> None:
-        position = bisect.bisect_left(self._places, waiter.ticket, key=lambda place: place.ticket)
-        while position < len(self._places) and self._places[position].ticket == waiter.ticket:
-            if self._places[position].candidate is candidate:
-                del self._places[position]
-                return
-            position += 1
-
-    def turn_away(self) -> None:
-        for place in self._places:
-            place.waiter.resolve(None)
+    def leave(self, place: Place) -> None:
+        """Leaving twice is harmless."""
+        demand = place.candidate.demand
+        lines = self._clients.get(demand.client, {})
+        line = lines.get(_line_of(demand), [])
+        position = bisect.bisect_left(line, place.ticket, key=lambda place: place.ticket)
+        if position < len(line) and line[position] is place:
+            del line[position]
+            if not line:
+                del lines[_line_of(demand)]
+            if not lines:
+                del self._clients[demand.client]
 
     def dispatch(self) -> None:
-        """Serve the oldest waiters that can be served, turn away the hopeless, and set one timer."""
-        now, wake_at, position = self._clock.now(), inf, 0
-        while position < len(self._places):
-            _, waiter, candidate = self._places[position]
-            if waiter.future.done():
-                del self._places[position]
-            elif lease := self._offer(candidate, now):
-                waiter.resolve(lease)
-            elif candidate.unavailable is None or candidate.unavailable.outlasts(waiter.deadline):
-                del self._places[position]
-                waiter.give_up_on(candidate)
-            else:
-                wake_at = min(wake_at, candidate.unavailable.until)
-                if not candidate.unavailable.personal:
-                    break
-                position += 1
+        """Serve whoever can be served, turn away the hopeless, and set one timer."""
+        now, wake_at = self._clock.now(), None
+        while wake_at is None:
+            wake_at = self._advance(now)
         if self._timer:
             self._timer.cancel()
         if wake_at < inf:
             self._timer = asyncio.get_running_loop().call_later(max(wake_at - now, 0.001), self.dispatch)
+
+    def _heads(self) -> Iterator[Place]:
+        for lines in self._clients.values():
+            yield from sorted((line[0] for line in lines.values()), key=lambda place: place.ticket)
+
+    def _advance(self, now: float) -> float | None:
+        """Take one waiter out of the queue, or else return when to look again."""
+        wake_at = inf
+        too_large: dict[str, Place] = {}  # by client
+        for place in self._heads():
+            waiter, candidate, demand = place.waiter, place.candidate, place.candidate.demand
+            if waiter.future.done():
+                self.leave(place)
+                return None
+            if demand.client in too_large:
+                continue
+            if lease := self._offer(candidate, now):
+                self._clients.move_to_end(demand.client)
+                for passed in too_large.values():
+                    passed.overtaken += demand.tokens
+                waiter.resolve(lease)
+                self.leave(place)
+                return None
+            assert candidate.unavailable
+            if candidate.unavailable.outlasts(waiter.deadline):
+                waiter.give_up_one()
+                self.leave(place)
+                return None
+            wake_at = min(wake_at, candidate.unavailable.until)
+            if candidate.unavailable.barred is Barred.AS_LARGE and place.overtaken < demand.tokens:
+                too_large[demand.client] = place  # other clients may pass it, until they have had as much
+            elif candidate.unavailable.barred is not Barred.ONLY_THIS:
+                break
+        return wake_at

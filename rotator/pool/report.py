@@ -1,6 +1,5 @@
 """The state of each key, for people to read."""
 
-import re
 from collections import Counter
 from typing import Any
 
@@ -10,7 +9,6 @@ from rotator.pool.pool import Pool
 from rotator.routing.provider import Provider
 
 MOST_MODELS = 20
-_BOILERPLATE = re.compile(r"\w+-ratelimit-|remaining-|-remaining")
 
 
 def key_state(pool: Pool, key: Key, now: float) -> str:
@@ -18,7 +16,8 @@ def key_state(pool: Pool, key: Key, now: float) -> str:
     if kind in SET_ASIDE:
         return "paused" if kind is Kind.PAUSED else "set_aside"
     resting = any(
-        cooldown.until > now and cooldown.kind not in SET_ASIDE for _, cooldown in pool.state.cooldowns.of(key)
+        cooldown.until > now and (cooldown.kind not in SET_ASIDE or cooldown.kind is Kind.FAILING)
+        for _, cooldown in pool.state.cooldowns.of(key)
     )
     return "cooling" if resting else "ready"
 
@@ -36,19 +35,15 @@ def describe(pool: Pool, provider: Provider, key: Key) -> dict[str, Any]:
         if cooldown.until > now
     }
     quotas: dict[str, list[dict[str, Any]]] = {}
+    learned: dict[str, dict[str, Any]] = {}
     for (name, model), upstream in reversed(pool.upstreams.items()):
-        pace = upstream.rotation.paces.get(key.group)
-        if name != provider.name or not (upstream.served and pace) or len(quotas) >= MOST_MODELS:
+        if name != provider.name or not upstream.served or len(quotas) >= MOST_MODELS:
             continue
-        limits = upstream.rotation.limits(key)
+        limits, learned[model] = upstream.rotation.limits(key), upstream.pacer.describe(key.group, now)
         quotas[model] = [
             {"name": limit.name, "limit": limit.amount, "left": pool.state.windows.left(limit, now), "learned": False}
             for limit in limits
-        ] + [
-            {"name": _BOILERPLATE.sub("", header), "limit": seen.limit, "left": max(seen.left, 0), "learned": True}
-            for header, seen in pace.allowances.items()
-            if now < seen.seen + seen.reset
-        ]
+        ] + learned[model].pop("quota", [])
         at, full = pool.state.windows.free_at(limits, 1, 1, now)
         if full and model not in rests:
             reason = Kind.QUOTA if full.zone else Kind.RATE
@@ -58,7 +53,7 @@ def describe(pool: Pool, provider: Provider, key: Key) -> dict[str, Any]:
                 "seconds_left": at - now,
             }
     unhindered = {"reason": None, "detail": None, "seconds_left": 0}
-    models = [model for model in {**rests, **quotas} if model and (model in rests or quotas[model])]
+    models = [model for model in {**rests, **quotas} if model and (model in rests or quotas[model] or learned[model])]
     state = key_state(pool, key, now)
     if state == "ready" and any(rest["reason"] in (Kind.RATE, Kind.QUOTA) for rest in rests.values()):
         state = "cooling"
@@ -71,7 +66,7 @@ def describe(pool: Pool, provider: Provider, key: Key) -> dict[str, Any]:
         **rests.get("", unhindered),
         "in_flight": pool.state.in_flight[key.fingerprint],
         "models": [
-            {"model": model, **rests.get(model, unhindered), "quota": quotas.get(model, [])}
+            {"model": model, **rests.get(model, unhindered), "quota": quotas.get(model, []), **learned.get(model, {})}
             for model in models[:MOST_MODELS]
         ],
     }

@@ -1,34 +1,44 @@
 """The one scheduling rule: for a provider and model, the key to use now, or when one frees.
 
-Keys that may be usable sit in a ring for each priority. One that is found blocked is parked in a
+Keys that may be usable sit in a ring for each priority. One that is found blocked for everyone is parked in a
 heap until its time, so the cost of a choice does not grow with the pool.
 """
 
 import heapq
 import itertools
 from collections import Counter, deque
+from collections.abc import Iterable
 from math import inf
+from typing import NamedTuple
 
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.limits.windows import Limit, limits_of
 from rotator.model.key import Key
-from rotator.pool.demand import Demand, Unavailable
-from rotator.pool.pace import Pace
+from rotator.pool.demand import Barred, Demand, Unavailable
+from rotator.pool.health import Health, Standing
+from rotator.pool.pacing import Pacer
 from rotator.pool.state import State
 from rotator.routing.provider import Provider
 
 # Token counting has limits of its own, so it is scheduled as a model of its own.
 UNMETERED = "#count"
+RECHECK_TRIAL = 1.0  # seconds; the call of a key on trial may turn out to hang
+
+
+class _Hold(NamedTuple):
+    """Why a key cannot take a call, and until when."""
+
+    until: float
+    kind: Kind
+    barred: Barred = Barred.EVERYONE
 
 
 class Rotation:
     """The keys of one target, in the order in which they take calls."""
 
-    def __init__(self, provider: Provider, model: str, state: State) -> None:
-        self.model, self._state = model, state
-        self.paces: dict[str, Pace] = {}
+    def __init__(self, provider: Provider, model: str, state: State, pacer: Pacer, health: Health) -> None:
+        self.provider, self._model, self._state, self._pacer, self._health = provider, model, state, pacer, health
         self._order = itertools.count()
-        self.provider = provider
         self.load(provider)
 
     def load(self, provider: Provider | None) -> None:
@@ -37,127 +47,174 @@ class Rotation:
         self._keys = provider.by_fingerprint if provider else {}
         self._rings = {priority: deque(keys) for priority, keys in provider.tiers.items()} if provider else {}
         self._heap: list[tuple[float, int, Key]] = []
-        self._parked: dict[Key, tuple[float, Kind]] = {}
+        self._parked: dict[Key, _Hold] = {}
         self._reasons: Counter[Kind] = Counter()
         self._limits: dict[Key, list[Limit]] = {}
-        self._limited = not self.model.endswith(UNMETERED) and self.provider.may_limit(self.model)
-        # By group: parked keys that the end of another call may free before their time.
+        self._limited = not self._model.endswith(UNMETERED) and self.provider.may_limit(self._model)
+        # By account: parked keys that the end of another call may free before their time.
         self.stalled: dict[str, set[Key]] = {}
+
+    def has(self, key: Key) -> bool:
+        return key.fingerprint in self._keys
 
     def limits(self, key: Key) -> list[Limit]:
         if not self._limited:
             return []  # in a large pool, each table by key costs CPU cache misses
         if (limits := self._limits.get(key)) is None:
-            amounts = self.provider.limits(key, self.model)
-            limits = self._limits[key] = limits_of(key.group, self.model, amounts, self.provider.profile.day_zone)
+            amounts = self.provider.limits(key, self._model)
+            limits = self._limits[key] = limits_of(key.group, self._model, amounts, self.provider.profile.day_zone)
         return limits
 
-    def has(self, key: Key) -> bool:
-        return key.fingerprint in self._keys
+    def minute_totals(self) -> dict[str, int]:
+        """What all keys together may send in a minute, in each unit that every key has a limit in."""
+        groups = {key.group: key for key in self._keys.values()} if self._limited else {}
+        declared = [self.provider.limits(key, self._model) for key in groups.values()]
+        names = [name for name in ("rpm", "tpm") if declared and all(name in limits for limits in declared)]
+        return {name: sum(limits[name] for limits in declared) for name in names}
+
+    def resting(self) -> Iterable[Key]:
+        return self._parked.keys()
 
     def choose(self, demand: Demand, now: float) -> Key | Unavailable:
-        self._unpark_due(now)
+        while self._heap and self._heap[0][0] <= now:
+            until, _, key = heapq.heappop(self._heap)
+            if key in self._parked and self._parked[key].until == until:
+                self.unpark(key)
         if demand.required:
             return self._required(demand.required, demand, now)
-        if demand.preferred and (key := self._preferred(demand.preferred, demand, now)):
-            return key
+        preferred = self._keys.get(demand.preferred) if demand.preferred else None
+        if preferred and self._assess(preferred, demand, now) is Standing.GOOD:
+            return preferred
         return self._next_in_turn(demand, now)
 
+    def give_next_turn(self, key: Key) -> None:
+        """To a key that has just had one."""
+        ring = self._rings.get(key.priority)
+        if ring and ring[-1] is key:
+            ring.rotate(1)
+
     def wake(self, group: str) -> None:
-        for key in self.stalled.pop(group, ()):
-            if key in self._parked:
-                self._unpark(key)
+        # Keys may have been parked before their group was found to share an account.
+        for account in {group, self._pacer.account(group)}:
+            for key in self.stalled.pop(account, ()):
+                self.unpark(key)
+
+    def unpark(self, key: Key) -> None:
+        if hold := self._parked.pop(key, None):
+            self._reasons[hold.kind] -= 1
+            if self.provider.sequential and hold.kind is Kind.BUSY:
+                self._rings[key.priority].appendleft(key)  # it was not drained, so it is still the one to use
+            else:
+                self._rings[key.priority].append(key)
 
     def _required(self, fingerprint: str, demand: Demand, now: float) -> Key | Unavailable:
         key = self._keys.get(fingerprint)
         if key is None or fingerprint in demand.excluded:
-            return Unavailable(inf, Counter([Kind.BAD_KEY]), personal=True)
-        until, kind = self._blocking(key, demand.requests, demand.tokens, now)
-        if kind is None:
-            return key
-        return Unavailable(inf if kind in SET_ASIDE else until, Counter([kind]), personal=True)
-
-    def _preferred(self, fingerprint: str, demand: Demand, now: float) -> Key | None:
-        key = self._keys.get(fingerprint)
-        if key is None or fingerprint in demand.excluded or fingerprint in demand.avoided:
-            return None
-        _, kind = self._blocking(key, demand.requests, demand.tokens, now)
-        return None if kind else key
+            return Unavailable(inf, Counter([Kind.BAD_KEY]), Barred.ONLY_THIS)
+        if hold := self._hold(key, demand.requests, demand.tokens, now):
+            return Unavailable(inf if hold.kind in SET_ASIDE else hold.until, Counter([hold.kind]), Barred.ONLY_THIS)
+        return key
 
     def _next_in_turn(self, demand: Demand, now: float) -> Key | Unavailable:
-        soonest, too_small, avoided = inf, list[Kind](), None
+        holds: list[_Hold] = []  # on keys that another call could use
+        passed_over = False
         for ring in self._rings.values():
-            for _ in range(len(ring)):
-                key = ring[0]
-                until, kind = self._blocking(key, demand.requests, demand.tokens, now)
-                if kind is None and key.fingerprint not in demand.excluded:
-                    if key.fingerprint not in demand.avoided:
-                        if not self.provider.sequential:
-                            ring.rotate(-1)
-                        return key
-                    avoided = key
-                elif kind is not None:
-                    least_until, least_kind = self._blocking(key, 1, 1, now)
-                    if least_kind is not None:
-                        self._park(ring.popleft(), least_until, least_kind)
-                        continue
-                    soonest = min(soonest, until)  # it has room, but not for this much
-                    too_small.append(kind)
-                ring.rotate(-1)
-        if avoided:
-            return avoided
-        until = min(soonest, self._next_free(now))
-        return Unavailable(until, self._reasons + Counter(too_small), personal=bool(demand.excluded))
+            second_choice, position = None, 0
+            while position < len(ring):
+                key = ring[position]
+                found = self._assess(key, demand, now)
+                if found is Standing.GOOD:
+                    if not self.provider.sequential:
+                        ring.rotate(-position - 1)
+                    return key
+                if isinstance(found, _Hold) and found.barred is Barred.EVERYONE:
+                    del ring[position]
+                    self._park(key, found)
+                    continue
+                if isinstance(found, _Hold):
+                    holds.append(found)
+                elif found is Standing.AVOIDED:
+                    second_choice = second_choice or key
+                else:
+                    passed_over = True
+                position += 1
+            if second_choice:
+                return second_choice
+        return self._unavailable(holds, passed_over, now)
 
-    def _unpark_due(self, now: float) -> None:
-        while self._heap and self._heap[0][0] <= now:
-            until, _, key = heapq.heappop(self._heap)
-            if key in self._parked and self._parked[key][0] == until:
-                self._unpark(key)
+    def _unavailable(self, holds: list[_Hold], passed_over: bool, now: float) -> Unavailable:
+        until = min([self._next_free(now), *(hold.until for hold in holds)])
+        reasons = self._reasons + Counter(hold.kind for hold in holds)
+        if any(hold.barred is Barred.AS_LARGE for hold in holds):
+            return Unavailable(until, reasons, Barred.AS_LARGE)
+        return Unavailable(until, reasons, Barred.ONLY_THIS if holds or passed_over else Barred.EVERYONE)
 
-    def _blocking(self, key: Key, requests: int, tokens: int, now: float) -> tuple[float, Kind | None]:
-        until, kind = self._state.cooldowns.blocking(key, self.model, now)
-        if kind in SET_ASIDE:
-            return until, kind
-        if limits := self.limits(key):
-            at, limit = self._state.windows.free_at(limits, requests, tokens, now)
-            if limit and at > until:
-                until, kind = at, Kind.TOO_BIG if at == inf else Kind.QUOTA if limit.zone else Kind.RATE
-        if pace := self.paces.get(key.group):
-            at, learned = pace.blocking(requests, tokens, now)
-            if at > until:
-                until, kind = at, learned
-        if kind is None and 0 < key.concurrency <= self._state.in_flight[key.fingerprint]:
-            return inf, Kind.BUSY
-        return until, kind
+    def _assess(self, key: Key, demand: Demand, now: float) -> Standing | _Hold | None:
+        """Good, avoided, held, or None if the request has ruled it out."""
+        if hold := self._hold(key, demand.requests, demand.tokens, now):
+            if for_everyone := self._hold(key, 1, 1, now):
+                return for_everyone
+            if key.fingerprint in demand.excluded:
+                return None
+            return hold._replace(barred=Barred.ONLY_THIS if hold.kind is Kind.TOO_BIG else Barred.AS_LARGE)
+        if key.fingerprint in demand.excluded:
+            return None
+        standing = self._health.standing(key.fingerprint, demand.client, now)
+        if standing is Standing.ON_TRIAL and not demand.last_resort:
+            return _Hold(now + RECHECK_TRIAL, Kind.BUSY, Barred.ONLY_THIS)
+        if standing is Standing.SHUNNED and not demand.last_resort:
+            return _Hold(inf, Kind.HANGING, Barred.ONLY_THIS)
+        return (
+            Standing.GOOD if standing is Standing.GOOD and key.fingerprint not in demand.avoided else Standing.AVOIDED
+        )
 
-    def _park(self, key: Key, until: float, kind: Kind) -> None:
-        self._parked[key] = until, kind
-        self._reasons[kind] += 1
+    def _hold(self, key: Key, requests: int, tokens: int, now: float) -> _Hold | None:
+        """The last to end of the key's rest, its declared limits and its learned pace; else its cap on calls."""
+        until, kind = self._state.cooldowns.blocking(key, self._model, now)
         if kind not in SET_ASIDE:
-            self.stalled.setdefault(key.group, set()).add(key)
-        if until < inf:
-            heapq.heappush(self._heap, (until, next(self._order), key))
-        if len(self._heap) > 2 * len(self._parked) + 64:  # keys woken early leave their entries behind
-            self._heap = [(at, next(self._order), key) for key, (at, _) in self._parked.items() if at < inf]
-            heapq.heapify(self._heap)
+            if limits := self.limits(key):
+                free_at, limit = self._state.windows.free_at(limits, requests, tokens, now)
+                if limit and free_at > until:
+                    until, kind = free_at, _limit_kind(limit, free_at)
+            paced_until, paced = self._pacer.blocking(key.group, requests, tokens, now)
+            if paced and paced_until > until:
+                until, kind = paced_until, paced
+        if kind:
+            return _Hold(until, kind)
+        if 0 < key.concurrency <= self._state.in_flight[key.fingerprint]:
+            return _Hold(inf, Kind.BUSY)
+        return None
 
-    def _unpark(self, key: Key) -> None:
-        self._reasons[self._parked.pop(key)[1]] -= 1
-        self._rings[key.priority].append(key)
+    def _park(self, key: Key, hold: _Hold) -> None:
+        self._parked[key] = hold
+        self._reasons[hold.kind] += 1
+        if hold.kind not in SET_ASIDE:
+            self.stalled.setdefault(self._pacer.account(key.group), set()).add(key)
+        if hold.until < inf:
+            heapq.heappush(self._heap, (hold.until, next(self._order), key))
+        if len(self._heap) > 2 * len(self._parked) + 64:  # keys woken early leave their entries behind
+            timed = [(key, hold) for key, hold in self._parked.items() if hold.until < inf]
+            self._heap = [(hold.until, next(self._order), key) for key, hold in timed]
+            heapq.heapify(self._heap)
 
     def _next_free(self, now: float) -> float:
         """When the first parked key frees, unless all are set aside."""
         while self._heap and any(count and kind not in SET_ASIDE for kind, count in self._reasons.items()):
-            at, _, key = self._heap[0]
-            if key in self._parked and self._parked[key][0] == at:
-                until, kind = self._blocking(key, 1, 1, now)
-                if kind is None or until <= at:
-                    return at
-                # Its rest grew while it was parked.
-                self._reasons[self._parked[key][1]] -= 1
+            until, _, key = self._heap[0]
+            if key not in self._parked or self._parked[key].until != until:
                 heapq.heappop(self._heap)
-                self._park(key, until, kind)
-            else:
-                heapq.heappop(self._heap)
+                continue
+            hold = self._hold(key, 1, 1, now)
+            if hold is None or hold.until <= until:
+                return until
+            # Its rest grew while it was parked.
+            self._reasons[self._parked[key].kind] -= 1
+            heapq.heappop(self._heap)
+            self._park(key, hold)
         return inf
+
+
+def _limit_kind(limit: Limit, free_at: float) -> Kind:
+    if free_at == inf:
+        return Kind.TOO_BIG
+    return Kind.QUOTA if limit.zone else Kind.RATE

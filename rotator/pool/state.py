@@ -8,6 +8,7 @@ from rotator.clock import Clock
 from rotator.limits.windows import Debit, Windows
 from rotator.pool.cooldowns import Cooldowns
 from rotator.pool.journal import Fact, Journal
+from rotator.pool.pacing import Pacing
 
 MOST_PINS = 50_000
 SWEEP_EVERY = 60  # seconds
@@ -20,6 +21,7 @@ class State:
         self.clock = clock
         self.journal = Journal()
         self.cooldowns = Cooldowns(self.journal)
+        self.pacing = Pacing(self.journal)
         self.windows = Windows()
         self.in_flight: Counter[str] = Counter()  # only keys with a call under way
         self.pins: OrderedDict[str, str] = OrderedDict()  # a conversation or a reference, to its key
@@ -34,6 +36,7 @@ class State:
 
     def sweep(self) -> None:
         self.cooldowns.sweep(self.now())
+        self.pacing.sweep(self.now())
         self.windows.sweep(self.now())
 
     def pin(self, reference: str, key: str) -> None:
@@ -53,7 +56,12 @@ class State:
         if sort == "move":
             self.pin(conversation, key)
             return False
-        return self.cooldowns.apply(fact)
+        if sort == "pace":
+            return self.pacing.apply(fact, self.now())
+        freed = self.cooldowns.apply(fact)
+        if freed and fact["reset_at"] >= fact["rank"] - 0.01:  # an operator's reset, and not just a pause
+            self.pacing.reset(fact["group"])
+        return freed
 
     def facts(self) -> Iterator[Fact]:
         """All that this process would put back into a store that has lost its data."""

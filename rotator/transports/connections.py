@@ -1,10 +1,12 @@
 """The one HTTP client. Each request is sent once, and whatever goes wrong becomes a Failure."""
 
 import urllib.request
+from collections import Counter
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import aiohttp
 from yarl import URL
@@ -15,6 +17,7 @@ from rotator.failures.verdicts import ERROR_BYTES, Failure
 
 _NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 _BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_reused: ContextVar[bool] = ContextVar("reused", default=False)  # of this task's last connection
 
 
 class Body:
@@ -54,15 +57,38 @@ class Body:
             self._response.close()
 
 
+class _Connector(aiohttp.TCPConnector):
+    """Tells whether a request went out on a kept connection, and can write off all that are idle."""
+
+    def __init__(self) -> None:
+        super().__init__(limit=0, ttl_dns_cache=60, keepalive_timeout=30)  # the pool bounds concurrency
+        self._known: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # each with the generation that it is from
+        self._generations: Counter[str | None] = Counter()  # by host
+
+    async def connect(self, req: aiohttp.ClientRequest, *others: Any, **named: Any) -> aiohttp.connector.Connection:
+        while True:
+            connection = await super().connect(req, *others, **named)
+            current, born = self._generations[req.url.host], self._known.get(connection.protocol)
+            if born is None:
+                self._known[connection.protocol] = current
+            if born is None or born == current:
+                _reused.set(born is not None)
+                return connection
+            connection.close()
+
+    def drop_idle(self, host: str | None) -> None:
+        self._generations[host] += 1
+
+
 class Connections:
     """The pooled connections to every provider."""
 
     def __init__(self, settings: Settings) -> None:
         self.configure(settings)
+        self._connector = _Connector()
         self._session = aiohttp.ClientSession(
-            # The pool bounds concurrency. A cookie would tie one key's calls to another's.
-            connector=aiohttp.TCPConnector(limit=0, ttl_dns_cache=60, keepalive_timeout=30),
-            cookie_jar=aiohttp.DummyCookieJar(),
+            connector=self._connector,
+            cookie_jar=aiohttp.DummyCookieJar(),  # a cookie would tie one key's calls to another's
             read_bufsize=2**16,
         )
         self._arriving: WeakSet[aiohttp.ClientResponse] = WeakSet()
@@ -83,6 +109,9 @@ class Connections:
             cause = getattr(error, "strerror", None) or type(error).__name__
             raise Failure.of(Kind.UNREACHABLE, f"Cannot connect to {url.host_port_subcomponent} ({cause}).") from None
         except _BROKEN as error:
+            if _reused.get() and isinstance(error, aiohttp.ClientConnectionError | ConnectionError):
+                self._connector.drop_idle(url.host)  # whatever closed this one has probably closed the rest
+                raise Failure.of(Kind.STALE, "A kept connection was closed before any reply.") from None
             raise Failure.of(Kind.DOWN, f"The connection broke ({type(error).__name__}).") from None
         if not response.content.is_eof():
             self._arriving.add(response)

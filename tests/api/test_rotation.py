@@ -41,7 +41,7 @@ async def test_a_daily_quota_rests_until_the_reset(serve, provider):
 
 
 async def test_bad_requests_cost_one_call_each_and_no_key(serve, provider):
-    provider.script = {"*": error(400)}
+    provider.script = {"*": error(400, "Invalid value: 'robot'.", param="messages[0].role")}
     proxy = await serve()
     assert {(await proxy.chat()).status for _ in range(10)} == {400}
     assert (len(provider.calls), await proxy.states()) == (10, {"a": "ready", "b": "ready"})
@@ -169,9 +169,11 @@ async def test_a_provider_that_cannot_be_reached_is_named(serve):
     assert answer.status == 502 and f"Cannot connect to 127.0.0.1:{port}" in answer.text
 
 
-async def test_a_timeout_is_retried_once_since_it_may_be_billed(serve, provider):
-    provider.script = {"*": after(60)}
-    answer = await (await serve("a b c", ROTATOR_FIRST_OUTPUT_TIMEOUT=0.3)).chat()
+async def test_a_request_that_times_out_on_two_sound_keys_is_not_paid_for_again(serve, provider):
+    proxy = await serve("a b c", ROTATOR_FIRST_OUTPUT_TIMEOUT=0.3)
+    await served_by(proxy, 3)
+    provider.script, provider.calls = {"*": after(60)}, []
+    answer = await proxy.chat()
     assert (answer.status, len(provider.calls), answer.headers["x-should-retry"]) == (504, 2, "false")
     await until(lambda: all(call.dropped for call in provider.calls))
 

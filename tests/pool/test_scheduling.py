@@ -185,7 +185,7 @@ async def test_retries_cannot_swell_an_outage():
 
     world = World("abc", upstream)
     await asyncio.gather(*(world.ask() for _ in range(200)), return_exceptions=True)
-    assert 200 < len(world.calls) <= 230
+    assert 600 < len(world.calls) <= 640  # each key once, and the budget of repeats
 
 
 @virtual

@@ -44,10 +44,9 @@ class Allowance:
 
 
 class Pace:
-    __slots__ = ("_counted", "_gate_until", "_newest", "_proven", "_recent", "_room", "_trials", "allowances", "sent")
-
     def __init__(self) -> None:
         self.sent = 0
+        self.strikes, self.struck = 0, 0.0
         self.allowances: dict[str, Allowance] = {}
         self._newest = 0
         self._recent, self._counted = 0, 0.0  # calls taken lately, and since when
