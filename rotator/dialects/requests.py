@@ -97,13 +97,6 @@ def digest(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=12).hexdigest()
 
 
-def json_object(content: bytes) -> dict[str, Any]:
-    try:
-        return as_dict(orjson.loads(content))
-    except orjson.JSONDecodeError:
-        return {}
-
-
 def encode_ahead(body: dict[str, Any]) -> Iterator[None]:
     """Replace very long strings with their JSON, yielding after each slice: in one go it would stall the loop."""
     for holder, place, text in list(_long_strings(body, SLICE)):

@@ -4,6 +4,8 @@ from typing import Any
 
 import orjson
 
+from rotator.dialects.lenient import json_object
+
 DONE = b"data: [DONE]\n\n"
 
 
@@ -59,10 +61,7 @@ def payloads(block: bytes) -> list[bytes]:
 def parse(event: bytes) -> dict[str, Any]:
     """An event's JSON object; empty for comments, `[DONE]` and anything else."""
     data = payload(event)
-    try:
-        return orjson.loads(data) if data.startswith(b"{") else {}
-    except orjson.JSONDecodeError:
-        return {}
+    return json_object(data) if data.startswith(b"{") else {}
 
 
 def encode(data: dict[str, Any], *, named: bool = False) -> bytes:

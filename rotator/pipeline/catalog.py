@@ -12,7 +12,7 @@ from typing import Any
 import orjson
 
 from rotator.dialects.fields import as_count, as_dict, dicts_in
-from rotator.dialects.requests import json_object
+from rotator.dialects.lenient import json_object
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.failures.verdicts import Failure, judge
 from rotator.model.caller import Caller

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rotator.dialects import requests
+from rotator.dialects import lenient
 from rotator.dialects.replies import DIALECTS, is_error, usage_in
 from rotator.model.redaction import redact, scrub
 from rotator.model.request import RESPONSES, Reply, Request
@@ -50,7 +50,9 @@ class Relay(Call[Reply | Stream]):
 
     def _checked(self, reply: Reply) -> dict[str, Any]:
         """The reply's JSON, if it has any. Raises Failure if it is no answer."""
-        answer = requests.json_object(reply.body) if self._dialect or len(reply.body) < LARGEST_PARSED else {}
+        answer: dict[str, Any] = {}
+        if self._dialect or len(reply.body) < LARGEST_PARSED:
+            answer, reply.body = lenient.read(reply.body)
         failed = not reply.body or (b'error"' in reply.body and is_error(answer))
         if failed or (self._dialect and not self._dialect.is_answer(answer)):
             raise unusable(reply.body, reply.headers)

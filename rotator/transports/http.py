@@ -10,8 +10,8 @@ from yarl import URL
 
 from rotator.dialects import quirks
 from rotator.dialects.fields import as_dict
+from rotator.dialects.lenient import json_object
 from rotator.dialects.replies import DIALECTS, OPENAI, is_error
-from rotator.dialects.requests import json_object
 from rotator.dialects.sse import Framer
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Failure

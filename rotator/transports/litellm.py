@@ -15,9 +15,9 @@ from yarl import URL
 
 from rotator.dialects import sse
 from rotator.dialects.fields import as_dict, dicts_in
+from rotator.dialects.lenient import json_object
 from rotator.dialects.quirks import plain_chat
 from rotator.dialects.replies import OPENAI, is_error
-from rotator.dialects.requests import json_object
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Failure
 from rotator.model.key import Key
