@@ -1,5 +1,6 @@
 """Server-sent events as bytes. Any split of a stream gives the same events."""
 
+from codecs import BOM_UTF8
 from typing import Any
 
 import orjson
@@ -15,6 +16,7 @@ class Framer:
     def __init__(self) -> None:
         self._held = bytearray()
         self._after_cr = False
+        self._at_start = True
 
     @property
     def held(self) -> int:
@@ -22,6 +24,11 @@ class Framer:
 
     def feed(self, data: bytes) -> bytes:
         """The events that `data` completes, with every line ending in LF."""
+        if self._at_start:
+            data = bytes(self._held) + data
+            self._held.clear()
+            self._at_start = len(data) < len(BOM_UTF8) and BOM_UTF8.startswith(data)
+            data = data.removeprefix(BOM_UTF8)
         if self._after_cr or b"\r" in data:
             rest = data.removeprefix(b"\n") if self._after_cr else data
             self._after_cr = data.endswith(b"\r")

@@ -1,8 +1,10 @@
 """Replies that look like answers and are not, and the other way round."""
 
+import json
+
 import pytest
 
-from tests.harness import HI
+from tests.harness import HI, events_of
 from tests.provider import DONE, chunk, completion, reply, stream
 
 
@@ -19,3 +21,9 @@ async def test_an_answer_in_json_that_is_not_quite_valid_is_paid_for_once(serve,
         assert (choice["message"]["content"], choice["logprobs"]["content"][0]["logprob"]) == read
     provider.script = {"*": stream(chunk(text, "stop", logprobs=logprob))}
     assert (await proxy.chat(stream=True)).text.endswith(DONE) and len(provider.calls) == 3
+
+
+async def test_a_byte_order_mark_before_a_stream_is_passed_over(serve, provider):
+    provider.script = {"*": stream(f"\ufeffdata: {json.dumps(chunk('x', 'stop'))}\n\n")}
+    answer = await (await serve()).chat(stream=True)
+    assert (events_of(answer.text), len(provider.calls)) == ([chunk("x", "stop")], 1)

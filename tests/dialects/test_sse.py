@@ -25,3 +25,10 @@ def test_a_last_event_may_lack_its_blank_line_but_not_its_end(last, kept):
     framer = sse.Framer()
     assert framer.feed(last) == b""
     assert framer.finish() == (last.strip() + b"\n\n" if kept else b"")
+
+
+def test_a_byte_order_mark_is_dropped_however_it_is_split():
+    content = "\ufeffdata: \ufeff\n\n".encode()
+    for cut in range(len(content)):
+        framer = sse.Framer()
+        assert framer.feed(content[:cut]) + framer.feed(content[cut:]) == content[3:]
