@@ -10,7 +10,8 @@ from rotator.model.usage import Usage
 
 Event = dict[str, Any]
 
-_NOT_OUTPUT = frozenset({"role", "index"})
+_REASONING = ("reasoning", "reasoning_content", "reasoning_details", "thinking_blocks")
+_NOT_ANSWER = frozenset({"role", "index", "channel", "extra_content", "provider_specific_fields", *_REASONING})
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -71,17 +72,40 @@ class Dialect:
     """OpenAI's chat and legacy completions."""
 
     closing = sse.DONE
+    # The reasons for which an answer may be empty: the model chose to stop, reached a limit, or was blocked.
+    explained = frozenset(
+        {"stop", "eos", "eos_token", "end_turn", "stop_sequence", "length", "max_tokens", "model_length"}
+        | {"content_filter", "sensitive", "refusal", "safety", "recitation", "prohibited_content", "blocklist", "spii"}
+    )
 
-    def is_answer(self, reply: Event) -> bool:
-        """A stated safety block or length stop is an answer, however empty."""
-        choices = reply.get("choices")
-        return (isinstance(choices, list) and any(map(_has_output, choices))) or bool(reply.get("promptFeedback"))
+    def says(self, event: Event) -> bool:
+        """Whether a reply or an event holds some of the answer itself."""
+        return any(map(_says, dicts_in(event.get("choices")))) or bool(event.get("promptFeedback"))
 
-    def is_output(self, event: Event) -> bool:
-        return self.is_answer(event)
+    def thinks(self, event: Event) -> bool:
+        """Whether it holds reasoning. It is asked only of one that says nothing."""
+        said = (as_dict(choice.get("delta") or choice.get("message")) for choice in dicts_in(event.get("choices")))
+        return any(fields.get(name) for fields in said for name in (*_REASONING, "content"))
+
+    def finish_reasons(self, event: Event) -> list[str]:
+        return [str(reason) for choice in dicts_in(event.get("choices")) if (reason := choice.get("finish_reason"))]
 
     def is_end(self, event: Event) -> bool:
-        return any(choice.get("finish_reason") for choice in dicts_in(event.get("choices")))
+        return bool(self.finish_reasons(event))
+
+    def is_output(self, event: Event) -> bool:
+        """Whether a reply is an answer, or an event is the first that is worth sending on."""
+        if self.says(event):
+            return True
+        if self.finish_reasons(event):
+            return not self.unexplained(event)
+        return self.thinks(event)
+
+    def unexplained(self, event: Event) -> str:
+        """A finish reason that makes a failure of an empty answer, such as a malformed function call."""
+        # Gemini's chat route adds its own word, as in "content_filter: OTHER".
+        reasons = self.finish_reasons(event)
+        return next((reason for reason in reasons if reason.partition(":")[0].lower() not in self.explained), "")
 
     def error_body(self, error: RotatorError) -> Event:
         return error.body()
@@ -90,26 +114,38 @@ class Dialect:
         return sse.encode(error.body())
 
 
-def _has_output(choice: Any) -> bool:
-    if not isinstance(choice, dict):
-        return False
-    if choice.get("finish_reason") or choice.get("text"):
+def _says(choice: Event) -> bool:
+    if choice.get("text"):
         return True
-    said = as_dict(choice.get("delta") or choice.get("message"))
-    return any(value for name, value in said.items() if name not in _NOT_OUTPUT)
+    for name, value in as_dict(choice.get("delta") or choice.get("message")).items():
+        if name == "content" and isinstance(value, list):  # Mistral's parts
+            value = any(part.get("type") != "thinking" for part in dicts_in(value))
+        elif isinstance(value, dict):  # some hosts fill unused fields with blanks
+            value = any(value.values())
+        if value and name not in _NOT_ANSWER:
+            return True
+    return False
 
 
 class Messages(Dialect):
+    """Anthropic's Messages."""
+
     closing = b""
+    explained = Dialect.explained | {"model_context_window_exceeded", "pause_turn", "compaction"}
 
-    def is_answer(self, reply: Event) -> bool:
-        return bool(reply.get("content") or reply.get("stop_reason"))
+    def says(self, event: Event) -> bool:
+        blocks = [*dicts_in(event.get("content")), as_dict(event.get("content_block"))]
+        if any(block.get("type") not in (None, "text", "thinking", "redacted_thinking") for block in blocks):
+            return True
+        return any(block.get("text") for block in (*blocks, as_dict(event.get("delta"))))
 
-    def is_output(self, event: Event) -> bool:
-        if event.get("type") == "content_block_delta":
-            return any(value for name, value in as_dict(event.get("delta")).items() if name != "type")
-        block = as_dict(event.get("content_block")).get("type")
-        return block not in (None, "text", "thinking") or event.get("type") in ("message_delta", "message_stop")
+    def thinks(self, event: Event) -> bool:
+        blocks = (*dicts_in(event.get("content")), as_dict(event.get("content_block")), as_dict(event.get("delta")))
+        return any(block.get("thinking") or block.get("signature") or block.get("data") for block in blocks)
+
+    def finish_reasons(self, event: Event) -> list[str]:
+        reason = event.get("stop_reason") or as_dict(event.get("delta")).get("stop_reason")
+        return [str(reason)] if reason else []
 
     def is_end(self, event: Event) -> bool:
         return event.get("type") == "message_stop"
@@ -123,14 +159,29 @@ class Messages(Dialect):
 
 
 class Responses(Dialect):
+    """OpenAI's Responses."""
+
     closing = b""
+    explained = Dialect.explained | {"completed", "complete", "max_output_tokens", "queued", "in_progress"}
 
-    def is_answer(self, reply: Event) -> bool:
-        return bool(reply.get("output")) or reply.get("status") in ("completed", "incomplete", "queued", "in_progress")
+    def says(self, event: Event) -> bool:
+        if event.get("delta"):
+            return "reasoning" not in str(event.get("type"))
+        items = [*dicts_in((as_dict(event.get("response")) or event).get("output")), as_dict(event.get("item"))]
+        if any(item.get("type") not in (None, "message", "reasoning") for item in items):
+            return True
+        parts = (part for item in items if item.get("type") == "message" for part in dicts_in(item.get("content")))
+        return any(part.get("text") or part.get("refusal") for part in parts)
 
-    def is_output(self, event: Event) -> bool:
-        item = as_dict(event.get("item")).get("type")
-        return bool(event.get("delta")) or item not in (None, "message", "reasoning") or self.is_end(event)
+    def thinks(self, event: Event) -> bool:
+        return bool(event.get("delta") or event.get("output"))
+
+    def finish_reasons(self, event: Event) -> list[str]:
+        if "type" in event and not self.is_end(event):
+            return []
+        response = as_dict(event.get("response")) or event
+        reason = as_dict(response.get("incomplete_details")).get("reason") or response.get("status")
+        return [str(reason)] if reason else []
 
     def is_end(self, event: Event) -> bool:
         return event.get("type") in ("response.completed", "response.incomplete")

@@ -53,9 +53,10 @@ class Relay(Call[Reply | Stream]):
         answer: dict[str, Any] = {}
         if self._dialect or len(reply.body) < LARGEST_PARSED:
             answer, reply.body = lenient.read(reply.body)
-        failed = not reply.body or (b'error"' in reply.body and is_error(answer))
-        if failed or (self._dialect and not self._dialect.is_answer(answer)):
+        if not reply.body or (b'error"' in reply.body and is_error(answer)):
             raise unusable(reply.body, reply.headers)
+        if self._dialect and not self._dialect.is_output(answer):
+            raise unusable(b"", reply.headers, self._dialect.unexplained(answer))
         return answer
 
     def _usage(self, answer: dict[str, Any], size: int) -> Usage:

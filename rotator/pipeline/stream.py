@@ -15,6 +15,7 @@ from rotator.model.usage import Usage
 from rotator.pipeline.attempt import Attempt
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuer
+from rotator.transports.base import unusable
 
 MOST_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first output
 _TAIL = 4  # the finish reason, the usage and the closing event are among the last few
@@ -45,6 +46,7 @@ class Stream:
         self._usage = Usage()
         self._failure: Failure | None = None
         self._drained = self._reading = self._closed = False
+        self._has_output = self._has_answer = False
         self._bytes, self._event_size = 0, 1
         self._watchdog: asyncio.TimerHandle | None = None
         self.headers = reply.headers
@@ -56,7 +58,7 @@ class Stream:
         try:
             while True:
                 blocks.append(await self._next())
-                if self._has_output(blocks[-1]):
+                if self._has_output:
                     break
                 if self._drained or self._bytes > MOST_HELD:
                     raise Failure.of(Kind.EMPTY, "The stream ended without any output.")
@@ -122,6 +124,8 @@ class Stream:
         if error:
             self._failure = Failure(200, error, self.headers)
             self._drained = False
+        if not self._has_answer:
+            block = self._until_answer(block)
         if not block:
             if self._framer.held > MOST_HELD:
                 raise Failure.of(Kind.EMPTY, "An event in the stream has no end.")
@@ -135,17 +139,21 @@ class Stream:
             block = b"".join(e for e in sse.events(block) if b'_tokens"' not in e or sse.parse(e).get("choices") != [])
         return scrub(block, self._secret)
 
-    def _has_output(self, block: bytes) -> bool:
+    def _until_answer(self, block: bytes) -> bytes:
+        """Look at each event until the answer begins. The block is cut where the stream ends without one."""
         start = 0
-        while (end := block.find(b"\n\n", start)) >= 0:
+        while not self._has_answer and (end := block.find(b"\n\n", start)) >= 0:
             event = sse.parse(block[start:end])
             self._first = self._first or event
             self._note_usage(event)
-            if self._dialect.is_output(event):
-                self._event_size = end + 2 - start
-                return True
+            self._has_answer = self._dialect.says(event)
+            if not self._has_answer and (reason := self._dialect.unexplained(event)):
+                self._failure, self._drained = unusable(b"", self.headers, reason), False
+                return block[:start]
+            if not self._has_output and (self._has_answer or self._dialect.is_output(event)):
+                self._has_output, self._event_size = True, end + 2 - start
             start = end + 2
-        return False
+        return block
 
     def _last_events(self) -> list[bytes]:
         events: list[bytes] = []

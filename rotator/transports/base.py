@@ -21,8 +21,9 @@ class Transport(Protocol):
         """
 
 
-def unusable(content: bytes, headers: Mapping[str, str]) -> Failure:
+def unusable(content: bytes, headers: Mapping[str, str], finish_reason: str = "") -> Failure:
     """The failure that a 200 without an answer stands for."""
     if b'error"' in content[:65536]:
         return Failure(200, content, headers)
-    return Failure.of(Kind.EMPTY, "The reply was a 200 with no answer in it.")
+    reason = f" Its finish reason was {finish_reason[:100]}." if finish_reason else ""
+    return Failure.of(Kind.EMPTY, f"The reply was a 200 with no answer in it.{reason}")

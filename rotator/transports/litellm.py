@@ -136,7 +136,7 @@ class LitellmTransport:
             raise
         if reply.source:
             reply.headers = {**{n.lower(): v for n, v in reply.headers.items()}, "Content-Type": "text/event-stream"}
-        elif is_error(whole := json_object(reply.body)) or not OPENAI.is_answer(whole):
+        elif is_error(whole := json_object(reply.body)) or not OPENAI.is_output(whole):
             raise unusable(reply.body, reply.headers)
         return reply
 
