@@ -93,6 +93,16 @@ class Dialect:
     def is_end(self, event: Event) -> bool:
         return bool(self.finish_reasons(event))
 
+    def choices_asked(self, body: Event) -> int:
+        prompts = body.get("prompt")
+        is_batch = isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
+        return (as_count(body.get("n")) or 1) * (len(body["prompt"]) if is_batch else 1)
+
+    def choices_finished(self, event: Event) -> set[int]:
+        return {
+            as_count(choice.get("index")) for choice in dicts_in(event.get("choices")) if choice.get("finish_reason")
+        }
+
     def is_output(self, event: Event) -> bool:
         """Whether a reply is an answer, or an event is the first that is worth sending on."""
         if self.says(event):
@@ -150,6 +160,9 @@ class Messages(Dialect):
     def is_end(self, event: Event) -> bool:
         return event.get("type") == "message_stop"
 
+    def choices_asked(self, body: Event) -> int:
+        return 1
+
     def error_body(self, error: RotatorError) -> Event:
         kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": str(error)}}
@@ -185,6 +198,9 @@ class Responses(Dialect):
 
     def is_end(self, event: Event) -> bool:
         return event.get("type") in ("response.completed", "response.incomplete")
+
+    def choices_asked(self, body: Event) -> int:
+        return 1
 
     def error_event(self, error: RotatorError, first: Event, last: Event) -> bytes:
         blank = {"id": "resp_failed", "object": "response", "created_at": 0, "output": []}

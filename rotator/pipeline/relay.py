@@ -34,7 +34,8 @@ class Relay(Call[Reply | Stream]):
         if self.route == RESPONSES and is_direct(attempt.target.provider, RESPONSES):
             issuer = Issuer(self._context.services.pool.state, attempt.key)
         if reply.source and self._dialect:
-            stream = Stream(self._context, attempt, reply, self._dialect, self._estimate, issuer)
+            choices = self._dialect.choices_asked(self._request.body)
+            stream = Stream(self._context, attempt, reply, self._dialect, self._estimate, issuer, choices)
             await stream.open()
             return stream
 

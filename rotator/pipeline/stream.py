@@ -32,6 +32,7 @@ class Stream:
         dialect: Dialect,
         estimate: int,
         issuer: Issuer | None,
+        choices: int,
     ) -> None:
         """`estimate` stands for the prompt's tokens if the provider reports none."""
         assert reply.source
@@ -39,6 +40,7 @@ class Stream:
         self._estimate, self._issuer = estimate, issuer
         self._secret, self._idle = attempt.key.secret, context.settings.idle_timeout
         self._extra_usage = reply.extra_usage
+        self._choices, self._finished = choices, set[int]()
         self._framer = sse.Framer()
         self._opening = b""
         self._first: dict[str, Any] = {}
@@ -133,6 +135,8 @@ class Stream:
         if b"data:" in block:  # keep-alive comments must not push the end out of the tail
             self._tail.append(block)
         self._bytes += len(block)
+        if self._choices > 1:
+            self._finished.update(*(self._dialect.choices_finished(sse.parse(event)) for event in sse.events(block)))
         if self._issuer:
             self._issuer.note_events(block)
         if self._extra_usage and b'_tokens"' in block:
@@ -166,13 +170,14 @@ class Stream:
     def _inspect_tail(self) -> bool:
         """Take the usage and the end from the last events. True if `[DONE]` is among them."""
         done = False
+        all_finished = self._choices == 1 or len(self._finished) >= self._choices
         for text in self._last_events():
             if text.endswith(b"[DONE]"):
                 self.complete = self.complete or self._dialect.closing == sse.DONE
                 done = self.complete
             elif event := sse.parse(text):
                 self._note_usage(event)
-                self.complete = self.complete or self._dialect.is_end(event)
+                self.complete = self.complete or (all_finished and self._dialect.is_end(event))
         return done
 
     def _note_usage(self, event: dict[str, Any]) -> None:

@@ -71,3 +71,14 @@ async def test_thoughts_alone_are_no_answer(serve, provider):
     assert (await proxy.chat()).json["choices"][0]["message"]["content"] == TEXT
     first, last = events_of((await proxy.chat(stream=True)).text)
     assert first == chunk(thoughts) and failed in last["error"]["message"]
+
+
+async def test_a_stream_of_several_choices_is_whole_only_when_each_has_finished(serve, provider):
+    def of(index, *said):
+        return chunk(choices=[chunk(*said)["choices"][0] | {"index": index}])
+
+    cut = [of(0, "a"), of(1, "b"), of(0, None, "stop")]
+    provider.script, proxy = {"*": [stream(*cut), stream(*cut, *[of(1, "b")] * 9, of(1, None, "stop"))]}, await serve()
+    broken, whole = [(await proxy.chat(stream=True, n=2)).text for _ in range(2)]
+    assert "broke off" in events_of(broken)[-1]["error"]["message"] and DONE not in broken
+    assert whole.endswith(DONE) and "error" not in whole
