@@ -1,5 +1,6 @@
 """What counts as output, an end, an error and usage in each API's replies and streams."""
 
+import re
 from typing import Any
 
 from rotator.dialects import sse
@@ -10,6 +11,11 @@ from rotator.model.usage import Usage
 
 Event = dict[str, Any]
 
+_STRING = rb'"(?!")([^"\\]*+(?:\\.[^"\\]*+)*+)"'
+# Each begins with a literal, which keeps the search fast.
+_DELTA_FIELDS = rb"(?:content|text|thinking|reasoning|arguments|partial_json|refusal)"
+_IN_DELTA = re.compile(rb'delta": ?(?:\{[^\n]*?' + _DELTA_FIELDS + rb'": ?)?' + _STRING)
+_IN_TEXT = re.compile(rb'text": ?' + _STRING)
 _REASONING = ("reasoning", "reasoning_content", "reasoning_details", "thinking_blocks")
 _NOT_ANSWER = frozenset({"role", "index", "channel", "extra_content", "provider_specific_fields", *_REASONING})
 _ANTHROPIC_TYPES = {
@@ -37,12 +43,21 @@ def is_error(event: Event) -> bool:
 
 def split_at_error(block: bytes) -> tuple[bytes, bytes]:
     """The events before the first error event, and that event's data."""
-    if b'error"' in block:
+    if block.rfind(b'error"') >= 0:  # CPython searches backwards twice as fast
         events = sse.events(block)
         for position, event in enumerate(events):
             if b'error"' in event and is_error(sse.parse(event)):
                 return b"".join(events[:position]), sse.payload(event)
     return block, b""
+
+
+def without_usage_chunk(block: bytes) -> bytes:
+    """Some clients fail on a chunk with no choices, so one that they did not ask for is taken out."""
+    if (last_count := block.rfind(b'_tokens"')) < 0:
+        return block
+    start, end = block.rfind(b"\n\n", 0, last_count), block.index(b"\n\n", last_count) + 2
+    start = start + 2 if start >= 0 else 0
+    return block[:start] + block[end:] if sse.parse(block[start:end]).get("choices") == [] else block
 
 
 def usage_in(event: Event) -> Usage | None:
@@ -69,9 +84,10 @@ def usage_in(event: Event) -> Usage | None:
 
 
 class Dialect:
-    """OpenAI's chat and legacy completions."""
+    """OpenAI's chat."""
 
     closing = sse.DONE
+    delta_text = _IN_DELTA  # finds the text that an event adds, without parsing it
     # The reasons for which an answer may be empty: the model chose to stop, reached a limit, or was blocked.
     explained = frozenset(
         {"stop", "eos", "eos_token", "end_turn", "stop_sequence", "length", "max_tokens", "model_length"}
@@ -135,6 +151,12 @@ def _says(choice: Event) -> bool:
         if value and name not in _NOT_ANSWER:
             return True
     return False
+
+
+class Completions(Dialect):
+    """OpenAI's legacy completions."""
+
+    delta_text = _IN_TEXT
 
 
 class Messages(Dialect):
@@ -219,4 +241,4 @@ class Responses(Dialect):
 OPENAI = Dialect()
 ANTHROPIC = Messages()
 # The routes that generate, and so can stream.
-DIALECTS = {CHAT: OPENAI, COMPLETIONS: OPENAI, MESSAGES: ANTHROPIC, RESPONSES: Responses()}
+DIALECTS = {CHAT: OPENAI, COMPLETIONS: Completions(), MESSAGES: ANTHROPIC, RESPONSES: Responses()}

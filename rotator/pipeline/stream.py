@@ -5,11 +5,11 @@ from collections import deque
 from typing import Any
 
 from rotator.dialects import sse
-from rotator.dialects.replies import Dialect, split_at_error, usage_in
+from rotator.dialects.replies import Dialect, split_at_error, usage_in, without_usage_chunk
 from rotator.errors import RotatorError, StreamError
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Failure, Verdict
-from rotator.model.redaction import scrub
+from rotator.model.redaction import StreamScrubber
 from rotator.model.request import Reply
 from rotator.model.usage import Usage
 from rotator.pipeline.attempt import Attempt
@@ -38,7 +38,8 @@ class Stream:
         assert reply.source
         self._context, self._attempt, self._source, self._dialect = context, attempt, reply.source, dialect
         self._estimate, self._issuer = estimate, issuer
-        self._secret, self._idle = attempt.key.secret, context.settings.idle_timeout
+        self._scrubber = StreamScrubber(attempt.key.secret, dialect.delta_text)
+        self._idle = context.settings.idle_timeout
         self._extra_usage = reply.extra_usage
         self._choices, self._finished = choices, set[int]()
         self._framer = sse.Framer()
@@ -139,9 +140,7 @@ class Stream:
             self._finished.update(*(self._dialect.choices_finished(sse.parse(event)) for event in sse.events(block)))
         if self._issuer:
             self._issuer.note_events(block)
-        if self._extra_usage and b'_tokens"' in block:
-            block = b"".join(e for e in sse.events(block) if b'_tokens"' not in e or sse.parse(e).get("choices") != [])
-        return scrub(block, self._secret)
+        return self._scrubber.scrub(without_usage_chunk(block) if self._extra_usage else block)
 
     def _until_answer(self, block: bytes) -> bytes:
         """Look at each event until the answer begins. The block is cut where the stream ends without one."""

@@ -54,7 +54,7 @@ class HttpTransport:
         if not streamed:
             return Reply(body.headers, content)
         whole = json_object(content)
-        if is_error(whole) or DIALECTS[route] is not OPENAI or not OPENAI.is_output(whole):
+        if is_error(whole) or route not in (CHAT, COMPLETIONS) or not OPENAI.is_output(whole):
             raise unusable(content, body.headers)
         return Reply(body.headers, source=_Ready(quirks.as_stream(whole)))
 
