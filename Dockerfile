@@ -1,5 +1,6 @@
 FROM python:3.11-slim-bookworm
 
+# Redis is here only for a home folder in which the first release's image kept its state.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends redis-server \
     && rm -rf /var/lib/apt/lists/* \
@@ -19,7 +20,7 @@ WORKDIR /home/user
 EXPOSE 7860
 HEALTHCHECK CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:7860/health')"]
 
-# A Space cannot reach an outside Redis on its usual port, so the image brings its own.
-ENTRYPOINT ["sh", "-c", "if [ -z \"$REDIS_URL\" ]; then \
+# Otherwise state is in SQLite under the home folder, or in the Redis that REDIS_URL names.
+ENTRYPOINT ["sh", "-c", "if [ -z \"$REDIS_URL\" ] && [ -d appendonlydir ]; then \
 redis-server --bind 127.0.0.1 --appendonly yes --daemonize yes; export REDIS_URL=redis://127.0.0.1:6379; fi; \
 exec rotator serve --host 0.0.0.0 --port 7860 \"$@\"", "rotator"]

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import logging
 import os
 import secrets
 import socket
@@ -10,28 +11,45 @@ import sys
 from proxy.auth import require_key
 from proxy.server import BACKLOG, Plan, run_loop, serve
 from proxy.workers import supervise
-from rotator import ConfigError, RotatingClient
+from rotator import ConfigError, RotatingClient, Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="beyond loopback, PROXY_API_KEY must be set (%(default)s)")
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (%(default)s)")
-    parser.add_argument("--workers", type=int, default=1, help="processes; more than one needs REDIS_URL (%(default)s)")
+    parser.add_argument("--workers", type=int, default=1, help="processes, which share one store (%(default)s)")
 
 
 def run(args: argparse.Namespace) -> int:
     if not 1 <= args.workers <= 256:
         raise ConfigError("--workers must be from 1 to 256.")
-    if args.workers > 1 and not args.settings.redis_url:
-        raise ConfigError("--workers needs REDIS_URL: without it each worker would spend every key's quota on its own.")
+    if args.workers > 1:
+        run_loop(_check_for_workers(args.settings))
     _allow_many_sockets()
     plan = Plan(_bind(args), args.env_file, secrets.token_hex(8))
     if args.workers == 1:
         run_loop(serve(plan, args.settings))
     else:
-        RotatingClient(settings=args.settings)  # a bad setting is said once, not by each worker in turn
         supervise(plan, args.settings, args.workers)
     return 0
+
+
+async def _check_for_workers(settings: Settings) -> None:
+    """A bad setting or state folder is said once, and not by each worker in turn."""
+    client = RotatingClient(settings=settings)
+    if settings.redis_url:
+        return  # it may come up later, and /health says so until it does
+    logging.disable(logging.WARNING)  # the store's warning would promise to go on in memory
+    try:
+        async with client:
+            store = client.operations.store
+            if store.kind == "memory":
+                raise ConfigError(
+                    f"--workers needs a store, or each worker would spend every quota on its own: {store.problem}. "
+                    "Set ROTATOR_STATE_DIR to a folder that can be written, or set REDIS_URL."
+                )
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _bind(args: argparse.Namespace) -> socket.socket:

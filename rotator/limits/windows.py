@@ -1,4 +1,4 @@
-"""Declared limits, for provider keys and client keys alike. store/windows.lua has the same arithmetic.
+"""Declared limits, for provider keys and client keys alike. The stores count in the same way.
 
 Whatever is spent goes into a bucket that expires when it stops counting: a minute after the end
 of its second, or at the provider's midnight. So no sixty seconds ever hold more than the limit.
@@ -14,6 +14,8 @@ MOST_WINDOWS = 200_000
 
 
 class Limit(NamedTuple):
+    """So many requests or tokens in a minute or a day."""
+
     window: str
     name: str  # rpm, tpm, rpd or tpd
     amount: int
@@ -34,21 +36,27 @@ def limits_of(owner: str, model: str, amounts: dict[str, int], zone: str) -> lis
 
 @dataclass(slots=True)
 class Debit:
+    """What one call has taken from one window: at first an estimate, later what it used."""
+
     limit: Limit
     expiry: int
     amount: int
 
 
 class Window:
+    """What counts against one limit: amounts by expiry, the soonest first."""
+
     __slots__ = ("buckets", "shared", "shared_until", "total")
 
     def __init__(self) -> None:
         self.buckets: dict[int, int] = {}
         self.total = 0
-        # What all replicas had spent when Redis last said, and until when none of it expires.
+        # What all processes had spent when the store last said, and until when none of it expires.
         self.shared, self.shared_until = 0, 0.0
 
     def add(self, expiry: int, amount: int) -> None:
+        if expiry not in self.buckets and expiry < next(reversed(self.buckets), 0):
+            self.buckets = dict(sorted({**self.buckets, expiry: 0}.items()))
         old = self.buckets.get(expiry, 0)
         self.buckets[expiry] = max(old + amount, 0)
         self.total += self.buckets[expiry] - old
@@ -61,7 +69,8 @@ class Window:
     def free_at(self, limit: int, need: int, now: float) -> float:
         if self.used(now) + need <= limit:
             return now
-        at, excess = self.shared_until if self.shared + need > limit else now, self.total + need - limit
+        at = self.shared_until if self.shared + need > limit else now
+        excess = self.total + need - limit
         for expiry, amount in self.buckets.items():
             if excess <= 0:
                 break
@@ -70,6 +79,8 @@ class Window:
 
 
 class Windows:
+    """This process's view of every window. A store that is shared has the last word."""
+
     def __init__(self) -> None:
         self.by_name: dict[str, Window] = {}
 
@@ -113,7 +124,7 @@ class Windows:
         return change
 
     def raise_to(self, name: str, expiry: int, used: int) -> None:
-        """Take in a daily count that includes other processes' spending."""
+        """Take in a bucket's count that includes other processes' spending."""
         window = self.get(name)
         window.add(expiry, max(used - window.buckets.get(expiry, 0), 0))
 

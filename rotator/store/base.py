@@ -1,60 +1,165 @@
-"""What a store does: it keeps what the journal hands it, and brings back what others kept."""
+"""The contract that every store meets. A store takes and returns values, and knows nothing of the pool.
+
+It holds counters (the windows of declared limits), facts (cooldowns, pauses and the like), and
+records (usage, the issuers of responses, and each process's report to the dashboard).
+"""
 
 import asyncio
-import contextlib
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
-from rotator.limits.windows import Debit
-from rotator.pool.state import State
+from rotator.pool.journal import Bucket, Changes, Fact, Totals, UsageRow
 
-FORMAT_VERSION = 1
+T = TypeVar("T")
+Report = dict[str, Any]
+
 USAGE_DAYS = 92
+OWNER_SECONDS = 7 * 86400
+RECEIPT_SECONDS = 86400  # for which a batch that is sent again is known to be a repeat
+MOST_NEWS = 1000  # facts; a process that has missed more takes a snapshot
 
-UsageRows = dict[tuple[str, str], list[int]]  # by client and model: requests, input, output, cached
+
+class StoreError(Exception):
+    """The store did not answer. It may or may not have done what was asked, and may come back."""
+
+
+class UnusableStoreError(StoreError):
+    """Trying again cannot help."""
+
+
+class Claim(NamedTuple):
+    """What one call asks of one window."""
+
+    window: str
+    limit: int
+    amount: int
+    expiry: int
+    known: int = 0  # what the store last said that the bucket held, in case it has lost the window
+
+
+class Level(NamedTuple):
+    """How full a window is."""
+
+    total: int
+    first_expiry: int  # 0 if it is empty
+
+
+class Ruling(NamedTuple):
+    """Whether a call got all of its claims or none, and the level of each claim's window afterwards."""
+
+    granted: bool
+    levels: list[Level]
+
+
+class Position(NamedTuple):
+    """How far a process has read a store's news."""
+
+    epoch: str  # changes whenever the store has lost its data
+    told: int  # how many facts it has announced in this epoch
+
+
+@dataclass
+class Batch:
+    """One process's changes and calls, which a store applies whole, in the order of these fields."""
+
+    writer: str
+    serial: int  # a batch whose serial is not above the writer's last is a repeat, and changes nothing
+    now: float
+    since: Position | None = None
+    changes: Changes = field(default_factory=Changes)
+    floors: dict[Bucket, int] = field(default_factory=dict)  # the least that buckets hold, after a loss of data
+    calls: list[list[Claim]] = field(default_factory=list)
+
+
+@dataclass
+class Receipt:
+    """A store's answer to a batch."""
+
+    now: float  # the store's time, which never steps back
+    position: Position
+    news: list[Fact] | None  # what was announced after the batch's `since`; None if that cannot be told
+    rulings: list[Ruling]  # one for each call, unless the batch was a repeat
+
+
+@dataclass
+class Holdings:
+    """Counts that a store hands over when it opens, if listing them is cheap."""
+
+    buckets: dict[Bucket, int] = field(default_factory=dict)
+    usage: dict[UsageRow, Totals] = field(default_factory=dict)
 
 
 class Store(ABC):
+    """Every method but `listen` ends within a bounded time, and a failure is a StoreError."""
+
     kind: str
     place: str  # for people; never holds a password
-    degraded = False
-
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self._urgent = asyncio.Event()
-        state.journal.hurry = self._urgent.set
+    shared = True  # other processes may be using it
+    remote = False  # it is a server, and the operator expects it to be there
+    poll_every: float  # seconds of silence after which an idle process asks for the position
+    report_life: float  # seconds for which an idle process's report stands
 
     @abstractmethod
-    async def start(self) -> None: ...
+    async def open(self) -> Holdings:
+        """Called first, and again after any failure."""
 
     @abstractmethod
-    async def aclose(self) -> None: ...
+    async def aclose(self) -> None:
+        """Never fails."""
 
     @abstractmethod
-    async def usage(self, days: range) -> UsageRows: ...
+    async def commit(self, batch: Batch) -> Receipt: ...
 
-    async def confirm(self, debits: list[Debit]) -> bool:
-        """Record all of the debits, or, if other replicas have taken the room, refund them all."""
-        for debit in debits:
-            self._state.journal.spend(debit.limit.window, debit.expiry, debit.amount)
-            if debit.limit.zone:
-                self._urgent.set()
-        return True
+    @abstractmethod
+    async def position(self) -> Position:
+        """The cheapest way to learn whether there is news."""
 
+    @abstractmethod
+    async def facts(self) -> list[Fact]:
+        """A snapshot. It may include some that have just expired."""
+
+    async def listen(self) -> AsyncIterator[list[Fact]]:
+        """Facts as they are announced, if the store can push them. An empty list says that it has begun to."""
+        return
+        yield
+
+    @abstractmethod
     async def owner(self, references: list[str]) -> str | None:
-        """The fingerprint of the key that issued one of these, if it is known."""
-        return next((self._state.pins[name] for name in references if name in self._state.pins), None)
+        """The key that issued the first of these that is known."""
 
-    async def exchange(self, report: dict[str, Any]) -> list[dict[str, Any]]:
-        """Post this process's report, and return every live process's."""
-        return [report]
+    @abstractmethod
+    async def usage(self, days: range) -> dict[UsageRow, Totals]: ...
 
-    async def _pause(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._urgent.wait()
-        self._urgent.clear()
+    @abstractmethod
+    async def post_report(self, writer: str, report: Report, until: float) -> None: ...
+
+    @abstractmethod
+    async def withdraw_report(self, writer: str) -> None: ...
+
+    @abstractmethod
+    async def reports(self, now: float) -> dict[str, Report]:
+        """Those that still stand, by writer."""
 
 
-def add_usage(rows: dict[Any, list[int]], name: Any, counts: list[int]) -> None:
-    rows[name] = [old + new for old, new in zip(rows.get(name, [0, 0, 0, 0]), counts, strict=True)]
+def add_usage(rows: dict[T, Totals], row: T, totals: Totals) -> None:
+    rows[row] = rows.get(row, Totals()).plus(totals)
+
+
+def has_missed_news(since: Position, position: Position) -> bool:
+    return since.epoch != position.epoch or not 0 <= position.told - since.told <= MOST_NEWS
+
+
+async def within(seconds: float, work: Awaitable[T]) -> T:
+    """A time limit that runs in parts, so that a stall of our own loop is not blamed on the store."""
+    task, parts = asyncio.ensure_future(work), 4
+    try:
+        for _ in range(parts):
+            await asyncio.wait([task], timeout=seconds / parts)
+            if task.done():
+                return task.result()
+        raise StoreError(f"no answer in {seconds:.1f} s")
+    finally:
+        if not task.cancel() and not task.cancelled():
+            task.exception()  # it ended just as our caller was cancelled, and is not to be logged as unseen

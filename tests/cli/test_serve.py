@@ -19,14 +19,13 @@ async def test_with_no_keys_it_starts_and_says_how_to_add_one(spawn):
     ("arguments", "variables", "said"),
     [
         (["--host", "0.0.0.0"], {}, "needs PROXY_API_KEY"),
-        (["--workers", "2"], {}, "--workers needs REDIS_URL"),
+        (["--workers", "2"], {"ROTATOR_STATE_DIR": "/dev/null/below"}, "--workers needs a store"),
         (["--env-file", "absent.env"], {}, "Cannot read absent.env"),
         ([], {"GROQ_RPM": "ten"}, "GROQ_RPM"),
         ([], {}, "Cannot listen"),
     ],
 )
 async def test_a_refusal_to_start_is_one_line(command, arguments, variables, said):
-    """Case 34."""
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1] if said == "Cannot listen" else 0
         started = await command("serve", "--port", str(port), *arguments, GROQ_API_KEY="s3cret", **variables)
@@ -35,7 +34,6 @@ async def test_a_refusal_to_start_is_one_line(command, arguments, variables, sai
 
 
 async def test_it_serves_with_nowhere_to_write_and_loads_nothing_heavy(spawn, provider, tmp_path):
-    """Case 36."""
     (tmp_path / "file").touch()
     nowhere = dict.fromkeys(("HOME", "TMPDIR", "ROTATOR_STATE_DIR"), tmp_path / "file/below")
     proxy = await spawn(PYTHONPROFILEIMPORTTIME=1, PYTHONDONTWRITEBYTECODE=1, PROXY_API_KEY="s3cret", **nowhere)
@@ -44,6 +42,20 @@ async def test_it_serves_with_nowhere_to_write_and_loads_nothing_heavy(spawn, pr
     imported = {line.rpartition("|")[2].strip() for line in proxy.command.output.splitlines()}
     assert "aiohttp" in imported and not imported & {"litellm", "tiktoken", "onnxruntime", "redis"}
     assert "Providers  mock (2 keys)" in proxy.command.output and "s3cret" not in proxy.command.output
+    assert "State      memory, since" in proxy.command.output
+
+
+async def test_workers_share_limits_and_a_dashboard_without_redis(spawn, provider):
+    proxy, fresh = await spawn("a", ["--workers", "2"], MOCK_RPM=20), {"Connection": "close"}
+
+    async def overview_shows(requests):
+        view = (await proxy.get("/admin/overview", headers=fresh)).json
+        return (view["processes"], sum(point["requests"] for point in view["series"])) == (2, requests)
+
+    await until(lambda: overview_shows(0), 30)
+    await asyncio.gather(*(proxy.chat(headers=fresh) for _ in range(100)))
+    assert len(provider.calls) == 20
+    await until(lambda: overview_shows(100))
 
 
 async def test_an_edit_takes_effect_and_a_broken_one_does_not(spawn, provider, tmp_path):

@@ -3,7 +3,7 @@
 import { byId, html, patch, say } from "./dom.js";
 import { count, percent, plural } from "./format.js";
 
-const STORES = { redis: "State in Redis", file: "State in a file", memory: "State in memory, lost at restart" };
+const STORES = { redis: "State in Redis", sqlite: "State in a file", memory: "State in memory, lost at restart" };
 
 export function showSummary({ keys, keys_total, waiting, in_flight, embeddings }) {
   const ready = keys.filter((key) => key.state === "ready").length;

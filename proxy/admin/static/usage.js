@@ -6,7 +6,7 @@ import { count, money, sum } from "./format.js";
 const COUNTS = { requests: "Requests", input_tokens: "Tokens in", output_tokens: "Tokens out" };
 
 export function showUsage(rows, degraded) {
-  const nothing = degraded ? "Earlier usage cannot be read until Redis is back." : "Nothing was used in this period.";
+  const nothing = degraded ? "Earlier usage cannot be read until the store is back." : "Nothing was used in this period.";
   const unknown = "Some models have no known price. A cost marked + leaves them out.";
   patch(byId("usage"), [
     rows.length === 0 && html("p", { class: "nothing" }, nothing),

@@ -1,0 +1,78 @@
+-- Applies the batch, unless it is a repeat, and returns its receipt.
+local facts, expiries = prefix .. 'facts', prefix .. 'facts:expiry'
+local news, news_count = prefix .. 'news', prefix .. 'news:count'
+
+local function forget(name)
+  redis.call('HDEL', facts, name)
+  redis.call('ZREM', expiries, name)
+end
+
+local function outranks_stored(fact)
+  local stored = redis.call('HGET', facts, fact.name)
+  if not stored then return true end
+  local readable, outranks = pcall(function() return cjson.decode(stored).rank < fact.rank end)
+  return outranks or not readable
+end
+
+local function keep_facts()
+  for _, name in ipairs(batch.dropped) do forget(name) end
+  for _, fact in ipairs(batch.facts) do
+    if outranks_stored(fact) then
+      if fact.expires > now then
+        redis.call('HSET', facts, fact.name, fact.text)
+        redis.call('ZADD', expiries, whole(fact.expires + 1), fact.name)
+      end
+      redis.call('RPUSH', news, fact.text)
+      redis.call('INCR', news_count)
+      redis.pcall('PUBLISH', batch.channel, fact.text) -- this user may have no right to the channel
+    end
+  end
+  if #batch.facts > 0 then
+    redis.call('LTRIM', news, whole(-batch.most_news), -1)
+    for _, name in ipairs(redis.call('ZRANGEBYSCORE', expiries, 0, whole(now), 'LIMIT', 0, 500)) do forget(name) end
+  end
+end
+
+-- A day's usage is a hash with four fields for each row: '<column>|<client>|<model>'.
+local function add_usage(row)
+  local key, name = prefix .. 'usage:' .. whole(row.day), row.client .. '|' .. row.model
+  if redis.call('HEXISTS', key, '1|' .. name) == 0 and redis.call('HLEN', key) >= 4 * batch.most_rows then
+    name = row.client .. '|' .. batch.other_models
+  end
+  for column, amount in ipairs(row.totals) do
+    redis.call('HINCRBY', key, whole(column) .. '|' .. name, whole(amount))
+  end
+  redis.call('EXPIREAT', key, whole((row.day + batch.usage_days) * 86400))
+end
+
+local function apply()
+  keep_facts()
+  for _, row in ipairs(batch.usage) do add_usage(row) end
+  for reference, key in pairs(batch.owners) do
+    redis.call('SET', prefix .. 'owner:' .. reference, key, 'EX', whole(batch.owner_seconds))
+  end
+  for _, spent in ipairs(batch.spent) do add(window_named(spent.window), spent.expiry, spent.amount) end
+  for _, floor in ipairs(batch.floors) do raise_to(window_named(floor.window), floor.expiry, floor.amount) end
+  local rulings = {}
+  for i, claims in ipairs(batch.calls) do rulings[i] = rule(claims) end
+  return rulings
+end
+
+local rulings = {}
+local receipt = prefix .. 'receipt:' .. batch.writer
+if batch.serial > (tonumber(redis.call('GET', receipt)) or 0) then
+  redis.call('SET', receipt, whole(batch.serial), 'EX', whole(batch.receipt_seconds))
+  rulings = apply()
+end
+
+local position = redis.call('MGET', prefix .. 'epoch', news_count)
+local epoch, told = position[1], tonumber(position[2]) or 0
+if not epoch then
+  epoch = batch.writer .. whole(now * 1000000)
+  redis.call('SET', prefix .. 'epoch', epoch)
+end
+local unread = {}
+if epoch == batch.epoch and told > batch.told then
+  unread = redis.call('LRANGE', news, whole(batch.told - told), -1)
+end
+return {string.format('%.6f', now), epoch, told, unread, rulings}

@@ -1,0 +1,119 @@
+"""State that lasts as long as the process."""
+
+import secrets
+from collections import defaultdict, deque
+
+from rotator.pool.journal import MOST_CHANGES, MOST_USAGE_ROWS, OTHER_MODELS, Changes, Fact, Totals, UsageRow
+from rotator.store.base import (
+    MOST_NEWS,
+    USAGE_DAYS,
+    Batch,
+    Holdings,
+    Position,
+    Receipt,
+    Report,
+    Ruling,
+    Store,
+    add_usage,
+    has_missed_news,
+)
+from rotator.store.counters import Buckets, Counters, windows_of
+
+SWEEP_EVERY = 60
+
+
+class MemoryStore(Store):
+    """The store of a client that has no folder and no Redis, and the plainest statement of the contract."""
+
+    kind = place = "memory"
+    shared = False
+    poll_every = report_life = 60
+
+    def __init__(self) -> None:
+        self._position = Position(secrets.token_hex(8), 0)
+        self._now = self._swept_at = 0.0
+        self._serials: dict[str, int] = {}
+        self._windows: dict[str, Buckets] = {}
+        self._facts: dict[str, Fact] = {}
+        self._news: deque[Fact] = deque(maxlen=MOST_NEWS)
+        self._usage: defaultdict[int, dict[UsageRow, Totals]] = defaultdict(dict)  # by day
+        self._owners: dict[str, str] = {}
+        self._reports: dict[str, tuple[float, Report]] = {}
+
+    async def open(self) -> Holdings:
+        return Holdings()
+
+    async def aclose(self) -> None:
+        pass
+
+    async def commit(self, batch: Batch) -> Receipt:
+        self._now = max(self._now, batch.now)
+        rulings = []
+        if batch.serial > self._serials.get(batch.writer, 0):
+            self._serials[batch.writer] = batch.serial
+            self._keep_facts(batch.changes)
+            self._keep_records(batch.changes)
+            rulings = self._count(batch)
+        if self._now > self._swept_at + SWEEP_EVERY:
+            self._sweep()
+        return Receipt(self._now, self._position, self._news_since(batch.since), rulings)
+
+    async def position(self) -> Position:
+        return self._position
+
+    async def facts(self) -> list[Fact]:
+        return list(self._facts.values())
+
+    async def owner(self, references: list[str]) -> str | None:
+        return next((self._owners[name] for name in references if name in self._owners), None)
+
+    async def usage(self, days: range) -> dict[UsageRow, Totals]:
+        return {row: totals for day in days for row, totals in self._usage.get(day, {}).items()}
+
+    async def post_report(self, writer: str, report: Report, until: float) -> None:
+        self._reports[writer] = until, report
+
+    async def withdraw_report(self, writer: str) -> None:
+        self._reports.pop(writer, None)
+
+    async def reports(self, now: float) -> dict[str, Report]:
+        return {writer: report for writer, (until, report) in self._reports.items() if until > now}
+
+    def _keep_facts(self, changes: Changes) -> None:
+        for name in changes.dropped:
+            self._facts.pop(name, None)
+        for name, fact in changes.facts.items():
+            if name in self._facts and self._facts[name]["rank"] >= fact["rank"]:
+                continue
+            if fact["expires"] > self._now:
+                self._facts[name] = fact
+            self._news.append(fact)
+            self._position = Position(self._position.epoch, self._position.told + 1)
+
+    def _keep_records(self, changes: Changes) -> None:
+        for row, totals in changes.usage.items():
+            rows = self._usage[row.day]
+            fits = row in rows or len(rows) < MOST_USAGE_ROWS
+            add_usage(rows, row if fits else row._replace(model=OTHER_MODELS), totals)
+        self._owners.update(changes.owners)
+        while len(self._owners) > MOST_CHANGES:
+            del self._owners[next(iter(self._owners))]
+
+    def _count(self, batch: Batch) -> list[Ruling]:
+        counters = Counters({name: self._windows.pop(name, {}) for name in windows_of(batch)}, self._now)
+        rulings = counters.apply(batch)
+        self._windows.update({name: buckets for name, buckets in counters.windows.items() if buckets})
+        return rulings
+
+    def _news_since(self, since: Position | None) -> list[Fact] | None:
+        if since is None or has_missed_news(since, self._position):
+            return None
+        unread = self._position.told - since.told
+        return list(self._news)[-unread:] if unread else []
+
+    def _sweep(self) -> None:
+        now = self._swept_at = self._now
+        self._facts = {name: fact for name, fact in self._facts.items() if fact["expires"] > now}
+        self._windows = {name: buckets for name, buckets in self._windows.items() if max(buckets) > now}
+        for day in [day for day in self._usage if day <= now // 86400 - USAGE_DAYS]:
+            del self._usage[day]

@@ -1,0 +1,203 @@
+"""State in a SQLite file, shared by the processes of one machine."""
+
+import asyncio
+import contextlib
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import orjson
+
+from rotator.pool.journal import Fact, Totals, UsageRow
+from rotator.store.base import Batch, Holdings, Position, Receipt, Report, Store, StoreError, UnusableStoreError, within
+from rotator.store.legacy import read_state_json
+from rotator.store.tables import VERSION, Tables
+
+T = TypeVar("T")
+
+FILE_NAME = "state.db"
+LOCK_WAIT = 1.5  # seconds for another process's lock, which is ordinarily held for under a millisecond
+OPENING_LOCK_WAIT = 3.0  # another process may be importing state.json
+INSPECT_EVERY = 1.0
+DISK_WAIT = 5.0  # for the work itself, should the disk hang
+
+# SQLite's primary result codes. ERROR is what a missing table or column gives.
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
+_DAMAGED = "it is damaged; move it away to begin a new one"
+
+
+class SqliteStore(Store):
+    """Runs each operation as one transaction, on a thread of its own."""
+
+    kind = "sqlite"
+    poll_every = 0.1
+    report_life = 15
+
+    def __init__(self, folder: Path) -> None:
+        self._file = _File(folder / FILE_NAME)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="rotator-store")
+        self.place = str(self._file.path)
+
+    async def open(self) -> Holdings:
+        return await self._on_thread(self._file.open, OPENING_LOCK_WAIT)
+
+    async def aclose(self) -> None:
+        with contextlib.suppress(StoreError):
+            await self._on_thread(lambda deadline: self._file.close())
+        self._thread.shutdown(wait=False)
+
+    async def commit(self, batch: Batch) -> Receipt:
+        return await self._write(lambda tables: tables.commit(batch))
+
+    async def position(self) -> Position:
+        return await self._read(Tables.position)
+
+    async def facts(self) -> list[Fact]:
+        return await self._read(Tables.facts)
+
+    async def owner(self, references: list[str]) -> str | None:
+        return await self._read(lambda tables: tables.owner(references))
+
+    async def usage(self, days: range) -> dict[UsageRow, Totals]:
+        return await self._read(lambda tables: tables.usage(days))
+
+    async def post_report(self, writer: str, report: Report, until: float) -> None:
+        text = orjson.dumps(report)
+        await self._write(lambda tables: tables.post_report(writer, text, until))
+
+    async def withdraw_report(self, writer: str) -> None:
+        await self._write(lambda tables: tables.withdraw_report(writer))
+
+    async def reports(self, now: float) -> dict[str, Report]:
+        return await self._read(lambda tables: tables.reports(now))
+
+    async def _read(self, work: Callable[[Tables], T]) -> T:
+        return await self._on_thread(lambda deadline: self._file.read(work, deadline))
+
+    async def _write(self, work: Callable[[Tables], T]) -> T:
+        return await self._on_thread(lambda deadline: self._file.write(work, deadline))
+
+    async def _on_thread(self, work: Callable[[float], T], lock_wait: float = LOCK_WAIT) -> T:
+        # The deadline is set here, so that operations that queue behind a lock do not each wait in turn.
+        running = self._thread.submit(work, time.monotonic() + lock_wait)
+        with _as_store_errors():
+            return await within(lock_wait + DISK_WAIT, asyncio.wrap_future(running))
+
+
+class _File:
+    """The database file and the one connection to it. Only the store's thread comes here."""
+
+    _connection: sqlite3.Connection
+    _tables: Tables
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._inode: int | None = None  # while it is open
+        self._has_looked_for_json = False
+        self._inspect_at = 0.0
+
+    def open(self, deadline: float) -> Holdings:
+        self._connect(deadline)
+        return self.read(Tables.holdings, deadline)
+
+    def close(self) -> None:
+        if self._inode is not None:
+            self._inode = None
+            self._connection.close()
+
+    def read(self, work: Callable[[Tables], T], deadline: float) -> T:
+        self._follow_the_path(deadline)
+        self._distrust_the_cache()
+        return _when_unlocked(lambda: work(self._tables), deadline)
+
+    def write(self, work: Callable[[Tables], T], deadline: float) -> T:
+        self._follow_the_path(deadline)
+        with self._transaction(deadline):
+            return work(self._tables)
+
+    def _follow_the_path(self, deadline: float) -> None:
+        """If the file was deleted or replaced, processes that start from now on would not see ours."""
+        try:
+            replaced = self.path.stat().st_ino != self._inode
+        except FileNotFoundError:
+            replaced = True
+        if replaced:
+            self._connect(deadline)
+
+    def _distrust_the_cache(self) -> None:
+        """A small file is cached whole, so that damage to it would not show until the next start."""
+        if time.monotonic() > self._inspect_at:
+            self._inspect_at = time.monotonic() + INSPECT_EVERY
+            self._connection.execute("PRAGMA shrink_memory")
+
+    def _connect(self, deadline: float) -> None:
+        self.close()
+        self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with contextlib.suppress(FileExistsError):
+            self.path.touch(mode=0o600, exist_ok=False)  # SQLite gives its other files the same mode
+        inode = self.path.stat().st_ino
+        self._connection = sqlite3.connect(self.path, timeout=0, isolation_level=None)
+        self._tables, self._inode = Tables(self._connection), inode
+        try:
+            self._prepare(deadline)
+        except Exception:
+            self.close()
+            raise
+
+    def _prepare(self, deadline: float) -> None:
+        if _when_unlocked(self._tables.version, deadline) > VERSION:
+            raise UnusableStoreError("it is from a later release")
+        _when_unlocked(lambda: self._connection.execute("PRAGMA journal_mode = WAL").fetchall(), deadline)
+        # A commit outlives the process at once. A power cut may lose the last few, but cannot damage the file.
+        _when_unlocked(lambda: self._connection.execute("PRAGMA synchronous = NORMAL"), deadline)
+        with self._transaction(deadline):
+            if self._tables.version() == 0:
+                self._tables.create()
+            if not (self._has_looked_for_json or self._tables.has_imported()):
+                self._import_json()
+        self._has_looked_for_json = True
+
+    def _import_json(self) -> None:
+        changes = read_state_json(self.path.with_name("state.json"))
+        if changes is not None:
+            self._tables.take_import(changes)
+
+    @contextlib.contextmanager
+    def _transaction(self, deadline: float) -> Iterator[None]:
+        _when_unlocked(lambda: self._connection.execute("BEGIN IMMEDIATE"), deadline)
+        with self._connection:  # commits, or rolls back
+            yield
+
+
+def _when_unlocked(work: Callable[[], T], deadline: float) -> T:
+    """SQLite's own wait backs off to 100 ms between tries, so that busy processes can starve another."""
+    while True:
+        try:
+            return work()
+        except sqlite3.OperationalError as error:
+            if _primary_code(error) != sqlite3.SQLITE_BUSY:
+                raise
+            if time.monotonic() > deadline:
+                raise StoreError("another process keeps it locked") from error
+        time.sleep(0.001)
+
+
+@contextlib.contextmanager
+def _as_store_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(error.strerror or str(error)) from error
+    except sqlite3.Error as error:
+        if _primary_code(error) in _DAMAGE:
+            raise UnusableStoreError(_DAMAGED) from error
+        raise StoreError(str(error)) from error
+    except orjson.JSONDecodeError as error:
+        raise UnusableStoreError(_DAMAGED) from error
+
+
+def _primary_code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

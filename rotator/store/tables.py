@@ -1,0 +1,199 @@
+"""The tables of the SQLite store. Everything here blocks, and runs inside a transaction that the caller began."""
+
+import secrets
+import sqlite3
+
+import orjson
+
+from rotator.clock import carried_on, uptime
+from rotator.pool.journal import MOST_USAGE_ROWS, OTHER_MODELS, Bucket, Changes, Fact, Totals, UsageRow
+from rotator.store.base import (
+    MOST_NEWS,
+    OWNER_SECONDS,
+    RECEIPT_SECONDS,
+    USAGE_DAYS,
+    Batch,
+    Holdings,
+    Position,
+    Receipt,
+    Report,
+    Ruling,
+    has_missed_news,
+)
+from rotator.store.counters import Buckets, Counters, windows_of
+
+VERSION = 1
+SWEEP_EVERY = 60
+
+_SCHEMA = (
+    # One row. `time` is the latest that any process has seen, and `uptime` the machine's at that moment.
+    "CREATE TABLE store (epoch TEXT, told INTEGER, time REAL, uptime REAL, imported INTEGER)",
+    "CREATE TABLE windows (name TEXT PRIMARY KEY, buckets TEXT, expires REAL) WITHOUT ROWID",
+    "CREATE TABLE facts (name TEXT PRIMARY KEY, rank REAL, fact TEXT, expires REAL) WITHOUT ROWID",
+    "CREATE TABLE news (number INTEGER PRIMARY KEY, fact TEXT)",
+    """CREATE TABLE usage (
+        day INTEGER, client TEXT, model TEXT, requests INTEGER, input INTEGER, output INTEGER, cached INTEGER,
+        PRIMARY KEY (day, client, model)) WITHOUT ROWID""",
+    "CREATE TABLE owners (reference TEXT PRIMARY KEY, key TEXT, expires REAL) WITHOUT ROWID",
+    "CREATE INDEX owners_by_expiry ON owners (expires)",
+    "CREATE TABLE reports (writer TEXT PRIMARY KEY, report TEXT, expires REAL)",
+    "CREATE TABLE receipts (writer TEXT PRIMARY KEY, serial INTEGER, expires REAL) WITHOUT ROWID",
+)
+
+
+class Tables:
+    """The store's contract in SQL, on one connection."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._run = connection.execute
+        self._swept_at = 0.0
+
+    def version(self) -> int:
+        """0 for a new file."""
+        return int(self._run("PRAGMA user_version").fetchone()[0])
+
+    def create(self) -> None:
+        for statement in _SCHEMA:
+            self._run(statement)
+        self._run("INSERT INTO store VALUES (?, 0, 0, 0, FALSE)", [secrets.token_hex(8)])
+        self._run(f"PRAGMA user_version = {VERSION}")
+
+    def has_imported(self) -> bool:
+        return bool(self._run("SELECT imported FROM store").fetchone()[0])
+
+    def take_import(self, changes: Changes) -> None:
+        # Nothing has expired at time 0, so all is kept until the first sweep.
+        self._apply(Batch("import", 1, now=0, changes=changes), now=0)
+        self._run("UPDATE store SET imported = TRUE")
+
+    def holdings(self) -> Holdings:
+        buckets = {
+            Bucket(name, expiry): amount
+            for name, text in self._run("SELECT name, buckets FROM windows")
+            for expiry, amount in _buckets(text).items()
+        }
+        return Holdings(buckets, self.usage(range(2**31)))
+
+    def commit(self, batch: Batch) -> Receipt:
+        now, rulings = self._keep_time(batch.now), []
+        if self._is_new(batch, now):
+            rulings = self._apply(batch, now)
+        if now > self._swept_at + SWEEP_EVERY:
+            self._sweep(now)
+        position = self.position()
+        return Receipt(now, position, self._news(batch.since, position), rulings)
+
+    def position(self) -> Position:
+        return Position(*self._run("SELECT epoch, told FROM store").fetchone())
+
+    def facts(self) -> list[Fact]:
+        return [orjson.loads(text) for (text,) in self._run("SELECT fact FROM facts")]
+
+    def owner(self, references: list[str]) -> str | None:
+        for reference in references:
+            for (key,) in self._run("SELECT key FROM owners WHERE reference = ?", [reference]).fetchall():
+                return str(key)
+        return None
+
+    def usage(self, days: range) -> dict[UsageRow, Totals]:
+        rows = self._run("SELECT * FROM usage WHERE day >= ? AND day < ?", [days.start, days.stop])
+        return {UsageRow(day, client, model): Totals(*counts) for day, client, model, *counts in rows}
+
+    def post_report(self, writer: str, text: bytes, until: float) -> None:
+        self._run("REPLACE INTO reports VALUES (?, ?, ?)", [writer, text.decode(), until])
+
+    def withdraw_report(self, writer: str) -> None:
+        self._run("DELETE FROM reports WHERE writer = ?", [writer])
+
+    def reports(self, now: float) -> dict[str, Report]:
+        rows = self._run("SELECT writer, report FROM reports WHERE expires > ?", [now])
+        return {writer: orjson.loads(text) for writer, text in rows}
+
+    def _keep_time(self, now: float) -> float:
+        """A process that starts after the system's clock has stepped back carries on from the others' time."""
+        latest, latest_uptime = self._run("SELECT time, uptime FROM store").fetchone()
+        if now < latest:
+            now = carried_on(latest, uptime() - latest_uptime)
+        self._run("UPDATE store SET time = ?, uptime = ?", [now, uptime()])
+        return now
+
+    def _is_new(self, batch: Batch, now: float) -> bool:
+        noted = self._run(
+            """INSERT INTO receipts VALUES (?, ?, ?) ON CONFLICT (writer) DO UPDATE
+            SET serial = excluded.serial, expires = excluded.expires WHERE excluded.serial > serial""",
+            [batch.writer, batch.serial, now + RECEIPT_SECONDS],
+        )
+        return noted.rowcount > 0
+
+    def _apply(self, batch: Batch, now: float) -> list[Ruling]:
+        changes = batch.changes
+        for name in changes.dropped:
+            self._run("DELETE FROM facts WHERE name = ?", [name])
+        if changes.facts:
+            self._keep_facts(list(changes.facts.values()), now)
+        for row, totals in changes.usage.items():
+            self._add_usage(row, totals)
+        for reference, key in changes.owners.items():
+            self._run("REPLACE INTO owners VALUES (?, ?, ?)", [reference, key, now + OWNER_SECONDS])
+        return self._count(batch, now)
+
+    def _keep_facts(self, facts: list[Fact], now: float) -> None:
+        told = self.position().told
+        for fact in facts:
+            name, rank, text = fact["name"], fact["rank"], orjson.dumps(fact).decode()
+            if self._run("SELECT 1 FROM facts WHERE name = ? AND rank >= ?", [name, rank]).fetchall():
+                continue
+            if fact["expires"] > now:
+                self._run("REPLACE INTO facts VALUES (?, ?, ?, ?)", [name, rank, text, fact["expires"]])
+            told += 1
+            self._run("INSERT INTO news VALUES (?, ?)", [told, text])
+        self._run("UPDATE store SET told = ?", [told])
+        self._run("DELETE FROM news WHERE number <= ?", [told - MOST_NEWS])
+
+    def _add_usage(self, row: UsageRow, totals: Totals) -> None:
+        if not self._run("SELECT 1 FROM usage WHERE day = ? AND client = ? AND model = ?", row).fetchall():
+            (rows,) = self._run("SELECT count(*) FROM usage WHERE day = ?", [row.day]).fetchone()
+            if rows >= MOST_USAGE_ROWS:
+                row = row._replace(model=OTHER_MODELS)
+        self._run(
+            """INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (day, client, model) DO UPDATE
+            SET requests = requests + excluded.requests, input = input + excluded.input,
+                output = output + excluded.output, cached = cached + excluded.cached""",
+            [*row, *totals],
+        )
+
+    def _count(self, batch: Batch, now: float) -> list[Ruling]:
+        """Each window is read and written once, however many of the batch's calls claim from it."""
+        before = {name: self._window(name) for name in windows_of(batch)}
+        counters = Counters(before, now)
+        rulings = counters.apply(batch)
+        for name, buckets in counters.windows.items():
+            if not buckets:
+                self._run("DELETE FROM windows WHERE name = ?", [name])
+            elif buckets != before[name]:
+                text = orjson.dumps(sorted(buckets.items())).decode()
+                self._run("REPLACE INTO windows VALUES (?, ?, ?)", [name, text, max(buckets)])
+        return rulings
+
+    def _window(self, name: str) -> Buckets:
+        for (text,) in self._run("SELECT buckets FROM windows WHERE name = ?", [name]).fetchall():
+            return _buckets(text)
+        return {}
+
+    def _news(self, since: Position | None, position: Position) -> list[Fact] | None:
+        if since == position:
+            return []
+        if since is None or has_missed_news(since, position):
+            return None
+        rows = self._run("SELECT fact FROM news WHERE number > ? ORDER BY number", [since.told])
+        return [orjson.loads(text) for (text,) in rows]
+
+    def _sweep(self, now: float) -> None:
+        self._swept_at = now
+        for table in ("windows", "facts", "owners", "reports", "receipts"):
+            self._run(f"DELETE FROM {table} WHERE expires <= ?", [now])
+        self._run("DELETE FROM usage WHERE day <= ?", [now // 86400 - USAGE_DAYS])
+
+
+def _buckets(text: str) -> Buckets:
+    return dict(orjson.loads(text))

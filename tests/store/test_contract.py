@@ -1,0 +1,183 @@
+"""What every store must do."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections import Counter
+
+import fakeredis
+import pytest
+
+from rotator.limits.windows import Windows, limits_of
+from rotator.pool.journal import Bucket, Changes, Totals, UsageRow
+from rotator.store import base, memory, tables
+from rotator.store import redis as redis_store
+from rotator.store.base import Batch, Claim, Level, Position, Ruling
+from rotator.store.memory import MemoryStore
+from rotator.store.sqlite import SqliteStore
+
+NOW = int(time.time())
+SOON, LATER, TODAY = NOW + 3600, NOW + 7200, NOW // 86400
+
+
+@pytest.fixture(params=["memory", "sqlite", "fakeredis", "redis-server"])
+def connect(request, stack, tmp_path):
+    """Each call opens the same store again, as another process would."""
+    in_memory, fake = MemoryStore(), fakeredis.FakeServer()
+    url = request.getfixturevalue("redis").url if request.param == "redis-server" else None
+    makers = {
+        "memory": lambda: in_memory,
+        "sqlite": lambda: SqliteStore(tmp_path / "state"),
+        "fakeredis": lambda: redis_store.RedisStore(fakeredis.FakeAsyncRedis(server=fake), 5),
+        "redis-server": lambda: redis_store.connect(url, 5),
+    }
+
+    async def open_one():
+        store = makers[request.param]()
+        stack.push_async_callback(store.aclose)
+        await store.open()
+        return store
+
+    return open_one
+
+
+@pytest.fixture
+async def store(connect):
+    return await connect()
+
+
+serials = itertools.count(1)
+
+
+def commit(store, *calls, since=None, floors=(), writer="me", **changes):
+    return store.commit(Batch(writer, next(serials), time.time(), since, Changes(**changes), dict(floors), list(calls)))
+
+
+async def level(store, window):
+    [ruling] = (await commit(store, [Claim(window, 0, 1, SOON)])).rulings
+    return ruling.levels[0]
+
+
+def fact(name, rank, expires=SOON, **fields):
+    return {name: {"name": name, "rank": rank, "expires": expires, **fields}}
+
+
+async def test_a_call_gets_all_of_its_claims_or_none(store):
+    call = [Claim("rpm", 5, 1, SOON), Claim("tpm", 100, 60, LATER)]
+    receipt = await commit(store, call, call, [Claim("tpm", 100, 40, SOON)])
+    levels = [Level(1, SOON), Level(60, LATER)]
+    assert receipt.rulings == [Ruling(True, levels), Ruling(False, levels), Ruling(True, [Level(100, SOON)])]
+
+
+async def test_racing_processes_are_granted_exactly_the_limit(connect):
+    async def race(writer):
+        store = await connect()
+        receipts = [await commit(store, [Claim("rpd", 25, 1, SOON)], writer=writer) for _ in range(12)]
+        return sum(receipt.rulings[0].granted for receipt in receipts)
+
+    assert sum(await asyncio.gather(*map(race, "abcd"))) == 25
+
+
+async def test_a_refund_makes_room_for_a_call_in_the_same_batch_and_never_goes_below_nothing(store):
+    await commit(store, [Claim("tpm", 100, 100, SOON)])
+    receipt = await commit(store, [Claim("tpm", 100, 70, LATER)], spent={Bucket("tpm", SOON): -70})
+    assert receipt.rulings == [Ruling(True, [Level(100, SOON)])]
+    await commit(store, spent={Bucket("tpm", SOON): -500, Bucket("unseen", SOON): -1})
+    assert [await level(store, "tpm"), await level(store, "unseen")] == [Level(70, LATER), Level(0, 0)]
+
+
+async def test_lost_counts_are_put_back_but_never_added_to_those_that_are_there(store):
+    for _ in range(2):
+        await commit(store, floors={Bucket("rpd", SOON): 7})
+        await commit(store, [Claim("tpd", 100, 1, SOON, known=40)])
+    assert [await level(store, "rpd"), await level(store, "tpd")] == [Level(7, SOON), Level(42, SOON)]
+
+
+async def test_a_batch_sent_twice_counts_once(store):
+    row = UsageRow(TODAY, "app", "p/m")
+    changes = Changes(spent={Bucket("rpd", SOON): 3}, usage={row: Totals(1, 7, 3, 0)})
+    for _ in range(2):
+        await store.commit(Batch("other", 1, time.time(), changes=changes, calls=[[Claim("rpd", 9, 1, SOON)]]))
+    assert await level(store, "rpd") == Level(4, SOON)
+    assert await store.usage(range(TODAY, TODAY + 1)) == {row: Totals(1, 7, 3, 0)}
+
+
+async def test_the_store_and_a_process_count_alike(store):
+    """Each call has a bucket that expires in the past or the future."""
+    model, chance, outcomes = Windows(), random.Random(3), Counter()
+    for _ in range(120):
+        limits = limits_of(f"k{chance.randrange(5)}", "m", {"rpm": 12, "tpm": 900, "rpd": 30}, "UTC")
+        requests, tokens, now = chance.choice([1, 1, 4]), chance.choice([1, 40, 300]), time.time()
+        spent_at = now - chance.choice([0, 20, 100])
+        fits = model.free_at(limits, requests, tokens, now)[1] is None
+        debits = Windows().debit(limits, requests, tokens, spent_at)
+        claims = [Claim(debit.limit.window, debit.limit.amount, debit.amount, debit.expiry) for debit in debits]
+        assert (await commit(store, claims)).rulings[0].granted == fits
+        if fits:
+            model.debit(limits, requests, tokens, spent_at)
+        outcomes[fits] += 1
+    assert min(outcomes[True], outcomes[False]) > 20
+
+
+async def test_the_higher_rank_wins_in_any_order_and_a_dropped_fact_is_gone(store):
+    best = fact("any|sort|é", 1925000000.123456, detail={"words": ['"quoted"']})
+    for facts in (fact("any|sort|é", 1), best, fact("any|sort|é", 2), fact("gone", 1), fact("past", 1, NOW - 1)):
+        await commit(store, facts=facts)
+    await commit(store, dropped=["gone", "never there"])
+    assert await store.facts() == list(best.values())
+
+
+async def test_news_reaches_another_process_once_and_in_order(connect):
+    one, two = await connect(), await connect()
+    start = (await commit(two)).position
+    assert await two.position() == start
+    kept, told_only = fact("kept", 2), fact("told only", 0, expires=0)
+    for facts in (kept, fact("kept", 1), told_only):
+        await commit(one, facts=facts)
+    assert await two.position() != start
+    receipt = await commit(two, since=start)
+    assert receipt.news == [*kept.values(), *told_only.values()]
+    assert (await commit(two, since=receipt.position)).news == []
+    assert await two.facts() == list(kept.values())
+
+
+async def test_a_process_that_has_missed_news_is_told_so(store, monkeypatch):
+    for module in (base, memory, tables, redis_store):
+        monkeypatch.setattr(module, "MOST_NEWS", 2)
+    first = await commit(store)
+    await commit(store, facts=fact("a", 1) | fact("b", 1) | fact("c", 1))
+    assert first.news is None
+    assert (await commit(store, since=first.position)).news is None
+    assert (await commit(store, since=Position("an earlier epoch", 3))).news is None
+
+
+async def test_usage_adds_up_by_day_and_has_a_bounded_number_of_rows(store, monkeypatch):
+    for module in (memory, tables, redis_store):
+        monkeypatch.setattr(module, "MOST_USAGE_ROWS", 2)
+    one, yesterday = Totals(1, 10**12, 3, 2), UsageRow(TODAY - 1, "app", "p/a")
+    for model in ("p/a", "p/b|c", "p/d", "p/e", "p/a"):
+        await commit(store, usage={UsageRow(TODAY, "app", model): one})
+    await commit(store, usage={yesterday: one})
+    today = {row.model: totals for row, totals in (await store.usage(range(TODAY, TODAY + 1))).items()}
+    assert today == {"p/a": one.plus(one), "p/b|c": one, "other": one.plus(one)}
+    assert await store.usage(range(TODAY - 5, TODAY)) == {yesterday: one}
+
+
+async def test_the_first_known_reference_names_the_owner(store):
+    await commit(store, owners={"one": "key-1", "two": "key-2"})
+    assert [await store.owner(["unknown", "two", "one"]), await store.owner(["unknown"])] == ["key-2", None]
+
+
+async def test_a_report_stands_until_its_time_or_until_it_is_withdrawn(store):
+    for writer, until in {"lapsed": NOW - 1, "left": SOON, "here": SOON}.items():
+        await store.post_report(writer, {"old": True}, until)
+        await store.post_report(writer, {"name": writer}, until)
+    await store.withdraw_report("left")
+    assert await store.reports(NOW) == {"here": {"name": "here"}}
+
+
+async def test_the_stores_time_does_not_follow_a_writers_clock_back(store):
+    before = (await commit(store)).now
+    after = (await store.commit(Batch("late", 1, time.time() - 3600))).now
+    assert before <= after <= time.time() + 0.01
