@@ -1,0 +1,136 @@
+"""What the first release stored opens whole. record.py says how the fixtures were made."""
+
+import json
+import re
+import shutil
+import time
+
+import numpy as np
+import pytest
+from redis.asyncio import Redis
+
+from rotator import RotatingClient
+from tests import tiny_model
+from tests.formats.record import CLIENT_KEY, EMBED, EMBED_LOCALLY, FIXTURES, TEXTS, configure, variables
+from tests.harness import until
+from tests.provider import vector
+from tests.store.support import Process
+
+RECORDED = json.loads((FIXTURES / "recorded.json").read_text())
+DAY = 86400
+
+
+def as_if_just_written(name):
+    """A fixture's rests and windows are long over, so its times are moved up to now. Nothing else changes."""
+    now, then = int(time.time()), RECORDED["time"]
+
+    def moved(match):
+        moment = float(match[0])
+        unit = next((unit for unit in (DAY, 10) if moment % unit == 0), 1)  # midnights and chart points stay round
+        return str(int(match[1]) + (now // unit - then // unit) * unit) + (match[2] or "")
+
+    text = re.sub(r"(?<![\w.])(\d{10})(\.\d+)?\b", moved, (FIXTURES / name).read_text())
+    return re.sub(rf"(?<![\w.]){then // DAY}\b", str(now // DAY), text)
+
+
+async def assert_carries_on(proxy, provider):
+    assert await proxy.states() == {"a": "cooling", "b": "set_aside", "c": "paused", "d": "ready"}
+    usage = (await proxy.get("/admin/usage")).json["usage"]
+    counts = [
+        (row["client"], row["model"], row["requests"], row["input_tokens"], row["output_tokens"]) for row in usage
+    ]
+    assert counts == [("app", "mock/m", 2, 14, 6), ("default", "mock/m", 1, 7, 3)]
+    assert provider.calls == []
+    # The client has used 20 of its 45 tokens for the day, which leaves room for one request's estimate.
+    assert [(await proxy.chat("mock/other", key=CLIENT_KEY)).status for _ in range(2)] == [200, 429]
+
+
+async def test_state_json(serve, provider, tmp_path):
+    (tmp_path / "state.json").write_text(written := as_if_just_written("state.json"))
+    proxy = await serve("", **variables(provider), ROTATOR_STATE_DIR=tmp_path)
+    assert (await proxy.chat()).status == 429
+    await assert_carries_on(proxy, provider)
+    assert (tmp_path / "state.json").read_text() == written
+
+
+@pytest.fixture
+async def raw(redis, stack):
+    return await stack.enter_async_context(Redis.from_url(redis.url))
+
+
+async def test_redis_keys(serve, provider, redis, raw):
+    for key, stored in json.loads(as_if_just_written("redis.json")).items():
+        if stored["type"] == "hash":
+            await raw.hset(key, mapping=stored["value"])
+        else:
+            await {"string": raw.set, "zset": raw.zadd}[stored["type"]](key, stored["value"])
+    proxy = await serve("", **variables(provider), REDIS_URL=redis.url)
+    overview = (await proxy.get("/admin/overview")).json
+    assert (overview["processes"], len(overview["recent"])) == (2, 3)
+    assert sum(point["requests"] for point in overview["series"]) == 3
+    assert (await proxy.chat()).status == 429
+    await assert_carries_on(proxy, provider)
+    follow_up = {"model": "mock/third", "input": "more", "previous_response_id": RECORDED["response"]}
+    for _ in range(2):  # `a` is free for this model too
+        assert (await proxy.post("/v1/responses", follow_up)).headers["x-rotator-key"] == "mock-d"
+
+
+async def test_the_first_releases_scripts_and_ours_keep_one_count_and_hear_each_other(stack, redis, raw):
+    def theirs(name, message):
+        script = (FIXTURES / "windows.lua").read_text() + (FIXTURES / name).read_text()
+        return raw.eval(script, 0, "rotator:v1:", json.dumps(message))
+
+    ours, granted = await Process(redis_url=redis.url).start(stack), []
+    for _ in range(3):
+        answers = await theirs("confirm.lua", [[["rpm|key|m", 5, 1, int(time.time()) + 61, 0]]])
+        granted += [json.loads(answers)[0][0] == 1, await ours.spend(rpm=5)]
+    assert granted == [True] * 5 + [False]
+
+    channel, fact = "rotator:v1:facts:0", {"name": "move|key|theirs", "rank": 0, "expires": 0}
+    await until(lambda: raw.publish(channel, "{}"))
+    message = {"writer": "them", "serial": 1, "channel": channel, "facts": [json.dumps(fact)]}
+    await theirs("sync.lua", message | {"dropped": [], "spent": [], "usage": [], "owners": []})
+    await until(lambda: "theirs" in ours.state.pins)
+    async with raw.pubsub() as feed:
+        await feed.subscribe(channel)
+        await feed.get_message(timeout=5)
+        ours.state.move("ours", "key")
+        assert json.loads((await feed.get_message(timeout=5))["data"]) == fact | {"name": "move|key|ours"}
+
+
+def test_rotator_toml_and_variables(tmp_path):
+    def assert_holds(ours, theirs):
+        """Settings may have been added since."""
+        if not isinstance(theirs, dict):
+            assert ours == theirs
+            return
+        for name, value in theirs.items():
+            assert_holds(ours[name], value)
+
+    def plain(value):
+        return value.get_secret_value() if hasattr(value, "get_secret_value") else str(value)
+
+    configure(tmp_path)
+    settings = json.loads(json.dumps(RotatingClient.from_env().settings.model_dump(), default=plain))
+    assert_holds(settings, json.loads((FIXTURES / "settings.json").read_text()))
+
+
+async def test_an_unfinished_embedding_job(command, provider, tmp_path):
+    for name in ("v.npy.partial", "v.npy.progress"):
+        shutil.copy(FIXTURES / name, tmp_path)
+    (tmp_path / "in.txt").write_text("\n".join(TEXTS) + "\n")
+    job = await command(*EMBED, MOCK_API_BASE=provider.url, MOCK_API_KEY="a")
+    assert await job.wait() == 0, job.output
+    np.testing.assert_array_equal(np.load(tmp_path / "v.npy"), [vector(text, 4) for text in TEXTS])
+    assert sorted(text for call in provider.calls for text in call.inputs) == TEXTS[32:]
+
+
+async def test_a_models_listing(command, provider, tmp_path):
+    home = tmp_path / "hub/models--org--tiny"
+    tiny_model.build(home / "snapshots" / ("a" * 40), pooling={})
+    shutil.copy(FIXTURES / "rotator-listing-v1.json", home)
+    (tmp_path / "in.txt").write_text("red cat\n")
+    job = await command(*EMBED_LOCALLY, HF_HOME=tmp_path, HF_ENDPOINT=provider.root, ROTATOR_LOCAL_MODELS="org/tiny")
+    assert await job.wait() == 0, job.output
+    np.testing.assert_allclose(np.load(tmp_path / "v.npy"), [tiny_model.expected("red cat")], atol=1e-5)
+    assert [call.path for call in provider.calls if "org/tiny" in call.path] == []  # the hub was not asked
