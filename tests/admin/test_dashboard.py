@@ -248,6 +248,6 @@ async def test_with_no_keys_behind_a_prefix_in_the_dark_and_offline(serve, visit
     await expect(page.locator("#trouble")).to_contain_text("The proxy is unreachable. These figures are from")
     proxy.client.operations.store.degraded = True
     await expect(page.locator("#degraded")).to_be_visible()  # by the page's own next poll
-    await expect(page.locator("#usage")).to_contain_text("cannot be read until Redis is back")
+    await expect(page.locator("#usage")).to_contain_text("cannot be read until the store is back")
     await expect(page.locator("#connection")).to_have_text("Live")
     await expect(page.locator("#trouble")).to_be_hidden()
