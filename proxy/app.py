@@ -9,6 +9,7 @@ from functools import partial
 from aiohttp import web
 
 from proxy.api.exchange import Exchange
+from proxy.api.memory import Memory
 from proxy.auth import Gate
 from proxy.routes import Route, Routes
 from rotator import BadRequestError, RotatorError
@@ -27,19 +28,16 @@ class App:
     def __init__(self, services: Services, routes: Routes, instance: str) -> None:
         self._services, self._routes, self._instance = services, routes, instance
         self._gate = Gate(services.pool.snapshot.settings)
-        self._bodies: dict[Exchange, int] = {}
-        self.active = 0
+        self._memory = Memory()
         self.draining = False
 
     async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
         route, tail = self._routes.find(http.path)
         record = Record(_request_id(http), route=route.name if route else "unknown", caller="-")
         context = Context(self._services, record, partial(_hang_up, http))
-        self.active += 1
         try:
-            response = await self._answer(Exchange(http, context, tail, self._bodies), route)
+            response = await self._answer(Exchange(http, context, tail, self._memory), route)
         finally:
-            self.active -= 1
             # The dashboard's own traffic and browsers' preflights are not requests to report.
             if record.status and (route is None or route.access == "caller"):
                 context.close()
@@ -66,7 +64,7 @@ class App:
             if exchange.started:
                 _hang_up(exchange.http)
         finally:
-            self._bodies.pop(exchange, None)
+            exchange.let_go()
         record.status = response.status
         return response
 

@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from aiohttp import web
-
 from proxy.admin.activity import Activity
 from proxy.admin.api import Admin
 from proxy.admin.overview import Overview
 from proxy.app import App
+from proxy.listener import Listener
 from proxy.reload import Reloader
 from proxy.routes import Routes
 from proxy.telemetry.log import Log
@@ -65,8 +64,8 @@ class Proxy:
         overview = Overview(operations, self._activity)
         routes = Routes(self.client.batcher, Admin(operations, overview, self._metrics))
         self.app = App(services, routes, self.client.instance)
-        # A caller who leaves cancels the handler. Idle connections outlast a load balancer's, which are 600 s at most.
-        self.handler = web.Server(self.app, handler_cancellation=True, access_log=None, keepalive_timeout=620)
+        self.handler = Listener(self.app)
+        self.tasks.keep_running("close idle connections", self.handler.keep_tidy)
         self.tasks.keep_running("report", overview.keep_reporting)
         self.tasks.keep_running("metrics", partial(self._metrics.keep_refreshing, operations))
         return self
@@ -76,7 +75,7 @@ class Proxy:
         self.app.draining = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.client.settings.drain_timeout):
-                while self.app.active:
+                while self.handler.active:
                     await asyncio.sleep(0.05)
 
     async def __aexit__(self, *exc_info: object) -> None:

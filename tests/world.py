@@ -5,6 +5,7 @@ import json
 
 from rotator import Settings
 from rotator.clock import Clock
+from rotator.failures.verdicts import Failure
 from rotator.model.record import Record
 from rotator.model.request import CHAT, Reply, Request
 from rotator.pipeline.context import Context
@@ -14,6 +15,11 @@ from rotator.pool.pool import Pool
 from rotator.pool.state import State
 from rotator.routing.snapshot import Snapshot
 from tests import clock
+
+
+def refusal(status, wait=None, message="no", **fields):
+    body = json.dumps({"error": {"message": message, **fields}}).encode()
+    return Failure(status, body, {"retry-after": str(wait)} if wait else {})
 
 
 class FakeTransports:
@@ -65,6 +71,7 @@ class World:
 
     async def _answer(self, request, target, key):
         self.calls.append((clock.now(), key.secret, request.size // 4))
+        self.asking = request.body["messages"][0]["content"]  # true until `upstream` first waits
         return await self.upstream(key.secret)
 
     async def ask(self, tokens=1, model="m", **options):

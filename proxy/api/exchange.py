@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 from aiohttp import web
 
+from proxy.api.memory import Memory
 from rotator import RotatorError
 from rotator.hosting import ANTHROPIC, OPENAI, Context, Request
 
@@ -16,12 +17,21 @@ LONGEST_SDK_WAIT = 60
 class Exchange:
     """The HTTP side of a request: what came in, and the reply's headers and state."""
 
-    def __init__(self, http: web.BaseRequest, context: Context, tail: str, large_bodies: dict["Exchange", int]) -> None:
+    def __init__(self, http: web.BaseRequest, context: Context, tail: str, memory: Memory) -> None:
         self.http, self.context, self.record, self.settings = http, context, context.record, context.settings
         self.tail = tail  # what follows a route's prefix
-        self.large_bodies = large_bodies  # the bytes that each request under way holds; shared by all of them
+        self._memory = memory
+        self.held = 0  # bytes, for the body
         self.headers = {"x-request-id": context.record.id}  # of the reply
         self.started: web.StreamResponse | None = None  # once the status has gone out
+
+    def hold(self, size: int) -> None:
+        self._memory.take(self.record.caller, size, self.settings.max_body_mb * 2**20)
+        self.held += size
+
+    def let_go(self) -> None:
+        self._memory.give_back(self.record.caller, self.held)
+        self.held = 0
 
     def request(self, body: dict[str, Any], size: int = 0) -> Request:
         return Request(self.record.route, body, self.http.headers, size)

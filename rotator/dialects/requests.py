@@ -15,6 +15,7 @@ IMAGE_TOKENS = 1000
 MOST_REFERENCES = 16
 SLICE = 2**17
 _MOST_WALKED = 20_000
+_MEDIA_URL_FIELDS = ("url", "image_url", "file_data", "audio_url", "video_url")
 _ID_HEADERS = ("x-session-id", "session_id", "x-conversation-id")
 _ID_FIELDS = ("prompt_cache_key", "session_id", "user")
 _REQUIRED: dict[str, tuple[str, tuple[type, ...]]] = {
@@ -40,9 +41,15 @@ def prompt_tokens(request: Request) -> int:
     """An estimate: four bytes a token, but a flat amount for an inline image or file."""
     size = request.size
     if size > 4 * LONG_PROMPT:
-        inline = [len(text) for *_, text in _long_strings(request.body, LONG_PROMPT) if " " not in text[:1000]]
+        inline = [len(text) for _, field, text in _long_strings(request.body, LONG_PROMPT) if _is_media(field, text)]
         size += 4 * IMAGE_TOKENS * len(inline) - sum(inline)
     return max(size // 4, 1)
+
+
+def _is_media(field: object, text: str) -> bool:
+    """Going by where it stands, since text too can be long and have no spaces."""
+    encoded = field == "data" or (field in _MEDIA_URL_FIELDS and text.startswith("data:"))
+    return encoded and " " not in text[:1000]
 
 
 def output_tokens(body: dict[str, Any]) -> int:

@@ -136,10 +136,11 @@ class Trial:
         self._most_repeats = REPEATS[kind]
         if kind in MAY_BE_BILLED and self.failures > REPEATS[kind]:
             self._most_repeats = 0
-        if divisible and blame.is_unexplained(verdict) and not self._upstream.outage.active:
+        if divisible and blame.is_unexplained(verdict):
             if suspected:
                 return False
-            self._most_repeats = min(self._most_repeats, 1 if self.failures < FREE_CALLS else 0)
+            if not self._upstream.outage.active:
+                self._most_repeats = min(self._most_repeats, 1 if self.failures < FREE_CALLS else 0)
         self._plan_repeat(verdict.wait, now)
 
         if kind is Kind.TIMEOUT and not verdict.replied:

@@ -1,22 +1,16 @@
 """The pool and the retry loop on a virtual clock, against a provider that is only a function."""
 
 import asyncio
-import json
 import random
 from collections import Counter, defaultdict
 
 import pytest
 
 from rotator import RateLimitError, RotatorError
-from rotator.failures.verdicts import Failure
 from rotator.pool.pool import MOST_UPSTREAMS
 from tests import clock
 from tests.clock import virtual
-from tests.world import World
-
-
-def refusal(status, wait=None, message="no"):
-    return Failure(status, json.dumps({"message": message}).encode(), {"retry-after": str(wait)} if wait else {})
+from tests.world import World, refusal
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -23,6 +23,9 @@ const WORDS = new Map(
     blocked: "Blocked by region, CDN or redirect",
     bad_reply: "Unusable reply",
     timeout: "Timed out",
+    stale_connection: "A kept connection had closed",
+    failing: "Fails where other keys answer",
+    hanging: "Not answering",
     paused: "Paused",
     busy: "Busy",
     // Why a request was refused.

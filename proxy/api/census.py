@@ -1,0 +1,74 @@
+"""What a JSON body will cost once it is parsed, told from its bytes.
+
+A few kilobytes of gzip can open to millions of empty objects, and parsing cannot be paused.
+"""
+
+import re
+from dataclasses import dataclass
+
+from rotator import BadRequestError
+
+MOST_CONTAINERS = 250_000
+MOST_STRINGS = 1_000_000
+MOST_VALUES = 5_000_000  # there is room for long lists of token ids
+
+# Roughly what CPython spends on each, in bytes.
+_CONTAINER, _STRING, _VALUE = 150, 50, 40
+# One character beyond ASCII can widen the whole string that holds it to four bytes each.
+_WIDEST = 4
+_WIDE_ESCAPE = re.compile(rb"\\u(?!00)")
+
+
+@dataclass(slots=True)
+class Census:
+    """Counts the parts of a JSON text as its pieces arrive."""
+
+    size: int = 0
+    containers: int = 0
+    strings: int = 0
+    values: int = 0
+    wide: bool = False
+    _in_string: bool = False
+    _escaping: bool = False  # the last piece ended with the backslash of an escape
+
+    @classmethod
+    def at_most(cls, content: bytes) -> "Census":
+        """A quick count for a small body, which takes punctuation in its strings for structure."""
+        containers = content.count(b"{") + content.count(b"[")
+        return cls(len(content), containers, 0, content.count(b","), _is_wide(content))
+
+    def add(self, piece: bytes) -> None:
+        """Raises BadRequestError past a limit."""
+        self.size += len(piece)
+        self.wide = self.wide or _is_wide(piece)
+        unescaped = piece[1:] if self._escaping else piece
+        if b"\\" in unescaped:
+            unescaped = unescaped.replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escaping = unescaped.endswith(b"\\")
+        parts = unescaped.split(b'"')  # they lie inside and outside of strings by turns
+        first_outside = 1 if self._in_string else 0
+        outside = b"".join(parts[first_outside::2])
+        quotes = len(parts) - 1
+        self.strings += (quotes + first_outside) // 2
+        self._in_string = (quotes + first_outside) % 2 == 1
+        self.containers += outside.count(b"{") + outside.count(b"[")
+        self.values += outside.count(b",")
+        self._check()
+
+    @property
+    def parsed_size(self) -> int:
+        text = self.size * _WIDEST if self.wide else self.size
+        return text + _CONTAINER * self.containers + _STRING * self.strings + _VALUE * self.values
+
+    def _check(self) -> None:
+        for counted, most, what in (
+            (self.containers, MOST_CONTAINERS, "objects and lists"),
+            (self.strings, MOST_STRINGS, "strings"),
+            (self.values, MOST_VALUES, "values"),
+        ):
+            if counted > most:
+                raise BadRequestError(f"The body has more than {most:,} {what}.", status=413, code="request_too_large")
+
+
+def _is_wide(content: bytes) -> bool:
+    return not content.isascii() or _WIDE_ESCAPE.search(content) is not None
