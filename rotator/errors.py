@@ -18,6 +18,7 @@ class RotatorError(Exception):
         param: str | None = None,
         detail: str = "",
         retry_after: float | None = None,
+        extra: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -27,13 +28,14 @@ class RotatorError(Exception):
         # The provider's own words are kept apart: they may quote a text that is not the reader's.
         self.detail = detail
         self.retry_after = retry_after
+        self.extra = extra or {}  # further fields of the provider's error, which clients act on
 
     def __str__(self) -> str:
         return f"{self.message} {self.detail}".strip()
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code, **self.extra}}
 
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -27,18 +27,18 @@ class Refusal(NamedTuple):
     credit: Credit
 
 
-def rests_at_once(verdict: Verdict) -> bool:
-    """Whether the words are enough to rest the key. Unless they are certain, the rest can be undone."""
+def blames_the_key(verdict: Verdict) -> bool:
+    """Whether the words themselves point to the key. Unless they are certain, a rest can be undone."""
     return verdict.kind in KEY_FAULTS and verdict.certainty is not Certainty.GUESS
 
 
 def is_unexplained(verdict: Verdict) -> bool:
     """Whether it could be either the key's fault or the request's."""
     not_the_key = (Kind.UNREACHABLE, Kind.STALE, Kind.TOO_BIG, Kind.FOREIGN, Kind.UNAFFORDABLE)
-    return not rests_at_once(verdict) and verdict.kind not in not_the_key
+    return not blames_the_key(verdict) and verdict.kind not in not_the_key
 
 
-def refused_alike(refusals: list[Refusal]) -> bool:
+def _refused_alike(refusals: list[Refusal]) -> bool:
     """Whether two keys that have been answering gave the last refusal."""
     last = refusals[-1].verdict
     credible = [refusal for refusal in refusals if refusal.credit in (Credit.GOOD, Credit.PROVEN)]
@@ -52,8 +52,8 @@ def request_at_fault(refusals: list[Refusal], suspected: bool) -> bool:
         if verdict.code == "rotator_loop" or (verdict.kind is Kind.BLOCKED and not verdict.replied):
             return True
         # A 5xx is cheap and every key is owed its turn, but a call that timed out may be billed.
-        return verdict.kind is Kind.TIMEOUT and not verdict.replied and refused_alike(refusals)
+        return verdict.kind is Kind.TIMEOUT and not verdict.replied and _refused_alike(refusals)
     plain = verdict.objection or (verdict.kind is Kind.OVERFULL and verdict.certainty is not Certainty.GUESS)
     if (plain or suspected) and credit is not Credit.DOUBTED:
         return True
-    return credit is Credit.PROVEN or refused_alike(refusals)
+    return credit is Credit.PROVEN or _refused_alike(refusals)

@@ -16,6 +16,7 @@ from rotator.model.redaction import redact
 
 SHORT_WAIT = 120  # seconds; no daily quota is back so soon, unless it refills steadily
 LEAST_QUOTA_REST = 3600
+PASSED_ON = ("failed_generation",)  # Groq's, for a tool call that it could not parse
 ERROR_BYTES = 65536
 
 
@@ -53,6 +54,7 @@ class Verdict:
     replied: bool = True  # or else this is our own account, as of a timeout
     unit: Literal["tokens", "requests"] | None = None  # of the limit that was met
     room: int | None = None  # the tokens that are left, by the reply's own figures
+    extra: dict[str, str] | None = None  # fields that are passed on to the caller
 
     def is_like(self, other: "Verdict") -> bool:
         """The same refusal, but for ids and figures."""
@@ -100,6 +102,7 @@ def judge(
         replied=failure.kind is None,
         unit=unit,
         room=_room(words) if unit == "tokens" else None,
+        extra={name: redact(text, secret) for name in PASSED_ON if isinstance(text := reply.fields.get(name), str)},
     )
 
 

@@ -42,10 +42,6 @@ class Call(ABC, Generic[T]):
     def sending(self, attempt: AttemptRecord) -> None:
         self.record.attempts.append(attempt)
 
-    def amend(self, verdict: Verdict, lease: Lease) -> bool:
-        """True if it has changed the request to meet a refusal. It is then sent again, and nobody is blamed."""
-        return False
-
     def failed(self, verdict: Verdict | None) -> None:
         """An attempt failed or, with no verdict, was not made. Raising ends the retry loop."""
 
@@ -113,7 +109,7 @@ class Attempt(Generic[T]):
     def fail(self, failure: Failure, tokens: int = 0) -> Verdict:
         """Judge a failure, before the first output or after it, and end the lease."""
         verdict = self._judge(failure)
-        self.lease.fail(verdict, self._call.settings.set_aside, tokens)
+        self.lease.fail(verdict, tokens)
         return verdict
 
     def close(self, tokens: int) -> None:

@@ -1,5 +1,6 @@
 """Where a request goes after a failure: the next key, the next target, a pause, or back to its caller."""
 
+from collections import Counter
 from math import inf
 from typing import Any
 
@@ -10,7 +11,8 @@ from rotator.failures.verdicts import Verdict
 from rotator.pipeline import refusals
 from rotator.pipeline.attempt import Call
 from rotator.pipeline.inquiry import Inquiry
-from rotator.pipeline.trial import FREE_CALLS, MISSES, Trial
+from rotator.pipeline.trial import MISSES, Trial
+from rotator.pool.demand import Unavailable
 from rotator.pool.lease import Lease
 from rotator.pool.pool import Pool
 from rotator.pool.upstream import Candidate
@@ -35,8 +37,8 @@ class Failover:
 
         def trouble(candidate: Candidate) -> tuple[int, bool]:
             trial = self._trials.get(candidate)
-            failures = trial.failures // FREE_CALLS if trial else 0
-            return failures, candidate.upstream.outage.avoided(candidate.demand.client, now)
+            setbacks = trial.setbacks if trial else 0
+            return setbacks, candidate.upstream.outage.avoided(candidate.demand.client, now)
 
         return sorted(self._open, key=trouble)
 
@@ -51,21 +53,23 @@ class Failover:
 
     def last_resort(self, now: float) -> bool:
         """Open the keys that are held back only on suspicion. True if there are any."""
+        if any(candidate.upstream.appeal(candidate.demand, now) for candidate in self._open):
+            return True
         opened = False
         for candidate in self._open:
             reasons = candidate.unavailable.reasons if candidate.unavailable else {}
             if not candidate.demand.last_resort and (reasons.get(Kind.HANGING) or reasons.get(Kind.BUSY)):
                 candidate.demand.last_resort = opened = True
-        return opened or any(candidate.upstream.appeal(candidate.demand, now) for candidate in self._open)
+        return opened
 
     def refused(self, lease: Lease, verdict: Verdict, now: float) -> None:
         """Raises the caller's error if nothing is left to try."""
         candidate, call, self._last = lease.candidate, self._call, verdict
         if candidate not in self._trials:
-            inquiry = Inquiry(self._pool.state, candidate, call.settings.set_aside)
+            inquiry = Inquiry(candidate, self._pool.state.cooldowns)
             self._trials[candidate] = Trial(candidate, inquiry, self.deadline)
         known_bad_key = candidate.upstream.health.is_suspect(lease.key.fingerprint) and candidate in self._errors
-        if (verdict.kind in MISSES or not blame.rests_at_once(verdict)) and not known_bad_key:
+        if (verdict.kind in MISSES or not blame.blames_the_key(verdict)) and not known_bad_key:
             self._errors[candidate] = refusals.from_verdict(verdict, candidate.target)
         if self._trials[candidate].refused(lease, verdict, now, divisible=call.divisible, suspected=call.suspected):
             if candidate.demand.refusals > KEEPS_ITS_PLACE and verdict.unit != "requests":
@@ -81,7 +85,7 @@ class Failover:
 
     def give_up(self, now: float) -> RotatorError:
         """The error for a request that no key can take in time."""
-        refusal = refusals.without_a_key(self._open, now, self._last)
+        refusal = refusals.without_a_key({one.target: self._unavailable(one) for one in self._open}, now, self._last)
         if refusal.status == 429 or not self._errors:
             return refusal  # a key that could answer is only limited
         return self._most_telling()
@@ -93,6 +97,13 @@ class Failover:
                 trial.answered(winner, now)
             else:
                 trial.unanswered(now)
+
+    def _unavailable(self, candidate: Candidate) -> Unavailable:
+        # One that the pool never answered was still behind others in the queue.
+        unavailable = candidate.unavailable or Unavailable(inf, Counter([Kind.BUSY]))
+        trial = self._trials.get(candidate)
+        said = Counter(trial.key_faults.values() if trial else ())
+        return unavailable._replace(reasons=unavailable.reasons | said)
 
     def _most_telling(self) -> RotatorError:
         """A passing fault comes first, since sending the request again may then help."""

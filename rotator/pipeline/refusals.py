@@ -14,7 +14,6 @@ from rotator.errors import (
 from rotator.failures.rules import PROVIDER_FAULTS, Kind
 from rotator.failures.verdicts import Verdict
 from rotator.pool.demand import Unavailable
-from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Target
 
 _WORDS = {
@@ -60,7 +59,9 @@ def from_verdict(verdict: Verdict, target: Target) -> RotatorError:
     if kind is Kind.UNAFFORDABLE:
         return BadRequestError("", status=402, code=kind.value, detail=detail)
     status = verdict.status if verdict.status in (403, 404, 409, 413, 415, 422) else 400
-    return BadRequestError("", status=status, code=verdict.code, param=verdict.param, detail=detail)
+    return BadRequestError(
+        "", status=status, code=verdict.code, param=verdict.param, detail=detail, extra=verdict.extra
+    )
 
 
 def _outage_status(verdict: Verdict) -> int:
@@ -69,17 +70,15 @@ def _outage_status(verdict: Verdict) -> int:
     return 503 if verdict.status in (429, 503, 529) else 502
 
 
-def without_a_key(candidates: list[Candidate], now: float, last: Verdict | None) -> RotatorError:
+def without_a_key(targets: dict[Target, Unavailable], now: float, last: Verdict | None) -> RotatorError:
     """The error for a request that no key can take in time."""
     reasons: Counter[Kind] = Counter()
     soonest, accounts = inf, []
-    for candidate in candidates:
-        # One that the pool never answered was still behind others in the queue.
-        until, own, _ = candidate.unavailable or Unavailable(inf, Counter([Kind.BUSY]))
+    for target, (until, own, _) in targets.items():
         reasons += own
         soonest = min(soonest, until, now + 1 if own[Kind.BUSY] else inf)
         counted = ", ".join(f"{keys} {_WORDS[kind]}" for kind, keys in own.items() if keys)
-        accounts.append(f"{candidate.target}: {counted or 'none left'}")
+        accounts.append(f"{target}: {counted or 'none left'}")
     account, detail = "; ".join(accounts), f"Last reply: {last.message}" if last else ""
     if soonest < inf:
         wait = max(soonest - now, 0.001)

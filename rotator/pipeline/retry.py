@@ -33,8 +33,7 @@ async def retry(
                 call.failed(None)
             except Refused as refused:
                 call.failed(refused.verdict)
-                if not call.amend(refused.verdict, granted):
-                    failover.refused(granted, refused.verdict, clock.now())
+                failover.refused(granted, refused.verdict, clock.now())
     finally:
         failover.conclude(winner, clock.now())
 

@@ -30,6 +30,7 @@ class Trial:
         self.candidate, self.inquiry, self._deadline = candidate, inquiry, deadline
         self._demand, self._upstream = candidate.demand, candidate.upstream
         self.failures = 0  # calls that failed for a reason other than a plain fault of the key
+        self.key_faults: dict[str, Kind] = {}  # what the keys said, whether or not they rest for it
         self._repeat_at = self._back_at = inf
         self._limits: Counter[str] = Counter()  # the 429s of each key
         self._ruled_out: frozenset[str] = frozenset()
@@ -51,6 +52,7 @@ class Trial:
             return self._missed(lease, kind)
         if kind in KEY_FAULTS and not blame.is_unexplained(verdict):
             self._rule_out(key)
+            self.key_faults[key] = kind
             return True
 
         self.failures += 1
@@ -59,8 +61,17 @@ class Trial:
         if kind in PROVIDER_FAULTS or kind is Kind.STALE:
             return self._provider_failed(lease, verdict, now, divisible, suspected)
         self._rule_out(key)
-        self._demand.preferred = self._upstream.health.witness(lease.target.provider, self._demand.excluded)
+        self._demand.preferred = self._upstream.health.witness(
+            lease.target.provider, self._demand.client, self._demand.excluded
+        )
         return len(self._ruled_out) < len(lease.target.provider.keys) and not self._demand.required
+
+    @property
+    def setbacks(self) -> int:
+        """How often it has been worth turning to another target: after each two keys, or if none is left."""
+        tried = len(self._repeatable | self._ruled_out) if self.failures else 0
+        out_of_keys = tried >= len(self.candidate.target.provider.keys)
+        return tried // 2 + (self.failures if out_of_keys else 0)
 
     @property
     def repeat_at(self) -> float:
@@ -113,13 +124,11 @@ class Trial:
         self._rule_out(lease.key.fingerprint)
         self._misses += 1
         if kind is Kind.NO_MODEL and self._upstream.served:
-            return True  # it is known to exist
+            return self._misses < MOST_KEYS  # it is known to exist
         return self._misses < min(MISSES[kind], len(lease.target.provider.keys)) and not self._demand.required
 
     def _enough(self, now: float, suspected: bool) -> bool:
-        if self.inquiry.request_at_fault(suspected):
-            return True
-        if len({lease.key.fingerprint for lease, _ in self.inquiry.unexplained}) >= MOST_KEYS:
+        if self.inquiry.request_at_fault(suspected) or self.inquiry.witnesses >= MOST_KEYS:
             return True
         # Where a declared quota is small, even untried keys are denied to a client that has wasted its share.
         budget = self._upstream.retries(self._demand.client)
@@ -144,7 +153,7 @@ class Trial:
         self._plan_repeat(verdict.wait, now)
 
         if kind is Kind.TIMEOUT and not verdict.replied:
-            demand.preferred = self._upstream.health.witness(provider, demand.excluded)
+            demand.preferred = self._upstream.health.witness(provider, demand.client, demand.excluded)
         elif self._repeat_at <= now and not repeated and self._spares_a_paid_key(lease):
             demand.excluded, demand.avoided = demand.excluded - {key}, frozenset([key])
         return True

@@ -6,6 +6,7 @@ from math import inf
 from typing import NamedTuple
 
 from rotator.failures.rules import SET_ASIDE, Kind
+from rotator.failures.verdicts import Verdict
 from rotator.model.key import Key
 from rotator.pool.journal import Fact, Journal
 
@@ -28,6 +29,7 @@ class Cooldown:
     detail: str = ""
     strikes: int = 1
     doubt: str = ""  # unless the rest is certain: a name for the request that caused it
+    client: str = ""  # the only one that it holds for, until a second agrees
     probe_until: float = 0.0
 
 
@@ -38,6 +40,13 @@ class Cause(NamedTuple):
     detail: str  # to store and show
     seconds: float | None  # None for the usual rest of that kind
     doubt: str = ""
+    client: str = ""
+
+    @classmethod
+    def of(cls, verdict: Verdict) -> "Cause":
+        """Of the faults that set a key aside, only a lack of credit comes with a true time."""
+        stated = max(verdict.wait, 1) if verdict.kind is Kind.NO_CREDIT and verdict.wait is not None else None
+        return cls(verdict.kind, verdict.summary, stated)
 
 
 @dataclass(slots=True)
@@ -72,11 +81,14 @@ class Cooldowns:
             return []
         return [found for models in (own, shared) if models for name in ("", model) if (found := models.get(name))]
 
-    def blocking(self, key: Key, model: str, now: float) -> tuple[float, Kind | None]:
+    def blocking(self, key: Key, model: str, now: float, client: str | None = None) -> tuple[float, Kind | None]:
+        """Until when the key rests for this client or, with none named, for any."""
         if self.switches and (switch := self.switches.get(key.fingerprint)) and switch.paused:
             return inf, Kind.PAUSED
         until, kind = now, None
         for cooldown in self.covering(key, model):
+            if cooldown.client and client not in (None, cooldown.client):
+                continue
             if cooldown.until > until:
                 until, kind = cooldown.until, cooldown.kind
             elif kind is None and cooldown.probe_until > until:
@@ -90,12 +102,15 @@ class Cooldowns:
                 cooldown.probe_until = now + PROBE_HOLD
 
     def succeed(self, key: Key, model: str, started: float) -> str:
-        """Only a call begun after a cooldown ended can clear it. Returns its doubt, if it had one."""
+        """Only a call begun after a cooldown ended can clear it, or if it is in doubt, after it began.
+
+        Returns its doubt, if it had one.
+        """
         doubt = ""
         for owner in (key.fingerprint, key.group):
             if models := self._by_owner.get(owner):
                 for name in ("", model):
-                    if name in models and models[name].until <= started:
+                    if (found := models.get(name)) and started >= (found.since if found.doubt else found.until):
                         doubt = models.pop(name).doubt or doubt
                         self._size -= 1
         return doubt
@@ -106,15 +121,17 @@ class Cooldowns:
         owner = key.group if kind in (Kind.RATE, Kind.QUOTA, Kind.NO_CREDIT) else key.fingerprint
         model = "" if kind in (Kind.BAD_KEY, Kind.NO_CREDIT) else model
         old = self._by_owner.get(owner, {}).get(model)
-        strikes = 1
+        strikes, client = 1, cause.client
         if old and old.kind is kind:
+            if old.client != client and now < old.until:
+                client = old.client = ""
             # Fifty calls that were refused together are one strike, not fifty.
             together = started <= old.since and now < old.until
             if together and cause.seconds is None:
                 return
             strikes = old.strikes if together else old.strikes + 1
         seconds = _usual_rest(kind, strikes, set_aside) if cause.seconds is None else cause.seconds
-        cooldown = Cooldown(kind, now, now + seconds, cause.detail, strikes, cause.doubt)
+        cooldown = Cooldown(kind, now, now + seconds, cause.detail, strikes, cause.doubt, client)
         # Callers can invent any number of model names, so those are not worth storing.
         if self._keep(owner, model, cooldown) and kind is not Kind.NO_MODEL:
             self._journal.share(_fact(owner, model, cooldown))
@@ -124,7 +141,8 @@ class Cooldowns:
         for owner in {key.fingerprint, key.group}:
             for name, cooldown in self._by_owner.get(owner, {}).items():
                 if name in ("", model) and cooldown.doubt == doubt and cooldown.kind is not Kind.NO_MODEL:
-                    cooldown.doubt, cooldown.until = "", cooldown.until + 0.001  # so that it outranks itself
+                    cooldown.doubt = cooldown.client = ""
+                    cooldown.until += 0.001  # so that it outranks itself
                     self._journal.share(_fact(owner, name, cooldown))
 
     def appeal(self, keys: Iterable[Key], model: str, now: float) -> Key | None:
@@ -232,12 +250,13 @@ def _fact(owner: str, model: str, cooldown: Cooldown) -> Fact:
         "detail": cooldown.detail,
         "strikes": cooldown.strikes,
         "doubt": cooldown.doubt,
+        "client": cooldown.client,
     }
 
 
 def _cooldown(fact: Fact) -> Cooldown:
-    kind, doubt = Kind(fact["kind"]), fact.get("doubt", "")
-    return Cooldown(kind, fact["since"], fact["rank"], fact["detail"], fact["strikes"], doubt)
+    kind, doubt, client = Kind(fact["kind"]), fact.get("doubt", ""), fact.get("client", "")
+    return Cooldown(kind, fact["since"], fact["rank"], fact["detail"], fact["strikes"], doubt, client)
 
 
 def _switch_fact(owner: str, switch: Switch) -> Fact:

@@ -6,7 +6,7 @@ it is found at fault again, it rests. A key whose calls hang far past the usual 
 What only one client has seen counts only for that client, so that nobody can turn the pool against others.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -17,7 +17,9 @@ from typing import NamedTuple
 from rotator.failures.blame import Credit
 from rotator.routing.provider import Provider
 
-SUSPECT_FOR = 60.0  # seconds, unless it answers sooner
+ANSWERING_FOR = 30.0  # seconds after an answer in which words alone do not rest a key
+SUSPECT_FOR = 60.0  # unless it answers sooner
+AVOIDED_FOR = 10.0  # by a client that has twice found it at fault, where no other client has
 SHUNNED_FOR = 30.0  # after a caller gave up on it; this doubles each time
 LONGEST_SHUN = 300.0
 UNKNOWN_OVERDUE = 30.0  # seconds to first output that are too many for a target that has never answered
@@ -52,7 +54,7 @@ class _Trouble:
     """What has gone wrong on a key since its last answer."""
 
     since: float
-    refusals: int = 0
+    refusals: Counter[str] = field(default_factory=Counter)  # unexplained, by client
     convictions: int = 0
     convicted_at: float = -inf
     hangs: int = 0
@@ -86,15 +88,15 @@ class Health:
         if (trouble := self._trouble.get(key)) and started >= trouble.since:
             del self._trouble[key]
 
-    def refused(self, key: str, now: float) -> int:
+    def refused(self, key: str, client: str, now: float) -> int:
         """Note a refusal that may not be the key's fault, and return how many it has made in a row."""
         trouble = self._trouble.setdefault(key, _Trouble(now))
-        trouble.refusals += 1
-        return trouble.refusals
+        trouble.refusals[client] += 1
+        return trouble.refusals[client]
 
     def convict(self, key: str, client: str, started: float, now: float) -> bool:
         """Another key answered what this one refused in a call begun at `started`. True if it should now rest."""
-        if self._answered.get(key, -inf) > started:
+        if self.answered_after(key, started):
             return False  # it has answered since, so that was a passing fault
         trouble = self._trouble.setdefault(key, _Trouble(now))
         trouble.accusers.add(client)
@@ -105,7 +107,7 @@ class Health:
 
     def gave_up(self, key: str, client: str, started: float, now: float) -> bool:
         """A call was dropped before its first output. True if it had hung."""
-        if now - started < SHORTEST_HANG + 2 * (self._usual or 0) or self._answered.get(key, -inf) > started:
+        if now - started < SHORTEST_HANG + 2 * (self._usual or 0) or self.answered_after(key, started):
             return False
         trouble = self._trouble.setdefault(key, _Trouble(now))
         trouble.accusers.add(client)
@@ -126,7 +128,7 @@ class Health:
         if trouble and now < trouble.convicted_at + SUSPECT_FOR and accused:
             if pending:
                 return Standing.ON_TRIAL
-            if trouble.convictions > 1 and now < trouble.convicted_at + SUSPECT_FOR / 6:
+            if trouble.convictions > 1 and now < trouble.convicted_at + AVOIDED_FOR:
                 return Standing.AVOIDED
         return Standing.GOOD
 
@@ -134,37 +136,40 @@ class Health:
         trouble = self._trouble.get(key)
         return trouble is not None and trouble.convictions + trouble.hangs > 0
 
-    def credit(self, key: str, started: float) -> Credit:
+    def credit(self, key: str, client: str, started: float) -> Credit:
         """What the refusal of a call begun at `started` says about the request."""
-        newest, trouble = self._answered.get(key), self._trouble.get(key)
-        if newest is not None and newest > started:
+        if self.answered_after(key, started):
             return Credit.PROVEN
-        alone_in_refusing = trouble and trouble.refusals >= DOUBTED_AFTER and self._answered_at > trouble.since
+        trouble = self._trouble.get(key)
+        alone_in_refusing = trouble and trouble.refusals[client] >= DOUBTED_AFTER and self._answered_at > trouble.since
         if alone_in_refusing or self.is_suspect(key):
             return Credit.DOUBTED
-        return Credit.NONE if newest is None else Credit.GOOD
+        return Credit.GOOD if key in self._answered else Credit.NONE
 
     def vindicate(self, key: str, now: float) -> None:
         """What it last refused was the request's fault, so others' earlier answers say nothing against it."""
         if (trouble := self._trouble.get(key)) and not self.is_suspect(key):
             trouble.since = now
 
-    def refusals(self, key: str) -> int:
-        """Since its last answer."""
-        trouble = self._trouble.get(key)
-        return trouble.refusals if trouble else 0
-
-    def witness(self, provider: Provider, excluded: Collection[str]) -> str | None:
+    def witness(self, provider: Provider, client: str, excluded: Collection[str]) -> str | None:
         """The key whose word on a request would count most. A paid one is asked once the free ones keep refusing."""
         recent = islice(reversed(self._answered), WITNESSES)
         firsts = (key.fingerprint for tier in provider.tiers.values() for key in tier[:WITNESSES])
 
         def doubt(key: str) -> tuple[bool, int, int, bool, int]:
-            refusals, priority = self.refusals(key), provider.by_fingerprint[key].priority
+            refusals = self._trouble[key].refusals[client] if key in self._trouble else 0
+            priority = provider.by_fingerprint[key].priority
             return self.is_suspect(key), refusals // DOUBTED_AFTER, priority, key not in self._answered, refusals
 
         keys = [key for key in (*recent, *firsts) if key in provider.by_fingerprint and key not in excluded]
         return min(keys, key=doubt, default=None)
+
+    def answering(self, key: str, now: float) -> bool:
+        return now < self._answered.get(key, -inf) + ANSWERING_FOR
+
+    def answered_after(self, key: str, started: float) -> bool:
+        """Whether it has answered a call that was sent later."""
+        return self._answered.get(key, -inf) > started
 
     def answered_since(self, time: float) -> bool:
         return self._answered_at > time

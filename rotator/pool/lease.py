@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from math import inf
 from typing import Protocol
 
-from rotator.failures.blame import rests_at_once
+from rotator.failures.blame import blames_the_key
 from rotator.failures.rules import LIMITS, PROVIDER_FAULTS, Certainty, Kind
 from rotator.failures.verdicts import Verdict
 from rotator.model.key import Key
@@ -13,12 +13,14 @@ from rotator.pool.demand import Room
 from rotator.pool.state import State
 from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Provider, Target
+from rotator.routing.snapshot import Snapshot
 
 
 class Lessor(Protocol):
     """The pool, as its leases see it."""
 
     state: State
+    snapshot: Snapshot
 
     def wake(self, provider: Provider, key: Key) -> None: ...
 
@@ -75,20 +77,22 @@ class Lease:
         upstream.health.ended(self.key.fingerprint, self)
         upstream.health.answered(self.key.fingerprint, client, self.started, now)
         upstream.answered(route, client, now)
-        if doubt := self._state.cooldowns.succeed(self.key, upstream.model, self.started):
-            self.undo(doubt)  # the key is sound, so the others that rested on the same evidence may be too
+        # If the key was resting in doubt, the others that rested on the same evidence may be sound too.
+        doubt = self._state.cooldowns.succeed(self.key, upstream.model, self.started)
+        if doubt and self._state.cooldowns.undo(doubt, now):
+            self._pool.restart()
         self._pool.wake(self.target.provider, self.key)
 
-    def fail(self, verdict: Verdict, set_aside: float, tokens: int = 0) -> None:
+    def fail(self, verdict: Verdict, tokens: int = 0) -> None:
         """Act on what is plain from the reply alone, and release the key."""
         kind, now = verdict.kind, self._state.now()
-        doubt = "" if verdict.certainty is Certainty.CERTAIN else self.doubt
+        certain = verdict.certainty is Certainty.CERTAIN
         if kind in LIMITS:
             if (seconds := self._permit.refused(verdict, now)) is not None:
-                self.rest(Cause(kind, verdict.summary, seconds, doubt), set_aside)
-        elif rests_at_once(verdict):
-            stated = max(verdict.wait, 1) if kind is Kind.NO_CREDIT and verdict.wait is not None else None
-            self.rest(Cause(kind, verdict.summary, stated, doubt), set_aside)
+                self._rest_on_words(Cause(kind, verdict.summary, seconds), certain)
+        elif blames_the_key(verdict):
+            if certain or not self._upstream.health.answering(self.key.fingerprint, now):
+                self._rest_on_words(Cause.of(verdict), certain)
         elif kind is Kind.TIMEOUT and not verdict.replied:
             self._note_hang(now)
         elif kind in PROVIDER_FAULTS:
@@ -99,12 +103,9 @@ class Lease:
         # A call that timed out may have been billed, so its estimate stands.
         self.release(None if kind is Kind.TIMEOUT else tokens, counted=not (never_read or no_such_model))
 
-    def rest(self, cause: Cause, set_aside: float) -> None:
+    def rest(self, cause: Cause) -> None:
+        set_aside = self._pool.snapshot.settings.set_aside
         self._state.cooldowns.rest(self.key, self._upstream.model, cause, self.started, self._state.now(), set_aside)
-
-    def undo(self, doubt: str) -> None:
-        if self._state.cooldowns.undo(doubt, self._state.now()):
-            self._pool.restart()
 
     def abandon(self) -> None:
         """The caller left before the first output."""
@@ -131,6 +132,12 @@ class Lease:
             self._state.refund(self.debits)
             self._permit.cancel()
             self.release()
+
+    def _rest_on_words(self, cause: Cause, certain: bool) -> None:
+        if not certain:
+            several_clients = self._pool.snapshot.settings.clients
+            cause = cause._replace(doubt=self.doubt, client=self.candidate.demand.client if several_clients else "")
+        self.rest(cause)
 
     def _note_hang(self, now: float) -> None:
         if self._upstream.health.gave_up(self.key.fingerprint, self.candidate.demand.client, self.started, now):

@@ -22,6 +22,7 @@ from rotator.routing.provider import Provider
 
 # Token counting has limits of its own, so it is scheduled as a model of its own.
 UNMETERED = "#count"
+_LEAST = Demand(requests=1, tokens=1, client="")  # what holds this back holds back every call
 RECHECK_TRIAL = 1.0  # seconds; the call of a key on trial may turn out to hang
 
 
@@ -72,8 +73,8 @@ class Rotation:
         names = [name for name in ("rpm", "tpm") if declared and all(name in limits for limits in declared)]
         return {name: sum(limits[name] for limits in declared) for name in names}
 
-    def resting(self) -> Iterable[Key]:
-        return self._parked.keys()
+    def all_keys(self) -> Iterable[Key]:
+        return self._keys.values()
 
     def choose(self, demand: Demand, now: float) -> Key | Unavailable:
         while self._heap and self._heap[0][0] <= now:
@@ -111,7 +112,7 @@ class Rotation:
         key = self._keys.get(fingerprint)
         if key is None or fingerprint in demand.excluded:
             return Unavailable(inf, Counter([Kind.BAD_KEY]), Barred.ONLY_THIS)
-        if hold := self._hold(key, demand.requests, demand.tokens, now):
+        if hold := self._hold(key, demand, now):
             return Unavailable(inf if hold.kind in SET_ASIDE else hold.until, Counter([hold.kind]), Barred.ONLY_THIS)
         return key
 
@@ -151,12 +152,15 @@ class Rotation:
 
     def _assess(self, key: Key, demand: Demand, now: float) -> Standing | _Hold | None:
         """Good, avoided, held, or None if the request has ruled it out."""
-        if hold := self._hold(key, demand.requests, demand.tokens, now):
-            if for_everyone := self._hold(key, 1, 1, now):
+        if hold := self._hold(key, demand, now):
+            if for_everyone := self._hold(key, _LEAST, now):
                 return for_everyone
             if key.fingerprint in demand.excluded:
                 return None
-            return hold._replace(barred=Barred.ONLY_THIS if hold.kind is Kind.TOO_BIG else Barred.AS_LARGE)
+            if hold.kind in SET_ASIDE:  # for this client alone
+                return _Hold(inf, hold.kind, Barred.ONLY_THIS)
+            filling_up = hold.kind in (Kind.RATE, Kind.QUOTA) and not self._state.cooldowns.covering(key, self._model)
+            return hold._replace(barred=Barred.AS_LARGE if filling_up else Barred.ONLY_THIS)
         if key.fingerprint in demand.excluded:
             return None
         standing = self._health.standing(key.fingerprint, demand.client, now)
@@ -168,9 +172,10 @@ class Rotation:
             Standing.GOOD if standing is Standing.GOOD and key.fingerprint not in demand.avoided else Standing.AVOIDED
         )
 
-    def _hold(self, key: Key, requests: int, tokens: int, now: float) -> _Hold | None:
+    def _hold(self, key: Key, demand: Demand, now: float) -> _Hold | None:
         """The last to end of the key's rest, its declared limits and its learned pace; else its cap on calls."""
-        until, kind = self._state.cooldowns.blocking(key, self._model, now)
+        requests, tokens = demand.requests, demand.tokens
+        until, kind = self._state.cooldowns.blocking(key, self._model, now, demand.client)
         if kind not in SET_ASIDE:
             if limits := self.limits(key):
                 free_at, limit = self._state.windows.free_at(limits, requests, tokens, now)
@@ -204,7 +209,7 @@ class Rotation:
             if key not in self._parked or self._parked[key].until != until:
                 heapq.heappop(self._heap)
                 continue
-            hold = self._hold(key, 1, 1, now)
+            hold = self._hold(key, _LEAST, now)
             if hold is None or hold.until <= until:
                 return until
             # Its rest grew while it was parked.

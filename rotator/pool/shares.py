@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from rotator.limits.windows import Window
 from rotator.pool.demand import Demand
 
-HEADROOM = 1.25
+HEADROOM = 1.5  # enough for a client to catch up on the requests that had to wait
 
 
 @dataclass(slots=True)

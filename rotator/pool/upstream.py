@@ -70,7 +70,7 @@ class Upstream:
         budget = self._appeals.setdefault(demand.client, Budget(MOST_APPEALS, APPEALS_A_SECOND))
         if not budget.has_any(now):
             return False
-        keys = [key for key in self.rotation.resting() if demand.allows(key.fingerprint)]
+        keys = [key for key in self.rotation.all_keys() if demand.allows(key.fingerprint)]
         if not (key := self._state.cooldowns.appeal(keys, self.model, now)):
             return False
         self.rotation.unpark(key)

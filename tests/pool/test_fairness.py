@@ -1,6 +1,7 @@
 """Clients share a pool's time, queue places, retries and declared limits. On the virtual clock."""
 
 import asyncio
+import math
 from collections import Counter
 
 import pytest
@@ -63,9 +64,8 @@ async def test_a_flood_leaves_room_in_a_declared_minute_and_the_rest_is_not_wast
         await asyncio.sleep(2)
         settling.append(asyncio.create_task(waits(world, 1, tokens=100)))
     await asyncio.gather(*settling, return_exceptions=True)
-    before, began = len(world.calls), clock.now()
     assert max(await waits(world, 90, every=2, tokens=100)) < 3
-    assert len(world.calls) - before > 0.85 * 180 * (clock.now() - began) / 61
+    assert len(world.calls) > 0.9 * 180 * math.ceil(world.elapsed / 61)
     await stop(hog)
 
 
