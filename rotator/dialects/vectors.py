@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +10,8 @@ import numpy as np
 import orjson
 
 from rotator.dialects.fields import as_count, as_dict, dicts_in
+
+FLOAT_BYTES = 4
 
 _VECTOR = re.compile(rb'"embedding"\s*:\s*(["\[])')
 _SLICE = 50_000  # bytes handled in one turn of the event loop; another request needs a dozen turns
@@ -40,51 +42,77 @@ def write_reply(vectors: list[bytes], counts: list[int]) -> bytes:
     return orjson.dumps({"data": rows, "usage": {"total_tokens": sum(counts)}})
 
 
-def read_reply(content: bytes, expected: int) -> Generator[None, None, Vectors]:
-    """The checked vectors. It yields so that others can run.
+class ReplyReader:
+    """Reads a provider's reply a slice at a time, so that others can run. Both methods raise BadVectors.
 
-    A reply can be tens of megabytes, so each vector is cut out and parsed alone, and then the rest.
+    A reply can be tens of megabytes. So each vector is cut out, parsed alone and replaced by its number,
+    and only the small remainder is parsed as a whole.
     """
-    packed: list[bytes] = []
-    rest, position, paused = [], 0, 0
+
+    def __init__(self, content: bytes, expected: int) -> None:
+        self._content, self._expected = content, expected
+        self._position = 0
+        self._packed: list[bytes] = []
+        self._remainder: list[bytes] = []
+
+    def read_some(self) -> bool:
+        """Whether there may be more."""
+        content, pause_at = self._content, self._position + _SLICE
+        while found := _VECTOR.search(content, self._position):
+            start = found.start(1)
+            end = content.find(b"]" if found[1] == b"[" else b'"', start + 1) + 1
+            self._remainder += [content[self._position : start], b"%d" % len(self._packed)]
+            self._packed.append(_pack(content[start:end]))
+            self._position = end
+            if end > pause_at:
+                return True
+        return False
+
+    def vectors(self) -> Vectors:
+        packed, expected = self._packed, self._expected
+        try:
+            reply = as_dict(orjson.loads(b"".join([*self._remainder, self._content[self._position :]])))
+        except ValueError:
+            raise BadVectors("it is not a list of vectors") from None
+        rows = dicts_in(reply.get("data"))
+        if len(rows) != expected or len(packed) != expected:
+            raise BadVectors(f"{len(packed)} vectors came for {expected} inputs", fused=len(packed) == 1)
+        if [row.get("embedding") for row in rows] != list(range(expected)):
+            raise BadVectors("it is not a list of vectors")
+        if len(set(map(len, packed))) > 1:
+            raise BadVectors("the vectors are not all of one width")
+        order = _input_order(rows)
+        usage = as_dict(reply.get("usage"))
+        billed = as_count(usage.get("total_tokens")) or as_count(usage.get("prompt_tokens")) or None
+        counts = [as_count(rows[place].get("tokens")) for place in order]
+        return Vectors([packed[place] for place in order], billed, counts if all(counts) else None)
+
+
+def _pack(json: bytes) -> bytes:
+    """From a list of numbers, or a string of base64."""
     try:
-        while found := _VECTOR.search(content, position):
-            start, is_list = found.start(1), found[1] == b"["
-            end = content.index(b"]" if is_list else b'"', start + 1) + 1
-            value = orjson.loads(content[start:end])
+        value = orjson.loads(json)
+        if isinstance(value, str):
+            vector = np.frombuffer(base64.b64decode(value, validate=True), "<f4")
+        else:
             with np.errstate(over="ignore"):
-                vector = (
-                    np.array(value, "<f4") if is_list else np.frombuffer(base64.b64decode(value, validate=True), "<f4")
-                )
-            if not vector.size or not np.isfinite(vector).all():
-                raise BadVectors("a vector is empty or not finite")
-            rest += [content[position:start], b"%d" % len(packed)]
-            packed.append(vector.tobytes())
-            position = end
-            if position - paused > _SLICE:
-                paused = position
-                yield
-        reply = as_dict(orjson.loads(b"".join([*rest, content[position:]])))
-    except BadVectors:
-        raise
+                vector = np.array(value, "<f4")
     except (ValueError, TypeError):
         raise BadVectors("it is not a list of vectors") from None
+    if not vector.size or not np.isfinite(vector).all():
+        raise BadVectors("a vector is empty or not finite")
+    return vector.tobytes()
 
-    rows = dicts_in(reply.get("data"))
-    if len(rows) != expected or len(packed) != expected:
-        raise BadVectors(f"{len(packed)} vectors came for {expected} inputs", fused=len(packed) == 1)
-    # Gemini leaves the index out when it is 0.
-    numbered = any("index" in row for row in rows)
-    indexes = [row.get("index", 0) if numbered else place for place, row in enumerate(rows)]
-    if sorted(index for index in indexes if type(index) is int) != list(range(expected)):
+
+def _input_order(rows: list[dict[str, Any]]) -> list[int]:
+    """For each input, the place of its row."""
+    places = list(range(len(rows)))
+    if not any("index" in row for row in rows):
+        return places
+    indexes = [row.get("index", 0) for row in rows]  # Gemini leaves the index out when it is 0
+    if sorted(index for index in indexes if type(index) is int) != places:
         raise BadVectors("the indexes do not match the inputs")
-    if [row.get("embedding") for row in rows] != list(range(expected)) or len({len(vector) for vector in packed}) > 1:
-        raise BadVectors("the vectors are not all of one width")
-    usage = as_dict(reply.get("usage"))
-    billed = as_count(usage.get("total_tokens")) or as_count(usage.get("prompt_tokens")) or None
-    order = sorted(range(expected), key=indexes.__getitem__)
-    counts = [as_count(rows[place].get("tokens")) for place in order]
-    return Vectors([packed[place] for place in order], billed, counts if all(counts) else None)
+    return sorted(places, key=lambda place: indexes[place])
 
 
 @dataclass(slots=True)

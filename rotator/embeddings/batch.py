@@ -1,51 +1,39 @@
-"""One upstream embedding call: filled when it holds a key, checked, and shared out."""
+"""One upstream embedding call: filled when it holds a key, and checked when it is answered."""
 
 import asyncio
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from rotator.config.settings import Settings
-from rotator.dialects.vectors import BadVectors, Vectors, read_reply
-from rotator.embeddings.inputs import upstream_body
-from rotator.embeddings.queue import Entry, Queue, Submission
+from rotator.dialects.vectors import FLOAT_BYTES, BadVectors, ReplyReader, Vectors
+from rotator.embeddings.body import profile_of, upstream_body
+from rotator.embeddings.caps import Lessons
+from rotator.embeddings.queue import Entry, Queue, Submission, tokens_in
 from rotator.errors import BadRequestError
-from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, Kind
+from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Failure, Verdict
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.request import EMBEDDINGS, Reply, Request, to_json
 from rotator.pipeline.attempt import Attempt, Call
 from rotator.pipeline.services import Services
+from rotator.pool.demand import Demand
 from rotator.pool.lease import Lease
+from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Target
 from rotator.transports.base import unusable
 
 MOST_RECORDED = 64  # attempts in the record of one request
-_STATED_CAP = re.compile(
-    r"(?:at most|batch size(?: limit)?(?: is| of)?|max(?:imum)?(?: of)?|<=) (\d+)( tokens)?(?!.* > )"
-)
+
+# In "batch size 40 > maximum allowed batch size 32", the cap is the number that no ">" follows.
+_STATED_CAP = re.compile(r"(?:at most|batch size(?: limit)?(?: is| of)?|max(?:imum)?(?: of)?|<=) (\d{1,6})\b(?!.* > )")
 
 
-@dataclass(slots=True)
-class Caps:
-    """What one call to a model may hold. Rejections lower it."""
-
-    inputs: int
-    tokens: int
-    widths: dict[int | None, int] = field(default_factory=dict)  # in bytes, by `dimensions`
-
-    def learn(self, message: str, inputs: int, tokens: int) -> None:
-        found = _STATED_CAP.search(message)
-        if "token" in message.lower() or "too large" in message.lower():
-            self.tokens = min(self.tokens, max(tokens * 2 // 3, 1))  # theirs are true counts, ours estimates
-        else:
-            self.inputs = min(self.inputs, int(found[1]) if found and 0 < int(found[1]) < inputs else -(-inputs // 2))
-
-
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class BatchSpec:
-    """What all the inputs in a lane have in common."""
+    """What all the batches of a lane have in common."""
 
     services: Services
     settings: Settings
@@ -53,51 +41,73 @@ class BatchSpec:
     targets: list[Target]
     parameters: dict[str, Any]
     headers: dict[str, str]
-    caps: Caps
-    whole: bool  # the inputs affect each other, so they go together or not at all
+    space: bytes  # where its vectors are cached
+    lessons: Lessons
+    whole: bool  # the texts affect each other, so they go together or not at all
 
 
-class NothingLeft(Exception):
-    """Other batches took the inputs while this one waited for a key."""
-
-
-class Rejected(Exception):
-    """Something in the batch may be at fault, so sending it again whole would not help."""
-
-    def __init__(self, verdict: Verdict) -> None:
-        self.verdict = verdict
+class Refill(Exception):
+    """Ends the retry loop with nobody failed: what is still wanted goes in a new batch."""
 
 
 class Batch(Call[Vectors]):
-    """With a queue it fills itself, and gives its inputs back whenever it has to find another key."""
+    """The texts of one call.
+
+    An open batch waits for a key empty, and fills itself from the queue when it has one, so scarce quota
+    makes batches larger. If that key turns out to be spent, it gives the texts back. A part of a refused
+    batch is made with its texts, and keeps them.
+    """
 
     route = EMBEDDINGS
 
-    def __init__(
-        self, spec: BatchSpec, queue: Queue, changed: Callable[[], None], entries: list[Entry] | None = None
-    ) -> None:
-        """`changed` is called when it takes a key or gives its inputs back."""
-        self._spec, self._queue, self._open = spec, queue, entries is None
-        self.record, self.settings, self._changed = Record(), spec.settings, changed
+    def __init__(self, spec: BatchSpec, queue: Queue, wake: Callable[[], None], entries: list[Entry] | None = None):
+        """`wake` is called when it takes a key or gives its texts back."""
+        self._spec, self._queue, self._wake = spec, queue, wake
+        self._open = entries is None and not spec.whole
+        self._fused = False
+        self.record, self.settings = Record(), spec.settings
         self.entries: list[Entry] = []
-        self.submissions: list[Submission] = []
-        self.handed_over: list[Entry] = []
-        self.holds_key = self.width_changed = False
-        self._hold(entries or [])
+        self.submissions: list[Submission] = []  # that want them
+        self.handed_over: list[Entry] = []  # to its parts
+        loop = asyncio.get_running_loop()
+        self.made_at = loop.time()
+        self.landed: asyncio.Future[None] = loop.create_future()  # done once its tries end
+        self.lease: Lease | None = None  # of its latest attempt, unless it waits empty
+        self.verdict: Verdict | None = None  # on its latest refusal
+        self._hold(queue.take(inf, inf) if spec.whole else entries or [])
+        self.head = self.entries[0] if self.entries else queue.first()  # the least that a key must have room for
+        pool = spec.services.pool
+        self.candidates = [
+            Candidate(target, pool.upstream(target.provider, target.model), Demand(client=spec.client))
+            for target in spec.targets
+        ]
+        self._size_demands()
+
+    @property
+    def sent_at(self) -> float:
+        return self.lease.started if self.lease else inf
+
+    @property
+    def overdue(self) -> bool:
+        now = self._spec.services.clock.now()
+        return self.lease is not None and self.lease.candidate.upstream.health.overdue(self.sent_at, now)
+
+    @property
+    def abandoned(self) -> bool:
+        """Whether it has texts, itself or in its parts, and all who asked for them have left."""
+        entries = self.entries + self.handed_over
+        return bool(entries) and not any(entry.waiters for entry in entries)
 
     def encode(self, lease: Lease) -> Request:
-        spec, each_counts = self._spec, lease.target.provider.profile.embedding.input_is_request
         if self._open and not self.entries:
-            room = lease.room()
-            most = min(spec.caps.inputs, room.requests) if each_counts else spec.caps.inputs
-            self._hold(self._queue.take(most, min(spec.caps.tokens, room.tokens)))
+            self._fill(lease)
         if not self.entries:
-            raise NothingLeft
-        lease.resize(len(self.entries) if each_counts else 1, sum(entry.tokens for entry in self.entries))
-        self.holds_key = True
-        self._changed()
-        inputs = [entry.input for entry in self.entries]
-        return Request(EMBEDDINGS, upstream_body(lease.target, inputs, spec.parameters), spec.headers)
+            raise Refill  # other batches took the texts while this one waited
+        lease.resize(self._requests(lease.target), self.tokens)
+        self.lease = lease
+        self._wake()
+        body = upstream_body(lease.target, [entry.content for entry in self.entries], self._spec.parameters)
+        return Request(EMBEDDINGS, body, self._spec.headers)
 
     def sending(self, attempt: AttemptRecord) -> None:
         super().sending(attempt)
@@ -106,33 +116,25 @@ class Batch(Call[Vectors]):
             del submission.record.attempts[:-MOST_RECORDED]
 
     async def first_output(self, attempt: Attempt[Vectors], reply: Reply) -> Vectors:
-        vectors, dimensions = await self._read(reply.body, reply.headers), self._spec.parameters.get("dimensions")
-        width = len(vectors.packed[0])
-        if dimensions and width != 4 * dimensions:
-            message = f"{attempt.target} ignores 'dimensions': {dimensions} were asked for and {width // 4} came."
+        vectors = await self._read(reply.body, reply.headers)
+        width, asked = len(vectors.packed[0]) // FLOAT_BYTES, self._spec.parameters.get("dimensions")
+        if asked and width != asked:
+            message = f"{attempt.target} ignores 'dimensions': {asked} were asked for and {width} came."
             raise BadRequestError(f"{message} Leave it out.", param="dimensions")
-        if self._spec.caps.widths.setdefault(dimensions, width) != width:
-            self.width_changed = True
-            raise Failure.of(Kind.EMPTY, f"Its vectors are now {width // 4} wide, unlike the ones before.")
+        if not self._spec.lessons.width.accepts(width):
+            raise Failure.of(Kind.EMPTY, f"Its vectors are now {width} wide, unlike the ones before.")
         return vectors
 
     def sent(self) -> bytes:
-        return to_json([self._spec.parameters, self._spec.targets[0].model, [entry.input for entry in self.entries]])
+        return to_json([self._spec.parameters, self._spec.targets[0].model, [entry.content for entry in self.entries]])
 
     def failed(self, verdict: Verdict | None) -> None:
-        if self._open and (verdict is None or verdict.kind in KEY_FAULTS):
-            self.give_back()
-            self._changed()
-        elif verdict and len(self.entries) > 1 and not self._spec.whole:
-            # Servers also answer one unusable input with a 500, or with a reply that fails the checks.
-            suspect = verdict.kind is Kind.EMPTY or (verdict.status in (424, 500) and len(self.submissions) > 1)
-            if suspect or verdict.kind in CALLER_FAULTS:
-                raise Rejected(verdict)
-
-    def give_back(self) -> None:
-        self._queue.put_back(self.entries)
-        self._hold([])
-        self.holds_key = False
+        self.verdict = verdict or self.verdict
+        if verdict is None or verdict.kind in (Kind.RATE, Kind.QUOTA):
+            self._make_way(verdict)
+        elif self.divisible and (cap := self._stated_cap(verdict)):
+            self._spec.lessons.inputs.lower(cap)
+            raise Refill
 
     def hand_over(self, entries: list[Entry]) -> None:
         """A smaller batch answers for these from now on."""
@@ -140,32 +142,76 @@ class Batch(Call[Vectors]):
         self.handed_over += entries
         self._hold([entry for entry in self.entries if entry not in given])
 
+    def take_back(self, entries: list[Entry]) -> None:
+        self._hold(entries + self.entries)
+
     def let_go(self) -> list[Entry]:
         entries = self.entries
         self._hold([])
         return entries
 
+    def give_back(self, *, last: bool = False) -> None:
+        if self.entries:
+            self._queue.put_back(self.let_go(), last=last)
+            self._wake()
+
+    def _fill(self, lease: Lease) -> None:
+        lessons, room = self._spec.lessons, lease.room()
+        most_inputs: float = lessons.inputs.allow(self._queue.inputs)
+        if profile_of(lease.target).input_is_request:
+            most_inputs = min(most_inputs, room.requests)
+        most_tokens = min(lessons.tokens.allow(self._queue.tokens), lessons.search.most, room.tokens)
+        self._hold(self._queue.take(most_inputs, most_tokens))
+
+    def _make_way(self, verdict: Verdict | None) -> None:
+        """The key had no room after all, so the wait for another begins empty."""
+        if not self._open:
+            return
+        if verdict and self.lease and self.divisible:
+            now = self._spec.services.clock.now()
+            self._spec.lessons.search.refused(self.lease.key.fingerprint, self.tokens, self.sent_at, now)
+        # A lone text may be more than any key's bucket holds, and must not keep the others waiting.
+        self.give_back(last=verdict is not None and not self.divisible)
+        self.lease, self.head = None, self._queue.first()
+        self._size_demands()
+
+    def _stated_cap(self, verdict: Verdict) -> int | None:
+        """The most inputs that a call may hold, if the reply leaves no doubt."""
+        if self._fused:
+            return 1
+        if verdict.kind is not Kind.OVERFULL or "token" in verdict.message.lower():
+            return None
+        found = _STATED_CAP.search(verdict.message)
+        if found and 0 < int(found[1]) < len(self.entries) and found[0].encode() not in self.sent():
+            return int(found[1])
+        return None
+
+    def _requests(self, target: Target) -> int:
+        return max(len(self.entries), 1) if profile_of(target).input_is_request else 1
+
+    def _size_demands(self) -> None:
+        least = self.head.tokens if self.head else 1
+        for candidate in self.candidates:
+            candidate.demand.requests = self._requests(candidate.target)
+            candidate.demand.tokens = self.tokens or least
+
     def _hold(self, entries: list[Entry]) -> None:
         for submission in self.submissions:
-            submission.sending -= 1
-        self.entries, self.submissions = (
-            entries,
-            list({submission: None for entry in entries for submission, _ in entry.places}),
-        )
+            submission.calls.discard(self.landed)
+        self.entries, self.tokens = entries, tokens_in(entries)
+        self.divisible = len(entries) > 1 and not self._spec.whole
+        self.submissions = list(dict.fromkeys(submission for entry in entries for submission in entry.waiters))
         for submission in self.submissions:
-            submission.sending += 1
+            submission.calls.add(self.landed)
 
-    async def _read(self, content: bytes, headers: Any) -> Vectors:
-        reading = read_reply(content, len(self.entries))
+    async def _read(self, content: bytes, headers: Mapping[str, str]) -> Vectors:
+        reader = ReplyReader(content, len(self.entries))
         try:
-            while True:
-                next(reading)
+            while reader.read_some():
                 await asyncio.sleep(0)
-        except StopIteration as end:
-            return end.value  # type: ignore[no-any-return]
+            return reader.vectors()
         except BadVectors as problem:
             if b'error"' in content[:4096]:
                 raise unusable(content, headers) from None
-            if problem.fused:
-                self._spec.caps.inputs = 1
+            self._fused = problem.fused
             raise Failure.of(Kind.EMPTY, f"Its reply was unusable: {problem}.") from None

@@ -1,103 +1,65 @@
-"""Reading an embedding request, and writing one for a provider."""
+"""Reading an embedding request. Everything in it is checked before anything is sent."""
 
+import asyncio
+import hashlib
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
 from rotator.dialects.quirks import DESTINATION_FIELDS
+from rotator.embeddings.body import Content, profile_of, takes_token_ids
 from rotator.errors import BadRequestError
-from rotator.providers.profiles import Embedding
+from rotator.model.request import to_json
+from rotator.providers.bundled import vocabulary
 from rotator.routing.provider import Target
 
-Input = str | list[int]
-
 MOST_INPUTS = 65_536
+MOST_PARAMETER_BYTES = 65_536  # they are sent again with every call
+
+_TURN = 100_000  # roughly the bytes of input to take in between turns of the event loop
 _DIMENSIONS = ("dimensions", "output_dimension", "outputDimensionality", "output_dimensionality")
 _TASKS = ("input_type", "task", "task_type", "taskType")
-_QUERIES = {"query", "search_query", "retrieval.query", "retrieval_query"}
-_DOCUMENTS = {"document", "passage", "search_document", "retrieval.passage", "retrieval_document"}
 _NOT_PARAMETERS = DESTINATION_FIELDS | {"model", "input", "encoding_format", "embedding_type", "stream"}
-# Gemini's and Cohere's own names, which litellm passes on.
-_NATIVE_TASKS = {
-    "gemini": Embedding(task="task_type", query="RETRIEVAL_QUERY", document="RETRIEVAL_DOCUMENT"),
-    "vertex_ai": Embedding(task="task_type", query="RETRIEVAL_QUERY", document="RETRIEVAL_DOCUMENT"),
-    "cohere": Embedding(query="search_query", document="search_document"),
-    "bedrock": Embedding(query="search_query", document="search_document"),
-}
 
 
 @dataclass(slots=True)
 class EmbeddingRequest:
     """A request's fields, whichever provider's names it used for them."""
 
-    inputs: list[Any]  # each is checked as it is queued
+    inputs: list[Any]  # not yet checked
     token_ids: bool
     parameters: dict[str, Any]  # with `dimensions` and `input_type` under those names
     as_base64: bool
 
+    @property
+    def whole(self) -> bool:
+        """Whether the inputs affect each other's vectors, so that they go together or not at all."""
+        return bool(self.parameters.get("late_chunking"))
+
+
+@dataclass(slots=True)
+class Text:
+    """One distinct input of a request."""
+
+    digest: bytes
+    content: Content
+    index: int  # where the request first has it
+
+    def estimate_tokens(self) -> int:
+        if not isinstance(self.content, str):
+            return len(self.content)
+        size = len(self.content) if self.content.isascii() else len(self.content.encode())
+        return size // 3 + 1
+
 
 def read_request(body: dict[str, Any]) -> EmbeddingRequest:
-    given = body.get("input")
-    if isinstance(given, str) or (isinstance(given, list | tuple) and given and type(given[0]) is int):
-        given = [given]
-    if not isinstance(given, list | tuple) or not given:
-        raise BadRequestError(
-            "'input' must be a string, a list of strings, or token ids, and not empty.", param="input"
-        )
-    if len(given) > MOST_INPUTS:
-        raise BadRequestError(f"'input' has {len(given)} items; the limit is {MOST_INPUTS}.", status=413, param="input")
+    inputs = _listed(body.get("input"))
     encoding = body.get("encoding_format") or body.get("embedding_type") or "float"
     if encoding not in ("float", "base64"):
         raise BadRequestError("'encoding_format' must be float or base64.", param="encoding_format")
     if body.get("output_dtype") not in (None, "float"):
         raise BadRequestError("Only float vectors are supported.", param="output_dtype")
-
-    parameters = {}
-    for name, value in body.items():
-        if name not in _NOT_PARAMETERS and value is not None:
-            parameters["dimensions" if name in _DIMENSIONS else "input_type" if name in _TASKS else name] = value
-    if "dimensions" in parameters and (type(width := parameters["dimensions"]) is not int or not 0 < width <= 2**20):
-        raise BadRequestError("'dimensions' must be a whole number above zero.", param="dimensions")
-    for name in ("input_type", "prompt_name"):
-        if not isinstance(parameters.get(name, ""), str):
-            raise BadRequestError(f"'{name}' must be a string.", param=name)
-    return EmbeddingRequest(list(given), not isinstance(given[0], str), parameters, encoding == "base64")
-
-
-def checked(item: Any, index: int, token_ids: bool) -> Input:
-    if not token_ids and isinstance(item, str):
-        return item
-    if (
-        token_ids
-        and isinstance(item, list)
-        and item
-        and set(map(type, item)) == {int}
-        and 0 <= min(item) <= max(item) < 2**31
-    ):
-        return item
-    raise BadRequestError(
-        f"input[{index}] is not {'a list of token ids' if token_ids else 'a string'}.", param=f"input[{index}]"
-    )
-
-
-def decode(ids: list[int], index: int, vocabulary: list[bytes]) -> str:
-    """LangChain sends OpenAI's token ids to every model, and cuts long texts in the middle of a character."""
-    try:
-        return b"".join([vocabulary[token] for token in ids]).decode(errors="replace")
-    except IndexError:
-        raise BadRequestError(
-            f"input[{index}] has ids that are not OpenAI's. Send text.", param=f"input[{index}]"
-        ) from None
-
-
-def same_model(targets: list[Target]) -> list[Target]:
-    """Vectors of different models cannot be compared, so an alias falls back only to its first model elsewhere."""
-    name = targets[0].model.rpartition("/")[2].lower()
-    return [target for target in targets if target.model.rpartition("/")[2].lower() == name]
-
-
-def takes_token_ids(target: Target) -> bool:
-    openais_own = target.model.rpartition("/")[2].startswith(("text-embedding-3", "text-embedding-ada"))
-    return openais_own and target.provider.profile.embedding.takes_token_ids
+    return EmbeddingRequest(inputs, not isinstance(inputs[0], str), _parameters(body), encoding == "base64")
 
 
 def take_prefix(parameters: dict[str, Any], target: Target) -> str:
@@ -112,33 +74,94 @@ def take_prefix(parameters: dict[str, Any], target: Target) -> str:
     return prompts[parameters.pop("prompt_name")]
 
 
-def estimate_tokens(item: Input) -> int:
-    if not isinstance(item, str):
-        return len(item)
-    return (len(item) if item.isascii() else len(item.encode(errors="replace"))) // 3 + 1
+async def read_texts(
+    request: EmbeddingRequest, targets: list[Target], prefix: str, space: bytes
+) -> tuple[dict[bytes, Text], list[bytes]]:
+    """The distinct texts by their digests, and each input's digest. A digest begins with its `space`."""
+    must_decode = request.token_ids and (prefix or not all(map(takes_token_ids, targets)))
+    words = await asyncio.to_thread(vocabulary) if must_decode else None
+    takes_empty = profile_of(targets[0]).takes_empty
+    texts: dict[bytes, Text] = {}
+    digests, work = [], 0
+    for index, given in enumerate(request.inputs):
+        content = _checked(given, index, request.token_ids)
+        if words and not isinstance(content, str):
+            content = _decoded(content, index, words)
+        if isinstance(content, str):
+            content = prefix + content
+        if not content and not takes_empty:
+            raise _bad_input(index, f"is empty, which {targets[0]} refuses")
+        digest = index.to_bytes(4) if request.whole else space + _hashed(content, index)
+        if digest not in texts:
+            texts[digest] = Text(digest, content, index)
+        digests.append(digest)
+        work += 200 + len(given) * (10 if request.token_ids else 1)
+        if work > _TURN:
+            work = 0
+            await asyncio.sleep(0)
+    return texts, digests
 
 
-def upstream_body(target: Target, inputs: list[Input], parameters: dict[str, Any]) -> dict[str, Any]:
-    provider, body = target.provider, {**parameters, "input": inputs}
-    names = provider.profile.embedding
-    if provider.wire == "litellm":
-        names = _NATIVE_TASKS.get(provider.name, Embedding(task=names.task))
-    else:
-        body |= names.encoding
-    if "dimensions" in body:
-        body[names.dimensions] = body.pop("dimensions")
-    if (task := body.pop("input_type", None)) and names.task:
-        body[names.task] = (
-            names.query if task.lower() in _QUERIES else names.document if task.lower() in _DOCUMENTS else task
-        )
-    return body
+def _listed(given: Any) -> list[Any]:
+    if isinstance(given, str):
+        return [given]
+    if not isinstance(given, list | tuple) or not given:
+        message = "'input' must be a string, a list of strings, or token ids, and not empty."
+        raise BadRequestError(message, param="input")
+    if type(given[0]) is int:
+        return [given]
+    if len(given) > MOST_INPUTS:
+        raise BadRequestError(f"'input' has {len(given)} items; the limit is {MOST_INPUTS}.", status=413, param="input")
+    return list(given)
 
 
-def share_out(total: int, weights: list[int]) -> list[int]:
-    """Whole shares in proportion to the weights. The largest remainders round up, so they sum exactly."""
-    whole = sum(weights)
-    parts = [divmod(total * weight, whole) for weight in weights]
-    shares = [share for share, _ in parts]
-    for index in sorted(range(len(parts)), key=lambda index: -parts[index][1])[: total - sum(shares)]:
-        shares[index] += 1
-    return shares
+def _parameters(body: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in body.items() if name not in _NOT_PARAMETERS and value is not None}
+    if len(to_json(given)) > MOST_PARAMETER_BYTES:
+        message = f"The fields besides 'input' may take {MOST_PARAMETER_BYTES} bytes in all."
+        raise BadRequestError(message, status=413, code="request_too_large")
+    parameters = {_own_name(name): value for name, value in given.items()}
+    width = parameters.get("dimensions", 1)
+    if type(width) is not int or not 0 < width <= 2**20:
+        raise BadRequestError("'dimensions' must be a whole number above zero.", param="dimensions")
+    for name in ("input_type", "prompt_name"):
+        if not isinstance(parameters.get(name, ""), str):
+            raise BadRequestError(f"'{name}' must be a string.", param=name)
+    return parameters
+
+
+def _own_name(name: str) -> str:
+    if name in _DIMENSIONS:
+        return "dimensions"
+    return "input_type" if name in _TASKS else name
+
+
+def _checked(given: Any, index: int, token_ids: bool) -> Content:
+    if not token_ids:
+        if isinstance(given, str):
+            return given
+        raise _bad_input(index, "is not a string")
+    if isinstance(given, list) and set(map(type, given)) == {int} and 0 <= min(given) <= max(given) < 2**31:
+        return given
+    raise _bad_input(index, "is not a list of token ids")
+
+
+def _decoded(ids: list[int], index: int, words: list[bytes]) -> str:
+    """LangChain sends OpenAI's token ids to every model, and cuts long texts in the middle of a character."""
+    try:
+        return b"".join([words[token] for token in ids]).decode(errors="replace")
+    except IndexError:
+        raise _bad_input(index, "has ids that are not OpenAI's. Send text") from None
+
+
+def _hashed(content: Content, index: int) -> bytes:
+    try:
+        # No UTF-8 holds the byte FF, so token ids never hash as a text does.
+        data = content.encode() if isinstance(content, str) else b"\xff" + array("I", content).tobytes()
+    except UnicodeEncodeError:
+        raise _bad_input(index, "is not valid Unicode") from None
+    return hashlib.sha256(data).digest()[:20]
+
+
+def _bad_input(index: int, problem: str) -> BadRequestError:
+    return BadRequestError(f"input[{index}] {problem}.", param=f"input[{index}]")

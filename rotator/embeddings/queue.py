@@ -1,122 +1,156 @@
-"""The inputs that wait in one lane. The unit is one input, so merging and splitting are one mechanism."""
+"""The texts that wait in one lane. The unit is one text, so merging and splitting are one mechanism."""
 
 import asyncio
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
-from rotator.embeddings.inputs import Input
+from rotator.embeddings.body import Content
+from rotator.embeddings.inputs import Text
 from rotator.errors import RotatorError
 from rotator.model.record import Record
-from rotator.routing.provider import Target
 
 
-@dataclass(slots=True, eq=False)
 class Submission:
-    """One caller's request."""
+    """The texts that one caller waits for. It is over when it has all their vectors, or an error."""
 
-    record: Record
-    vectors: list[bytes]
-    missing: int
-    progressed: float
-    future: "asyncio.Future[RotatorError | None]"
-    sending: int = 0  # calls in flight that hold its inputs
-    tokens: int = 0
-    served_by: Target | None = None
+    def __init__(self, record: Record, texts: dict[bytes, Text]) -> None:
+        loop = asyncio.get_running_loop()
+        self.record, self.texts = record, texts
+        self.vectors: dict[bytes, bytes] = {}
+        self.outcome: asyncio.Future[RotatorError | None] = loop.create_future()
+        self.calls: set[asyncio.Future[None]] = set()  # one for each batch that holds a text of its
+        self.tokens = 0  # its share of their bills
+        self.progressed_at = loop.time()
 
-    def deliver(self, index: int, vector: bytes) -> None:
-        self.vectors[index] = vector
-        self.missing -= 1
-        if not self.missing:
+    @property
+    def over(self) -> bool:
+        return self.outcome.done()
+
+    def stalled_for(self) -> float:
+        return 0 if self.calls else asyncio.get_running_loop().time() - self.progressed_at
+
+    def deliver(self, digest: bytes, vector: bytes, now: float) -> None:
+        self.vectors[digest], self.progressed_at = vector, now
+        if len(self.vectors) == len(self.texts):
             self.end(None)
 
     def end(self, error: RotatorError | None) -> None:
-        if not self.future.done():
-            self.future.set_result(error)
+        if not self.over:
+            self.outcome.set_result(error)
 
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """One distinct input, and everyone who waits for it."""
+    """One distinct text, and everyone who waits for it."""
 
     digest: bytes
-    input: Input
-    tokens: int
-    places: list[tuple[Submission, int]] = field(default_factory=list)
-    taken: bool = False
+    content: Content
+    tokens: int  # an estimate
+    waiters: dict[Submission, None] = field(default_factory=dict)  # a set, in order of arrival
+    queued: bool = True  # or else a batch holds it, or nobody wants it any more
 
-    def live(self) -> list[tuple[Submission, int]]:
-        return [place for place in self.places if not place[0].future.done()]
+    @property
+    def wanted(self) -> bool:
+        return any(not submission.over for submission in self.waiters)
+
+
+def tokens_in(entries: list[Entry]) -> int:
+    return sum(entry.tokens for entry in entries)
 
 
 class Queue:
-    """Forms batches: it takes from each submission in turn, and holds each distinct input once."""
+    """Forms batches: it takes from each submission in turn, and holds each distinct text once.
+
+    An entry stands in the line of every submission that wants it, so a query need not wait for a bulk job
+    to reach the same text. When it is taken from one line, the others skip it.
+    """
 
     def __init__(self) -> None:
-        self._entries: dict[bytes, Entry] = {}  # queued or in flight
-        self._by_submission: OrderedDict[Submission, deque[Entry]] = OrderedDict()
+        self._entries: dict[bytes, Entry] = {}  # queued, or in a batch
+        self._lines: OrderedDict[Submission, deque[Entry]] = OrderedDict()  # whose turn it is comes first
         self.inputs = self.tokens = 0  # of those queued
 
     @property
     def submissions(self) -> list[Submission]:
-        return list(self._by_submission)
+        return [submission for submission in self._lines if not submission.over]
 
-    def add(self, submission: Submission, index: int, digest: bytes, item: Input, tokens: int) -> None:
-        if (entry := self._entries.get(digest)) is None:
-            entry = self._entries[digest] = Entry(digest, item, tokens)
-            self._count(entry, 1)
-        # Listed under every submission that wants it, so that a query need not wait for a bulk job to reach it.
-        if not entry.taken and not (entry.places and entry.places[-1][0] is submission):
-            self._by_submission.setdefault(submission, deque()).append(entry)
-        entry.places.append((submission, index))
+    def add(self, submission: Submission, text: Text) -> None:
+        entry = self._entries.get(text.digest)
+        if entry is None:
+            entry = self._entries[text.digest] = Entry(text.digest, text.content, text.estimate_tokens())
+            self._count_in(entry)
+        entry.waiters[submission] = None
+        if entry.queued:
+            self._line(submission).append(entry)
 
     def first(self) -> Entry | None:
-        while self._by_submission:
-            submission, entries = next(iter(self._by_submission.items()))
-            while entries and entries[0].taken:
-                entries.popleft()
-            if entries and not submission.future.done():
-                return entries[0]
-            self.leave(submission)
+        while self._lines:
+            submission, line = next(iter(self._lines.items()))
+            while line and not line[0].queued:
+                line.popleft()
+            if line and not submission.over:
+                return line[0]
+            self.withdraw(submission)
         return None
 
     def take(self, most_inputs: float, most_tokens: float) -> list[Entry]:
-        """One input from each submission in turn, and at least one in all if any is queued."""
+        """One text from each submission in turn. The first is taken even if it is over the caps."""
         taken: list[Entry] = []
-        while (entry := self.first()) and (not taken or (len(taken) < most_inputs and entry.tokens <= most_tokens)):
-            submission = next(iter(self._by_submission))
-            self._by_submission[submission].popleft()
-            if self._by_submission[submission]:
-                self._by_submission.move_to_end(submission)
-            else:
-                del self._by_submission[submission]
-            entry.taken, most_tokens = True, most_tokens - entry.tokens
-            self._count(entry, -1)
+        tokens = 0
+        while entry := self.first():
+            if taken and (len(taken) >= most_inputs or tokens + entry.tokens > most_tokens):
+                break
+            submission, line = self._lines.popitem(last=False)
+            line.popleft()
+            if line:
+                self._lines[submission] = line
+            self._count_out(entry)
             taken.append(entry)
+            tokens += entry.tokens
         return taken
 
-    def put_back(self, entries: list[Entry]) -> None:
+    def put_back(self, entries: list[Entry], *, last: bool = False) -> None:
+        """Their submissions have the next turns, or with `last`, wait for all the others."""
         for entry in reversed(entries):
-            if not (submissions := {submission: None for submission, _ in entry.live()}):
-                self.done(entry)
+            if not entry.wanted:
+                self.finish(entry)
                 continue
-            entry.taken = False
-            self._count(entry, 1)
-            for submission in submissions:
-                self._by_submission.setdefault(submission, deque()).appendleft(entry)
-                self._by_submission.move_to_end(submission, last=False)
+            self._count_in(entry)
+            for submission in entry.waiters:
+                self._line(submission).appendleft(entry)
+                self._lines.move_to_end(submission, last=last)
 
-    def done(self, entry: Entry) -> None:
-        if self._entries.get(entry.digest) is entry:
-            del self._entries[entry.digest]
+    def finish(self, entry: Entry) -> None:
+        """The entry is answered, or nobody wants it."""
+        entry.waiters.clear()
+        del self._entries[entry.digest]
+
+    def withdraw(self, submission: Submission) -> None:
+        """Drop the queued texts that only this submission wanted."""
+        for entry in self._lines.pop(submission, ()):
+            if entry.queued and not entry.wanted:
+                self._count_out(entry)
+                self.finish(entry)
 
     def leave(self, submission: Submission) -> None:
-        """Drop what only this submission wanted."""
-        for entry in self._by_submission.pop(submission, ()):
-            if not entry.taken and not entry.live():
-                entry.taken = True
-                self._count(entry, -1)
-                self.done(entry)
+        """Keep nothing of a submission that is over."""
+        self.withdraw(submission)
+        if len(submission.vectors) < len(submission.texts):
+            for digest in submission.texts:
+                if entry := self._entries.get(digest):
+                    entry.waiters.pop(submission, None)
 
-    def _count(self, entry: Entry, sign: int) -> None:
-        self.inputs += sign
-        self.tokens += sign * entry.tokens
+    def _line(self, submission: Submission) -> deque[Entry]:
+        if submission not in self._lines:
+            self._lines[submission] = deque()
+        return self._lines[submission]
+
+    def _count_in(self, entry: Entry) -> None:
+        entry.queued = True
+        self.inputs += 1
+        self.tokens += entry.tokens
+
+    def _count_out(self, entry: Entry) -> None:
+        entry.queued = False
+        self.inputs -= 1
+        self.tokens -= entry.tokens

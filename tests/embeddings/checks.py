@@ -1,3 +1,4 @@
+import asyncio
 import base64
 
 import numpy as np
@@ -25,3 +26,17 @@ def capped(most, said="Too many inputs"):
         return await error(400, said)(call) if len(call.inputs) > most else None
 
     return step
+
+
+def together(client, inputs, **parameters):
+    asked = (client.aembedding(model="mock/e", input=given, **parameters) for given in inputs)
+    return asyncio.gather(*asked, return_exceptions=True)
+
+
+def numbered(count, word="text"):
+    return [f"{word} {number}" for number in range(count)]
+
+
+def sent(provider):
+    """Every input that has gone upstream."""
+    return [text for call in provider.calls for text in call.inputs]

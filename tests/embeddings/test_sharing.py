@@ -6,15 +6,10 @@ import random
 import pytest
 
 from rotator import BadRequestError, EmbeddingBatcher, RotatorError
-from rotator.embeddings.inputs import share_out
-from tests.embeddings.checks import right
+from rotator.embeddings.sender import share_out
+from tests.embeddings.checks import right, together
 from tests.harness import until
 from tests.provider import after, embedded, error, limited, reply
-
-
-def together(client, inputs, **parameters):
-    asked = (client.aembedding(model="mock/e", input=given, **parameters) for given in inputs)
-    return asyncio.gather(*asked, return_exceptions=True)
 
 
 async def quoting(call):
@@ -161,9 +156,7 @@ async def test_through_faults_and_cancellations_every_caller_gets_its_own_vector
         charged = await asyncio.gather(*(caller() for _ in range(150)))
     assert leaves or sum(charged) == sum(billed)
     await until(lambda: not client.operations.in_flight and not client.operations.waiting)
-    assert not any(
-        lane.submissions or lane.queue.inputs or lane.queue._entries for lane in client.batcher._lanes.values()
-    )
+    assert not client.batcher._lanes._lanes
 
 
 def test_shares_sum_to_the_bill_and_each_is_within_one_of_exact():

@@ -1,0 +1,144 @@
+"""Finding what in a refused batch is at fault, so that nobody else fails."""
+
+import asyncio
+from collections.abc import Callable
+
+from rotator.embeddings.batch import Batch, BatchSpec
+from rotator.embeddings.blame import Blame
+from rotator.embeddings.queue import Entry, Queue, Submission, tokens_in
+from rotator.embeddings.sender import Sender
+from rotator.errors import BadRequestError, ProviderError, RotatorError
+from rotator.failures.rules import Kind
+from rotator.failures.verdicts import Verdict
+
+CONTROLS = 3  # lone texts that must fail too before a 5xx is taken for an outage
+
+
+class Isolation:
+    """Sends a batch and, if a text in it may be why it was refused, its halves, and theirs.
+
+    A 4xx is about the call, so halving begins at once. A 5xx may be an outage, which halving would only swell.
+    So it is halved only while the target answers somebody. If nobody else is asking, a few of the batch's
+    own texts go alone, as controls, and when they all fail the batch fails with them.
+
+    When both halves are answered, no text was at fault, and the lane's caps hear that the size may have been.
+    """
+
+    def __init__(self, spec: BatchSpec, queue: Queue, sender: Sender, wake: Callable[[], None]) -> None:
+        self._spec, self._queue, self._sender, self._wake = spec, queue, sender, wake
+        self._blame = Blame(spec, queue)
+
+    async def resolve(self, batch: Batch, parent: Batch | None = None) -> bool:
+        """Whether it was answered whole. In the end each of its texts is answered, failed or back in the queue."""
+        try:
+            return await self._sender.send(batch)
+        except RotatorError as error:
+            await self._refused(batch, error, parent)
+            return False
+        finally:
+            batch.give_back()
+
+    async def _refused(self, batch: Batch, error: RotatorError, parent: Batch | None) -> None:
+        if not self._a_text_could_cause(error, batch.verdict):
+            self._blame.everyone(batch, error)
+            return
+        if batch.divisible and self._spec.lessons.exceeded_by(len(batch.entries), batch.tokens):
+            return  # a probe, or the cap has fallen since: the queue will cut it to size
+        since = parent.sent_at if parent else batch.sent_at
+        may_be_outage = isinstance(error, ProviderError) and not _answered_since(batch, since)
+        if not batch.divisible and (parent or not may_be_outage):
+            self._blame.text(batch, error, isolated=parent is not None)
+        elif batch.divisible and (not may_be_outage or await self._a_control_passes(batch)):
+            await self._halve(batch, error)
+        else:
+            self._blame.everyone(batch, error)
+
+    def _a_text_could_cause(self, error: RotatorError, verdict: Verdict | None) -> bool:
+        if isinstance(error, BadRequestError):
+            return error.status != 404 and error.param not in ("model", *self._spec.parameters)
+        if isinstance(error, ProviderError) and verdict:
+            return verdict.kind not in (Kind.UNREACHABLE, Kind.BLOCKED)
+        return False
+
+    async def _a_control_passes(self, batch: Batch) -> bool:
+        controls = _controls(batch.entries)
+        for entry in controls:
+            if not entry.wanted:
+                continue
+            control = self._part(batch, [entry])
+            # Only the last tries every key and sits out the retry loop's pauses.
+            control.divisible = control.suspected = entry is not controls[-1]
+            try:
+                if await self._sender.send(control):
+                    return True
+            except RotatorError:
+                if _answered_since(batch, batch.sent_at):
+                    return True
+            finally:
+                batch.take_back(control.let_go())
+        return False
+
+    async def _halve(self, batch: Batch, error: RotatorError) -> None:
+        inputs, tokens = len(batch.entries), batch.tokens
+        by_caller = _by_caller(batch.entries)
+        if len(by_caller) > 1:
+            halves = _halves(by_caller)
+            answered = await asyncio.gather(*(self._resolve_part(batch, half) for half in halves))
+        else:
+            # In turn, so that the first bad input is the one named, and nothing after it is paid for.
+            halves = _halves([[entry] for entry in batch.entries if entry.wanted])
+            answered = [await self._resolve_part(batch, half) for half in halves]
+        if not all(answered) or sum(map(len, halves)) < inputs:  # a caller who left may have taken the cause along
+            return
+        lessons, now = self._spec.lessons, self._spec.services.clock.now()
+        if _speaks_of_length(error):
+            lessons.tokens.suspect(tokens, max(map(tokens_in, halves)), batch.sent_at, now)
+        else:
+            lessons.inputs.suspect(inputs, max(map(len, halves)), batch.sent_at, now)
+
+    async def _resolve_part(self, batch: Batch, entries: list[Entry]) -> bool:
+        wanted = [entry for entry in entries if entry.wanted]
+        if not wanted or (len(wanted) > 1 and self._spec.lessons.exceeded_by(len(wanted), tokens_in(wanted))):
+            return False
+        part = self._part(batch, wanted)
+        part.suspected = True
+        return await self.resolve(part, batch) and wanted == entries
+
+    def _part(self, batch: Batch, entries: list[Entry]) -> Batch:
+        batch.hand_over(entries)
+        return Batch(self._spec, self._queue, self._wake, entries)
+
+
+def _answered_since(batch: Batch, time: float) -> bool:
+    return any(candidate.upstream.health.answered_since(time) for candidate in batch.candidates)
+
+
+def _speaks_of_length(error: RotatorError) -> bool:
+    words = str(error).lower()
+    return error.status == 413 or "token" in words or "too large" in words
+
+
+def _by_caller(entries: list[Entry]) -> list[list[Entry]]:
+    groups: dict[Submission, list[Entry]] = {}
+    for entry in entries:
+        if entry.wanted:
+            groups.setdefault(next(iter(entry.waiters)), []).append(entry)
+    return list(groups.values())
+
+
+def _halves(groups: list[list[Entry]]) -> list[list[Entry]]:
+    middle = (len(groups) + 1) // 2
+    first = [entry for group in groups[:middle] for entry in group]
+    second = [entry for group in groups[middle:] for entry in group]
+    return [first, second]
+
+
+def _controls(entries: list[Entry]) -> list[Entry]:
+    """Texts from far apart, and of different callers if there are enough."""
+    by_caller = _by_caller(entries)
+    if len(by_caller) >= CONTROLS:
+        choice = [group[0] for group in by_caller]
+    else:
+        choice = [entry for group in by_caller for entry in group]
+    count = min(CONTROLS, len(choice))
+    return [choice[len(choice) * step // count] for step in range(count)]

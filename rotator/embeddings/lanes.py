@@ -1,0 +1,112 @@
+"""Which requests share a lane, and how much of the lanes one client may fill."""
+
+import contextlib
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from rotator.embeddings.batch import BatchSpec
+from rotator.embeddings.body import profile_of
+from rotator.embeddings.cache import Cache
+from rotator.embeddings.caps import Lessons
+from rotator.embeddings.inputs import MOST_INPUTS, EmbeddingRequest
+from rotator.embeddings.lane import Lane
+from rotator.embeddings.queue import Submission
+from rotator.errors import RateLimitError, shutting_down
+from rotator.model.request import VIA_HEADER
+from rotator.pipeline.context import Context
+from rotator.routing.provider import Target
+from rotator.tasks import Supervisor
+
+MOST_HELD_INPUTS = 16 * MOST_INPUTS  # of all the requests under way
+MOST_LESSONS = 64  # sets of them, for each client
+
+
+@dataclass(frozen=True, slots=True)
+class Resolved:
+    """A request, and where it goes."""
+
+    context: Context
+    request: EmbeddingRequest
+    targets: list[Target]
+    space: bytes  # requests in one space get the same vector for the same text
+    via: str
+    cached: bool  # whether the cache may answer it
+
+
+class Lanes:
+    """The lanes that have callers. One is made for its first, and nothing of it but its lessons outlasts its last."""
+
+    def __init__(self, cache: Cache, batch_size: int | None) -> None:
+        self._cache, self._batch_size = cache, batch_size or MOST_INPUTS
+        self._lanes: dict[Hashable, Lane] = {}
+        self._lessons: dict[str, OrderedDict[Hashable, Lessons]] = {}  # by client
+        self._held: Counter[str] = Counter()  # inputs, by client
+        self._tasks = Supervisor()
+        self._closed = False
+
+    @contextlib.contextmanager
+    def room_for(self, client: str, inputs: int) -> Iterator[None]:
+        """A client may hold no more than is still free, so those who flood always leave room for the rest."""
+        if self._held[client] + inputs > MOST_HELD_INPUTS - self._held.total():
+            message = f"This client key already has {self._held[client]} inputs under way."
+            raise RateLimitError(message, code="queue_full", retry_after=1)
+        self._held[client] += inputs
+        try:
+            yield
+        finally:
+            self._held[client] -= inputs
+
+    async def serve(self, resolved: Resolved, submission: Submission, *, cached: bool) -> None:
+        if self._closed:
+            raise shutting_down()
+        # Providers compare by identity, so a reload starts new lanes.
+        name: Hashable = (resolved.context.caller.name, resolved.space, resolved.via, *resolved.targets)
+        if resolved.request.whole:
+            name = submission
+        if name not in self._lanes:
+            self._lanes[name] = Lane(self._spec(resolved), self._cache, self._tasks)
+        lane = self._lanes[name]
+        try:
+            await lane.serve(submission, cached=cached)
+        finally:
+            if lane.idle:
+                del self._lanes[name]
+
+    async def aclose(self) -> None:
+        self._closed = True
+        for lane in self._lanes.values():
+            lane.turn_away(shutting_down())
+        await self._tasks.aclose()
+
+    def _spec(self, resolved: Resolved) -> BatchSpec:
+        context, request = resolved.context, resolved.request
+        return BatchSpec(
+            services=context.services,
+            settings=context.settings,
+            client=context.caller.name,
+            targets=resolved.targets,
+            parameters=request.parameters,
+            headers={VIA_HEADER: resolved.via},
+            space=resolved.space,
+            lessons=self._lessons_for(resolved),
+            whole=request.whole,
+        )
+
+    def _lessons_for(self, resolved: Resolved) -> Lessons:
+        inputs = min(self._batch_size, *map(_configured_inputs, resolved.targets))
+        tokens = min(profile_of(target).tokens for target in resolved.targets)
+        own = self._lessons.setdefault(resolved.context.caller.name, OrderedDict())
+        name = resolved.space, inputs
+        if name not in own:
+            own[name] = Lessons(inputs, tokens)
+        own.move_to_end(name)
+        if len(own) > MOST_LESSONS:
+            own.popitem(last=False)
+        return own[name]
+
+
+def _configured_inputs(target: Target) -> int:
+    provider = target.provider
+    own = provider.model_settings(target.model).embed_batch
+    return own or provider.settings.embed_batch or profile_of(target).inputs

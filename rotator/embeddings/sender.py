@@ -1,0 +1,71 @@
+"""Taking a batch through the retry loop, and sharing out its vectors and its bill."""
+
+import asyncio
+
+from rotator.dialects.vectors import Vectors
+from rotator.embeddings.batch import Batch, BatchSpec, Refill
+from rotator.embeddings.cache import Cache
+from rotator.embeddings.queue import Queue
+from rotator.pipeline.retry import retry
+from rotator.routing.provider import Target
+
+
+class Sender:
+    """Sends the batches of one lane."""
+
+    def __init__(self, spec: BatchSpec, queue: Queue, cache: Cache) -> None:
+        self._spec, self._queue, self._cache = spec, queue, cache
+
+    async def send(self, batch: Batch) -> bool:
+        """Whether its callers got their vectors. If no key would answer, it raises the error."""
+        services, lessons = self._spec.services, self._spec.lessons
+        waiting = batch.submissions or self._queue.submissions
+        if not waiting:
+            return False
+        # The wait limit applies to lack of progress, and not to a submission as a whole.
+        max_wait = self._spec.settings.max_wait - max(submission.stalled_for() for submission in waiting)
+        width_before = lessons.width.known
+        try:
+            vectors, attempt = await retry(services, batch, batch.candidates, max(max_wait, 0))
+        except Refill:
+            return False
+        finally:
+            batch.landed.set_result(None)
+        weights = vectors.counts or [entry.tokens for entry in batch.entries]
+        shares = weights if vectors.billed is None else share_out(vectors.billed, weights)
+        attempt.close(sum(shares))
+        lessons.answered(len(batch.entries), batch.tokens, batch.sent_at, services.clock.now())
+        if width_before not in (None, lessons.width.known):
+            self._cache.forget(self._spec.space)
+        self._record(batch, attempt.target)
+        self._deliver(batch, vectors, shares)
+        return True
+
+    def _record(self, batch: Batch, target: Target) -> None:
+        largest = max(batch.submissions, key=lambda submission: len(submission.texts))
+        largest.record.own_call = True
+        name = str(target)
+        for submission in batch.submissions:
+            submission.record.target = name
+            submission.record.waited = max(submission.record.waited, batch.record.waited)
+
+    def _deliver(self, batch: Batch, vectors: Vectors, shares: list[int]) -> None:
+        now = asyncio.get_running_loop().time()
+        for entry, vector, share in zip(batch.let_go(), vectors.packed, shares, strict=True):
+            if not self._spec.whole:
+                self._cache.put(entry.digest, vector)
+            if first_to_ask := next(iter(entry.waiters), None):
+                first_to_ask.tokens += share
+            for submission in entry.waiters:
+                submission.deliver(entry.digest, vector, now)
+            self._queue.finish(entry)
+
+
+def share_out(total: int, weights: list[int]) -> list[int]:
+    """Whole shares in proportion to the weights. The largest remainders round up, so they sum exactly."""
+    whole = sum(weights)
+    shares = [total * weight // whole for weight in weights]
+    by_remainder = sorted(range(len(weights)), key=lambda index: total * weights[index] % whole, reverse=True)
+    for index in by_remainder[: total - sum(shares)]:
+        shares[index] += 1
+    return shares

@@ -1,0 +1,76 @@
+"""What is known about each provider's embeddings, as data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+
+@dataclass(frozen=True)
+class EmbeddingProfile:
+    """How much one call may hold, and what the provider calls each field. The defaults suit an unknown server."""
+
+    inputs: int = 2048  # per call; a lower cap is learned from refusals
+    tokens: int = 300_000
+    parallel: int = 16  # calls at once, for each lane
+    input_is_request: bool = False  # each input counts against the request limits
+    takes_token_ids: bool = False
+    takes_empty: bool = True
+    base64: Mapping[str, str] = field(default_factory=lambda: {"encoding_format": "base64"})  # how it is asked for
+    dimensions: str = "dimensions"
+    task: str = "input_type"  # empty where the provider has no such field
+    query: str = "query"
+    document: str = "document"
+
+
+_UNKNOWN = EmbeddingProfile()
+_OPENAI = EmbeddingProfile(task="", takes_token_ids=True, takes_empty=False)
+_NO_TASK = EmbeddingProfile(task="")
+
+_PROFILES = {
+    "openai": _OPENAI,
+    "azure": _OPENAI,
+    "gemini": EmbeddingProfile(inputs=100, base64={}, task="", takes_empty=False, input_is_request=True),
+    "openrouter": EmbeddingProfile(takes_token_ids=True),
+    "mistral": EmbeddingProfile(inputs=512, tokens=16_384, dimensions="output_dimension", task=""),
+    "together": EmbeddingProfile(base64={}, task=""),
+    "fireworks": _NO_TASK,
+    "cohere": EmbeddingProfile(inputs=96, task="", takes_empty=False),
+    "voyage": EmbeddingProfile(inputs=1000, tokens=120_000, dimensions="output_dimension", takes_empty=False),
+    "jina": EmbeddingProfile(
+        inputs=512,
+        base64={"embedding_type": "base64"},
+        task="task",
+        query="retrieval.query",
+        document="retrieval.passage",
+    ),
+    "nvidia": EmbeddingProfile(inputs=50, document="passage"),
+    "ollama": _NO_TASK,
+    "vllm": _NO_TASK,
+    "llamacpp": _NO_TASK,
+    "infinity": _NO_TASK,
+    "tei": EmbeddingProfile(inputs=32, task="", takes_empty=False),
+}
+# One call at a time: the model uses every core, and waiting makes the next batch larger.
+_IN_PROCESS = EmbeddingProfile(inputs=64, tokens=8192, parallel=1, base64={}, task="")
+
+# litellm takes OpenAI's names for everything but the task, for which it passes the provider's own on.
+_GOOGLE_TASKS = {"task": "task_type", "query": "RETRIEVAL_QUERY", "document": "RETRIEVAL_DOCUMENT"}
+_COHERE_TASKS = {"task": "input_type", "query": "search_query", "document": "search_document"}
+_LITELLM_TASKS = {
+    "gemini": _GOOGLE_TASKS,
+    "vertex_ai": _GOOGLE_TASKS,
+    "cohere": _COHERE_TASKS,
+    "bedrock": _COHERE_TASKS,
+}
+
+
+@lru_cache(maxsize=256)
+def embedding_profile(provider: str, wire: str) -> EmbeddingProfile:
+    if wire == "local":
+        return _IN_PROCESS
+    profile = _PROFILES.get(provider, _UNKNOWN)
+    if wire == "litellm":
+        tasks: dict[str, Any] = _LITELLM_TASKS.get(provider, {})
+        return replace(profile, base64={}, dimensions="dimensions", **tasks)
+    return profile
