@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: run test lint test-real bench lock
+.PHONY: run test simulate lint test-real bench lock
 
 run: .venv/.run
 	$(BIN)/rotator serve $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 $(ARGS)
+
+simulate: .venv/.dev
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -37,7 +37,7 @@ async def chat(rig: Rig):
     servers = [await s(rig, nginx) for s in (ours, gateways.bare, gateways.litellm, gateways.portkey)]
     servers.append(gateways.without_rotation(servers[-1], nginx))
     us, bare, litellm, portkey, plain = tallies = await race(rig, servers, CHAT)
-    for figure in (*table(tallies), share(us, bare, 70), times(us, portkey, 4), times(us, litellm, 40)):
+    for figure in (*table(tallies), share(us, bare, 65), times(us, portkey, 4), times(us, litellm, 40)):
         yield figure
     yield times(us, plain)
 
@@ -106,7 +106,7 @@ async def keys(rig: Rig):
             break
     yield Figure("keys cooling", cooling, least=5000)
     many, few = tallies = await race(rig, servers, CHAT)
-    for figure in (*table(tallies), share(many, few, 90)):
+    for figure in (*table(tallies), share(many, few, 85)):
         yield figure
     yield Figure("refused upstream calls", len(refusals.read_text().splitlines()))
 

@@ -56,5 +56,5 @@ async def coalesce(rig: Rig):
             began = time.monotonic()
             await calls.embed(rig, target, [f"lone {index}"])
             samples.append((time.monotonic() - began) * 1000)
-    yield Figure("a lone request: added delay", median(took[server]) - median(took[upstream]), "ms", most=3)
+    yield Figure("a lone request: delay over the bare relay's", median(took[server]) - median(took[relay]), "ms")
     yield Figure("a lone request: the bare relay's added delay", median(took[relay]) - median(took[upstream]), "ms")

@@ -95,7 +95,7 @@ class App:
             message = "No such route. The base URL ends in /v1, and has chat/completions, embeddings, models and more."
             raise BadRequestError(message, status=404, code="no_such_route")
         if route.access == "caller":
-            exchange.context.identify(gate.caller(http))
+            exchange.context.identify(exchange.context.snapshot.callers[gate.caller(http)])
         elif route.access == "admin":
             gate.admin(http)
         if http.method != route.method and (http.method, route.method) != ("HEAD", "GET"):

@@ -47,7 +47,7 @@ def services_for(settings, answer):
 async def ask(services, model, text="hi", tokens=1, client="default", max_wait=None):
     """The key that answered."""
     with Context(services, Record(route=CHAT)) as context:
-        context.identify(client)
+        context.identify(context.snapshot.callers[client])
         if max_wait is not None:
             context.settings = context.settings.model_copy(update={"max_wait": max_wait})
         body = {"model": model, "messages": [{"role": "user", "content": text}]}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from rotator.limits.windows import Debit
-from rotator.model.caller import DEFAULT_CALLER
+from rotator.model.caller import DEFAULT_CALLER, Caller
 from rotator.model.record import Record
 from rotator.pipeline.attempt import Attempt
 from rotator.pipeline.services import Services
@@ -31,9 +31,8 @@ class Context:
     def elapsed(self) -> float:
         return time.perf_counter() - self._began
 
-    def identify(self, name: str) -> None:
-        self.caller = self.snapshot.callers[name]
-        self.record.caller = name
+    def identify(self, caller: Caller) -> None:
+        self.caller, self.record.caller = caller, caller.name
 
     def abandon(self) -> None:
         """The caller no longer reads its stream."""

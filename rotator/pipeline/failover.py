@@ -17,6 +17,7 @@ from rotator.pool.lease import Lease
 from rotator.pool.pool import Pool
 from rotator.pool.upstream import Candidate
 
+APPEALS = 2  # keys whose rest one request may cut short
 KEEPS_ITS_PLACE = 2  # refusals; after more it may be the request that draws them, so others go first
 
 
@@ -29,6 +30,7 @@ class Failover:
         self._trials: dict[Candidate, Trial] = {}
         self._errors: dict[Candidate, RotatorError] = {}  # what each target's failures come to
         self._last: Verdict | None = None
+        self._appeals_left = APPEALS
 
     def ordered(self, now: float) -> list[Candidate]:
         """The alias's order, but last come targets that are in an outage or have failed this request."""
@@ -53,7 +55,8 @@ class Failover:
 
     def last_resort(self, now: float) -> bool:
         """Open the keys that are held back only on suspicion. True if there are any."""
-        if any(candidate.upstream.appeal(candidate.demand, now) for candidate in self._open):
+        if self._appeals_left and any(one.upstream.appeal(one.demand, now) for one in self._open):
+            self._appeals_left -= 1
             return True
         opened = False
         for candidate in self._open:

@@ -27,7 +27,7 @@ class Inquiry:
         key = lease.key.fingerprint
         if blame.is_unexplained(verdict):
             self._unexplained.pop(key, None)
-            self._unexplained[key] = lease, Refusal(verdict, self._health.credit(key, self._client, lease.started))
+            self._unexplained[key] = lease, Refusal(verdict, self._health.credit(key, lease.started))
             first = self._health.refused(key, self._client, now) == 1
             if first and verdict.objection and self._upstream.served:
                 self._upstream.rotation.give_next_turn(lease.key)  # the next request shows whether the key is sound

@@ -55,6 +55,7 @@ class _Trouble:
 
     since: float
     refusals: Counter[str] = field(default_factory=Counter)  # unexplained, by client
+    unchecked: int = 0  # those of them that no other key has been seen to share
     convictions: int = 0
     convicted_at: float = -inf
     hangs: int = 0
@@ -89,10 +90,11 @@ class Health:
             del self._trouble[key]
 
     def refused(self, key: str, client: str, now: float) -> int:
-        """Note a refusal that may not be the key's fault, and return how many it has made in a row."""
+        """Note a refusal that may not be the key's fault, and return how many are unchecked."""
         trouble = self._trouble.setdefault(key, _Trouble(now))
         trouble.refusals[client] += 1
-        return trouble.refusals[client]
+        trouble.unchecked += 1
+        return trouble.unchecked
 
     def convict(self, key: str, client: str, started: float, now: float) -> bool:
         """Another key answered what this one refused in a call begun at `started`. True if it should now rest."""
@@ -136,12 +138,12 @@ class Health:
         trouble = self._trouble.get(key)
         return trouble is not None and trouble.convictions + trouble.hangs > 0
 
-    def credit(self, key: str, client: str, started: float) -> Credit:
+    def credit(self, key: str, started: float) -> Credit:
         """What the refusal of a call begun at `started` says about the request."""
         if self.answered_after(key, started):
             return Credit.PROVEN
         trouble = self._trouble.get(key)
-        alone_in_refusing = trouble and trouble.refusals[client] >= DOUBTED_AFTER and self._answered_at > trouble.since
+        alone_in_refusing = trouble and trouble.unchecked >= DOUBTED_AFTER and self._answered_at > trouble.since
         if alone_in_refusing or self.is_suspect(key):
             return Credit.DOUBTED
         return Credit.GOOD if key in self._answered else Credit.NONE
@@ -149,7 +151,7 @@ class Health:
     def vindicate(self, key: str, now: float) -> None:
         """What it last refused was the request's fault, so others' earlier answers say nothing against it."""
         if (trouble := self._trouble.get(key)) and not self.is_suspect(key):
-            trouble.since = now
+            trouble.since, trouble.unchecked = now, 0
 
     def witness(self, provider: Provider, client: str, excluded: Collection[str]) -> str | None:
         """The key whose word on a request would count most. A paid one is asked once the free ones keep refusing."""

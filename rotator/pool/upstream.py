@@ -15,7 +15,7 @@ from rotator.pool.state import State
 from rotator.routing.provider import Provider, Target
 
 # How often one client's requests may cut short a rest that is in doubt.
-MOST_APPEALS = 3
+MOST_APPEALS = 6
 APPEALS_A_SECOND = 0.2
 
 

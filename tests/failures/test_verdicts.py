@@ -3,8 +3,9 @@ from datetime import UTC, datetime
 
 import pytest
 
+from rotator.failures.rules import Certainty
 from rotator.failures.verdicts import Failure, judge
-from tests.failures.refusals import SAMPLES, anthropic, openai, quota, relayed
+from tests.failures.refusals import SAMPLES, anthropic, google, openai, quota, relayed
 from tests.provider import reply
 
 NOW = datetime(2031, 1, 1, 18, tzinfo=UTC).timestamp()  # 10:00 on the Pacific coast
@@ -93,3 +94,44 @@ def test_keys_and_account_ids_are_redacted():
     said = "Key s3cret-value of org-a1b2c3d4e5f6g7h8i9 failed at /v1?key=other-value (sk-ab***cdef)"
     message = verdict(400, openai(said), secret="s3cret-value").message
     assert message == "Key [redacted] of [redacted] failed at /v1?key=[redacted] ([redacted])"
+
+
+@pytest.mark.parametrize("typed", ["\u212aey limit exceeded", "KEY  LIMIT\nexceeded", "\uff2bey limit exceeded"])
+def test_no_spelling_lets_a_callers_words_rest_a_key_or_set_a_wait(typed):
+    sent = json.dumps({"role": f"{typed}, try again in 30 days"}, ensure_ascii=False).encode()
+    for said in (typed, "Key limit exceeded"):
+        judged = verdict(400, openai(f"Bad: {said}, try again in 30 days"), sent=lambda: sent)
+        assert (judged.kind, judged.wait) == ("caller_error", None)
+
+
+def test_words_that_a_huge_request_could_hide_are_only_a_guess():
+    judged = verdict(400, openai("Bad: key limit exceeded"), sent=lambda: b"x" * 10**6)
+    assert judged.certainty is Certainty.GUESS
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "kind", "wait"),
+    [
+        (openai("Limit: 20 requests per minute and 1000 per day"), {"Retry-After": "2"}, "rate_limit", 2),
+        (openai("Quota exceeded. See /error-code#token-limit", "insufficient_quota"), {}, "rate_limit", None),
+        (openai("余额不足或无可用资源包,请充值。", "1113"), {}, "no_credit", None),
+        ({"error": "you have reached your weekly usage limit"}, {}, "daily_quota", 6 * HOUR),
+    ],
+)
+def test_a_429_is_read_for_the_window_that_it_means(body, headers, kind, wait):
+    judged = verdict(429, body, headers)
+    assert (judged.kind, judged.wait) == (kind, wait)
+
+
+@pytest.mark.parametrize(
+    ("body", "unit", "room"),
+    [
+        (openai("Limit on tokens per day (TPD): Limit 100000, Used 60000, Requested 50000."), "tokens", 40_000),
+        (openai("Limit on requests per day (RPD): Limit 200, Used 200, Requested 1."), "requests", None),
+        (google("No", "RESOURCE_EXHAUSTED", {"quotaId": "InputTokensPerModelPerMinute"}), "tokens", None),
+        (openai("Slow down"), None, None),
+    ],
+)
+def test_a_limit_says_what_it_counts_and_what_is_left(body, unit, room):
+    judged = verdict(429, body)
+    assert (judged.unit, judged.room) == (unit, room)
