@@ -134,6 +134,11 @@ class Health:
                 return Standing.AVOIDED
         return Standing.GOOD
 
+    def accusers(self, key: str) -> set[str]:
+        """The clients for whom its standing may be less than good."""
+        waiting = {call.client for call in self._pending.get(key, {}).values()}
+        return waiting | (self._trouble[key].accusers if key in self._trouble else set())
+
     def is_suspect(self, key: str) -> bool:
         trouble = self._trouble.get(key)
         return trouble is not None and trouble.convictions + trouble.hangs > 0

@@ -26,12 +26,13 @@ _LEAST = Demand(requests=1, tokens=1, client="")  # what holds this back holds b
 RECHECK_TRIAL = 1.0  # seconds; the call of a key on trial may turn out to hang
 
 
-class _Hold(NamedTuple):
+class Hold(NamedTuple):
     """Why a key cannot take a call, and until when."""
 
     until: float
     kind: Kind
     barred: Barred = Barred.EVERYONE
+    limit: Limit | None = None  # the declared one that is spent
 
 
 class Rotation:
@@ -48,7 +49,7 @@ class Rotation:
         self._keys = provider.by_fingerprint if provider else {}
         self._rings = {priority: deque(keys) for priority, keys in provider.tiers.items()} if provider else {}
         self._heap: list[tuple[float, int, Key]] = []
-        self._parked: dict[Key, _Hold] = {}
+        self._parked: dict[Key, Hold] = {}
         self._reasons: Counter[Kind] = Counter()
         self._limits: dict[Key, list[Limit]] = {}
         self._limited = not self._model.endswith(UNMETERED) and self.provider.may_limit(self._model)
@@ -88,6 +89,14 @@ class Rotation:
             return preferred
         return self._next_in_turn(demand, now)
 
+    def holds(self, key: Key, clients: Iterable[str], now: float) -> Hold | None:
+        """What would keep the smallest call of one of these clients from the key. It changes nothing."""
+        for client in clients:
+            found = self._assess(key, Demand(client=client), now)
+            if isinstance(found, Hold):
+                return self._hold(key, Demand(client=client), now) or found
+        return None
+
     def give_next_turn(self, key: Key) -> None:
         """To a key that has just had one."""
         ring = self._rings.get(key.priority)
@@ -117,7 +126,7 @@ class Rotation:
         return key
 
     def _next_in_turn(self, demand: Demand, now: float) -> Key | Unavailable:
-        holds: list[_Hold] = []  # on keys that another call could use
+        holds: list[Hold] = []  # on keys that another call could use
         passed_over = False
         for ring in self._rings.values():
             second_choice, position = None, 0
@@ -128,11 +137,11 @@ class Rotation:
                     if not self.provider.sequential:
                         ring.rotate(-position - 1)
                     return key
-                if isinstance(found, _Hold) and found.barred is Barred.EVERYONE:
+                if isinstance(found, Hold) and found.barred is Barred.EVERYONE:
                     del ring[position]
                     self._park(key, found)
                     continue
-                if isinstance(found, _Hold):
+                if isinstance(found, Hold):
                     holds.append(found)
                 elif found is Standing.AVOIDED:
                     second_choice = second_choice or key
@@ -143,14 +152,14 @@ class Rotation:
                 return second_choice
         return self._unavailable(holds, passed_over, now)
 
-    def _unavailable(self, holds: list[_Hold], passed_over: bool, now: float) -> Unavailable:
+    def _unavailable(self, holds: list[Hold], passed_over: bool, now: float) -> Unavailable:
         until = min([self._next_free(now), *(hold.until for hold in holds)])
         reasons = self._reasons + Counter(hold.kind for hold in holds)
         if any(hold.barred is Barred.AS_LARGE for hold in holds):
             return Unavailable(until, reasons, Barred.AS_LARGE)
         return Unavailable(until, reasons, Barred.ONLY_THIS if holds or passed_over else Barred.EVERYONE)
 
-    def _assess(self, key: Key, demand: Demand, now: float) -> Standing | _Hold | None:
+    def _assess(self, key: Key, demand: Demand, now: float) -> Standing | Hold | None:
         """Good, avoided, held, or None if the request has ruled it out."""
         if hold := self._hold(key, demand, now):
             if for_everyone := self._hold(key, _LEAST, now):
@@ -158,39 +167,40 @@ class Rotation:
             if key.fingerprint in demand.excluded:
                 return None
             if hold.kind in SET_ASIDE:  # for this client alone
-                return _Hold(inf, hold.kind, Barred.ONLY_THIS)
+                return Hold(inf, hold.kind, Barred.ONLY_THIS)
             filling_up = hold.kind in (Kind.RATE, Kind.QUOTA) and not self._state.cooldowns.covering(key, self._model)
             return hold._replace(barred=Barred.AS_LARGE if filling_up else Barred.ONLY_THIS)
         if key.fingerprint in demand.excluded:
             return None
         standing = self._health.standing(key.fingerprint, demand.client, now)
         if standing is Standing.ON_TRIAL and not demand.last_resort:
-            return _Hold(now + RECHECK_TRIAL, Kind.BUSY, Barred.ONLY_THIS)
+            return Hold(now + RECHECK_TRIAL, Kind.BUSY, Barred.ONLY_THIS)
         if standing is Standing.SHUNNED and not demand.last_resort:
-            return _Hold(inf, Kind.HANGING, Barred.ONLY_THIS)
+            return Hold(inf, Kind.HANGING, Barred.ONLY_THIS)
         return (
             Standing.GOOD if standing is Standing.GOOD and key.fingerprint not in demand.avoided else Standing.AVOIDED
         )
 
-    def _hold(self, key: Key, demand: Demand, now: float) -> _Hold | None:
+    def _hold(self, key: Key, demand: Demand, now: float) -> Hold | None:
         """The last to end of the key's rest, its declared limits and its learned pace; else its cap on calls."""
         requests, tokens = demand.requests, demand.tokens
         until, kind = self._state.cooldowns.blocking(key, self._model, now, demand.client)
+        spent = None
         if kind not in SET_ASIDE:
             if limits := self.limits(key):
                 free_at, limit = self._state.windows.free_at(limits, requests, tokens, now)
                 if limit and free_at > until:
-                    until, kind = free_at, _limit_kind(limit, free_at)
+                    until, kind, spent = free_at, _limit_kind(limit, free_at), limit
             paced_until, paced = self._pacer.blocking(key.group, requests, tokens, now)
             if paced and paced_until > until:
-                until, kind = paced_until, paced
+                until, kind, spent = paced_until, paced, None
         if kind:
-            return _Hold(until, kind)
+            return Hold(until, kind, limit=spent)
         if 0 < key.concurrency <= self._state.in_flight[key.fingerprint]:
-            return _Hold(inf, Kind.BUSY)
+            return Hold(inf, Kind.BUSY)
         return None
 
-    def _park(self, key: Key, hold: _Hold) -> None:
+    def _park(self, key: Key, hold: Hold) -> None:
         self._parked[key] = hold
         self._reasons[hold.kind] += 1
         if hold.kind not in SET_ASIDE:

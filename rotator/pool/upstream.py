@@ -9,7 +9,7 @@ from rotator.model.key import Key
 from rotator.pool.demand import Barred, Demand, Unavailable
 from rotator.pool.health import Health
 from rotator.pool.outage import Outage
-from rotator.pool.rotation import Rotation
+from rotator.pool.rotation import Hold, Rotation
 from rotator.pool.shares import Shares
 from rotator.pool.state import State
 from rotator.routing.provider import Provider, Target
@@ -51,6 +51,15 @@ class Upstream:
         if self._shares and isinstance(choice, Key):
             self._shares.grant(demand, now)
         return choice
+
+    def holds(self, key: Key, now: float) -> Hold | None:
+        """Why the key cannot take a call now, for everyone or for some client."""
+        return self.rotation.holds(
+            key, {"default", *self.health.accusers(key.fingerprint), *self._resting_for(key)}, now
+        )
+
+    def _resting_for(self, key: Key) -> set[str]:
+        return {cooldown.client for cooldown in self._state.cooldowns.covering(key, self.model) if cooldown.client}
 
     def answered(self, route: str, client: str, now: float) -> None:
         self.served.add(route)
