@@ -2,16 +2,14 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 # A clock that is ahead of the system's runs this much slower, so that the two meet again.
 SLEW = 0.001
 
 
-def uptime() -> float:
-    """Seconds on a clock that nobody can set, and that on Linux goes on while the machine sleeps."""
-    if hasattr(time, "CLOCK_BOOTTIME"):
-        return time.clock_gettime(time.CLOCK_BOOTTIME)
-    return time.monotonic()
+# Seconds on a clock that nobody can set, and that on Linux goes on while the machine sleeps.
+uptime = partial(time.clock_gettime, time.CLOCK_BOOTTIME) if hasattr(time, "CLOCK_BOOTTIME") else time.monotonic
 
 
 def carried_on(reading: float, elapsed: float) -> float:

@@ -58,6 +58,7 @@ class Context:
         tokens = self.record.usage.total
         if self.attempt:
             self.attempt.close(tokens)
+            self.attempt = None  # it refers back to us, and a cycle would keep the body until a collection
         if self.reservation:
             self.services.pool.state.settle(self.reservation, tokens)
 

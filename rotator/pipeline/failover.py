@@ -93,9 +93,10 @@ class Failover:
             return refusal  # a key that could answer is only limited
         return self._most_telling()
 
-    def conclude(self, winner: Lease | None, now: float) -> None:
+    def conclude(self, winner: Lease | None) -> None:
         """Blame, now that it is known how the request ended."""
         for candidate, trial in self._trials.items():
+            now = self._pool.state.now()
             if winner and candidate is winner.candidate:
                 trial.answered(winner, now)
             else:

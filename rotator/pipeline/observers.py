@@ -1,5 +1,6 @@
 """Those who are told what happened: usage, the log, the metrics and the dashboard."""
 
+import asyncio
 import logging
 from collections.abc import Iterable
 
@@ -20,24 +21,39 @@ class Observer:
 
 
 class Observers(Observer):
-    """Tells each observer in turn. One that fails harms neither the request nor the others."""
+    """Tells each observer of all that ended in one turn of the event loop, since code runs faster in a tight loop.
+
+    One that fails harms neither the requests nor the other observers.
+    """
 
     def __init__(self, observers: Iterable[Observer]) -> None:
         self._observers = tuple(observers)
+        self._attempts: list[AttemptRecord] = []
+        self._records: list[Record] = []
 
     def attempt_ended(self, attempt: AttemptRecord) -> None:
+        self._flush_soon()
+        self._attempts.append(attempt)
+
+    def request_ended(self, record: Record) -> None:
+        self._flush_soon()
+        self._records.append(record)
+
+    def flush(self) -> None:
+        attempts, records = self._attempts, self._records
+        self._attempts, self._records = [], []
         for observer in self._observers:
             try:
-                observer.attempt_ended(attempt)
+                for attempt in attempts:
+                    observer.attempt_ended(attempt)
+                for record in records:
+                    observer.request_ended(record)
             except Exception:
                 log.exception("The observer %s failed.", type(observer).__name__)
 
-    def request_ended(self, record: Record) -> None:
-        for observer in self._observers:
-            try:
-                observer.request_ended(record)
-            except Exception:
-                log.exception("The observer %s failed.", type(observer).__name__)
+    def _flush_soon(self) -> None:
+        if not self._attempts and not self._records:
+            asyncio.get_running_loop().call_soon(self.flush)
 
 
 class UsageTotals(Observer):

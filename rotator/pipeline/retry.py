@@ -19,8 +19,9 @@ async def retry(
 ) -> tuple[T, Attempt[T]]:
     """The answer, and the attempt that won it, which the caller must close."""
     pool, clock = services.pool, services.clock
-    pool.enter(candidates, clock.now())
-    failover, winner = Failover(pool, call, candidates, clock.now() + max_wait), None
+    now = clock.now()
+    pool.enter(candidates, now)
+    failover, winner = Failover(pool, call, candidates, now + max_wait), None
     try:
         while True:
             granted, waited = await lease(pool, failover)
@@ -35,7 +36,7 @@ async def retry(
                 call.failed(refused.verdict)
                 failover.refused(granted, refused.verdict, clock.now())
     finally:
-        failover.conclude(winner, clock.now())
+        failover.conclude(winner)
 
 
 async def lease(pool: Pool, failover: Failover) -> tuple[Lease, float]:
@@ -46,9 +47,10 @@ async def lease(pool: Pool, failover: Failover) -> tuple[Lease, float]:
     """
     began = now = pool.state.now()
     while True:
-        candidates, repeat_at = failover.ordered(now), failover.next_repeat()
+        candidates = failover.ordered(now)
         if granted := pool.take(candidates, now):
             return granted, now - began
+        repeat_at = failover.next_repeat()
         if repeat_at > now and (granted := await pool.wait(candidates, min(failover.deadline, repeat_at))):
             return granted, pool.state.now() - began
         if repeat_at < inf:

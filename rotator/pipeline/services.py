@@ -32,4 +32,5 @@ class Services:
         await self._tasks.aclose()
         await self.catalog.aclose()
         await self.transports.aclose()
+        self.observers.flush()
         await self.store.aclose()

@@ -75,6 +75,8 @@ class Cooldowns:
             yield from self._by_owner.get(owner, {}).items()
 
     def covering(self, key: Key, model: str) -> list[Cooldown]:
+        if not self._size:
+            return []
         own = self._by_owner.get(key.fingerprint)
         shared = self._by_owner.get(key.group) if key.group != key.fingerprint else None
         if not own and not shared:
@@ -107,6 +109,8 @@ class Cooldowns:
         Returns its doubt, if it had one.
         """
         doubt = ""
+        if not self._size:
+            return doubt
         for owner in (key.fingerprint, key.group):
             if models := self._by_owner.get(owner):
                 for name in ("", model):

@@ -1,7 +1,7 @@
 """What a call asks of a key, and the answer when no key can give it."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -19,8 +19,8 @@ class Demand:
     refusals: int = 0  # the 429s that its request has drawn so far
     preferred: str | None = None  # holds the conversation's prompt cache, or makes the best witness
     required: str | None = None  # issued what the request refers to
-    avoided: frozenset[str] = field(default_factory=frozenset)  # used only when no other of their priority is free
-    excluded: frozenset[str] = field(default_factory=frozenset)
+    avoided: frozenset[str] = frozenset()  # used only when no other of their priority is free
+    excluded: frozenset[str] = frozenset()
     last_resort: bool = False  # a key that seems to hang is better than none
 
     def allows(self, key: str) -> bool:

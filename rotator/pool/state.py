@@ -18,16 +18,13 @@ class State:
     """This process's view. Changes go into the journal, and others' changes come in as facts."""
 
     def __init__(self, clock: Clock) -> None:
-        self.clock = clock
+        self.clock, self.now = clock, clock.now
         self.journal = Journal()
         self.cooldowns = Cooldowns(self.journal)
         self.pacing = Pacing(self.journal)
         self.windows = Windows()
         self.in_flight: Counter[str] = Counter()  # only keys with a call under way
         self.pins: OrderedDict[str, str] = OrderedDict()  # a conversation or a reference, to its key
-
-    def now(self) -> float:
-        return self.clock.now()
 
     async def keep_sweeping(self) -> None:
         while True:

@@ -1,23 +1,22 @@
 """The one HTTP client. Each request is sent once, and whatever goes wrong becomes a Failure."""
 
+import asyncio
 import urllib.request
 from collections import Counter
 from collections.abc import Mapping
-from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import aiohttp
+from aiohttp.connector import Connection
 from yarl import URL
 
 from rotator.config.settings import Settings
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import ERROR_BYTES, Failure
 
-_NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 _BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-_reused: ContextVar[bool] = ContextVar("reused", default=False)  # of this task's last connection
 
 
 class Body:
@@ -57,42 +56,23 @@ class Body:
             self._response.close()
 
 
-class _Connector(aiohttp.TCPConnector):
-    """Tells whether a request went out on a kept connection, and can write off all that are idle."""
-
-    def __init__(self) -> None:
-        super().__init__(limit=0, ttl_dns_cache=60, keepalive_timeout=30)  # the pool bounds concurrency
-        self._known: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # each with the generation that it is from
-        self._generations: Counter[str | None] = Counter()  # by host
-
-    async def connect(self, req: aiohttp.ClientRequest, *others: Any, **named: Any) -> aiohttp.connector.Connection:
-        while True:
-            connection = await super().connect(req, *others, **named)
-            current, born = self._generations[req.url.host], self._known.get(connection.protocol)
-            if born is None:
-                self._known[connection.protocol] = current
-            if born is None or born == current:
-                _reused.set(born is not None)
-                return connection
-            connection.close()
-
-    def drop_idle(self, host: str | None) -> None:
-        self._generations[host] += 1
-
-
 class Connections:
-    """The pooled connections to every provider."""
+    """The pooled connections to every provider.
+
+    Requests go straight to aiohttp's connector. A ClientSession would add cookies, redirects and resending, none of
+    which may happen to a key, costs a tenth of a fast call, and cannot say whether a connection was a kept one.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.configure(settings)
-        self._connector = _Connector()
-        self._session = aiohttp.ClientSession(
-            connector=self._connector,
-            cookie_jar=aiohttp.DummyCookieJar(),  # a cookie would tie one key's calls to another's
-            read_bufsize=2**16,
-        )
+        self._loop = asyncio.get_running_loop()
+        # The pool bounds concurrency.
+        self._connector = aiohttp.TCPConnector(limit=0, ttl_dns_cache=60, keepalive_timeout=30)
         self._arriving: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self._proxy_for = lru_cache(maxsize=256)(_proxy_for)
+        # When a kept connection turns out to be dead, its host begins a new generation, and the old is dropped.
+        self._generations: Counter[str | None] = Counter()
+        self._born_in: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 
     def configure(self, settings: Settings) -> None:
         self.reply_limit = settings.max_reply_mb * 2**20
@@ -100,17 +80,15 @@ class Connections:
 
     async def open(self, method: str, url: URL, headers: Mapping[str, str], data: Any = None) -> Body:
         """A successful reply. Redirects are failures: following one would take the key along."""
+        request = aiohttp.ClientRequest(
+            method, url, headers=headers, data=data, loop=self._loop, proxy=self._proxy_for(url)
+        )
+        connection, kept = await self._connect(request)
         try:
-            proxy = self._proxy_for(url)
-            response = await self._session.request(
-                method, url, headers=headers, data=data, allow_redirects=False, timeout=self._timeout, proxy=proxy
-            )
-        except _NEVER_SENT as error:
-            cause = getattr(error, "strerror", None) or type(error).__name__
-            raise Failure.of(Kind.UNREACHABLE, f"Cannot connect to {url.host_port_subcomponent} ({cause}).") from None
+            response = await _exchange(request, connection)
         except _BROKEN as error:
-            if _reused.get() and isinstance(error, aiohttp.ClientConnectionError | ConnectionError):
-                self._connector.drop_idle(url.host)  # whatever closed this one has probably closed the rest
+            if kept and isinstance(error, aiohttp.ClientConnectionError | ConnectionError):
+                self._generations[url.host] += 1
                 raise Failure.of(Kind.STALE, "A kept connection was closed before any reply.") from None
             raise Failure.of(Kind.DOWN, f"The connection broke ({type(error).__name__}).") from None
         if not response.content.is_eof():
@@ -121,13 +99,48 @@ class Connections:
         return body
 
     async def aclose(self) -> None:
-        for response in list(self._arriving):  # closing the session alone would leave their readers waiting
+        for response in list(self._arriving):  # closing the connector alone would leave their readers waiting
             response.close()
-        await self._session.close()
+        await self._connector.close()
+
+    async def _connect(self, request: aiohttp.ClientRequest) -> tuple[Connection, bool]:
+        """A connection, and whether it has been used before."""
+        while True:
+            try:
+                connection = await self._connector.connect(request, [], self._timeout)
+            except _BROKEN as error:
+                cause, host = (
+                    getattr(error, "strerror", None) or type(error).__name__,
+                    request.url.host_port_subcomponent,
+                )
+                raise Failure.of(Kind.UNREACHABLE, f"Cannot connect to {host} ({cause}).") from None
+            generation, born_in = self._generations[request.url.host], self._born_in.get(connection.protocol)
+            if born_in == generation:
+                return connection, True
+            if born_in is None:
+                self._born_in[connection.protocol] = generation
+                return connection, False
+            connection.close()
 
 
-def _proxy_for(url: URL) -> str | None:
+async def _exchange(request: aiohttp.ClientRequest, connection: Connection) -> aiohttp.ClientResponse:
+    """Send the request, and read as far as the reply's headers."""
+    assert connection.protocol is not None
+    connection.protocol.set_response_params(read_until_eof=True, read_bufsize=2**16)
+    response = None
+    try:
+        response = await request.send(connection)
+        return await response.start(connection)
+    except BaseException:
+        if response is not None:
+            response.close()
+        connection.close()
+        raise
+
+
+def _proxy_for(url: URL) -> URL | None:
     """aiohttp's own `trust_env` reads the environment and .netrc in a thread, on every request."""
     if url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host or ""):
         return None
-    return urllib.request.getproxies().get(url.scheme)
+    address = urllib.request.getproxies().get(url.scheme)
+    return URL(address) if address else None
