@@ -131,7 +131,8 @@ def _by_phrase(status: int, words: str, echo: Echo) -> tuple[Kind, Certainty] | 
             return kind, Certainty.LIKELY
         if echo.could_be(found[0]):
             continue
-        if kind is Kind.QUOTA:
+        status_agrees = status in rules.KEY_STATUSES and rules.STATUSES[status] is kind
+        if kind is Kind.QUOTA or status_agrees:
             return kind, Certainty.CERTAIN
         may_hide = echo.partial and status not in (*rules.KEY_STATUSES, 429)
         return kind, Certainty.GUESS if may_hide else Certainty.LIKELY

@@ -59,7 +59,7 @@ class Simulated:
 
     async def embed(self, texts, client="default", **parameters):
         with Context(self.services, Record(route=EMBEDDINGS)) as context:
-            context.identify(client)
+            context.identify(context.snapshot.callers[client])
             request = Request(EMBEDDINGS, {"model": "p/e", "input": texts, **parameters})
             return (await self.batcher.embed(context, request)).vectors
 
