@@ -70,6 +70,8 @@ def _match(request: web.BaseRequest, keys: list[tuple[bytes, str]]) -> str | Non
         headers.get("Authorization", "").rpartition(" ")[2],
         headers.get("x-api-key"),
         headers.get("api-key"),
+        headers.get("x-goog-api-key"),
+        request.query.get("key") if request.path.startswith(("/v1beta/", "/v1/models/")) else None,  # Gemini's way
     ):
         if given:
             for key, name in keys:

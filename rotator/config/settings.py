@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     SecretStr,
     ValidationInfo,
     field_validator,
@@ -68,10 +69,17 @@ def _name(text: str) -> str:
     return text.lower()
 
 
+def _field_path(text: str) -> str:
+    if not re.fullmatch(r"[\w$-]+(\.[\w$-]+){0,7}", text) or text in ("model", "stream"):
+        raise ValueError("must name a field other than model and stream, such as top_k or reasoning.summary")
+    return text
+
+
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Words = Annotated[list[str], NoDecode, BeforeValidator(split_list)]
 Credential = Annotated[SecretStr, AfterValidator(_credential)]
 Name = Annotated[str, AfterValidator(_name)]
+FieldPath = Annotated[str, AfterValidator(_field_path)]
 Amount = Annotated[int, Field(ge=0, le=10**12)]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 Targets = Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(split_list), Field(min_length=1)]
@@ -101,6 +109,9 @@ class ModelSettings(Limits):
 
     embed_batch: Amount | None = None
     prompts: Annotated[dict[str, str], BeforeValidator(_json)] = {}
+    drop_fields: Annotated[list[FieldPath], NoDecode, BeforeValidator(split_list)] = []
+    rename_fields: Annotated[dict[FieldPath, FieldPath], BeforeValidator(_json)] = {}
+    set_fields: Annotated[dict[FieldPath, JsonValue], BeforeValidator(_json)] = {}
 
 
 class KeySettings(Limits):
@@ -117,8 +128,10 @@ class ProviderSettings(ModelSettings):
     api_keys: Annotated[list[Credential], NoDecode, BeforeValidator(split_list)] = []
     named_keys: dict[Name, Credential] = {}
     api_base: Annotated[str, AfterValidator(_http_url)] | None = None
-    wire: Annotated[Literal["openai", "litellm"], Lower] | None = None
-    dialects: Annotated[list[Literal["responses", "messages"]], BeforeValidator(split_list), Lower] | None = None
+    wire: Annotated[Literal["openai", "anthropic", "gemini", "responses", "litellm"], Lower] | None = None
+    dialects: Annotated[list[Literal["responses", "messages", "gemini"]], BeforeValidator(split_list), Lower] | None = (
+        None
+    )
     rotation: Annotated[Literal["balanced", "sequential"], Lower] = "balanced"
     concurrency: int = 0
     group: Name | None = None
@@ -163,6 +176,8 @@ class Settings(BaseSettings):
     idle_timeout: Seconds = 300
     keepalive: Seconds = 15
     drain_timeout: Seconds = 25
+
+    prompt_caching: bool = True
 
     max_body_mb: Annotated[float, Field(gt=0, le=4096)] = 64
     max_reply_mb: Annotated[float, Field(gt=0, le=4096)] = 256

@@ -36,6 +36,7 @@ class Record:
     waited: float = 0.0
     attempts: list[AttemptRecord] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
+    dropped: list[str] = field(default_factory=list)  # the tuning fields that the last target was not sent
     inputs: int = 0  # of an embedding request
     cache_hits: int = 0
     own_call: bool = False  # or else it was answered from the cache and from others' calls

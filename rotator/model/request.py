@@ -13,6 +13,8 @@ COMPLETIONS = "completions"
 MESSAGES = "messages"
 COUNT_TOKENS = "messages/count_tokens"
 RESPONSES = "responses"
+GENERATE_CONTENT = "generateContent"
+COUNT_CONTENT = "countTokens"
 EMBEDDINGS = "embeddings"
 
 # Tells a proxy that a request has already passed through it.
