@@ -8,11 +8,14 @@ from typing import Literal, NamedTuple
 from aiohttp import web
 
 from proxy.admin.api import Admin
+from proxy.api import gemini, gemini_embeddings
 from proxy.api.embeddings import embeddings
 from proxy.api.exchange import Exchange
 from proxy.api.models import models
 from proxy.api.relay import FORM_ROUTES, JSON_ROUTES, relay
 from rotator import EmbeddingBatcher
+
+Handler = Callable[[Exchange], Awaitable[web.StreamResponse]]
 
 
 class Route(NamedTuple):
@@ -21,7 +24,7 @@ class Route(NamedTuple):
     name: str
     method: str
     access: Literal["open", "caller", "admin"]
-    handler: Callable[[Exchange], Awaitable[web.StreamResponse]]
+    handler: Handler
 
 
 class Routes:
@@ -36,6 +39,9 @@ class Routes:
         }
         # Anthropic's SDK adds /v1 itself, so a base URL shared with OpenAI's has it twice.
         self._by_path = {root + path: route for path, route in api.items() for root in ("", "/v1", "/v1/v1")} | {
+            "/v1beta/models": api["/models"],
+            "/v1beta/models/": api["/models/"],
+            "/v2/rerank": api["/rerank"],  # where Cohere's SDK asks
             "/": Route("dashboard", "GET", "open", admin.page),
             "/static/": Route("dashboard", "GET", "open", admin.page),
             "/metrics": Route("metrics", "GET", "admin", admin.metrics),
@@ -44,14 +50,26 @@ class Routes:
             "/admin/keys": Route("admin", "GET", "admin", admin.keys),
             "/admin/keys/": Route("admin", "POST", "admin", admin.switch),
         }
+        actions: dict[str, Handler] = {
+            "generateContent": gemini.generate_content,
+            "streamGenerateContent": gemini.stream_generate_content,
+            "countTokens": gemini.count_tokens,
+            "embedContent": partial(gemini_embeddings.embed_content, batcher),
+            "batchEmbedContents": partial(gemini_embeddings.batch_embed_contents, batcher),
+        }
+        self._by_action = {name: Route(name, "POST", "caller", handler) for name, handler in actions.items()}
         self._prefixes = [path for path in self._by_path if path.endswith("/") and path != "/"]
 
     def find(self, path: str) -> tuple[Route | None, str]:
-        """The route, and what follows its prefix."""
+        """The route, and what follows its prefix: for Gemini's actions, the model."""
         if route := self._by_path.get(path):
             return route, ""
         path = re.sub("//+", "/", path).rstrip("/")
         for prefix in self._prefixes:
             if path.startswith(prefix):
-                return self._by_path[prefix], path.removeprefix(prefix)
+                route, tail = self._by_path[prefix], path.removeprefix(prefix)
+                model, _, action = tail.rpartition(":")
+                if route.name == "models" and action in self._by_action:
+                    return self._by_action[action], model
+                return route, tail
         return self._by_path.get(path), ""

@@ -2,7 +2,9 @@
 
 from rotator.config.load import config_files, load_settings
 from rotator.dialects import sse
-from rotator.dialects.replies import ANTHROPIC, DIALECTS, OPENAI
+from rotator.dialects.apis import BY_NAME as DIALECTS
+from rotator.dialects.apis import SIGNALS
+from rotator.dialects.gemini.embedding import embedding_request as gemini_embedding_request
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.request import VIA_HEADER, Request, Upload
 from rotator.operations import Operations
@@ -15,9 +17,8 @@ from rotator.store.base import USAGE_DAYS
 from rotator.tasks import Supervisor
 
 __all__ = [
-    "ANTHROPIC",
     "DIALECTS",
-    "OPENAI",
+    "SIGNALS",
     "USAGE_DAYS",
     "VIA_HEADER",
     "AttemptRecord",
@@ -31,6 +32,7 @@ __all__ = [
     "Supervisor",
     "Upload",
     "config_files",
+    "gemini_embedding_request",
     "load_settings",
     "serve",
     "sse",

@@ -2,16 +2,18 @@
 
 import math
 from typing import Any
+from urllib.parse import quote
 
 import orjson
 from aiohttp import web
 
 from proxy.api.memory import Memory
 from rotator import RotatorError
-from rotator.hosting import ANTHROPIC, OPENAI, Context, Request
+from rotator.hosting import DIALECTS, Context, Request
 
 # The Node SDK does not honour a longer wait, and would retry at once.
 LONGEST_SDK_WAIT = 60
+MOST_DROPPED = 32  # fields that the header names
 
 
 class Exchange:
@@ -54,15 +56,17 @@ class Exchange:
             self.headers |= {"Retry-After": str(math.ceil(wait)), "retry-after-ms": str(math.ceil(wait * 1000))}
         if (wait or 0) > LONGEST_SDK_WAIT or error.code in ("no_usable_key", "timeout", "blocked", "rotator_loop"):
             self.headers["x-should-retry"] = "false"
-        dialect = ANTHROPIC if self.speaks_anthropic else OPENAI
-        return self.reply(orjson.dumps(dialect.error_body(error)), status=error.status)
+        return self.reply(orjson.dumps(DIALECTS[self.dialect].error_body(error)), status=error.status)
 
     @property
-    def speaks_anthropic(self) -> bool:
-        route = self.record.route
-        return route.startswith("messages") or (
-            route in ("models", "unknown") and "anthropic-version" in self.http.headers
-        )
+    def dialect(self) -> str:
+        """Whose shape the caller expects of an error or a list of models."""
+        route, http = self.record.route, self.http
+        is_shared = route in ("models", "unknown")
+        if route.startswith("messages") or (is_shared and "anthropic-version" in http.headers):
+            return "messages"
+        is_geminis = http.path.startswith("/v1beta/") or route.endswith(("Content", "Contents", "countTokens"))
+        return "gemini" if is_geminis or (is_shared and "x-goog-api-key" in http.headers) else "chat"
 
     def _headers(self, content_type: str) -> dict[str, str]:
         headers, attempts = self.headers, self.record.attempts
@@ -70,4 +74,7 @@ class Exchange:
         headers["x-rotator-attempts"] = str(len(attempts))
         if attempts:
             headers["x-rotator-provider"], headers["x-rotator-key"] = attempts[-1].provider, attempts[-1].key
+        if self.record.dropped:  # the names are the caller's text
+            names = (quote(name[:64], safe="[]", errors="replace") for name in self.record.dropped[:MOST_DROPPED])
+            headers["x-rotator-dropped"] = ", ".join(names)
         return headers

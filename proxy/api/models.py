@@ -1,4 +1,4 @@
-"""GET /v1/models and /v1/models/{id}."""
+"""GET /v1/models and /v1/models/{id}, in the shape of the caller's dialect."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -10,20 +10,28 @@ from rotator import ModelNotFoundError
 
 
 async def models(exchange: Exchange) -> web.Response:
-    context = exchange.context
+    context, dialect = exchange.context, exchange.dialect
     listed = await context.services.catalog.models(context.snapshot, context.caller, exchange.http.headers)
-    if exchange.speaks_anthropic:
+    if exchange.tail:
+        found = [model for model in listed if model["id"] == exchange.tail]
+        listed = found or [model for model in listed if model["id"].partition("/")[2] == exchange.tail]
+        if len(listed) != 1:
+            raise ModelNotFoundError("No single model has that name. GET /v1/models lists them.", param="model")
+    if dialect == "gemini":
+        described = [_gemini_model(model) for model in listed]
+        return exchange.json(described[0] if exchange.tail else {"models": described})
+    ends = {}
+    if dialect == "messages" and listed:
         listed = [model | _anthropic_fields(model) for model in listed]
-    if not exchange.tail:
-        ends = (
-            {"first_id": listed[0]["id"], "last_id": listed[-1]["id"]} if listed and exchange.speaks_anthropic else {}
-        )
-        return exchange.json({"object": "list", "data": listed, "has_more": False, **ends})
-    found = [model for model in listed if model["id"] == exchange.tail]
-    found = found or [model for model in listed if model["id"].partition("/")[2] == exchange.tail]
-    if len(found) != 1:
-        raise ModelNotFoundError("No single model has that name. GET /v1/models lists them.", param="model")
-    return exchange.json(found[0])
+        ends = {"first_id": listed[0]["id"], "last_id": listed[-1]["id"]}
+    return exchange.json(listed[0] if exchange.tail else {"object": "list", "data": listed, "has_more": False, **ends})
+
+
+def _gemini_model(model: dict[str, Any]) -> dict[str, Any]:
+    """Providers' lists do not say what a model is for, so its name has to."""
+    embeds = "embed" in model["id"].lower() or model["owned_by"] == "local"
+    methods = ["embedContent", "batchEmbedContents"] if embeds else ["generateContent", "countTokens"]
+    return {"name": f"models/{model['id']}", "displayName": model["id"], "supportedGenerationMethods": methods}
 
 
 def _anthropic_fields(model: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Every route that names a model and is answered by the provider's own bytes, whole or streamed."""
+"""Every route that names a model and is answered by one provider, whole or streamed."""
 
 import asyncio
 import contextlib
@@ -8,17 +8,40 @@ from aiohttp import web
 from proxy.api.bodies import read_form, read_json
 from proxy.api.exchange import Exchange
 from rotator import RotatorError
-from rotator.hosting import DIALECTS, Request, Stream, serve
+from rotator.hosting import SIGNALS, Request, Stream, serve
 
-JSON_ROUTES = (*DIALECTS, "messages/count_tokens", "rerank", "moderations", "images/generations", "audio/speech")
+JSON_ROUTES = (
+    *("chat/completions", "completions", "responses", "messages", "messages/count_tokens"),
+    *("rerank", "moderations", "images/generations", "audio/speech"),
+)
 FORM_ROUTES = ("audio/transcriptions", "audio/translations", "images/edits")
 _PIECE = 2**20
 
 
+class Events:
+    """Writes a stream to the caller as server-sent events. The status goes out with the first write."""
+
+    content_type = "text/event-stream"
+
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+
+    async def write(self, block: bytes) -> None:
+        response = self._exchange.started or await self._exchange.start(self.content_type)
+        await response.write(block)
+
+    async def end(self) -> web.StreamResponse:
+        return self._exchange.started or await self._exchange.start(self.content_type)
+
+
 async def relay(exchange: Exchange) -> web.StreamResponse:
     request = await (read_form(exchange) if exchange.record.route in FORM_ROUTES else read_json(exchange))
-    if request.body.get("stream") is True and request.route in DIALECTS:
-        return await _stream(exchange, request)
+    if request.body.get("stream") is True and request.route in SIGNALS:
+        return await streamed(exchange, request, Events(exchange))
+    return await whole(exchange, request)
+
+
+async def whole(exchange: Exchange, request: Request) -> web.StreamResponse:
     reply = await serve(exchange.context, request)
     assert not isinstance(reply, Stream)
     content_type = reply.headers["Content-Type"]
@@ -30,50 +53,55 @@ async def relay(exchange: Exchange) -> web.StreamResponse:
     return response
 
 
-async def _stream(exchange: Exchange, request: Request) -> web.StreamResponse:
+async def streamed(exchange: Exchange, request: Request, events: Events) -> web.StreamResponse:
     """The status waits for the first output, so that failover is unseen and a failure has its true status."""
+    signals = SIGNALS[request.route]
     exchange.headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     try:
-        with _KeepAlive(exchange):
+        with _KeepAlive(events, signals.keep_alive, exchange.settings.keepalive):
             stream = await serve(exchange.context, request)
     except RotatorError as error:
-        if not exchange.started:
+        if not exchange.started and not _is_codexs_overflow(exchange, error):
             raise
         exchange.record.error = error.code
-        await exchange.started.write(DIALECTS[request.route].error_event(error, {}, {}))
-        return exchange.started
+        await events.write(signals.error_event(error, {}, {}))
+        return await events.end()
     assert isinstance(stream, Stream)
     exchange.record.first_output = exchange.context.elapsed
     try:
-        return await _relay_events(exchange, stream)
+        await _relay_events(exchange, stream, events)
+        return await events.end()
     finally:
         stream.close()
         if stream.complete:
             exchange.record.status = 200  # even if the caller hangs up on the last event, as the SDKs do
 
 
-async def _relay_events(exchange: Exchange, stream: Stream) -> web.StreamResponse:
+def _is_codexs_overflow(exchange: Exchange, error: RotatorError) -> bool:
+    """Codex compacts its history on this code only if it comes as an event, which is how OpenAI sends it."""
+    return error.code == "context_length_exceeded" and exchange.http.headers.get("originator", "").startswith("codex")
+
+
+async def _relay_events(exchange: Exchange, stream: Stream, events: Events) -> None:
     await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
-    response = exchange.started or await exchange.start("text/event-stream")
     try:
         # `write` waits while the caller's socket is full, and meanwhile nothing is read upstream.
         while block := await stream.read():
-            await response.write(block)
+            await events.write(block)
     except RotatorError as error:
         exchange.record.error = error.code
-        await response.write(stream.error_event(error))  # the SDKs take a clean close for success
-    return response
+        await events.write(stream.error_event(error))  # the SDKs take a clean close for success
 
 
 class _KeepAlive:
     """A long silence makes load balancers hang up, so at some point the 200 has to go out, and then comments."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, events: Events, filler: bytes, interval: float) -> None:
+        self._events, self._filler, self._interval = events, filler, interval
         self._writing: asyncio.Task[None] | None = None
 
     def __enter__(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(self._exchange.settings.keepalive, self._begin)
+        self._timer = asyncio.get_running_loop().call_later(self._interval, self._begin)
 
     def __exit__(self, *exc_info: object) -> None:
         self._timer.cancel()
@@ -85,7 +113,6 @@ class _KeepAlive:
 
     async def _write(self) -> None:
         with contextlib.suppress(ConnectionError):
-            response = await self._exchange.start("text/event-stream")
             while True:
-                await response.write(b": keep-alive\n\n")
-                await asyncio.sleep(self._exchange.settings.keepalive)
+                await self._events.write(self._filler)
+                await asyncio.sleep(self._interval)

@@ -1,4 +1,4 @@
-"""What the scheduler needs to know of a request: its size, its conversation, and whose it must be."""
+"""What the scheduler needs to know of a request: its size and its conversation."""
 
 import hashlib
 from collections.abc import Iterator
@@ -8,20 +8,21 @@ import orjson
 
 from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.errors import BadRequestError
-from rotator.model.request import CHAT, COMPLETIONS, COUNT_TOKENS, MESSAGES, Request
+from rotator.model.request import CHAT, COMPLETIONS, COUNT_TOKENS, GENERATE_CONTENT, MESSAGES, Request
 
 LONG_PROMPT = 4096  # bytes; providers cache nothing under about 1,024 tokens
 IMAGE_TOKENS = 1000
-MOST_REFERENCES = 16
 SLICE = 2**17
+LARGE = 8 * SLICE  # bytes of a request that is encoded a slice at a time
 _MOST_WALKED = 20_000
 _MEDIA_URL_FIELDS = ("url", "image_url", "file_data", "audio_url", "video_url")
-_ID_HEADERS = ("x-session-id", "session_id", "x-conversation-id")
+_ID_HEADERS = ("x-session-id", "session_id", "x-conversation-id", "session-id", "x-claude-code-session-id")
 _ID_FIELDS = ("prompt_cache_key", "session_id", "user")
 _REQUIRED: dict[str, tuple[str, tuple[type, ...]]] = {
     CHAT: ("messages", (list, tuple)),
     MESSAGES: ("messages", (list, tuple)),
     COUNT_TOKENS: ("messages", (list, tuple)),
+    GENERATE_CONTENT: ("contents", (list, dict)),
     COMPLETIONS: ("prompt", (str, list)),
 }
 
@@ -53,7 +54,8 @@ def _is_media(field: object, text: str) -> bool:
 
 
 def output_tokens(body: dict[str, Any]) -> int:
-    return as_count(body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens"))
+    asked = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
+    return as_count(asked or as_dict(body.get("generationConfig")).get("maxOutputTokens"))
 
 
 def conversation(request: Request, caller: str) -> str | None:
@@ -69,35 +71,15 @@ def conversation(request: Request, caller: str) -> str | None:
         return digest(f"{caller}|{given[:2000]}")
     if request.size < LONG_PROMPT:
         return None
-    turns = body.get("messages") or body.get("input") or body.get("prompt")
-    opening = [body.get("system") or body.get("instructions")]
+    turns = body.get("messages") or body.get("input") or body.get("prompt") or body.get("contents")
+    opening = [body.get("system") or body.get("instructions") or as_dict(body.get("systemInstruction")).get("parts")]
     for turn in turns[:8] if isinstance(turns, list) else [turns]:
-        opening.append(turn.get("content") if isinstance(turn, dict) else turn)
+        opening.append(turn.get("content") or turn.get("parts") if isinstance(turn, dict) else turn)
         if as_dict(turn).get("role") == "user":
             break
     # Only the text: clients move their cache markers from turn to turn.
     texts = [text for part in opening for text in ([p.get("text") for p in dicts_in(part)[:8]] or [part])]
     return digest("|".join(text[:2000] + text[-500:] for text in texts if isinstance(text, str)))
-
-
-def references(body: dict[str, Any]) -> list[str]:
-    """What a Responses request refers to that only the issuing account can read, newest first."""
-    found = [body.get("previous_response_id")]
-    for item in reversed(dicts_in(body.get("input"))):
-        if item.get("type") == "item_reference":
-            found.append(item.get("id"))
-        elif item.get("encrypted_content"):
-            found += [item["encrypted_content"], item.get("id")]
-    return [digest(text) for text in found[:MOST_REFERENCES] if isinstance(text, str) and text]
-
-
-def issued(event: dict[str, Any]) -> list[str]:
-    """What a Responses reply or event hands out that a later request may refer to."""
-    response = as_dict(event.get("response")) or event
-    found = [response.get("id")] if response.get("store") is not False else []
-    for item in [*dicts_in(response.get("output")), as_dict(event.get("item"))]:
-        found += [item.get("encrypted_content"), item.get("id") if item.get("type") == "reasoning" else None]
-    return [digest(text) for text in found if isinstance(text, str) and text][:MOST_REFERENCES]
 
 
 def digest(text: str) -> str:

@@ -62,7 +62,7 @@ def payload(event: bytes) -> bytes:
 
 
 def payloads(block: bytes) -> list[bytes]:
-    return [data for event in events(block) if (data := payload(event))]
+    return [data for event in block.split(b"\n\n") if (data := payload(event))]
 
 
 def parse(event: bytes) -> dict[str, Any]:

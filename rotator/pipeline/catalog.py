@@ -19,7 +19,10 @@ from rotator.model.caller import Caller
 from rotator.model.key import Key
 from rotator.model.redaction import scrub
 from rotator.model.request import VIA_HEADER
+from rotator.pipeline.lessons import Lessons
 from rotator.pool.pool import Pool
+from rotator.providers.facts import UNKNOWN, ModelFacts, model_facts
+from rotator.providers.profiles import CUSTOM
 from rotator.routing.provider import Provider, Target
 from rotator.routing.snapshot import Snapshot
 from rotator.tasks import Supervisor
@@ -29,6 +32,8 @@ FRESH = 600  # seconds
 FRESH_AFTER_FAILURE = 15
 LIST_TIMEOUT = 5
 MOST_LISTED = 20_000
+MOST_FACTS = 4096
+_MAKERS = {"anthropic": "anthropic", "gemini": "gemini", "responses": "openai"}
 _FINDINGS = {Kind.BAD_KEY: "rejected", Kind.NO_CREDIT: "out of credit", Kind.RATE: "limited", Kind.QUOTA: "limited"}
 
 
@@ -46,6 +51,8 @@ class Catalog:
 
     def __init__(self, pool: Pool, http: HttpTransport) -> None:
         self._pool, self._http = pool, http
+        self.lessons = Lessons(pool.state.clock)
+        self._facts: dict[tuple[str, str], ModelFacts] = {}
         self._listings: dict[tuple[str, str], _Listing] = {}  # by provider and base URL
         self._fetches = Supervisor()
 
@@ -67,6 +74,20 @@ class Catalog:
             for name, created, owner in rows
             if caller.may_use(name)
         ]
+
+    async def facts(self, target: Target) -> ModelFacts:
+        """What the bundled table says of a model. A provider of the user's own is taken to serve its wire's models."""
+        provider = target.provider
+        listed_under = _MAKERS.get(provider.wire, "") if provider.profile is CUSTOM else provider.litellm_name
+        if listed_under in ("", "custom_openai"):
+            return UNKNOWN
+        name = listed_under, target.model
+        if name not in self._facts:
+            facts = await asyncio.to_thread(model_facts, *name)
+            if len(self._facts) >= MOST_FACTS:
+                del self._facts[next(iter(self._facts))]
+            self._facts[name] = facts
+        return self._facts[name]
 
     async def check(self, provider: Provider, key: Key) -> tuple[str, str]:
         """A finding and its reason. It costs nothing, so it shows that a key exists and seldom that it has credit."""

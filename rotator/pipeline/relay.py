@@ -1,69 +1,116 @@
-"""The call for one caller's request, whose answer is the provider's own bytes."""
+"""The call for one caller's request: its plan for each target, and the reading of the answer."""
 
 from typing import Any
 
-from rotator.dialects import lenient
-from rotator.dialects.replies import DIALECTS, is_error, usage_in
+import orjson
+
+from rotator.dialects import amendments, lenient, state
+from rotator.dialects.amendments import AVOID_ROUTE, STATELESS, Amendment
+from rotator.dialects.apis import BY_ROUTE, SIGNALS
+from rotator.dialects.signals import Signals, is_error
+from rotator.dialects.usage import usage_in
+from rotator.failures.rules import Kind
+from rotator.failures.verdicts import Verdict
 from rotator.model.redaction import redact, scrub
 from rotator.model.request import RESPONSES, Reply, Request
 from rotator.model.usage import Usage
 from rotator.pipeline.attempt import Attempt, Call
 from rotator.pipeline.context import Context
-from rotator.pipeline.issuers import Issuer
+from rotator.pipeline.issuers import Issuer, is_shared
+from rotator.pipeline.plan import Plan, Planner
 from rotator.pipeline.stream import Stream
+from rotator.pipeline.trial import MISSES
 from rotator.pool.lease import Lease
 from rotator.transports.base import unusable
-from rotator.transports.registry import is_direct
 
 LARGEST_PARSED = 2**20  # bytes of a reply on a route with no dialect, such as an image or speech
+MOST_AMENDMENTS = 6  # for one request; providers name one unknown field at a time
 
 
 class Relay(Call[Reply | Stream]):
-    """Sends the request as it came, and checks that the reply is an answer."""
+    """Sends each target the request as planned for it, and checks that the reply is an answer."""
 
-    def __init__(self, context: Context, request: Request, estimate: int) -> None:
+    def __init__(self, context: Context, request: Request, estimate: int, planner: Planner, plans: list[Plan]) -> None:
         self.route, self.record, self.settings = request.route, context.record, context.settings
-        self._context, self._request, self._estimate = context, request, estimate
-        self._dialect = DIALECTS.get(request.route)
+        self._context, self._request, self._estimate, self._planner = context, request, estimate, planner
+        self._plans = {plan.target: plan for plan in plans}
+        self._plan = plans[0]  # of the latest attempt
+        self._amendments = self._keys_asked = 0
 
     def encode(self, lease: Lease) -> Request:
-        return self._request
+        self._plan = self._plans[lease.target]
+        self.record.dropped = self._plan.dropped
+        return self._plan.request
 
     async def first_output(self, attempt: Attempt[Reply | Stream], reply: Reply) -> Reply | Stream:
-        issuer = None
-        if self.route == RESPONSES and is_direct(attempt.target.provider, RESPONSES):
-            issuer = Issuer(self._context.services.pool.state, attempt.key)
-        if reply.source and self._dialect:
-            choices = self._dialect.choices_asked(self._request.body)
-            stream = Stream(self._context, attempt, reply, self._dialect, self._estimate, issuer, choices)
-            await stream.open()
-            return stream
-
-        answer, secret = self._checked(reply), attempt.key.secret
-        if issuer:
-            issuer.note(answer)
-        self.record.usage = self._usage(answer, len(reply.body))
-        stated_type = "" if self._dialect else redact(reply.headers.get("Content-Type", ""), secret)
-        return Reply({"Content-Type": stated_type or "application/json"}, scrub(reply.body, secret))
+        context, plan = self._context, self._plan
+        signals, issuer = SIGNALS.get(plan.request.route), self._issuer(attempt)
+        answer: Reply | Stream
+        if reply.source and signals:
+            answer = Stream(context, attempt, reply, plan, self._estimate, issuer)
+            await answer.open()
+        else:
+            answer = self._whole(reply, signals, issuer, attempt.key.secret)
+        self._planner.answered(plan.target)
+        return answer
 
     def sent(self) -> bytes:
         return self._request.json() + b" ".join(part.content[:1000] for part in self._request.form or [])
 
-    def _checked(self, reply: Reply) -> dict[str, Any]:
-        """The reply's JSON, if it has any. Raises Failure if it is no answer."""
-        answer: dict[str, Any] = {}
-        if self._dialect or len(reply.body) < LARGEST_PARSED:
-            answer, reply.body = lenient.read(reply.body)
-        if not reply.body or (b'error"' in reply.body and is_error(answer)):
-            raise unusable(reply.body, reply.headers)
-        if self._dialect and not self._dialect.is_output(answer):
-            raise unusable(b"", reply.headers, self._dialect.unexplained(answer))
-        return answer
+    def amend(self, verdict: Verdict, lease: Lease) -> bool:
+        """Plan afresh for the target, if its refusal names a cure that changes what is sent."""
+        plan = self._plan
+        if plan.request.route not in SIGNALS or self._amendments == MOST_AMENDMENTS or not verdict.replied:
+            return False
+        cures = {(plan.request.route, cure) for cure in self._cures(verdict, lease)}
+        if not cures or not (amended := self._planner.amend(plan, cures)):
+            return False
+        self._plans[plan.target] = amended
+        self._amendments += 1
+        if verdict.kind is Kind.FOREIGN:  # any key will do now
+            lease.candidate.demand.required, lease.candidate.demand.excluded = None, frozenset()
+        return True
 
-    def _usage(self, answer: dict[str, Any], size: int) -> Usage:
-        """As reported. What a generation leaves out is estimated."""
-        reported = usage_in(answer)
-        if not self._dialect:
-            return reported or Usage()
-        usage = reported or Usage(output=size // 4)
-        return usage if usage.input else usage._replace(input=self._estimate)
+    def _cures(self, verdict: Verdict, lease: Lease) -> list[Amendment]:
+        plan = self._plan
+        if plan.has_fallback and amendments.lacks_route(plan.request.route, verdict.status, verdict.message):
+            return [AVOID_ROUTE]
+        if verdict.status not in (400, 404, 422):
+            return []
+        if verdict.kind is Kind.FOREIGN and not plan.translation:
+            self._keys_asked += 1
+            to_ask = 1 if lease.candidate.demand.required else min(len(plan.target.provider.keys), MISSES[Kind.FOREIGN])
+            return [STATELESS] if self._keys_asked >= to_ask and not state.stored(plan.request.body) else []
+        if unknown := amendments.unknown_fields(verdict.message, verdict.param, plan.request.body):
+            return unknown
+        return [STATELESS] if amendments.refuses_state(verdict.message) else []
+
+    def _issuer(self, attempt: Attempt[Any]) -> Issuer | None:
+        """State that is translated carries its issuer's name. OpenAI's is also bound to the key's account."""
+        route = self._plan.request.route
+        may_stray = route in BY_ROUTE and not self._plan.translation and is_shared(self._context, BY_ROUTE[route].name)
+        return (
+            Issuer(self._context.services.pool.state, attempt.key, route) if route == RESPONSES or may_stray else None
+        )
+
+    def _whole(self, reply: Reply, signals: Signals | None, issuer: Issuer | None, secret: str) -> Reply:
+        """Raises Failure if the reply is no answer."""
+        body = scrub(reply.body, secret)
+        answer, body = lenient.read(body) if signals or len(body) < LARGEST_PARSED else ({}, body)
+        if not body or (b'error"' in body and is_error(answer)):
+            raise unusable(body, reply.headers)
+        if not signals:
+            self.record.usage = usage_in(answer) or Usage()
+            stated_type = redact(reply.headers.get("Content-Type", ""), secret)
+            return Reply({"Content-Type": stated_type or "application/json"}, body)
+
+        if not signals.is_output(answer):
+            raise unusable(b"", reply.headers, signals.unexplained(answer))
+        usage = usage_in(answer) or Usage(output=len(body) // 4)
+        self.record.usage = usage if usage.input else usage._replace(input=self._estimate)
+        if issuer:
+            issuer.note_reply(body)
+        if translation := self._plan.translation:
+            translator = translation.reply(int(self._context.services.clock.now()), self._estimate)
+            body = orjson.dumps(translator.whole(answer))
+        return Reply({"Content-Type": "application/json"}, body)

@@ -4,49 +4,61 @@ import asyncio
 
 import orjson
 
-from rotator.dialects import requests
-from rotator.dialects.replies import DIALECTS
+from rotator.dialects import amendments, requests
+from rotator.dialects.apis import COUNTING, SIGNALS
+from rotator.errors import BadRequestError
 from rotator.model.request import COUNT_TOKENS, Reply, Request
 from rotator.model.usage import Usage
 from rotator.pipeline.admit import admit
 from rotator.pipeline.context import Context
-from rotator.pipeline.order import able, keep_conversation, order
+from rotator.pipeline.order import keep_conversation, order
+from rotator.pipeline.plan import Planner
 from rotator.pipeline.relay import Relay
 from rotator.pipeline.resolve import resolve
 from rotator.pipeline.retry import retry
 from rotator.pipeline.stream import Stream
-from rotator.transports.registry import is_direct
+from rotator.routing.provider import Provider
 
 
 async def serve(context: Context, request: Request) -> Reply | Stream:
-    """The provider's answer as bytes. Close a stream, and then the context."""
-    services, record = context.services, context.record
+    """The answer as bytes, in the caller's dialect. Close a stream, and then the context."""
+    record = context.record
     targets = await resolve(context, request)
     requests.check(request)
-    targets = able(context, request, targets)
     estimate = requests.prompt_tokens(request)
-    if request.route == COUNT_TOKENS:
-        if not is_direct(targets[0].provider, COUNT_TOKENS):
-            return Reply({"Content-Type": "application/json"}, orjson.dumps({"input_tokens": estimate}))
-        targets = [target for target in targets if is_direct(target.provider, COUNT_TOKENS)]
+    if request.route in COUNTING:
+        if not _counts(targets[0].provider, request.route):
+            count = {"input_tokens" if request.route == COUNT_TOKENS else "totalTokens": estimate}
+            return Reply({"Content-Type": "application/json"}, orjson.dumps(count))
+        targets = [target for target in targets if _counts(target.provider, request.route)]
+    planner = Planner(context, request, estimate)
+    plans = await planner.plan(targets)
 
     await admit(context, estimate)
-    conversation = requests.conversation(request, context.caller.name) if request.route in DIALECTS else None
-    candidates = await order(context, request, targets, estimate, conversation)
-    if request.size > 8 * requests.SLICE:
-        for _ in requests.encode_ahead(request.body):
+    conversation = requests.conversation(request, context.caller.name) if request.route in SIGNALS else None
+    candidates = await order(context, plans, planner.issuers, estimate, conversation)
+    if request.size > requests.LARGE:
+        for _ in requests.encode_ahead(plans[0].request.body):
             await asyncio.sleep(0)
 
-    call = Relay(context, request, estimate)
+    call = Relay(context, request, estimate, planner, plans)
     try:
-        answer, attempt = await retry(services, call, candidates, context.settings.max_wait)
+        answer, attempt = await retry(context.services, call, candidates, context.settings.max_wait)
     except asyncio.CancelledError:
         if record.attempts and record.attempts[-1].outcome == "cancelled":
             record.usage = Usage(estimate)  # a caller who leaves in mid-call has still had the prompt read
         raise
+    except BadRequestError as error:
+        if request.route in SIGNALS and amendments.is_overflow(error.detail):
+            error.code = "context_length_exceeded"  # whatever the provider calls it: agents compact on this
+        raise
     context.attempt, record.target = attempt, str(attempt.target)
     if conversation:
-        keep_conversation(services.pool.state, conversation, attempt.lease)
+        keep_conversation(context.services.pool.state, conversation, attempt.lease)
     if isinstance(answer, Reply):
         attempt.close(record.usage.total)  # a slow reader of a whole reply holds no key
     return answer
+
+
+def _counts(provider: Provider, route: str) -> bool:
+    return COUNTING[route].name in provider.dialects and bool(provider.base) and not provider.rules.imitates

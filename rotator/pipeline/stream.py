@@ -5,7 +5,11 @@ from collections import deque
 from typing import Any
 
 from rotator.dialects import sse
-from rotator.dialects.replies import Dialect, split_at_error, usage_in, without_usage_chunk
+from rotator.dialects.amendments import is_overflow
+from rotator.dialects.apis import SIGNALS
+from rotator.dialects.chat.signals import without_usage_chunk
+from rotator.dialects.signals import split_at_error
+from rotator.dialects.usage import usage_in
 from rotator.errors import RotatorError, StreamError
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Failure, Verdict
@@ -15,6 +19,7 @@ from rotator.model.usage import Usage
 from rotator.pipeline.attempt import Attempt
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuer
+from rotator.pipeline.plan import Plan
 from rotator.transports.base import unusable
 
 MOST_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first output
@@ -25,23 +30,17 @@ class Stream:
     """Whole server-sent events, as bytes. `read` raises StreamError if the provider breaks off."""
 
     def __init__(
-        self,
-        context: Context,
-        attempt: Attempt[Any],
-        reply: Reply,
-        dialect: Dialect,
-        estimate: int,
-        issuer: Issuer | None,
-        choices: int,
+        self, context: Context, attempt: Attempt[Any], reply: Reply, plan: Plan, estimate: int, issuer: Issuer | None
     ) -> None:
         """`estimate` stands for the prompt's tokens if the provider reports none."""
         assert reply.source
-        self._context, self._attempt, self._source, self._dialect = context, attempt, reply.source, dialect
-        self._estimate, self._issuer = estimate, issuer
-        self._scrubber = StreamScrubber(attempt.key.secret, dialect.delta_text)
+        self._context, self._attempt, self._source = context, attempt, reply.source
+        self._estimate, self._issuer, self._extra_usage = estimate, issuer, plan.extra_usage
+        self._signals = SIGNALS[plan.request.route]
+        self._translator = plan.translation and plan.translation.reply(int(context.services.clock.now()), estimate)
+        self._scrubber = StreamScrubber(attempt.key.secret, self._signals.delta_text)
         self._idle = context.settings.idle_timeout
-        self._extra_usage = reply.extra_usage
-        self._choices, self._finished = choices, set[int]()
+        self._choices, self._finished = self._signals.choices_asked(plan.request.body), set[int]()
         self._framer = sse.Framer()
         self._opening = b""
         self._first: dict[str, Any] = {}
@@ -85,7 +84,8 @@ class Stream:
         self._reading = True
         try:
             while not (block := await self._next()) and not self._drained:
-                pass
+                if self._translator and self._tail:  # it may be holding a call until that is whole
+                    self._active = self._loop.time()
             if block:
                 self._active = self._loop.time()
                 return block
@@ -101,14 +101,17 @@ class Stream:
         if self.complete and (failure.kind or closed_properly):
             self._failure = None
             self._end(None)
-            return b"" if closed_properly else self._dialect.closing
+            if self._translator:
+                return self._translator.finish()
+            return b"" if closed_properly else self._signals.closing
         self.complete, self._failure = False, None
-        verdict = self._end(failure)
-        raise StreamError("The provider broke off its answer.", detail=verdict.message if verdict else "")
+        raise _broken_off(self._end(failure))
 
     def error_event(self, error: RotatorError) -> bytes:
+        if self._translator:
+            return self._translator.fail(error)
         last = sse.parse(self._last_events()[-1]) if self._tail else {}
-        return self._dialect.error_event(error, self._first, last)
+        return self._signals.error_event(error, self._first, last)
 
     def close(self) -> None:
         """Drop the upstream request and free the key. Closing twice is harmless."""
@@ -137,10 +140,15 @@ class Stream:
             self._tail.append(block)
         self._bytes += len(block)
         if self._choices > 1:
-            self._finished.update(*(self._dialect.choices_finished(sse.parse(event)) for event in sse.events(block)))
+            self._finished.update(*(self._signals.choices_finished(sse.parse(event)) for event in sse.events(block)))
         if self._issuer:
             self._issuer.note_events(block)
-        return self._scrubber.scrub(without_usage_chunk(block) if self._extra_usage else block)
+        block = self._scrubber.scrub(block)
+        if not self._translator:
+            return without_usage_chunk(block) if self._extra_usage else block
+        if self._bytes > self._context.settings.max_reply_mb * 2**20:  # a translator keeps some of what it reads
+            raise Failure.of(Kind.BLOCKED, "The reply is larger than ROTATOR_MAX_REPLY_MB.")
+        return self._translator.feed(block)
 
     def _until_answer(self, block: bytes) -> bytes:
         """Look at each event until the answer begins. The block is cut where the stream ends without one."""
@@ -149,11 +157,11 @@ class Stream:
             event = sse.parse(block[start:end])
             self._first = self._first or event
             self._note_usage(event)
-            self._has_answer = self._dialect.says(event)
-            if not self._has_answer and (reason := self._dialect.unexplained(event)):
+            self._has_answer = self._signals.says(event)
+            if not self._has_answer and (reason := self._signals.unexplained(event)):
                 self._failure, self._drained = unusable(b"", self.headers, reason), False
                 return block[:start]
-            if not self._has_output and (self._has_answer or self._dialect.is_output(event)):
+            if not self._has_output and (self._has_answer or self._signals.is_output(event)):
                 self._has_output, self._event_size = True, end + 2 - start
             start = end + 2
         return block
@@ -172,11 +180,11 @@ class Stream:
         all_finished = self._choices == 1 or len(self._finished) >= self._choices
         for text in self._last_events():
             if text.endswith(b"[DONE]"):
-                self.complete = self.complete or self._dialect.closing == sse.DONE
+                self.complete = self.complete or self._signals.closing == sse.DONE
                 done = self.complete
             elif event := sse.parse(text):
                 self._note_usage(event)
-                self.complete = self.complete or (all_finished and self._dialect.is_end(event))
+                self.complete = self.complete or (all_finished and self._signals.is_end(event))
         return done
 
     def _note_usage(self, event: dict[str, Any]) -> None:
@@ -212,3 +220,11 @@ class Stream:
         else:
             self.close()
             self._context.abandon()
+
+
+def _broken_off(verdict: Verdict | None) -> StreamError:
+    """Where the request is at fault, the provider's code is kept, since clients act on it."""
+    error = StreamError("The provider broke off its answer.", detail=verdict.message if verdict else "")
+    if verdict and verdict.status == 400:
+        error.code = "context_length_exceeded" if is_overflow(verdict.message) else verdict.code or error.code
+    return error

@@ -1,8 +1,11 @@
 """What is known about each provider. Differences between providers belong here, as data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from rotator.model.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
+from rotator.providers.rules import ChatRules, FieldEdits, RequestRules
 
 
 @dataclass(frozen=True)
@@ -22,29 +25,53 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Profile:
+    """One provider's address, routes and habits."""
+
     base: str = ""
     also: tuple[str, ...] = ()  # other spellings of its name; litellm's comes first
-    wire: Literal["openai", "litellm", "local"] = "openai"
-    dialects: tuple[str, ...] = ()  # spoken natively, besides chat
+    wire: Literal["openai", "anthropic", "litellm", "local"] = "openai"
+    dialects: tuple[str, ...] = ()  # spoken natively, besides its wire's own
     base_path: str = ""  # added to a base URL that has no path
     litellm_strips: str = ""  # the end of the base URL that litellm must not be given
     key_header: str = ""  # in place of a Bearer token
-    paths: Mapping[str, str] = field(default_factory=dict)  # routes that lie elsewhere than under `base`
+    paths: Mapping[str, str] = field(default_factory=dict)  # routes that lie elsewhere, at its usual address only
+    beside: Mapping[str, str] = field(default_factory=dict)  # routes that lie beside `/v1`, at any address
     key_check: str = "models"  # a free GET that needs a valid key; empty if there is none
     families: tuple[str, ...] = ()  # how its own models' names begin
     day_zone: str = "UTC"
     reserved_tokens: int | None = None  # max_tokens counts on admission; this many if it is absent
     stream_usage: bool = False  # takes stream_options.include_usage
-    loose_tool_calls: bool = False  # no index, the wrong finish reason, and signatures to send back
-    drop_fields: frozenset[str] = frozenset()
-    rename_fields: Mapping[str, str] = field(default_factory=dict)
-    drop_message_fields: frozenset[str] = frozenset()
-    tool_turn_defaults: Mapping[str, Any] = field(default_factory=dict)
+    rerank_texts: bool = False  # its rerank takes `texts` in place of `documents`
+    rules: RequestRules = field(default_factory=RequestRules)
     embedding: Embedding = Embedding()
 
 
-_R = ("responses",)
-_OPENAI_ONLY = frozenset({"store", "metadata", "safety_identifier", "prompt_cache_retention"})
+_RESPONSES = ("responses",)
+_BOTH = ("responses", "messages")
+_IMAGES = frozenset({"image"})
+_OPENAI_ONLY = frozenset({"store", "metadata", "safety_identifier", "prompt_cache_retention", "verbosity"})
+_TURN_FIELDS = frozenset({"role", "content", "tool_calls", "tool_call_id"})
+_OLD_CAP = {"max_completion_tokens": "max_tokens"}
+
+_OPENAI_RULES = RequestRules(
+    ChatRules(
+        media=frozenset({"image", "audio", "document"}),
+        call_ids=r".{1,40}",
+        opaque_reasoning=False,
+        late_system=True,
+        renames_cap=True,
+    ),
+    hosted_tools=frozenset({"web_search", "code_execution"}),
+)
+_ALL_HOSTED_TOOLS = frozenset({"web_search", "web_fetch", "code_execution"})
+# Groq and Cerebras refuse any field of a message that they do not know.
+_STRICT_CHAT = ChatRules(
+    media=_IMAGES,
+    turn_fields=_TURN_FIELDS | {"name", "reasoning", "function_call"},
+    reasoning_field="reasoning",
+    opaque_reasoning=False,
+)
+_IMITATION = RequestRules(stores_responses=False, imitates=True)
 _OPENAI_EMBEDDING = Embedding(task="", takes_token_ids=True, takes_empty=False)
 _FLOATS: dict[str, str] = {}
 _OWN_SERVER = Embedding(task="")
@@ -52,34 +79,41 @@ _OWN_SERVER = Embedding(task="")
 PROFILES = {
     "openai": Profile(
         "https://api.openai.com/v1",
-        dialects=_R,
+        dialects=_RESPONSES,
         families=("gpt-", "chatgpt-", "o1", "o3", "o4", "text-embedding-3", "text-embedding-ada"),
         stream_usage=True,
+        rules=_OPENAI_RULES,
         embedding=_OPENAI_EMBEDDING,
     ),
     "azure": Profile(
         also=("azure", "azure_openai"),
-        dialects=_R,
+        dialects=_RESPONSES,
         base_path="/openai/v1",
         litellm_strips="/openai/v1",
         key_header="api-key",
         reserved_tokens=0,
         stream_usage=True,
+        # A deployment's name does not tell its model, and every model takes the newer name.
+        rules=replace(_OPENAI_RULES, edits={CHAT: FieldEdits(rename={"max_tokens": "max_completion_tokens"})}),
         embedding=_OPENAI_EMBEDDING,
     ),
     "gemini": Profile(
         "https://generativelanguage.googleapis.com/v1beta/openai",
         also=("gemini", "google"),
+        dialects=("gemini",),
         litellm_strips="/openai",
         families=("gemini-",),
         day_zone="America/Los_Angeles",
-        loose_tool_calls=True,
-        drop_fields=_OPENAI_ONLY | {"prompt_cache_key"},
+        rules=RequestRules(
+            ChatRules(opaque_reasoning=False, signatures="extra_content"),
+            {CHAT: FieldEdits(_OPENAI_ONLY | {"prompt_cache_key", "frequency_penalty", "logit_bias"})},
+            hosted_tools=_ALL_HOSTED_TOOLS,
+        ),
         embedding=Embedding(100, encoding=_FLOATS, task="", takes_empty=False, input_is_request=True),
     ),
     "anthropic": Profile(
         "https://api.anthropic.com/v1",
-        wire="litellm",
+        wire="anthropic",
         dialects=("messages",),
         base_path="/v1",
         litellm_strips="/v1",
@@ -87,44 +121,115 @@ PROFILES = {
         paths={"models": "models?limit=1000"},
         families=("claude-",),
         stream_usage=True,
+        rules=RequestRules(hosted_tools=_ALL_HOSTED_TOOLS),
     ),
     "openrouter": Profile(
-        "https://openrouter.ai/api/v1", dialects=_R, key_check="key", embedding=Embedding(takes_token_ids=True)
+        "https://openrouter.ai/api/v1",
+        dialects=_RESPONSES,
+        key_check="key",
+        rules=RequestRules(
+            ChatRules(fetches_documents=True, cache_markers=True, web_search=True),
+            hosted_tools=frozenset({"web_search"}),
+            stores_responses=False,
+        ),
+        embedding=Embedding(takes_token_ids=True),
     ),
-    "groq": Profile("https://api.groq.com/openai/v1", reserved_tokens=0),
+    "groq": Profile(
+        "https://api.groq.com/openai/v1",
+        dialects=_RESPONSES,
+        reserved_tokens=0,
+        rules=replace(
+            _IMITATION,
+            chat=_STRICT_CHAT,
+            edits={
+                CHAT: FieldEdits(frozenset({"prompt_cache_key", "safety_identifier", "verbosity"})),
+                RESPONSES: FieldEdits(frozenset({"include", "prompt_cache_key", "safety_identifier", "truncation"})),
+            },
+        ),
+    ),
     "mistral": Profile(
         "https://api.mistral.ai/v1",
+        dialects=_RESPONSES,
         families=("mistral-", "codestral-", "ministral-", "magistral-", "devstral-"),
-        drop_fields=_OPENAI_ONLY | {"user", "stream_options", "prompt_cache_key"},
-        rename_fields={"max_completion_tokens": "max_tokens", "seed": "random_seed"},
-        drop_message_fields=frozenset({"reasoning_content", "reasoning", "thinking_blocks"}),
+        rules=replace(
+            _IMITATION,
+            chat=ChatRules(
+                media=frozenset({"image", "audio", "document"}),
+                document_part="document_url",
+                fetches_documents=True,
+                call_ids=r"[A-Za-z0-9]{9}",
+                turn_fields=_TURN_FIELDS | {"prefix"},
+                developer_role=False,
+                user_after_tool=False,
+            ),
+            edits=dict.fromkeys(
+                (CHAT, COMPLETIONS, EMBEDDINGS),
+                FieldEdits(_OPENAI_ONLY | {"user", "stream_options"}, _OLD_CAP | {"seed": "random_seed"}),
+            ),
+        ),
         embedding=Embedding(512, 16_384, dimensions="output_dimension", task=""),
     ),
     "deepseek": Profile(
         "https://api.deepseek.com",
+        dialects=_BOTH,
+        beside={MESSAGES: "anthropic/v1/messages"},
         families=("deepseek-",),
         stream_usage=True,
-        tool_turn_defaults={"reasoning_content": ""},
+        rules=replace(
+            _IMITATION,
+            chat=ChatRules(
+                media=_IMAGES,
+                reasoning_field="reasoning_content",
+                needs_reasoning=True,
+                opaque_reasoning=False,
+                developer_role=False,
+            ),
+            edits={CHAT: FieldEdits(rename=_OLD_CAP)},
+        ),
     ),
     "together": Profile(
         "https://api.together.xyz/v1", ("together_ai", "togetherai"), embedding=Embedding(encoding=_FLOATS, task="")
     ),
-    "fireworks": Profile("https://api.fireworks.ai/inference/v1", ("fireworks_ai",), embedding=Embedding(task="")),
-    "cerebras": Profile("https://api.cerebras.ai/v1", reserved_tokens=16_384, stream_usage=True),
-    "xai": Profile("https://api.x.ai/v1", dialects=_R, key_check="api-key", families=("grok-",)),
+    "fireworks": Profile(
+        "https://api.fireworks.ai/inference/v1",
+        ("fireworks_ai",),
+        dialects=("messages",),
+        rules=_IMITATION,
+        embedding=Embedding(task=""),
+    ),
+    "cerebras": Profile(
+        "https://api.cerebras.ai/v1",
+        reserved_tokens=16_384,
+        stream_usage=True,
+        rules=RequestRules(_STRICT_CHAT, {CHAT: FieldEdits(_OPENAI_ONLY | {"prompt_cache_key"})}),
+    ),
+    "xai": Profile(
+        "https://api.x.ai/v1",
+        dialects=_RESPONSES,
+        key_check="api-key",
+        families=("grok-",),
+        rules=RequestRules(
+            ChatRules(media=_IMAGES, opaque_reasoning=False), hosted_tools=frozenset({"web_search", "code_execution"})
+        ),
+    ),
     "cohere": Profile(
         "https://api.cohere.ai/compatibility/v1",
         also=("cohere", "co"),
-        paths={"models": "/v1/models", "rerank": "/v2/rerank"},
+        paths={"models": "/v1/models?page_size=1000", "rerank": "/v2/rerank"},
         families=("command-",),
+        rules=RequestRules(
+            ChatRules(media=_IMAGES, opaque_reasoning=False),
+            {CHAT: FieldEdits(_OPENAI_ONLY | {"parallel_tool_calls", "prompt_cache_key", "logit_bias"})},
+        ),
         embedding=Embedding(96, task="", takes_empty=False),
     ),
     "voyage": Profile(
         "https://api.voyageai.com/v1",
         key_check="",
         families=("voyage-",),
-        drop_fields=frozenset({"user"}),
-        rename_fields={"top_n": "top_k"},
+        rules=RequestRules(
+            edits=dict.fromkeys((EMBEDDINGS, "rerank"), FieldEdits(frozenset({"user"}), {"top_n": "top_k"}))
+        ),
         embedding=Embedding(1000, 120_000, dimensions="output_dimension", takes_empty=False),
     ),
     "jina": Profile(
@@ -149,22 +254,33 @@ PROFILES = {
     "huggingface": Profile(
         "https://router.huggingface.co/v1",
         also=("huggingface", "hf"),
-        dialects=_R,
+        dialects=_BOTH,
         paths={"whoami": "https://huggingface.co/api/whoami-v2"},
         key_check="whoami",
+        rules=_IMITATION,
     ),
     "ollama": Profile(
         "http://localhost:11434/v1",
         ("custom_openai",),
-        dialects=_R,
+        dialects=_BOTH,
         base_path="/v1",
         stream_usage=True,
+        rules=replace(
+            _IMITATION,
+            chat=ChatRules(media=_IMAGES, reasoning_field="reasoning"),
+            edits={CHAT: FieldEdits(rename=_OLD_CAP)},
+        ),
         embedding=_OWN_SERVER,
     ),
     "vllm": Profile(also=("hosted_vllm",), base_path="/v1", stream_usage=True, embedding=_OWN_SERVER),
     "llamacpp": Profile(also=("custom_openai", "llama_cpp"), base_path="/v1", key_check="", embedding=_OWN_SERVER),
     "tei": Profile(
-        also=("custom_openai",), base_path="/v1", key_check="", embedding=Embedding(32, task="", takes_empty=False)
+        also=("custom_openai",),
+        base_path="/v1",
+        beside={"rerank": "rerank"},
+        key_check="",
+        rerank_texts=True,
+        embedding=Embedding(32, task="", takes_empty=False),
     ),
     "infinity": Profile(embedding=_OWN_SERVER),
     # One call at a time: the model uses every core, and waiting makes the next batch larger.
@@ -172,6 +288,12 @@ PROFILES = {
 }
 
 CUSTOM = Profile(also=("custom_openai",))
+# A server that the user declares to speak one of the fuller dialects is taken to have that dialect's hosted tools.
+NATIVE_RULES = RequestRules(hosted_tools=_ALL_HOSTED_TOOLS)
+# litellm is given chat, and fits it to the provider itself.
+LITELLM_RULES = RequestRules(
+    ChatRules(fetches_documents=True, cache_markers=True, signatures="provider_specific_fields")
+)
 
 _SPELLINGS = {other: name for name, profile in PROFILES.items() for other in profile.also if other != "custom_openai"}
 

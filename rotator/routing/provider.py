@@ -1,5 +1,6 @@
 """A configured provider with its keys, and a target: one model at one provider."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -11,8 +12,13 @@ from rotator.config.settings import KeySettings, ModelSettings, ProviderSettings
 from rotator.errors import ConfigError
 from rotator.model.key import Key, fingerprint
 from rotator.providers.bundled import litellm_providers
-from rotator.providers.profiles import CUSTOM, PROFILES, Profile
+from rotator.providers.profiles import CUSTOM, LITELLM_RULES, NATIVE_RULES, PROFILES, Profile
+from rotator.providers.rules import FieldEdits, RequestRules
 
+_OWN_DIALECTS = {"openai": "chat", "anthropic": "messages", "gemini": "gemini", "responses": "responses"}
+# Anthropic's and Google's SDKs add the version themselves, so providers publish base URLs without it.
+_VERSIONS = {"anthropic": "v1", "gemini": "v1beta"}
+_VERSION = re.compile(r"/v\d\w*(/|$)")
 _NO_KEY_SETTINGS = KeySettings()
 _NO_MODEL_SETTINGS = ModelSettings()
 
@@ -26,10 +32,11 @@ class Provider:
     settings: ProviderSettings
     base: str  # empty where only litellm knows the address
     wire: str
-    dialects: tuple[str, ...]
+    dialects: tuple[str, ...]  # that it speaks, the fullest first
     keys: list[Key]
 
     def __post_init__(self) -> None:
+        self.rules = _rules(self.profile, self.wire)
         self.sequential = self.settings.rotation == "sequential"
         self.by_fingerprint = {key.fingerprint: key for key in self.keys}
         self.tiers: dict[int, list[Key]] = {}
@@ -50,6 +57,15 @@ class Provider:
         models = self.settings.models
         matches = (section for glob, section in models.items() if fnmatchcase(model, glob))
         return models.get(model) or next(matches, _NO_MODEL_SETTINGS)
+
+    def field_edits(self, model: str) -> FieldEdits:
+        """The user's own. A model's section adds to the provider's, and wins where both name a field."""
+        general, own = self.settings, self.model_settings(model)
+        return FieldEdits(
+            frozenset(general.drop_fields + own.drop_fields),
+            general.rename_fields | own.rename_fields,
+            general.set_fields | own.set_fields,
+        )
 
     def may_limit(self, model: str) -> bool:
         """Whether any key could have a declared limit. Without sections of their own, all keys are alike."""
@@ -91,16 +107,34 @@ def build_provider(name: str, section: ProviderSettings, notices: list[str]) -> 
     if base and URL(base).path == "/" and profile.base_path:
         base = str(URL(base).with_path(profile.base_path, keep_query=True))
     wire = profile.wire if profile.wire == "local" else section.wire or profile.wire
+    if base and profile is CUSTOM and wire in _VERSIONS and not _VERSION.search(URL(base).path):
+        base = str((URL(base) / _VERSIONS[wire]).with_query(URL(base).query))
     keys = list(_keys(name, section, base, notices))
-    if wire == "openai" and not base:
+    if wire in _OWN_DIALECTS and not base:
         notices.append(f"{name} is unused: it needs {variable}_API_BASE.")
         return None
     if not keys[0].secret and not section.api_base and profile.base.startswith("https"):
         notices.append(f"{name} is unused: it needs {variable}_API_KEY.")
         return None
-    spoken = profile.dialects if wire == "openai" or profile.wire == wire else ()
-    dialects = tuple(spoken if section.dialects is None else section.dialects)
-    return Provider(name, profile, section, base, wire, dialects, keys)
+    return Provider(name, profile, section, base, wire, _dialects(profile, section, wire), keys)
+
+
+def _rules(profile: Profile, wire: str) -> RequestRules:
+    if wire == "litellm":
+        return LITELLM_RULES
+    return NATIVE_RULES if profile is CUSTOM and wire != "openai" else profile.rules
+
+
+def _dialects(profile: Profile, section: ProviderSettings, wire: str) -> tuple[str, ...]:
+    others: tuple[str, ...]
+    if section.dialects is not None:
+        others = tuple(section.dialects)
+    else:
+        others = profile.dialects if wire == "openai" or profile.wire == "anthropic" else ()
+    own = _OWN_DIALECTS.get(wire, "chat")
+    # Gemini's chat route shows no thoughts, and has no hosted tools.
+    fuller = ("gemini",) if wire == "openai" and "gemini" in others else ()
+    return tuple(dict.fromkeys((*fuller, own, *others)))
 
 
 def _keys(provider: str, section: ProviderSettings, base: str, notices: list[str]) -> Iterator[Key]:

@@ -1,23 +1,36 @@
-"""Calls in a dialect that the provider speaks: the request is adapted, and the reply passed on as bytes."""
+"""Calls on a route that the provider has: the request goes as it is given, and the reply comes back as bytes."""
 
 import io
 from collections.abc import Mapping
-from functools import lru_cache
+from typing import Any
 
 import aiohttp
 import orjson
-from yarl import URL
 
-from rotator.dialects import quirks
-from rotator.dialects.fields import as_dict
+from rotator.dialects import edits, quirks
+from rotator.dialects.apis import COUNTING, SIGNALS
+from rotator.dialects.chat import mend
 from rotator.dialects.lenient import json_object
-from rotator.dialects.replies import DIALECTS, OPENAI, is_error
+from rotator.dialects.signals import is_error
 from rotator.dialects.sse import Framer
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Failure
 from rotator.model.key import Key
-from rotator.model.request import CHAT, COMPLETIONS, VIA_HEADER, Reply, Request, Source, Upload, to_json
+from rotator.model.request import (
+    CHAT,
+    COMPLETIONS,
+    COUNT_CONTENT,
+    GENERATE_CONTENT,
+    VIA_HEADER,
+    Reply,
+    Request,
+    Source,
+    Upload,
+    to_json,
+)
+from rotator.providers.rules import FieldEdits
 from rotator.routing.provider import Provider, Target
+from rotator.transports.addresses import credentials, gemini_url, url_of
 from rotator.transports.base import unusable
 from rotator.transports.connections import Body, Connections
 
@@ -25,41 +38,45 @@ _PASSED_ON = ("anthropic-version", "anthropic-beta", "openai-beta", "http-refere
 
 
 class HttpTransport:
-    """Sends a request as it came, but for the provider's quirks."""
+    """Sends a request to the provider's address for its route, and mends the few replies that need it."""
 
     def __init__(self, connections: Connections, instance: str) -> None:
         self._connections, self._instance = connections, instance
 
     async def send(self, request: Request, target: Target, key: Key) -> Reply:
-        provider, model = target
-        profile, route = provider.profile, request.route
+        provider, route = target.provider, request.route
         headers = self._headers(provider, key, route, request.headers)
         if request.form is not None:
-            body = await self._connections.open("POST", _url(provider, route), headers, _form(request.form, model))
+            form = _form(request.form, target.model)
+            body = await self._connections.open("POST", url_of(provider, route), headers, form)
             return Reply(body.headers, await body.read_all(self._connections.reply_limit))
 
-        fields = quirks.adapt(request.body, profile, model)
-        streamed = bool(fields.get("stream")) and route in DIALECTS
-        extra_usage = streamed and profile.stream_usage and route in (CHAT, COMPLETIONS)
-        if extra_usage := extra_usage and not as_dict(fields.get("stream_options")).get("include_usage"):
-            fields["stream_options"] = as_dict(fields.get("stream_options")) | {"include_usage": True}
-        body = await self._connections.open("POST", _url(provider, route), headers, _payload(to_json(fields)))
+        fields = _fields(request, target)
+        streamed = bool(fields.get("stream")) and route in SIGNALS
+        if route in (GENERATE_CONTENT, COUNT_CONTENT):
+            url = gemini_url(provider, fields.pop("model"), route, streamed=bool(fields.pop("stream", False)))
+        else:
+            url = url_of(provider, route)
+        body = await self._connections.open("POST", url, headers, _payload(to_json(fields)))
 
-        mend = profile.loose_tool_calls and route == CHAT
+        mends = route == CHAT and bool(provider.rules.chat.signatures)
         if streamed and "json" not in body.headers.get("Content-Type", ""):
-            return Reply(body.headers, source=_Mended(body) if mend else body, extra_usage=extra_usage)
+            return Reply(body.headers, source=_Mended(body, provider.name) if mends else body)
         content = await body.read_all(self._connections.reply_limit)
-        if mend and b'"tool_calls"' in content and (parsed := json_object(content)):
-            content = orjson.dumps(quirks.mend_reply(parsed))
+        if mends and b'"tool_calls"' in content and (parsed := json_object(content)):
+            content = orjson.dumps(mend.mend_reply(parsed, provider.name))
+        elif route == "rerank":
+            content = quirks.rerank_results(content, request.body)
         if not streamed:
             return Reply(body.headers, content)
         whole = json_object(content)
-        if is_error(whole) or route not in (CHAT, COMPLETIONS) or not OPENAI.is_output(whole):
+        if is_error(whole) or route not in (CHAT, COMPLETIONS) or not SIGNALS[route].is_output(whole):
             raise unusable(content, body.headers)
-        return Reply(body.headers, source=_Ready(quirks.as_stream(whole)))
+        return Reply(body.headers, source=_Ready(mend.as_stream(whole)))
 
     async def get(self, provider: Provider, key: Key, route: str, headers: Mapping[str, str]) -> bytes:
-        body = await self._connections.open("GET", _url(provider, route), self._headers(provider, key, route, headers))
+        url = url_of(provider, route)
+        body = await self._connections.open("GET", url, self._headers(provider, key, route, headers))
         return await body.read_all(self._connections.reply_limit)
 
     def via(self, given: Mapping[str, str]) -> str:
@@ -67,26 +84,27 @@ class HttpTransport:
         return f"{earlier[:500]},{self._instance}" if earlier and earlier.isascii() else self._instance
 
     def _headers(self, provider: Provider, key: Key, route: str, given: Mapping[str, str]) -> dict[str, str]:
-        headers = {VIA_HEADER: self.via(given)}
-        own_header = provider.profile.key_header
-        if own_header == "x-api-key" and route == CHAT:
-            own_header = ""  # Anthropic's OpenAI-compatible route takes a Bearer token
-        if own_header == "x-api-key" or route.startswith("messages"):
-            headers["anthropic-version"] = "2023-06-01"
+        headers = {VIA_HEADER: self.via(given), **credentials(provider, key, route)}
         for name in _PASSED_ON:
             if (value := given.get(name)) and value.isascii() and value.isprintable():
                 headers[name] = value
-        if key.secret:
-            headers[own_header or "Authorization"] = key.secret if own_header else f"Bearer {key.secret}"
         return headers
 
 
-@lru_cache(maxsize=1024)
-def _url(provider: Provider, route: str) -> URL:
-    base = URL(provider.base)
-    # A relay at another address has its routes in the usual places.
-    elsewhere = provider.profile.paths.get(route) if provider.base == provider.profile.base else None
-    return (base / "").join(URL(elsewhere)) if elsewhere else (base / route).with_query(base.query)
+def _fields(request: Request, target: Target) -> dict[str, Any]:
+    """A request that generates has been fitted to its target already. Any other gets its few changes here."""
+    provider, fields = target.provider, {**request.body, "model": target.model}
+    if not quirks.DESTINATION_FIELDS.isdisjoint(fields):
+        fields = {name: value for name, value in fields.items() if name not in quirks.DESTINATION_FIELDS}
+    if request.route in SIGNALS or request.route in COUNTING:
+        return fields
+    if request.route == "rerank" and provider.profile.rerank_texts:
+        fields = quirks.rerank_with_texts(fields)
+    if known := provider.rules.edits.get(request.route):
+        edits.apply(known, fields)
+    users = provider.field_edits(target.model)
+    edits.apply(FieldEdits(users.drop, users.rename), fields)  # what is set for chat would be refused here
+    return fields
 
 
 def _payload(content: bytes) -> aiohttp.Payload:
@@ -108,8 +126,8 @@ def _form(parts: list[Upload], model: str) -> aiohttp.FormData:
 class _Mended:
     """A stream whose tool calls are mended as it is read."""
 
-    def __init__(self, body: Body) -> None:
-        self._body, self._framer, self._mender = body, Framer(), quirks.ToolCallMender()
+    def __init__(self, body: Body, issuer: str) -> None:
+        self._body, self._framer, self._mender = body, Framer(), mend.ToolCallMender(issuer)
         self.close = body.close
 
     async def read(self) -> bytes:

@@ -1,10 +1,8 @@
-"""Calls that need translating into the provider's dialect. The only module that imports litellm."""
+"""Chat and embeddings on the wires beyond our own four, such as Bedrock and Vertex. Only this imports litellm."""
 
 import contextlib
 import logging
 import os
-import re
-from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from functools import cache, partial
 from typing import Any
@@ -14,10 +12,10 @@ import orjson
 from yarl import URL
 
 from rotator.dialects import sse
+from rotator.dialects.apis import SIGNALS
 from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.lenient import json_object
-from rotator.dialects.quirks import plain_chat
-from rotator.dialects.replies import OPENAI, is_error
+from rotator.dialects.signals import is_error
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Failure
 from rotator.model.key import Key
@@ -25,8 +23,6 @@ from rotator.model.request import (
     CHAT,
     COMPLETIONS,
     EMBEDDINGS,
-    MESSAGES,
-    RESPONSES,
     VIA_HEADER,
     Reply,
     Request,
@@ -54,12 +50,9 @@ ROUTES = {
             web_search_options safety_settings""",
         ),
         (COMPLETIONS, "atext_completion", f"{_OPENAI} prompt suffix echo"),
-        (MESSAGES, "anthropic_messages", f"{_SAMPLING} {_TOOLS} messages system stop_sequences thinking output_config"),
-        (RESPONSES, "aresponses", f"{_SAMPLING} {_TOOLS} input instructions max_output_tokens reasoning text"),
         (EMBEDDINGS, "aembedding", "input dimensions input_type task_type user"),
     ]
 }
-_NO_REASONING = re.compile(rb"reasoning_?effort|(support|enable)\w* (for )?(thinking|reasoning)", re.I)
 _OWN_HEADERS = frozenset({"host", "content-length", "accept-encoding", "connection", "transfer-encoding"})
 
 
@@ -93,7 +86,6 @@ class LitellmTransport:
 
     def __init__(self, connections: Connections, http: HttpTransport) -> None:
         self._connections, self._http, self._litellm = connections, http, _litellm()
-        self._unreasoning: deque[tuple[str, str]] = deque(maxlen=256)  # provider and model
 
     async def send(self, request: Request, target: Target, key: Key) -> Reply:
         provider, model = target
@@ -101,46 +93,19 @@ class LitellmTransport:
         # A copy, since litellm edits what it is given and a retry needs the original.
         arguments = orjson.loads(to_json({name: value for name, value in request.body.items() if name in fields}))
         streamed = bool(arguments.get("stream"))
-        if adds_usage := streamed and request.route in (CHAT, COMPLETIONS):
+        if streamed and request.route in (CHAT, COMPLETIONS):
             arguments["stream_options"] = {"include_usage": True}
-        if provider.wire == "openai":
-            # litellm makes a chat call of it, which the direct transport sends. It never sees the key.
-            line = tap.Tap(partial(self._send_as_chat, request, provider, model, key))
-            arguments |= {"model": "custom_openai/model", "api_key": "none", "api_base": "http://tap.invalid"}
-            arguments["allowed_openai_params"] = ["reasoning_effort"]
-        else:
-            line = tap.Tap(partial(self._send_as_is, request, streamed))
-            arguments |= _address(provider, request.route, model, key)
+        line = tap.Tap(partial(self._carry, request, streamed))
+        arguments |= _address(provider, request.route, model, key)
 
         with _tapped(line):
             result = await getattr(self._litellm, function)(**arguments, max_retries=0, drop_params=True, timeout=86400)
             if not streamed:
                 return Reply(line.headers or {}, orjson.dumps(_plain(result)))
-        asked = bool(as_dict(request.body.get("stream_options")).get("include_usage"))
-        chunks = _Chunks(aiter(result), line, named=request.route in (MESSAGES, RESPONSES))
-        return Reply(chunks.headers, source=chunks, extra_usage=adds_usage and not asked)
+        chunks = _Chunks(aiter(result), line)
+        return Reply(chunks.headers, source=chunks)
 
-    async def _send_as_chat(
-        self, request: Request, provider: Provider, model: str, key: Key, outgoing: httpx.Request
-    ) -> Reply:
-        body, via = plain_chat(json_object(outgoing.content)), {VIA_HEADER: request.headers.get(VIA_HEADER, "")}
-        if (provider.name, model) in self._unreasoning:
-            body.pop("reasoning_effort", None)
-        try:
-            reply = await self._http.send(Request(CHAT, body, via), Target(provider, model), key)
-        except Failure as failure:
-            # Coding agents ask every model to reason, and their users cannot turn that off.
-            if "reasoning_effort" in body and failure.status in (400, 422) and _NO_REASONING.search(failure.body):
-                self._unreasoning.append((provider.name, model))
-                raise Failure.of(Kind.EMPTY, "The model refuses reasoning_effort, which is now left out.") from None
-            raise
-        if reply.source:
-            reply.headers = {**{n.lower(): v for n, v in reply.headers.items()}, "Content-Type": "text/event-stream"}
-        elif is_error(whole := json_object(reply.body)) or not OPENAI.is_output(whole):
-            raise unusable(reply.body, reply.headers)
-        return reply
-
-    async def _send_as_is(self, request: Request, streamed: bool, outgoing: httpx.Request) -> Reply:
+    async def _carry(self, request: Request, streamed: bool, outgoing: httpx.Request) -> Reply:
         headers = {name: value for name, value in outgoing.headers.items() if name not in _OWN_HEADERS}
         headers[VIA_HEADER] = self._http.via(request.headers)
         body = await self._connections.open(
@@ -206,8 +171,8 @@ def _plain(value: Any) -> dict[str, Any]:
 class _Chunks:
     """litellm's stream of objects, as server-sent events."""
 
-    def __init__(self, chunks: AsyncIterator[Any], line: tap.Tap, *, named: bool) -> None:
-        self._chunks, self._line, self._named = chunks, line, named
+    def __init__(self, chunks: AsyncIterator[Any], line: tap.Tap) -> None:
+        self._chunks, self._line = chunks, line
         self.headers: dict[str, str] = {}  # some requests are not sent until the first read
         self.close = line.close
 
@@ -216,9 +181,9 @@ class _Chunks:
             chunk = await anext(self._chunks, None)
         if not self.headers:
             self.headers.update({name.lower(): value for name, value in (self._line.headers or {}).items()})
-        if chunk is None or isinstance(chunk, bytes):
-            return chunk or b""
+        if chunk is None:
+            return b""
         event = _plain(chunk)
-        if event.get("usage") and event.get("choices") and not OPENAI.is_output(event):
+        if event.get("usage") and event.get("choices") and not SIGNALS[CHAT].is_output(event):
             event["choices"] = []  # as in OpenAI's own usage chunk
-        return sse.encode(event, named=self._named)
+        return sse.encode(event)

@@ -3,8 +3,7 @@
 import asyncio
 
 from rotator.config.settings import Settings
-from rotator.dialects.replies import DIALECTS
-from rotator.model.request import COUNT_TOKENS, EMBEDDINGS, MESSAGES, RESPONSES
+from rotator.model.request import CHAT, COMPLETIONS, EMBEDDINGS
 from rotator.routing.provider import Provider
 from rotator.transports.base import Transport
 from rotator.transports.connections import Connections
@@ -13,9 +12,11 @@ from rotator.transports.local import LocalModels
 
 
 def is_direct(provider: Provider, route: str) -> bool:
-    if route in (MESSAGES, COUNT_TOKENS, RESPONSES):
-        return route.split("/")[0] in provider.dialects and bool(provider.base)
-    return provider.wire == "openai" or (route not in DIALECTS and route != EMBEDDINGS)
+    """Whether a request goes over plain HTTP, and not through litellm."""
+    if provider.wire == "litellm":
+        return route not in (CHAT, COMPLETIONS, EMBEDDINGS)
+    # Anthropic has no legacy completions, and litellm makes messages of them.
+    return route != COMPLETIONS or provider.profile.wire != "anthropic" or provider.wire == "openai"
 
 
 def serves(provider: Provider, route: str) -> bool:

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 
 import httpx
 
-from rotator.dialects.replies import split_at_error
+from rotator.dialects.signals import split_at_error
 from rotator.dialects.sse import Framer
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Failure

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 import pytest
 
 from rotator.dialects import sse
-from rotator.dialects.replies import OPENAI
+from rotator.dialects.signals import IN_DELTA
 from rotator.model.redaction import STRETCH, StreamScrubber, scrub
 from tests.harness import HI, events_of
 from tests.provider import DONE, anthropic_events, chunk, completion, reply, stream
@@ -63,7 +63,7 @@ def test_any_split_of_a_key_is_hidden_and_the_text_around_it_stays(echo):
     for _ in range(100):
         cuts = sorted(chance.sample(range(1, len(text)), chance.randint(1, 40)))
         events = [sse.encode(chunk(text[start:end])) for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        size, scrubber = chance.randint(1, 4), StreamScrubber(KEY, OPENAI.delta_text)
+        size, scrubber = chance.randint(1, 4), StreamScrubber(KEY, IN_DELTA)
         blocks = [scrubber.scrub(b"".join(events[start : start + size])) for start in range(0, len(events), size)]
         said = "".join(event["choices"][0]["delta"]["content"] for event in events_of(b"".join(blocks).decode()))
         assert said.startswith('Before "é"\n') and said.endswith(" and after.") and "[redacted]" in said
@@ -73,4 +73,4 @@ def test_any_split_of_a_key_is_hidden_and_the_text_around_it_stays(echo):
 def test_what_only_resembles_the_key_passes_at_once_and_unchanged():
     key = "sk-ant-api03-" + KEY
     block = sse.encode(chunk("Keys begin with sk-ant-api03-"))
-    assert StreamScrubber(key, OPENAI.delta_text).scrub(block) == scrub(block, key) == block
+    assert StreamScrubber(key, IN_DELTA).scrub(block) == scrub(block, key) == block

@@ -62,8 +62,8 @@ async def test_a_whole_reply_is_mended_too_and_another_provider_gets_plain_ids(s
     assert (asked["tool_calls"][0]["id"], answered["tool_call_id"]) == ("c1", "c1")
 
 
-async def test_signatures_also_last_through_anthropics_dialect(serve_gemini, provider):
-    provider.script, sdk = {"*": [COMPATIBLE]}, (await serve_gemini()).anthropic
+async def test_signatures_also_last_through_anthropics_dialect_on_the_chat_route(serve_gemini, provider):
+    provider.script, sdk = {"*": [COMPATIBLE]}, (await serve_gemini(GEMINI_DIALECTS="[]")).anthropic
     request = {"model": MODEL, "max_tokens": 9, "tools": [{"name": "weather", "input_schema": SCHEMA}]}
     async with sdk.messages.stream(messages=HI, **request) as streaming:
         message = await streaming.get_final_message()

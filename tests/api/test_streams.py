@@ -17,7 +17,7 @@ def text_in(answer):
 
 @pytest.fixture
 def serve_both(serve, provider):
-    """The keys a and b behind `mock`, which is direct, and behind `anthropic`, which goes through litellm."""
+    """The keys a and b behind `mock`, which is relayed, and behind `anthropic`, which is translated."""
     return lambda **variables: serve(ANTHROPIC_API_BASE=provider.root, ANTHROPIC_API_KEYS="a,b", **variables)
 
 

@@ -1,0 +1,129 @@
+"""Reading a provider's refusal for a change to the request that would cure it."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from rotator.dialects.fields import as_dict, camel_case, dicts_in
+from rotator.dialects.form import Json
+from rotator.model.request import CHAT
+
+_UNKNOWN = re.compile(
+    r"unknown|unrecogni[sz]ed|unsupported|unexpected|not (\w+ )?(support|permit|allow|enabl|recogni|accept|availab)"
+    r"|n't support|extra[_ ](inputs|fields|forbidden)|additional propert|cannot find field|deprecated|only supported"
+    r"|must be verified|must be one of",
+    re.IGNORECASE,
+)
+_REFUSED_STATE = re.compile(
+    r"invalid\W+signature|(thought|thinking).?signature|signature.{0,60}thinking|encrypted.content|expected\W+thinking"
+    r"|redacted_thinking|of type 'reasoning'|item with id 'rs_",
+    re.IGNORECASE,
+)
+_OTHER_ROUTE = re.compile(r"only supported in v1/responses|not supported in the v1/chat|use /?v1/responses", re.I)
+_NOT_THE_ROUTE = re.compile(r"model\b|previous.response|item\b|deployment|function|file", re.IGNORECASE)
+_OVERFLOW = re.compile(
+    r"context.(length|window|size)|prompt is too long|input token count .{0,20}exceeds|too many tokens"
+    r"|maximum prompt length|input is too long|reduce the length of the (messages|prompt)|too large for model",
+    re.IGNORECASE,
+)
+
+# Without these, the answer would be to another question. They are never dropped.
+_CONTENT = frozenset(
+    {"model", "stream", "messages", "input", "prompt", "suffix", "contents", "system", "instructions"}
+    | {"systemInstruction", "tools", "functions", "tool_choice", "function_call", "n", "candidateCount"}
+    | {"max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "responseMimeType"}
+    | {"previous_response_id", "conversation", "background", "container", "cachedContent", "type", "budget_tokens"}
+    | {"guided_regex", "guided_grammar", "guided_json", "grammar"}
+)
+# The objects and lists that only tune. So does any other field that holds a number, a flag or a word.
+_TUNING = frozenset(
+    {"stop", "stop_sequences", "stopSequences", "stream_options", "metadata", "logit_bias", "include", "prediction"}
+    | {"reasoning", "thinking", "thinkingConfig", "context_management", "cache_control", "client_metadata", "labels"}
+    | {"safetySettings", "prompt_cache_options"}
+)
+_GROUPS = ("generationConfig", "reasoning", "text", "output_config")
+_TURN_FIELDS = ("reasoning_content", "reasoning_details", "thinking_blocks", "provider_specific_fields", "reasoning")
+_LONGEST_WORD = 128
+_MOST_FIELDS = 200
+# How providers refer to a field without giving its name.
+_DESCRIBED = {
+    re.compile(r"\b(thinking|reasoning)\b", re.I): ("reasoning_effort", "reasoning", "thinking", "thinkingConfig"),
+    re.compile(r"\bpenalty\b", re.I): ("frequencyPenalty", "presencePenalty"),
+    re.compile(r"reasoning summar", re.I): ("summary",),
+    re.compile(r"encrypted content is not supported", re.I): ("include",),
+}
+_CAPS = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+
+
+@dataclass(frozen=True, slots=True)
+class Amendment:
+    """A change to make for one target: a field to drop or rename, a route to avoid, or no opaque state."""
+
+    kind: Literal["drop", "rename", "avoid", "stateless"]
+    name: str = ""
+    new_name: str = ""
+
+
+AVOID_ROUTE = Amendment("avoid")
+STATELESS = Amendment("stateless")
+
+
+def is_overflow(message: str) -> bool:
+    return bool(_OVERFLOW.search(message))
+
+
+def refuses_state(message: str) -> bool:
+    return bool(_REFUSED_STATE.search(message))
+
+
+def lacks_route(route: str, status: int, message: str) -> bool:
+    """Whether the server has no such route, or none for this model. Chat is missing only at a wrong address."""
+    is_missing = route != CHAT and status in (404, 405, 501) and not _NOT_THE_ROUTE.search(message)
+    return is_missing or bool(_OTHER_ROUTE.search(message))
+
+
+def unknown_fields(message: str, param: str | None, body: Json) -> list[Amendment]:
+    """What to do about the tuning fields of `body` that a refusal names as unknown."""
+    if not _UNKNOWN.search(message):
+        return []
+    words = set(re.findall(r"\w+", f"{message} {param or ''}"))
+    if "messages" in words and (named := [name for name in _TURN_FIELDS if name in words]):
+        held = {name for turn in dicts_in(body.get("messages")) for name in turn}
+        if refused := [Amendment("drop", f"messages.{name}") for name in named if name in held]:
+            return refused
+    for old, new in _CAPS.items():
+        if old in words and old in body and "messages" in body and (new in words or old != "max_tokens"):
+            return [Amendment("rename", old, new)]
+    paths = _tuning_paths(body)
+    found = [path for path in paths if path == param] or [path for path in paths if _is_named(path, message, words)]
+    if not found:
+        described = [names for pattern, names in _DESCRIBED.items() if pattern.search(message)]
+        found = [path for path in paths if described and path.rpartition(".")[2] in described[-1]]
+    # Of `reasoning` and `reasoning.summary`, the narrower is meant.
+    return [Amendment("drop", path) for path in found if not any(other.startswith(f"{path}.") for other in found)]
+
+
+def _tuning_paths(body: Json) -> list[str]:
+    groups = [("", body), *((f"{name}.", as_dict(body.get(name))) for name in _GROUPS)]
+    paths = [prefix + name for prefix, fields in groups for name, value in fields.items() if _tunes(name, value)]
+    return paths[:_MOST_FIELDS]
+
+
+def _tunes(name: str, value: object) -> bool:
+    if name in _TUNING:
+        return True
+    is_simple = (
+        value is None or isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _LONGEST_WORD)
+    )
+    return is_simple and name not in _CONTENT and len(name) <= _LONGEST_WORD and name.isidentifier()
+
+
+def _is_named(path: str, message: str, words: set[str]) -> bool:
+    """A name that is also a plain word, such as `user`, counts only where it is marked as a name."""
+    name = path.rpartition(".")[2]
+    if not name.isalpha() or not name.islower():
+        return any(name in (word, camel_case(word)) for word in words)
+    quoted = rf"""(?<!role )(?<!role: )[`'"]([\w.]+\.)?{name}\\?[`'"]"""
+    introduced = rf"\b(field|parameter|argument|property|supplied)s?:? {name}\b"
+    leading = rf"(^|[.:] ){name}(:| is| not)|\.{name}\b"
+    return bool(re.search(f"{quoted}|{introduced}|{leading}", message, re.IGNORECASE))

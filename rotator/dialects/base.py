@@ -1,0 +1,41 @@
+"""What every dialect provides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from rotator.dialects.events import Answer, Event
+from rotator.dialects.fitting import Fitting
+from rotator.dialects.form import Json, Prompt
+from rotator.dialects.reply_reader import ReplyReader
+from rotator.dialects.signals import Signals
+from rotator.dialects.writing import Recipient
+from rotator.errors import RotatorError
+
+
+class StreamWriter(Protocol):
+    """Writes one reply as server-sent events."""
+
+    def write(self, event: Event) -> bytes: ...
+
+    def fail(self, error: RotatorError) -> bytes:
+        """End the stream with an error."""
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """One API, as it faces a client and as it faces a provider."""
+
+    name: str
+    route: str
+    signals: Signals
+
+    read_request: Callable[[Json], Prompt]
+    write_reply: Callable[[Answer, Recipient], Json]
+    stream_writer: Callable[[Recipient], StreamWriter]
+    error_body: Callable[[RotatorError], Json]
+
+    write_request: Callable[[Prompt, Fitting], Json]
+    fit: Callable[[Json, Fitting], Json]
+    reply_reader: Callable[[Fitting], ReplyReader]
+    is_plain: Callable[[Json], bool] = lambda request: True  # fit to relay to a provider that only imitates the API

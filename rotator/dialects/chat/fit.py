@@ -1,0 +1,104 @@
+"""Fits a chat request, relayed or translated, to its target. Unknown fields stay."""
+
+import re
+from typing import Any
+
+from rotator.dialects import seals
+from rotator.dialects.chat.read_request import thought_signature
+from rotator.dialects.fields import as_text, dicts_in
+from rotator.dialects.fitting import CallIds, Fitting
+from rotator.dialects.form import Json
+from rotator.dialects.seals import Seal
+
+_CALL_FIELDS = frozenset({"id", "type", "function", "custom"})
+_OPAQUE_FIELDS = ("reasoning_details", "thinking_blocks")
+_REASONING_MODELS = re.compile(r"o\d|gpt-([5-9]|\d\d)")
+_BRIDGE = {"role": "assistant", "content": "Noted."}  # between a tool's message and the user's
+
+
+def fit(request: Json, fitting: Fitting) -> Json:
+    body = {**request, "model": fitting.model}
+    reasons = fitting.facts.reasons or _REASONING_MODELS.match(fitting.model)
+    if fitting.rules.chat.renames_cap and reasons and "max_tokens" in body:
+        body.setdefault("max_completion_tokens", body.pop("max_tokens"))
+    fitting.cap_output(body, "max_tokens")
+    fitting.cap_output(body, "max_completion_tokens")
+    if not fitting.facts.sampling:
+        fitting.remove(body, "temperature", "top_p", "top_k")
+    if isinstance(messages := body.get("messages"), list):
+        body["messages"] = _messages(messages, fitting)
+    return body
+
+
+def _messages(messages: list[Any], fitting: Fitting) -> list[Any]:
+    rules = fitting.rules.chat
+    ids = CallIds(rules.call_ids)
+    fitted: list[Any] = []
+    previous_role = None
+    for message in messages:
+        if isinstance(message, dict):
+            role = message.get("role")
+            if role == "assistant":
+                message = _assistant(message, ids, fitting)
+            elif role == "tool" and isinstance(message.get("tool_call_id"), str):
+                message = message | {"tool_call_id": ids.of_result(message["tool_call_id"])}
+            elif role == "developer" and not rules.developer_role:
+                message = message | {"role": "system"}
+            if previous_role == "tool" and role not in ("tool", "assistant") and not rules.user_after_tool:
+                fitted.append(_BRIDGE)
+            if rules.turn_fields is not None and not rules.turn_fields.issuperset(message):
+                if message.get("name") and "name" not in rules.turn_fields and role != "tool":
+                    fitting.drop("messages.name")
+                message = {name: value for name, value in message.items() if name in rules.turn_fields}
+            previous_role = role
+        fitted.append(message)
+    return fitted
+
+
+def _assistant(original: Json, ids: CallIds, fitting: Fitting) -> Json:
+    rules, message = fitting.rules.chat, dict(original)
+    if rules.reasoning_field:
+        thoughts = [message.pop(name, None) for name in ("reasoning_content", "reasoning")]
+        if any(thoughts) or (rules.needs_reasoning and message.get("tool_calls")):
+            message[rules.reasoning_field] = next(filter(None, thoughts), "")
+    for name in _OPAQUE_FIELDS:
+        if name in message and not _may_return(message[name], fitting):
+            del message[name]
+    if not rules.opaque_reasoning:
+        _remove_thinking_parts(message)
+    if calls := dicts_in(message.get("tool_calls")):
+        message["tool_calls"] = [_call(call, ids, fitting, is_first=call is calls[0]) for call in calls]
+    return message
+
+
+def _may_return(blocks: Any, fitting: Fitting) -> bool:
+    states = (as_text(block.get("signature") or block.get("data")) for block in dicts_in(blocks))
+    return fitting.rules.chat.opaque_reasoning and all(fitting.owns_state(state, "chat") for state in states if state)
+
+
+def _remove_thinking_parts(message: Json) -> None:
+    """Mistral alone puts reasoning among the parts of `content`."""
+    parts = dicts_in(message.get("content"))
+    if any(part.get("type") == "thinking" for part in parts):
+        message["content"] = [part for part in parts if part.get("type") != "thinking"] or ""
+
+
+def _call(original: Json, ids: CallIds, fitting: Fitting, *, is_first: bool) -> Json:
+    rules, given = fitting.rules.chat, original.get("id")
+    if not isinstance(given, str):
+        return original
+    call = original | {"id": ids.of_call(given)}
+    if rules.turn_fields is not None and not _CALL_FIELDS.issuperset(call):
+        call = {name: value for name, value in call.items() if name in _CALL_FIELDS}
+    if not rules.signatures:
+        if seals.plain_id(given) != given:  # the signature beside such an id is another provider's
+            call.pop("extra_content", None)
+        return call
+    found = seals.split_id(given)[1] or [Seal("gemini", thought_signature(original))]
+    signature = next((seal.data for seal in found if fitting.owns(seal, "gemini")), "")
+    if rules.signatures == "provider_specific_fields":
+        return call | {"provider_specific_fields": {"thought_signature": signature}} if signature else call
+    call.pop("extra_content", None)
+    if signature or is_first:
+        call["extra_content"] = {"google": {"thought_signature": signature or seals.NO_SIGNATURE}}
+    return call

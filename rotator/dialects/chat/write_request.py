@@ -1,0 +1,213 @@
+"""The neutral form, as a chat request."""
+
+from typing import Any
+
+import orjson
+
+from rotator.dialects import media, schemas
+from rotator.dialects.fields import present
+from rotator.dialects.fitting import Fitting
+from rotator.dialects.form import (
+    HostedTool,
+    Json,
+    Media,
+    OutputFormat,
+    Part,
+    Prompt,
+    Reasoning,
+    Text,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from rotator.dialects.messages.write_request import thinking_block
+from rotator.dialects.seals import Seal, join_id
+from rotator.dialects.writing import (
+    callable_tools,
+    forced_tool,
+    has_cache_markers,
+    result_text,
+    results_first,
+    split_system,
+)
+
+_SETTINGS = {
+    name: name
+    for name in (
+        *("max_tokens", "temperature", "top_p", "stop", "seed", "frequency_penalty", "presence_penalty"),
+        *("parallel_tool_calls", "user", "prompt_cache_key", "verbosity"),
+    )
+}
+_REASONING_FIELDS = ("reasoning_content", "reasoning")
+
+
+def write_request(prompt: Prompt, fitting: Fitting) -> Json:
+    searches = fitting.hosted_tools(prompt, lambda tool: fitting.rules.chat.web_search and _is_plain_search(tool))
+    if has_cache_markers(prompt) and not fitting.rules.chat.cache_markers:
+        fitting.drop("cache_control")
+    body: Json = {"messages": _messages(prompt, fitting), **fitting.settings(prompt, _SETTINGS)}
+    if tools := callable_tools(prompt):
+        body["tools"] = [_tool(tool) for tool in tools]
+        if name := forced_tool(prompt):
+            body["tool_choice"] = {"type": "function", "function": {"name": name}}
+        elif prompt.tool_choice:
+            body["tool_choice"] = prompt.tool_choice.mode
+    else:
+        body.pop("parallel_tool_calls", None)
+    for search in searches:
+        place = {name: value for name, value in (search.location or {}).items() if name != "type"}
+        body["web_search_options"] = present(user_location=place and {"type": "approximate", "approximate": place})
+    if prompt.output:
+        body["response_format"] = _response_format(prompt.output)
+        if not prompt.output.schema:
+            _ask_for_json(body["messages"])
+    if (thinking := fitting.thinking(prompt)) and (effort := fitting.effort(thinking)):
+        body["reasoning_effort"] = effort
+    if prompt.image_output:
+        body["modalities"] = ["image", "text"]
+    if prompt.stream:
+        body["stream"] = True
+    return body
+
+
+def _is_plain_search(tool: HostedTool) -> bool:
+    """`web_search_options` searches on every turn, and in any domain."""
+    return tool.kind == "web_search" and not (tool.optional or tool.allowed_domains or tool.blocked_domains)
+
+
+def _messages(prompt: Prompt, fitting: Fitting) -> list[Json]:
+    system, turns = split_system(prompt)
+    # One system message, since many chat templates take no more.
+    messages = [{"role": "system", "content": _content(list(system), fitting)}] if system else []
+    for turn in results_first(turns):
+        if turn.role == "assistant":
+            messages += _assistant(turn.parts, fitting)
+        elif isinstance(turn.parts[0], ToolResult):
+            messages += _results(turn.parts, fitting)
+        else:
+            role = turn.role if fitting.rules.chat.late_system else "user"
+            messages.append({"role": role, "content": _content(turn.parts, fitting)})
+    return messages
+
+
+def _content(parts: list[Part], fitting: Fitting) -> str | list[Json]:
+    """A string wherever that will do, since text-only servers refuse a list."""
+    marks = fitting.rules.chat.cache_markers
+    texts = [part.text for part in parts if isinstance(part, Text) and not (marks and part.cache)]
+    if len(texts) == len(parts):
+        return "\n\n".join(texts)
+    items = []
+    for part in parts:
+        if isinstance(part, Text | Media):
+            item = {"type": "text", "text": part.text} if isinstance(part, Text) else _media(part, fitting)
+            items.append(item | {"cache_control": part.cache} if marks and part.cache else item)
+    return items
+
+
+def _media(part: Media, fitting: Fitting) -> Json:
+    rules = fitting.rules.chat
+    if part.kind not in rules.media:
+        raise media.unfit(part)
+    match part.kind:
+        case "image":
+            detail = part.detail if part.detail in ("low", "high") else ""
+            return {"type": "image_url", "image_url": present(url=media.address_of(part), detail=detail)}
+        case "video":
+            return {"type": "video_url", "video_url": {"url": media.address_of(part)}}
+        case "audio" if part.data:
+            audio = {"data": media.standard_base64(part), "format": media.audio_format(part)}
+            return {"type": "input_audio", "input_audio": audio}
+        case "document" if part.data or rules.fetches_documents:
+            if rules.document_part == "document_url":
+                return {"type": "document_url", "document_url": media.address_of(part)}
+            return {"type": "file", "file": {"filename": media.file_name(part), "file_data": media.address_of(part)}}
+    raise media.unfit(part)
+
+
+def _results(parts: list[Part], fitting: Fitting) -> list[Json]:
+    """A tool's message holds only text, so its images and files follow in a message of the user's."""
+    messages: list[Json] = []
+    attached: list[Part] = []
+    for result in parts:
+        if isinstance(result, ToolResult):
+            text = result_text(result)
+            if files := result.media:
+                attached += [Text(f"Attached to the result of tool call {result.call_id}:"), *files]
+                text = text or "The result is attached to the next message."
+            content = _content([Text(text, result.cache)], fitting) if result.cache else text
+            messages.append({"role": "tool", "tool_call_id": result.call_id, "content": content})
+    if attached:
+        messages.append({"role": "user", "content": _content(attached, fitting)})
+    return messages
+
+
+def _assistant(parts: list[Part], fitting: Fitting) -> list[Json]:
+    message: Json = {"role": "assistant"}
+    texts, calls = [], []
+    signature: list[Seal] = []
+    for part in parts:
+        if isinstance(part, Text):
+            texts.append(part.text)
+        elif isinstance(part, ToolCall):
+            function = {"name": part.name, "arguments": part.arguments}
+            # The fitter takes the signature from the id to where this provider wants it.
+            calls.append({"id": join_id(part.id, signature), "type": "function", "function": function})
+            signature = []
+        elif isinstance(part, Reasoning):
+            _add_reasoning(message, part, fitting)
+            if part.seal and part.seal.dialect == "gemini" and part.seal.label == "call":
+                signature = [part.seal]
+        elif isinstance(part, Media):
+            raise media.unfit(part)
+    text = "\n\n".join(filter(None, texts))
+    if not text and not calls:
+        return []
+    return [message | {"content": text or None} | present(tool_calls=calls)]
+
+
+def _add_reasoning(message: Json, part: Reasoning, fitting: Fitting) -> None:
+    """Thoughts go in the provider's field for them, or else back in the field that it sent them in."""
+    field, seal = fitting.rules.chat.reasoning_field, part.seal
+    if seal and fitting.owns(seal, "chat"):
+        if seal.label == "reasoning_details":
+            message.setdefault("reasoning_details", []).extend(_details(seal))
+            return
+        field = field or (seal.label if seal.label in _REASONING_FIELDS else "")
+    elif seal and seal.issuer and fitting.owns(seal, "messages"):
+        message.setdefault("thinking_blocks", []).append(thinking_block(seal))
+        return
+    if field and part.text:
+        message[field] = message.get(field, "") + part.text
+
+
+def _details(seal: Seal) -> list[Any]:
+    try:
+        details = orjson.loads(seal.data)
+    except orjson.JSONDecodeError:
+        return []
+    return details if isinstance(details, list) else []
+
+
+def _tool(tool: Tool) -> Json:
+    schema = schemas.parameters(tool.schema)
+    described = present(description=tool.description, strict=tool.strict and schemas.is_strict(schema))
+    return {"type": "function", "function": {"name": tool.name, **described, "parameters": schema}}
+
+
+def _response_format(output: OutputFormat) -> Json:
+    if not output.schema:
+        return {"type": "json_object"}
+    return {"type": "json_schema", "json_schema": write_json_schema(output, output.schema)}
+
+
+def write_json_schema(output: OutputFormat, schema: Json) -> Json:
+    strict = output.strict and schemas.is_strict(schema)
+    return {"name": output.name, **present(description=output.description), "schema": schema, "strict": strict}
+
+
+def _ask_for_json(messages: list[Json]) -> None:
+    """OpenAI and Groq refuse JSON mode unless a message has the word."""
+    if messages and messages[0]["role"] == "system" and isinstance(messages[0]["content"], str):
+        messages[0]["content"] += "\n\nAnswer in JSON."
+    else:
+        messages.insert(0, {"role": "system", "content": "Answer in JSON."})

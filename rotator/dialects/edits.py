@@ -1,0 +1,51 @@
+"""Dropping, renaming and setting a request's fields. A name with dots reaches into objects, and through lists."""
+
+from typing import Any
+
+from rotator.dialects.form import Json
+from rotator.providers.rules import FieldEdits
+
+
+def apply(edits: FieldEdits, body: Json) -> list[str]:
+    """Returns the fields that were there to drop. Only `body` itself is changed: what it holds is copied first."""
+    dropped = [path for path in edits.drop if _take(body, path) is not None]
+    for old, new in edits.rename.items():
+        old_holder, _, old_name = old.rpartition(".")
+        new_holder, _, new_name = new.rpartition(".")
+        if old_holder == new_holder:
+            for holder in _holders(body, old):
+                holder[new_name] = holder.pop(old_name)
+        elif (value := _take(body, old)) is not None:
+            _put(body, new, value)
+    for path, value in edits.set.items():
+        _put(body, path, value)
+    return sorted(dropped)
+
+
+def _holders(fields: Json, path: str) -> list[Json]:
+    """The objects that have the path's last field, ready to be changed."""
+    name, _, rest = path.partition(".")
+    if not rest:
+        return [fields] if name in fields else []
+    held = fields.get(name)
+    if isinstance(held, dict):
+        fields[name] = dict(held)
+        return _holders(fields[name], rest)
+    if isinstance(held, list):
+        fields[name] = [dict(item) if isinstance(item, dict) else item for item in held]
+        return [holder for item in fields[name] if isinstance(item, dict) for holder in _holders(item, rest)]
+    return []
+
+
+def _take(fields: Json, path: str) -> Any:
+    taken = [holder.pop(path.rpartition(".")[2]) for holder in _holders(fields, path)]
+    return next((value for value in taken if value is not None), None)
+
+
+def _put(fields: Json, path: str, value: Any) -> None:
+    name, _, rest = path.partition(".")
+    if rest:
+        fields[name] = dict(fields[name]) if isinstance(fields.get(name), dict) else {}
+        _put(fields[name], rest, value)
+    else:
+        fields[name] = value

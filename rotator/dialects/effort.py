@@ -1,0 +1,24 @@
+"""Reasoning effort, between the providers that take a level and those that take a budget of tokens."""
+
+from rotator.dialects.form import Thinking
+
+LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+SMALLEST_BUDGET = 1024  # Anthropic takes none smaller
+_BUDGETS = {"minimal": SMALLEST_BUDGET, "low": 1024, "medium": 2048, "high": 4096, "xhigh": 8192, "max": 16384}
+
+
+def budget(thinking: Thinking) -> int:
+    return thinking.budget or _BUDGETS.get(thinking.effort, _BUDGETS["medium"])
+
+
+def level(thinking: Thinking, taken: frozenset[str]) -> str:
+    """The nearest level that the model takes, or none to leave the choice to it."""
+    wanted = thinking.effort
+    if not wanted and thinking.budget:
+        wanted = next((name for name in ("high", "medium") if thinking.budget >= _BUDGETS[name]), "low")
+    if wanted in taken:
+        return wanted
+    if wanted not in _BUDGETS:
+        return ""
+    others = [name for name in _BUDGETS if name in taken]
+    return min(others, key=lambda name: abs(LEVELS.index(name) - LEVELS.index(wanted)), default="")

@@ -1,0 +1,129 @@
+"""The neutral form of a reply: events, and the answer that they add up to.
+
+A reply is a Start, then one part after another, then a Finish. Parts never overlap: a part ends when
+an event of another kind comes. A Seal ends the reasoning before it, or stands for reasoning that is not shown.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rotator.dialects.form import Media, Reasoning, Text, ToolCall, ToolKind
+from rotator.dialects.seals import Seal
+
+Stop = Literal["stop", "length", "tool_calls", "filtered"]
+
+
+@dataclass(slots=True)
+class Tokens:
+    """What a call used. `input` includes both cache counts, and `output` the reasoning."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_written: int = 0
+    reasoning: int = 0
+
+
+@dataclass(slots=True)
+class Citation:
+    """A web page that the text between two offsets draws on."""
+
+    url: str
+    title: str
+    start: int = 0
+    end: int = 0
+
+
+@dataclass(slots=True)
+class Start:
+    """The provider's names for the reply and its model, if it gave any."""
+
+    id: str = ""
+    model: str = ""
+    input_tokens: int = 0
+
+
+@dataclass(slots=True)
+class TextDelta:
+    """More of the answer."""
+
+    text: str
+    refusal: bool = False
+
+
+@dataclass(slots=True)
+class ReasoningDelta:
+    """More of the model's thoughts."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class CallStart:
+    """A tool call begins."""
+
+    id: str
+    name: str
+    kind: ToolKind = "function"
+    namespace: str = ""
+
+
+@dataclass(slots=True)
+class ArgumentsDelta:
+    """More of the latest call's arguments."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class Finish:
+    """Why the reply ended, and what is known only then."""
+
+    stop: Stop = "stop"
+    tokens: Tokens = field(default_factory=Tokens)
+    citations: list[Citation] = field(default_factory=list)
+
+
+Event = Start | TextDelta | ReasoningDelta | Seal | CallStart | ArgumentsDelta | Media | Finish
+AnswerPart = Text | Reasoning | ToolCall | Media
+
+
+@dataclass(slots=True)
+class Answer:
+    """A whole reply."""
+
+    start: Start
+    parts: list[AnswerPart]
+    finish: Finish
+
+
+def assemble(events: Iterable[Event]) -> Answer:
+    answer = Answer(Start(), [], Finish())
+    parts = answer.parts
+    for event in events:
+        last = parts[-1] if parts else None
+        match event:
+            case Start():
+                answer.start = event
+            case TextDelta() if isinstance(last, Text) and last.refusal == event.refusal:
+                last.text += event.text
+            case TextDelta():
+                parts.append(Text(event.text, refusal=event.refusal))
+            case ReasoningDelta() if isinstance(last, Reasoning) and not last.seal:
+                last.text += event.text
+            case ReasoningDelta():
+                parts.append(Reasoning(event.text))
+            case Seal() if isinstance(last, Reasoning) and not last.seal:
+                last.seal = event
+            case Seal():
+                parts.append(Reasoning(seal=event))
+            case CallStart():
+                parts.append(ToolCall(event.id, event.name, "", event.kind, event.namespace))
+            case ArgumentsDelta() if isinstance(last, ToolCall):
+                last.arguments += event.text
+            case Media():
+                parts.append(event)
+            case Finish():
+                answer.finish = event
+    return answer

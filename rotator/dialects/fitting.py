@@ -1,0 +1,133 @@
+"""One request's fit to one target: what the target takes, and what had to be left out for it."""
+
+import hashlib
+import re
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rotator.dialects import effort, seals
+from rotator.dialects.form import HostedTool, Json, Prompt, Thinking
+from rotator.dialects.reading import UnfitError
+from rotator.dialects.seals import Seal
+from rotator.providers.facts import UNKNOWN, ModelFacts
+from rotator.providers.rules import RequestRules
+
+
+def _unknown_issuer(state: str) -> str | None:
+    return None
+
+
+@dataclass(slots=True)
+class Fitting:
+    """Writers and fitters read the target from this, and note on it each tuning field that they drop."""
+
+    provider: str
+    model: str
+    rules: RequestRules = field(default_factory=RequestRules)
+    facts: ModelFacts = UNKNOWN
+    prompt_caching: bool = True
+    issuer_of: Callable[[str], str | None] = _unknown_issuer  # of state that reached the client as relayed bytes
+    stateless: bool = False  # the target has refused this request's opaque state, so none is sent
+    dropped: list[str] = field(default_factory=list)
+
+    def drop(self, name: str) -> None:
+        if name not in self.dropped:
+            self.dropped.append(name)
+
+    def owns(self, seal: Seal, dialect: str) -> bool:
+        """Whether the seal may go to this target. State of unknown issuer may, if it is in the target's format."""
+        if self.stateless or seal.dialect != dialect:
+            return False
+        return seal.issuer == self.provider if seal.issuer else not self.is_foreign(seal.data)
+
+    def is_foreign(self, state: str) -> bool:
+        """Whether another provider is known to have issued it."""
+        return self.issuer_of(state) not in (None, self.provider)
+
+    def owns_state(self, state: Any, dialect: str) -> bool:
+        """The same for a field of a relayed request. A token there was made for this client from another dialect."""
+        if not isinstance(state, str) or not state or state.startswith(seals.PREFIX):
+            return False
+        return self.owns(Seal(dialect, state), dialect)
+
+    def settings(self, prompt: Prompt, names: Mapping[str, str]) -> Json:
+        """The tuning fields that have a name in the target's dialect."""
+        written = {}
+        for neutral, setting in prompt.settings.items():
+            if neutral in names:
+                written[names[neutral]] = setting.value
+            else:
+                self.drop(setting.where)
+        return written
+
+    def thinking(self, prompt: Prompt) -> Thinking | None:
+        """The client's wish to reason or not to, unless the model is known not to reason."""
+        if prompt.thinking and self.facts.reasons is False:
+            if prompt.thinking.effort != "none":
+                self.drop(prompt.thinking.where)
+            return None
+        return prompt.thinking
+
+    def effort(self, thinking: Thinking) -> str:
+        level = effort.level(thinking, self.facts.efforts)
+        if thinking.effort and not level:
+            self.drop(thinking.where)
+        return level
+
+    def hosted_tools(self, prompt: Prompt, can_write: Callable[[HostedTool], bool]) -> list[HostedTool]:
+        kept = []
+        for tool in prompt.hosted_tools:
+            if tool.kind in self.rules.hosted_tools and can_write(tool) and not tool.cached_only:
+                kept.append(tool)
+            elif tool.optional:
+                self.drop(f"{tool.where}.{tool.kind}")
+            else:
+                raise UnfitError(tool.where, f"the hosted tool {tool.kind}")
+        return kept
+
+    def cap_output(self, fields: Json, name: str) -> None:
+        if isinstance(asked := fields.get(name), int) and 0 < self.facts.output < asked:
+            fields[name] = self.facts.output
+
+    def remove(self, fields: Json, *names: str) -> None:
+        for name in names:
+            if fields.pop(name, None) is not None:
+                self.drop(name)
+
+
+class CallIds:
+    """Gives a history's tool calls ids that the target takes, and gives each result its call's.
+
+    A target that has a pattern for ids also wants them distinct, and some providers number calls afresh on each
+    turn. A new id depends only on the history before it, so a provider's prompt cache keeps matching.
+    """
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = re.compile(pattern) if pattern else None
+        self._used: set[str] = set()
+        self._unanswered: dict[str, deque[str]] = {}
+
+    def of_call(self, given: str) -> str:
+        fitted = plain = seals.plain_id(given)
+        if self._pattern:
+            fitted = self._matching(plain)
+            if fitted in self._used:
+                fitted = _short_id(f"{plain}#{len(self._used)}")
+            self._used.add(fitted)
+            self._unanswered.setdefault(plain, deque()).append(fitted)
+        return fitted
+
+    def of_result(self, given: str) -> str:
+        plain = seals.plain_id(given)
+        waiting = self._unanswered.get(plain)
+        return waiting.popleft() if waiting else self._matching(plain)
+
+    def _matching(self, call_id: str) -> str:
+        return call_id if not self._pattern or self._pattern.fullmatch(call_id) else _short_id(call_id)
+
+
+def _short_id(text: str) -> str:
+    """Nine letters and digits, which is Mistral's rule and suits every other."""
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=5).hexdigest()[:9]

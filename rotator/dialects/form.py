@@ -1,0 +1,175 @@
+"""The neutral form of a request: what each dialect is read into, and written from."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rotator.dialects.seals import Seal
+
+Json = dict[str, Any]
+Role = Literal["system", "user", "assistant"]
+MediaKind = Literal["image", "audio", "video", "document"]
+# A function takes JSON and a custom tool plain text. A search is the client's own search for more tools.
+ToolKind = Literal["function", "custom", "search"]
+
+
+@dataclass(slots=True)
+class Text:
+    """Words. Here and below, `cache` is Anthropic's marker that the prompt up to this part is worth caching."""
+
+    text: str
+    cache: Json | None = None
+    refusal: bool = False
+
+
+@dataclass(slots=True)
+class Media:
+    """An image, a sound, a film or a file, given as base64 `data` or as a `url`."""
+
+    kind: MediaKind
+    where: str  # its place in the client's request, for a refusal to name
+    mime: str = ""
+    data: str = ""
+    url: str = ""
+    name: str = ""
+    detail: str = ""
+    cache: Json | None = None
+
+
+@dataclass(slots=True)
+class Reasoning:
+    """A model's thoughts: the text that may be shown, the state that only their issuer can read, or both."""
+
+    text: str = ""
+    seal: Seal | None = None
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """A model's call of one of the client's tools."""
+
+    id: str
+    name: str
+    arguments: str  # JSON, or a custom tool's text
+    kind: ToolKind = "function"
+    namespace: str = ""
+    cache: Json | None = None
+
+
+@dataclass(slots=True)
+class ToolResult:
+    """What a tool gave back."""
+
+    call_id: str
+    parts: list[Text | Media]
+    is_error: bool = False
+    cache: Json | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join([part.text for part in self.parts if isinstance(part, Text)])
+
+    @property
+    def media(self) -> list[Media]:
+        return [part for part in self.parts if isinstance(part, Media)]
+
+
+Part = Text | Media | Reasoning | ToolCall | ToolResult
+
+
+@dataclass(slots=True)
+class Turn:
+    """One side's contribution to a conversation. The results of tools are the user's."""
+
+    role: Role
+    parts: list[Part]
+
+
+@dataclass(slots=True)
+class Tool:
+    """A tool that the client runs."""
+
+    name: str
+    description: str = ""
+    schema: Json | None = None
+    strict: bool = False
+    kind: ToolKind = "function"
+    namespace: str = ""
+    grammar: str = ""  # of a custom tool's text
+    cache: Json | None = None
+
+
+@dataclass(slots=True)
+class HostedTool:
+    """A tool that the provider runs, of a kind that several providers have."""
+
+    kind: Literal["web_search", "web_fetch", "code_execution"]
+    where: str
+    optional: bool = False  # offered on every turn, whatever the task, so the answer does not depend on it
+    cached_only: bool = False  # it may use only OpenAI's copy of the web, and no other provider has one
+    allowed_domains: list[str] | None = None
+    blocked_domains: list[str] | None = None
+    location: Json | None = None
+
+
+@dataclass(slots=True)
+class ToolChoice:
+    """Whether the model may or must call a tool. With `names`, only those may be called."""
+
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class OutputFormat:
+    """The answer must be JSON: any object, or one that fits `schema`."""
+
+    schema: Json | None = None
+    name: str = "output"
+    description: str = ""
+    strict: bool = True
+
+
+@dataclass(slots=True)
+class Thinking:
+    """How much to reason. With neither an effort nor a budget, the model decides."""
+
+    where: str
+    effort: str = ""  # "none" turns reasoning off
+    budget: int = 0  # tokens
+    shown: bool = True  # the client wants to see the thoughts
+
+
+@dataclass(slots=True)
+class Setting:
+    """A tuning field, and the client's own name for it."""
+
+    value: Any
+    where: str
+
+
+@dataclass(slots=True)
+class Prompt:
+    """A whole request, but for its model."""
+
+    turns: list[Turn] = field(default_factory=list)
+    tools: list[Tool] = field(default_factory=list)
+    hosted_tools: list[HostedTool] = field(default_factory=list)
+    tool_choice: ToolChoice | None = None
+    output: OutputFormat | None = None
+    thinking: Thinking | None = None
+    settings: dict[str, Setting] = field(default_factory=dict)  # by chat's names
+    stream: bool = False
+    image_output: str = ""  # the field that asks for images in the answer
+    cache: Json | None = None  # a marker for the whole prompt
+    asks_for_caching: bool = False  # the client placed cache markers, or could have
+    echoes_reasoning: bool = False  # the client will send the reply's reasoning back
+    dropped: list[str] = field(default_factory=list)  # tuning fields that no other dialect has
+
+    def add(self, role: Role, parts: list[Part]) -> None:
+        """Append to the conversation. Neighbours of one role become one turn."""
+        if not parts:
+            return
+        if self.turns and self.turns[-1].role == role:
+            self.turns[-1].parts += parts
+        else:
+            self.turns.append(Turn(role, parts))

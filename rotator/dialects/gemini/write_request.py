@@ -1,0 +1,127 @@
+"""The neutral form, as a Gemini request. `model` and `stream` are fields here, and are sent in the URL."""
+
+import re
+
+from rotator.dialects import effort, media, schemas
+from rotator.dialects.fields import present
+from rotator.dialects.fitting import Fitting
+from rotator.dialects.form import Json, Media, Part, Prompt, Reasoning, Text, Thinking, Tool, ToolCall, ToolResult
+from rotator.dialects.gemini.read_request import SETTINGS
+from rotator.dialects.writing import alternate, arguments_object, has_cache_markers, split_system
+
+LARGEST_BUDGET = 24576  # the most that every model with a budget takes
+_SETTINGS = {neutral: name for name, neutral in SETTINGS.items()}
+_HOSTED_NAMES = {"web_search": "googleSearch", "web_fetch": "urlContext", "code_execution": "codeExecution"}
+_MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
+_USUAL_TYPES = {"image": "image/jpeg", "audio": "audio/mpeg", "video": "video/mp4", "document": media.PDF}
+_TAKES_LEVELS = re.compile(r"gemini-([3-9]|\d\d)")
+
+
+def write_request(prompt: Prompt, fitting: Fitting) -> Json:
+    if has_cache_markers(prompt):
+        fitting.drop("cache_control")
+    system, turns = split_system(prompt)
+    names: dict[str, str] = {}  # of the functions called, by the call's id
+    contents: list[Json] = []
+    for turn in alternate(turns):
+        role = "model" if turn.role == "assistant" else "user"
+        if not (parts := _parts(turn.parts, names, fitting)):
+            continue
+        if contents and contents[-1]["role"] == role:
+            contents[-1]["parts"] += parts
+        else:
+            contents.append({"role": role, "parts": parts})
+    if not contents or contents[0]["role"] != "user":
+        contents.insert(0, {"role": "user", "parts": [{"text": "."}]})
+    return {"contents": contents} | present(
+        systemInstruction=present(parts=[{"text": part.text} for part in system]),
+        **_tools(prompt, fitting),
+        generationConfig=_config(prompt, fitting),
+        stream=prompt.stream,
+    )
+
+
+def _parts(parts: list[Part], names: dict[str, str], fitting: Fitting) -> list[Json]:
+    written: list[Json] = []
+    attached: list[Json] = []  # the media of results, which only newer models take inside a result
+    signatures: dict[str, str] = {}  # by the kind of part that each belongs on
+    for part in parts:
+        match part:
+            case Text() if part.text:
+                written.append({"text": part.text})
+            case Media():
+                written.append(media_part(part))
+            case Reasoning(seal=seal) if seal and fitting.owns(seal, "gemini"):
+                signatures[seal.label] = seal.data
+            case ToolCall():
+                names[part.id] = part.name
+                call = {"id": part.id, "name": part.name, "args": arguments_object(part.arguments)}
+                written.append({"functionCall": call} | present(thoughtSignature=signatures.pop("call", "")))
+            case ToolResult():
+                response = {"error" if part.is_error else "output": part.text}
+                result = {"id": part.call_id, "name": names.get(part.call_id, "unknown"), "response": response}
+                written.append({"functionResponse": result})
+                attached += map(media_part, part.media)
+    spoken = [part for part in written if "functionCall" not in part]
+    if spoken and "text" in signatures:
+        spoken[-1]["thoughtSignature"] = signatures["text"]
+    result_count = sum("functionResponse" in part for part in written)
+    return written[:result_count] + attached + written[result_count:]
+
+
+def media_part(part: Media) -> Json:
+    mime = part.mime or _USUAL_TYPES[part.kind]
+    if part.url:
+        return {"fileData": {"mimeType": mime, "fileUri": part.url}}
+    return {"inlineData": {"mimeType": mime, "data": part.data}}
+
+
+def _tools(prompt: Prompt, fitting: Fitting) -> Json:
+    """Most models refuse a hosted tool beside functions, and none can keep a search to some domains."""
+    hosted = fitting.hosted_tools(
+        prompt, lambda tool: not (prompt.tools or tool.allowed_domains or tool.blocked_domains)
+    )
+    if not prompt.tools:
+        return {"tools": [{_HOSTED_NAMES[tool.kind]: {}} for tool in hosted]}
+    choice, functions = prompt.tool_choice, prompt.tools
+    config: Json = {}
+    if choice:
+        config["mode"] = _MODES[choice.mode]
+        if choice.names and choice.mode == "required":
+            config["allowedFunctionNames"] = choice.names
+        elif choice.names:
+            functions = [tool for tool in functions if tool.name in choice.names]
+    declarations = [_declaration(tool) for tool in functions]
+    return {"tools": [{"functionDeclarations": declarations}], "toolConfig": present(functionCallingConfig=config)}
+
+
+def _declaration(tool: Tool) -> Json:
+    """`parametersJsonSchema` takes JSON Schema as it is, where `parameters` takes few of its keywords."""
+    return {"name": tool.name, "description": tool.description, "parametersJsonSchema": schemas.parameters(tool.schema)}
+
+
+def _config(prompt: Prompt, fitting: Fitting) -> Json:
+    config = fitting.settings(prompt, _SETTINGS)
+    if prompt.output:
+        config["responseMimeType"] = "application/json"
+        config |= present(responseJsonSchema=prompt.output.schema)
+    if prompt.image_output:
+        config["responseModalities"] = ["TEXT", "IMAGE"]
+    if thinking := fitting.thinking(prompt):
+        config |= present(thinkingConfig=_thinking_config(thinking, fitting))
+    return config
+
+
+def _thinking_config(thinking: Thinking, fitting: Fitting) -> Json:
+    takes_levels = _TAKES_LEVELS.search(fitting.model)
+    if thinking.effort == "none":
+        if not takes_levels and "pro" not in fitting.model:
+            return {"thinkingBudget": 0}
+        fitting.drop(thinking.where)  # these models always think
+        return {}
+    config = present(includeThoughts=thinking.shown)
+    if takes_levels:
+        return config | present(thinkingLevel=fitting.effort(thinking).upper())
+    if thinking.effort or thinking.budget:
+        config["thinkingBudget"] = min(effort.budget(thinking), LARGEST_BUDGET)
+    return config

@@ -1,0 +1,24 @@
+"""This dialect's parts, put together."""
+
+from rotator.dialects.base import Dialect
+from rotator.dialects.messages.fit import fit, is_plain
+from rotator.dialects.messages.read_reply import MessagesReader
+from rotator.dialects.messages.read_request import read_request
+from rotator.dialects.messages.signals import MessagesSignals
+from rotator.dialects.messages.write_reply import MessagesWriter, error_body, write_reply
+from rotator.dialects.messages.write_request import write_request
+from rotator.model.request import MESSAGES
+
+DIALECT = Dialect(
+    name="messages",
+    route=MESSAGES,
+    signals=MessagesSignals(),
+    read_request=read_request,
+    write_reply=write_reply,
+    stream_writer=MessagesWriter,
+    error_body=error_body,
+    write_request=write_request,
+    fit=fit,
+    reply_reader=MessagesReader,
+    is_plain=is_plain,
+)

@@ -1,0 +1,96 @@
+"""Fits a Messages request, relayed or translated, to its target. Unknown fields stay."""
+
+from typing import Any
+
+from rotator.dialects.effort import SMALLEST_BUDGET
+from rotator.dialects.fields import as_count, as_dict, dicts_in
+from rotator.dialects.fitting import CallIds, Fitting
+from rotator.dialects.form import Json
+
+CALL_IDS = r"[A-Za-z0-9_-]+"
+_THINKING_BLOCKS = ("thinking", "redacted_thinking")
+
+
+def is_plain(request: Json) -> bool:
+    if any(tool.get("type") not in (None, "custom") for tool in dicts_in(request.get("tools"))):
+        return False
+    return all(message.get("role") != "system" for message in dicts_in(request.get("messages")))
+
+
+def fit(request: Json, fitting: Fitting) -> Json:
+    body = {**request, "model": fitting.model}
+    fitting.cap_output(body, "max_tokens")
+    if isinstance(messages := body.get("messages"), list):
+        ids = CallIds(CALL_IDS)
+        fitted = (_message(message, ids, fitting) for message in messages)
+        body["messages"] = [message for message in fitted if message is not None]
+    if as_dict(body.get("thinking")).get("type") in ("enabled", "adaptive"):
+        _fit_thinking(body, fitting)
+    if not fitting.facts.sampling:
+        fitting.remove(body, "temperature", "top_p", "top_k")
+    return body
+
+
+def _message(message: Any, ids: CallIds, fitting: Fitting) -> Any:
+    """None if the message held nothing but another provider's thinking."""
+    if not isinstance(message, dict) or not isinstance(content := message.get("content"), list) or not content:
+        return message
+    blocks = []
+    for block in content:
+        kind = block.get("type") if isinstance(block, dict) else None
+        if kind == "tool_use" and isinstance(block.get("id"), str):
+            block = block | {"id": ids.of_call(block["id"])}
+        elif kind == "tool_result" and isinstance(block.get("tool_use_id"), str):
+            block = block | {"tool_use_id": ids.of_result(block["tool_use_id"])}
+        elif kind in _THINKING_BLOCKS and not _may_return(block, fitting):
+            continue
+        elif kind == "text" and any(cited.get("encrypted_index") == "" for cited in dicts_in(block.get("citations"))):
+            block = block | {"citations": None}  # translated from another provider's search
+        blocks.append(block)
+    return message | {"content": blocks} if blocks else None
+
+
+def _may_return(block: Json, fitting: Fitting) -> bool:
+    if state := block.get("signature") or block.get("data"):
+        return fitting.owns_state(state, "messages")
+    # Anthropic refuses thinking that has no signature. Providers that imitate it sign none.
+    return fitting.rules.imitates and not fitting.stateless
+
+
+def _fit_thinking(body: Json, fitting: Fitting) -> None:
+    thinking, cap = body["thinking"], as_count(body.get("max_tokens"))
+    has_budget = thinking["type"] == "enabled"
+    forces_a_call = as_dict(body.get("tool_choice")).get("type") in ("any", "tool")
+    no_room = has_budget and 0 < cap <= SMALLEST_BUDGET
+    unsigned = (has_budget or fitting.stateless) and _continues_without_thinking(dicts_in(body.get("messages")))
+    if (no_room or unsigned or (forces_a_call and has_budget)) and not fitting.rules.imitates:
+        fitting.remove(body, "thinking")
+        _keep_context_edits_valid(body)
+        return
+    if has_budget and 0 < cap <= as_count(thinking.get("budget_tokens")):
+        body["thinking"] = thinking | {"budget_tokens": max(cap // 2, SMALLEST_BUDGET)}
+    if body.get("temperature") != 1:
+        fitting.remove(body, "temperature")
+    if isinstance(top_p := body.get("top_p"), int | float) and top_p < 0.95:
+        fitting.remove(body, "top_p")
+    fitting.remove(body, "top_k")
+
+
+def _continues_without_thinking(messages: list[Json]) -> bool:
+    """Whether the assistant is in the middle of a turn, tool calls included, that it began without thinking."""
+    opening = None
+    for message in reversed(messages):
+        blocks = dicts_in(message.get("content"))
+        if message.get("role") == "assistant":
+            opening = blocks[0].get("type") if blocks else "text"
+        elif message.get("role") == "user" and all(block.get("type") != "tool_result" for block in blocks):
+            break
+    return opening is not None and opening not in _THINKING_BLOCKS
+
+
+def _keep_context_edits_valid(body: Json) -> None:
+    """An edit that clears old thinking is refused when thinking is off."""
+    management = as_dict(body.get("context_management"))
+    if edits := dicts_in(management.get("edits")):
+        kept = [edit for edit in edits if not str(edit.get("type")).startswith("clear_thinking")]
+        body["context_management"] = management | {"edits": kept}

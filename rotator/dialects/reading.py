@@ -1,0 +1,180 @@
+"""What the readers of requests share. A client's JSON is checked as it is read, and a fault names its place."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import orjson
+
+from rotator.dialects import seals
+from rotator.dialects.form import Json, Part, Prompt, Reasoning, Setting, Text, ToolCall
+from rotator.dialects.seals import Seal
+from rotator.errors import BadRequestError
+
+# Values that ask for nothing. They are left out unsaid, since some providers refuse the field whatever it holds.
+_NEUTRAL: dict[str, Any] = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "parallel_tool_calls": True,
+    "logprobs": False,
+    "store": False,
+    "background": False,
+    "service_tier": "auto",
+    "truncation": "disabled",
+}
+_NUMBER = (int, float)
+_SETTING_TYPES: dict[str, tuple[type, ...]] = {
+    "max_tokens": (int,),
+    "temperature": _NUMBER,
+    "top_p": _NUMBER,
+    "top_k": _NUMBER,
+    "seed": (int,),
+    "frequency_penalty": _NUMBER,
+    "presence_penalty": _NUMBER,
+    "stop": (list, str),
+    "parallel_tool_calls": (bool,),
+    "user": (str,),
+    "prompt_cache_key": (str,),
+    "verbosity": (str,),
+}
+
+
+class UnfitError(BadRequestError):
+    """A target cannot be given some content of the request. Another target may take it."""
+
+    code = "unsupported_content"
+
+    def __init__(self, where: str, what: str, advice: str = "") -> None:
+        super().__init__(f"'{where}' cannot be sent to this model ({what}). {advice}".rstrip(), param=where)
+
+
+def malformed(where: str, expected: str) -> BadRequestError:
+    return BadRequestError(f"'{where}' must be {expected}.", param=where)
+
+
+def unknown_type(item: Json, where: str) -> UnfitError:
+    return UnfitError(where, f"of type {str(item.get('type'))[:64]}, which other APIs lack")
+
+
+def objects(value: Any, where: str) -> Iterator[tuple[Json, str]]:
+    """Each object of a list that may be absent, with its place."""
+    if value is None:
+        return
+    if not isinstance(value, list):
+        raise malformed(where, "a list")
+    for index, item in enumerate(value):
+        if not isinstance(item, dict):
+            raise malformed(f"{where}[{index}]", "an object")
+        yield item, f"{where}[{index}]"
+
+
+def string(holder: Json, name: str, where: str) -> str:
+    """A field's text, or none if it is absent."""
+    value = holder.get(name)
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    raise malformed(_place(where, name), "a string")
+
+
+def required(holder: Json, name: str, where: str) -> str:
+    if value := string(holder, name, where):
+        return value
+    raise malformed(_place(where, name), "a string that is not empty")
+
+
+def strings(holder: Json, name: str, where: str) -> list[str]:
+    value = holder.get(name) or []
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return value
+    raise malformed(_place(where, name), "a list of strings")
+
+
+def member(holder: Json, name: str, where: str) -> Json:
+    """A field's object, or an empty one if it is absent."""
+    value = holder.get(name)
+    if isinstance(value, dict):
+        return value
+    if value is None:
+        return {}
+    raise malformed(_place(where, name), "an object")
+
+
+def _place(where: str, name: str) -> str:
+    return f"{where}.{name}" if where else name
+
+
+def json_text(value: Any, where: str) -> str:
+    try:
+        return orjson.dumps(value).decode()
+    except orjson.JSONEncodeError:
+        raise malformed(where, "JSON that is nested at most 254 deep") from None
+
+
+def read_settings(
+    prompt: Prompt, fields: Json, names: Mapping[str, str], handled: Collection[str], where: str = ""
+) -> None:
+    """Take the tuning fields in `names`. Any other field that the reader has not `handled` is dropped."""
+    for name, value in fields.items():
+        if name in handled or value in (None, "", [], {}):
+            continue
+        neutral = names.get(name)
+        if value == _NEUTRAL.get(neutral or name):
+            continue
+        if neutral is None:
+            prompt.dropped.append(_place(where, name))
+        elif not isinstance(value, _SETTING_TYPES[neutral]):
+            raise malformed(_place(where, name), f"of type {_SETTING_TYPES[neutral][-1].__name__}")
+        else:
+            value = [value] if neutral == "stop" and isinstance(value, str) else value
+            prompt.settings[neutral] = Setting(value, _place(where, name))
+
+
+def cache_marker(prompt: Prompt, holder: Json, where: str) -> Json | None:
+    if "cache_control" not in holder:
+        return None
+    prompt.asks_for_caching = True
+    return member(holder, "cache_control", where) or None
+
+
+def reasoning(text: str, found: list[Seal]) -> list[Part]:
+    """Thoughts and the seals that came with them. The last seal is the one that ended the text."""
+    if not found:
+        return [Reasoning(text)] if text else []
+    return [*(Reasoning(seal=seal) for seal in found[:-1]), Reasoning(text, found[-1])]
+
+
+def add_call(prompt: Prompt, call: ToolCall) -> None:
+    """Add a call to the conversation, with the reasoning that its id carries back where it stood."""
+    call.id, carried = seals.split_id(call.id)
+    prompt.add("assistant", [call])
+    restore_seals(prompt, carried)
+
+
+def restore_seals(prompt: Prompt, carried: list[Seal]) -> None:
+    """Put back the seals that rode on the latest part. A turn's first reasoning comes before its text."""
+    if not carried:
+        return
+    parts = prompt.turns[-1].parts
+    echoed = {part.seal.data for part in parts if isinstance(part, Reasoning) and part.seal}
+    place = len(parts) - 1
+    while place and isinstance(parts[place - 1], Text):
+        place -= 1
+    parts[place:place] = [Reasoning(seal=seal) for seal in carried if seal.data not in echoed]
+
+
+def hosted_trace(item: Json, where: str) -> Text:
+    """What a provider's own tool did on an earlier turn, as text that any model can read."""
+    return Text(f"[{json_text(_readable(item, depth=8), where)}]")
+
+
+def _readable(value: Any, depth: int) -> Any:
+    if depth and isinstance(value, list):
+        return [_readable(item, depth - 1) for item in value]
+    if depth and isinstance(value, dict):
+        return {
+            name: _readable(item, depth - 1)
+            for name, item in value.items()
+            if item is not None and not name.startswith(("encrypted_", "cache_control"))
+        }
+    return value

@@ -1,0 +1,230 @@
+"""A Responses request, into the neutral form."""
+
+from typing import Any
+
+from rotator.dialects import media, seals
+from rotator.dialects.chat.read_request import read_json_schema
+from rotator.dialects.fields import as_text, dicts_in
+from rotator.dialects.form import (
+    HostedTool,
+    Json,
+    Media,
+    OutputFormat,
+    Prompt,
+    Role,
+    Text,
+    Thinking,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    ToolResult,
+)
+from rotator.dialects.reading import (
+    UnfitError,
+    add_call,
+    hosted_trace,
+    json_text,
+    malformed,
+    member,
+    objects,
+    read_settings,
+    reasoning,
+    required,
+    string,
+    strings,
+    unknown_type,
+)
+
+TOOL_SEARCH = "tool_search"
+NEEDS_STORAGE = ("previous_response_id", "conversation", "prompt")
+_SETTINGS = {"max_output_tokens": "max_tokens", "safety_identifier": "user"} | {
+    name: name
+    for name in (
+        *("temperature", "top_p", "frequency_penalty", "presence_penalty"),
+        *("parallel_tool_calls", "user", "prompt_cache_key"),
+    )
+}
+_HANDLED = frozenset(
+    {"model", "input", "instructions", "stream", "stream_options", "tools", "tool_choice", "text", "reasoning"}
+    | {"include", *NEEDS_STORAGE}
+)
+_ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
+_HOSTED_STEPS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
+
+
+def refuse_stored_state(body: Json) -> None:
+    for name in NEEDS_STORAGE:
+        if body.get(name):
+            raise UnfitError(name, "it needs a provider that stores responses", "Send the whole history.")
+
+
+def read_request(body: Json) -> Prompt:
+    refuse_stored_state(body)
+    prompt = Prompt(stream=bool(body.get("stream")))
+    if instructions := string(body, "instructions", ""):
+        prompt.add("system", [Text(instructions)])
+    for tool, where in objects(body.get("tools"), "tools"):
+        _read_tool(prompt, tool, where)
+    if isinstance(body.get("input"), str):
+        prompt.add("user", [Text(body["input"])])
+    else:
+        for item, where in objects(body.get("input"), "input"):
+            _read_item(prompt, item, where)
+    if not prompt.turns:
+        raise malformed("input", "a string or a list that is not empty")
+    prompt.tool_choice = _tool_choice(body.get("tool_choice"))
+    _mark_optional_search(prompt)
+    text = member(body, "text", "")
+    prompt.output = _output(member(text, "format", "text"))
+    read_settings(prompt, text, {"verbosity": "verbosity"}, ("format",), "text")
+    if asked := member(body, "reasoning", ""):
+        shown = bool(asked.get("summary") or asked.get("generate_summary"))
+        prompt.thinking = Thinking("reasoning", string(asked, "effort", "reasoning"), shown=shown)
+    prompt.echoes_reasoning = "reasoning.encrypted_content" in strings(body, "include", "")
+    read_settings(prompt, body, _SETTINGS, _HANDLED)
+    return prompt
+
+
+def _read_item(prompt: Prompt, item: Json, where: str) -> None:
+    match item.get("type") or "message":
+        case "message":
+            if not (role := _ROLES.get(string(item, "role", where))):
+                raise malformed(f"{where}.role", "user, assistant, system or developer")
+            prompt.add(role, list(_content(item.get("content"), f"{where}.content")))
+        case "function_call":
+            add_call(prompt, _call(item, string(item, "arguments", where) or "{}", where))
+        case "custom_tool_call":
+            call = _call(item, string(item, "input", where), where)
+            call.kind = "custom"
+            add_call(prompt, call)
+        case "function_call_output" | "custom_tool_call_output":
+            parts = _content(item.get("output"), f"{where}.output")
+            prompt.add("user", [ToolResult(seals.plain_id(string(item, "call_id", where)), parts)])
+        case "reasoning":
+            pieces = dicts_in(item.get("summary")) or dicts_in(item.get("content"))
+            text = "\n\n".join(as_text(piece.get("text")) for piece in pieces)
+            found = seals.read(string(item, "encrypted_content", where), "responses", label=as_text(item.get("id")))
+            prompt.add("assistant", reasoning(text, found))
+        case "tool_search_call":
+            if item.get("execution") == "client":
+                arguments = json_text(item.get("arguments") or {}, where)
+                add_call(prompt, ToolCall(string(item, "call_id", where), TOOL_SEARCH, arguments, "search"))
+        case "tool_search_output" | "additional_tools":
+            _read_found_tools(prompt, item, where)
+        case kind if kind in _HOSTED_STEPS:
+            prompt.add("assistant", [hosted_trace(item, where)])
+        case _:
+            raise unknown_type(item, where)
+
+
+def _call(item: Json, arguments: str, where: str) -> ToolCall:
+    name, namespace = required(item, "name", where), string(item, "namespace", where)
+    return ToolCall(string(item, "call_id", where), name, arguments, namespace=namespace)
+
+
+def _read_found_tools(prompt: Prompt, item: Json, where: str) -> None:
+    """Tools that join in mid-conversation are offered from the start."""
+    known = len(prompt.tools)
+    for tool, place in objects(item.get("tools"), f"{where}.tools"):
+        _read_tool(prompt, tool, place)
+    if item.get("execution") == "client":
+        names = ", ".join(tool.name for tool in prompt.tools[known:]) or "none"
+        call_id = seals.plain_id(string(item, "call_id", where))
+        prompt.add("user", [ToolResult(call_id, [Text(f"Tools now available: {names}.")])])
+
+
+def _content(content: Any, where: str) -> list[Text | Media]:
+    if isinstance(content, str):
+        return [Text(content)]
+    return [_part(item, place) for item, place in objects(content, where)]
+
+
+def _part(item: Json, where: str) -> Text | Media:
+    match item.get("type"):
+        case "input_text" | "output_text" | "text":
+            return Text(string(item, "text", where))
+        case "refusal":
+            return Text(string(item, "refusal", where), refusal=True)
+        case "input_image":
+            image = media.located(string(item, "image_url", where), "image", where)
+            if isinstance(image, Media):
+                image.detail = string(item, "detail", where)
+            return image
+        case "input_file":
+            address = string(item, "file_data", where) or string(item, "file_url", where)
+            return media.located(address, "document", where, string(item, "filename", where))
+        case "input_audio":
+            audio = member(item, "input_audio", where) or item
+            mime = media.audio_mime(required(audio, "format", where))
+            return media.inline(mime, required(audio, "data", where), where)
+    raise unknown_type(item, where)
+
+
+def _read_tool(prompt: Prompt, tool: Json, where: str, namespace: str = "") -> None:
+    description = string(tool, "description", where)
+    match string(tool, "type", where):
+        case "function":
+            name, schema = required(tool, "name", where), member(tool, "parameters", where)
+            prompt.tools.append(Tool(name, description, schema, bool(tool.get("strict")), namespace=namespace))
+        case "custom":
+            name, grammar = required(tool, "name", where), as_text(member(tool, "format", where).get("definition"))
+            prompt.tools.append(Tool(name, description, kind="custom", namespace=namespace, grammar=grammar))
+        case "namespace" if not namespace:
+            for inner, place in objects(tool.get("tools"), f"{where}.tools"):
+                _read_tool(prompt, inner, place, required(tool, "name", where))
+        case "tool_search" if tool.get("execution") == "client":
+            prompt.tools.append(Tool(TOOL_SEARCH, description, member(tool, "parameters", where), kind="search"))
+        case "tool_search":
+            prompt.dropped.append(f"{where}.tool_search")  # deferred tools are all offered at once
+        case kind if kind.startswith("web_search"):
+            _read_web_search(prompt, tool, where)
+        case "code_interpreter":
+            container = tool.get("container")
+            if isinstance(container, str) or member(tool, "container", where).get("file_ids"):
+                raise media.stored_file(f"{where}.container")
+            prompt.hosted_tools.append(HostedTool("code_execution", where))
+        case _:
+            raise unknown_type(tool, where)
+
+
+def _read_web_search(prompt: Prompt, tool: Json, where: str) -> None:
+    search = HostedTool("web_search", where, cached_only=tool.get("external_web_access") is False)
+    search.allowed_domains = strings(member(tool, "filters", where), "allowed_domains", f"{where}.filters")
+    search.location = member(tool, "user_location", where)
+    prompt.hosted_tools.append(search)
+
+
+def _mark_optional_search(prompt: Prompt) -> None:
+    """Codex offers a search on every turn, beside tools of its own. A search that stands alone is the task itself."""
+    if not prompt.hosted_tools or (prompt.tool_choice and prompt.tool_choice.mode == "required"):
+        return
+    has_own_tools = bool(prompt.tools) or any(isinstance(part, ToolCall) for t in prompt.turns for part in t.parts)
+    for tool in prompt.hosted_tools:
+        tool.optional = has_own_tools and tool.kind == "web_search"
+
+
+def _tool_choice(choice: Any) -> ToolChoice | None:
+    match choice:
+        case None:
+            return None
+        case "auto" | "none" | "required":
+            return ToolChoice(choice)
+        case {"type": "allowed_tools"}:
+            names = [as_text(tool.get("name")) for tool, _ in objects(choice.get("tools"), "tool_choice.tools")]
+            return ToolChoice("required" if choice.get("mode") == "required" else "auto", list(filter(None, names)))
+        case {"type": "function" | "custom"}:
+            return ToolChoice("required", [required(choice, "name", "tool_choice")])
+        case {"type": str()}:
+            return ToolChoice("required")
+    raise malformed("tool_choice", "auto, none, required or a tool")
+
+
+def _output(text_format: Json) -> OutputFormat | None:
+    match text_format.get("type"):
+        case None | "text":
+            return None
+        case "json_object":
+            return OutputFormat()
+        case "json_schema":
+            return read_json_schema(text_format, "text.format")
+    raise unknown_type(text_format, "text.format")

@@ -1,0 +1,109 @@
+"""JSON schemas, as each provider's constrained decoding wants them. No schema is changed in place."""
+
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from rotator.dialects.fields import as_dict, camel_case
+from rotator.dialects.form import Json
+from rotator.errors import BadRequestError
+
+DEEPEST = 100
+_NAMED_SCHEMAS = frozenset({"properties", "$defs", "definitions", "defs", "patternProperties"})
+_NESTED_SCHEMAS = frozenset({"items", "prefixItems", "anyOf", "oneOf", "allOf", "not", "additionalProperties"})
+_COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "uniqueItems")
+_NOT_STRICT = frozenset({"oneOf", "allOf", "not", "if", "patternProperties", "propertyNames", "uniqueItems"})
+
+
+def _rewrite(schema: Any, change: Callable[[Json], Json], depth: int = 0) -> Any:
+    """Apply `change` to a copy of a schema and of each schema within it. Defaults and examples are not schemas."""
+    if depth > DEEPEST:
+        raise BadRequestError(f"A schema in the request is nested more than {DEEPEST} deep.")
+    if isinstance(schema, list):
+        return [_rewrite(item, change, depth + 1) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    node = change(dict(schema))
+    for keyword, value in node.items():
+        if keyword in _NESTED_SCHEMAS:
+            node[keyword] = _rewrite(value, change, depth + 1)
+        elif keyword in _NAMED_SCHEMAS and isinstance(value, dict):
+            node[keyword] = {name: _rewrite(item, change, depth + 1) for name, item in value.items()}
+    return node
+
+
+def _is_object(node: Json) -> bool:
+    return node.get("type") == "object" or "properties" in node
+
+
+def parameters(schema: Json | None) -> Json:
+    """A tool's parameters as every provider takes them: an object with properties, and no `$schema`."""
+    fitted = {"type": "object", "properties": {}, **(schema or {})}
+    fitted.pop("$schema", None)
+    return fitted
+
+
+def is_strict(schema: Json) -> bool:
+    """Whether OpenAI's strict mode takes it as it is. Making it so would turn optional properties into required."""
+    faults = []
+
+    def inspect(node: Json) -> Json:
+        if not _NOT_STRICT.isdisjoint(node):
+            faults.append(node)
+        elif _is_object(node):
+            needed = node.get("required")
+            optional = [name for name in as_dict(node.get("properties")) if not _lists(needed, name)]
+            if optional or node.get("additionalProperties") is not False:
+                faults.append(node)
+        return node
+
+    _rewrite(schema, inspect)
+    return _is_object(schema) and not faults
+
+
+def _lists(names: Any, name: str) -> bool:
+    return isinstance(names, list) and name in names
+
+
+def for_anthropic(schema: Json) -> Json | None:
+    """With closed objects, and with the bounds that its decoder refuses moved into descriptions.
+
+    None if the schema has an object with free keys, since closing that would leave it no content.
+    """
+    open_objects = []
+
+    def change(node: Json) -> Json:
+        node.pop("$schema", None)
+        if "oneOf" in node:
+            node["anyOf"] = node.pop("oneOf")
+        if _is_object(node):
+            if node.get("additionalProperties", "properties" not in node) is not False:
+                open_objects.append(node)
+            node["additionalProperties"] = False
+        if bounds := {keyword: node.pop(keyword) for keyword in (*_COUNTS, *_BOUNDS) if keyword in node}:
+            node["description"] = f"{node.get('description', '')} {orjson.dumps(bounds).decode()}".strip()
+        return node
+
+    fitted: Json = _rewrite(schema, change)
+    return None if open_objects else fitted
+
+
+def from_openapi(schema: Json) -> Json:
+    """Gemini's own Schema type as JSON Schema."""
+
+    def change(node: Json) -> Json:
+        node = {camel_case(keyword): value for keyword, value in node.items() if value is not None}
+        node.pop("propertyOrdering", None)
+        kind = str(node.pop("type", "type_unspecified")).lower()
+        nullable = node.pop("nullable", False)
+        if kind != "type_unspecified":
+            node["type"] = [kind, "null"] if nullable else kind
+        for keyword in _COUNTS:  # 64-bit numbers are strings in Google's JSON
+            if isinstance(count := node.get(keyword), str) and count.isdecimal() and len(count) < 19:
+                node[keyword] = int(count)
+        return node
+
+    converted: Json = _rewrite(schema, change)
+    return converted

@@ -1,0 +1,88 @@
+"""What counts as output, an end and an error in replies and streams, whether they are relayed or translated."""
+
+import re
+from abc import ABC, abstractmethod
+
+from rotator.dialects import sse
+from rotator.dialects.fields import as_dict, dicts_in
+from rotator.dialects.form import Json
+from rotator.errors import RotatorError
+
+# The text that an event adds, found without parsing it. Each pattern begins with a literal, which keeps it fast.
+_STRING = rb'"(?!")([^"\\]*+(?:\\.[^"\\]*+)*+)"'
+_DELTA_FIELDS = rb"(?:content|text|thinking|reasoning|arguments|partial_json|refusal)"
+IN_DELTA = re.compile(rb'delta": ?(?:\{[^\n]*?' + _DELTA_FIELDS + rb'": ?)?' + _STRING)
+IN_TEXT = re.compile(rb'text": ?' + _STRING)
+
+
+class Signals(ABC):
+    """How one dialect's replies show their progress. Each method takes a whole reply or one event of a stream."""
+
+    closing = b""  # what a complete stream ends with
+    keep_alive = b": keep-alive\n\n"
+    delta_text = IN_DELTA
+    # The reasons for which an answer may be empty: the model chose to stop, reached a limit, or was blocked.
+    explained = frozenset(
+        {"stop", "eos", "eos_token", "end_turn", "stop_sequence", "length", "max_tokens", "model_length"}
+        | {"content_filter", "sensitive", "refusal", "safety", "recitation", "prohibited_content", "blocklist", "spii"}
+    )
+
+    @abstractmethod
+    def says(self, event: Json) -> bool:
+        """Whether it holds some of the answer itself."""
+
+    @abstractmethod
+    def thinks(self, event: Json) -> bool:
+        """Whether it holds reasoning. It is asked only of one that says nothing."""
+
+    @abstractmethod
+    def finish_reasons(self, event: Json) -> list[str]: ...
+
+    @abstractmethod
+    def error_event(self, error: RotatorError, first: Json, last: Json) -> bytes:
+        """How a relayed stream ends in an error, after its `first` and `last` events, if it has had any."""
+
+    def is_end(self, event: Json) -> bool:
+        return bool(self.finish_reasons(event))
+
+    def choices_asked(self, body: Json) -> int:
+        return 1
+
+    def choices_finished(self, event: Json) -> set[int]:
+        return set()
+
+    def is_output(self, event: Json) -> bool:
+        """Whether a reply is an answer, or an event is the first that is worth sending on."""
+        if self.says(event):
+            return True
+        if self.finish_reasons(event):
+            return not self.unexplained(event)
+        return self.thinks(event)
+
+    def unexplained(self, event: Json) -> str:
+        """A finish reason that makes a failure of an empty answer, such as a malformed function call."""
+        # Gemini's chat route adds its own word, as in "content_filter: OTHER".
+        reasons = self.finish_reasons(event)
+        return next((reason for reason in reasons if reason.partition(":")[0].lower() not in self.explained), "")
+
+
+def is_error(event: Json) -> bool:
+    return bool(
+        event.get("error")
+        or event.get("type") in ("error", "response.failed")
+        or event.get("object") == "error"
+        or as_dict(event.get("x_groq")).get("error")
+        or any(
+            choice.get("error") or choice.get("finish_reason") == "error" for choice in dicts_in(event.get("choices"))
+        )
+    )
+
+
+def split_at_error(block: bytes) -> tuple[bytes, bytes]:
+    """The events before the first error event, and that event's data."""
+    if block.rfind(b'error"') >= 0:  # CPython searches backwards twice as fast
+        events = sse.events(block)
+        for position, event in enumerate(events):
+            if b'error"' in event and is_error(sse.parse(event)):
+                return b"".join(events[:position]), sse.payload(event)
+    return block, b""

@@ -1,0 +1,62 @@
+"""The tokens that a provider reports, in each dialect's terms."""
+
+from rotator.dialects.events import Tokens
+from rotator.dialects.fields import as_count, as_dict
+from rotator.dialects.form import Json
+from rotator.model.usage import Usage
+
+
+def chat_tokens(usage: Json) -> Tokens:
+    prompt = as_count(usage.get("prompt_tokens"))
+    written = as_count(usage.get("completion_tokens"))
+    # Gemini's and xAI's reasoning shows only in the total.
+    output = max(written, as_count(usage.get("total_tokens")) - prompt)
+    details = as_dict(usage.get("prompt_tokens_details"))
+    cached = details.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or usage.get("cached_tokens")
+    stored = details.get("cache_write_tokens") or usage.get("cache_creation_input_tokens")
+    reasoning = as_count(as_dict(usage.get("completion_tokens_details")).get("reasoning_tokens"))
+    return Tokens(prompt, output, as_count(cached), as_count(stored), reasoning or output - written)
+
+
+def responses_tokens(usage: Json) -> Tokens:
+    details = as_dict(usage.get("input_tokens_details"))
+    return Tokens(
+        as_count(usage.get("input_tokens")),
+        as_count(usage.get("output_tokens")),
+        as_count(details.get("cached_tokens")),
+        as_count(details.get("cache_write_tokens")),
+        as_count(as_dict(usage.get("output_tokens_details")).get("reasoning_tokens")),
+    )
+
+
+def messages_tokens(usage: Json) -> Tokens:
+    read, written = as_count(usage.get("cache_read_input_tokens")), as_count(usage.get("cache_creation_input_tokens"))
+    thinking = as_count(as_dict(usage.get("output_tokens_details")).get("thinking_tokens"))
+    fresh, output = as_count(usage.get("input_tokens")), as_count(usage.get("output_tokens"))
+    return Tokens(fresh + read + written, output, read, written, thinking)
+
+
+def gemini_tokens(usage: Json) -> Tokens:
+    prompt = as_count(usage.get("promptTokenCount")) + as_count(usage.get("toolUsePromptTokenCount"))
+    thoughts = as_count(usage.get("thoughtsTokenCount"))
+    output = as_count(usage.get("candidatesTokenCount")) + thoughts
+    return Tokens(prompt, output, as_count(usage.get("cachedContentTokenCount")), reasoning=thoughts)
+
+
+def usage_in(event: Json) -> Usage | None:
+    """From a reply or an event of any route."""
+    holder = event if event.get("usage") else event.get("message") or event.get("response") or event.get("x_groq")
+    usage = as_dict(as_dict(holder).get("usage"))
+    if "prompt_tokens" in usage:
+        tokens = chat_tokens(usage)
+    elif "input_tokens_details" in usage:
+        tokens = responses_tokens(usage)
+    elif "input_tokens" in usage or "output_tokens" in usage:
+        tokens = messages_tokens(usage)
+    elif usage:
+        tokens = Tokens(as_count(usage.get("total_tokens")))
+    elif "usageMetadata" in event:
+        tokens = gemini_tokens(as_dict(event["usageMetadata"]))
+    else:
+        return None
+    return Usage(tokens.input, tokens.output, tokens.cache_read)

@@ -1,0 +1,100 @@
+"""What the writers of requests and replies share."""
+
+import secrets
+from dataclasses import dataclass
+
+import orjson
+
+from rotator.dialects.form import Json, Part, Prompt, Text, Tool, ToolResult, Turn
+
+
+@dataclass(slots=True)
+class Recipient:
+    """The client that a reply is written for."""
+
+    request: Json  # as the client sent it
+    prompt: Prompt
+    model: str  # the name to give if the provider gives none
+    now: int
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def arguments_object(arguments: str) -> Json:
+    """For the dialects in which arguments are an object. Text that is not one is kept, for the tool to refuse."""
+    try:
+        value = orjson.loads(arguments.strip() or "{}")
+    except orjson.JSONDecodeError:
+        value = None
+    return value if isinstance(value, dict) else {"invalid_json": arguments}
+
+
+def result_text(result: ToolResult) -> str:
+    """For the dialects that have no flag for a tool's failure."""
+    return f"Error: {result.text}" if result.is_error else result.text
+
+
+def split_system(prompt: Prompt) -> tuple[list[Text], list[Turn]]:
+    """The instructions that open a conversation, and the rest of it."""
+    if not prompt.turns or prompt.turns[0].role != "system":
+        return [], prompt.turns
+    opening, *rest = prompt.turns
+    if media := [part for part in opening.parts if not isinstance(part, Text)]:
+        rest.insert(0, Turn("user", list(media)))
+    return [part for part in opening.parts if isinstance(part, Text) and part.text], rest
+
+
+def alternate(turns: list[Turn]) -> list[Turn]:
+    """Only the user and the assistant, by turns, with the results of tools directly after their calls."""
+    merged: list[Turn] = []
+    for turn in turns:
+        if turn.role == "assistant":
+            merged.append(turn)
+        elif merged and merged[-1].role == "user":
+            merged[-1].parts += turn.parts
+        else:
+            merged.append(Turn("user", list(turn.parts)))
+    for turn in merged:
+        if turn.role == "user" and len(turn.parts) > 1:
+            turn.parts.sort(key=_is_not_result)
+    return merged
+
+
+def results_first(turns: list[Turn]) -> list[Turn]:
+    """The same turns with their roles kept, but with the results of tools directly after their calls."""
+    ordered: list[Turn] = []
+    results = Turn("user", [])
+    for turn in turns:
+        if turn.role == "assistant":
+            results = Turn("user", [])
+            ordered += [turn, results]
+            continue
+        if not ordered:
+            ordered.append(results)
+        results.parts += [part for part in turn.parts if isinstance(part, ToolResult)]
+        ordered.append(Turn(turn.role, [part for part in turn.parts if not isinstance(part, ToolResult)]))
+    return [turn for turn in ordered if turn.parts]
+
+
+def _is_not_result(part: Part) -> bool:
+    return not isinstance(part, ToolResult)
+
+
+def callable_tools(prompt: Prompt) -> list[Tool]:
+    """For the dialects that can force one tool but cannot list several as allowed: the others are not offered."""
+    choice = prompt.tool_choice
+    if not choice or not choice.names or forced_tool(prompt):
+        return prompt.tools
+    return [tool for tool in prompt.tools if tool.name in choice.names]
+
+
+def forced_tool(prompt: Prompt) -> str:
+    choice = prompt.tool_choice
+    return choice.names[0] if choice and choice.mode == "required" and len(choice.names) == 1 else ""
+
+
+def has_cache_markers(prompt: Prompt) -> bool:
+    parts = (part for turn in reversed(prompt.turns) for part in turn.parts)
+    return prompt.asks_for_caching and any(getattr(item, "cache", None) for item in (prompt, *prompt.tools, *parts))

@@ -1,0 +1,202 @@
+"""How a request goes to each of its targets: relayed or translated, on which route, and with which changes."""
+
+from dataclasses import dataclass, field, replace
+
+import orjson
+
+from rotator.dialects import edits, requests, state
+from rotator.dialects.amendments import AVOID_ROUTE, STATELESS, Amendment
+from rotator.dialects.apis import BY_NAME, BY_ROUTE, COUNTING, SIGNALS
+from rotator.dialects.base import Dialect
+from rotator.dialects.fields import as_dict
+from rotator.dialects.fitting import Fitting
+from rotator.dialects.form import Media, Prompt, ToolResult
+from rotator.dialects.reading import UnfitError
+from rotator.dialects.translation import Translation
+from rotator.errors import BadRequestError
+from rotator.model.request import CHAT, COMPLETIONS, COUNT_CONTENT, Request
+from rotator.pipeline.context import Context
+from rotator.pipeline.issuers import Issuers, is_shared
+from rotator.pipeline.lessons import Lesson
+from rotator.providers.facts import ModelFacts
+from rotator.providers.rules import FieldEdits
+from rotator.routing.provider import Target
+from rotator.transports.registry import serves
+
+
+@dataclass(slots=True)
+class Plan:
+    """A request as one target will get it."""
+
+    target: Target
+    request: Request
+    translation: Translation | None = None
+    dropped: list[str] = field(default_factory=list)
+    extra_usage: bool = False  # its stream will end with a usage chunk that the caller did not ask for
+    has_fallback: bool = False  # the provider has another route that could be tried
+    doubtful: bool = False  # by the table of models it cannot take the request, so it is asked last
+
+
+class Planner:
+    """Plans one request for each target. If the target speaks the caller's dialect, the request is only fitted.
+    Otherwise it is translated, into the first of the provider's dialects that loses none of its content."""
+
+    def __init__(self, context: Context, request: Request, tokens: int) -> None:
+        self._context, self._request, self._tokens = context, request, tokens
+        self._client = BY_ROUTE.get(request.route) or COUNTING.get(request.route)
+        self._facts: dict[Target, ModelFacts] = {}
+        self._prompt: Prompt | None = None
+        self._amended: dict[Target, set[Lesson]] = {}  # in answer to refusals of this very request
+        self.issuers = Issuers(context)
+
+    async def plan(self, targets: list[Target]) -> list[Plan]:
+        """For the targets that can take the request. With none, the error names what the first could not take."""
+        context, request = self._context, self._request
+        if self._client and is_shared(context, self._client.name) and (referred := state.sealed(request.body)):
+            await self.issuers.fetch(referred)
+        plans, refusal = [], None
+        for target in targets:
+            if request.route in SIGNALS or request.route in COUNTING:
+                self._facts[target] = await context.services.catalog.facts(target)
+            try:
+                plans.append(self._plan_for(target, set(), alone=len(targets) == 1))
+            except BadRequestError as error:
+                refusal = refusal or error
+        if refusal and not plans:
+            raise refusal
+        return sorted(plans, key=lambda plan: plan.doubtful)
+
+    def amend(self, plan: Plan, cures: set[Lesson]) -> Plan | None:
+        """A new plan for the same target, unless the cures change nothing."""
+        amended = self._amended.setdefault(plan.target, set())
+        try:
+            changed = self._plan_for(plan.target, amended | cures, alone=True)
+        except BadRequestError:
+            return None
+        if changed.request == plan.request:
+            return None
+        amended |= cures
+        return changed
+
+    def answered(self, target: Target) -> None:
+        """What was amended for the target has worked, so it is remembered. Refused state was this request's own."""
+        if lessons := [lesson for lesson in self._amended.get(target, ()) if STATELESS not in lesson]:
+            self._context.services.catalog.lessons.learn(target, self._context.caller.name, lessons)
+
+    def _plan_for(self, target: Target, amended: set[Lesson], *, alone: bool) -> Plan:
+        """Raises BadRequestError if the target cannot take the request."""
+        lessons = amended | self._context.services.catalog.lessons.recall(target, self._context.caller.name)
+        if self._client and self._request.route in BY_ROUTE:
+            plan = self._on_best_wire(self._client, target, lessons)
+            self._check_abilities(plan, alone=alone)
+        elif not serves(target.provider, self._request.route):
+            raise self._unserved()
+        else:
+            plan = self._untranslatable(target)
+        if plan.request.route in SIGNALS:
+            self._edit(plan, lessons)
+        return plan
+
+    def _untranslatable(self, target: Target) -> Plan:
+        body = dict(self._request.body)
+        if self._client:  # the count of a request that would be fitted in the same way
+            body = self._client.fit(body, self._fitting(target, stateless=False))
+        if self._request.route == COUNT_CONTENT and (inner := as_dict(body.get("generateContentRequest"))):
+            body["generateContentRequest"] = inner | {"model": f"models/{target.model}"}
+        return Plan(target, replace(self._request, body=body))
+
+    def _on_best_wire(self, client: Dialect, target: Target, lessons: set[Lesson]) -> Plan:
+        wires = self._wires(client, target)
+        wires = [wire for wire in wires if (wire.route, AVOID_ROUTE) not in lessons] or wires
+        refusal = None
+        for wire in wires:
+            fitting = self._fitting(target, stateless=(wire.route, STATELESS) in lessons)
+            try:
+                translation = None
+                if wire is not client:
+                    translation = Translation(client, self._request.body, self._read(client), wire, fitting)
+                body = translation.body if translation else wire.fit(self._request.body, fitting)
+            except UnfitError as error:
+                refusal = refusal or error
+            else:
+                request = Request(wire.route, body, self._request.headers, self._request.size)
+                return Plan(target, request, translation, fitting.dropped, has_fallback=len(wires) > 1)
+        raise refusal or self._unserved()
+
+    def _wires(self, client: Dialect, target: Target) -> list[Dialect]:
+        """The provider's dialects, in the order to try them."""
+        provider, facts = target.provider, self._facts[target]
+        wires = [BY_NAME[name] for name in provider.dialects if serves(provider, BY_NAME[name].route)]
+        if len(wires) < 2:
+            return wires
+        if provider.rules.imitates:  # such routes are for relaying only, and not for every request
+            wires = [
+                wire for wire in wires if wire.route == CHAT or (wire is client and wire.is_plain(self._request.body))
+            ] or wires
+        responses = BY_NAME["responses"]
+        if responses in wires and facts.responses_only:
+            return [responses]
+        # Only on Responses does a model of OpenAI's keep its reasoning from one tool call to the next.
+        keeps_reasoning = responses if facts.reasons and provider.rules.chat.renames_cap else None
+        return sorted(wires, key=lambda wire: (wire is not client, wire is not keeps_reasoning))
+
+    def _fitting(self, target: Target, *, stateless: bool) -> Fitting:
+        provider, caching = target.provider, self._context.settings.prompt_caching
+        facts = self._facts[target]
+        return Fitting(provider.name, target.model, provider.rules, facts, caching, self.issuers.provider_of, stateless)
+
+    def _read(self, client: Dialect) -> Prompt:
+        if self._prompt is None:
+            request = self._request
+            # The long strings of a large request may have been encoded ahead by now.
+            was_encoded = self._amended and request.size > requests.LARGE
+            self._prompt = client.read_request(orjson.loads(request.json()) if was_encoded else request.body)
+        return self._prompt
+
+    def _check_abilities(self, plan: Plan, *, alone: bool) -> None:
+        """The table may be out of date, so a request that is relayed to its only target is left to the provider."""
+        assert self._client
+        facts = self._facts[plan.target]
+        lacks_tools = facts.tools is False and bool(plan.request.body.get("tools"))
+        plan.doubtful = lacks_tools or 0 < facts.context < self._tokens
+        if facts.images is False and (plan.translation or not alone):
+            try:
+                image = _first_image(self._read(self._client))
+            except BadRequestError:
+                return  # it can only be relayed, and the provider will judge it
+            if image:
+                raise UnfitError(image.where, f"an image, and {plan.target} takes only text")
+
+    def _edit(self, plan: Plan, lessons: set[Lesson]) -> None:
+        """Apply the profile's changes, then those learned from refusals, then the user's."""
+        provider, route, body = plan.target.provider, plan.request.route, plan.request.body
+        if body.get("stream") and route in (CHAT, COMPLETIONS):
+            options = as_dict(body.get("stream_options"))
+            wants_usage = provider.profile.stream_usage or provider.wire == "litellm" or plan.translation
+            if wants_usage and not options.get("include_usage"):
+                body["stream_options"], plan.extra_usage = options | {"include_usage": True}, True
+        learned = [amendment for where, amendment in lessons if where == route]
+        for changes in (provider.rules.edits.get(route), _as_edits(learned), provider.field_edits(plan.target.model)):
+            if changes:
+                plan.dropped += edits.apply(changes, body)
+        if plan.extra_usage and "stream_options" in plan.dropped:
+            plan.dropped.remove("stream_options")  # it was ours
+
+    def _unserved(self) -> BadRequestError:
+        return BadRequestError(f"'{self._context.record.model}' cannot serve /v1/{self._request.route}.", param="model")
+
+
+def _as_edits(amendments: list[Amendment]) -> FieldEdits | None:
+    if not amendments:
+        return None
+    dropped = frozenset(amendment.name for amendment in amendments if amendment.kind == "drop")
+    return FieldEdits(dropped, {item.name: item.new_name for item in amendments if item.kind == "rename"})
+
+
+def _first_image(prompt: Prompt) -> Media | None:
+    for turn in prompt.turns:
+        for part in turn.parts:
+            for item in part.parts if isinstance(part, ToolResult) else [part]:
+                if isinstance(item, Media) and item.kind == "image":
+                    return item
+    return None

@@ -1,0 +1,65 @@
+"""What a model can take, from the table that litellm ships. A model that is not in it is taken to do anything."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rotator.providers.bundled import model_row
+
+COMMON_EFFORTS = frozenset({"low", "medium", "high"})
+_RARER_EFFORTS = ("none", "minimal", "xhigh", "max")
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFacts:
+    """One model's limits and abilities. Zero and None mean that nothing is known."""
+
+    context: int = 0  # input tokens
+    output: int = 0
+    images: bool | None = None
+    tools: bool | None = None
+    reasons: bool | None = None
+    efforts: frozenset[str] = COMMON_EFFORTS
+    adaptive_thinking: bool = False  # Claude takes an effort in place of a budget
+    always_thinks: bool = False
+    sampling: bool = True  # takes temperature, top_p and top_k
+    output_schema: bool = True
+    responses_only: bool = False
+
+
+UNKNOWN = ModelFacts()
+
+
+def model_facts(provider: str, model: str) -> ModelFacts:
+    """By litellm's name for the provider. It reads a file."""
+    row = model_row(provider, model)
+    return _facts_from(row) if row else UNKNOWN
+
+
+def _facts_from(row: dict[str, Any]) -> ModelFacts:
+    """The table mostly leaves out what a model lacks. Only in a row that lists abilities does silence mean no."""
+    described = "supports_function_calling" in row
+
+    def ability(name: str) -> bool | None:
+        return bool(row.get(name)) if described or name in row else None
+
+    def tokens(name: str) -> int:
+        return row[name] if isinstance(row.get(name), int) else 0
+
+    rarer = {effort for effort in _RARER_EFFORTS if row.get(f"supports_{effort}_reasoning_effort")}
+    is_claude = row.get("litellm_provider") == "anthropic"
+    # OpenAI's models take no temperature while they reason.
+    openais = row.get("litellm_provider") in ("openai", "azure")
+    reasons_unasked = row.get("supports_reasoning") and row.get("default_reasoning_effort") != "none"
+    return ModelFacts(
+        context=tokens("max_input_tokens"),
+        output=tokens("max_output_tokens"),
+        images="image" in row.get("supported_modalities", ()) or ability("supports_vision"),
+        tools=ability("supports_function_calling"),
+        reasons=ability("supports_reasoning"),
+        efforts=frozenset(row.get("reasoning_effort_levels") or COMMON_EFFORTS | rarer),
+        adaptive_thinking=bool(row.get("supports_adaptive_thinking")),
+        always_thinks=bool(row.get("thinking_always_on")),
+        sampling=row.get("supports_sampling_params") is not False and not (openais and reasons_unasked),
+        output_schema=not is_claude or bool(row.get("supports_native_structured_output")),
+        responses_only=row.get("mode") == "responses",
+    )

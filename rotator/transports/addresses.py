@@ -1,0 +1,60 @@
+"""Where each of a provider's routes lies, and how it takes a key."""
+
+from functools import lru_cache
+from urllib.parse import quote
+
+from yarl import URL
+
+from rotator.model.key import Key
+from rotator.model.request import CHAT, COUNT_CONTENT, COUNT_TOKENS, GENERATE_CONTENT, MESSAGES
+from rotator.routing.provider import Provider
+
+ANTHROPIC_VERSION = "2023-06-01"
+
+
+@lru_cache(maxsize=1024)
+def url_of(provider: Provider, route: str) -> URL:
+    base, profile = URL(provider.base), provider.profile
+    if provider.wire == "gemini" and route == "models":
+        return _gemini_models(base).update_query(pageSize=1000)
+    if beside := profile.beside.get(route):
+        folder = beside.partition("/")[0]
+        root = base.path.rstrip("/").removesuffix("/v1").removesuffix(f"/{folder}")  # the user's may have it already
+        return base.with_path(f"{root}/{beside}", keep_query=True)
+    # A relay at another address has its routes in the usual places.
+    if route in profile.paths and provider.base == profile.base:
+        return (base / "").join(URL(profile.paths[route]))
+    return (base / route).with_query(base.query)
+
+
+def gemini_url(provider: Provider, model: str, route: str, *, streamed: bool) -> URL:
+    """The model's name is the caller's text, so it is quoted whole: it cannot lead to another path."""
+    action = "streamGenerateContent" if streamed and route == GENERATE_CONTENT else route
+    models = _gemini_models(URL(provider.base))
+    path = f"{models.raw_path}/{quote(model.removeprefix('models/'), safe='')}:{action}"
+    url = models.with_path(path, encoded=True).with_query(models.query)
+    return url.update_query(alt="sse") if action != route else url
+
+
+def _gemini_models(base: URL) -> URL:
+    """Gemini's own routes lie above its OpenAI-compatible ones."""
+    return base.with_path(base.path.rstrip("/").removesuffix("/openai") + "/models", keep_query=True)
+
+
+def credentials(provider: Provider, key: Key, route: str) -> dict[str, str]:
+    """The key, and the version that Anthropic's routes want beside it."""
+    header = provider.profile.key_header
+    if route in (GENERATE_CONTENT, COUNT_CONTENT) or (provider.wire == "gemini" and route == "models"):
+        header = "x-goog-api-key"
+    elif header == "x-api-key" and route == CHAT:
+        header = ""  # Anthropic's OpenAI-compatible route takes a Bearer token
+    headers = {}
+    if header == "x-api-key" or provider.wire == "anthropic" or route in (MESSAGES, COUNT_TOKENS):
+        headers["anthropic-version"] = ANTHROPIC_VERSION
+    if not key.secret:
+        return headers
+    if header:
+        return headers | {header: key.secret}
+    if "anthropic-version" in headers:  # of the providers that copy Anthropic's routes, some read only one of the two
+        headers["x-api-key"] = key.secret
+    return headers | {"Authorization": f"Bearer {key.secret}"}

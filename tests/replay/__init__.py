@@ -1,0 +1,1 @@
+"""Replays recorded provider traffic across the dialects: `python -m tests.replay FOLDER`."""
