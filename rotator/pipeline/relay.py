@@ -77,10 +77,12 @@ class Relay(Call[Reply | Stream]):
             return [AVOID_ROUTE]
         if verdict.status not in (400, 404, 422):
             return []
-        if verdict.kind is Kind.FOREIGN and not plan.translation:
+        if verdict.kind is Kind.FOREIGN:
+            # Relayed state whose issuer is unknown is first shown to the other keys.
             self._keys_asked += 1
-            to_ask = 1 if lease.candidate.demand.required else min(len(plan.target.provider.keys), MISSES[Kind.FOREIGN])
-            return [STATELESS] if self._keys_asked >= to_ask and not state.stored(plan.request.body) else []
+            keys_left = self._keys_asked < min(len(plan.target.provider.keys), MISSES[Kind.FOREIGN])
+            keep_asking = keys_left and not plan.translation and not lease.candidate.demand.required
+            return [] if keep_asking or state.stored(plan.request.body) else [STATELESS]
         if unknown := amendments.unknown_fields(verdict.message, verdict.param, plan.request.body):
             return unknown
         return [STATELESS] if amendments.refuses_state(verdict.message) else []

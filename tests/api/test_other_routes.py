@@ -28,3 +28,16 @@ async def test_a_route_that_the_provider_lacks_is_said_so_and_harms_no_other(ser
     proxy = await serve()
     answer = await proxy.post("/rerank", {"model": "mock/m"})
     assert (answer.status, answer.json["error"]["code"], (await proxy.chat()).status) == (404, "no_such_route", 200)
+
+
+async def test_rerank_has_one_shape_whoever_answers(serve, provider):
+    proxy = await serve(TEI_API_BASE=provider.root, VOYAGE_API_BASE=provider.url, VOYAGE_API_KEY="v")
+    best = {"index": 1, "relevance_score": 0.9}
+    provider.script = {"*": [reply([{"index": 1, "score": 0.9}, {"index": 0, "score": 0.1}]), reply({"data": [best]})]}
+    for name in ("tei", "voyage"):
+        answer = await proxy.post(
+            "/v2/rerank", {"model": f"{name}/m", "query": "q", "documents": ["a", "b"], "top_n": 1}
+        )
+        assert answer.json["results"] == [best]
+    tei, voyage = provider.calls
+    assert (tei.path, tei.body["texts"], voyage.path, voyage.body["top_k"]) == ("/rerank", ["a", "b"], "/v1/rerank", 1)
