@@ -5,9 +5,15 @@ import re
 from rotator.dialects import seals
 from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.form import Json
+from rotator.dialects.requests import digest
 
 MOST_REFERENCES = 16
 _SIGNATURE = re.compile(rb'(?:ignature|"data)": ?"([\w+/=\\-]{1,262144})"')
+
+
+def reference(issued: str) -> str:
+    """The name under which its issuer is remembered. Google's SDKs echo base64 in the other alphabet."""
+    return digest(issued.replace("+", "-").replace("/", "_"))
 
 
 def stored(body: Json) -> list[str]:

@@ -4,7 +4,6 @@ import asyncio
 
 from rotator.dialects import sse, state
 from rotator.dialects.lenient import json_object
-from rotator.dialects.requests import digest
 from rotator.model.key import Key
 from rotator.model.request import RESPONSES
 from rotator.pipeline.context import Context
@@ -35,7 +34,7 @@ class Issuer:
             self._note(state.signatures_in(block))
 
     def _note(self, issued: list[str]) -> None:
-        for reference in map(digest, issued):
+        for reference in map(state.reference, issued):
             if self._state.pins.get(reference) != self._key:
                 self._state.pin(reference, self._key)
                 self._state.journal.own(reference, self._key)
@@ -50,17 +49,17 @@ class Issuers:
 
     async def key_of(self, referred: list[str]) -> str | None:
         """The fingerprint of the key that issued one of these."""
-        return await self._store.owner([digest(text) for text in referred]) if referred else None
+        return await self._store.owner([state.reference(text) for text in referred]) if referred else None
 
     async def fetch(self, referred: list[str]) -> None:
         """Ask the store about what this process has not seen issued. What nobody has is not asked about again."""
-        unseen = [reference for reference in map(digest, referred) if reference not in self._state.pins]
+        unseen = [reference for reference in map(state.reference, referred) if reference not in self._state.pins]
         owners = await asyncio.gather(*(self._store.owner([reference]) for reference in unseen))
         for reference, owner in zip(unseen, owners, strict=True):
             self._state.pin(reference, owner or "")
 
     def provider_of(self, referred: str) -> str | None:
-        return self.provider_with(self._state.pins.get(digest(referred)))
+        return self.provider_with(self._state.pins.get(state.reference(referred)))
 
     def provider_with(self, fingerprint: str | None) -> str | None:
         return next((provider.name for provider in self._providers if fingerprint in provider.by_fingerprint), None)

@@ -27,6 +27,13 @@ LARGEST_PARSED = 2**20  # bytes of a reply on a route with no dialect, such as a
 MOST_AMENDMENTS = 6  # for one request; providers name one unknown field at a time
 
 
+class Amended(Exception):
+    """A target refused the request for something that has now been changed, so it is worth sending again."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+
 class Relay(Call[Reply | Stream]):
     """Sends each target the request as planned for it, and checks that the reply is an answer."""
 
@@ -35,10 +42,12 @@ class Relay(Call[Reply | Stream]):
         self._context, self._request, self._estimate, self._planner = context, request, estimate, planner
         self._plans = {plan.target: plan for plan in plans}
         self._plan = plans[0]  # of the latest attempt
+        self._issuer_known = False
         self._amendments = self._keys_asked = 0
 
     def encode(self, lease: Lease) -> Request:
         self._plan = self._plans[lease.target]
+        self._issuer_known = bool(lease.candidate.demand.required)
         self.record.dropped = self._plan.dropped
         return self._plan.request
 
@@ -57,21 +66,18 @@ class Relay(Call[Reply | Stream]):
     def sent(self) -> bytes:
         return self._request.json() + b" ".join(part.content[:1000] for part in self._request.form or [])
 
-    def amend(self, verdict: Verdict, lease: Lease) -> bool:
-        """Plan afresh for the target, if its refusal names a cure that changes what is sent."""
+    def failed(self, verdict: Verdict | None) -> None:
+        """Raises Amended if the refusal names a cure that changes what is sent."""
         plan = self._plan
-        if plan.request.route not in SIGNALS or self._amendments == MOST_AMENDMENTS or not verdict.replied:
-            return False
-        cures = {(plan.request.route, cure) for cure in self._cures(verdict, lease)}
-        if not cures or not (amended := self._planner.amend(plan, cures)):
-            return False
-        self._plans[plan.target] = amended
-        self._amendments += 1
-        if verdict.kind is Kind.FOREIGN:  # any key will do now
-            lease.candidate.demand.required, lease.candidate.demand.excluded = None, frozenset()
-        return True
+        if not verdict or not verdict.replied or plan.request.route not in SIGNALS:
+            return
+        cures = {(plan.request.route, cure) for cure in self._cures(verdict)}
+        if cures and self._amendments < MOST_AMENDMENTS and (amended := self._planner.amend(plan, cures)):
+            self._plans[plan.target] = amended
+            self._amendments += 1
+            raise Amended(amended)
 
-    def _cures(self, verdict: Verdict, lease: Lease) -> list[Amendment]:
+    def _cures(self, verdict: Verdict) -> list[Amendment]:
         plan = self._plan
         if plan.has_fallback and amendments.lacks_route(plan.request.route, verdict.status, verdict.message):
             return [AVOID_ROUTE]
@@ -81,7 +87,7 @@ class Relay(Call[Reply | Stream]):
             # Relayed state whose issuer is unknown is first shown to the other keys.
             self._keys_asked += 1
             keys_left = self._keys_asked < min(len(plan.target.provider.keys), MISSES[Kind.FOREIGN])
-            keep_asking = keys_left and not plan.translation and not lease.candidate.demand.required
+            keep_asking = keys_left and not plan.translation and not self._issuer_known
             return [] if keep_asking or state.stored(plan.request.body) else [STATELESS]
         if unknown := amendments.unknown_fields(verdict.message, verdict.param, plan.request.body):
             return unknown

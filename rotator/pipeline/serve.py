@@ -12,8 +12,8 @@ from rotator.model.usage import Usage
 from rotator.pipeline.admit import admit
 from rotator.pipeline.context import Context
 from rotator.pipeline.order import keep_conversation, order
-from rotator.pipeline.plan import Planner
-from rotator.pipeline.relay import Relay
+from rotator.pipeline.plan import Plan, Planner
+from rotator.pipeline.relay import Amended, Relay
 from rotator.pipeline.resolve import resolve
 from rotator.pipeline.retry import retry
 from rotator.pipeline.stream import Stream
@@ -35,15 +35,11 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
     plans = await planner.plan(targets)
 
     await admit(context, estimate)
-    conversation = requests.conversation(request, context.caller.name) if request.route in SIGNALS else None
-    candidates = await order(context, plans, planner.issuers, estimate, conversation)
     if request.size > requests.LARGE:
         for _ in requests.encode_ahead(plans[0].request.body):
             await asyncio.sleep(0)
-
-    call = Relay(context, request, estimate, planner, plans)
     try:
-        answer, attempt = await retry(context.services, call, candidates, context.settings.max_wait)
+        return await _send(context, request, planner, plans, estimate)
     except asyncio.CancelledError:
         if record.attempts and record.attempts[-1].outcome == "cancelled":
             record.usage = Usage(estimate)  # a caller who leaves in mid-call has still had the prompt read
@@ -52,6 +48,22 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
         if request.route in SIGNALS and amendments.is_overflow(error.detail):
             error.code = "context_length_exceeded"  # whatever the provider calls it: agents compact on this
         raise
+
+
+async def _send(
+    context: Context, request: Request, planner: Planner, plans: list[Plan], estimate: int
+) -> Reply | Stream:
+    """Order and retry. A request that has been amended starts afresh, at the target that refused it."""
+    record, call = context.record, Relay(context, request, estimate, planner, plans)
+    conversation = requests.conversation(request, context.caller.name) if request.route in SIGNALS else None
+    while True:
+        candidates = await order(context, plans, planner.issuers, estimate, conversation)
+        try:
+            max_wait = max(context.settings.max_wait - record.waited, 0)
+            answer, attempt = await retry(context.services, call, candidates, max_wait)
+            break
+        except Amended as amended:
+            plans = [amended.plan, *(plan for plan in plans if plan.target != amended.plan.target)]
     context.attempt, record.target = attempt, str(attempt.target)
     if conversation:
         keep_conversation(context.services.pool.state, conversation, attempt.lease)

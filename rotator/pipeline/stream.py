@@ -227,4 +227,5 @@ def _broken_off(verdict: Verdict | None) -> StreamError:
     error = StreamError("The provider broke off its answer.", detail=verdict.message if verdict else "")
     if verdict and verdict.status == 400:
         error.code = "context_length_exceeded" if is_overflow(verdict.message) else verdict.code or error.code
+        error.extra = dict(verdict.extra or {})
     return error

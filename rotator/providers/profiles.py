@@ -9,21 +9,6 @@ from rotator.providers.rules import ChatRules, FieldEdits, RequestRules
 
 
 @dataclass(frozen=True)
-class Embedding:
-    inputs: int = 2048  # per call; a lower cap is learned from the rejection
-    tokens: int = 300_000
-    encoding: Mapping[str, str] = field(default_factory=lambda: {"encoding_format": "base64"})
-    dimensions: str = "dimensions"
-    task: str = "input_type"  # empty where the provider has no such field
-    query: str = "query"
-    document: str = "document"
-    takes_token_ids: bool = False
-    takes_empty: bool = True
-    input_is_request: bool = False  # each input counts against the request limits
-    parallel: int = 16
-
-
-@dataclass(frozen=True)
 class Profile:
     """One provider's address, routes and habits."""
 
@@ -43,7 +28,6 @@ class Profile:
     stream_usage: bool = False  # takes stream_options.include_usage
     rerank_texts: bool = False  # its rerank takes `texts` in place of `documents`
     rules: RequestRules = field(default_factory=RequestRules)
-    embedding: Embedding = Embedding()
 
 
 _RESPONSES = ("responses",)
@@ -72,9 +56,6 @@ _STRICT_CHAT = ChatRules(
     opaque_reasoning=False,
 )
 _IMITATION = RequestRules(stores_responses=False, imitates=True)
-_OPENAI_EMBEDDING = Embedding(task="", takes_token_ids=True, takes_empty=False)
-_FLOATS: dict[str, str] = {}
-_OWN_SERVER = Embedding(task="")
 
 PROFILES = {
     "openai": Profile(
@@ -83,7 +64,6 @@ PROFILES = {
         families=("gpt-", "chatgpt-", "o1", "o3", "o4", "text-embedding-3", "text-embedding-ada"),
         stream_usage=True,
         rules=_OPENAI_RULES,
-        embedding=_OPENAI_EMBEDDING,
     ),
     "azure": Profile(
         also=("azure", "azure_openai"),
@@ -95,7 +75,6 @@ PROFILES = {
         stream_usage=True,
         # A deployment's name does not tell its model, and every model takes the newer name.
         rules=replace(_OPENAI_RULES, edits={CHAT: FieldEdits(rename={"max_tokens": "max_completion_tokens"})}),
-        embedding=_OPENAI_EMBEDDING,
     ),
     "gemini": Profile(
         "https://generativelanguage.googleapis.com/v1beta/openai",
@@ -109,7 +88,6 @@ PROFILES = {
             {CHAT: FieldEdits(_OPENAI_ONLY | {"prompt_cache_key", "frequency_penalty", "logit_bias"})},
             hosted_tools=_ALL_HOSTED_TOOLS,
         ),
-        embedding=Embedding(100, encoding=_FLOATS, task="", takes_empty=False, input_is_request=True),
     ),
     "anthropic": Profile(
         "https://api.anthropic.com/v1",
@@ -132,7 +110,6 @@ PROFILES = {
             hosted_tools=frozenset({"web_search"}),
             stores_responses=False,
         ),
-        embedding=Embedding(takes_token_ids=True),
     ),
     "groq": Profile(
         "https://api.groq.com/openai/v1",
@@ -167,7 +144,6 @@ PROFILES = {
                 FieldEdits(_OPENAI_ONLY | {"user", "stream_options"}, _OLD_CAP | {"seed": "random_seed"}),
             ),
         ),
-        embedding=Embedding(512, 16_384, dimensions="output_dimension", task=""),
     ),
     "deepseek": Profile(
         "https://api.deepseek.com",
@@ -187,15 +163,12 @@ PROFILES = {
             edits={CHAT: FieldEdits(rename=_OLD_CAP)},
         ),
     ),
-    "together": Profile(
-        "https://api.together.xyz/v1", ("together_ai", "togetherai"), embedding=Embedding(encoding=_FLOATS, task="")
-    ),
+    "together": Profile("https://api.together.xyz/v1", ("together_ai", "togetherai")),
     "fireworks": Profile(
         "https://api.fireworks.ai/inference/v1",
         ("fireworks_ai",),
         dialects=("messages",),
         rules=_IMITATION,
-        embedding=Embedding(task=""),
     ),
     "cerebras": Profile(
         "https://api.cerebras.ai/v1",
@@ -221,7 +194,6 @@ PROFILES = {
             ChatRules(media=_IMAGES, opaque_reasoning=False),
             {CHAT: FieldEdits(_OPENAI_ONLY | {"parallel_tool_calls", "prompt_cache_key", "logit_bias"})},
         ),
-        embedding=Embedding(96, task="", takes_empty=False),
     ),
     "voyage": Profile(
         "https://api.voyageai.com/v1",
@@ -230,26 +202,17 @@ PROFILES = {
         rules=RequestRules(
             edits=dict.fromkeys((EMBEDDINGS, "rerank"), FieldEdits(frozenset({"user"}), {"top_n": "top_k"}))
         ),
-        embedding=Embedding(1000, 120_000, dimensions="output_dimension", takes_empty=False),
     ),
     "jina": Profile(
         "https://api.jina.ai/v1",
         also=("jina_ai",),
         key_check="",
         families=("jina-",),
-        embedding=Embedding(
-            512,
-            encoding={"embedding_type": "base64"},
-            task="task",
-            query="retrieval.query",
-            document="retrieval.passage",
-        ),
     ),
     "nvidia": Profile(
         "https://integrate.api.nvidia.com/v1",
         ("nvidia_nim",),
         key_check="",
-        embedding=Embedding(50, document="passage"),
     ),
     "huggingface": Profile(
         "https://router.huggingface.co/v1",
@@ -270,21 +233,18 @@ PROFILES = {
             chat=ChatRules(media=_IMAGES, reasoning_field="reasoning"),
             edits={CHAT: FieldEdits(rename=_OLD_CAP)},
         ),
-        embedding=_OWN_SERVER,
     ),
-    "vllm": Profile(also=("hosted_vllm",), base_path="/v1", stream_usage=True, embedding=_OWN_SERVER),
-    "llamacpp": Profile(also=("custom_openai", "llama_cpp"), base_path="/v1", key_check="", embedding=_OWN_SERVER),
+    "vllm": Profile(also=("hosted_vllm",), base_path="/v1", stream_usage=True),
+    "llamacpp": Profile(also=("custom_openai", "llama_cpp"), base_path="/v1", key_check=""),
     "tei": Profile(
         also=("custom_openai",),
         base_path="/v1",
         beside={"rerank": "rerank"},
         key_check="",
         rerank_texts=True,
-        embedding=Embedding(32, task="", takes_empty=False),
     ),
-    "infinity": Profile(embedding=_OWN_SERVER),
-    # One call at a time: the model uses every core, and waiting makes the next batch larger.
-    "local": Profile(wire="local", key_check="", embedding=Embedding(64, 8192, task="", parallel=1)),
+    "infinity": Profile(),
+    "local": Profile(wire="local", key_check=""),
 }
 
 CUSTOM = Profile(also=("custom_openai",))
