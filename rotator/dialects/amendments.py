@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from rotator.dialects.fields import as_dict, camel_case, dicts_in
+from rotator.dialects.fields import as_count, as_dict, camel_case, dicts_in
 from rotator.dialects.form import Json
 from rotator.model.request import CHAT
+from rotator.providers.rules import FieldEdits
 
 _UNKNOWN = re.compile(
     r"unknown|unrecogni[sz]ed|unsupported|unexpected|not (\w+ )?(support|permit|allow|enabl|recogni|accept|availab)"
@@ -21,6 +22,9 @@ _REFUSED_STATE = re.compile(
 )
 _OTHER_ROUTE = re.compile(r"only supported in v1/responses|not supported in the v1/chat|use /?v1/responses", re.I)
 _NOT_THE_ROUTE = re.compile(r"model\b|previous.response|item\b|deployment|function|file", re.IGNORECASE)
+_CONDITIONAL = re.compile(r"\b(when|unless|together|both|combination|at the same time|with (function )?tools)\b", re.I)
+_NAMES_CAP = re.compile(r"max_?(completion_|output_?)?tokens", re.IGNORECASE)
+_DEPENDS_ON_INPUT = re.compile(r"input|prompt|messages|budget|per min|afford", re.IGNORECASE)
 _OVERFLOW = re.compile(
     r"context.(length|window|size)|prompt is too long|input token count .{0,20}exceeds|too many tokens"
     r"|maximum prompt length|input is too long|reduce the length of the (messages|prompt)|too large for model",
@@ -52,20 +56,45 @@ _DESCRIBED = {
     re.compile(r"reasoning summar", re.I): ("summary",),
     re.compile(r"encrypted content is not supported", re.I): ("include",),
 }
-_CAPS = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+_OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "generationConfig.maxOutputTokens")
+_OTHER_NAMES = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 
 
 @dataclass(frozen=True, slots=True)
 class Amendment:
-    """A change to make for one target: a field to drop or rename, a route to avoid, or no opaque state."""
+    """A change to make for one target: a field to drop, rename or cap, a route to avoid, or no opaque state."""
 
-    kind: Literal["drop", "rename", "avoid", "stateless"]
+    kind: Literal["drop", "rename", "cap", "avoid", "stateless"]
     name: str = ""
-    new_name: str = ""
+    value: str | int = ""  # the new name; the cap; or the one value for which the field is dropped
+    lasting: bool = True  # or else the refusal was of this request, and says nothing of the next
 
 
 AVOID_ROUTE = Amendment("avoid")
-STATELESS = Amendment("stateless")
+STATELESS = Amendment("stateless", lasting=False)
+
+
+def as_edits(amendments: list[Amendment], body: Json) -> FieldEdits:
+    dropped, renamed, lowered = set(), {}, dict[str, int]()
+    for amendment in amendments:
+        name, held = amendment.name, _value_at(body, amendment.name)
+        if amendment.kind == "drop" and amendment.value in ("", held):
+            dropped.add(name)
+        elif amendment.kind == "rename":
+            renamed[name] = str(amendment.value)
+        elif amendment.kind == "cap":
+            for path, asked in _caps_asked(body).items():
+                lowered[path] = min(lowered.get(path, asked), int(amendment.value))
+    return FieldEdits(frozenset(dropped), renamed, {renamed.get(name, name): cap for name, cap in lowered.items()})
+
+
+def _value_at(body: Json, path: str) -> Any:
+    group, _, name = path.rpartition(".")
+    return (as_dict(body.get(group)) if group else body).get(name)
+
+
+def _caps_asked(body: Json) -> dict[str, int]:
+    return {path: asked for path in _OUTPUT_CAPS if (asked := as_count(_value_at(body, path)))}
 
 
 def is_overflow(message: str) -> bool:
@@ -82,6 +111,15 @@ def lacks_route(route: str, status: int, message: str) -> bool:
     return is_missing or bool(_OTHER_ROUTE.search(message))
 
 
+def stated_cap(message: str, body: Json) -> list[Amendment]:
+    """Agents ask for more output than most models give, and the refusal says how much is allowed."""
+    asked = max(_caps_asked(body).values(), default=0)
+    if not _NAMES_CAP.search(message) or _DEPENDS_ON_INPUT.search(message):
+        return []
+    allowed = [number for number in map(int, re.findall(r"\b\d{4,7}\b", message)) if number < asked]
+    return [Amendment("cap", value=max(allowed))] if allowed else []
+
+
 def unknown_fields(message: str, param: str | None, body: Json) -> list[Amendment]:
     """What to do about the tuning fields of `body` that a refusal names as unknown."""
     if not _UNKNOWN.search(message):
@@ -91,7 +129,7 @@ def unknown_fields(message: str, param: str | None, body: Json) -> list[Amendmen
         held = {name for turn in dicts_in(body.get("messages")) for name in turn}
         if refused := [Amendment("drop", f"messages.{name}") for name in named if name in held]:
             return refused
-    for old, new in _CAPS.items():
+    for old, new in _OTHER_NAMES.items():
         if old in words and old in body and "messages" in body and (new in words or old != "max_tokens"):
             return [Amendment("rename", old, new)]
     paths = _tuning_paths(body)
@@ -100,7 +138,14 @@ def unknown_fields(message: str, param: str | None, body: Json) -> list[Amendmen
         described = [names for pattern, names in _DESCRIBED.items() if pattern.search(message)]
         found = [path for path in paths if described and path.rpartition(".")[2] in described[-1]]
     # Of `reasoning` and `reasoning.summary`, the narrower is meant.
-    return [Amendment("drop", path) for path in found if not any(other.startswith(f"{path}.") for other in found)]
+    narrowest = [path for path in found if not any(other.startswith(f"{path}.") for other in found)]
+    return [_dropping(path, _value_at(body, path), message, words) for path in narrowest]
+
+
+def _dropping(path: str, value: object, message: str, words: set[str]) -> Amendment:
+    """A refusal may be of one value only, or of the field only beside something else."""
+    refused_value = value if isinstance(value, str) and value in words else ""
+    return Amendment("drop", path, refused_value, lasting=not _CONDITIONAL.search(message))
 
 
 def _tuning_paths(body: Json) -> list[str]:

@@ -14,6 +14,8 @@ from rotator.dialects.seals import Seal
 from rotator.providers.facts import UNKNOWN, ModelFacts
 from rotator.providers.rules import RequestRules
 
+MOST_DROPPED = 32  # fields that are named
+
 
 def _unknown_issuer(state: str) -> str | None:
     return None
@@ -33,7 +35,7 @@ class Fitting:
     dropped: list[str] = field(default_factory=list)
 
     def drop(self, name: str) -> None:
-        if name not in self.dropped:
+        if len(self.dropped) < MOST_DROPPED and name not in self.dropped:
             self.dropped.append(name)
 
     def owns(self, seal: Seal, dialect: str) -> bool:

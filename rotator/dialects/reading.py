@@ -21,6 +21,7 @@ _NEUTRAL: dict[str, Any] = {
     "service_tier": "auto",
     "truncation": "disabled",
 }
+_MOST_LOOKED_BACK = 32  # parts; it keeps the work linear
 _NUMBER = (int, float)
 _SETTING_TYPES: dict[str, tuple[type, ...]] = {
     "max_tokens": (int,),
@@ -156,11 +157,14 @@ def restore_seals(prompt: Prompt, carried: list[Seal]) -> None:
     if not carried:
         return
     parts = prompt.turns[-1].parts
-    echoed = {part.seal.data for part in parts if isinstance(part, Reasoning) and part.seal}
     place = len(parts) - 1
-    while place and isinstance(parts[place - 1], Text):
+    earliest = max(place - _MOST_LOOKED_BACK, 0)
+    echoed = {
+        (part.seal.data, part.seal.text) for part in parts[earliest:] if isinstance(part, Reasoning) and part.seal
+    }
+    while place > earliest and isinstance(parts[place - 1], Text):
         place -= 1
-    parts[place:place] = [Reasoning(seal=seal) for seal in carried if seal.data not in echoed]
+    parts[place:place] = [Reasoning(seal=seal) for seal in carried if (seal.data, seal.text) not in echoed]
 
 
 def hosted_trace(item: Json, where: str) -> Text:

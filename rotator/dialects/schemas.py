@@ -53,18 +53,14 @@ def is_strict(schema: Json) -> bool:
         if not _NOT_STRICT.isdisjoint(node):
             faults.append(node)
         elif _is_object(node):
-            needed = node.get("required")
-            optional = [name for name in as_dict(node.get("properties")) if not _lists(needed, name)]
+            needed = node["required"] if isinstance(node.get("required"), list) else []
+            optional = as_dict(node.get("properties")).keys() - set(map(str, needed))
             if optional or node.get("additionalProperties") is not False:
                 faults.append(node)
         return node
 
     _rewrite(schema, inspect)
     return _is_object(schema) and not faults
-
-
-def _lists(names: Any, name: str) -> bool:
-    return isinstance(names, list) and name in names
 
 
 def for_anthropic(schema: Json) -> Json | None:

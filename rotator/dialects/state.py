@@ -8,7 +8,7 @@ from rotator.dialects.form import Json
 from rotator.dialects.requests import digest
 
 MOST_REFERENCES = 16
-_SIGNATURE = re.compile(rb'(?:ignature|"data)": ?"([\w+/=\\-]{1,262144})"')
+_SIGNATURE = re.compile(rb'(?:ignature|"data)": ?"([\w+/=\\-]{1,262144}+)"')
 
 
 def reference(issued: str) -> str:
@@ -54,4 +54,6 @@ def issued_by_response(event: Json) -> list[str]:
 
 def signatures_in(content: bytes) -> list[str]:
     """The opaque state in a reply or in events of the other dialects."""
+    if content.rfind(b'ignature"') < 0 and content.rfind(b'"data"') < 0:  # far quicker than the pattern
+        return []
     return _newest([found.replace(b"\\/", b"/").decode() for found in _SIGNATURE.findall(content)])

@@ -87,7 +87,8 @@ def callable_tools(prompt: Prompt) -> list[Tool]:
     choice = prompt.tool_choice
     if not choice or not choice.names or forced_tool(prompt):
         return prompt.tools
-    return [tool for tool in prompt.tools if tool.name in choice.names]
+    allowed = set(choice.names)
+    return [tool for tool in prompt.tools if tool.name in allowed]
 
 
 def forced_tool(prompt: Prompt) -> str:

@@ -30,7 +30,7 @@ class Issuer:
             for event in sse.events(block):
                 if b'"encrypted_content"' in event or b'"response"' in event:
                     self._note(state.issued_by_response(sse.parse(event)))
-        elif block.rfind(b'ignature"') >= 0 or block.rfind(b'"data"') >= 0:
+        else:
             self._note(state.signatures_in(block))
 
     def _note(self, issued: list[str]) -> None:

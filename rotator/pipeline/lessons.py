@@ -30,7 +30,7 @@ class Lessons:
         if not known:
             return set()
         now, lessons, seen = self._clock.now(), set(), set()
-        for (lesson, teacher), expires in known.items():
+        for (lesson, teacher), expires in list(known.items()):  # a large request is planned in a thread
             if expires > now:
                 if teacher == client or lesson in seen:
                     lessons.add(lesson)

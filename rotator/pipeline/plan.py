@@ -1,12 +1,13 @@
 """How a request goes to each of its targets: relayed or translated, on which route, and with which changes."""
 
+import asyncio
 from dataclasses import dataclass, field, replace
 
 import orjson
 
-from rotator.dialects import edits, requests, state
-from rotator.dialects.amendments import AVOID_ROUTE, STATELESS, Amendment
-from rotator.dialects.apis import BY_NAME, BY_ROUTE, COUNTING, SIGNALS
+from rotator.dialects import amendments, edits, requests, state
+from rotator.dialects.amendments import AVOID_ROUTE, STATELESS
+from rotator.dialects.apis import BY_ROUTE, COUNTING, SIGNALS
 from rotator.dialects.base import Dialect
 from rotator.dialects.fields import as_dict
 from rotator.dialects.fitting import Fitting
@@ -18,8 +19,8 @@ from rotator.model.request import CHAT, COMPLETIONS, COUNT_CONTENT, Request
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuers, is_shared
 from rotator.pipeline.lessons import Lesson
+from rotator.pipeline.wires import wires_for
 from rotator.providers.facts import ModelFacts
-from rotator.providers.rules import FieldEdits
 from rotator.routing.provider import Target
 from rotator.transports.registry import serves
 
@@ -54,17 +55,23 @@ class Planner:
         context, request = self._context, self._request
         if self._client and is_shared(context, self._client.name) and (referred := state.sealed(request.body)):
             await self.issuers.fetch(referred)
+        if request.route in SIGNALS or request.route in COUNTING:
+            for target in targets:
+                self._facts[target] = await context.services.catalog.facts(target)
+        if request.size > requests.LARGE:  # it may have so many parts that other requests would stall
+            return await asyncio.to_thread(self._plan_all, targets)
+        return self._plan_all(targets)
+
+    def _plan_all(self, targets: list[Target]) -> list[Plan]:
         plans, refusal = [], None
         for target in targets:
-            if request.route in SIGNALS or request.route in COUNTING:
-                self._facts[target] = await context.services.catalog.facts(target)
             try:
                 plans.append(self._plan_for(target, set(), alone=len(targets) == 1))
             except BadRequestError as error:
                 refusal = refusal or error
         if refusal and not plans:
             raise refusal
-        return sorted(plans, key=lambda plan: plan.doubtful)
+        return [plan for plan in plans if not plan.doubtful] + [plan for plan in plans if plan.doubtful]
 
     def amend(self, plan: Plan, cures: set[Lesson]) -> Plan | None:
         """A new plan for the same target, unless the cures change nothing."""
@@ -79,8 +86,8 @@ class Planner:
         return changed
 
     def answered(self, target: Target) -> None:
-        """What was amended for the target has worked, so it is remembered. Refused state was this request's own."""
-        if lessons := [lesson for lesson in self._amended.get(target, ()) if STATELESS not in lesson]:
+        """What was amended for the target has worked, so it is remembered."""
+        if lessons := [(route, change) for route, change in self._amended.get(target, ()) if change.lasting]:
             self._context.services.catalog.lessons.learn(target, self._context.caller.name, lessons)
 
     def _plan_for(self, target: Target, amended: set[Lesson], *, alone: bool) -> Plan:
@@ -106,8 +113,9 @@ class Planner:
         return Plan(target, replace(self._request, body=body))
 
     def _on_best_wire(self, client: Dialect, target: Target, lessons: set[Lesson]) -> Plan:
-        wires = self._wires(client, target)
-        wires = [wire for wire in wires if (wire.route, AVOID_ROUTE) not in lessons] or wires
+        wires = wires_for(target.provider, self._facts[target], client, self._request.body)
+        if lessons:
+            wires = sorted(wires, key=lambda wire: (wire.route, AVOID_ROUTE) in lessons)
         refusal = None
         for wire in wires:
             fitting = self._fitting(target, stateless=(wire.route, STATELESS) in lessons)
@@ -122,23 +130,6 @@ class Planner:
                 request = Request(wire.route, body, self._request.headers, self._request.size)
                 return Plan(target, request, translation, fitting.dropped, has_fallback=len(wires) > 1)
         raise refusal or self._unserved()
-
-    def _wires(self, client: Dialect, target: Target) -> list[Dialect]:
-        """The provider's dialects, in the order to try them."""
-        provider, facts = target.provider, self._facts[target]
-        wires = [BY_NAME[name] for name in provider.dialects if serves(provider, BY_NAME[name].route)]
-        if len(wires) < 2:
-            return wires
-        if provider.rules.imitates:  # such routes are for relaying only, and not for every request
-            wires = [
-                wire for wire in wires if wire.route == CHAT or (wire is client and wire.is_plain(self._request.body))
-            ] or wires
-        responses = BY_NAME["responses"]
-        if responses in wires and facts.responses_only:
-            return [responses]
-        # Only on Responses does a model of OpenAI's keep its reasoning from one tool call to the next.
-        keeps_reasoning = responses if facts.reasons and provider.rules.chat.renames_cap else None
-        return sorted(wires, key=lambda wire: (wire is not client, wire is not keeps_reasoning))
 
     def _fitting(self, target: Target, *, stateless: bool) -> Fitting:
         provider, caching = target.provider, self._context.settings.prompt_caching
@@ -175,22 +166,17 @@ class Planner:
             wants_usage = provider.profile.stream_usage or provider.wire == "litellm" or plan.translation
             if wants_usage and not options.get("include_usage"):
                 body["stream_options"], plan.extra_usage = options | {"include_usage": True}, True
-        learned = [amendment for where, amendment in lessons if where == route]
-        for changes in (provider.rules.edits.get(route), _as_edits(learned), provider.field_edits(plan.target.model)):
-            if changes:
-                plan.dropped += edits.apply(changes, body)
+        if known := provider.rules.edits.get(route):
+            plan.dropped += edits.apply(known, body)
+        if learned := [amendment for where, amendment in lessons if where == route]:
+            plan.dropped += edits.apply(amendments.as_edits(learned, body), body)
+        if provider.has_field_edits:
+            plan.dropped += edits.apply(provider.field_edits(plan.target.model), body)
         if plan.extra_usage and "stream_options" in plan.dropped:
             plan.dropped.remove("stream_options")  # it was ours
 
     def _unserved(self) -> BadRequestError:
         return BadRequestError(f"'{self._context.record.model}' cannot serve /v1/{self._request.route}.", param="model")
-
-
-def _as_edits(amendments: list[Amendment]) -> FieldEdits | None:
-    if not amendments:
-        return None
-    dropped = frozenset(amendment.name for amendment in amendments if amendment.kind == "drop")
-    return FieldEdits(dropped, {item.name: item.new_name for item in amendments if item.kind == "rename"})
 
 
 def _first_image(prompt: Prompt) -> Media | None:

@@ -89,9 +89,9 @@ class Relay(Call[Reply | Stream]):
             keys_left = self._keys_asked < min(len(plan.target.provider.keys), MISSES[Kind.FOREIGN])
             keep_asking = keys_left and not plan.translation and not self._issuer_known
             return [] if keep_asking or state.stored(plan.request.body) else [STATELESS]
-        if unknown := amendments.unknown_fields(verdict.message, verdict.param, plan.request.body):
-            return unknown
-        return [STATELESS] if amendments.refuses_state(verdict.message) else []
+        body, message = plan.request.body, verdict.message
+        cures = amendments.unknown_fields(message, verdict.param, body) or amendments.stated_cap(message, body)
+        return cures or ([STATELESS] if amendments.refuses_state(message) else [])
 
     def _issuer(self, attempt: Attempt[Any]) -> Issuer | None:
         """State that is translated carries its issuer's name. OpenAI's is also bound to the key's account."""

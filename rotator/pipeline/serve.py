@@ -7,6 +7,7 @@ import orjson
 from rotator.dialects import amendments, requests
 from rotator.dialects.apis import COUNTING, SIGNALS
 from rotator.errors import BadRequestError
+from rotator.failures.rules import Kind
 from rotator.model.request import COUNT_TOKENS, Reply, Request
 from rotator.model.usage import Usage
 from rotator.pipeline.admit import admit
@@ -28,8 +29,7 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
     estimate = requests.prompt_tokens(request)
     if request.route in COUNTING:
         if not _counts(targets[0].provider, request.route):
-            count = {"input_tokens" if request.route == COUNT_TOKENS else "totalTokens": estimate}
-            return Reply({"Content-Type": "application/json"}, orjson.dumps(count))
+            return _estimated_count(request, estimate)
         targets = [target for target in targets if _counts(target.provider, request.route)]
     planner = Planner(context, request, estimate)
     plans = await planner.plan(targets)
@@ -45,6 +45,8 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
             record.usage = Usage(estimate)  # a caller who leaves in mid-call has still had the prompt read
         raise
     except BadRequestError as error:
+        if request.route in COUNTING and error.code == Kind.NO_ROUTE:
+            return _estimated_count(request, estimate)
         if request.route in SIGNALS and amendments.is_overflow(error.detail):
             error.code = "context_length_exceeded"  # whatever the provider calls it: agents compact on this
         raise
@@ -74,3 +76,8 @@ async def _send(
 
 def _counts(provider: Provider, route: str) -> bool:
     return COUNTING[route].name in provider.dialects and bool(provider.base) and not provider.rules.imitates
+
+
+def _estimated_count(request: Request, estimate: int) -> Reply:
+    count = {"input_tokens" if request.route == COUNT_TOKENS else "totalTokens": estimate}
+    return Reply({"Content-Type": "application/json"}, orjson.dumps(count))

@@ -46,6 +46,7 @@ _OPENAI_RULES = RequestRules(
         renames_cap=True,
     ),
     hosted_tools=frozenset({"web_search", "code_execution"}),
+    reasons_on_responses=True,
 )
 _ALL_HOSTED_TOOLS = frozenset({"web_search", "web_fetch", "code_execution"})
 # Groq and Cerebras refuse any field of a message that they do not know.
@@ -83,6 +84,7 @@ PROFILES = {
         litellm_strips="/openai",
         families=("gemini-",),
         day_zone="America/Los_Angeles",
+        stream_usage=True,
         rules=RequestRules(
             ChatRules(opaque_reasoning=False, signatures="extra_content"),
             {CHAT: FieldEdits(_OPENAI_ONLY | {"prompt_cache_key", "frequency_penalty", "logit_bias"})},
@@ -99,7 +101,7 @@ PROFILES = {
         paths={"models": "models?limit=1000"},
         families=("claude-",),
         stream_usage=True,
-        rules=RequestRules(hosted_tools=_ALL_HOSTED_TOOLS),
+        rules=RequestRules(hosted_tools=_ALL_HOSTED_TOOLS, signs_thinking=True),
     ),
     "openrouter": Profile(
         "https://openrouter.ai/api/v1",
@@ -181,6 +183,7 @@ PROFILES = {
         dialects=_RESPONSES,
         key_check="api-key",
         families=("grok-",),
+        stream_usage=True,
         rules=RequestRules(
             ChatRules(media=_IMAGES, opaque_reasoning=False), hosted_tools=frozenset({"web_search", "code_execution"})
         ),

@@ -44,5 +44,7 @@ class RequestRules:
     edits: Mapping[str, FieldEdits] = field(default_factory=dict)  # by route
     hosted_tools: frozenset[str] = frozenset()  # of web_search, web_fetch and code_execution
     stores_responses: bool = True
+    reasons_on_responses: bool = False  # only there do its models keep their reasoning from one tool call to the next
+    signs_thinking: bool = False  # and so refuses a thinking block that has no signature
     # Its Responses and Messages routes are layers over chat: no signatures, and no custom, namespaced or search tools.
     imitates: bool = False

@@ -37,6 +37,8 @@ class Provider:
 
     def __post_init__(self) -> None:
         self.rules = _rules(self.profile, self.wire)
+        sections = (self.settings, *self.settings.models.values())
+        self.has_field_edits = any(part.drop_fields or part.rename_fields or part.set_fields for part in sections)
         self.sequential = self.settings.rotation == "sequential"
         self.by_fingerprint = {key.fingerprint: key for key in self.keys}
         self.tiers: dict[int, list[Key]] = {}
@@ -116,6 +118,8 @@ def build_provider(name: str, section: ProviderSettings, notices: list[str]) -> 
     if not keys[0].secret and not section.api_base and profile.base.startswith("https"):
         notices.append(f"{name} is unused: it needs {variable}_API_KEY.")
         return None
+    if name == "vertex_ai" and keys[0].secret:
+        notices.append(f"{variable}_API_KEY is never sent: litellm reaches Vertex with Google's own credentials.")
     return Provider(name, profile, section, base, wire, _dialects(profile, section, wire), keys)
 
 

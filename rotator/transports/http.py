@@ -102,8 +102,9 @@ def _fields(request: Request, target: Target) -> dict[str, Any]:
         fields = quirks.rerank_with_texts(fields)
     if known := provider.rules.edits.get(request.route):
         edits.apply(known, fields)
-    users = provider.field_edits(target.model)
-    edits.apply(FieldEdits(users.drop, users.rename), fields)  # what is set for chat would be refused here
+    if provider.has_field_edits:
+        users = provider.field_edits(target.model)
+        edits.apply(FieldEdits(users.drop, users.rename), fields)  # what is set for chat would be refused here
     return fields
 
 

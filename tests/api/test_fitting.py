@@ -198,3 +198,15 @@ async def test_a_large_request_can_still_be_amended(serve_as, provider):
     long = [{"role": "user", "content": "word " * 300_000}]
     assert (await proxy.post("/v1/messages", {"model": "ollama/m", "messages": long})).status == 200
     assert [call.body["messages"] == long for call in provider.calls] == [True, True]
+
+
+async def test_a_cap_on_output_that_a_refusal_states_is_kept_to(serve, provider):
+    proxy, provider.script = await serve(), {"*": [error(400, "The valid range of max_tokens is [1, 8192]")]}
+    for asked in (32000, 32000, 100):
+        assert (await proxy.post("/v1/messages", {"model": "m", "messages": HI, "max_tokens": asked})).status == 200
+    assert [call.body["max_tokens"] for call in provider.calls] == [32000, 8192, 8192, 100]
+
+
+async def test_tokens_are_estimated_for_a_server_that_turns_out_not_to_count_them(serve, provider):
+    proxy, provider.script = await serve(MOCK_WIRE="anthropic"), {"*": reply("Not Found", 404)}
+    assert (await proxy.post("/v1/messages/count_tokens", {"model": "m", "messages": HI})).json["input_tokens"] > 0

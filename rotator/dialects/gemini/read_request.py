@@ -1,6 +1,6 @@
 """A Gemini request, into the neutral form. Its fields may be in camelCase or snake_case."""
 
-from collections import deque
+from collections import OrderedDict
 from typing import Any
 
 from rotator.dialects import media, schemas, seals
@@ -92,7 +92,7 @@ class _History:
     def __init__(self, prompt: Prompt) -> None:
         self._prompt = prompt
         self._call_count = 0
-        self._unanswered: dict[str, deque[str]] = {}  # ids by the function's name
+        self._unanswered: dict[str, OrderedDict[str, None]] = {}  # ids by the function's name
 
     def read(self, role: Role, content: Json, where: str) -> None:
         if role == "assistant" and self._prompt.turns and self._prompt.turns[-1].role != "assistant":
@@ -117,16 +117,16 @@ class _History:
     def _call(self, call: Json, where: str) -> ToolCall:
         self._call_count += 1
         name, call_id = required(call, "name", where), string(call, "id", where) or f"call_{self._call_count}"
-        self._unanswered.setdefault(name, deque()).append(seals.plain_id(call_id))
+        self._unanswered.setdefault(name, OrderedDict())[seals.plain_id(call_id)] = None
         return ToolCall(call_id, name, json_text(member(call, "args", where), where))
 
     def _result(self, result: Json, where: str) -> ToolResult:
         call_id = seals.plain_id(string(result, "id", where))
         waiting = self._unanswered.get(string(result, "name", where))
         if waiting and call_id in waiting:
-            waiting.remove(call_id)
+            del waiting[call_id]
         elif waiting:
-            call_id = waiting.popleft()
+            call_id, _ = waiting.popitem(last=False)
         response = member(result, "response", where)
         match list(response.items()):
             case [("output" | "error", str(text))]:

@@ -7,7 +7,7 @@ from rotator.dialects.fields import present
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Media, Part, Prompt, Reasoning, Text, Thinking, Tool, ToolCall, ToolResult
 from rotator.dialects.gemini.read_request import SETTINGS
-from rotator.dialects.writing import alternate, arguments_object, has_cache_markers, split_system
+from rotator.dialects.writing import alternate, arguments_object, callable_tools, has_cache_markers, split_system
 
 LARGEST_BUDGET = 24576  # the most that every model with a budget takes
 _SETTINGS = {neutral: name for name, neutral in SETTINGS.items()}
@@ -90,7 +90,7 @@ def _tools(prompt: Prompt, fitting: Fitting) -> Json:
         if choice.names and choice.mode == "required":
             config["allowedFunctionNames"] = choice.names
         elif choice.names:
-            functions = [tool for tool in functions if tool.name in choice.names]
+            functions = callable_tools(prompt)
     declarations = [_declaration(tool) for tool in functions]
     return {"tools": [{"functionDeclarations": declarations}], "toolConfig": present(functionCallingConfig=config)}
 

@@ -53,8 +53,7 @@ def _message(message: Any, ids: CallIds, fitting: Fitting) -> Any:
 def _may_return(block: Json, fitting: Fitting) -> bool:
     if state := block.get("signature") or block.get("data"):
         return fitting.owns_state(state, "messages")
-    # Anthropic refuses thinking that has no signature. Providers that imitate it sign none.
-    return fitting.rules.imitates and not fitting.stateless
+    return not (fitting.rules.signs_thinking or fitting.stateless)
 
 
 def _fit_thinking(body: Json, fitting: Fitting) -> None:

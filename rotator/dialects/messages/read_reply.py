@@ -92,7 +92,7 @@ class MessagesReader(ReplyReader):
             if not self._call.pieces and self._block.get("input"):
                 self._call.pieces.append(orjson.dumps(self._block["input"]).decode())
             self._call.closed = True
-        if self._signature:
+        if self._signature or self._thoughts:  # providers that sign nothing still want their thoughts back
             self._emit(Seal("messages", self._signature, self._issuer, text="".join(self._thoughts)))
         for cited in self._cited:
             if url := as_text(cited.get("url")):

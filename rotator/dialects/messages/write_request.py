@@ -92,7 +92,7 @@ def _blocks(parts: list[Part], fitting: Fitting) -> list[Json]:
             case Media():
                 block = _media(part)
             case Reasoning():
-                if part.seal and part.seal.data and fitting.owns(part.seal, "messages"):
+                if part.seal and part.seal.holds_state and fitting.owns(part.seal, "messages"):
                     blocks.append(thinking_block(part.seal))
                 continue
         if part.cache:
