@@ -122,6 +122,8 @@ def stated_cap(message: str, body: Json) -> list[Amendment]:
 
 def unknown_fields(message: str, param: str | None, body: Json) -> list[Amendment]:
     """What to do about the tuning fields of `body` that a refusal names as unknown."""
+    if "stream_options" in body and re.search("stream_options|include_usage", f"{message} {param}"):
+        return [Amendment("drop", "stream_options")]  # mostly our own addition, so any complaint about it will do
     if not _UNKNOWN.search(message):
         return []
     words = set(re.findall(r"\w+", f"{message} {param or ''}"))

@@ -5,6 +5,8 @@ from rotator.dialects.fields import as_count, as_dict
 from rotator.dialects.form import Json
 from rotator.model.usage import Usage
 
+BYTES_PER_TOKEN = 4  # for estimates
+
 
 def chat_tokens(usage: Json) -> Tokens:
     prompt = as_count(usage.get("prompt_tokens"))
@@ -59,4 +61,4 @@ def usage_in(event: Json) -> Usage | None:
         tokens = gemini_tokens(as_dict(event["usageMetadata"]))
     else:
         return None
-    return Usage(tokens.input, tokens.output, tokens.cache_read)
+    return Usage(tokens.input, tokens.output, tokens.cache_read, tokens.cache_written)

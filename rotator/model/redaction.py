@@ -143,12 +143,13 @@ class StreamScrubber:
         self._earlier = b""
         self._hiding = False  # the text so far ends within a key
 
-    def scrub(self, block: bytes) -> bytes:
+    def scrub(self, block: bytes, added: bytes) -> bytes:
+        """`added` is all that `delta_text` finds in the block."""
         if len(self._secret) < SHORTEST_SECRET:
             return block
         finder, earlier = _finder(self._secret), self._earlier
-        text = earlier + b"".join(self._delta_text.findall(block))
-        if len(text) > len(earlier):
+        if added:
+            text = earlier + added
             self._earlier = text[-_LONGEST_ESCAPE * STRETCH :]
             spans = finder.find(text, finder.close_probes)
             if spans:

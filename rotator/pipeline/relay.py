@@ -8,7 +8,7 @@ from rotator.dialects import amendments, lenient, state
 from rotator.dialects.amendments import AVOID_ROUTE, STATELESS, Amendment
 from rotator.dialects.apis import BY_ROUTE, SIGNALS
 from rotator.dialects.signals import Signals, is_error
-from rotator.dialects.usage import usage_in
+from rotator.dialects.usage import BYTES_PER_TOKEN, usage_in
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Verdict
 from rotator.model.redaction import redact, scrub
@@ -114,7 +114,8 @@ class Relay(Call[Reply | Stream]):
 
         if not signals.is_output(answer):
             raise unusable(b"", reply.headers, signals.unexplained(answer))
-        usage = usage_in(answer) or Usage(output=len(body) // 4)
+        reported = usage_in(answer)
+        usage = reported or Usage(output=len(body) // BYTES_PER_TOKEN)
         self.record.usage = usage if usage.input else usage._replace(input=self._estimate)
         if issuer:
             issuer.note_reply(body)

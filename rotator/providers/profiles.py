@@ -250,7 +250,7 @@ PROFILES = {
     "local": Profile(wire="local", key_check=""),
 }
 
-CUSTOM = Profile(also=("custom_openai",))
+CUSTOM = Profile(also=("custom_openai",), stream_usage=True)  # one that refuses the field is asked again without
 # A server that the user declares to speak one of the fuller dialects is taken to have that dialect's hosted tools.
 NATIVE_RULES = RequestRules(hosted_tools=_ALL_HOSTED_TOOLS)
 # litellm is given chat, and fits it to the provider itself.

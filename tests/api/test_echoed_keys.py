@@ -25,6 +25,10 @@ ECHOES = {
 }
 
 
+def scrubbed(scrubber, block):
+    return scrubber.scrub(block, b"".join(IN_DELTA.findall(block)))
+
+
 def shows(text, echo):
     return any(echo[start : start + STRETCH] in text for start in range(len(echo) - STRETCH + 1))
 
@@ -64,7 +68,7 @@ def test_any_split_of_a_key_is_hidden_and_the_text_around_it_stays(echo):
         cuts = sorted(chance.sample(range(1, len(text)), chance.randint(1, 40)))
         events = [sse.encode(chunk(text[start:end])) for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
         size, scrubber = chance.randint(1, 4), StreamScrubber(KEY, IN_DELTA)
-        blocks = [scrubber.scrub(b"".join(events[start : start + size])) for start in range(0, len(events), size)]
+        blocks = [scrubbed(scrubber, b"".join(events[start : start + size])) for start in range(0, len(events), size)]
         said = "".join(event["choices"][0]["delta"]["content"] for event in events_of(b"".join(blocks).decode()))
         assert said.startswith('Before "é"\n') and said.endswith(" and after.") and "[redacted]" in said
         assert not shows(unquote(said), unquote(echo))
@@ -73,4 +77,4 @@ def test_any_split_of_a_key_is_hidden_and_the_text_around_it_stays(echo):
 def test_what_only_resembles_the_key_passes_at_once_and_unchanged():
     key = "sk-ant-api03-" + KEY
     block = sse.encode(chunk("Keys begin with sk-ant-api03-"))
-    assert StreamScrubber(key, IN_DELTA).scrub(block) == scrub(block, key) == block
+    assert scrubbed(StreamScrubber(key, IN_DELTA), block) == scrub(block, key) == block

@@ -4,6 +4,8 @@ import openai
 import pytest
 from aiohttp import web
 
+from rotator.dialects.usage import usage_in
+from rotator.model.usage import Usage
 from tests.harness import HI, TEXT, events_of, until
 from tests.provider import DONE, OPENING, after, anthropic_events, chunk, completion, error, reply, stream
 
@@ -165,3 +167,19 @@ async def test_a_server_that_ignores_stream_is_still_streamed(serve, provider):
     provider.script = {"*": reply(completion({"content": "whole"}))}
     answer = await (await serve()).chat(stream=True)
     assert text_in(answer) == "whole" and answer.text.endswith(DONE)
+
+
+async def test_usage_is_asked_of_an_unknown_server_and_estimated_from_the_text_if_it_refuses(serve, provider):
+    proxy = await serve()
+    await proxy.chat("mock/asked", stream=True)
+    provider.script = {"*": [error(422, "stream_options: bad field"), stream(chunk("word " * 800), DONE)]}
+    assert "x-rotator-dropped" not in (await proxy.chat("mock/refuses", stream=True)).headers
+    rows = (await proxy.get("/admin/usage")).json["usage"]
+    assert {row["model"]: row["output_tokens"] for row in rows} == {"mock/asked": 3, "mock/refuses": 1000}
+
+
+async def test_tokens_written_to_a_cache_are_told_apart(serve_both, provider):
+    usage = {"input_tokens": 5, "cache_creation_input_tokens": 2000, "output_tokens": 8}
+    provider.script, proxy = {"*": stream(*anthropic_events(usage=usage))}, await serve_both()
+    answer = await proxy.chat("anthropic/m", stream=True, stream_options={"include_usage": True})
+    assert usage_in(events_of(answer.text)[-1]) == Usage(2005, 8, cached=0, cache_written=2000)

@@ -1,0 +1,94 @@
+"""Following a provider's stream: whether it has output yet, whether it ended properly, and what it used."""
+
+import math
+from collections import deque
+
+from rotator.dialects import sse
+from rotator.dialects.form import Json
+from rotator.dialects.signals import Signals
+from rotator.dialects.usage import BYTES_PER_TOKEN, usage_in
+from rotator.model.usage import Usage
+
+_TAIL = 4  # the finish reason, the usage and the closing event are among the last few
+
+
+class Progress:
+    """Parses as little as it can: each event until the answer begins, and then only the last few, once it is over."""
+
+    def __init__(self, signals: Signals, choices: int) -> None:
+        self.has_output = False
+        self.complete = False  # known after `conclude`
+        self.was_closed = False  # by the dialect's own closing event
+        self.unexplained = ""  # the reason for which it ended with no answer
+        self.first: Json = {}
+        self._signals, self._choices = signals, choices
+        self._has_answer = False
+        self._finished: set[int] = set()
+        self._tail: deque[bytes] = deque(maxlen=_TAIL)
+        self._reported = Usage()
+        self._text_size = 0
+
+    def follow(self, block: bytes) -> tuple[bytes, bytes]:
+        """The events, cut where the stream ends with no answer, and the text that they add."""
+        if not self._has_answer:
+            block = self._until_answer(block)
+        if b"data:" in block:  # keep-alive comments must not push the end out of the tail
+            self._tail.append(block)
+        if self._choices > 1:
+            for event in sse.events(block):
+                self._finished |= self._signals.choices_finished(sse.parse(event))
+        text = b"".join(self._signals.delta_text.findall(block))
+        self._text_size += len(text)
+        return block, text
+
+    def conclude(self) -> None:
+        """Take the usage and the end from the last events."""
+        all_finished = self._choices == 1 or len(self._finished) >= self._choices
+        for text in self._last_events():
+            if text.endswith(b"[DONE]"):
+                self.was_closed = self.complete = self.complete or self._signals.closing == sse.DONE
+            elif event := sse.parse(text):
+                self._note_usage(event)
+                self.complete = self.complete or (all_finished and self._signals.is_end(event))
+
+    @property
+    def last(self) -> Json:
+        events = self._last_events()
+        return sse.parse(events[-1]) if events else {}
+
+    @property
+    def is_estimated(self) -> bool:
+        return not (self.complete and self._reported.input and self._reported.output)
+
+    def usage(self, estimated_input: int) -> Usage:
+        """As reported. What is missing, or was counted before the stream broke off, is estimated."""
+        output = self._reported.output
+        if not (self.complete and output):
+            output = max(output, math.ceil(self._text_size / BYTES_PER_TOKEN))
+        return self._reported._replace(input=self._reported.input or estimated_input, output=output)
+
+    def _until_answer(self, block: bytes) -> bytes:
+        start = 0
+        while not self._has_answer and (end := block.find(b"\n\n", start)) >= 0:
+            event = sse.parse(block[start:end])
+            self.first = self.first or event
+            self._note_usage(event)
+            self._has_answer = self._signals.says(event)
+            if not self._has_answer and (reason := self._signals.unexplained(event)):
+                self.unexplained = reason
+                return block[:start]
+            self.has_output = self.has_output or self._has_answer or self._signals.is_output(event)
+            start = end + 2
+        return block
+
+    def _last_events(self) -> list[bytes]:
+        events: list[bytes] = []
+        for block in reversed(self._tail):
+            events[:0] = [event for event in block.rsplit(b"\n\n", _TAIL + 1)[-_TAIL - 1 :] if b"data:" in event]
+            if len(events) >= _TAIL:
+                break
+        return events
+
+    def _note_usage(self, event: Json) -> None:
+        if usage := usage_in(event):
+            self._reported = Usage(*map(max, usage, self._reported))
