@@ -36,6 +36,7 @@ class Record:
     waited: float = 0.0
     attempts: list[AttemptRecord] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
+    estimated: bool = False  # some of `usage` is our estimate
     dropped: list[str] = field(default_factory=list)  # the tuning fields that the last target was not sent
     inputs: int = 0  # of an embedding request
     cache_hits: int = 0

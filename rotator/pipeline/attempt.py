@@ -70,7 +70,7 @@ class Attempt(Generic[T]):
         call = self._call
         try:
             request = call.encode(self.lease)
-            transport = await self._services.transports.choose(self.target.provider, call.route)
+            transport = await self._services.transports.choose(self.target.provider, request.route)
             await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
             if self.lease.debits and not await self._services.store.confirm(self.lease.debits):
                 raise NotSent

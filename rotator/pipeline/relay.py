@@ -117,6 +117,7 @@ class Relay(Call[Reply | Stream]):
         reported = usage_in(answer)
         usage = reported or Usage(output=len(body) // BYTES_PER_TOKEN)
         self.record.usage = usage if usage.input else usage._replace(input=self._estimate)
+        self.record.estimated = self.record.usage != reported
         if issuer:
             issuer.note_reply(body)
         if translation := self._plan.translation:

@@ -42,7 +42,8 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
         return await _send(context, request, planner, plans, estimate)
     except asyncio.CancelledError:
         if record.attempts and record.attempts[-1].outcome == "cancelled":
-            record.usage = Usage(estimate)  # a caller who leaves in mid-call has still had the prompt read
+            # A caller who leaves in mid-call has still had the prompt read.
+            record.usage, record.estimated = Usage(estimate), True
         raise
     except BadRequestError as error:
         if request.route in COUNTING and error.code == Kind.NO_ROUTE:

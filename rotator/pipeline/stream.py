@@ -155,7 +155,7 @@ class Stream:
         if self._watchdog:
             self._watchdog.cancel()
         record = self._context.record
-        record.usage = self._progress.usage(self._estimate)
+        record.usage, record.estimated = self._progress.usage(self._estimate), self._progress.is_estimated
         if failure:
             return self._attempt.fail(failure, record.usage.total)
         self._attempt.close(record.usage.total)
