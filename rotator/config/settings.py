@@ -57,6 +57,13 @@ def _redis_url(url: SecretStr) -> SecretStr:
     return url
 
 
+def _webhook_url(url: SecretStr) -> SecretStr:
+    text = url.get_secret_value().strip()
+    if text and not re.fullmatch(r"https?://[^\s/?#]+\S*", text, re.IGNORECASE):
+        raise ValueError("must be a URL that starts with https:// or http://")
+    return SecretStr(text)
+
+
 def _target(text: str) -> str:
     if not re.fullmatch(r"[^/\s]+/.+", text.strip()):
         raise ValueError("must be written provider/model")
@@ -185,6 +192,10 @@ class Settings(BaseSettings):
     local_models: Words = ["Xenova/all-MiniLM-L6-v2"]
     local_idle: Seconds = 600
     log_format: Annotated[Literal["text", "json", "off"], Lower] = "text"
+
+    history_requests: Annotated[int, Field(ge=0, le=100_000)] = 10_000
+    history_days: Annotated[float, Field(gt=0, le=366)] = 30
+    webhook_url: Annotated[SecretStr, AfterValidator(_webhook_url)] | None = None
 
     # What the loader wants the operator to know, such as a variable that it left unused.
     notices: list[str] = []
