@@ -12,7 +12,7 @@ import traceback
 
 import uvloop
 
-from bench import chart, gateways, rates, results, sizes, soak, thrift
+from bench import chart, gateways, rates, results, sizes, soak, thrift, translation
 from bench.results import Figure
 from bench.rig import LOAD_CORE, Rig
 
@@ -22,6 +22,7 @@ SCENARIOS = {
     "streams": rates.streams,
     "keys": rates.keys,
     "embeddings": rates.embeddings,
+    "translation": translation.translation,
     "translated": rates.translated,
     "workers": rates.workers,
     "stalls": sizes.stalls,
@@ -33,7 +34,7 @@ SCENARIOS = {
     "soak": soak.soak,
 }
 ON_REQUEST = {"soak"}
-WITH_PEERS = {"chat", "embeddings", "start"}
+WITH_PEERS = {"chat", "embeddings", "start", "translation"}
 TOOLS = ["wrk", "nginx", "redis-server", "taskset", "unshare", "ip"]
 
 

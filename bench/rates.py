@@ -125,7 +125,8 @@ async def embeddings(rig: Rig):
 async def translated(rig: Rig):
     """Chat through the litellm transport, to an upstream that speaks Anthropic's wire"""
     nginx = await rig.nginx()
-    server = await ours(rig, nginx, ANTHROPIC_API_BASE=nginx.url, ANTHROPIC_API_KEY=gateways.KEYS[0])
+    env = {"ANTHROPIC_WIRE": "litellm", "ANTHROPIC_API_BASE": nginx.url, "ANTHROPIC_API_KEY": gateways.KEYS[0]}
+    server = await ours(rig, nginx, **env)
     server.prefix = "anthropic/"
     work = Work(calls.chat_body(PROMPT, model="claude-haiku-4-5"), answers.FIXED)
     await calls.post(rig, server, "chat/completions", calls.encode(server, work.body))

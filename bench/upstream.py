@@ -1,4 +1,4 @@
-"""A scripted OpenAI-style provider, for the work that a static nginx reply cannot do."""
+"""A scripted provider, for the work that a static nginx reply cannot do."""
 
 import asyncio
 import math
@@ -9,13 +9,13 @@ from base64 import b64encode
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import orjson
 import uvloop
 from aiohttp import web
 
-from bench import answers
+from bench import agent_turn, answers
 
 USAGE = {"prompt_tokens": 250, "completion_tokens": 20, "total_tokens": 270}
 HEAD = {"id": "chatcmpl-1", "created": 1700000000, "model": answers.CHAT_MODEL}
@@ -42,7 +42,15 @@ def ending(usage: bool) -> list[bytes]:
 
 @cache
 def whole_stream(count: int, usage: bool) -> bytes:
-    events = [event({"content": answers.WORD})] * count + ending(usage)
+    return http_chunks([event({"content": answers.WORD})] * count + ending(usage))
+
+
+@cache
+def agent_stream(wire: str) -> bytes:
+    return http_chunks(agent_turn.DIALECTS[wire].answer())
+
+
+def http_chunks(events: list[bytes]) -> bytes:
     return b"".join(b"%x\r\n%b\r\n" % (len(data), data) for data in events)
 
 
@@ -56,9 +64,10 @@ class Provider:
     cap: int = 2048  # inputs in one call
     floats_only: bool = False
     faults: float = 0  # share of calls that fail
+    agent: bool = False  # answer a coding agent's turn, on all four wires
 
     def __post_init__(self):
-        self.counts, self.keys, self.struck = Counter(), Counter(), Counter()
+        self.counts, self.keys, self.struck, self.wires = Counter(), Counter(), Counter(), Counter()
         self.recent = defaultdict(deque)
         self.steps, self.stepping = 0, asyncio.Event()
 
@@ -127,6 +136,16 @@ class Provider:
             await asyncio.sleep(self.pace)
         return True
 
+    async def agent_answer(self, wire: str, request: web.Request) -> web.StreamResponse:
+        """In one write, as for `burst`. A turn that lost a tool's result on the way is refused."""
+        if (await request.read()).count(agent_turn.END_OF_FILE.encode()) != agent_turn.CALLS:
+            return error(400, "invalid_request_error", "The turn did not arrive whole")
+        self.wires[wire] += 1
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        request.transport.write(agent_stream(wire))
+        return response
+
     async def embeddings(self, request: web.Request) -> web.Response:
         body = orjson.loads(await request.read())
         texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
@@ -152,13 +171,18 @@ class Provider:
         return reply({})
 
     async def stats(self, _: web.Request) -> web.Response:
-        return reply({n: self.counts[n] for n in ("calls", "refused", "faults", "billed")} | {"keys": self.keys})
+        counts = {name: self.counts[name] for name in ("calls", "refused", "faults", "billed")}
+        return reply(counts | {"keys": self.keys, "wires": self.wires})
 
 
 if __name__ == "__main__":
     provider = Provider(**orjson.loads(sys.argv[2]))
     app = web.Application(client_max_size=2**28)
-    app.router.add_post("/v1/chat/completions", provider.chat)
+    if provider.agent:
+        for wire, dialect in agent_turn.DIALECTS.items():
+            app.router.add_post(dialect.path.partition("?")[0], partial(provider.agent_answer, wire))
+    else:
+        app.router.add_post("/v1/chat/completions", provider.chat)
     app.router.add_post("/v1/embeddings", provider.embeddings)
     app.router.add_get("/step", provider.step)
     app.router.add_get("/stats", provider.stats)

@@ -1,14 +1,15 @@
-"""The programs that these tests start. They run in .venv-real; the proxy runs from .venv, as it does for users."""
+"""The programs that these tests start. The proxy runs from .venv, as it does for users."""
 
 import asyncio
 import contextlib
 import os
+import signal
 import subprocess
 from pathlib import Path
 
 from tests.harness import ROOT, Command, Endpoint
 
-REAL = ROOT / ".venv-real"
+REAL, CLIENTS = ROOT / ".venv-real", ROOT / ".venv-clients"
 ROTATOR = ROOT / ".venv/bin/rotator"
 MODELS = {name: os.environ[name] for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE")}
 LOCAL, ORIGINAL = "local/Xenova/all-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"
@@ -29,24 +30,31 @@ class Program(Command):
         return self
 
 
-async def output_of(*arguments, **variables):
-    """Run a program to its end. It must succeed."""
+async def output_of(*arguments, folder=None, seconds=900, statuses=(0,), **variables):
+    """Run a program to its end. It must exit with one of `statuses`."""
     process = await asyncio.create_subprocess_exec(
-        *arguments, cwd=Path.home(), env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+        *arguments,
+        cwd=folder or Path.home(),
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
     )
     try:
-        output, errors = await asyncio.wait_for(process.communicate(), 900)
+        output, errors = await asyncio.wait_for(process.communicate(), seconds)
     finally:
         with contextlib.suppress(ProcessLookupError):
-            process.kill()
-    assert process.returncode == 0, (output + errors).decode()
+            os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode in statuses, (output + errors).decode()
     return output.decode()
 
 
 @contextlib.asynccontextmanager
 async def running_proxy(state, **variables):
     async with contextlib.AsyncExitStack() as stack:
-        program = await Program().start(ROTATOR, "serve", "--port", "0", ROTATOR_STATE_DIR=str(state), **variables)
+        variables |= {"ROTATOR_STATE_DIR": str(state), "PYTHONPATH": str(ROOT)}
+        program = await Program().start(ROTATOR, "serve", "--port", "0", **variables)
         stack.push_async_callback(program.kill)
         endpoint = Endpoint(await program.root(), variables.get("PROXY_API_KEY"))
         stack.push_async_callback(endpoint.aclose)

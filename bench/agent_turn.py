@@ -1,0 +1,176 @@
+"""One turn of a coding agent in each dialect: a request of 120 KB, and an answer of 200 chunks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import orjson
+
+from bench.answers import WORD
+
+CALLS, CHUNKS = 30, 200
+ANSWER = WORD * CHUNKS
+END_OF_FILE = "end-of-file"
+
+# In the proportions of a real agent's turn: 12 KB of instructions, 20 tools in 36 KB, and 30 results in the rest.
+SYSTEM = "Work in small steps, and run the tests after each change.\n" * 205
+TASK = "Find out why the parser drops the last line, and mend it."
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        name: {"type": "string", "description": f"The {name} to use. Leave it out to keep the last call's."}
+        for name in ("path", "pattern", "folder", "encoding", "reason")
+    },
+    "required": ["path"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"name": f"tool_{index}", "description": "Reads a file and returns it with numbered lines.\n" * 24}
+    for index in range(20)
+]
+REMARK = "I will read the next file."
+ARGUMENTS = {"path": "src/parser.py"}
+FILE = '    if line.startswith("#"):\n        continue\n' * 43 + END_OF_FILE
+CALL_IDS = [f"call_{index:024}" for index in range(CALLS)]
+
+
+def chat_request(model: str, prompt: str) -> dict:
+    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": prompt}]
+    function = {"name": "tool_0", "arguments": orjson.dumps(ARGUMENTS).decode()}
+    for call_id in CALL_IDS:
+        call = {"id": call_id, "type": "function", "function": function}
+        messages.append({"role": "assistant", "content": REMARK, "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call_id, "content": FILE})
+    tools = [{"type": "function", "function": tool | {"parameters": SCHEMA}} for tool in TOOLS]
+    return {"model": model, "messages": messages, "tools": tools, "stream": True}
+
+
+def responses_request(model: str, prompt: str) -> dict:
+    items = [{"role": "user", "content": prompt}]
+    call = {"type": "function_call", "name": "tool_0", "arguments": orjson.dumps(ARGUMENTS).decode()}
+    for call_id in CALL_IDS:
+        items.append({"role": "assistant", "content": REMARK})
+        items.append(call | {"call_id": call_id})
+        items.append({"type": "function_call_output", "call_id": call_id, "output": FILE})
+    tools = [tool | {"type": "function", "parameters": SCHEMA, "strict": False} for tool in TOOLS]
+    return {"model": model, "instructions": SYSTEM, "input": items, "tools": tools, "store": False, "stream": True}
+
+
+def messages_request(model: str, prompt: str) -> dict:
+    messages = [{"role": "user", "content": prompt}]
+    for call_id in CALL_IDS:
+        call = {"type": "tool_use", "id": call_id, "name": "tool_0", "input": ARGUMENTS}
+        messages.append({"role": "assistant", "content": [{"type": "text", "text": REMARK}, call]})
+        messages.append({"role": "user", "content": [{"type": "tool_result", "tool_use_id": call_id, "content": FILE}]})
+    tools = [tool | {"input_schema": SCHEMA} for tool in TOOLS]
+    return {"model": model, "system": SYSTEM, "messages": messages, "tools": tools, "max_tokens": 4096, "stream": True}
+
+
+def gemini_request(model: str, prompt: str) -> dict:
+    contents = [{"role": "user", "parts": [{"text": prompt}]}]
+    for call_id in CALL_IDS:
+        call = {"id": call_id, "name": "tool_0"}
+        contents.append({"role": "model", "parts": [{"text": REMARK}, {"functionCall": call | {"args": ARGUMENTS}}]})
+        contents.append({"role": "user", "parts": [{"functionResponse": call | {"response": {"output": FILE}}}]})
+    tools = [{"functionDeclarations": [tool | {"parametersJsonSchema": SCHEMA} for tool in TOOLS]}]
+    return {"systemInstruction": {"parts": [{"text": SYSTEM}]}, "contents": contents, "tools": tools}
+
+
+def data_event(data: dict) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(data)
+
+
+def named_event(kind: str, **fields: object) -> bytes:
+    return b"event: %b\n%b" % (kind.encode(), data_event({"type": kind} | fields))
+
+
+def chat_answer() -> list[bytes]:
+    head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1700000000, "model": "m"}
+
+    def chunk(delta: dict, finish: str | None = None) -> bytes:
+        return data_event(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]})
+
+    usage = {"prompt_tokens": 30_000, "completion_tokens": CHUNKS, "total_tokens": 30_000 + CHUNKS}
+    ending = [chunk({}, "stop"), data_event(head | {"choices": [], "usage": usage}), b"data: [DONE]\n\n"]
+    return [chunk({"role": "assistant", "content": ""}), *[chunk({"content": WORD})] * CHUNKS, *ending]
+
+
+def responses_answer() -> list[bytes]:
+    part = {"type": "output_text", "text": ANSWER, "annotations": []}
+    item = {"id": "msg_1", "type": "message", "role": "assistant", "status": "completed", "content": [part]}
+    head = {"id": "resp_1", "object": "response", "created_at": 1700000000, "model": "m"}
+    usage = {"input_tokens": 30_000, "output_tokens": CHUNKS, "total_tokens": 30_000 + CHUNKS}
+    place = {"item_id": "msg_1", "output_index": 0, "content_index": 0}
+    events = [
+        ("created", {"response": head | {"status": "in_progress", "output": []}}),
+        ("output_item.added", {"output_index": 0, "item": item | {"status": "in_progress", "content": []}}),
+        ("content_part.added", place | {"part": part | {"text": ""}}),
+        *[("output_text.delta", place | {"delta": WORD, "logprobs": []})] * CHUNKS,
+        ("output_text.done", place | {"text": ANSWER}),
+        ("content_part.done", place | {"part": part}),
+        ("output_item.done", {"output_index": 0, "item": item}),
+        ("completed", {"response": head | {"status": "completed", "output": [item], "usage": usage}}),
+    ]
+    return [
+        named_event(f"response.{kind}", sequence_number=number, **fields)
+        for number, (kind, fields) in enumerate(events)
+    ]
+
+
+def messages_answer() -> list[bytes]:
+    message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "m", "content": []}
+    return [
+        named_event("message_start", message=message | {"usage": {"input_tokens": 30_000, "output_tokens": 1}}),
+        named_event("content_block_start", index=0, content_block={"type": "text", "text": ""}),
+        *[named_event("content_block_delta", index=0, delta={"type": "text_delta", "text": WORD})] * CHUNKS,
+        named_event("content_block_stop", index=0),
+        named_event("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": CHUNKS}),
+        named_event("message_stop"),
+    ]
+
+
+def gemini_answer() -> list[bytes]:
+    def chunk(count: int) -> bytes:
+        candidate = {"content": {"role": "model", "parts": [{"text": WORD}]}, "index": 0}
+        if count == CHUNKS:
+            candidate["finishReason"] = "STOP"
+        usage = {"promptTokenCount": 30_000, "candidatesTokenCount": count, "totalTokenCount": 30_000 + count}
+        return data_event({"candidates": [candidate], "usageMetadata": usage, "modelVersion": "m", "responseId": "1"})
+
+    return [chunk(count) for count in range(1, CHUNKS + 1)]
+
+
+def chat_text(event: dict) -> str:
+    return "".join(choice["delta"].get("content") or "" for choice in event["choices"])
+
+
+def responses_text(event: dict) -> str:
+    return event["delta"] if event["type"] == "response.output_text.delta" else ""
+
+
+def messages_text(event: dict) -> str:
+    return event["delta"]["text"] if event["type"] == "content_block_delta" else ""
+
+
+def gemini_text(event: dict) -> str:
+    parts = event["candidates"][0].get("content", {}).get("parts", [])
+    return "".join(part.get("text", "") for part in parts)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How the turn is asked, answered and read back in one API."""
+
+    path: str
+    request: Callable[[str, str], dict]
+    answer: Callable[[], list[bytes]]
+    text: Callable[[dict], str]  # what one event adds to the answer
+    ending: bytes  # only a finished answer has this
+
+
+GEMINI_PATH = "/v1beta/models/{model}:streamGenerateContent?alt=sse"
+DIALECTS = {
+    "chat": Dialect("/v1/chat/completions", chat_request, chat_answer, chat_text, b"[DONE]"),
+    "Responses": Dialect("/v1/responses", responses_request, responses_answer, responses_text, b"response.completed"),
+    "Messages": Dialect("/v1/messages", messages_request, messages_answer, messages_text, b"message_stop"),
+    "Gemini": Dialect(GEMINI_PATH, gemini_request, gemini_answer, gemini_text, b'"STOP"'),
+}
