@@ -12,7 +12,7 @@ import traceback
 
 import uvloop
 
-from bench import chart, gateways, rates, results, sizes, soak, thrift, translation
+from bench import cache, chart, gateways, rates, results, sizes, soak, thrift, translation
 from bench.results import Figure
 from bench.rig import LOAD_CORE, Rig
 
@@ -31,6 +31,7 @@ SCENARIOS = {
     "start": sizes.start,
     "quota": thrift.quota,
     "coalesce": thrift.coalesce,
+    "cache": cache.disk,
     "soak": soak.soak,
 }
 ON_REQUEST = {"soak"}

@@ -11,6 +11,7 @@ COMMANDS = {
     "check": "test every configured key, for free",
     "probe": "test how closely an endpoint follows OpenAI's API",
     "embed": "embed a text or JSON Lines file into a .npy file",
+    "cache": "show the size of the lasting embedding cache, or clear it",
 }
 
 

@@ -155,6 +155,7 @@ class ClientSettings(Limits):
 
     key: Credential
     models: Words = ["*"]
+    cache_group: Name | None = None  # clients of one group share cached vectors; the proxy key's is "default"
 
 
 class Settings(BaseSettings):
@@ -167,6 +168,7 @@ class Settings(BaseSettings):
     version: Annotated[int, Field(ge=1, le=1)] = 1  # of the configuration format
     providers: dict[Annotated[Name, AfterValidator(canonical)], ProviderSettings] = {}
     aliases: dict[str, Targets] = {}
+    same_model: list[Targets] = []  # each lists targets that serve one embedding model
     proxy_api_key: Credential | None = None
     admin_key: Credential | None = None
     clients: dict[Name, ClientSettings] = {}
@@ -189,6 +191,7 @@ class Settings(BaseSettings):
     max_body_mb: Annotated[float, Field(gt=0, le=4096)] = 64
     max_reply_mb: Annotated[float, Field(gt=0, le=4096)] = 256
     cache_mb: Annotated[float, Field(ge=0, le=10**6)] = 64
+    disk_cache_mb: Annotated[float, Field(ge=0, le=10**7)] | None = None  # unset: 1,024, or 0 if cache_mb is 0
     local_models: Words = ["Xenova/all-MiniLM-L6-v2"]
     local_idle: Seconds = 600
     log_format: Annotated[Literal["text", "json", "off"], Lower] = "text"

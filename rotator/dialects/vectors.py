@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ import orjson
 from rotator.dialects.fields import as_count, as_dict, dicts_in
 
 FLOAT_BYTES = 4
+QUERY, DOCUMENT = "query", "document"  # the two tasks that are put in each provider's own words
+_PROMPT_NAMES = {QUERY: ("query",), DOCUMENT: ("document", "passage", "corpus")}  # as sentence-transformers has them
 
 _VECTOR = re.compile(rb'"embedding"\s*:\s*(["\[])')
 _SLICE = 50_000  # bytes handled in one turn of the event loop; another request needs a dozen turns
@@ -31,6 +33,11 @@ class Vectors(NamedTuple):
     packed: list[bytes]
     billed: int | None  # tokens
     counts: list[int] | None  # the tokens of each input, where the reply has them
+
+
+def prompt_for(task: str | None, prompts: Collection[str]) -> str | None:
+    """The name of the prompt that tells a model of the task, if it has one."""
+    return next((name for name in _PROMPT_NAMES.get(task or "", ()) if name in prompts), None)
 
 
 def write_reply(vectors: list[bytes], counts: list[int]) -> bytes:
@@ -123,7 +130,11 @@ class Embeddings:
     provider: str
     vectors: list[bytes]
     tokens: int
-    as_base64: bool
+    packing: str | None  # the numpy type in which the caller wants base64, or None for numbers
+
+    @property
+    def as_base64(self) -> bool:
+        return self.packing is not None
 
     def envelope(self) -> dict[str, Any]:
         usage = {"prompt_tokens": self.tokens, "total_tokens": self.tokens}
@@ -133,11 +144,14 @@ class Embeddings:
         """The rows of the reply, a few at a time. Floats are numpy arrays."""
         step = max(_SLICE // len(self.vectors[0]), 1)
         for start in range(0, len(self.vectors), step):
+            some = enumerate(self.vectors[start : start + step], start)
             yield [
-                {
-                    "object": "embedding",
-                    "index": index,
-                    "embedding": base64.b64encode(vector).decode() if self.as_base64 else np.frombuffer(vector, "<f4"),
-                }
-                for index, vector in enumerate(self.vectors[start : start + step], start)
+                {"object": "embedding", "index": index, "embedding": self._written(vector)} for index, vector in some
             ]
+
+    def _written(self, vector: bytes) -> Any:
+        if self.packing is None:
+            return np.frombuffer(vector, "<f4")
+        if self.packing != "<f4":
+            vector = np.frombuffer(vector, "<f4").astype(self.packing).tobytes()
+        return base64.b64encode(vector).decode()

@@ -1,6 +1,6 @@
 """Embedding requests, which share their upstream calls.
 
-batcher    takes a request in: `inputs` reads it, the cache answers what it can, and the rest joins a lane
+batcher    takes a request in: `inputs` reads it, `targets` holds it to one model, and `cache` answers what it can
 lanes      decides which requests share a lane, and keeps clients from crowding each other out
 lane       decides when a batch leaves
 queue      decides which texts are in it

@@ -9,7 +9,7 @@ from typing import Any
 
 from rotator.config.settings import Settings
 from rotator.dialects.vectors import FLOAT_BYTES, BadVectors, ReplyReader, Vectors
-from rotator.embeddings.body import profile_of, upstream_body
+from rotator.embeddings.body import may_ask_for_base64, profile_of, upstream_body
 from rotator.embeddings.caps import Lessons
 from rotator.embeddings.queue import Entry, Queue, Submission, tokens_in
 from rotator.errors import BadRequestError
@@ -29,6 +29,7 @@ MOST_RECORDED = 64  # attempts in the record of one request
 
 # In "batch size 40 > maximum allowed batch size 32", the cap is the number that no ">" follows.
 _STATED_CAP = re.compile(r"(?:at most|batch size(?: limit)?(?: is| of)?|max(?:imum)?(?: of)?|<=) (\d{1,6})\b(?!.* > )")
+_ENCODING = re.compile(r"base64|encoding.?format|embedding_type", re.I)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +55,8 @@ class Batch(Call[Vectors]):
     """The texts of one call.
 
     An open batch waits for a key empty, and fills itself from the queue when it has one, so scarce quota
-    makes batches larger. If that key turns out to be spent, it gives the texts back. A part of a refused
-    batch is made with its texts, and keeps them.
+    makes batches larger. If that key turns out to be spent, it gives the texts back. After any other
+    refusal it keeps them, and so does a part of a refused batch, which is made with its texts.
     """
 
     route = EMBEDDINGS
@@ -64,7 +65,7 @@ class Batch(Call[Vectors]):
         """`wake` is called when it takes a key or gives its texts back."""
         self._spec, self._queue, self._wake = spec, queue, wake
         self._open = entries is None and not spec.whole
-        self._fused = False
+        self._fused = self._base64 = False
         self.record, self.settings = Record(), spec.settings
         self.entries: list[Entry] = []
         self.submissions: list[Submission] = []  # that want them
@@ -73,7 +74,7 @@ class Batch(Call[Vectors]):
         self.made_at = loop.time()
         self.landed: asyncio.Future[None] = loop.create_future()  # done once its tries end
         self.lease: Lease | None = None  # of its latest attempt, unless it waits empty
-        self.verdict: Verdict | None = None  # on its latest refusal
+        self.verdict: Verdict | None = None  # on its latest refusal, 429s aside
         self._hold(queue.take(inf, inf) if spec.whole else entries or [])
         self.head = self.entries[0] if self.entries else queue.first()  # the least that a key must have room for
         pool = spec.services.pool
@@ -106,8 +107,10 @@ class Batch(Call[Vectors]):
         lease.resize(self._requests(lease.target), self.tokens)
         self.lease = lease
         self._wake()
-        body = upstream_body(lease.target, [entry.content for entry in self.entries], self._spec.parameters)
-        return Request(EMBEDDINGS, body, self._spec.headers)
+        spec, contents = self._spec, [entry.content for entry in self.entries]
+        self._base64 = spec.lessons.encoding.base64(lease.started) and may_ask_for_base64(lease.target, spec.parameters)
+        body = upstream_body(lease.target, contents, self._parameters(), base64=self._base64)
+        return Request(EMBEDDINGS, body, spec.headers)
 
     def sending(self, attempt: AttemptRecord) -> None:
         super().sending(attempt)
@@ -123,17 +126,22 @@ class Batch(Call[Vectors]):
             raise BadRequestError(f"{message} Leave it out.", param="dimensions")
         if not self._spec.lessons.width.accepts(width):
             raise Failure.of(Kind.EMPTY, f"Its vectors are now {width} wide, unlike the ones before.")
+        if self._base64:
+            self._spec.lessons.encoding.proven = True
         return vectors
 
     def sent(self) -> bytes:
-        return to_json([self._spec.parameters, self._spec.targets[0].model, [entry.content for entry in self.entries]])
+        return to_json([self._parameters(), self._spec.targets[0].model, [entry.content for entry in self.entries]])
 
     def failed(self, verdict: Verdict | None) -> None:
-        self.verdict = verdict or self.verdict
         if verdict is None or verdict.kind in (Kind.RATE, Kind.QUOTA):
             self._make_way(verdict)
-        elif self.divisible and (cap := self._stated_cap(verdict)):
+            return
+        self.verdict, self._open = verdict, False  # whatever error comes of this is about these very texts
+        if self.divisible and (cap := self._stated_cap(verdict)):
             self._spec.lessons.inputs.lower(cap)
+            raise Refill
+        if self._base64 and self._turns_to_floats(verdict):
             raise Refill
 
     def hand_over(self, entries: list[Entry]) -> None:
@@ -167,7 +175,7 @@ class Batch(Call[Vectors]):
         """The key had no room after all, so the wait for another begins empty."""
         if not self._open:
             return
-        if verdict and self.lease and self.divisible:
+        if verdict and verdict.unit != "requests" and self.lease and self.divisible:
             now = self._spec.services.clock.now()
             self._spec.lessons.search.refused(self.lease.key.fingerprint, self.tokens, self.sent_at, now)
         # A lone text may be more than any key's bucket holds, and must not keep the others waiting.
@@ -185,6 +193,25 @@ class Batch(Call[Vectors]):
         if found and 0 < int(found[1]) < len(self.entries) and found[0].encode() not in self.sent():
             return int(found[1])
         return None
+
+    def _turns_to_floats(self, verdict: Verdict) -> bool:
+        """Later calls ask for floats if base64 may be what was refused. True if this one should start again."""
+        encoding = self._spec.lessons.encoding
+        found = _ENCODING.search(f"{verdict.param} {verdict.message}")
+        named = found is not None and not (encoding.proven and found[0].encode() in self.sent())
+        if not named and (encoding.proven or verdict.kind is not Kind.CALLER):
+            return False
+        encoding.refused(self._spec.services.clock.now())
+        # Otherwise the next key, or a half, will try them.
+        only_chance = not self.divisible and self.lease is not None and len(self.lease.target.provider.keys) == 1
+        return named or (only_chance and verdict.objection is None)
+
+    def _parameters(self) -> dict[str, Any]:
+        """With `user`, if the call is for one user alone."""
+        user = self.submissions[0].user if self.submissions else None
+        if user is None or any(submission.user != user for submission in self.submissions):
+            return self._spec.parameters
+        return self._spec.parameters | {"user": user}
 
     def _requests(self, target: Target) -> int:
         return max(len(self.entries), 1) if profile_of(target).input_is_request else 1

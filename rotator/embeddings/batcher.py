@@ -1,24 +1,23 @@
 """The way in for embedding requests: check them, read the cache, and queue the rest in a lane."""
 
 import asyncio
-import hashlib
 from typing import Any, Protocol, Self
 
 from rotator.dialects.vectors import Embeddings
-from rotator.embeddings.cache import Cache
-from rotator.embeddings.inputs import EmbeddingRequest, Text, read_request, read_texts, take_prefix
+from rotator.embeddings.cache.tiers import Cache
+from rotator.embeddings.inputs import Text, read_request, read_texts, take_prefix
 from rotator.embeddings.lanes import Lanes, Resolved
 from rotator.embeddings.queue import Submission
+from rotator.embeddings.targets import Aliases, agree_on_task, space_of
 from rotator.errors import ProviderError
 from rotator.model.record import Record
-from rotator.model.request import EMBEDDINGS, VIA_HEADER, Request, to_json
+from rotator.model.request import EMBEDDINGS, VIA_HEADER, Request
 from rotator.model.usage import Usage
 from rotator.objects import Fields, wrap
 from rotator.pipeline.admit import admit
 from rotator.pipeline.context import Context
 from rotator.pipeline.resolve import resolve
 from rotator.pipeline.services import Services
-from rotator.routing.provider import Target
 
 
 class Client(Protocol):
@@ -35,7 +34,7 @@ class EmbeddingBatcher:
 
     def __init__(self, client: Client, *, batch_size: int | None = None) -> None:
         self._client = client
-        self._cache = Cache()
+        self._aliases, self._cache = Aliases(), Cache()
         self._lanes = Lanes(self._cache, batch_size)
 
     async def aembedding(self, *, model: str, input: Any, **parameters: Any) -> Fields:
@@ -50,12 +49,13 @@ class EmbeddingBatcher:
     async def embed(self, context: Context, sent: Request) -> Embeddings:
         """The pipeline's phases, but a lane orders the targets and makes the attempts, for many requests at once."""
         record, request = context.record, read_request(sent.body)
-        targets = _same_model(await resolve(context, sent))
+        targets = self._aliases.one_model(context, await resolve(context, sent))
         prefix = take_prefix(request.parameters, targets[0])
+        targets = agree_on_task(request.parameters, targets)
         cached = not request.whole and "no-cache" not in sent.headers.get("cache-control", "").lower()
-        space = _space(context, request, targets)
+        space = space_of(context, request.parameters, targets)
         resolved = Resolved(context, request, targets, space, sent.headers.get(VIA_HEADER, ""), cached)
-        self._cache.capacity = context.settings.cache_mb * 2**20
+        self._cache.configure(context.services.pool.snapshot.settings)
         with self._lanes.room_for(context.caller.name, len(request.inputs)):
             record.inputs = len(request.inputs)
             texts, digests = await read_texts(request, targets, prefix, space)
@@ -63,11 +63,12 @@ class EmbeddingBatcher:
         record.target = record.target or str(targets[0])
         provider = record.target.partition("/")[0]
         in_order = [vectors[digest] for digest in digests]
-        return Embeddings(record.model, provider, in_order, record.usage.total, request.as_base64)
+        return Embeddings(record.model, provider, in_order, record.usage.total, request.packing)
 
     async def aclose(self) -> None:
-        """Every waiting caller gets an error."""
+        """Every waiting caller gets an error. It returns when the vectors that were paid for are on disk."""
         await self._lanes.aclose()
+        await self._cache.aclose()
 
     async def __aenter__(self) -> Self:
         return self
@@ -76,7 +77,7 @@ class EmbeddingBatcher:
         await self.aclose()
 
     async def _vectors(self, resolved: Resolved, texts: dict[bytes, Text], digests: list[bytes]) -> dict[bytes, bytes]:
-        hits = {digest: vector for digest in texts if resolved.cached and (vector := self._cache.recent(digest))}
+        hits = await self._cached(resolved, texts) if resolved.cached else {}
         missing = {digest: text for digest, text in texts.items() if digest not in hits}
         resolved.context.record.cache_hits = sum(digest in hits for digest in digests)
         await admit(resolved.context, sum(text.estimate_tokens() for text in missing.values()))
@@ -86,26 +87,19 @@ class EmbeddingBatcher:
             raise ProviderError("The model's vectors changed width. Send the request again.")
         return vectors
 
+    async def _cached(self, resolved: Resolved, texts: dict[bytes, Text]) -> dict[bytes, bytes]:
+        async def buy_again(sample: list[bytes]) -> dict[bytes, bytes]:
+            return await self._buy(resolved, {digest: texts[digest] for digest in sample}, cached=False)
+
+        return await self._cache.find(resolved.space, list(texts), buy_again, resolved.context.record.model)
+
     async def _buy(self, resolved: Resolved, texts: dict[bytes, Text], *, cached: bool) -> dict[bytes, bytes]:
         if not texts:
             return {}
         record = resolved.context.record
-        submission = Submission(record, texts)
+        submission = Submission(record, texts, resolved.request.user)
         try:
             await self._lanes.serve(resolved, submission, cached=cached)
         finally:
             record.usage = Usage(record.usage.total + submission.tokens)
         return submission.vectors
-
-
-def _same_model(targets: list[Target]) -> list[Target]:
-    """Vectors of different models cannot be compared, so an alias falls back only to its first model elsewhere."""
-    name = targets[0].model.rpartition("/")[2].lower()
-    return [target for target in targets if target.model.rpartition("/")[2].lower() == name]
-
-
-def _space(context: Context, request: EmbeddingRequest, targets: list[Target]) -> bytes:
-    """A digest of all that requests must agree on to share their vectors."""
-    places = [(target.provider.name, target.provider.base, target.model) for target in targets]
-    scope = [context.caller.name, places, sorted(request.parameters.items())]
-    return hashlib.sha256(to_json(scope)).digest()[:12]

@@ -2,17 +2,20 @@
 
 from typing import Any
 
+from rotator.dialects.vectors import DOCUMENT, QUERY
 from rotator.providers.embedding import EmbeddingProfile, embedding_profile
 from rotator.routing.provider import Target
 
 Content = str | list[int]  # a text, or its token ids
 
-_QUERIES = {"query", "search_query", "retrieval.query", "retrieval_query"}
-_DOCUMENTS = {"document", "passage", "search_document", "retrieval.passage", "retrieval_document"}
+_KNOWN_PARAMETERS = frozenset(
+    {"dimensions", "input_type", "prompt_name", "late_chunking", "normalized"}
+    | {"truncate", "truncation", "truncate_prompt_tokens"}
+)
 
 
 def profile_of(target: Target) -> EmbeddingProfile:
-    return embedding_profile(target.provider.name, target.provider.wire)
+    return embedding_profile(target.provider.name, target.provider.wire, target.provider.base)
 
 
 def takes_token_ids(target: Target) -> bool:
@@ -20,18 +23,20 @@ def takes_token_ids(target: Target) -> bool:
     return openais_own and profile_of(target).takes_token_ids
 
 
-def upstream_body(target: Target, contents: list[Content], parameters: dict[str, Any]) -> dict[str, Any]:
+def may_ask_for_base64(target: Target, parameters: dict[str, Any]) -> bool:
+    """Packed bytes do not say what they hold, and an unknown parameter could make them anything but float32."""
+    return bool(profile_of(target).base64) and _KNOWN_PARAMETERS.issuperset(parameters)
+
+
+def upstream_body(
+    target: Target, contents: list[Content], parameters: dict[str, Any], *, base64: bool
+) -> dict[str, Any]:
     profile = profile_of(target)
-    body = {**parameters, **profile.base64, "input": contents}
+    body = {**parameters, "input": contents}
+    if base64:
+        body |= profile.base64
     if "dimensions" in body:
         body[profile.dimensions] = body.pop("dimensions")
-    task = body.pop("input_type", None)
-    if task and profile.task:
-        body[profile.task] = _task_name(task, profile)
+    if task := body.pop("input_type", None):
+        body[profile.task] = {QUERY: profile.query, DOCUMENT: profile.document}.get(task, task)
     return body
-
-
-def _task_name(task: str, profile: EmbeddingProfile) -> str:
-    if task.lower() in _QUERIES:
-        return profile.query
-    return profile.document if task.lower() in _DOCUMENTS else task

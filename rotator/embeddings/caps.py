@@ -9,6 +9,7 @@ from math import inf
 FIRST_PROBE = 16  # full calls before one is allowed past a learned cap
 RAREST_PROBE = 256
 PROOF_LIFE = 600.0  # seconds for which an answered call shows that its size can pass
+FLOATS_FOR = 3600.0  # seconds after base64 was refused
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,13 +110,27 @@ class Width:
         return width == self.known
 
 
+class Encoding:
+    """Whether to ask for base64, which is a third of the size of numbers and far quicker to read."""
+
+    def __init__(self) -> None:
+        self.proven = False  # a call that asked for it has been answered
+        self._floats_until = -inf
+
+    def base64(self, now: float) -> bool:
+        return now >= self._floats_until
+
+    def refused(self, now: float) -> None:
+        self.proven, self._floats_until = False, now + FLOATS_FOR
+
+
 class Lessons:
     """All that a lane has learned. It outlasts the lane, which ends whenever it is idle."""
 
     def __init__(self, inputs: int, tokens: int) -> None:
         self.inputs, self.tokens = Cap(inputs), Cap(tokens)
         self.search = TokenSearch(self.tokens)
-        self.width = Width()
+        self.width, self.encoding = Width(), Encoding()
         self.latency = 0.05  # seconds; a moving average
 
     def exceeded_by(self, inputs: int, tokens: int) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rotator.dialects.quirks import DESTINATION_FIELDS
+from rotator.dialects.vectors import DOCUMENT, QUERY, prompt_for
 from rotator.embeddings.body import Content, profile_of, takes_token_ids
 from rotator.errors import BadRequestError
 from rotator.model.request import to_json
@@ -19,7 +20,13 @@ MOST_PARAMETER_BYTES = 65_536  # they are sent again with every call
 _TURN = 100_000  # roughly the bytes of input to take in between turns of the event loop
 _DIMENSIONS = ("dimensions", "output_dimension", "outputDimensionality", "output_dimensionality")
 _TASKS = ("input_type", "task", "task_type", "taskType")
-_NOT_PARAMETERS = DESTINATION_FIELDS | {"model", "input", "encoding_format", "embedding_type", "stream"}
+_QUERIES = ("query", "search_query", "retrieval.query", "retrieval_query")
+_DOCUMENTS = ("document", "passage", "search_document", "retrieval.passage", "retrieval_document")
+# How the reply is written is settled here, and never by the provider.
+_FORMATS = {"encoding_format", "embedding_type", "embedding_types", "output_dtype", "embed_dtype", "endianness"}
+_NOT_PARAMETERS = DESTINATION_FIELDS | _FORMATS | {"model", "input", "stream"}
+_FLOAT_TYPES = {"float32": "f4", "float16": "f2"}
+_BYTE_ORDERS = {"native": "<", "little": "<", "big": ">"}
 
 
 @dataclass(slots=True)
@@ -29,7 +36,8 @@ class EmbeddingRequest:
     inputs: list[Any]  # not yet checked
     token_ids: bool
     parameters: dict[str, Any]  # with `dimensions` and `input_type` under those names
-    as_base64: bool
+    user: Any  # changes no vector, so it is no parameter
+    packing: str | None  # the numpy type in which the caller wants base64, or None for numbers
 
     @property
     def whole(self) -> bool:
@@ -53,25 +61,25 @@ class Text:
 
 
 def read_request(body: dict[str, Any]) -> EmbeddingRequest:
-    inputs = _listed(body.get("input"))
-    encoding = body.get("encoding_format") or body.get("embedding_type") or "float"
-    if encoding not in ("float", "base64"):
-        raise BadRequestError("'encoding_format' must be float or base64.", param="encoding_format")
-    if body.get("output_dtype") not in (None, "float"):
-        raise BadRequestError("Only float vectors are supported.", param="output_dtype")
-    return EmbeddingRequest(inputs, not isinstance(inputs[0], str), _parameters(body), encoding == "base64")
+    inputs, parameters = _listed(body.get("input")), _parameters(body)
+    user = parameters.pop("user", None)
+    return EmbeddingRequest(inputs, not isinstance(inputs[0], str), parameters, user, _packing(body))
 
 
 def take_prefix(parameters: dict[str, Any], target: Target) -> str:
-    """The text that `prompt_name` stands for in the configuration. Local models also have their own."""
-    provider, name = target.provider, parameters.get("prompt_name")
+    """The text that `prompt_name`, or else the task, stands for in the configuration. Local models have their own."""
+    provider = target.provider
     prompts = provider.model_settings(target.model).prompts or provider.settings.prompts
+    name = parameters.get("prompt_name", prompt_for(parameters.get("input_type"), prompts))
     if name is None or (provider.wire == "local" and name not in prompts):
         return ""
     if name not in prompts:
         known = ", ".join(prompts) or f"none; set {provider.name.upper()}_PROMPTS"
         raise BadRequestError(f"{target} has no prompt of that name (it has: {known}).", param="prompt_name")
-    return prompts[parameters.pop("prompt_name")]
+    parameters.pop("prompt_name", None)
+    if provider.wire == "local":
+        parameters.pop("input_type", None)  # or the model would add its own prompt too
+    return prompts[name]
 
 
 async def read_texts(
@@ -80,7 +88,7 @@ async def read_texts(
     """The distinct texts by their digests, and each input's digest. A digest begins with its `space`."""
     must_decode = request.token_ids and (prefix or not all(map(takes_token_ids, targets)))
     words = await asyncio.to_thread(vocabulary) if must_decode else None
-    takes_empty = profile_of(targets[0]).takes_empty
+    takes_empty, whole = profile_of(targets[0]).takes_empty, request.whole
     texts: dict[bytes, Text] = {}
     digests, work = [], 0
     for index, given in enumerate(request.inputs):
@@ -91,7 +99,7 @@ async def read_texts(
             content = prefix + content
         if not content and not takes_empty:
             raise _bad_input(index, f"is empty, which {targets[0]} refuses")
-        digest = index.to_bytes(4) if request.whole else space + _hashed(content, index)
+        digest = index.to_bytes(4) if whole else space + _hashed(content, index)
         if digest not in texts:
             texts[digest] = Text(digest, content, index)
         digests.append(digest)
@@ -127,7 +135,36 @@ def _parameters(body: dict[str, Any]) -> dict[str, Any]:
     for name in ("input_type", "prompt_name"):
         if not isinstance(parameters.get(name, ""), str):
             raise BadRequestError(f"'{name}' must be a string.", param=name)
+    if task := parameters.pop("input_type", None):
+        parameters["input_type"] = _own_task(task)
     return parameters
+
+
+def _packing(body: dict[str, Any]) -> str | None:
+    if body.get("output_dtype") not in (None, "float"):
+        raise BadRequestError("Only float vectors are supported.", param="output_dtype")
+    if body.get("embedding_types") not in (None, ["float"]):
+        raise BadRequestError("Only float vectors are supported.", param="embedding_types")
+    encoding = body.get("encoding_format") or body.get("embedding_type") or "float"
+    if encoding == "float":
+        return None
+    if encoding != "base64":
+        raise BadRequestError("'encoding_format' must be float or base64.", param="encoding_format")
+    return _chosen(body, "endianness", _BYTE_ORDERS) + _chosen(body, "embed_dtype", _FLOAT_TYPES)
+
+
+def _chosen(body: dict[str, Any], name: str, choices: dict[str, str]) -> str:
+    """The first choice is the default."""
+    given = body.get(name) or next(iter(choices))
+    if not isinstance(given, str) or given not in choices:
+        raise BadRequestError(f"'{name}' must be {' or '.join(choices)}.", param=name)
+    return choices[given]
+
+
+def _own_task(task: str) -> str:
+    if task.lower() in _QUERIES:
+        return QUERY
+    return DOCUMENT if task.lower() in _DOCUMENTS else task
 
 
 def _own_name(name: str) -> str:

@@ -7,11 +7,11 @@ from rotator.embeddings.batch import Batch, BatchSpec
 from rotator.embeddings.blame import Blame
 from rotator.embeddings.queue import Entry, Queue, Submission, tokens_in
 from rotator.embeddings.sender import Sender
-from rotator.errors import BadRequestError, ProviderError, RotatorError
-from rotator.failures.rules import Kind
-from rotator.failures.verdicts import Verdict
+from rotator.errors import BadRequestError, ProviderError, RateLimitError, RotatorError
+from rotator.failures.rules import KEY_FAULTS, Kind
 
 CONTROLS = 3  # lone texts that must fail too before a 5xx is taken for an outage
+_NEVER_A_TEXTS_FAULT = KEY_FAULTS | {Kind.UNREACHABLE, Kind.STALE, Kind.BLOCKED}
 
 
 class Isolation:
@@ -39,13 +39,13 @@ class Isolation:
             batch.give_back()
 
     async def _refused(self, batch: Batch, error: RotatorError, parent: Batch | None) -> None:
-        if not self._a_text_could_cause(error, batch.verdict):
+        if not self._a_text_could_cause(error, batch):
             self._blame.everyone(batch, error)
             return
         if batch.divisible and self._spec.lessons.exceeded_by(len(batch.entries), batch.tokens):
             return  # a probe, or the cap has fallen since: the queue will cut it to size
         since = parent.sent_at if parent else batch.sent_at
-        may_be_outage = isinstance(error, ProviderError) and not _answered_since(batch, since)
+        may_be_outage = not isinstance(error, BadRequestError) and not _answered_since(batch, since)
         if not batch.divisible and (parent or not may_be_outage):
             self._blame.text(batch, error, isolated=parent is not None)
         elif batch.divisible and (not may_be_outage or await self._a_control_passes(batch)):
@@ -53,12 +53,13 @@ class Isolation:
         else:
             self._blame.everyone(batch, error)
 
-    def _a_text_could_cause(self, error: RotatorError, verdict: Verdict | None) -> bool:
+    def _a_text_could_cause(self, error: RotatorError, batch: Batch) -> bool:
         if isinstance(error, BadRequestError):
             return error.status != 404 and error.param not in ("model", *self._spec.parameters)
-        if isinstance(error, ProviderError) and verdict:
-            return verdict.kind not in (Kind.UNREACHABLE, Kind.BLOCKED)
-        return False
+        if batch.verdict is None or batch.verdict.kind in _NEVER_A_TEXTS_FAULT:
+            return False
+        # A 429 here means that one key refused the batch, and the others had no room for a second opinion.
+        return isinstance(error, ProviderError) or (isinstance(error, RateLimitError) and batch.divisible)
 
     async def _a_control_passes(self, batch: Batch) -> bool:
         controls = _controls(batch.entries)

@@ -5,7 +5,7 @@ from math import inf
 
 from rotator.embeddings.batch import Batch, BatchSpec
 from rotator.embeddings.body import profile_of
-from rotator.embeddings.cache import Cache
+from rotator.embeddings.cache.tiers import Cache
 from rotator.embeddings.isolation import Isolation
 from rotator.embeddings.queue import Queue, Submission
 from rotator.embeddings.sender import Sender
@@ -38,7 +38,7 @@ class Lane:
         self._batches: dict[asyncio.Task[None], Batch] = {}
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._woken = False
+        self._woken = self._dropping = False
         self._lingering_since = inf
 
     @property
@@ -77,14 +77,20 @@ class Lane:
         self._wake()
 
     def _leave(self, submission: Submission) -> None:
-        """Calls that nobody else waits for are dropped, which frees their keys."""
         submission.outcome.cancel()
         self._submissions.discard(submission)
         self._queue.leave(submission)
-        if self.idle or len(submission.vectors) < len(submission.texts):
-            for task, batch in self._batches.items():
-                if self.idle or batch.abandoned:
-                    task.cancel()
+        may_abandon = self.idle or len(submission.vectors) < len(submission.texts)
+        if may_abandon and self._batches and not self._dropping:
+            self._dropping = True
+            self._loop.call_soon(self._drop_abandoned)  # once for all who leave in this turn
+
+    def _drop_abandoned(self) -> None:
+        """Calls that nobody waits for are dropped, which frees their keys."""
+        self._dropping = False
+        for task, batch in self._batches.items():
+            if self.idle or batch.abandoned:
+                task.cancel()
 
     def _wake(self) -> None:
         """Something changed: look again at the end of this turn of the loop."""

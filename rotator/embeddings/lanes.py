@@ -1,13 +1,14 @@
 """Which requests share a lane, and how much of the lanes one client may fill."""
 
 import contextlib
+from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from rotator.embeddings.batch import BatchSpec
 from rotator.embeddings.body import profile_of
-from rotator.embeddings.cache import Cache
+from rotator.embeddings.cache.tiers import Cache
 from rotator.embeddings.caps import Lessons
 from rotator.embeddings.inputs import MOST_INPUTS, EmbeddingRequest
 from rotator.embeddings.lane import Lane
@@ -20,6 +21,7 @@ from rotator.tasks import Supervisor
 
 MOST_HELD_INPUTS = 16 * MOST_INPUTS  # of all the requests under way
 MOST_LESSONS = 64  # sets of them, for each client
+SIZE_CLASSES = (48, 1024)  # the most tokens in a query, and in a request of a passage or two
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,10 +62,7 @@ class Lanes:
     async def serve(self, resolved: Resolved, submission: Submission, *, cached: bool) -> None:
         if self._closed:
             raise shutting_down()
-        # Providers compare by identity, so a reload starts new lanes.
-        name: Hashable = (resolved.context.caller.name, resolved.space, resolved.via, *resolved.targets)
-        if resolved.request.whole:
-            name = submission
+        name = _lane_name(resolved, submission)
         if name not in self._lanes:
             self._lanes[name] = Lane(self._spec(resolved), self._cache, self._tasks)
         lane = self._lanes[name]
@@ -104,6 +103,18 @@ class Lanes:
         if len(own) > MOST_LESSONS:
             own.popitem(last=False)
         return own[name]
+
+
+def _lane_name(resolved: Resolved, submission: Submission) -> Hashable:
+    if resolved.request.whole:
+        return submission
+    size = _size_class(submission) if profile_of(resolved.targets[0]).sizes_apart else 0
+    # Providers compare by identity, so a reload starts new lanes.
+    return (resolved.context.caller.name, resolved.space, resolved.via, size, *resolved.targets)
+
+
+def _size_class(submission: Submission) -> int:
+    return bisect_left(SIZE_CLASSES, sum(text.estimate_tokens() for text in submission.texts.values()))
 
 
 def _configured_inputs(target: Target) -> int:

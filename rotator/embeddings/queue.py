@@ -3,6 +3,7 @@
 import asyncio
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from typing import Any
 
 from rotator.embeddings.body import Content
 from rotator.embeddings.inputs import Text
@@ -13,9 +14,9 @@ from rotator.model.record import Record
 class Submission:
     """The texts that one caller waits for. It is over when it has all their vectors, or an error."""
 
-    def __init__(self, record: Record, texts: dict[bytes, Text]) -> None:
+    def __init__(self, record: Record, texts: dict[bytes, Text], user: Any) -> None:
         loop = asyncio.get_running_loop()
-        self.record, self.texts = record, texts
+        self.record, self.texts, self.user = record, texts, user
         self.vectors: dict[bytes, bytes] = {}
         self.outcome: asyncio.Future[RotatorError | None] = loop.create_future()
         self.calls: set[asyncio.Future[None]] = set()  # one for each batch that holds a text of its

@@ -4,7 +4,7 @@ import asyncio
 
 from rotator.dialects.vectors import Vectors
 from rotator.embeddings.batch import Batch, BatchSpec, Refill
-from rotator.embeddings.cache import Cache
+from rotator.embeddings.cache.tiers import Cache
 from rotator.embeddings.queue import Queue
 from rotator.pipeline.retry import retry
 from rotator.routing.provider import Target

@@ -21,6 +21,8 @@ class EmbeddingProfile:
     task: str = "input_type"  # empty where the provider has no such field
     query: str = "query"
     document: str = "document"
+    native_base: str = ""  # where a call that has a task must go, if the compatible route takes none
+    sizes_apart: bool = False  # a call's time grows with its size, so small requests get lanes of their own
 
 
 _UNKNOWN = EmbeddingProfile()
@@ -52,25 +54,40 @@ _PROFILES = {
     "tei": EmbeddingProfile(inputs=32, task="", takes_empty=False),
 }
 # One call at a time: the model uses every core, and waiting makes the next batch larger.
-_IN_PROCESS = EmbeddingProfile(inputs=64, tokens=8192, parallel=1, base64={}, task="")
+_IN_PROCESS = EmbeddingProfile(inputs=64, tokens=8192, parallel=1, base64={}, sizes_apart=True)
 
-# litellm takes OpenAI's names for everything but the task, for which it passes the provider's own on.
+# The tasks of providers' own routes, which litellm also uses.
 _GOOGLE_TASKS = {"task": "task_type", "query": "RETRIEVAL_QUERY", "document": "RETRIEVAL_DOCUMENT"}
 _COHERE_TASKS = {"task": "input_type", "query": "search_query", "document": "search_document"}
-_LITELLM_TASKS = {
+_NATIVE_TASKS = {
     "gemini": _GOOGLE_TASKS,
     "vertex_ai": _GOOGLE_TASKS,
     "cohere": _COHERE_TASKS,
     "bedrock": _COHERE_TASKS,
 }
+# How the base URL of the compatible routes ends. One that ends otherwise is a relay, and has no others.
+_COMPATIBLE_ENDS = {"gemini": "/openai", "cohere": "/compatibility/v1"}
+
+# At these providers, these names can only mean their makers' models.
+_PUBLIC_PROVIDERS = ("openai", "azure", "openrouter", "gemini", "vertex_ai")
+_PUBLIC_NAMES = ("text-embedding-3-", "text-embedding-ada-", "gemini-embedding-")
 
 
 @lru_cache(maxsize=256)
-def embedding_profile(provider: str, wire: str) -> EmbeddingProfile:
+def embedding_profile(provider: str, wire: str, base: str) -> EmbeddingProfile:
     if wire == "local":
         return _IN_PROCESS
     profile = _PROFILES.get(provider, _UNKNOWN)
-    if wire == "litellm":
-        tasks: dict[str, Any] = _LITELLM_TASKS.get(provider, {})
+    tasks: dict[str, Any] = _NATIVE_TASKS.get(provider, {})
+    if wire == "litellm":  # it takes OpenAI's names for everything but the task
         return replace(profile, base64={}, dimensions="dimensions", **tasks)
+    base, end = base.rstrip("/"), _COMPATIBLE_ENDS.get(provider)
+    if end and base.endswith(end):
+        return replace(profile, native_base=base.removesuffix(end), **tasks)
     return profile
+
+
+def public_name(provider: str, model: str) -> str | None:
+    """The name by which everyone knows the model, if there is no doubt."""
+    name = model.rpartition("/")[2].lower()
+    return name if provider in _PUBLIC_PROVIDERS and name.startswith(_PUBLIC_NAMES) else None

@@ -5,6 +5,7 @@ from rotator.errors import BadRequestError, ModelNotFoundError
 from rotator.model.caller import DEFAULT_CALLER, Caller
 from rotator.providers.profiles import PROFILES, canonical
 from rotator.routing.provider import Provider, Target, build_provider
+from rotator.routing.same_model import unused_notes
 
 LONGEST_MODEL_NAME = 256
 
@@ -19,7 +20,7 @@ class Snapshot:
         self.settings = settings
         self.callers = {name: _caller(name, client) for name, client in settings.clients.items()}
         self.callers[DEFAULT_CALLER.name] = DEFAULT_CALLER
-        self.notices = list(settings.notices)
+        self.notices = [*settings.notices, *unused_notes(settings)]
         self.providers: dict[str, Provider] = {}
         sections = {"local": ProviderSettings(), **settings.providers}
         for name, section in sections.items():

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rotator.dialects.vectors import write_reply
 from rotator.errors import ProviderError
@@ -48,12 +48,24 @@ class LocalModels:
     async def send(self, request: Request, target: Target, key: Key) -> Reply:
         body = request.body
         vectors, tokens = await self.embed(
-            target.model, body["input"], prompt_name=body.get("prompt_name"), dimensions=body.get("dimensions")
+            target.model,
+            body["input"],
+            prompt_name=body.get("prompt_name"),
+            task=body.get("input_type"),
+            dimensions=body.get("dimensions"),
+            truncate=_may_truncate(body),
         )
         return Reply({}, write_reply(vectors, tokens))
 
     async def embed(
-        self, model: str, texts: list[str], *, prompt_name: str | None, dimensions: int | None
+        self,
+        model: str,
+        texts: list[str],
+        *,
+        prompt_name: str | None = None,
+        task: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = True,
     ) -> tuple[list[bytes], list[int]]:
         """Little-endian float32 vectors, and each text's true token count."""
         if model not in self._slots:
@@ -65,9 +77,9 @@ class LocalModels:
                 await slot.settled.wait()
         if (encoder := slot.encoder) is None:
             raise ProviderError(f"Local model {model} {slot.problem}", status=503, retry_after=RETRY_AFTER)
-        prompt = encoder.check(prompt_name, dimensions)
+        prompt = encoder.check(prompt_name, task, dimensions)
         async with slot.turns:
-            tokens, skip = await asyncio.to_thread(encoder.tokenize, texts, prompt)
+            tokens, skip = await asyncio.to_thread(encoder.tokenize, texts, prompt, truncate)
         vectors: dict[int, bytes] = {}
         # One turn a group, so that a query slips in between a bulk job's groups and a cancellation stops it.
         for group in encoder.groups(tokens):
@@ -88,7 +100,8 @@ class LocalModels:
         """Load a model and hold it until it is idle. A caller still using it has its own reference."""
         try:
             onnx = await asyncio.to_thread(importlib.import_module, "rotator.transports.onnx_encoder")
-            folders = await _abandonable(lambda: onnx.fetch(model))
+            files = importlib.import_module("rotator.transports.model_files")  # which came with it
+            folders = await _abandonable(lambda: files.fetch(model))
             slot.encoder = await asyncio.to_thread(onnx.Encoder, *folders)
         except ImportError as error:
             slot.problem = f"needs an extra: pip install 'rotator-proxy[local]' ({error})."
@@ -100,6 +113,12 @@ class LocalModels:
         while (left := slot.used + linger - time.monotonic()) > 0:
             await asyncio.sleep(left)
         del self._slots[model]
+
+
+def _may_truncate(body: dict[str, Any]) -> bool:
+    """Providers spell a refusal `truncate: false`, `truncate: "NONE"` or `truncation: false`."""
+    said = body.get("truncate", body.get("truncation", True))
+    return str(said).lower() not in ("false", "none")
 
 
 async def _abandonable(work: Callable[[], T]) -> T:

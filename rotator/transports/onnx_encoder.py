@@ -3,34 +3,23 @@
 import json
 import os
 from collections.abc import Callable, Iterator
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 # The runtime reports to its maker unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-import huggingface_hub as hub
 import numpy as np
 import onnxruntime
-from huggingface_hub.constants import HF_HUB_CACHE
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from rotator.dialects.vectors import prompt_for
 from rotator.errors import BadRequestError, ConfigError, ProviderError
+from rotator.transports.model_files import NO_WEIGHTS, WEIGHTS
 
 Floats = NDArray[np.float32]
 GROUP_TOKENS = 512  # Larger groups are no faster on a CPU, and keep other callers waiting.
-WEIGHTS = ("onnx/model.onnx", "model.onnx")
-NO_WEIGHTS = f"it has no {' or '.join(WEIGHTS)}. Use an ONNX export of the model."
-SETTINGS = [
-    "modules.json",
-    "config.json",
-    "tokenizer_config.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-    "*Pooling/config.json",
-]
 # Mode: its flag in old configs, and how it pools one text's tokens, given their positions from 1.
 POOLING: dict[str, tuple[str, Callable[[Floats, range], Any]]] = {
     "cls": ("cls_token", lambda rows, _: rows[0]),
@@ -42,50 +31,6 @@ POOLING: dict[str, tuple[str, Callable[[Floats, range], Any]]] = {
 }
 
 
-def fetch(model: str) -> tuple[Path, Path]:
-    """The folder with the model's weights and tokenizer, and the folder with its settings."""
-    if (folder := Path(model).expanduser()).is_dir():
-        return folder, folder
-    try:
-        folder = _download(model, weights=True)
-        # An export often drops the settings. A base model of the same name is its original; one of
-        # another name was fine-tuned into this model, and says nothing about it.
-        if not (folder / "modules.json").exists() and (folder / "README.md").exists():
-            bases = hub.ModelCard.load(folder / "README.md").data.get("base_model") or []
-            for base in [bases] if isinstance(bases, str) else bases:
-                if base.lower().split("/")[-1] == model.lower().split("/")[-1].removesuffix("-onnx"):
-                    return folder, _download(base, weights=False)
-    except ConfigError:
-        raise
-    except Exception as error:
-        advice = "Check the name, the network and HF_TOKEN, or use a folder that holds the model."
-        raise OSError(f"it is not a folder, and its download failed ({error}). {advice}") from error
-    return folder, folder
-
-
-def _download(repo: str, *, weights: bool) -> Path:
-    # The cache cannot tell a file that a model lacks from one not fetched yet, so keep the listing.
-    # It also pins the revision: vectors do not change under an index when the model is updated.
-    home = Path(HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
-    if (record := home / "rotator-listing-v1.json").exists():
-        revision, names = json.loads(record.read_bytes())
-    else:
-        info = hub.model_info(repo, timeout=20)
-        revision, names = info.sha, [file.rfilename for file in info.siblings or []]
-    wanted = SETTINGS
-    if weights:
-        if not (graph := next((name for name in WEIGHTS if name in names), None)):
-            raise ConfigError(NO_WEIGHTS)
-        wanted = [*SETTINGS, "README.md", "tokenizer.json", graph, f"{graph}[._]data*"]
-    for name in names:  # Not snapshot_download: its thread pool would hold up the process's exit.
-        if any(fnmatch(name, pattern) for pattern in wanted):
-            hub.hf_hub_download(repo, name, revision=revision)
-    if not record.exists():
-        (draft := record.with_suffix(f".{os.urandom(4).hex()}")).write_text(json.dumps([revision, names]))
-        draft.replace(record)
-    return home / "snapshots" / str(revision)
-
-
 def _optional(path: Path) -> Any:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
@@ -94,7 +39,19 @@ def _unit(rows: Floats) -> Floats:
     return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12))
 
 
+def _step(module: dict[str, str]) -> str:
+    """The short name of one of sentence-transformers' own modules, or the full name of any other."""
+    kind = module["type"]
+    return kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind
+
+
+def _unsupported(what: str) -> ConfigError:
+    return ConfigError(f"its {what} cannot be computed here. Serve it behind <PROVIDER>_API_BASE.")
+
+
 class Encoder:
+    """One loaded model: its tokenizer and graph, and the prompts, length and pooling that its settings give."""
+
     def __init__(self, folder: Path, settings: Path) -> None:
         if not (graph := next((folder / name for name in WEIGHTS if (folder / name).exists()), None)):
             raise ConfigError(NO_WEIGHTS)
@@ -105,22 +62,17 @@ class Encoder:
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         self._inputs = [node.name for node in self._session.get_inputs()]
         self._tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
-        self._configure(settings)
+        self._read_pooling(settings)
+        self._read_text_settings(settings)
         # Quantised and maskless graphs let a text's neighbours change its vector: run those singly.
         (short, long), _ = self.tokenize(["A test.", "Then 2 longer, quite different words! " * 3], "")
         alone, together = self.run([short], 0, None)[0], self.run([short, long], 0, None)[0]
         self._group_tokens = GROUP_TOKENS if np.abs(alone - together).max() < 1e-4 * alone.std() else 0
         self._width = len(alone)
 
-    def _configure(self, folder: Path) -> None:
+    def _read_pooling(self, folder: Path) -> None:
         modules = _optional(folder / "modules.json")
-        model = _optional(folder / "config_sentence_transformers.json")
-        text = _optional(folder / "sentence_bert_config.json")
-        words = _optional(folder / "tokenizer_config.json")
-        steps = [
-            kind.split(".")[-1] if (kind := module["type"]).startswith("sentence_transformers.") else kind
-            for module in modules
-        ] or ["Transformer", "Pooling", "Normalize"]
+        steps = [_step(module) for module in modules] or ["Transformer", "Pooling", "Normalize"]
         pooling = {}
         if modules and "Pooling" in steps:
             pooling = json.loads((folder / modules[steps.index("Pooling")]["path"] / "config.json").read_bytes())
@@ -130,22 +82,27 @@ class Encoder:
         self._include_prompt = pooling.get("include_prompt", True)
         self._normalise = steps[-1] == "Normalize"
 
-        # A graph with a sentence_embedding output has pooling and any dense layers built in.
-        usable = ["sentence_embedding"] * self._include_prompt + ["token_embeddings", "last_hidden_state"]
+        # A graph with a sentence_embedding output has pooling and any dense layers built in, and pools the prompt.
         outputs = [node.name for node in self._session.get_outputs()]
+        self._pooled = self._include_prompt and "sentence_embedding" in outputs
+        usable = ["sentence_embedding"] if self._pooled else ["token_embeddings", "last_hidden_state"]
         self._output = next((name for name in usable if name in outputs), "")
-        self._pooled = self._output == "sentence_embedding"
-        ours = [step for step in steps if not (self._pooled and step == "Dense")]
-        for what, unsupported in {
-            f"modules {steps}": ours != ["Transformer", "Pooling"] + ["Normalize"] * self._normalise,
-            f"pooling {modes}": set(self._modes) - set(POOLING),
-            f"outputs {outputs}": not self._output,
-            "chat template": "message" in text.get("modality_config", ()),
-            "processing_kwargs": text.get("processing_kwargs"),
-        }.items():
-            if unsupported:
-                raise ConfigError(f"its {what} cannot be computed here. Serve it behind <PROVIDER>_API_BASE.")
+        left_to_us = [step for step in steps if not (self._pooled and step == "Dense")]
+        if left_to_us not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+            raise _unsupported(f"modules {steps}")
+        if not POOLING.keys() >= set(self._modes):
+            raise _unsupported(f"pooling {modes}")
+        if not self._output:
+            raise _unsupported(f"outputs {outputs}")
 
+    def _read_text_settings(self, folder: Path) -> None:
+        model = _optional(folder / "config_sentence_transformers.json")
+        text = _optional(folder / "sentence_bert_config.json")
+        words = _optional(folder / "tokenizer_config.json")
+        if "message" in text.get("modality_config", ()):
+            raise _unsupported("chat template")
+        if text.get("processing_kwargs"):
+            raise _unsupported("processing_kwargs")
         self._prompts: dict[str, str] = model.get("prompts") or {}
         self._default_prompt = model.get("default_prompt_name")
         self._kept_width = model.get("truncate_dim")
@@ -160,26 +117,32 @@ class Encoder:
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self._limit, direction=self._side)
 
-    def check(self, prompt_name: str | None, dimensions: int | None) -> str:
+    def check(self, prompt_name: str | None, task: str | None, dimensions: int | None) -> str:
         """Refuse parameters that the model cannot honour, and return the prompt. This does not block."""
         if dimensions is not None and not 0 < dimensions <= self._width:
             raise BadRequestError(f"dimensions must be 1 to {self._width} for this model.", param="dimensions")
-        name = self._default_prompt if prompt_name is None else prompt_name
+        name = prompt_name
+        if name is None:
+            name = prompt_for(task, self._prompts) or self._default_prompt
         if name is not None and name not in self._prompts:
             known = ", ".join(self._prompts) or "none"
             raise BadRequestError(f"Unknown prompt_name {name!r}. This model has: {known}.", param="prompt_name")
         return self._prompts.get(name or "") or ""
 
-    def tokenize(self, texts: list[str], prompt: str) -> tuple[list[list[int]], int]:
+    def tokenize(self, texts: list[str], prompt: str, truncate: bool = True) -> tuple[list[list[int]], int]:
         """Each text's token ids, and how many leading ones pooling leaves out."""
         skip = 0
         if prompt and not self._include_prompt:
             [encoding] = self._encode([prompt])
             skip = len(encoding) - encoding.special_tokens_mask[-1]
         try:
-            tokens = [encoding.ids for encoding in self._encode([prompt + text for text in texts])]
+            encodings = self._encode([prompt + text for text in texts])
         except TypeError as error:  # How the tokenizer refuses a lone surrogate.
             raise BadRequestError("An input is not valid Unicode.", param="input") from error
+        if not truncate and any(encoding.overflowing for encoding in encodings):
+            message = f"The text is longer than this model's {self._limit} tokens, and may not be truncated."
+            raise BadRequestError(message, code="context_length_exceeded", param="input")
+        tokens = [encoding.ids for encoding in encodings]
         if any(len(ids) <= skip for ids in tokens):
             raise BadRequestError("An input has no tokens for this model to embed.", param="input")
         return tokens, skip
@@ -190,7 +153,7 @@ class Encoder:
         parts = [text[:size] if self._side == "right" else text[-size:] for text in texts]
         encodings = self._tokenizer.encode_batch([part.lower() if self._lower else part for part in parts])
         for index, text in enumerate(texts):
-            if len(text) > size and len(encodings[index]) < self._limit:
+            if len(text) > size and not encodings[index].overflowing:
                 [encodings[index]] = self._encode([text], chars_per_token * 4)
         return list(encodings)
 

@@ -9,6 +9,7 @@ from rotator.transports.base import Transport
 from rotator.transports.connections import Connections
 from rotator.transports.http import HttpTransport
 from rotator.transports.local import LocalModels
+from rotator.transports.native_embeddings import EmbeddingTransport
 
 
 def is_direct(provider: Provider, route: str) -> bool:
@@ -31,6 +32,7 @@ class Transports:
     def __init__(self, settings: Settings, instance: str) -> None:
         self.connections = Connections(settings)
         self.http = HttpTransport(self.connections, instance)
+        self._embeddings = EmbeddingTransport(self.connections, self.http)
         self._local = LocalModels(settings.local_idle)
         self._litellm: asyncio.Task[Transport] | None = None
 
@@ -39,7 +41,7 @@ class Transports:
         if provider.wire == "local":
             return self._local
         if is_direct(provider, route):
-            return self.http
+            return self._embeddings if route == EMBEDDINGS else self.http
         self._litellm = self._litellm or asyncio.create_task(asyncio.to_thread(self._load_litellm))
         return await asyncio.shield(self._litellm)
 

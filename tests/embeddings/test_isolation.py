@@ -93,6 +93,19 @@ async def test_a_broken_key_fails_nobody(status):
     assert len(world.calls) <= 10
 
 
+@pytest.mark.parametrize("spent", "ab")
+@pytest.mark.parametrize("status", [400, 500])
+@virtual
+async def test_a_spent_key_among_those_asked_does_not_spread_the_blame(status, spent):
+    async def upstream(call):
+        if call.key == spent:
+            raise refusal(429, "Rate limit reached", {"Retry-After": "3600"})
+        await poisoned(status, "text 7")(call)
+
+    outcomes = await Simulated(upstream).each(numbered(20))
+    assert [outcome is not True for outcome in outcomes] == [number == 7 for number in range(20)]
+
+
 @virtual
 async def test_a_refused_parameter_is_not_looked_for_among_the_texts():
     async def upstream(call):

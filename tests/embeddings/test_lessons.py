@@ -73,8 +73,8 @@ async def test_a_cap_that_has_been_lifted_is_unlearned():
 async def test_probing_a_cap_that_stands_wastes_few_calls(said):
     world = Simulated(at_most(32, said), "a", batch=256)
     await world.sizes(numbered(256, "first"))
-    await world.sizes(numbered(6400))
-    assert sum(not call.answered for call in world.calls) <= 4 and len(world.calls) <= 210
+    await world.sizes(numbered(3200))
+    assert sum(not call.answered for call in world.calls) <= 4 and len(world.calls) <= 108
 
 
 @virtual

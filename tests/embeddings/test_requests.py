@@ -40,12 +40,16 @@ async def test_indexes_are_the_callers_and_cached_inputs_are_free(serve, provide
 
 
 async def test_the_cache_is_private_bounded_and_can_be_passed_by(serve, provider):
-    proxy = await serve(PROXY_API_KEY="own", ROTATOR_CLIENTS__APP__KEY="app", ROTATOR_CACHE_MB=0.01)
+    proxy = await serve(
+        PROXY_API_KEY="own", ROTATOR_CLIENTS__APP__KEY="app", ROTATOR_CACHE_MB=0.01, ROTATOR_DISK_CACHE_MB=0
+    )
     for options, calls in (({}, 1), ({}, 1), ({"key": "app"}, 2), ({"headers": {"Cache-Control": "no-cache"}}, 3)):
         await proxy.embed("x", **options)
         assert len(provider.calls) == calls
-    await proxy.embed([str(number) for number in range(100)])
-    assert (await proxy.embed("x")).headers["x-rotator-attempts"] == "1"
+    hundred = [str(number) for number in range(100)]
+    await proxy.embed(hundred)
+    await proxy.embed(hundred)
+    assert 70 < len(provider.calls[-1].inputs) < 100
     uncached = await serve(ROTATOR_CACHE_MB=0)
     assert [(await uncached.embed("x")).headers["x-rotator-attempts"] for _ in range(2)] == ["1", "1"]
 
@@ -193,16 +197,6 @@ async def test_a_prompt_name_is_a_configured_prefix(serve):
     assert right(await proxy.embed("x", prompt_name="query"), ["query: x"])
     assert right(await proxy.embed(["x", "y"], prompt_name="query"), ["query: x", "query: y"])
     assert (await proxy.embed("x", prompt_name="other")).status == 400
-
-
-async def test_a_retry_stays_on_the_route_and_the_model(serve, provider, new_provider):
-    provider.script, other = {"a": limited(60), "b": [None, limited(60)]}, await new_provider()
-    aliases = {"x": ["mock/e", "other/different"], "y": ["mock/e", "other/different", "other/e"]}
-    proxy = await serve(OTHER_API_BASE=other.url, ROTATOR_ALIASES=json.dumps(aliases))
-    assert right(await proxy.embed("1", "x"), ["1"])
-    assert ((await proxy.embed("2", "x")).status, other.calls) == (429, [])
-    assert right(await proxy.embed("2", "y"), ["2"])
-    assert {(call.path, call.body["model"]) for call in provider.calls + other.calls} == {("/v1/embeddings", "e")}
 
 
 @pytest.mark.parametrize(

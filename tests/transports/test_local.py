@@ -2,6 +2,7 @@ import asyncio
 import hashlib
 import shutil
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from aiohttp.test_utils import TestServer
 
 from rotator.errors import BadRequestError, ProviderError
 from rotator.transports import local
+from tests.harness import until
 from tests.tiny_model import WIDTH, build, expected, states, unit
 
 # Near enough in length to share a padded group, and out of order.
@@ -26,8 +28,8 @@ async def models():
     await models.aclose()
 
 
-async def embed(models, folder, texts=TEXTS, prompt_name=None, dimensions=None):
-    vectors, counts = await models.embed(str(folder), texts, prompt_name=prompt_name, dimensions=dimensions)
+async def embed(models, folder, texts=TEXTS, **options):
+    vectors, counts = await models.embed(str(folder), texts, **options)
     return np.array([np.frombuffer(vector, "<f4") for vector in vectors]), counts
 
 
@@ -79,6 +81,53 @@ async def test_prompts(models, tmp_path):
     same((await embed(models, tmp_path, ["cat"]))[0], [expected("passage : cat")])
     with pytest.raises(BadRequestError, match="query, passage"):
         await embed(models, tmp_path, prompt_name="nope")
+
+
+async def test_a_task_chooses_the_models_own_prompt(serve, tmp_path):
+    folder = build(tmp_path / "model", prompts=PROMPTS)
+    proxy = await serve(ROTATOR_LOCAL_MODELS=folder)
+    for task, text in {"query": "query : cat", "document": "passage : cat", "clustering": "cat"}.items():
+        answer = await proxy.embed("cat", f"local/{folder}", input_type=task)
+        same(answer.json["data"][0]["embedding"], expected(text))
+
+
+@pytest.mark.parametrize("refusal", [{"truncate": False}, {"truncate": "NONE"}, {"truncation": False}])
+async def test_a_long_text_that_may_not_be_truncated_fails_only_its_caller(serve, tmp_path, refusal):
+    folder = build(tmp_path / "model", files={"sentence_bert_config.json": {"max_seq_length": 5}})
+    client = (await serve(ROTATOR_LOCAL_MODELS=folder)).client
+    inputs = ["red green blue", ["cat", "red green blue" + " " * 2000 + "dog"]]
+    asked = [client.aembedding(model=f"local/{folder}", input=given, **refusal) for given in inputs]
+    fits, long = await asyncio.gather(*asked, return_exceptions=True)
+    same(fits.data[0].embedding, expected("red green blue"))
+    assert (long.status, long.param) == (400, "input[1]") and "5 tokens" in str(long)
+
+
+@pytest.mark.parametrize("each", [1, 200])
+async def test_a_query_does_not_wait_for_a_bulk_jobs_call(serve, tmp_path, monkeypatch, each):
+    from rotator.transports.onnx_encoder import Encoder
+
+    def held_if_bulk(self, tokens, *others):
+        if len(tokens) > 1:
+            running.set()
+            release.wait(20)
+        return run(self, tokens, *others)
+
+    folder = build(tmp_path / "model")
+    proxy, model = await serve(ROTATOR_LOCAL_MODELS=folder), f"local/{folder}"
+    await proxy.embed("dog", model)
+    run, running, release = Encoder.run, threading.Event(), threading.Event()
+    monkeypatch.setattr(Encoder, "run", held_if_bulk)
+    passages = [f"{'red ' * 50}{number}" for number in range(200)]
+    requests = [passages[first : first + each] for first in range(0, 200, each)]
+    bulk = asyncio.gather(*(proxy.client.aembedding(model=model, input=texts) for texts in requests))
+    await until(running.is_set)
+    try:
+        query = await asyncio.wait_for(proxy.embed("cat", model), 10)
+        assert not bulk.done()
+    finally:
+        release.set()
+    same(query.json["data"][0]["embedding"], expected("cat"))
+    assert sum(len(answer.data) for answer in await bulk) == 200
 
 
 async def test_a_prompt_can_be_left_out_of_pooling(models, tmp_path):
@@ -176,7 +225,7 @@ async def hub(tmp_path):
         body = (root / "org" / name).read_bytes()
         return web.Response(body=body, headers={"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()})
 
-    async def run(code):
+    async def run(code, **variables):
         """Run in a process of its own, because the hub client reads its settings on import."""
         program = f"""
 import asyncio
@@ -184,7 +233,7 @@ from rotator.transports import local
 models = local.LocalModels()
 async def count(model):
     try:
-        print((await models.embed(model, ["cat " * 20], prompt_name=None, dimensions=None))[1])
+        print((await models.embed(model, ["cat " * 20]))[1])
     except local.ProviderError as error:
         print(error.status, error)
 async def main():
@@ -194,6 +243,7 @@ asyncio.run(main())"""
             "PYTHONPATH": str(Path(__file__).parents[2]),
             "HF_ENDPOINT": f"http://127.0.0.1:{server.port}",
             "HF_HOME": str(tmp_path / "cache"),
+            **variables,
         }
         process = await asyncio.create_subprocess_exec(sys.executable, "-c", program, env=env, stdout=-1)
         try:
@@ -223,6 +273,25 @@ async def test_an_export_borrows_its_originals_settings_and_then_works_offline(h
     hub.requests.clear()
     assert await hub.run(code) == ["[6]", "[22]"]
     assert hub.requests == []
+
+
+async def test_offline_a_model_that_another_tool_cached_loads_or_names_what_is_missing(hub, tmp_path):
+    def cached(name, **options):
+        home = tmp_path / "cache" / "hub" / f"models--org--{name}"
+        (home / "refs").mkdir(parents=True)
+        (home / "refs" / "main").write_text("b" * 40)
+        return build(home / "snapshots" / ("b" * 40), **options)
+
+    cached("tiny", pooling={}, files={"sentence_bert_config.json": {"max_seq_length": 6}})
+    (cached("tiny-ONNX") / "README.md").write_text("---\nbase_model: org/tiny\n---\n")
+    (cached("lost-ONNX") / "README.md").write_text("---\nbase_model: org/lost\n---\n")
+    cached("partial", pooling={})
+    cached("bare")
+    names = ["tiny", "tiny-ONNX", "lost-ONNX", "partial", "bare", "absent"]
+    lines = await hub.run("; ".join(f"await count('org/{name}')" for name in names), HF_HUB_OFFLINE="1")
+    assert lines[:2] == ["[6]", "[6]"] and hub.requests == []
+    lacks = ["1_Pooling/config.json of org/lost.", "sentence_bert_config.json of", "README.md of", "onnx/model.onnx"]
+    assert all(line.startswith("503") and name in line for line, name in zip(lines[2:], lacks, strict=True))
 
 
 async def test_a_hung_download_holds_up_nothing(hub):

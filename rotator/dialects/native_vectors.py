@@ -1,0 +1,75 @@
+"""Gemini's and Cohere's own embedding routes. Unlike their OpenAI-compatible ones, they take the task."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+from urllib.parse import quote
+
+from rotator.dialects.fields import as_count, as_dict, dicts_in
+
+Json = dict[str, Any]
+
+
+class NativeRoute(ABC):
+    """Translates an embedding call from OpenAI's shape, and its reply back."""
+
+    @abstractmethod
+    def path(self, model: str) -> str:
+        """Under the provider's base URL, less the part that leads to its compatible routes."""
+
+    @abstractmethod
+    def credentials(self, secret: str) -> dict[str, str]: ...
+
+    @abstractmethod
+    def write(self, model: str, texts: list[str], parameters: Json) -> Json: ...
+
+    @abstractmethod
+    def read(self, reply: Json) -> tuple[list[Any], int]:
+        """What stands where the vectors should, and the tokens billed, or 0."""
+
+
+class GeminiRoute(NativeRoute):
+    """batchEmbedContents, in which each text repeats the model and the parameters."""
+
+    def path(self, model: str) -> str:
+        return f"models/{quote(model.removeprefix('models/'), safe='')}:batchEmbedContents"
+
+    def credentials(self, secret: str) -> dict[str, str]:
+        return {"x-goog-api-key": secret}
+
+    def write(self, model: str, texts: list[str], parameters: Json) -> Json:
+        common = {"model": f"models/{model.removeprefix('models/')}", "taskType": parameters["task_type"].upper()}
+        if "dimensions" in parameters:
+            common["outputDimensionality"] = parameters["dimensions"]
+        if "title" in parameters:
+            common["title"] = parameters["title"]
+        return {"requests": [common | {"content": {"parts": [{"text": text}]}} for text in texts]}
+
+    def read(self, reply: Json) -> tuple[list[Any], int]:
+        vectors = [row.get("values") for row in dicts_in(reply.get("embeddings"))]
+        return vectors, as_count(as_dict(reply.get("usageMetadata")).get("promptTokenCount"))
+
+
+class CohereRoute(NativeRoute):
+    """/v2/embed."""
+
+    def path(self, model: str) -> str:
+        return "v2/embed"
+
+    def credentials(self, secret: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {secret}"}
+
+    def write(self, model: str, texts: list[str], parameters: Json) -> Json:
+        body = {"model": model, "texts": texts, "embedding_types": ["float"]}
+        if "dimensions" in parameters:
+            body["output_dimension"] = parameters["dimensions"]
+        return body | {
+            name: parameters[name] for name in ("input_type", "truncate", "max_tokens") if name in parameters
+        }
+
+    def read(self, reply: Json) -> tuple[list[Any], int]:
+        vectors = as_dict(reply.get("embeddings")).get("float")
+        billed = as_dict(as_dict(reply.get("meta")).get("billed_units"))
+        return vectors if isinstance(vectors, list) else [], as_count(billed.get("input_tokens"))
+
+
+NATIVE_ROUTES: dict[str, NativeRoute] = {"gemini": GeminiRoute(), "cohere": CohereRoute()}

@@ -1,0 +1,66 @@
+"""Which of an alias's targets an embedding request may go to, and which requests can share vectors."""
+
+import hashlib
+import logging
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from rotator.embeddings.body import profile_of
+from rotator.embeddings.cache.entry import SPACE_BYTES
+from rotator.errors import ModelNotFoundError
+from rotator.model.caller import DEFAULT_CALLER
+from rotator.model.request import to_json
+from rotator.pipeline.context import Context
+from rotator.routing.provider import Target
+from rotator.routing.same_model import model_of, same_model_as, unused_note
+from rotator.routing.snapshot import Snapshot
+
+log = logging.getLogger("rotator")
+
+
+class Aliases:
+    """Holds each alias to the model of its first target as written, even while that target has no key."""
+
+    def __init__(self) -> None:
+        self._models: WeakKeyDictionary[Snapshot, dict[str, set[str]]] = WeakKeyDictionary()
+
+    def one_model(self, context: Context, targets: list[Target]) -> list[Target]:
+        alias, settings = context.record.model, context.settings
+        if alias not in settings.aliases:
+            return targets
+        first, models = settings.aliases[alias][0], self._models.setdefault(context.snapshot, {})
+        if alias not in models:
+            models[alias] = same_model_as(first, settings)
+            note = unused_note(alias, settings)
+            if note and note not in context.snapshot.notices:
+                log.warning("%s", note)
+        if same := [target for target in targets if model_of(str(target)) in models[alias]]:
+            return same
+        raise ModelNotFoundError(
+            f"The alias '{alias}' embeds with {first}, which has no key or is not open to this client key. "
+            "Its other targets are not known to be the same model (ROTATOR_SAME_MODEL).",
+            param="model",
+        )
+
+
+def agree_on_task(parameters: dict[str, Any], targets: list[Target]) -> list[Target]:
+    """`input_type` changes a vector, so it goes to every target or to none, as the first can take it."""
+    if "input_type" in parameters and profile_of(targets[0]).task:
+        return [target for target in targets if profile_of(target).task]
+    parameters.pop("input_type", None)
+    return targets
+
+
+def space_of(context: Context, parameters: dict[str, Any], targets: list[Target]) -> bytes:
+    """A digest of all that requests must agree on to share their vectors. It is stored, so it must not change."""
+    places = sorted((provider.name, provider.base, model) for provider, model in targets)
+    scope = [_cache_group(context), places, sorted(parameters.items())]
+    return hashlib.sha256(to_json(scope)).digest()[:SPACE_BYTES]
+
+
+def _cache_group(context: Context) -> str:
+    name = context.caller.name
+    if name == DEFAULT_CALLER.name:
+        return "group:default"
+    group = context.settings.clients[name].cache_group
+    return f"group:{group}" if group else f"client:{name}"

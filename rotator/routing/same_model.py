@@ -1,0 +1,43 @@
+"""Which targets serve one embedding model. Two models' vectors cannot be compared, whatever their names."""
+
+import re
+
+from rotator.config.settings import Settings
+from rotator.providers.embedding import public_name
+from rotator.providers.profiles import canonical
+
+_EMBEDS = re.compile(r"embed|minilm|^local/|\b(bge|e5|gte|voyage)-", re.I)
+
+
+def same_model_as(name: str, settings: Settings) -> set[str]:
+    """What stands for the model of a target, written provider/model, and for those declared the same."""
+    same = {model_of(name)}
+    groups = [set(map(model_of, group)) for group in settings.same_model]
+    while joined := [group for group in groups if group & same and not group <= same]:
+        same.update(*joined)
+    return same
+
+
+def model_of(name: str) -> str:
+    prefix, _, model = name.partition("/")
+    provider = canonical(prefix)
+    return public_name(provider, model) or f"{provider}/{model}"
+
+
+def unused_note(alias: str, settings: Settings) -> str | None:
+    """What to tell the operator, if some of the alias's targets cannot be used for embeddings."""
+    first, *others = settings.aliases[alias]
+    same = same_model_as(first, settings)
+    unused = [name for name in others if model_of(name) not in same]
+    if not unused:
+        return None
+    return (
+        f"For embeddings, the alias {alias} does not use {', '.join(unused)}: only {first} and targets known to be "
+        "the same model. If they are, list them together in same_model (ROTATOR_SAME_MODEL)."
+    )
+
+
+def unused_notes(settings: Settings) -> list[str]:
+    """For the aliases that, by their names, are for embeddings. Any other gets its note when it is first so used."""
+    likely = [alias for alias, names in settings.aliases.items() if _EMBEDS.search(f"{names[0]} {alias}")]
+    return [note for alias in likely if (note := unused_note(alias, settings))]
