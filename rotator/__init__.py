@@ -1,9 +1,9 @@
 """Chat and embeddings through a rotating pool of API keys. These names are the whole public interface."""
 
+from rotator.batcher import EmbeddingBatcher
 from rotator.client import RotatingClient
 from rotator.config.settings import Settings
 from rotator.dialects.deltas import assemble_stream
-from rotator.embeddings.batcher import EmbeddingBatcher
 from rotator.errors import (
     BadRequestError,
     ConfigError,

@@ -1,44 +1,31 @@
-"""RotatingClient: builds the parts, opens and closes them."""
+"""RotatingClient: the library's face. Each call comes in two forms, one to await and one that blocks."""
 
 import asyncio
-import contextlib
 import secrets
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
-import orjson
-
-from rotator.chunks import Chunks
-from rotator.clock import Clock
+from rotator.calls import RERANK, Call, list_models
+from rotator.chunks import BlockingChunks, Chunks
 from rotator.config.load import load_settings, validate
 from rotator.config.settings import Settings
-from rotator.embeddings.batcher import EmbeddingBatcher
-from rotator.errors import shutting_down
-from rotator.model.caller import DEFAULT_CALLER
-from rotator.model.record import Record
-from rotator.model.request import CHAT, Request, to_json
-from rotator.objects import Fields, wrap
+from rotator.engine import Engine
+from rotator.model.request import CHAT
+from rotator.objects import Completion, EmbeddingList, Fields, Ranking
 from rotator.operations import Operations
-from rotator.pipeline.context import Context
 from rotator.pipeline.observers import Observer
-from rotator.pipeline.serve import serve
 from rotator.pipeline.services import Services
-from rotator.pipeline.stream import Stream
-from rotator.pool.pool import Pool
-from rotator.pool.state import State
-from rotator.routing.snapshot import Snapshot
-from rotator.transports.registry import Transports
 
 
 class RotatingClient:
-    """Chat and embeddings through a pool of keys.
+    """Chat, embeddings and reranking through a pool of keys, from any thread or event loop.
 
     `api_keys` and `api_bases` go by provider name. Any other setting is a keyword, such as
     `aliases`, `max_wait` or `redis_url`. Nothing is read from the environment: `from_env` does that.
     """
-
-    operations: Operations
 
     def __init__(
         self,
@@ -59,72 +46,113 @@ class RotatingClient:
             )
         for name, base in (api_bases or {}).items():
             providers.setdefault(name, {})["api_base"] = base
-        self.settings = settings or validate({"providers": providers, **options})
         self.instance = instance or secrets.token_hex(8)  # marks our upstream requests, so that a loop shows
-        self.batcher = EmbeddingBatcher(self)
-        self._snapshot, self._observers = Snapshot(self.settings), observers
-        self._opening: asyncio.Task[Services] | None = None
-        self._closed = False
+        self._engine = Engine(settings or validate({"providers": providers, **options}), self.instance, observers)
+        self.home, self.batcher = self._engine.home, self._engine.batcher
+        weakref.finalize(self, self._engine.close)
 
     @classmethod
     def from_env(cls, env_file: str | Path | None = None) -> Self:
         """Configured as the proxy is: by the environment, keys.env, .env and rotator.toml."""
         return cls(settings=load_settings(env_file))
 
-    async def acompletion(self, *, model: str, messages: Sequence[Any], stream: bool = False, **parameters: Any) -> Any:
-        """A chat completion or, with `stream`, an async iterator of its chunks."""
-        body = {**parameters.pop("extra_body", {}), **parameters, "model": model, "messages": messages}
-        content = to_json(body | {"stream": True} if stream else body)
-        request = Request(CHAT, orjson.loads(content), size=len(content))
-        with contextlib.ExitStack() as cleanup:
-            context = cleanup.enter_context(Context(await self.open(), Record(route=CHAT)))
-            answer = await serve(context, request)
-            if isinstance(answer, Stream):
-                cleanup.pop_all()  # the chunks own the request from here on
-                return Chunks(context, answer)
-            return wrap(orjson.loads(answer.body))
+    @property
+    def settings(self) -> Settings:
+        return self._engine.snapshot.settings
 
-    async def aembedding(self, *, model: str, input: Any, **parameters: Any) -> Fields:
+    @overload
+    async def acompletion(
+        self, *, model: str, messages: Iterable[Any], stream: Literal[False] = False, **parameters: Any
+    ) -> Completion: ...
+    @overload
+    async def acompletion(
+        self, *, model: str, messages: Iterable[Any], stream: Literal[True], **parameters: Any
+    ) -> Chunks: ...
+    @overload
+    async def acompletion(
+        self, *, model: str, messages: Iterable[Any], stream: bool, **parameters: Any
+    ) -> Completion | Chunks: ...
+    async def acompletion(
+        self, *, model: str, messages: Iterable[Any], stream: bool = False, **parameters: Any
+    ) -> Completion | Chunks:
+        """A chat completion or, with `stream`, an async iterator of its chunks."""
+        call = Call(CHAT, {**parameters, "model": model, "messages": messages, "stream": stream})
+        return await self.home.run(partial(call.complete, self._engine, self))
+
+    @overload
+    def completion(
+        self, *, model: str, messages: Iterable[Any], stream: Literal[False] = False, **parameters: Any
+    ) -> Completion: ...
+    @overload
+    def completion(
+        self, *, model: str, messages: Iterable[Any], stream: Literal[True], **parameters: Any
+    ) -> BlockingChunks: ...
+    @overload
+    def completion(
+        self, *, model: str, messages: Iterable[Any], stream: bool, **parameters: Any
+    ) -> Completion | BlockingChunks: ...
+    def completion(
+        self, *, model: str, messages: Iterable[Any], stream: bool = False, **parameters: Any
+    ) -> Completion | BlockingChunks:
+        """A chat completion or, with `stream`, an iterator of its chunks."""
+        call = Call(CHAT, {**parameters, "model": model, "messages": messages, "stream": stream})
+        answer = self.home.block(partial(call.complete, self._engine, self))
+        return BlockingChunks(answer, self.home) if isinstance(answer, Chunks) else answer
+
+    async def aembedding(self, *, model: str, input: Any, **parameters: Any) -> EmbeddingList:
+        """Vectors for a text or a list of them. Calls made at the same time share upstream requests."""
         return await self.batcher.aembedding(model=model, input=input, **parameters)
+
+    def embedding(self, *, model: str, input: Any, **parameters: Any) -> EmbeddingList:
+        """Vectors for a text or a list of them."""
+        return self.home.block(self.batcher.prepare(model, input, parameters))
+
+    async def arerank(self, *, model: str, query: str, documents: Iterable[Any], **parameters: Any) -> Ranking:
+        """How well each document answers the query."""
+        call = Call(RERANK, {**parameters, "model": model, "query": query, "documents": documents})
+        return await self.home.run(partial(call.rank, self._engine))
+
+    def rerank(self, *, model: str, query: str, documents: Iterable[Any], **parameters: Any) -> Ranking:
+        """How well each document answers the query."""
+        call = Call(RERANK, {**parameters, "model": model, "query": query, "documents": documents})
+        return self.home.block(partial(call.rank, self._engine))
 
     async def models(self) -> list[Fields]:
         """The aliases and the providers' models."""
-        services = await self.open()
-        return [Fields(model) for model in await services.catalog.models(self._snapshot, DEFAULT_CALLER, {})]
+        return await self.home.run(partial(list_models, self._engine))
 
     async def reconfigure(self, settings: Settings) -> None:
         """Requests under way go on, and cooldowns and counts are kept. Raises ConfigError."""
-        services = await self.open()
-        self._snapshot = await asyncio.to_thread(Snapshot, settings)
-        self.settings = settings
-        services.pool.configure(self._snapshot)
-        services.transports.connections.configure(settings)
-        services.catalog.forget()
-
-    async def open(self) -> Services:
-        """The running parts, which start on first use. They are no part of the public interface."""
-        if self._closed:
-            raise shutting_down()
-        self._opening = self._opening or asyncio.create_task(self._start())
-        return await asyncio.shield(self._opening)
+        await self.home.run(partial(self._engine.reconfigure, settings))
 
     async def aclose(self) -> None:
-        opening, self._opening, self._closed = self._opening, None, True
-        if opening:
-            services = await opening
-            await self.batcher.aclose()
-            await services.aclose()
+        """Calls under way get an error, and usage is saved. A client that is dropped, or open at exit, does this too."""
+        await asyncio.shield(asyncio.wrap_future(self._engine.close()))
+
+    def close(self) -> None:
+        self.home.check_may_block()
+        self._engine.close().result()
 
     async def __aenter__(self) -> Self:
-        await self.open()
+        await self.home.run(self._engine.open)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    async def _start(self) -> Services:
-        pool = Pool(State(Clock()), self._snapshot)
-        services = Services(pool, Transports(self.settings, self.instance), self._observers)
-        self.operations = Operations(services)
-        await services.start()
-        return services
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    # The rest is for the bundled proxy and its commands, and is no part of the public interface.
+
+    async def open(self) -> Services:
+        """The running parts. Call it before anything else, and they run on your loop, where you may use them."""
+        self.home.settle_here()
+        return await self.home.run(self._engine.open)
+
+    @property
+    def operations(self) -> Operations:
+        return self._engine.operations

@@ -10,7 +10,8 @@ COMMANDS = {
     "serve": "run the proxy",
     "check": "test every configured key, for free",
     "probe": "test how closely an endpoint follows OpenAI's API",
-    "embed": "embed a text or JSON Lines file into a .npy file",
+    "embed": "embed the texts of a file or a folder",
+    "batch": "run a file of requests in OpenAI's batch format",
     "cache": "show the size of the lasting embedding cache, or clear it",
 }
 

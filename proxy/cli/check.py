@@ -1,6 +1,7 @@
 """rotator check"""
 
 import argparse
+import contextlib
 
 import orjson
 
@@ -13,9 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def run(args: argparse.Namespace) -> int:
     """0 if no key is rejected or out of credit, and otherwise 1."""
-    async with RotatingClient(
-        settings=args.settings.model_copy(update={"redis_url": None, "state_dir": None})
-    ) as client:
+    settings = args.settings.model_copy(update={"redis_url": None, "state_dir": None})
+    async with contextlib.aclosing(RotatingClient(settings=settings)) as client:
+        await client.open()
         rows, notices = await client.operations.check(), client.operations.notices
     if not rows:
         raise ConfigError(

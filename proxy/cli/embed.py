@@ -1,116 +1,110 @@
-"""`rotator embed`: a file of texts in, a .npy array out."""
+"""`rotator embed`: texts in, an array of vectors out."""
 
 import argparse
-import asyncio
-import base64
-import re
-import time
 from collections.abc import Iterator
-from datetime import timedelta
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-from tqdm import tqdm
-
-from proxy.cli.embed_files import Output, read_texts
-from rotator import BadRequestError, ConfigError, RateLimitError, RotatingClient, RotatorError
-
-FIRST_CHUNK, MAX_CHUNK, MAX_CHUNK_CHARS = 32, 4096, 4_000_000
-CHUNK_SECONDS = 5  # Chunks are sized to take about this long, which is all that an interruption loses.
+from proxy.cli import job
+from proxy.cli.progress import cost, duration, printable
+from rotator import ConfigError, RateLimitError, RotatorError
+from rotator.jobs.embed import EmbedWork, ids_path, is_parquet, saved_width, skipped_path, write_vectors
+from rotator.jobs.ledger import Ledger
+from rotator.jobs.parquet import load_pyarrow
+from rotator.jobs.readers.records import Reading
+from rotator.jobs.readers.streams import name_of
+from rotator.jobs.readers.texts import FORMATS, is_folder, is_pipe, read_texts
+from rotator.jobs.rows import Row
+from rotator.jobs.upgrade import upgrade
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="UTF-8, one text a line; JSON Lines if .jsonl or .ndjson")
+    add("file", type=Path, metavar="FILE", help="text, CSV, TSV, JSON Lines or Parquet; a folder; - for standard input")
     add("--model", required=True, help="for example local/Xenova/all-MiniLM-L6-v2")
-    add("--out", required=True, type=Path, help="the .npy file to write, one row a line")
-    add("--field", help="read FILE as JSON Lines and embed this field (default: text)")
+    add("--out", required=True, type=Path, help="the .npy or .parquet file to write, one row for each record")
+    add("--field", help="the column or field to embed (default: text)")
+    add("--id-field", help="a column or field to carry into the output")
+    add("--format", choices=FORMATS, type=str.lower, help="what FILE is, if its name does not say")
+    job.add_encoding(parser)
+    add("--no-quotes", action="store_true", help="quotes in the CSV or TSV are plain text")
+    add("--skip-bad", action="store_true", help="list the rows that cannot be embedded in a file, and go on")
     add("--dimensions", type=int, help="the width of the vectors, if the model can shorten them")
     add("--input-type", help="for example query or document, if the provider tells them apart")
     add("--prompt-name", help="one of the model's named prompts")
     add("--max-wait", type=float, default=300, metavar="SECONDS", help="longest wait for a key (default: 300)")
 
 
-async def run(args: argparse.Namespace) -> int:
-    field = args.field or ("text" if args.file.suffix.lower() in (".jsonl", ".ndjson", ".json") else None)
-    if not await asyncio.to_thread(args.file.is_file):
-        raise ConfigError(f"{args.file} is not a file. It is read twice, so it cannot be a pipe.")
-    lock = Path(f"{args.out}.lock")
-    try:
-        # Read it all first, so that a bad line is found before anything is paid for.
-        total, texts = 0, read_texts(args.file, field)
-        while chunk := await asyncio.to_thread(_take, texts, MAX_CHUNK):
-            total += len(chunk)
-        if not total:
-            raise ConfigError(f"{args.file} has no texts.")
-        with FileLock(lock, timeout=0):
-            output = await _embed_file(args, field, total)
-            await asyncio.to_thread(output.finish)
-        await asyncio.to_thread(lock.unlink, missing_ok=True)
-    except Timeout:
-        raise ConfigError(f"Another run is writing {args.out}.") from None
-    except OSError as error:
-        raise ConfigError(f"Cannot use {error.filename or args.out}: {error.strerror}.") from error
-    done = output.progress
-    print(f"Wrote {args.out}: {done.rows} rows of {done.width} float32, {done.tokens} tokens.")
+def run(args: argparse.Namespace) -> int:
+    names = ("model", "dimensions", "input_type", "prompt_name")
+    parameters = {name: value for name in names if (value := getattr(args, name)) is not None}
+    if is_parquet(args.out):
+        load_pyarrow()  # before anything is paid for
+    with job.locked(args.out):
+        upgrade(args.out, parameters, None if is_pipe(args.file) else _rows(args))
+        with job.open_ledger(args.out, parameters) as ledger:
+            ledger.take_in(_rows(args))
+            if not ledger.count_rows():
+                raise ConfigError(f"{name_of(args.file)} has no texts.")
+            ledger.plan()
+            work = EmbedWork(
+                parameters,
+                saved_width(ledger),
+                skip_bad=args.skip_bad,
+                max_wait=args.max_wait,
+                drain_timeout=args.settings.drain_timeout,
+            )
+            ending = job.run_job(ledger, work, args.settings.model_copy(update={"max_wait": args.max_wait}))
+            if ending.signal:
+                return job.interrupted(ledger, ending.signal)
+            if error := _failure(ending, ledger, name_of(args.file)):
+                raise error
+            _write(args, ledger)
     return 0
 
 
-async def _embed_file(args: argparse.Namespace, field: str | None, total: int) -> Output:
-    names = ("model", "dimensions", "input_type", "prompt_name")
-    params = {name: value for name in names if (value := getattr(args, name)) is not None}
-    texts = read_texts(args.file, field)
-    output = await asyncio.to_thread(Output, args.out, params, texts)
-    done = output.progress
-
-    async def embed(chunk: list[str]) -> None:
-        try:
-            reply = await client.aembedding(input=chunk, encoding_format="base64", **params)
-        except RateLimitError as error:
-            if len(chunk) == 1 or (error.retry_after or 0) <= args.max_wait:
-                raise
-            # The day's quota is spent. The cache holds what it bought: find those rows and save them.
-            await embed(chunk[: len(chunk) // 2])
-            await embed(chunk[len(chunk) // 2 :])
-        else:
-            vectors = [base64.b64decode(item.embedding) for item in reply.data]
-            await asyncio.to_thread(output.append, chunk, vectors, reply.usage.total_tokens)
-            bar.update(len(chunk))
-
-    # The client spreads each chunk over the keys. Chunks go singly: side by side, they could share
-    # out a small quota so that none of them finished.
-    settings = args.settings.model_copy(update={"cache_mb": 64, "max_wait": args.max_wait})
-    async with RotatingClient(settings=settings) as client:
-        with tqdm(total=total, initial=done.rows, unit=" texts", disable=None) as bar:
-            size = FIRST_CHUNK
-            while chunk := await asyncio.to_thread(_take, texts, size):
-                started = time.monotonic()
-                try:
-                    await embed(chunk)
-                except RotatorError as error:
-                    raise _explain(error, args.file, done.rows, total) from error
-                growth = CHUNK_SECONDS / max(time.monotonic() - started, CHUNK_SECONDS / 4)
-                size = min(max(int(size * growth), FIRST_CHUNK), MAX_CHUNK)
-    return output
+def _rows(args: argparse.Namespace) -> Iterator[Row]:
+    """All are read before any is sent, so that a bad one is found before anything is paid for."""
+    reading = Reading(args.format, args.field, args.id_field, args.encoding, quotes=not args.no_quotes)
+    for row in read_texts(args.file, reading, args.model, args.out):
+        if row.problem and not args.skip_bad:
+            problem = f"{name_of(args.file)}, {row.place}: {row.problem}"
+            raise ConfigError(printable(f"{problem} To go on without such rows, give --skip-bad."))
+        yield row
 
 
-def _take(texts: Iterator[str], count: int) -> list[str]:
-    chunk, chars = [], 0
-    for text in texts:
-        chunk.append(text)
-        chars += len(text)
-        if len(chunk) == count or chars > MAX_CHUNK_CHARS:
-            break
-    return chunk
+def _failure(ending: job.Ending, ledger: Ledger, name: str) -> RotatorError | None:
+    """Why there can be no output yet, and what to do about it."""
+    if ending.error and ending.error.place:
+        advice = "Mend that line, then run the same command to resume, or add --skip-bad."
+        return _explained(f"{name}, {ending.error.place}: {ending.error.error}", ledger, advice)
+    error = ending.error.error if ending.error else next(iter(ending.given_up.values()), None)
+    if isinstance(error, RateLimitError) and error.retry_after:
+        return _explained(str(error), ledger, f"Run the same command in {duration(error.retry_after)} to resume.")
+    if error:
+        return _explained(str(error), ledger, job.RESUME) if ledger.any_result() else error
+    if failed := ledger.first_failure():
+        return _explained(f"{name}, {failed}", ledger, job.RESUME)
+    if not ledger.count_answered():
+        first = next(ledger.finished())
+        kind = ConfigError if ledger.count_unreadable() == ledger.count_rows() else RotatorError
+        return kind(printable(f"No row could be embedded. {name}, {first.place}: {first.error}"))
+    return None
 
 
-def _explain(error: RotatorError, file: Path, saved: int, total: int) -> RotatorError:
-    message, advice = str(error), "Run the same command to resume."
-    if isinstance(error, BadRequestError) and (match := re.fullmatch(r"input\[(\d+)\]", error.param or "")):
-        message = f"{file}, line {saved + int(match[1]) + 1}: {message.replace(match[0], 'the text')}"
-        advice = "Mend that line, then run the same command to resume."
-    elif isinstance(error, RateLimitError) and error.retry_after:
-        advice = f"Run the same command in {timedelta(seconds=int(error.retry_after) + 1)} to resume."
-    elif not saved:
-        return error
-    return type(error)(f"{message.rstrip('.')}. Saved {saved} of {total} rows. {advice}")
+def _explained(message: str, ledger: Ledger, advice: str) -> RotatorError:
+    return RotatorError(printable(f"{message.rstrip('.')}. {job.saved(ledger)} {advice}"))
+
+
+def _write(args: argparse.Namespace, ledger: Ledger) -> None:
+    out, with_ids = args.out, bool(args.id_field) or is_folder(args.file)
+    ledger.claim_output()
+    write_vectors(out, ledger, with_ids=with_ids)
+    rows, spent = ledger.count_rows(), ledger.spent()
+    print(f"Wrote {out}: {rows} rows of {saved_width(ledger)} float32, {spent.tokens} tokens.")
+    if with_ids and not is_parquet(out):
+        print(f"Their ids are in {ids_path(out)}.")
+    if skipped := rows - ledger.count_answered():
+        filler = "null" if is_parquet(out) else "NaN"
+        print(f"Skipped {skipped} of them, which are {filler}. The reasons are in {skipped_path(out)}.")
+    print(f"Total {cost(spent)}.")
+    ledger.complete = True

@@ -1,0 +1,65 @@
+"""`rotator batch`: a file of requests in, a file of their replies out."""
+
+import argparse
+import sys
+from math import inf
+from pathlib import Path
+
+from proxy.cli import job
+from proxy.cli.progress import cost, printable
+from rotator import ConfigError
+from rotator.jobs.batch import REPEATED_ID, BatchWork, output_line, read_requests
+from rotator.jobs.ledger import Ledger
+from rotator.jobs.readers.streams import name_of
+from rotator.jobs.writers import write_json_lines
+
+MOST_CONCURRENCY = 10_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="requests in OpenAI's batch format; - for standard input")
+    add("--out", required=True, type=Path, help="the JSON Lines file to write, one line for each request")
+    add("--concurrency", type=int, default=200, metavar="N", help="most requests under way at once (default: 200)")
+    add("--max-wait", type=float, default=inf, metavar="SECONDS", help="longest wait for quota (default: no limit)")
+    job.add_encoding(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    """0 once every row is answered or refused, and 1 if running it again could answer more."""
+    if not 1 <= args.concurrency <= MOST_CONCURRENCY:
+        raise ConfigError(f"--concurrency must be from 1 to {MOST_CONCURRENCY}.")
+    settings = args.settings.model_copy(update={"max_wait": min(args.max_wait, args.settings.max_wait)})
+    with job.locked(args.out), job.open_ledger(args.out, {"job": "batch"}) as ledger:
+        ledger.take_in(read_requests(args.file, args.encoding, int(settings.max_body_mb * 2**20)))
+        _check(ledger, name_of(args.file))
+        ledger.refuse_repeated_ids(REPEATED_ID)
+        ledger.plan()
+        ending = job.run_job(ledger, BatchWork(args.concurrency, args.max_wait), settings)
+        if ending.signal:
+            return job.interrupted(ledger, ending.signal)
+        for model, error in ending.given_up.items():
+            ledger.give_up(model, error)
+        return _write(args.out, ledger)
+
+
+def _check(ledger: Ledger, name: str) -> None:
+    """One bad row is an error row, but a file of nothing else is the wrong file."""
+    if not ledger.count_rows():
+        raise ConfigError(f"{name} has no requests.")
+    if ledger.count_unreadable() == ledger.count_rows():
+        first = next(ledger.finished())
+        raise ConfigError(printable(f"{name} has no request in OpenAI's batch format. At {first.place}, {first.error}"))
+
+
+def _write(out: Path, ledger: Ledger) -> int:
+    ledger.claim_output()
+    write_json_lines(out, map(output_line, ledger.finished()))
+    rows, answered, spent = ledger.count_rows(), ledger.count_answered(), ledger.spent()
+    print(f"Wrote {out}: {answered} answered, {rows - answered} failed, {spent.tokens} tokens, {cost(spent)}.")
+    if left := ledger.count_left():
+        message = f"{left} of the failures may pass, such as that of {ledger.first_failure()}"
+        print(printable(f"rotator: {message.rstrip('.')}. Run the same command to try them again."), file=sys.stderr)
+        return 1
+    ledger.complete = True
+    return 0

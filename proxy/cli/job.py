@@ -1,0 +1,123 @@
+"""What `rotator embed` and `rotator batch` share: the output's lock, the run, and Ctrl-C."""
+
+import argparse
+import asyncio
+import contextlib
+import signal
+import sqlite3
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from proxy.cli.progress import Progress, cost
+from rotator import ConfigError, RotatingClient, RotatorError, Settings
+from rotator.jobs.ledger import Ledger
+from rotator.jobs.runner import Runner
+from rotator.jobs.work import JobError, Work
+
+RESUME = "Run the same command to resume."
+
+
+@dataclass(slots=True)
+class Ending:
+    """How a run ended."""
+
+    signal: int | None = None  # that stopped it
+    error: JobError | None = None
+    given_up: dict[str, RotatorError] = field(default_factory=dict)  # by model
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    def encoding(name: str) -> str:
+        try:
+            "".encode(name)
+        except LookupError:
+            raise argparse.ArgumentTypeError(f"{name!r} is not a known encoding") from None
+        return name
+
+    parser.add_argument("--encoding", type=encoding, default="utf-8", help="such as cp1252 or utf-16 (default: utf-8)")
+
+
+@contextlib.contextmanager
+def locked(out: Path) -> Iterator[None]:
+    """Keeps other runs away from the output, and turns trouble with files into a message."""
+    lock = Path(f"{out}.lock")
+    try:
+        with FileLock(lock, timeout=0):
+            yield
+    except Timeout:
+        raise ConfigError(f"Another run is writing {out}.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot use {error.filename or out}: {error.strerror}.") from error
+    except sqlite3.Error as error:
+        raise ConfigError(f"Cannot use {out}.partial or the temporary folder: {error}.") from error
+    finally:
+        # Deleted while a job is unfinished, it could be locked by two runs at once: one by each file.
+        with contextlib.suppress(OSError):
+            if not Path(f"{out}.partial").exists():
+                lock.unlink()
+
+
+@contextlib.contextmanager
+def open_ledger(out: Path, parameters: dict[str, Any]) -> Iterator[Ledger]:
+    with contextlib.closing(Ledger(Path(f"{out}.partial"), parameters)) as ledger:
+        if out.exists() and not ledger.owns_output:
+            raise ConfigError(f"{out} already exists. Delete it, or choose another --out.")
+        yield ledger
+
+
+def run_job(ledger: Ledger, work: Work, settings: Settings) -> Ending:
+    total = ledger.count_rows()
+    with contextlib.closing(Progress(total, total - ledger.count_left(), ledger.spent())) as progress:
+        return asyncio.run(_run(ledger, work, settings, progress))
+
+
+def saved(ledger: Ledger) -> str:
+    return f"Saved {ledger.count_answered()} of {ledger.count_rows()} rows."
+
+
+def interrupted(ledger: Ledger, number: int) -> int:
+    """Says how to resume, and returns the exit status."""
+    print(f"Stopped, {cost(ledger.spent())} so far. {saved(ledger)} {RESUME}", file=sys.stderr)
+    return 128 + number
+
+
+async def _run(ledger: Ledger, work: Work, settings: Settings, progress: Progress) -> Ending:
+    ending = Ending()
+    async with contextlib.aclosing(RotatingClient(settings=settings)) as client:
+        runner = Runner(ledger, work, await client.open(), client.batcher, progress)
+
+        def on_signal(number: int) -> None:
+            if ending.signal:
+                runner.drop_calls()
+            else:
+                ending.signal = number
+                progress.say("Stopping once the calls under way are saved. Press Ctrl-C again to drop them.")
+                runner.stop()
+
+        with _handling_signals(on_signal):
+            try:
+                await runner.run()
+            except JobError as error:
+                ending.error = error
+    ending.given_up = runner.given_up
+    return ending
+
+
+@contextlib.contextmanager
+def _handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """The loop's own way to do this is missing on Windows."""
+    loop = asyncio.get_running_loop()
+    before = {
+        number: signal.signal(number, lambda number, frame: loop.call_soon_threadsafe(handle, number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,110 @@
+"""A library call's arguments, as users of the OpenAI SDK and of litellm write them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, TypeVar
+
+import orjson
+
+from rotator.errors import BadRequestError, ProviderError, RateLimitError
+
+T = TypeVar("T")
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 8.0  # seconds between a caller's own retries
+LONGEST_STATED_WAIT = 60.0  # an error that asks for more is raised at once
+
+_UNSET = ("NotGiven", "Omit")  # the types of the SDKs' markers for an argument that is left out
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """The arguments that are about a call, and no part of its body."""
+
+    timeout: float | None
+    retries: int
+    headers: Mapping[str, str]
+
+    async def apply(self, send: Callable[[], Awaitable[T]]) -> T:
+        """Each try goes through the whole pool, and has the whole timeout."""
+        pause = FIRST_PAUSE
+        for _ in range(self.retries):
+            try:
+                return await self.in_time(send)
+            except (RateLimitError, ProviderError) as error:
+                if (error.retry_after or 0) > LONGEST_STATED_WAIT:
+                    raise
+                await asyncio.sleep(error.retry_after or pause)
+                pause = min(2 * pause, LONGEST_PAUSE)
+        return await self.in_time(send)
+
+    async def in_time(self, work: Callable[[], Awaitable[T]]) -> T:
+        if self.timeout is None:
+            return await work()
+        try:
+            async with asyncio.timeout(self.timeout):
+                return await work()
+        except TimeoutError:
+            raise ProviderError(
+                f"No answer within the timeout of {self.timeout:g} s.", status=504, code="timeout"
+            ) from None
+
+
+def take_options(parameters: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """The options, and the fields that are left for the body."""
+    fields = {name: value for name, value in parameters.items() if _is_set(value)}
+    timeout = _take(fields, "timeout", "request_timeout")
+    timeout = getattr(timeout, "read", timeout)  # of an httpx.Timeout
+    retries = _take(fields, "max_retries", "num_retries")
+    headers = _take(fields, "extra_headers") or {}
+    extra_body = _take(fields, "extra_body") or {}
+    _take(fields, "extra_query")  # a caller has no say in where a key is sent
+    options = Options(
+        timeout=None if timeout is None else _amount(timeout, "timeout"),
+        retries=int(_amount(retries or 0, "max_retries")),
+        headers={name.lower(): str(value) for name, value in headers.items() if _is_set(value)},
+    )
+    return options, {**extra_body, **fields}
+
+
+def encode(value: Any) -> bytes:
+    """As JSON, with numpy's numbers and arrays, Pydantic objects and any other iterable in their plain forms."""
+    try:
+        return orjson.dumps(value, default=_simpler, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+    except orjson.JSONEncodeError as error:
+        cause = "it is nested more than 254 deep" if "Recursion" in str(error) else error
+        raise BadRequestError(f"The request cannot be sent as JSON: {cause}.") from None
+
+
+def plain(value: Any) -> Any:
+    return orjson.loads(encode(value))
+
+
+def _simpler(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(exclude_none=True)
+    if hasattr(value, "tolist"):  # a pandas column, or an array that orjson does not take
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    # A table would give the names of its columns, and bytes their values.
+    if isinstance(value, Iterable) and not isinstance(value, bytes | bytearray) and not hasattr(value, "columns"):
+        return list(value)
+    raise TypeError
+
+
+def _is_set(value: Any) -> bool:
+    return type(value).__name__ not in _UNSET
+
+
+def _take(fields: dict[str, Any], *names: str) -> Any:
+    """Remove every spelling of an argument, and return the first that has a value."""
+    values = [fields.pop(name, None) for name in names]
+    return next((value for value in values if value is not None), None)
+
+
+def _amount(value: Any, name: str) -> float:
+    if not isinstance(value, Real) or not float(value) >= 0:
+        raise BadRequestError(f"'{name}' must be a number, zero or more.", param=name)
+    return float(value)

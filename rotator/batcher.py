@@ -1,0 +1,50 @@
+"""The embedding batcher as the library's users hold it."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Protocol
+
+from rotator.arguments import plain, take_options
+from rotator.embeddings import batcher
+from rotator.errors import RotatorError
+from rotator.home import Home
+from rotator.objects import EmbeddingList
+
+
+class Client(batcher.Client, Protocol):
+    """What this batcher needs of a RotatingClient."""
+
+    home: Home
+
+
+class EmbeddingBatcher(batcher.EmbeddingBatcher):
+    """Merges concurrent embedding requests into few upstream calls, and splits large ones.
+
+    `RotatingClient.aembedding` already uses one. Another has its own queues and its own cache in memory.
+    Like its client, it can be used from any event loop.
+    """
+
+    def __init__(self, client: Client, *, batch_size: int | None = None) -> None:
+        super().__init__(client, batch_size=batch_size)
+        self._owner = client
+
+    async def aembedding(self, *, model: str, input: Any, **parameters: Any) -> EmbeddingList:
+        return await self._owner.home.run(self.prepare(model, input, parameters))
+
+    def prepare(self, model: str, input: Any, parameters: dict[str, Any]) -> Callable[[], Awaitable[EmbeddingList]]:
+        """The work to do on the client's loop. The arguments are read here, in their caller's thread."""
+        options, fields = take_options(parameters)
+        are_texts = isinstance(input, list) and all(isinstance(text, str) for text in input)
+        fields = plain(fields) | {"model": model, "input": input if are_texts else plain(input)}
+        send = partial(super().aembedding, **fields)
+
+        async def work() -> EmbeddingList:
+            return EmbeddingList(await options.apply(send))
+
+        return work
+
+    async def aclose(self) -> None:
+        """Every waiting caller gets an error."""
+        with contextlib.suppress(RotatorError):  # the client has closed, and taken its loop along
+            await self._owner.home.run(super().aclose)

@@ -1,0 +1,242 @@
+"""What a job has still to send, and the results that it has paid for."""
+
+import dataclasses
+import sqlite3
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from rotator.errors import ConfigError, RotatorError
+from rotator.jobs.rows import Finished, Row, Spent, Task, UnreadableRow, digest_of
+
+VERSION = 2  # the first release's format is read by upgrade.py
+BLOCK_TASKS, BLOCK_BYTES = 2048, 8 << 20
+
+_SAVED = f"""
+    BEGIN;
+    CREATE TABLE results (digest BLOB NOT NULL UNIQUE, result BLOB NOT NULL);
+    CREATE TABLE job (parameters BLOB NOT NULL, spent BLOB NOT NULL, owns_output INTEGER NOT NULL);
+    INSERT INTO job VALUES ('{{}}', '{{}}', FALSE);
+    PRAGMA user_version = {VERSION};
+    COMMIT;
+"""
+_TEMPORARY = """
+    PRAGMA temp_store = FILE;
+    CREATE TEMP TABLE rows (number INTEGER PRIMARY KEY, place, id, model, digest, problem, payload);
+    CREATE TEMP TABLE tasks (number INTEGER PRIMARY KEY, model, copies, failures DEFAULT 0);
+    CREATE TEMP TABLE errors (digest PRIMARY KEY, message, status, code, param);
+"""
+_NOT_SKIPPED = "tasks.model NOT IN (SELECT value FROM json_each(:skipped))"
+
+
+@dataclass(slots=True)
+class Outcomes:
+    """How some tasks ended. One that was put off is in none of the lists, and stays as it was."""
+
+    answered: list[tuple[Task, bytes]] = field(default_factory=list)
+    refused: list[tuple[Task, RotatorError]] = field(default_factory=list)  # for a fault of their own
+    failed: list[tuple[Task, RotatorError]] = field(default_factory=list)  # for one that may pass
+
+
+class Ledger:
+    """A SQLite file of results, each under the digest of what was sent for it.
+
+    So a result outlives any edit of the input: rows may be mended, added, dropped or moved between runs.
+
+    The input, the tasks and the errors are temporary tables, in a nameless file that goes with the process. No
+    text is left behind, a pipe is read only once, and every run gives a row that has an error another try.
+
+    It blocks, and is for one thread at a time.
+    """
+
+    def __init__(self, path: Path, parameters: dict[str, Any]) -> None:
+        """`parameters` are all that a result depends on besides its payload. Raises ConfigError if they differ."""
+        self.path = path
+        self.complete = False  # the output is written, and no run could add to it
+        self._db = sqlite3.connect(path, timeout=0, check_same_thread=False)
+        try:
+            self._prepare()
+            self._adopt(parameters)
+        except BaseException:
+            self._db.close()
+            raise
+
+    def close(self) -> None:
+        """The file stays only if a later run has a use for it."""
+        try:
+            needless = self.complete or not (self.owns_output or self.any_result())
+        finally:
+            self._db.close()
+        if needless:
+            self.path.unlink()
+
+    @property
+    def owns_output(self) -> bool:
+        """Whether a file at the output's path is this job's own, and so may be replaced."""
+        return bool(self._value("SELECT owns_output FROM job"))
+
+    def claim_output(self) -> None:
+        with self._db:
+            self._db.execute("UPDATE job SET owns_output = TRUE")
+
+    def spent(self) -> Spent:
+        return Spent(**orjson.loads(self._value("SELECT spent FROM job")))
+
+    def any_result(self) -> bytes | None:
+        result: bytes | None = self._value("SELECT result FROM results LIMIT 1")
+        return result
+
+    # Taking in the input
+
+    def take_in(self, rows: Iterable[Row]) -> None:
+        values = (
+            (number, row.place, row.id, row.model, digest_of(row.payload), row.problem, row.payload)
+            for number, row in enumerate(rows)
+        )
+        with self._db:
+            self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", values)
+
+    def refuse_repeated_ids(self, problem: str) -> None:
+        first_uses = "SELECT min(number) FROM rows WHERE problem IS NULL GROUP BY id"
+        with self._db:
+            self._db.execute(
+                f"UPDATE rows SET problem = ? WHERE problem IS NULL AND number NOT IN ({first_uses})", [problem]
+            )
+
+    def plan(self) -> None:
+        """Make a task of each distinct payload that has no result."""
+        with self._db:
+            self._db.execute(
+                """INSERT INTO tasks (number, model, copies)
+                SELECT min(number), model, count(*) FROM rows
+                WHERE problem IS NULL AND digest NOT IN (SELECT digest FROM results) GROUP BY digest"""
+            )
+
+    def count_rows(self) -> int:
+        return int(self._value("SELECT count(*) FROM rows"))
+
+    def count_unreadable(self) -> int:
+        return int(self._value("SELECT count(problem) FROM rows"))
+
+    def count_left(self) -> int:
+        """The rows that are neither answered nor refused."""
+        return int(self._value("SELECT total(copies) FROM tasks"))
+
+    def count_answered(self) -> int:
+        return int(self._value("SELECT count(*) FROM rows JOIN results USING (digest) WHERE problem IS NULL"))
+
+    def has_only_whole_ids(self) -> bool:
+        return not self._value("SELECT 1 FROM rows WHERE typeof(id) = 'text' LIMIT 1")
+
+    # Running
+
+    def fewest_failures(self, skipped: list[str]) -> int | None:
+        """Of any task but those of the `skipped` models. None if there is no such task."""
+        query = f"SELECT min(failures) FROM tasks WHERE {_NOT_SKIPPED}"
+        fewest: int | None = self._db.execute(query, {"skipped": orjson.dumps(skipped).decode()}).fetchone()[0]
+        return fewest
+
+    def next_tasks(self, after: int, failures: int, skipped: list[str]) -> list[Task]:
+        """A block of the tasks that follow row `after` and have failed so many times."""
+        found = self._db.execute(
+            f"""SELECT number, place, digest, tasks.model, payload, copies FROM tasks CROSS JOIN rows USING (number)
+            WHERE tasks.number > :after AND failures = :failures AND {_NOT_SKIPPED} ORDER BY tasks.number""",
+            {"after": after, "failures": failures, "skipped": orjson.dumps(skipped).decode()},
+        )
+        block, size = [], 0
+        for task in map(Task._make, found):
+            block.append(task)
+            size += len(task.payload)
+            if len(block) == BLOCK_TASKS or size > BLOCK_BYTES:
+                break
+        found.close()
+        return block
+
+    def record(self, outcomes: Outcomes, spent: Spent) -> None:
+        ended = [[task.number] for task, _ in [*outcomes.answered, *outcomes.refused]]
+        failed = [[task.number] for task, _ in outcomes.failed]
+        errors = [(task.digest, *_columns(error)) for task, error in [*outcomes.refused, *outcomes.failed]]
+        self.save(((task.digest, result) for task, result in outcomes.answered), spent)
+        with self._db:
+            self._db.executemany("DELETE FROM tasks WHERE number = ?", ended)
+            self._db.executemany("UPDATE tasks SET failures = failures + 1 WHERE number = ?", failed)
+            self._db.executemany("INSERT OR REPLACE INTO errors VALUES (?, ?, ?, ?, ?)", errors)
+
+    def save(self, results: Iterable[tuple[bytes, bytes]], spent: Spent) -> None:
+        """Keep results by their digests, and what the job has used in all."""
+        with self._db:
+            self._db.executemany("INSERT OR IGNORE INTO results VALUES (?, ?)", results)
+            self._db.execute("UPDATE job SET spent = ?", [orjson.dumps(dataclasses.asdict(spent))])
+
+    def give_up(self, model: str, error: RotatorError) -> None:
+        """Give this error to each of the model's tasks that has none of its own."""
+        with self._db:
+            self._db.execute(
+                """INSERT OR IGNORE INTO errors
+                SELECT digest, ?, ?, ?, ? FROM tasks JOIN rows USING (number) WHERE tasks.model = ?""",
+                [*_columns(error), model],
+            )
+
+    # Writing the output
+
+    def first_failure(self) -> str | None:
+        """The place and the error of the first task that is left."""
+        failure: str | None = self._value(
+            """SELECT place || ': ' || message FROM tasks CROSS JOIN rows USING (number) JOIN errors USING (digest)
+            ORDER BY tasks.number LIMIT 1"""
+        )
+        return failure
+
+    def finished(self) -> Iterator[Finished]:
+        """Every row, in the order of the input."""
+        found = self._db.execute(
+            """SELECT number, place, id, payload, problem, result, message, status, code, param
+            FROM rows LEFT JOIN results USING (digest) LEFT JOIN errors USING (digest) ORDER BY number"""
+        )
+        for number, place, row_id, payload, problem, result, message, status, code, param in found:
+            if problem:
+                yield Finished(number, place, row_id, payload, None, UnreadableRow(problem))
+            elif result is None:
+                error = RotatorError(message or "It was not sent.", status=status, code=code, param=param)
+                yield Finished(number, place, row_id, payload, None, error)
+            else:
+                yield Finished(number, place, row_id, payload, result, None)
+
+    def _prepare(self) -> None:
+        try:
+            # With the lock held throughout, the log needs no shared memory, which network disks lack.
+            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            version = self._value("PRAGMA user_version")
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorcode not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+                raise
+            version = None
+        if version not in (0, VERSION):
+            raise cannot_resume(f"{self.path} is damaged or from another version", self.path)
+        # A commit outlives the process at once. A power cut may lose the last few, but cannot damage the file.
+        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        if version == 0:
+            self._db.executescript(_SAVED)
+        self._db.executescript(_TEMPORARY)
+
+    def _adopt(self, parameters: dict[str, Any]) -> None:
+        earlier = orjson.loads(self._value("SELECT parameters FROM job"))
+        if earlier != parameters and self.any_result() is not None:
+            raise cannot_resume(f"the earlier run used {earlier}, not {parameters}", self.path)
+        with self._db:
+            self._db.execute("UPDATE job SET parameters = ?", [orjson.dumps(parameters)])
+
+    def _value(self, query: str) -> Any:
+        found = self._db.execute(query).fetchone()
+        return found[0] if found else None
+
+
+def cannot_resume(obstacle: str, partial: Path) -> ConfigError:
+    return ConfigError(f"Cannot resume: {obstacle}. To start again, delete {partial}.")
+
+
+def _columns(error: RotatorError) -> tuple[str, int, str, str | None]:
+    return str(error), error.status, error.code, error.param

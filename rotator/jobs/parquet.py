@@ -1,0 +1,15 @@
+"""Parquet, which needs an extra."""
+
+from typing import Any
+
+from rotator.errors import ConfigError
+
+SUFFIXES = (".parquet", ".pq")
+
+
+def load_pyarrow() -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise ConfigError("Parquet needs an extra: pip install 'rotator-proxy[parquet]'.") from None
+    return pyarrow

@@ -1,0 +1,65 @@
+"""What every reader yields, and the rules that they share."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rotator.errors import ConfigError
+
+LONGEST_TEXT = 16 << 20  # characters
+MOST_BLANKS = 2**20  # at the end of a file; a spreadsheet has this many rows
+BLANK = "it is blank, and every record needs a row. Remove it."
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """How the user has asked for the input to be read."""
+
+    format: str | None = None  # or else it goes by the name
+    field: str | None = None
+    id_field: str | None = None
+    encoding: str = "utf-8"
+    quotes: bool = True  # whether a quote in a table's cell has a meaning
+
+    @property
+    def text_field(self) -> str:
+        return self.field or "text"
+
+
+class Entry(NamedTuple):
+    """A record's text and id as the file has them, not yet checked."""
+
+    place: str
+    text: Any = None
+    id: Any = None
+    problem: str | None = None
+
+
+def without_blank_end(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Blank records at the end of a file are no records. Dropping any other would shift the rows after it."""
+    held: list[Entry] = []
+    for entry in entries:
+        held.append(entry)
+        if entry.problem != BLANK or len(held) > MOST_BLANKS:
+            yield from held
+            held.clear()
+
+
+def matching(names: Iterable[str], wanted: str) -> list[str]:
+    """The names that mean `wanted`: itself if it is there, and else any that differ in letter case or spaces."""
+    names = list(names)
+    exact = [name for name in names if name == wanted]
+    return exact or [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
+
+
+def column(names: Sequence[str], wanted: str, flag: str, table: str) -> str:
+    found = matching(names, wanted)
+    if len(found) > 1:
+        raise ConfigError(f"{table} has {len(found)} columns named {wanted!r}. Rename all but one.")
+    if not found:
+        raise ConfigError(f"{table} has no column {wanted!r}. Choose one of {shown(names)} with {flag}.")
+    return found[0]
+
+
+def shown(names: Iterable[str]) -> list[str]:
+    return [name[:40] for name in list(names)[:20]]

@@ -1,0 +1,59 @@
+"""Opening an input, be it a file, a pipe or either of them compressed."""
+
+import contextlib
+import gzip
+import io
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, cast
+
+from rotator.errors import ConfigError
+
+STANDARD_INPUT = Path("-")
+
+_GZIP = b"\x1f\x8b"
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+def name_of(path: Path) -> str:
+    return "standard input" if path == STANDARD_INPUT else str(path)
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    with contextlib.ExitStack() as stack:
+        file = cast(IO[bytes], sys.stdin.buffer) if path == STANDARD_INPUT else stack.enter_context(path.open("rb"))
+        if peek(file).startswith(_GZIP):
+            file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=file)))
+        try:
+            yield file
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ConfigError(f"{name_of(path)} is a gzip file that is cut short or damaged: {error}.") from None
+
+
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
+    """Line ends are left as they are. Bytes that do not decode are kept too, for `flaw_in` to find their record."""
+    with open_bytes(path) as file:
+        try:
+            with io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="\n") as text:
+                yield text
+        except UnicodeError:
+            raise ConfigError(f"{name_of(path)} is not {encoding.upper()}. Check --encoding.") from None
+
+
+def peek(file: IO[bytes]) -> bytes:
+    """The first bytes, which are still there to be read."""
+    return cast(io.BufferedReader, file).peek(io.DEFAULT_BUFFER_SIZE)
+
+
+def flaw_in(text: str, encoding: str) -> str | None:
+    """Why this cannot be what its writer meant, if it cannot."""
+    if not text.isascii() and _UNDECODED.search(text):
+        return f"it is not {encoding.upper()}. Save the file as UTF-8, or name its encoding with --encoding."
+    if "\0" in text:
+        return "it holds a NUL character. Remove it, or save the file as UTF-8 if it is not."
+    return None

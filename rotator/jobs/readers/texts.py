@@ -1,0 +1,99 @@
+"""Choosing the reader for an input, and checking the texts and ids that it finds."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rotator.errors import ConfigError
+from rotator.jobs import parquet
+from rotator.jobs.readers.columns import parquet_entries
+from rotator.jobs.readers.folders import folder_entries
+from rotator.jobs.readers.lines import json_entries, plain_entries
+from rotator.jobs.readers.records import LONGEST_TEXT, Entry, Reading, without_blank_end
+from rotator.jobs.readers.streams import STANDARD_INPUT, name_of, open_bytes, open_text, peek
+from rotator.jobs.readers.tables import is_header, table_entries
+from rotator.jobs.rows import Id, Row
+
+FORMATS = ("lines", "jsonl", "csv", "tsv", "parquet")
+
+_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+_BY_SUFFIX |= dict.fromkeys(parquet.SUFFIXES, "parquet")
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+
+
+def read_texts(path: Path, reading: Reading, model: str, out: Path) -> Iterator[Row]:
+    """One row for each record. Raises ConfigError if the input as a whole cannot be read."""
+    for entry in without_blank_end(_entries(path, reading, out)):
+        record_id = _plain_id(entry.id)
+        if problem := entry.problem or _problem(entry.text, record_id, reading):
+            yield Row(entry.place, record_id, problem=problem)
+        else:
+            yield Row(entry.place, record_id, model, entry.text.encode())
+
+
+def is_folder(path: Path) -> bool:
+    return path != STANDARD_INPUT and path.is_dir()
+
+
+def is_pipe(path: Path) -> bool:
+    return path == STANDARD_INPUT or path.is_fifo()
+
+
+def _entries(path: Path, reading: Reading, out: Path) -> Iterator[Entry]:
+    name, suffix = name_of(path), Path(path.name.lower().removesuffix(".gz")).suffix
+    kind = reading.format or _BY_SUFFIX.get(suffix)
+    if is_folder(path):
+        if reading.format or reading.field:
+            raise ConfigError(f"{name} is a folder, whose files are each one text. --format and --field do not apply.")
+        yield from folder_entries(path, reading, out)
+    elif kind is None and suffix in _WORKBOOKS:
+        raise ConfigError(f"{name} is a workbook. Save the sheet as CSV.")
+    elif kind == "parquet":
+        with open_bytes(path) as content:
+            yield from parquet_entries(content, name, reading)
+    else:
+        with open_text(path, reading.encoding) as file:
+            if kind is None and is_pipe(path):
+                kind = _format_by_first_line(file, reading)
+            yield from _text_entries(file, name, kind or ("jsonl" if reading.field else "lines"), reading)
+
+
+def _text_entries(file: io.TextIOWrapper, name: str, kind: str, reading: Reading) -> Iterator[Entry]:
+    if kind == "jsonl":
+        return json_entries(file, reading)
+    if kind in ("csv", "tsv"):
+        return table_entries(file, name, reading)
+    if reading.field or reading.id_field:
+        raise ConfigError(f"{name} is read as one text a line, so it has no fields. Say what it is with --format.")
+    return plain_entries(file, reading)
+
+
+def _format_by_first_line(file: io.TextIOWrapper, reading: Reading) -> str:
+    """A pipe has no name to go by, and a table or JSON taken for plain lines would be embedded without a word."""
+    start = peek(file.buffer).decode(reading.encoding, errors="replace")
+    first = start.removeprefix("\ufeff").lstrip().partition("\n")[0]
+    if first.startswith("{") and first[1:].lstrip().startswith('"'):
+        return "jsonl"
+    return "csv" if reading.field or reading.id_field or is_header(first, reading.text_field) else "lines"
+
+
+def _problem(text: Any, record_id: Id, reading: Reading) -> str | None:
+    if not isinstance(text, str) or not text.strip():
+        return f"field {reading.text_field!r} is empty or not a string."
+    if len(text) > LONGEST_TEXT:
+        return f"it is longer than {LONGEST_TEXT >> 20} MB."
+    if reading.id_field and record_id is None:
+        return f"field {reading.id_field!r} holds no id."
+    return None
+
+
+def _plain_id(value: Any) -> Id:
+    """A whole number stays one, if it fits in 64 bits. Anything else that could be an id becomes text."""
+    if value is None or value == "" or isinstance(value, list | dict):
+        return None
+    if type(value) is int and -(2**63) <= value < 2**63:
+        return value
+    if isinstance(value, bytes):
+        return value.hex()
+    return str(value).encode(errors="replace").decode()

@@ -1,0 +1,61 @@
+"""What passes between a job's readers, its ledger, its runner and its writers."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rotator.errors import RotatorError
+
+Id = str | int | None
+
+
+class Row(NamedTuple):
+    """One record of the input."""
+
+    place: str  # where a person would look for it, such as "line 7"
+    id: Id = None
+    model: str = ""
+    payload: bytes = b""  # what is to be sent. Rows with the same payload share one result.
+    problem: str | None = None  # why it cannot be sent
+
+
+class Task(NamedTuple):
+    """A payload that has no result yet, as the first row that holds it."""
+
+    number: int
+    place: str
+    digest: bytes
+    model: str
+    payload: bytes
+    copies: int  # the rows that wait for it
+
+
+class Finished(NamedTuple):
+    """A row as it goes into the output. It has either a result or an error."""
+
+    number: int  # counted from 0
+    place: str
+    id: Id
+    payload: bytes
+    result: bytes | None
+    error: RotatorError | None
+
+
+@dataclass(slots=True)
+class Spent:
+    """What a job has used, over all of its runs."""
+
+    tokens: int = 0
+    dollars: float = 0.0
+    unpriced: int = 0  # the tokens of models whose price is unknown
+
+
+class UnreadableRow(RotatorError):
+    """A row that was never sent, since the file does not say what to send."""
+
+    status = 400
+    code = "invalid_row"
+
+
+def digest_of(payload: bytes) -> bytes:
+    return hashlib.sha256(payload).digest()[:16]

@@ -1,0 +1,43 @@
+"""What the runner needs from a kind of job, and from whoever watches it."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from rotator.embeddings.batcher import EmbeddingBatcher
+from rotator.errors import RotatorError
+from rotator.jobs.rows import Spent, Task
+from rotator.pipeline.context import Context
+
+
+class JobError(Exception):
+    """Ends a run: going on would only draw the same error, or break the user's rule about bad rows."""
+
+    def __init__(self, error: RotatorError, place: str | None = None) -> None:
+        self.error = error
+        self.place = place  # of the row at fault, if one is
+
+
+class Work(ABC):
+    """One kind of job: how a row is sent, and what its refusal means."""
+
+    most_rows: int  # under way at once
+    max_wait: float  # for a model that answers nothing, be it limited or down
+    drain_timeout: float | None = None  # for the calls under way, once the run is told to stop
+
+    @abstractmethod
+    async def send(self, context: Context, batcher: EmbeddingBatcher, task: Task) -> bytes:
+        """The result to save. Raises RotatorError, or JobError to end the run."""
+
+    @abstractmethod
+    def is_refusal(self, error: RotatorError) -> bool:
+        """Whether the row itself is at fault, so that it is not sent again in this run."""
+
+
+class Watcher(Protocol):
+    """Is told how a run is going."""
+
+    def advanced(self, rows: int, spent: Spent) -> None:
+        """So many more rows are answered or refused, and saved."""
+
+    def waiting(self, model: str, seconds: float, error: RotatorError) -> None:
+        """Nothing more is sent to the model for so long."""
