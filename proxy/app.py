@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 import re
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from aiohttp import web
@@ -21,14 +22,16 @@ CALLER_LEFT = 499
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "*"}
 
+Trace = Callable[[Record, Mapping[str, str]], None]  # hears of a request that has ended, with its headers
+
 
 class App:
     """The handler for aiohttp's low-level server."""
 
-    def __init__(self, services: Services, routes: Routes, instance: str) -> None:
+    def __init__(self, services: Services, routes: Routes, instance: str, trace: Trace | None = None) -> None:
         self._services, self._routes, self._instance = services, routes, instance
         self._gate = Gate(services.pool.snapshot.settings)
-        self._memory = Memory()
+        self._memory, self._trace = Memory(), trace
         self.draining = False
 
     async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
@@ -41,6 +44,8 @@ class App:
             # The dashboard's own traffic and browsers' preflights are not requests to report.
             if record.status and (route is None or route.access == "caller"):
                 context.close()
+                if self._trace:
+                    self._trace(record, http.headers)
         if self.draining or http.content.exception():  # after a broken body, the connection is of no use
             response.force_close()
         await response.prepare(http)

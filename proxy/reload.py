@@ -22,6 +22,7 @@ class Reloader:
         self._client, self._log, self._env_file, self._listener = client, log, env_file, listener
         # Unknown at first, so the files are read once more: they may have changed since the start read them.
         self._loaded: Stamps | None = None
+        self.refused: str | None = None
 
     async def keep_watching(self) -> None:
         seen = None
@@ -43,6 +44,7 @@ class Reloader:
             require_auth_kept(before, settings)
             await self._client.reconfigure(settings)
         except ConfigError as error:
+            self.refused = str(error)
             self._log.say(f"The old configuration stays: {error}", "warning")
             return
         except Exception as error:  # its message might quote a file, and so a key

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from aiohttp import web
 
 from proxy.admin.api import Admin
+from proxy.admin.history import History
 from proxy.api import gemini, gemini_embeddings
 from proxy.api.embeddings import embeddings
 from proxy.api.exchange import Exchange
@@ -30,7 +31,7 @@ class Route(NamedTuple):
 class Routes:
     """A dictionary by path, which is faster than aiohttp's router. A path that ends in a slash is a prefix."""
 
-    def __init__(self, batcher: EmbeddingBatcher, admin: Admin) -> None:
+    def __init__(self, batcher: EmbeddingBatcher, admin: Admin, history: History) -> None:
         api = {f"/{name}": Route(name, "POST", "caller", relay) for name in JSON_ROUTES + FORM_ROUTES} | {
             "/embeddings": Route("embeddings", "POST", "caller", partial(embeddings, batcher)),
             "/models": Route("models", "GET", "caller", models),
@@ -46,7 +47,9 @@ class Routes:
             "/static/": Route("dashboard", "GET", "open", admin.page),
             "/metrics": Route("metrics", "GET", "admin", admin.metrics),
             "/admin/overview": Route("admin", "GET", "admin", admin.overview),
-            "/admin/usage": Route("admin", "GET", "admin", admin.usage),
+            "/admin/usage": Route("admin", "GET", "admin", history.usage),
+            "/admin/requests": Route("admin", "GET", "admin", history.requests),
+            "/admin/requests/": Route("admin", "GET", "admin", history.request),
             "/admin/keys": Route("admin", "GET", "admin", admin.keys),
             "/admin/keys/": Route("admin", "POST", "admin", admin.switch),
         }

@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 
 from proxy.admin.activity import Activity
 from proxy.admin.api import Admin
+from proxy.admin.history import History
 from proxy.admin.overview import Overview
 from proxy.app import App
 from proxy.listener import Listener
@@ -22,7 +23,9 @@ from proxy.reload import Reloader
 from proxy.routes import Routes
 from proxy.telemetry.log import Log
 from proxy.telemetry.metrics import Metrics
+from proxy.telemetry.tracing import open_spans
 from rotator import RotatingClient, Settings
+from rotator.alerts.watch import Watch
 from rotator.hosting import Supervisor
 
 T = TypeVar("T")
@@ -62,12 +65,16 @@ class Proxy:
         services = await self.client.open()
         operations = self.client.operations
         overview = Overview(operations, self._activity)
-        routes = Routes(self.client.batcher, Admin(operations, overview, self._metrics))
-        self.app = App(services, routes, self.client.instance)
+        routes = Routes(self.client.batcher, Admin(operations, overview, self._metrics), History(services))
+        self._spans = open_spans()
+        self.app = App(services, routes, self.client.instance, self._spans.add if self._spans else None)
         self.handler = Listener(self.app)
         self.tasks.keep_running("close idle connections", self.handler.keep_tidy)
         self.tasks.keep_running("report", overview.keep_reporting)
         self.tasks.keep_running("metrics", partial(self._metrics.keep_refreshing, operations))
+        self.reloader = None
+        watch = Watch(services, lambda: self.reloader and self.reloader.refused)
+        self.tasks.keep_running("alerts", watch.keep_watching)
         return self
 
     async def drain(self) -> None:
@@ -84,6 +91,8 @@ class Proxy:
         # Closing the client has ended what was left with an error, which is now on its way out.
         self.handler.pre_shutdown()
         await self.handler.shutdown(LAST_WORDS)
+        if self._spans:
+            await self._spans.aclose()
 
 
 async def serve(plan: Plan, settings: Settings) -> None:
@@ -101,6 +110,7 @@ async def serve(plan: Plan, settings: Settings) -> None:
             gc.set_threshold(20_000)
             reloader = Reloader(proxy.client, proxy.log, plan.env_file, plan.listener)
             proxy.tasks.keep_running("reload", reloader.keep_watching)
+            proxy.reloader = reloader
             proxy.tasks.keep_running("watch the parent", partial(_stop_with_parent, stop))
             await stop.wait()
             server.close()

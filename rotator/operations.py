@@ -5,10 +5,9 @@ from collections import Counter
 from typing import Any
 
 from rotator.errors import BadRequestError
+from rotator.history.usage import usage_report
 from rotator.pipeline.services import Services
 from rotator.pool import report
-from rotator.providers.bundled import prices
-from rotator.providers.profiles import PROFILES
 
 CHECKS_AT_ONCE = 64
 
@@ -18,6 +17,7 @@ class Operations:
 
     def __init__(self, services: Services) -> None:
         self._pool, self._catalog, self.store = services.pool, services.catalog, services.store
+        self._services = services
 
     @property
     def waiting(self) -> int:
@@ -63,18 +63,7 @@ class Operations:
 
     async def usage(self, days: int) -> list[dict[str, Any]]:
         """Totals by client and model over the last UTC days, today included."""
-        today = int(self.now() // 86400)
-        totals = await self.store.usage(range(today - days + 1, today + 1))
-        table = await asyncio.to_thread(prices) if totals else {}
-        rows = []
-        for (client, model), (requests, sent, received, cached) in sorted(totals.items()):
-            provider, _, name = model.partition("/")
-            spellings = PROFILES[provider].also if provider in PROFILES else ()
-            price = next(filter(None, (table.get(f"{other}/{name}") for other in (provider, *spellings))), None)
-            cost = (sent - cached) * price[0] + cached * price[1] + received * price[2] if price else None
-            counts = {"requests": requests, "input_tokens": sent, "output_tokens": received, "cached_tokens": cached}
-            rows.append({"client": client, "model": model, **counts, "cost": 0.0 if provider == "local" else cost})
-        return rows
+        return (await usage_report(self._services, days)).rows
 
     async def check(self) -> list[dict[str, str]]:
         """Test every key, where that is free."""

@@ -5,14 +5,24 @@ import unicodedata
 from collections.abc import Callable
 from functools import cached_property
 
+from rotator.failures.vocabulary import ERROR_WORDS
+
 MOST_SEARCHED = 2**17  # bytes at each end of a request
+SHORTEST_TELLING = 4  # letters or digits; fewer are found in almost any request
 
 _NOT_LETTERS = re.compile(r"\\[nrtbf]|\\u00[01][0-9a-f]|[\W_]+?")
+_WORD = re.compile(r"(?:\\+u[0-9a-fA-F]{4}|\\+x[0-9a-fA-F]{2}|%[0-9a-fA-F]{2})+|\w+")
+_PART = re.compile(r"[^\W\d_]+|\d+")
 
 
 def _folded(text: str) -> str:
     """Only the letters and digits, so that no case, spacing, escape or look-alike hides a match."""
     return _NOT_LETTERS.sub("", unicodedata.normalize("NFKC", text).casefold())
+
+
+def _pieces(part: str) -> list[str]:
+    """In a script with no spaces, a quote runs into the provider's own words."""
+    return [part] if part.isascii() else [part[start : start + 3] for start in range(max(len(part) - 2, 1))]
 
 
 class Echo:
@@ -35,6 +45,36 @@ class Echo:
             if run[1].encode() in self._ends:
                 return message[: run.start()] + "..."
         return message
+
+    def without_quotes(self, message: str, harmless: str = "") -> str:
+        """The message, fit to store: cut at a quoted passage, and with "..." for any lone word of the request's.
+
+        Words that errors are commonly made of stay, and so do the request's field names and those in `harmless`.
+        """
+        allowed = set(_WORD.findall(harmless))
+
+        def shown(word: re.Match[str]) -> str:
+            return "..." if word[0] not in allowed and self._may_have_said(word[0]) else word[0]
+
+        return re.sub(r"\.{3}(\W{0,2}\.{3})+", "...", _WORD.sub(shown, self.cut_at_quote(message)))
+
+    def _may_have_said(self, word: str) -> bool:
+        if word.startswith(("\\", "%")):  # escapes could spell anything
+            return True
+        telling = [part for part in _PART.findall(word.casefold()) if part not in ERROR_WORDS]
+        long_parts = [part for part in telling if len(part) >= SHORTEST_TELLING or not part.isascii()]
+        if not long_parts and (len(telling) < 2 or len(word) < SHORTEST_TELLING):
+            return False
+        if f'"{word}":'.encode() in self._ends:
+            return False
+        if self.partial:
+            return True  # it may be in the middle, which is not searched
+        pieces = [word.casefold(), *(piece for part in long_parts for piece in _pieces(part))]
+        return any(piece in self._lower for piece in pieces)
+
+    @cached_property
+    def _lower(self) -> str:
+        return self._ends.decode(errors="ignore").casefold()
 
     @cached_property
     def _request(self) -> bytes:

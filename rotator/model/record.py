@@ -1,5 +1,6 @@
 """What happened to a request. Logs, metrics, usage and the dashboard read these and nothing else."""
 
+import re
 from dataclasses import dataclass, field
 
 from rotator.model.usage import Usage
@@ -7,7 +8,7 @@ from rotator.model.usage import Usage
 
 @dataclass(slots=True)
 class AttemptRecord:
-    """One upstream call. A stream's attempt ends at its first output."""
+    """One upstream call. A stream's attempt ends at its first output, but gets a new outcome if it breaks later."""
 
     route: str
     provider: str
@@ -17,11 +18,15 @@ class AttemptRecord:
     outcome: str = "cancelled"
     status: int = 0
     seconds: float = 0.0
+    began: float = 0.0  # by the pool's clock
+    # The provider's own account of a failure, less any key and anything that it quotes from the request.
+    code: str | None = None
+    reason: str | None = None
 
 
 @dataclass(slots=True)
 class Record:
-    """One request. It never holds a prompt or a key."""
+    """One request. It never holds a prompt or a key. The history stores these fields under these names."""
 
     id: str = ""
     route: str = ""
@@ -38,6 +43,14 @@ class Record:
     usage: Usage = field(default_factory=Usage)
     estimated: bool = False  # some of `usage` is our estimate
     dropped: list[str] = field(default_factory=list)  # the tuning fields that the last target was not sent
+    cost: float | None = None  # dollars, if the price is known
     inputs: int = 0  # of an embedding request
     cache_hits: int = 0
     own_call: bool = False  # or else it was answered from the cache and from others' calls
+
+    @property
+    def plain_error(self) -> str | None:
+        """`error` can be a provider's own code. One that does not look like a code might quote the request."""
+        if self.error and not re.fullmatch(r"[A-Za-z_.]{1,64}|\d{1,5}", self.error):
+            return self.attempts[-1].outcome if self.attempts else "error"
+        return self.error

@@ -8,14 +8,19 @@ from typing import Generic, TypeVar
 
 from rotator.config.settings import Settings
 from rotator.errors import shutting_down
+from rotator.failures.echo import Echo
+from rotator.failures.reply import ErrorReply
 from rotator.failures.rules import Kind, Objection
 from rotator.failures.verdicts import Failure, Verdict, judge
 from rotator.model.record import AttemptRecord, Record
+from rotator.model.redaction import redact
 from rotator.model.request import Reply, Request
 from rotator.pipeline.services import Services
 from rotator.pool.lease import Lease
 
 T = TypeVar("T")
+
+REASON_LENGTH = 300
 
 
 class Call(ABC, Generic[T]):
@@ -81,6 +86,7 @@ class Attempt(Generic[T]):
             self.lease.release(0, counted=False)
             raise shutting_down() if self._services.pool.closed else NotSent
 
+        self.record.began = self._services.clock.now()
         call.sending(self.record)
         started = time.perf_counter()
         try:
@@ -110,6 +116,7 @@ class Attempt(Generic[T]):
         """Judge a failure, before the first output or after it, and end the lease."""
         verdict = self._judge(failure)
         self.lease.fail(verdict, tokens)
+        self._record_cause(failure, verdict)
         return verdict
 
     def close(self, tokens: int) -> None:
@@ -117,9 +124,16 @@ class Attempt(Generic[T]):
 
     def _refused(self, failure: Failure) -> Refused:
         verdict = self.fail(failure)
-        self.record.outcome = verdict.kind.value
         self.record.status = failure.status if verdict.replied else 0
         return Refused(verdict)
+
+    def _record_cause(self, failure: Failure, verdict: Verdict) -> None:
+        record, echo = self.record, Echo(self._call.sent)
+        record.outcome, record.reason = verdict.kind.value, verdict.message[:REASON_LENGTH]
+        if failure.kind not in (Kind.TIMEOUT, Kind.UNREACHABLE):  # our account of these quotes no reply
+            record.reason = echo.without_quotes(record.reason, harmless=self.target.model)
+        if code := verdict.code or _other_code(failure, self.key.secret):
+            record.code = echo.without_quotes(code)
 
     def _judge(self, failure: Failure) -> Verdict:
         now, zone = self._services.clock.now(), self.target.provider.profile.day_zone
@@ -130,3 +144,10 @@ class Attempt(Generic[T]):
                 verdict, kind=Kind.NO_ROUTE, objection=Objection.UNSUITED
             )  # the model exists, so other callers must keep it
         return verdict
+
+
+def _other_code(failure: Failure, secret: str) -> str | None:
+    """Google calls its code a status, and Anthropic a type."""
+    fields = ErrorReply(failure.status, failure.body, failure.headers).fields
+    codes = [code for name in ("status", "type") if isinstance(code := fields.get(name), str)]
+    return redact(codes[0], secret)[:100] if codes else None

@@ -57,11 +57,10 @@ class Observers(Observer):
 
 
 class UsageTotals(Observer):
-    """Adds each served request to the stored totals by day, client and model."""
+    """Sends each request on its way to the stored totals and the history."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
 
     def request_ended(self, record: Record) -> None:
-        if record.target:
-            self._journal.count(record.ended, record.caller, record.target, record.usage)
+        self._journal.note(record)

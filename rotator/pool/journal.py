@@ -4,16 +4,25 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rotator.model.usage import Usage
+from rotator.model.record import Record
+from rotator.pool.accounts import (
+    CHUNK_RECORDS,
+    MOST_TOKENS,
+    Chunk,
+    Tally,
+    Totals,
+    UsageRow,
+    add_usage,
+    make_storable,
+    row_with_room,
+)
 
 # A fact has a `name`, a `rank` and a time at which it `expires`. Of two with one name the higher
 # rank wins, so repeats and reordering are harmless. One that expires at 0 is only told to live processes.
 Fact = dict[str, Any]
 
 MOST_CHANGES = 50_000  # of each sort, should the store be away for long
-MOST_USAGE_ROWS = 2_000  # in a day; further models are counted as OTHER_MODELS
-OTHER_MODELS = "other"
-MOST_TOKENS = 10**12  # in one change: a provider's wild figure must not overflow a store's counter
+MOST_UNSAVED_HISTORY = 10_000  # requests, likewise
 
 
 class Bucket(NamedTuple):
@@ -21,31 +30,6 @@ class Bucket(NamedTuple):
 
     window: str
     expiry: int
-
-
-class UsageRow(NamedTuple):
-    """Whose usage is added up together."""
-
-    day: int  # UTC days since the epoch
-    client: str
-    model: str
-
-
-class Totals(NamedTuple):
-    """The requests and tokens in one row of usage."""
-
-    requests: int = 0
-    input: int = 0
-    output: int = 0
-    cached: int = 0
-
-    def plus(self, other: "Totals") -> "Totals":
-        return Totals(
-            self.requests + other.requests,
-            self.input + other.input,
-            self.output + other.output,
-            self.cached + other.cached,
-        )
 
 
 @dataclass
@@ -56,6 +40,7 @@ class Changes:
     dropped: list[str] = field(default_factory=list)  # names of facts
     spent: dict[Bucket, int] = field(default_factory=dict)  # a refund is negative
     usage: dict[UsageRow, Totals] = field(default_factory=dict)
+    history: list[Chunk] = field(default_factory=list)
     owners: dict[str, str] = field(default_factory=dict)  # a response's reference, to the key that issued it
 
     def __bool__(self) -> bool:
@@ -68,14 +53,20 @@ class Journal:
     def __init__(self) -> None:
         self.changes = Changes()
         self.urgent = asyncio.Event()
+        self._ended: list[Record] = []
+        self._tally = Tally()
 
     def hurry(self) -> None:
         self.urgent.set()
 
     def take(self, *, usage: bool = True) -> Changes:
+        """Without `usage`, that and the history stay for a later batch."""
+        if usage:
+            self.gather()
         taken, self.changes = self.changes, Changes()
         if not usage:
             self.changes.usage, taken.usage = taken.usage, {}
+            self.changes.history, taken.history = taken.history, []
         self.urgent.clear()
         return taken
 
@@ -98,14 +89,27 @@ class Journal:
         _bounded(self.changes.owners)[reference] = key
         self.hurry()
 
-    def count(self, now: float, client: str, model: str, usage: Usage) -> None:
-        rows, row = self.changes.usage, UsageRow(int(now // 86400), client, model)
-        if row not in rows and len(rows) >= MOST_USAGE_ROWS:
-            row = row._replace(model=OTHER_MODELS)
-        if max(usage.input, usage.output, usage.cached) > MOST_TOKENS:
-            usage = Usage()
-        request = Totals(1, usage.input, usage.output, usage.cached)
-        rows[row] = rows[row].plus(request) if row in rows else request
+    def note(self, record: Record) -> None:
+        """A request has ended. Many are worked on together, which costs each far less."""
+        self._ended.append(record)
+        if len(self._ended) >= CHUNK_RECORDS:
+            self.gather()
+
+    def gather(self) -> None:
+        """Bring the usage and the history in `changes` up to date."""
+        records, self._ended = self._ended, []
+        for record in records:
+            make_storable(record)
+        usage = self.changes.usage
+        for row, totals in self._tally.rows(records).items():
+            add_usage(usage, row_with_room(row, usage.__contains__, len(usage)), totals)
+        # Only the proxy's requests have ids. The library's would crowd them out of a store that both use.
+        if identified := [record for record in records if record.id]:
+            history = self.changes.history
+            history.append(Chunk.of(identified))
+            excess = sum(chunk.size for chunk in history) - MOST_UNSAVED_HISTORY
+            while len(history) > 1 and excess > 0:
+                excess -= history.pop(0).size
 
     def forget_expired(self, now: float) -> None:
         """While the store is away, spending that no longer counts must not crowd out the day's."""

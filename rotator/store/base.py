@@ -1,7 +1,7 @@
 """The contract that every store meets. A store takes and returns values, and knows nothing of the pool.
 
 It holds counters (the windows of declared limits), facts (cooldowns, pauses and the like), and
-records (usage, the issuers of responses, and each process's report to the dashboard).
+records (usage, the history, the issuers of responses, and each process's report to the dashboard).
 """
 
 import asyncio
@@ -10,7 +10,8 @@ from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from rotator.pool.journal import Bucket, Changes, Fact, Totals, UsageRow
+from rotator.pool.accounts import Totals, UsageRow
+from rotator.pool.journal import Bucket, Changes, Fact
 
 T = TypeVar("T")
 Report = dict[str, Any]
@@ -60,6 +61,16 @@ class Position(NamedTuple):
     told: int  # how many facts it has announced in this epoch
 
 
+class Retention(NamedTuple):
+    """How much history is kept. A chunk goes once all of it is past either bound."""
+
+    requests: int
+    seconds: float
+
+
+NO_HISTORY = Retention(0, 0)
+
+
 @dataclass
 class Batch:
     """One process's changes and calls, which a store applies whole, in the order of these fields."""
@@ -71,6 +82,7 @@ class Batch:
     changes: Changes = field(default_factory=Changes)
     floors: dict[Bucket, int] = field(default_factory=dict)  # the least that buckets hold, after a loss of data
     calls: list[list[Claim]] = field(default_factory=list)
+    retention: Retention = NO_HISTORY  # applied when the batch adds to the history
 
 
 @dataclass
@@ -91,7 +103,19 @@ class Holdings:
     usage: dict[UsageRow, Totals] = field(default_factory=dict)
 
 
-class Store(ABC):
+class Archive(ABC):
+    """The history. A chunk's number is that of the one before it, plus its own size."""
+
+    @abstractmethod
+    async def last_chunk(self) -> int:
+        """The highest number, or 0."""
+
+    @abstractmethod
+    async def chunks(self, numbers: range) -> dict[int, bytes]:
+        """The texts of those that are still kept. It may include some that have just expired."""
+
+
+class Store(Archive):
     """Every method but `listen` ends within a bounded time, and a failure is a StoreError."""
 
     kind: str
@@ -141,10 +165,6 @@ class Store(ABC):
     @abstractmethod
     async def reports(self, now: float) -> dict[str, Report]:
         """Those that still stand, by writer."""
-
-
-def add_usage(rows: dict[T, Totals], row: T, totals: Totals) -> None:
-    rows[row] = rows.get(row, Totals()).plus(totals)
 
 
 def has_missed_news(since: Position, position: Position) -> bool:

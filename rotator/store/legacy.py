@@ -6,7 +6,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rotator.pool.journal import Bucket, Changes, Totals, UsageRow
+from rotator.pool.accounts import Totals, UsageRow
+from rotator.pool.journal import Bucket, Changes
 
 log = logging.getLogger("rotator")
 

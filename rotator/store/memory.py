@@ -2,19 +2,23 @@
 
 import secrets
 from collections import defaultdict, deque
+from collections.abc import Iterable
+from itertools import takewhile
 
-from rotator.pool.journal import MOST_CHANGES, MOST_USAGE_ROWS, OTHER_MODELS, Changes, Fact, Totals, UsageRow
+from rotator.pool.accounts import Chunk, Totals, UsageRow, add_usage, row_with_room
+from rotator.pool.journal import MOST_CHANGES, Changes, Fact
 from rotator.store.base import (
     MOST_NEWS,
     USAGE_DAYS,
+    Archive,
     Batch,
     Holdings,
     Position,
     Receipt,
     Report,
+    Retention,
     Ruling,
     Store,
-    add_usage,
     has_missed_news,
 )
 from rotator.store.counters import Buckets, Counters, windows_of
@@ -22,7 +26,35 @@ from rotator.store.counters import Buckets, Counters, windows_of
 SWEEP_EVERY = 60
 
 
-class MemoryStore(Store):
+class MemoryArchive(Archive):
+    """Chunks of history, numbered as they are added."""
+
+    def __init__(self) -> None:
+        self._chunks: dict[int, Chunk] = {}
+
+    def add(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            self._chunks[self._last + chunk.size] = chunk
+
+    def trim(self, retention: Retention, now: float) -> None:
+        def is_past(number: int) -> bool:
+            return number <= self._last - retention.requests or self._chunks[number].ended + retention.seconds <= now
+
+        for number in list(takewhile(is_past, self._chunks)):
+            del self._chunks[number]
+
+    async def last_chunk(self) -> int:
+        return self._last
+
+    async def chunks(self, numbers: range) -> dict[int, bytes]:
+        return {number: self._chunks[number].text for number in numbers if number in self._chunks}
+
+    @property
+    def _last(self) -> int:
+        return next(reversed(self._chunks), 0)
+
+
+class MemoryStore(MemoryArchive, Store):
     """The store of a client that has no folder and no Redis, and the plainest statement of the contract."""
 
     kind = place = "memory"
@@ -30,6 +62,7 @@ class MemoryStore(Store):
     poll_every = report_life = 60
 
     def __init__(self) -> None:
+        super().__init__()
         self._position = Position(secrets.token_hex(8), 0)
         self._now = self._swept_at = 0.0
         self._serials: dict[str, int] = {}
@@ -53,6 +86,9 @@ class MemoryStore(Store):
             self._serials[batch.writer] = batch.serial
             self._keep_facts(batch.changes)
             self._keep_records(batch.changes)
+            if batch.changes.history:
+                self.add(batch.changes.history)
+                self.trim(batch.retention, self._now)
             rulings = self._count(batch)
         if self._now > self._swept_at + SWEEP_EVERY:
             self._sweep()
@@ -93,8 +129,7 @@ class MemoryStore(Store):
     def _keep_records(self, changes: Changes) -> None:
         for row, totals in changes.usage.items():
             rows = self._usage[row.day]
-            fits = row in rows or len(rows) < MOST_USAGE_ROWS
-            add_usage(rows, row if fits else row._replace(model=OTHER_MODELS), totals)
+            add_usage(rows, row_with_room(row, rows.__contains__, len(rows)), totals)
         self._owners.update(changes.owners)
         while len(self._owners) > MOST_CHANGES:
             del self._owners[next(iter(self._owners))]

@@ -1,5 +1,6 @@
 """State in Redis, shared by replicas on any number of machines, those of the first release among them."""
 
+import asyncio
 import contextlib
 import logging
 from collections import deque
@@ -15,7 +16,8 @@ from redis.backoff import NoBackoff
 
 from rotator.clock import SLEW, carried_on, uptime
 from rotator.errors import ConfigError
-from rotator.pool.journal import MOST_USAGE_ROWS, OTHER_MODELS, Bucket, Fact, Totals, UsageRow
+from rotator.pool.accounts import MOST_USAGE_ROWS, OTHER, Totals, UsageRow
+from rotator.pool.journal import Bucket, Fact
 from rotator.store.base import (
     MOST_NEWS,
     OWNER_SECONDS,
@@ -30,10 +32,10 @@ from rotator.store.base import (
     Ruling,
     Store,
     StoreError,
-    add_usage,
     has_missed_news,
     within,
 )
+from rotator.store.redis_usage import rows_of_day
 
 log = logging.getLogger("rotator")
 T = TypeVar("T")
@@ -43,9 +45,13 @@ MOST_CONNECTIONS = 64
 CONNECT_WAIT = 6.0  # seconds for a first connection, before the distance is known
 ROUND_TRIPS = 6  # that one command may take, since it may have to connect, shake hands and log in again
 SECONDS_PER_CHANGE = 0.0002  # a batch after a long outage is large
+SECONDS_PER_RECORD = 0.001  # of the history, which may have to cross a slow link
 BACKGROUND_PATIENCE = 3  # times the timeout, when no request has asked for the command
 # A report is stored as [time, report], and stands until this long after that time.
 REPORT_GRACE = 6
+
+_HISTORY = PREFIX + "history:v1"
+_SCRIPT_PARTS = ("clock", "windows", "usage", "commit")
 
 
 def connect(url: str, timeout: float) -> "RedisStore":
@@ -86,7 +92,7 @@ class RedisStore(Store):
         self._timeout = timeout
         self._round_trips: deque[float] = deque([0.0], maxlen=16)
         self._last_time: tuple[float, float] | None = None  # Redis's, and our uptime when we heard it
-        parts = [(files(__package__) / "lua" / f"{name}.lua").read_text() for name in ("clock", "windows", "commit")]
+        parts = [(files(__package__) / "lua" / f"{name}.lua").read_text() for name in _SCRIPT_PARTS]
         self._script = self._redis.register_script("".join(parts))
 
     async def open(self) -> Holdings:
@@ -107,8 +113,9 @@ class RedisStore(Store):
         changes = batch.changes
         size = len(changes.facts) + len(changes.spent) + len(changes.usage) + len(changes.owners)
         size += len(batch.floors) + len(batch.calls)
-        running = self._script(args=[PREFIX, self._encode(batch)])
-        answer = await self._ask(running, urgent=bool(batch.calls), extra=size * SECONDS_PER_CHANGE)
+        extra = size * SECONDS_PER_CHANGE + sum(chunk.size for chunk in changes.history) * SECONDS_PER_RECORD
+        running = self._script(args=[PREFIX, self._encode(batch), *(chunk.text for chunk in changes.history)])
+        answer = await self._ask(running, urgent=bool(batch.calls), extra=extra)
         now, epoch, told, unread, rulings = answer
         self._last_time = float(now), uptime()
         position, since = Position(epoch.decode(), told), batch.since
@@ -158,16 +165,25 @@ class RedisStore(Store):
 
     async def usage(self, days: range) -> dict[UsageRow, Totals]:
         reading = self._redis.pipeline(transaction=False)
-        for day in days:
-            reading.hgetall(f"{PREFIX}usage:{day}")
-        answers = await self._ask(reading.execute(), extra=len(days) * 0.02)
+        for day in days:  # in this order, a commit that lands between the two is not counted twice
+            reading.hgetall(f"{PREFIX}usage:{day}").hgetall(f"{PREFIX}totals:v1:{day}")
+        hashes = await self._ask(reading.execute(), extra=len(days) * 0.04)
         rows: dict[UsageRow, Totals] = {}
-        for day, fields in zip(days, answers, strict=True):
-            for field, amount in fields.items():
-                column, client, model = field.decode().split("|", 2)
-                name = Totals._fields[int(column) - 1]
-                add_usage(rows, UsageRow(day, client, model), Totals(**{name: int(amount)}))
+        for day, by_model, by_key in zip(days, hashes[::2], hashes[1::2], strict=True):
+            rows |= rows_of_day(day, by_model, by_key)
+            await asyncio.sleep(0)
         return rows
+
+    async def last_chunk(self) -> int:
+        return max(map(int, await self._ask(self._redis.zrevrange(_HISTORY, 0, 0))), default=0)
+
+    async def chunks(self, numbers: range) -> dict[int, bytes]:
+        kept = list(map(int, await self._ask(self._redis.zrangebyscore(_HISTORY, numbers.start, numbers.stop - 1))))
+        if not kept:
+            return {}
+        reading = self._redis.mget([f"{_HISTORY}:{number}" for number in kept])
+        texts = await self._ask(reading, extra=len(numbers) * SECONDS_PER_RECORD)
+        return {number: text for number, text in zip(kept, texts, strict=True) if text}
 
     async def post_report(self, writer: str, report: Report, until: float) -> None:
         await self._ask(self._redis.hset(PREFIX + "reports", writer, orjson.dumps([until - REPORT_GRACE, report])))
@@ -197,6 +213,7 @@ class RedisStore(Store):
             "dropped": changes.dropped,
             "facts": [_fact_for_lua(fact) for fact in changes.facts.values()],
             "usage": [row._asdict() | {"totals": list(totals)} for row, totals in changes.usage.items()],
+            "history": [{"size": chunk.size, "ended": chunk.ended} for chunk in changes.history],
             "owners": changes.owners,
             "spent": _buckets_for_lua(changes.spent),
             "floors": _buckets_for_lua(batch.floors),
@@ -205,7 +222,9 @@ class RedisStore(Store):
             "slew": SLEW,
             "most_news": MOST_NEWS,
             "most_rows": MOST_USAGE_ROWS,
-            "other_models": OTHER_MODELS,
+            "other": OTHER,
+            "history_requests": batch.retention.requests,
+            "history_seconds": batch.retention.seconds,
             "usage_days": USAGE_DAYS,
             "owner_seconds": OWNER_SECONDS,
             "receipt_seconds": RECEIPT_SECONDS,

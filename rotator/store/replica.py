@@ -3,11 +3,13 @@
 import contextlib
 import logging
 import secrets
+import time
 from dataclasses import replace
 
-from rotator.pool.journal import Bucket, Changes, Fact, Totals, UsageRow
+from rotator.pool.accounts import Totals, UsageRow, add_usage
+from rotator.pool.journal import Bucket, Changes, Fact
 from rotator.pool.pool import Pool
-from rotator.store.base import Batch, Position, Receipt, Store, add_usage
+from rotator.store.base import Batch, Position, Receipt, Retention, Store
 from rotator.store.confirmations import Confirmations
 
 log = logging.getLogger("rotator")
@@ -15,6 +17,7 @@ log = logging.getLogger("rotator")
 CLOCK_TOLERANCE = 0.05  # seconds
 NOTABLE_CLOCK_ERROR = 60
 MOST_ROWS_REMEMBERED = 20_000
+NAME_MARK = "t"  # the first release's names are random, and lack it
 
 
 class Replica:
@@ -27,7 +30,7 @@ class Replica:
 
     def __init__(self, store: Store, pool: Pool) -> None:
         self._store, self._pool, self._state = store, pool, pool.state
-        self.name = secrets.token_hex(8)
+        self.name = f"{NAME_MARK}{time.time_ns():016x}{secrets.token_hex(4)}"  # names sort by age
         self.confirmations = Confirmations(pool.state)
         self.position: Position | None = None
         self._serial = 0
@@ -35,6 +38,11 @@ class Replica:
         self._needs_snapshot = False
         self._needs_restoring = False  # the store has lost its data
         self._stored_usage: dict[UsageRow, Totals] = {}  # as far as we know, for when the store is away
+
+    @property
+    def retention(self) -> Retention:
+        settings = self._pool.snapshot.settings
+        return Retention(settings.history_requests, settings.history_days * 86400)
 
     async def open(self) -> None:
         holdings = await self._store.open()
@@ -77,6 +85,7 @@ class Replica:
         return [*self._stored_usage.items(), *(entry for changes in self.unsaved() for entry in changes.usage.items())]
 
     def unsaved(self) -> list[Changes]:
+        self._state.journal.gather()
         under_way = [self._unacknowledged.changes] if self._unacknowledged else []
         return [changes for changes in [*under_way, self._state.journal.changes] if changes]
 
@@ -88,10 +97,12 @@ class Replica:
     def _next_batch(self, *, usage: bool) -> Batch:
         self._serial += 1
         changes = self._state.journal.take(usage=usage)
+        if not self.retention.requests:
+            changes.history.clear()
         return Batch(self.name, self._serial, self._state.now(), changes=changes, calls=self.confirmations.send())
 
     async def _send(self, batch: Batch) -> None:
-        batch.now, batch.since = self._state.now(), self.position
+        batch.now, batch.since, batch.retention = self._state.now(), self.position, self.retention
         self._unacknowledged = batch
         try:
             receipt = await self._store.commit(batch)

@@ -11,7 +11,8 @@ from typing import TypeVar
 
 import orjson
 
-from rotator.pool.journal import Fact, Totals, UsageRow
+from rotator.pool.accounts import Totals, UsageRow
+from rotator.pool.journal import Fact
 from rotator.store.base import Batch, Holdings, Position, Receipt, Report, Store, StoreError, UnusableStoreError, within
 from rotator.store.legacy import read_state_json
 from rotator.store.tables import VERSION, Tables
@@ -63,6 +64,12 @@ class SqliteStore(Store):
 
     async def usage(self, days: range) -> dict[UsageRow, Totals]:
         return await self._read(lambda tables: tables.usage(days))
+
+    async def last_chunk(self) -> int:
+        return await self._read(Tables.last_chunk)
+
+    async def chunks(self, numbers: range) -> dict[int, bytes]:
+        return await self._read(lambda tables: tables.chunks(numbers))
 
     async def post_report(self, writer: str, report: Report, until: float) -> None:
         text = orjson.dumps(report)

@@ -3,21 +3,23 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from math import inf
+from typing import TypeVar
 
 from rotator.config.settings import Settings
 from rotator.errors import shutting_down
 from rotator.limits.windows import Debit
-from rotator.pool.journal import Totals
+from rotator.pool.accounts import Totals, UsageRow
 from rotator.pool.pool import Pool
-from rotator.store.base import Report, Store, StoreError, UnusableStoreError, add_usage, within
-from rotator.store.memory import MemoryStore
-from rotator.store.replica import Replica
+from rotator.store.base import Archive, Report, Retention, Store, StoreError, UnusableStoreError, within
+from rotator.store.memory import MemoryArchive, MemoryStore
+from rotator.store.replica import NAME_MARK, Replica
 from rotator.store.sqlite import SqliteStore
 from rotator.tasks import Supervisor
 
 log = logging.getLogger("rotator")
+T = TypeVar("T")
 
 # All in seconds.
 TICK = 0.25
@@ -121,18 +123,33 @@ class Sync:
             key = await self._find_owner(references)
         return key
 
-    async def usage(self, days: range) -> dict[tuple[str, str], Totals]:
-        """Totals by client and model. While the store is away, as far as this process knows them."""
+    async def usage(self, days: range) -> list[tuple[UsageRow, Totals]]:
+        """A row may come more than once. While the store is away, this is as much as this process knows."""
+        async with self._turn_if_connected():
+            if self._connected:
+                await self._replica.read_usage(days)
+        return [(row, totals) for row, totals in self._replica.usage() if row.day in days]
+
+    async def read_history(self, read: Callable[[Archive, Retention], Awaitable[T]]) -> T:
+        """`read` gets the store or, while that is away, what this process has yet to save."""
+        async with self._turn_if_connected():
+            if self._connected and self._replica.unsaved():
+                await self._commit(usage=True)
         if self._connected:
-            async with self._turn:
-                with self._disconnecting_on_failure():
-                    if self._connected:
-                        await self._replica.read_usage(days)
-        rows: dict[tuple[str, str], Totals] = {}
-        for row, totals in self._replica.usage():
-            if row.day in days:
-                add_usage(rows, (row.client, row.model), totals)
-        return rows
+            with self._disconnecting_on_failure():
+                return await read(self._store, self._replica.retention)
+        unsaved = MemoryArchive()
+        unsaved.add(chunk for changes in self._replica.unsaved() for chunk in changes.history)
+        return await read(unsaved, self._replica.retention)
+
+    async def elders(self) -> int | None:
+        """How many of the processes that post reports began before this one. None while the store is away."""
+        if self._connected:
+            with self._disconnecting_on_failure():
+                return sum(
+                    NAME_MARK < name < self._replica.name for name in await self._store.reports(self._state.now())
+                )
+        return None
 
     async def publish(self, report: Report) -> None:
         """Post this process's report for others' dashboards, if it has changed or is about to lapse."""
@@ -150,10 +167,8 @@ class Sync:
         """Post this process's report, catch up with the news, and return every live process's report."""
         reports: dict[str, Report] = {}
         await self.publish(report)
-        if self._connected:
-            async with self._turn:
-                with self._disconnecting_on_failure():
-                    await self._poll()
+        async with self._turn_if_connected():
+            await self._poll()
         if self._connected:
             with self._disconnecting_on_failure():
                 reports = await self._store.reports(self._state.now())
@@ -207,6 +222,8 @@ class Sync:
 
     async def _step(self) -> None:
         journal, now = self._state.journal, _time()
+        if now >= self._flush_at:
+            journal.gather()
         flush_due = bool(journal.changes) and now >= self._flush_at
         if journal.urgent.is_set() or flush_due:
             await self._commit(usage=flush_due)
@@ -262,6 +279,13 @@ class Sync:
             return
         if self._report is not None:
             await self._store.withdraw_report(self._replica.name)
+
+    @contextlib.asynccontextmanager
+    async def _turn_if_connected(self) -> AsyncIterator[None]:
+        """While the store is away the turn is taken by tries to open it, which nobody should wait for."""
+        async with self._turn if self._connected else contextlib.nullcontext():
+            with self._disconnecting_on_failure():
+                yield
 
     @contextlib.contextmanager
     def _disconnecting_on_failure(self) -> Iterator[None]:

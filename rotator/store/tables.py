@@ -6,7 +6,8 @@ import sqlite3
 import orjson
 
 from rotator.clock import carried_on, uptime
-from rotator.pool.journal import MOST_USAGE_ROWS, OTHER_MODELS, Bucket, Changes, Fact, Totals, UsageRow
+from rotator.pool.accounts import Chunk, Totals, UsageRow, row_with_room
+from rotator.pool.journal import Bucket, Changes, Fact
 from rotator.store.base import (
     MOST_NEWS,
     OWNER_SECONDS,
@@ -17,6 +18,7 @@ from rotator.store.base import (
     Position,
     Receipt,
     Report,
+    Retention,
     Ruling,
     has_missed_news,
 )
@@ -32,13 +34,19 @@ _SCHEMA = (
     "CREATE TABLE facts (name TEXT PRIMARY KEY, rank REAL, fact TEXT, expires REAL) WITHOUT ROWID",
     "CREATE TABLE news (number INTEGER PRIMARY KEY, fact TEXT)",
     """CREATE TABLE usage (
-        day INTEGER, client TEXT, model TEXT, requests INTEGER, input INTEGER, output INTEGER, cached INTEGER,
-        PRIMARY KEY (day, client, model)) WITHOUT ROWID""",
+        day INTEGER, client TEXT, model TEXT, key TEXT, requests INTEGER, input INTEGER, output INTEGER, cached INTEGER,
+        unserved INTEGER, errors INTEGER, cost INTEGER, unpriced INTEGER, estimated INTEGER,
+        PRIMARY KEY (day, client, model, key)) WITHOUT ROWID""",
+    "CREATE TABLE history (number INTEGER PRIMARY KEY, expires REAL, chunk BLOB)",
+    "CREATE INDEX history_by_expiry ON history (expires)",
     "CREATE TABLE owners (reference TEXT PRIMARY KEY, key TEXT, expires REAL) WITHOUT ROWID",
     "CREATE INDEX owners_by_expiry ON owners (expires)",
     "CREATE TABLE reports (writer TEXT PRIMARY KEY, report TEXT, expires REAL)",
     "CREATE TABLE receipts (writer TEXT PRIMARY KEY, serial INTEGER, expires REAL) WITHOUT ROWID",
 )
+_THE_ROW = " AND ".join(f"{name} = ?" for name in UsageRow._fields)
+_NEW_ROW = f"INSERT OR IGNORE INTO usage VALUES ({', '.join('?' for _ in UsageRow._fields + Totals._fields)})"
+_ADD_TO_ROW = f"UPDATE usage SET {', '.join(f'{name} = {name} + ?' for name in Totals._fields)} WHERE {_THE_ROW}"
 
 
 class Tables:
@@ -97,7 +105,14 @@ class Tables:
 
     def usage(self, days: range) -> dict[UsageRow, Totals]:
         rows = self._run("SELECT * FROM usage WHERE day >= ? AND day < ?", [days.start, days.stop])
-        return {UsageRow(day, client, model): Totals(*counts) for day, client, model, *counts in rows}
+        return {UsageRow(day, client, model, key): Totals(*counts) for day, client, model, key, *counts in rows}
+
+    def last_chunk(self) -> int:
+        return int(self._run("SELECT max(number) FROM history").fetchone()[0] or 0)
+
+    def chunks(self, numbers: range) -> dict[int, bytes]:
+        query = "SELECT number, chunk FROM history WHERE number >= ? AND number < ?"
+        return dict(self._run(query, [numbers.start, numbers.stop]))
 
     def post_report(self, writer: str, text: bytes, until: float) -> None:
         self._run("REPLACE INTO reports VALUES (?, ?, ?)", [writer, text.decode(), until])
@@ -131,8 +146,9 @@ class Tables:
             self._run("DELETE FROM facts WHERE name = ?", [name])
         if changes.facts:
             self._keep_facts(list(changes.facts.values()), now)
-        for row, totals in changes.usage.items():
-            self._add_usage(row, totals)
+        self._add_usage(changes.usage)
+        if changes.history:
+            self._add_history(changes.history, batch.retention, now)
         for reference, key in changes.owners.items():
             self._run("REPLACE INTO owners VALUES (?, ?, ?)", [reference, key, now + OWNER_SECONDS])
         return self._count(batch, now)
@@ -150,17 +166,28 @@ class Tables:
         self._run("UPDATE store SET told = ?", [told])
         self._run("DELETE FROM news WHERE number <= ?", [told - MOST_NEWS])
 
-    def _add_usage(self, row: UsageRow, totals: Totals) -> None:
-        if not self._run("SELECT 1 FROM usage WHERE day = ? AND client = ? AND model = ?", row).fetchall():
-            (rows,) = self._run("SELECT count(*) FROM usage WHERE day = ?", [row.day]).fetchone()
-            if rows >= MOST_USAGE_ROWS:
-                row = row._replace(model=OTHER_MODELS)
-        self._run(
-            """INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (day, client, model) DO UPDATE
-            SET requests = requests + excluded.requests, input = input + excluded.input,
-                output = output + excluded.output, cached = cached + excluded.cached""",
-            [*row, *totals],
-        )
+    def _add_usage(self, usage: dict[UsageRow, Totals]) -> None:
+        for day in {row.day for row in usage}:
+            (rows,) = self._run("SELECT count(*) FROM usage WHERE day = ?", [day]).fetchone()
+            for row, totals in usage.items():
+                if row.day == day and not self._add_to_row(row, totals):
+                    roomy = row_with_room(row, self._has_row, rows)
+                    rows += self._run(_NEW_ROW, [*roomy, *Totals()]).rowcount
+                    self._add_to_row(roomy, totals)
+
+    def _has_row(self, row: UsageRow) -> bool:
+        return bool(self._run(f"SELECT 1 FROM usage WHERE {_THE_ROW}", row).fetchall())
+
+    def _add_to_row(self, row: UsageRow, totals: Totals) -> bool:
+        """False if there is no such row."""
+        return self._run(_ADD_TO_ROW, [*totals, *row]).rowcount > 0
+
+    def _add_history(self, chunks: list[Chunk], retention: Retention, now: float) -> None:
+        number = self.last_chunk()
+        for chunk in chunks:
+            number += chunk.size
+            self._run("INSERT INTO history VALUES (?, ?, ?)", [number, chunk.ended + retention.seconds, chunk.text])
+        self._run("DELETE FROM history WHERE number <= ? OR expires <= ?", [number - retention.requests, now])
 
     def _count(self, batch: Batch, now: float) -> list[Ruling]:
         """Each window is read and written once, however many of the batch's calls claim from it."""
@@ -190,7 +217,7 @@ class Tables:
 
     def _sweep(self, now: float) -> None:
         self._swept_at = now
-        for table in ("windows", "facts", "owners", "reports", "receipts"):
+        for table in ("windows", "facts", "owners", "reports", "receipts", "history"):
             self._run(f"DELETE FROM {table} WHERE expires <= ?", [now])
         self._run("DELETE FROM usage WHERE day <= ?", [now // 86400 - USAGE_DAYS])
 

@@ -39,7 +39,7 @@ async def requests_counted(proxy):
     """As /admin/usage has it, without the wait for the price table."""
     today = int(proxy.client.operations.now() // 86400)
     rows = await proxy.client.operations.store.usage(range(today - 1, today + 1))
-    return sum(totals.requests for totals in rows.values())
+    return sum(totals.requests for _, totals in rows)
 
 
 class Process:

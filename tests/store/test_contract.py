@@ -10,10 +10,12 @@ import fakeredis
 import pytest
 
 from rotator.limits.windows import Windows, limits_of
-from rotator.pool.journal import Bucket, Changes, Totals, UsageRow
+from rotator.pool import accounts
+from rotator.pool.accounts import Chunk, Totals, UsageRow
+from rotator.pool.journal import Bucket, Changes
 from rotator.store import base, memory, tables
 from rotator.store import redis as redis_store
-from rotator.store.base import Batch, Claim, Level, Position, Ruling
+from rotator.store.base import Batch, Claim, Level, Position, Retention, Ruling
 from rotator.store.memory import MemoryStore
 from rotator.store.sqlite import SqliteStore
 
@@ -95,7 +97,7 @@ async def test_lost_counts_are_put_back_but_never_added_to_those_that_are_there(
 
 
 async def test_a_batch_sent_twice_counts_once(store):
-    row = UsageRow(TODAY, "app", "p/m")
+    row = UsageRow(TODAY, "app", "p/m", "k")
     changes = Changes(spent={Bucket("rpd", SOON): 3}, usage={row: Totals(1, 7, 3, 0)})
     for _ in range(2):
         await store.commit(Batch("other", 1, time.time(), changes=changes, calls=[[Claim("rpd", 9, 1, SOON)]]))
@@ -152,16 +154,40 @@ async def test_a_process_that_has_missed_news_is_told_so(store, monkeypatch):
     assert (await commit(store, since=Position("an earlier epoch", 3))).news is None
 
 
-async def test_usage_adds_up_by_day_and_has_a_bounded_number_of_rows(store, monkeypatch):
-    for module in (memory, tables, redis_store):
+async def test_usage_adds_up_by_day_and_a_full_day_stops_telling_keys_apart_and_then_models(store, monkeypatch):
+    for module in (accounts, redis_store):
         monkeypatch.setattr(module, "MOST_USAGE_ROWS", 2)
-    one, yesterday = Totals(1, 10**12, 3, 2), UsageRow(TODAY - 1, "app", "p/a")
-    for model in ("p/a", "p/b|c", "p/d", "p/e", "p/a"):
-        await commit(store, usage={UsageRow(TODAY, "app", model): one})
+    one, yesterday = Totals(1, 10**12, 3, 2, 4, 5, 10**15, 6, 7), UsageRow(TODAY - 1, "app", "p/a", "k1")
+    for row in ("p/a k1", "p/b|c k1", "p/a k2", "p/d k1", "p/e k1", "p/f k2", "p/a k1", "p/a k3"):
+        await commit(store, usage={UsageRow(TODAY, "app", *row.split()): one})
     await commit(store, usage={yesterday: one})
-    today = {row.model: totals for row, totals in (await store.usage(range(TODAY, TODAY + 1))).items()}
-    assert today == {"p/a": one.plus(one), "p/b|c": one, "other": one.plus(one)}
+    today = {f"{row.model} {row.key}": totals for row, totals in (await store.usage(range(TODAY, TODAY + 1))).items()}
+    two = one.plus(one)
+    assert today == {"p/a k1": two, "p/b|c k1": one, "p/a other": two, "p/d other": one, "other other": two}
     assert await store.usage(range(TODAY - 5, TODAY)) == {yesterday: one}
+
+
+def add_history(store, *chunks, writer="me", serial=None, requests=100):
+    changes, retention = Changes(history=list(chunks)), Retention(requests, 3600)
+    return store.commit(Batch(writer, serial or next(serials), time.time(), changes=changes, retention=retention))
+
+
+async def test_every_writers_chunks_are_numbered_in_one_history_and_a_repeat_adds_none(connect):
+    one, other = await connect(), await connect()
+    assert (await one.last_chunk(), await one.chunks(range(100))) == (0, {})
+    await add_history(one, Chunk('["é"]'.encode(), 3, NOW), Chunk(b"b", 1, NOW))
+    for _ in range(2):
+        await add_history(other, Chunk(b"b", 5, NOW), writer="other", serial=1)
+    assert await one.last_chunk() == 9
+    assert await one.chunks(range(100)) == {3: '["é"]'.encode(), 4: b"b", 9: b"b"}
+    assert await other.chunks(range(4, 9)) == {4: b"b"}
+
+
+async def test_a_chunk_goes_when_all_of_it_is_past_the_count_or_the_age(store):
+    await add_history(store, Chunk(b"old", 1, NOW - 3601), Chunk(b"a", 4, NOW), Chunk(b"b", 4, NOW))
+    assert await store.chunks(range(100)) == {5: b"a", 9: b"b"}
+    await add_history(store, Chunk(b"c", 1, NOW), requests=5)
+    assert await store.chunks(range(100)) == {9: b"b", 10: b"c"}
 
 
 async def test_the_first_known_reference_names_the_owner(store):

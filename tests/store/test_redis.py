@@ -9,6 +9,8 @@ from collections import Counter
 import pytest
 from redis.asyncio import Redis
 
+from rotator.alerts.watch import ELDERS_EVERY
+from rotator.model.record import Record
 from rotator.model.usage import Usage
 from rotator.store import sync
 from rotator.store.redis import RedisStore
@@ -74,9 +76,11 @@ async def test_an_idle_process_sends_under_one_command_in_ten_seconds(stack, red
     while skipped < 240:
         skipped += 1
         await process.sync.publish(report)  # as the proxy does
+        if skipped % ELDERS_EVERY == 0:
+            await process.sync.elders()  # and with a webhook
         await asyncio.sleep(0.002)
     sent = await commands(raw) - before
-    assert sent.total() < 24 and set(sent) == {"mget", "hset", "hscan"}
+    assert sent.total() < 24 and set(sent) == {"mget", "hset", "hscan", "hgetall"}
     assert sent["hset"] >= 240 // RedisStore.report_life + 1  # so the report never lapsed
 
 
@@ -119,7 +123,7 @@ async def test_a_batch_whose_receipt_was_lost_counts_once(stack, redis, raw):
     await until(has_subscribed)
     await process.spend(rpd=9)
     wire.loses_replies = True
-    process.state.journal.count(process.state.now(), "app", "p/m", Usage(7, 3))
+    process.state.journal.note(Record(caller="app", target="p/m", ended=process.state.now(), usage=Usage(7, 3)))
     assert await process.spend(rpd=9) and process.sync.degraded
     assert await raw.hget("rotator:v1:window:rpd|key|m", "total") == b"2"  # it did arrive
     wire.loses_replies = False

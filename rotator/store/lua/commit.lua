@@ -33,21 +33,10 @@ local function keep_facts()
   end
 end
 
--- A day's usage is a hash with four fields for each row: '<column>|<client>|<model>'.
-local function add_usage(row)
-  local key, name = prefix .. 'usage:' .. whole(row.day), row.client .. '|' .. row.model
-  if redis.call('HEXISTS', key, '1|' .. name) == 0 and redis.call('HLEN', key) >= 4 * batch.most_rows then
-    name = row.client .. '|' .. batch.other_models
-  end
-  for column, amount in ipairs(row.totals) do
-    redis.call('HINCRBY', key, whole(column) .. '|' .. name, whole(amount))
-  end
-  redis.call('EXPIREAT', key, whole((row.day + batch.usage_days) * 86400))
-end
-
 local function apply()
   keep_facts()
   for _, row in ipairs(batch.usage) do add_usage(row) end
+  if #batch.history > 0 then add_history() end
   for reference, key in pairs(batch.owners) do
     redis.call('SET', prefix .. 'owner:' .. reference, key, 'EX', whole(batch.owner_seconds))
   end

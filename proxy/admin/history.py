@@ -1,0 +1,135 @@
+"""The admin API's view of the past: requests, and usage as JSON or CSV."""
+
+import asyncio
+import csv
+import io
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, TypeVar
+
+from aiohttp import web
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from proxy.api.exchange import Exchange
+from rotator import BadRequestError, RotatorError
+from rotator.history.requests import Filters, find_requests
+from rotator.history.usage import GROUPINGS, usage_report
+from rotator.hosting import USAGE_DAYS, Services
+
+Query = TypeVar("Query", bound=BaseModel)
+
+MOST_ON_A_PAGE = 1000
+
+
+def _epoch_seconds(moment: datetime) -> float:
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _words(text: str) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"[^,\s]+", text.lower())))
+
+
+_Lower = BeforeValidator(str.lower)
+_Moment = Annotated[datetime, AfterValidator(_epoch_seconds)]
+
+
+class _RequestsQuery(BaseModel):
+    """A mistyped filter is refused, since the whole history would pass for its result."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    limit: Annotated[int, Field(ge=1, le=MOST_ON_A_PAGE)] = 50
+    cursor: Annotated[int, Field(ge=1, lt=2**53)] | None = None
+    id: str = ""
+    client: Annotated[str, _Lower] = ""
+    route: str = ""
+    model: str = ""
+    provider: Annotated[str, _Lower] = ""
+    key: Annotated[str, _Lower] = ""
+    status: Annotated[str, Field(pattern=r"^([1-5][0-9][0-9]|[1-5]xx|ok|error)$"), _Lower] = ""
+    error: str = ""
+    since: _Moment | None = None
+    until: _Moment | None = None
+
+
+class _UsageQuery(BaseModel):
+    """Other parameters are passed over, as the first release did."""
+
+    days: Annotated[int, Field(ge=0, le=USAGE_DAYS)] = 1
+    by: Annotated[list[Literal["day", "client", "model", "key"]], BeforeValidator(_words)] = []
+    format: Annotated[Literal["json", "csv"], _Lower] = "json"
+    client: Annotated[str, _Lower] = ""
+    model: str = ""
+    key: Annotated[str, _Lower] = ""
+
+
+class History:
+    """The handlers. Each reply says whether it is `complete`, which it is not while the store is away."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+
+    async def requests(self, exchange: Exchange) -> web.Response:
+        query = _read(exchange, _RequestsQuery)
+        filters = Filters(**{name: getattr(query, name) for name in query.model_fields_set - {"limit", "cursor"}})
+        page = await find_requests(self._services, filters, query.limit, query.cursor)
+        return exchange.json({"requests": page.requests, "next": page.next, "complete": self._complete})
+
+    async def request(self, exchange: Exchange) -> web.Response:
+        if not exchange.tail:
+            return await self.requests(exchange)
+        page = await find_requests(self._services, Filters(id=exchange.tail), limit=1)
+        if page.requests:
+            return exchange.json(page.requests[0])
+        if not self._complete:
+            message = "The store is away, and this process holds no such request. Try again when it is back."
+            raise RotatorError(message, status=503, code="store_unavailable")
+        raise BadRequestError("The history holds no request with this id.", status=404, code="no_such_request")
+
+    async def usage(self, exchange: Exchange) -> web.Response:
+        query = _read(exchange, _UsageQuery)
+        only = query.model_dump(include={"client", "model", "key"}, exclude_unset=True)
+        by = query.by or (GROUPINGS if query.format == "csv" else ())
+        report = await usage_report(self._services, query.days, by, only)
+        if query.format == "json":
+            return exchange.json({"usage": report.rows, "total": report.total, "complete": self._complete})
+        name = "usage.csv" if self._complete else "usage-incomplete.csv"
+        exchange.headers["Content-Disposition"] = f'attachment; filename="{name}"'
+        content = await asyncio.to_thread(_as_csv, [*by, *report.total], report.rows)
+        return exchange.reply(content, "text/csv; charset=utf-8")
+
+    @property
+    def _complete(self) -> bool:
+        return not self._services.store.degraded
+
+
+def _read(exchange: Exchange, shape: type[Query]) -> Query:
+    given = {name: value.strip() for name, value in exchange.http.query.items() if value.strip()}
+    try:
+        return shape.model_validate(given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = str(fault["loc"][0])[:40]
+        if name not in shape.model_fields:
+            raise BadRequestError(
+                f"No such parameter. There are: {', '.join(shape.model_fields)}.", param=name
+            ) from None
+        raise BadRequestError(f"'{name}' cannot be used. {fault['msg']}.", param=name) from None
+
+
+def _as_csv(columns: Sequence[str], rows: list[dict[str, Any]]) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(columns)
+    writer.writerows([_cell(row[column]) for column in columns] for row in rows)
+    return text.getvalue().encode()
+
+
+def _cell(value: object) -> object:
+    """An apostrophe keeps a spreadsheet from reading text as a formula, even one that splits cells at `;`."""
+    if isinstance(value, str):
+        return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])", r"\1'", value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.9f}" if isinstance(value, float) else value

@@ -1,0 +1,133 @@
+"""OpenTelemetry spans in the GenAI conventions. They are made from a request's record, so they hold no prompt."""
+
+import asyncio
+import threading
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from typing import Any
+
+from opentelemetry import propagate
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
+
+from rotator.hosting import AttemptRecord, Record
+
+MOST_ATTEMPTS = 100  # of one request; the last are kept
+LAST_EXPORT = 3.0  # seconds, at shutdown
+
+# Where the conventions have a word of their own.
+_OPERATIONS = {
+    "chat/completions": "chat",
+    "messages": "chat",
+    "responses": "chat",
+    "completions": "text_completion",
+    "generateContent": "generate_content",
+}
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+    "vertex_ai": "gcp.vertex_ai",
+    "xai": "x_ai",
+}
+
+
+class Spans:
+    """A server span for each request, with a client span under it for each attempt. A thread exports them."""
+
+    def __init__(self, exporters: list[str]) -> None:
+        resource = Resource.create()
+        if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
+            resource = resource.merge(Resource({SERVICE_NAME: "rotator-proxy"}))
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        for exporter in [_exporter(name) for name in exporters]:
+            self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._tracer = self._provider.get_tracer("rotator")
+
+    def add(self, record: Record, headers: Mapping[str, str]) -> None:
+        """For a request that has ended. Its headers name the caller's trace."""
+        operation, began = _OPERATIONS.get(record.route, record.route), record.ended - record.seconds
+        span = self._start(operation, record.model, propagate.extract(headers), SpanKind.SERVER, began)
+        if span.is_recording():
+            _describe(span, _of_request(record) | _of_usage(record), record.plain_error)
+            for attempt in record.attempts[-MOST_ATTEMPTS:]:
+                self._add_attempt(operation, attempt, record, set_span_in_context(span))
+        span.end(_nanoseconds(record.ended))
+
+    async def aclose(self) -> None:
+        """Sends what is left, but a collector that hangs does not keep the process."""
+        closing = threading.Thread(target=self._provider.shutdown, daemon=True)
+        closing.start()
+        await asyncio.to_thread(closing.join, LAST_EXPORT)
+
+    def _add_attempt(self, operation: str, attempt: AttemptRecord, record: Record, parent: Context) -> None:
+        span = self._start(operation, attempt.model, parent, SpanKind.CLIENT, attempt.began)
+        is_last = attempt is record.attempts[-1]
+        # An embedding call is shared with other requests, so this one's usage is not the call's.
+        usage = _of_usage(record) if is_last and not record.inputs else {}
+        failure = None if attempt.outcome in ("ok", "cancelled") else attempt.outcome
+        _describe(span, _of_attempt(attempt) | usage, failure, attempt.reason)
+        is_stream = is_last and record.first_output is not None
+        span.end(_nanoseconds(record.ended if is_stream else attempt.began + attempt.seconds))
+
+    def _start(self, operation: str, model: str, parent: Context, kind: SpanKind, began: float) -> Span:
+        attributes = {"gen_ai.operation.name": operation} | ({"gen_ai.request.model": model} if model else {})
+        name = f"{operation} {model}".strip()
+        return self._tracer.start_span(name, parent, kind, attributes, start_time=_nanoseconds(began))
+
+
+def _exporter(name: str) -> SpanExporter:
+    for entry in entry_points(group="opentelemetry_traces_exporter", name=name):
+        exporter: SpanExporter = entry.load()()
+        return exporter
+    raise LookupError(f"no exporter named '{name}' is installed. The extra has OTLP over http/protobuf.")
+
+
+def _describe(span: Span, attributes: dict[str, Any], error: str | None, reason: str | None = None) -> None:
+    span.set_attributes({name: value for name, value in attributes.items() if value is not None})
+    if error:
+        span.set_attribute("error.type", error)
+        span.set_status(StatusCode.ERROR, reason)
+
+
+def _of_request(record: Record) -> dict[str, Any]:
+    provider, _, model = record.target.partition("/")
+    return {
+        "gen_ai.provider.name": _PROVIDERS.get(provider, provider) or None,
+        "gen_ai.response.model": model or None,
+        "gen_ai.response.time_to_first_chunk": record.first_output,
+        "http.response.status_code": record.status,
+        "rotator.request.id": record.id,
+        "rotator.client": record.caller,
+        "rotator.wait_seconds": record.waited,
+        "rotator.cost": record.cost,
+    }
+
+
+def _of_attempt(attempt: AttemptRecord) -> dict[str, Any]:
+    return {
+        "gen_ai.provider.name": _PROVIDERS.get(attempt.provider, attempt.provider),
+        "http.response.status_code": attempt.status or None,
+        "rotator.key": attempt.key,
+        "rotator.outcome": attempt.outcome,
+        "rotator.provider_code": attempt.code,
+    }
+
+
+def _of_usage(record: Record) -> dict[str, Any]:
+    if not record.target:
+        return {}
+    return {
+        "gen_ai.usage.input_tokens": record.usage.input,
+        "gen_ai.usage.output_tokens": record.usage.output,
+        "gen_ai.usage.cache_read.input_tokens": record.usage.cached,
+        "rotator.usage.estimated": record.estimated,
+    }
+
+
+def _nanoseconds(seconds: float) -> int:
+    return int(seconds * 1e9)

@@ -1,0 +1,40 @@
+"""Whether the standard OTEL_* variables ask for spans. Unless they do, OpenTelemetry is not even imported."""
+
+import logging
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from proxy.telemetry.spans import Spans
+
+log = logging.getLogger("rotator")
+
+
+def open_spans() -> "Spans | None":
+    """A fault in the set-up is a warning: requests matter more than their traces."""
+    if not (exporters := _exporters()):
+        return None
+    try:
+        from proxy.telemetry.spans import Spans
+
+        return Spans(exporters)
+    except ImportError:
+        log.warning("OTEL_* variables are set, but no spans are sent. Install the extra: rotator-proxy[otel].")
+    except (LookupError, ValueError) as error:
+        log.warning("No spans are sent, since the OTEL_* variables cannot be used: %s", error)
+    return None
+
+
+def _exporters() -> list[str]:
+    """By the names under which their packages register them."""
+    if _variable("SDK_DISABLED") == "true":
+        return []
+    has_endpoint = _variable("EXPORTER_OTLP_TRACES_ENDPOINT") or _variable("EXPORTER_OTLP_ENDPOINT")
+    names = _variable("TRACES_EXPORTER") or ("otlp" if has_endpoint else "none")
+    protocol = _variable("EXPORTER_OTLP_TRACES_PROTOCOL") or _variable("EXPORTER_OTLP_PROTOCOL") or "http/protobuf"
+    otlp = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}.get(protocol, f"otlp over {protocol}")
+    return [otlp if name == "otlp" else name for name in names.replace(",", " ").split() if name != "none"]
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(f"OTEL_{name}", "").strip().lower()

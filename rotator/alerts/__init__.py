@@ -1,0 +1,1 @@
+"""Telling an operator's chat room of trouble: finding it, agreeing who speaks, and posting."""

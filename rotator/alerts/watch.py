@@ -1,0 +1,120 @@
+"""Deciding what to tell, and which process tells it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from math import inf
+
+from rotator.alerts.troubles import HOUR, Trouble, find_troubles
+from rotator.alerts.webhook import post
+from rotator.limits.budget import Budget
+from rotator.limits.windows import Debit, Limit
+from rotator.model.key import fingerprint
+from rotator.pipeline.services import Services
+
+# All in seconds.
+LOOK_EVERY = 1.0
+LOOKING_SHARE = 0.01  # of the time at most, however large the pool
+LONGEST_PAUSE = 15.0
+STORE_GRACE = 2.0  # a store that is back within this is no news
+ELDERS_EVERY = 120
+ELDER_SETTLES = 10.0  # after an outage, for an elder's claims to reach the store
+WAIT_FOR_EACH_ELDER = 900
+
+MOST_MESSAGES = 10  # in a burst; after that, one a minute
+MOST_PENDING = 1000
+
+
+class Watch:
+    """Looks for trouble once a second, away from any request, and posts all that is new as one message.
+
+    Every process finds the same troubles. Each has a window in the store with a limit of one, and the
+    process that is granted it speaks. While the store is away nothing can be granted, so the oldest
+    process speaks at once. The others wait for the store, or else so long that theirs is a reminder.
+    """
+
+    def __init__(self, services: Services, refused_edit: Callable[[], str | None], elders: int = 0) -> None:
+        """`elders` is how many older processes there are known to be, until the store says."""
+        self._services, self._state, self._refused_edit = services, services.pool.state, refused_edit
+        self._elders, self._count_elders_at = elders, 0.0
+        self._pending: dict[str, Trouble] = {}
+        self._messages = Budget(MOST_MESSAGES, 1 / 60)
+        self._last_refusal: str | None = None
+        self._away_since, self._last_away = inf, -inf  # of the store
+
+    async def keep_watching(self) -> None:
+        loop = asyncio.get_running_loop()
+        started, pause = loop.time(), 0.0
+        while True:
+            await asyncio.sleep(pause)
+            pause = LOOK_EVERY
+            if not (url := self._services.pool.snapshot.settings.webhook_url):
+                continue
+            await self._count_elders(loop.time() - started)
+            worked = time.thread_time()
+            await self._look()
+            pause = min(max(pause, (time.thread_time() - worked) / LOOKING_SHARE), LONGEST_PAUSE)
+            if lines := await self._claim_pending():
+                await post(self._services.transports.connections, url, lines)
+
+    async def _count_elders(self, age: float) -> None:
+        """At each look while this process is new, since an elder may be nearly as new; then seldom, as elders leave."""
+        if age >= self._count_elders_at and (elders := await self._services.store.elders()) is not None:
+            self._elders = elders
+            self._count_elders_at = age + ELDERS_EVERY if age >= LOOK_EVERY else 0
+
+    async def _look(self) -> None:
+        found = [*self._store_trouble(), *self._reload_trouble(), *await find_troubles(self._services.pool)]
+        for trouble in found:
+            if len(self._pending) < MOST_PENDING and self._is_untold(trouble):
+                self._pending[trouble.name] = trouble
+
+    def _store_trouble(self) -> list[Trouble]:
+        store, now = self._services.store, self._state.now()
+        if not store.degraded:
+            self._away_since = inf
+            return []
+        self._away_since, self._last_away = min(self._away_since, now), now
+        if not STORE_GRACE <= now - self._away_since < HOUR:
+            return []
+        text = f"{store.problem}. Requests go on, but limits are counted by each process alone until it is back."
+        return [Trouble("store", text, self._away_since + HOUR)]
+
+    def _reload_trouble(self) -> list[Trouble]:
+        refusal, before = self._refused_edit(), self._last_refusal
+        self._last_refusal = refusal
+        if refusal is None or refusal == before:
+            return []
+        text = f"A reload failed, so the old configuration stays: {refusal}"
+        return [Trouble(f"reload|{refusal}", text, self._state.now() + HOUR)]
+
+    async def _claim_pending(self) -> list[str]:
+        """The texts that this process is to post."""
+        now = self._state.now()
+        if not self._pending or self._leaves_it_to_elders(now) or not self._messages.has_any(now):
+            return []
+        troubles, self._pending = list(self._pending.values()), {}
+        granted = await asyncio.gather(*map(self._claim, troubles))
+        lines = [trouble.text for trouble, is_ours in zip(troubles, granted, strict=True) if is_ours]
+        if lines:
+            self._messages.take(now)
+        return lines
+
+    def _leaves_it_to_elders(self, now: float) -> bool:
+        if self._services.store.degraded:
+            return bool(self._elders) and now < self._away_since + self._elders * WAIT_FOR_EACH_ELDER
+        return bool(self._elders) and now < self._last_away + ELDER_SETTLES
+
+    def _is_untold(self, trouble: Trouble) -> bool:
+        return self._state.windows.left(_once(trouble), self._state.now()) > 0
+
+    async def _claim(self, trouble: Trouble) -> bool:
+        debit = Debit(_once(trouble), int(trouble.quiet_until), 1)
+        if debit.expiry <= self._state.now() or not self._is_untold(trouble):
+            return False
+        self._state.windows.get(debit.limit.window).add(debit.expiry, debit.amount)
+        return await self._services.store.confirm([debit])
+
+
+def _once(trouble: Trouble) -> Limit:
+    return Limit(f"alert|{fingerprint(trouble.name)}|", "alert", 1, False, "")
