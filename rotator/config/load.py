@@ -1,174 +1,221 @@
-"""Settings from the environment, keys.env, .env and rotator.toml, in that order of precedence."""
+"""Settings from the environment, the working folder and the user's configuration folder. The first to set one wins."""
 
+import copy
 import os
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_state_path
+from platformdirs import user_config_path, user_state_path
 from pydantic import ValidationError
-from pydantic_settings import EnvSettingsSource, SettingsError
 
+from rotator.config import trust
+from rotator.config.base_urls import with_sdk_bases, without_foreign_keys
 from rotator.config.files import read_toml, read_variables
-from rotator.config.settings import Settings, split_list
+from rotator.config.settings import Settings
+from rotator.config.variables import (
+    Place,
+    enabled_providers,
+    general_assignments,
+    normalised,
+    provider_assignments,
+    provider_of_key,
+    unknown_key_notices,
+    unused_notices,
+    without_placeholders,
+)
 from rotator.errors import ConfigError
-from rotator.providers.bundled import litellm_providers
-from rotator.providers.profiles import PROFILES, canonical
+from rotator.providers.profiles import canonical
 
-Place = tuple[str | int, ...]
+APPLICATION = "rotator-proxy"
+_SHARED_FILE = Path(".env")  # other programs keep their settings in it too
 
-_KEY = re.compile(r"(?P<provider>\w+?)_API_KEY(?:S|_(?P<name>.+))?")
-_PLAIN = {"PROXY_API_KEY": "proxy_api_key", "REDIS_URL": "redis_url", "GLOBAL_TIMEOUT": "max_wait"}
-_SYNONYMS = {"AZURE_OPENAI_ENDPOINT": "AZURE_API_BASE", "AWS_BEARER_TOKEN_BEDROCK": "BEDROCK_API_KEY"}
-_PER_PROVIDER = [
-    (re.compile(pattern.replace("<P>", r"(\w+)")), setting)
-    for pattern, setting in {
-        "IGNORE_MODELS_<P>": "ignore_models",
-        "WHITELIST_MODELS_<P>": "whitelist_models",
-        "MAX_CONCURRENT_REQUESTS_PER_KEY_<P>": "concurrency",
-        "ROTATION_MODE_<P>": "rotation",
-        "<P>_MODELS": "list_models",
-        **{
-            f"<P>_{setting.upper()}": setting
-            for setting in "api_base wire dialects rpm tpm rpd tpd concurrency embed_batch prompts".split()  # noqa: SIM905
-        },
-        **{f"<P>_{edit.upper()}_FIELDS": f"{edit}_fields" for edit in ("drop", "rename", "set")},
-    }.items()
-]
-_OAUTH = re.compile(r"(GEMINI_CLI|QWEN_CODE|IFLOW|ANTIGRAVITY|CODEX)_(OAUTH_\w+|(\d+_)?(ACCESS|REFRESH)_TOKEN)")
+
+def user_folder() -> Path:
+    return user_config_path(APPLICATION)
+
+
+def state_folder() -> Path:
+    return user_state_path(APPLICATION)
+
+
+def key_files(env_file: str | Path | None = None) -> list[Path]:
+    """The files of variables that are read if they exist, the weakest first."""
+    return [Path(env_file)] if env_file else [user_folder() / "keys.env", _SHARED_FILE, Path("keys.env")]
 
 
 def config_files(env_file: str | Path | None = None) -> list[Path]:
-    """The files that are read if they exist, the weakest first."""
-    return [Path("rotator.toml"), *([Path(env_file)] if env_file else [Path(".env"), Path("keys.env")])]
+    """Every file that is read if it exists."""
+    return [user_folder() / "rotator.toml", Path("rotator.toml"), *key_files(env_file)]
 
 
-def load_settings(env_file: str | Path | None = None) -> Settings:
+def load_settings(env_file: str | Path | None = None, *, working_folder: bool = True) -> Settings:
     """Raises ConfigError, with one line that names the setting at fault."""
-    toml, *key_files = config_files(env_file)
-    notices: list[str] = []
-    layers = [read_variables(path, notices) if env_file or path.is_file() else {} for path in key_files]
-    variables = {
-        _SYNONYMS.get(name.upper(), name.upper()): value.strip()
-        for layer in [*layers, os.environ]
-        for name, value in layer.items()
-        if value.strip()
-    }
-    values = read_toml(toml) if toml.is_file() else {}
-    origins: dict[Place, str] = {}
-    if isinstance(providers := values.get("providers"), dict):
-        values["providers"] = {canonical(name): section for name, section in providers.items()}
+    loader = _Loader()
+    user_toml, user_keys = user_folder() / "rotator.toml", user_folder() / "keys.env"
+    user = loader.read(user_toml, [] if env_file else [user_keys])
 
-    for name, place, value in _general(variables):
-        _put(values, place, value)
-        origins[place] = name
-    enabled = _enabled(variables, values.get("providers"))
-    for name, place, value in _per_provider(variables, enabled):
-        _put(values, place, value)
-        origins[place] = name
+    def is_project_file(path: Path) -> bool:
+        """A link to one of the user's files must not pass its keys off as the project's."""
+        return working_folder and not _same_file(path, user_toml) and not _same_file(path, user_keys)
 
-    for name in map(str.upper, layers[-1]):
-        if (key := _KEY.fullmatch(name)) and name not in _PLAIN and canonical(key["provider"]) not in enabled:
-            notices.append(f"{name} is unused: no such provider is known. To define it, set {key[1]}_API_BASE.")
-    for name in variables:
-        if name.startswith("ROTATOR_") and name[8:].lower().split("__")[0] not in Settings.model_fields:
-            notices.append(f"{name} is not a setting, and is unused.")
-        elif _OAUTH.fullmatch(name):
-            notices.append(f"{name} is unused: OAuth logins are not supported, only API keys.")
-    return validate({"state_dir": user_state_path("rotator-proxy"), **values, "notices": notices}, origins, f"{toml}: ")
+    toml = Path("rotator.toml")
+    project_keys = [Path(env_file)] if env_file else list(filter(is_project_file, [_SHARED_FILE, Path("keys.env")]))
+    project = loader.read(toml if is_project_file(toml) else None, project_keys, required=bool(env_file))
+    return loader.combine(user, project, guarded=_exists(user_toml) or _exists(user_keys))
 
 
-def validate(values: dict[str, Any], origins: Mapping[Place, str] | None = None, source: str = "") -> Settings:
+def validate(values: dict[str, Any], origins: Mapping[Place, str] | None = None) -> Settings:
+    """`origins` tells which variable or file set each place, so that an error can name it."""
     try:
         return Settings(**values)
     except ValidationError as invalid:
         error = invalid.errors()[0]
-        place, origins = error["loc"], origins or {}
-        name = source + ".".join(map(str, place))
-        for depth in range(len(place), 0, -1):
-            if place[:depth] in origins:
-                inner = ".".join(part for part in place[depth:] if isinstance(part, str))
-                name = origins[place[:depth]] + (f" ({inner})" if inner else "")
-                break
         cause = "is not a setting" if error["type"] == "extra_forbidden" else error["msg"]
-        raise ConfigError(f"{name}: {cause.removeprefix('Value error, ')}.") from None
+        raise ConfigError(f"{_origin(error['loc'], origins or {})}: {cause.removeprefix('Value error, ')}.") from None
 
 
-class _Variables(EnvSettingsSource):
-    """pydantic-settings' reading of JSON and nested names, applied to the given variables."""
+@dataclass
+class _Folder:
+    """What the files of one folder say."""
 
-    def __init__(self, variables: Mapping[str, str]) -> None:
-        super().__init__(Settings)
-        self.env_vars = {name.lower(): value for name, value in variables.items()}
-
-
-def _general(variables: Mapping[str, str]) -> Iterator[tuple[str, Place, Any]]:
-    for name, setting in _PLAIN.items():
-        if name in variables:
-            yield name, (setting,), variables[name]
-    for name in sorted(name for name in variables if name.startswith("ROTATOR_")):
-        try:
-            found = _Variables({name: variables[name]})()
-        except (SettingsError, RecursionError):
-            raise ConfigError(f"{name}: is not valid JSON.") from None
-        for setting, value in found.items():
-            if setting == "providers" and isinstance(value, dict):
-                value = {canonical(provider): section for provider, section in value.items()}
-            yield name if "__" not in name else name.split("__")[0], (setting,), value
+    toml: Path | None
+    tables: dict[str, Any] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
 
 
-def _enabled(variables: Mapping[str, str], configured: Any) -> set[str]:
-    """A provider counts if it has a base URL or a section, or is known and has a key or a wire."""
-    enabled = set(configured) if isinstance(configured, dict) else set()
-    for name in variables:
-        if found := re.fullmatch(r"(\w+)_API_BASE", name):
-            enabled.add(canonical(found[1]))
-        elif found := _KEY.fullmatch(name) or re.fullmatch(r"(\w+)_WIRE", name):
-            provider = canonical(found[1])
-            if provider in PROFILES or (provider != "proxy" and provider in litellm_providers()):
-                enabled.add(provider)
-    return enabled - {"proxy", "rotator"}
+class _Loader:
+    """One reading of the configuration, and what it has to tell the operator."""
+
+    def __init__(self) -> None:
+        self._notices: list[str] = []
+        self._files: list[Path] = []
+        self._origins: dict[Place, str] = {}
+        self._in_key_files: dict[str, str] = {}
+        self._enabled: set[str] = set()
+
+    def read(self, toml: Path | None, variable_files: list[Path], *, required: bool = False) -> _Folder:
+        folder = _Folder(toml)
+        if toml and _exists(toml):
+            self._files.append(toml)
+            folder.tables = _tables_of(toml)
+        for path in variable_files:
+            if required or _exists(path):
+                self._files.append(path)
+                folder.variables |= self._usable(read_variables(path, self._notices), shared=path == _SHARED_FILE)
+        return folder
+
+    def combine(self, user: _Folder, project: _Folder, *, guarded: bool) -> Settings:
+        """With `guarded`, the user's folder has something to keep from the project."""
+        environment = self._usable(os.environ, shared=True)
+        variables = user.variables | project.variables | environment
+        self._find_providers(variables, [user.tables, project.tables])
+        user.variables = _without(user.variables, [*environment, *filter(provider_of_key, project.variables)])
+        project.variables = _without(project.variables, environment)
+
+        values, of_project = self._values_of(user), self._values_of(project)
+        if guarded:
+            self._guard(values, of_project)
+        _merge(values, of_project)
+        _merge(values, self._values_of(_Folder(None, variables=environment)))
+
+        self._notices += unknown_key_notices(self._in_key_files, self._enabled, shared=False)
+        self._notices += unknown_key_notices(variables, self._enabled, shared=True)
+        self._notices += unused_notices(variables)
+        told = {"notices": list(dict.fromkeys(self._notices)), "files": self._files[::-1]}
+        return validate({"state_dir": state_folder(), **values, **told}, self._origins)
+
+    def _usable(self, given: Mapping[str, str], *, shared: bool) -> dict[str, str]:
+        variables = without_placeholders(normalised(given), self._notices)
+        if shared:
+            return without_foreign_keys(variables, self._notices)
+        self._in_key_files |= variables
+        return with_sdk_bases(variables)
+
+    def _find_providers(self, variables: dict[str, str], files: list[dict[str, Any]]) -> None:
+        tables = [values.get("providers") for values in files]
+        tables += [given.value for given in general_assignments(variables) if given.place == ("providers",)]
+        self._enabled = enabled_providers(variables, {name for t in tables if isinstance(t, dict) for name in t})
+
+    def _values_of(self, folder: _Folder) -> dict[str, Any]:
+        values = copy.deepcopy(folder.tables)
+        self._origins |= {place: f"{folder.toml}: {'.'.join(map(str, place))}" for place in _places(values)}
+        variables = folder.variables
+        for name, place, value in [*general_assignments(variables), *provider_assignments(variables, self._enabled)]:
+            _put(values, place, value)
+            self._origins[place] = name
+            for inner in _places(value):
+                self._origins[(*place, *inner)] = f"{name} ({'.'.join(map(str, inner))})"
+        return values
+
+    def _guard(self, of_user: dict[str, Any], of_project: dict[str, Any]) -> None:
+        folder, providers = user_folder(), of_user.get("providers")
+        for name, setting in trust.claimed_providers(of_project).items():
+            if isinstance(providers, dict) and providers.pop(name, None) is not None:
+                self._notices.append(
+                    f"{name} gets no keys or settings from {folder}, because the working folder sets its {setting}. "
+                    "If that setting is your own, move it there."
+                )
+        for option in trust.drop_litellm_options(of_project):
+            self._notices.append(f"{option} is unused in the working folder. If it is your own, move it to {folder}.")
 
 
-def _per_provider(variables: Mapping[str, str], enabled: set[str]) -> Iterator[tuple[str, Place, Any]]:
-    for name, value in sorted(variables.items(), key=lambda item: (len(item[0]), item[0])):
-        if key := _KEY.fullmatch(name):
-            if (provider := canonical(key["provider"])) in enabled:
-                yield from _keys(name, provider, (key["name"] or "").lower(), value)
-            continue
-        for pattern, setting in _PER_PROVIDER:
-            if (found := pattern.fullmatch(name)) and (provider := canonical(found[1])) in enabled:
-                # Ollama itself uses OLLAMA_MODELS, for a folder.
-                if name != "OLLAMA_MODELS" or value.startswith(("[", "{")):
-                    yield name, ("providers", provider, setting), value
-                break
+def _exists(path: Path) -> bool:
+    return os.path.isfile(path)  # Path.is_file raises where a folder may not be entered
 
 
-def _keys(variable: str, provider: str, name: str, value: str) -> Iterator[tuple[str, Place, Any]]:
-    try:
-        secrets = [secret for secret in split_list(value) if str(secret).strip()]
-    except ValueError as error:
-        raise ConfigError(f"{variable}: {error}.") from None
-    for secret in secrets:
-        if not isinstance(secret, str) or not re.fullmatch(r"[!-~]+", secret.strip()):
-            raise ConfigError(f"{variable}: has a curly quote or another character that no key has.")
-    if name and len(secrets) == 1:
-        yield variable, ("providers", provider, "named_keys"), {name: secrets[0]}
-    else:
-        yield variable, ("providers", provider, "api_keys"), secrets
+def _same_file(one: Path, other: Path) -> bool:
+    return _exists(one) and _exists(other) and one.samefile(other)
+
+
+def _tables_of(toml: Path) -> dict[str, Any]:
+    tables = {name.lower(): value for name, value in read_toml(toml).items()}
+    for name in tables:
+        if name not in Settings.model_fields:  # pydantic-settings would take one such as _env_file as an order
+            raise ConfigError(f"{toml}: {name}: is not a setting.")
+    if isinstance(providers := tables.get("providers"), dict):
+        tables["providers"] = {canonical(name): section for name, section in providers.items()}
+    return tables
+
+
+def _without(variables: dict[str, str], names: Iterable[str]) -> dict[str, str]:
+    hidden = set(names)
+    return {name: value for name, value in variables.items() if name not in hidden}
+
+
+def _places(value: Any, levels: int = 5) -> list[Place]:
+    """Of everything in nested tables, as deep as any setting lies."""
+    if not isinstance(value, dict) or not levels:
+        return []
+    return [(name, *inner) for name, item in value.items() for inner in [(), *_places(item, levels - 1)]]
+
+
+def _origin(place: Place, origins: Mapping[Place, str]) -> str:
+    for depth in range(len(place), 0, -1):
+        if origin := origins.get(place[:depth]):
+            inner = ".".join(part for part in place[depth:] if isinstance(part, str))
+            return f"{origin} ({inner})" if inner else origin
+    return ".".join(map(str, place))
+
+
+def _merge(values: dict[str, Any], stronger: dict[str, Any]) -> None:
+    for name, value in stronger.items():
+        _put(values, (name,), value)
 
 
 def _put(values: dict[Any, Any], place: Place, value: Any) -> None:
-    """Set a nested value. Tables merge, and lists of keys add up."""
+    """Set a nested value. Tables merge and lists of keys add up, but an alias is replaced whole."""
     name, old = place[0], values.get(place[0])
+    both_tables = isinstance(old, dict) and isinstance(value, dict)
     if len(place) > 1:
         values[name] = old if isinstance(old, dict) else {}
         _put(values[name], place[1:], value)
-    elif isinstance(old, dict) and isinstance(value, dict):
-        for inner, item in value.items():
-            _put(old, (inner,), item)
+    elif both_tables and name == "aliases":
+        values[name] |= value
+    elif both_tables:
+        _merge(values[name], value)
+    elif name == "api_keys" and isinstance(old, list) and isinstance(value, list):
+        values[name] = old + value
     else:
-        values[name] = (
-            old + value if name == "api_keys" and isinstance(old, list) and isinstance(value, list) else value
-        )
+        values[name] = value

@@ -1,6 +1,7 @@
 """The settings, their types and their defaults."""
 
 import re
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,9 +11,11 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
     JsonValue,
     SecretStr,
+    Tag,
     ValidationInfo,
     field_validator,
 )
@@ -20,6 +23,10 @@ from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource
 from yarl import URL
 
 from rotator.providers.profiles import canonical
+
+DEEPEST_ALIAS = 16  # aliases that name one another in a chain
+_ROUTE = re.compile(r"/(chat/completions|completions|embeddings|responses|messages)/?$")
+_AZURE_TARGET = re.compile(r"/openai/(deployments/[^/]+/)?(chat/completions|completions|embeddings|responses)/?$")
 
 
 def _json(value: Any) -> Any:
@@ -51,6 +58,17 @@ def _http_url(text: str) -> str:
     return str(url)
 
 
+def _without_route(provider: str, base: str) -> str:
+    """Consoles and examples show the whole URL of a call, and people paste that."""
+    url = URL(base)
+    if provider == "azure" and _AZURE_TARGET.search(url.path):
+        # On this route a request's model picks the deployment, and no api-version is needed.
+        return str(url.with_path(_AZURE_TARGET.sub("/openai/v1", url.path)))
+    if _ROUTE.search(url.path):
+        return str(url.with_path(_ROUTE.sub("", url.path), keep_query=True))
+    return base
+
+
 def _redis_url(url: SecretStr) -> SecretStr:
     if URL(url.get_secret_value()).scheme not in ("redis", "rediss", "unix"):
         raise ValueError("must start with redis://, rediss:// or unix://")
@@ -68,6 +86,14 @@ def _target(text: str) -> str:
     if not re.fullmatch(r"[^/\s]+/.+", text.strip()):
         raise ValueError("must be written provider/model")
     return text.strip()
+
+
+def _alias_entry(text: str) -> str:
+    return _target(text) if "/" in text else text.strip()
+
+
+def _alias_form(value: Any) -> str:
+    return "weights" if isinstance(value, dict) else "list"
 
 
 def _name(text: str) -> str:
@@ -90,6 +116,12 @@ FieldPath = Annotated[str, AfterValidator(_field_path)]
 Amount = Annotated[int, Field(ge=0, le=10**12)]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 Targets = Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(split_list), Field(min_length=1)]
+AliasEntry = Annotated[str, AfterValidator(_alias_entry)]  # provider/model, or the name of another alias
+AliasList = Annotated[list[AliasEntry], BeforeValidator(split_list), Field(min_length=1)]
+AliasWeights = Annotated[dict[AliasEntry, Annotated[float, Field(ge=0, le=10**9)]], Field(min_length=1)]
+AliasSettings = Annotated[
+    Annotated[AliasList, Tag("list")] | Annotated[AliasWeights, Tag("weights")], Discriminator(_alias_form)
+]
 
 
 class Section(BaseModel):
@@ -167,7 +199,7 @@ class Settings(BaseSettings):
 
     version: Annotated[int, Field(ge=1, le=1)] = 1  # of the configuration format
     providers: dict[Annotated[Name, AfterValidator(canonical)], ProviderSettings] = {}
-    aliases: dict[str, Targets] = {}
+    aliases: dict[str, AliasSettings] = {}
     same_model: list[Targets] = []  # each lists targets that serve one embedding model
     proxy_api_key: Credential | None = None
     admin_key: Credential | None = None
@@ -202,6 +234,31 @@ class Settings(BaseSettings):
 
     # What the loader wants the operator to know, such as a variable that it left unused.
     notices: list[str] = []
+    files: list[Path] = []  # that it read, the strongest first
+
+    @field_validator("providers")
+    @classmethod
+    def _bases(cls, providers: dict[str, ProviderSettings]) -> dict[str, ProviderSettings]:
+        for name, section in providers.items():
+            section.api_base = section.api_base and _without_route(name, section.api_base)
+        return providers
+
+    @field_validator("aliases")
+    @classmethod
+    def _lead_to_targets(cls, aliases: dict[str, AliasSettings]) -> dict[str, AliasSettings]:
+        named = {alias: [entry for entry in entries if "/" not in entry] for alias, entries in aliases.items()}
+        for alias, others in named.items():
+            if not all(other in aliases for other in others):
+                raise ValueError(f"each entry of {alias!r} must be written provider/model, or name another alias")
+        depths: dict[str, int] = {}
+        try:
+            for alias in TopologicalSorter(named).static_order():
+                depths[alias] = 1 + max((depths[other] for other in named[alias]), default=0)
+        except CycleError as error:
+            raise ValueError(f"these form a cycle: {' > '.join(map(repr, reversed(error.args[1])))}") from None
+        if max(depths.values(), default=0) > DEEPEST_ALIAS:
+            raise ValueError(f"at most {DEEPEST_ALIAS} aliases may name one another in a chain")
+        return aliases
 
     @field_validator("clients")
     @classmethod

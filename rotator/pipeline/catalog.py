@@ -56,14 +56,15 @@ class Catalog:
         self._listings: dict[tuple[str, str], _Listing] = {}  # by provider and base URL
         self._fetches = Supervisor()
 
-    async def targets(self, snapshot: Snapshot, name: str, headers: Mapping[str, str]) -> list[Target]:
-        """What a bare name means, when that depends on who lists it."""
+    async def listing(self, snapshot: Snapshot, name: str, headers: Mapping[str, str]) -> list[Provider]:
+        """The providers that list a model."""
         lists = await self._lists(snapshot, headers)
-        return snapshot.choose(name, [provider for provider, listed in lists.items() if name in listed])
+        return [provider for provider, listed in lists.items() if name in listed]
 
     async def models(self, snapshot: Snapshot, caller: Caller, headers: Mapping[str, str]) -> list[dict[str, Any]]:
         """The aliases and models that the caller may use."""
-        rows = [(alias, 0, "rotator") for alias, targets in snapshot.aliases.items() if targets]
+        aliases = snapshot.aliases.by_name.values()
+        rows = [(alias.name, 0, "rotator") for alias in aliases if alias.targets and not alias.is_glob]
         for provider, listed in (await self._lists(snapshot, headers)).items():
             shown = [model for model in listed if _shown(provider, model)]
             rows += [(f"{provider.name}/{model}", listed[model], provider.name) for model in shown]

@@ -4,6 +4,7 @@ from rotator.config.settings import ClientSettings, ProviderSettings, Settings
 from rotator.errors import BadRequestError, ModelNotFoundError
 from rotator.model.caller import DEFAULT_CALLER, Caller
 from rotator.providers.profiles import PROFILES, canonical
+from rotator.routing.aliases import Alias, Aliases
 from rotator.routing.provider import Provider, Target, build_provider
 from rotator.routing.same_model import unused_notes
 
@@ -29,44 +30,35 @@ class Snapshot:
         self.local_models = settings.local_models
         self.remote = [provider for provider in self.providers.values() if provider.wire != "local"]
         self.keys = {key.label: (provider, key) for provider in self.remote for key in provider.keys}
-        self.aliases: dict[str, list[Target]] = {}
-        for alias, names in settings.aliases.items():
-            targets = self.aliases[alias] = []
-            for name in dict.fromkeys(names):
-                prefix, _, model = name.partition("/")
-                if provider := self.providers.get(canonical(prefix)):
-                    targets.append(Target(provider, model))
-                else:
-                    self.notices.append(f"The alias {alias} skips {name}: {prefix} has no key or base URL.")
+        self.aliases = Aliases(settings.aliases, self.providers, self.notices)
 
-    def resolve(self, name: object) -> list[Target] | None:
-        """The targets in order, or None if it takes the providers' model lists to tell."""
-        if not isinstance(name, str) or not 0 < len(name) <= LONGEST_MODEL_NAME or not name.isprintable():
-            raise BadRequestError(
-                f"'model' must be a name such as provider/model, of at most {LONGEST_MODEL_NAME} characters.",
-                param="model",
-            )
-        if (targets := self.aliases.get(name)) is not None:
-            if not targets:
-                raise ModelNotFoundError(f"No provider of the alias '{name}' has a key.", param="model")
-            return targets
+    def named(self, name: str) -> Alias | Target | None:
+        """What an alias or a provider/model stands for. None for a bare name."""
         prefix, _, model = name.partition("/")
-        if model and (provider := self.providers.get(prefix) or self.providers.get(canonical(prefix))):
-            if provider.wire == "local" and model not in self.local_models:
-                allowed = ", ".join(self.local_models)
-                raise ModelNotFoundError(f"'{model}' is not in ROTATOR_LOCAL_MODELS ({allowed}).", param="model")
-            return [Target(provider, model)]
-        # "openai/gpt-4o" may be a relay's own name for a model, or may just lack its key.
+        provider = (self.providers.get(prefix) or self.providers.get(canonical(prefix))) if model else None
+        if alias := self.aliases.matching(name, names_provider=provider is not None):
+            return _usable(alias)
+        if provider and provider.wire == "local" and model not in self.local_models:
+            allowed = ", ".join(self.local_models)
+            raise ModelNotFoundError(f"'{model}' is not in ROTATOR_LOCAL_MODELS ({allowed}).", param="model")
+        return Target(provider, model) if provider else None
+
+    def at_only_provider(self, name: str) -> Target | None:
+        """What a bare name means if there is just one provider."""
+        prefix, _, model = name.partition("/")
+        # "openai/gpt-5" may be a relay's own name for a model, or may just lack its key.
         if len(self.remote) == 1 and not (model and canonical(prefix) in PROFILES):
-            return [Target(self.remote[0], name)]
+            return Target(self.remote[0], name)
         return None
 
-    def choose(self, name: str, listed_by: list[Provider]) -> list[Target]:
-        """The one provider that a bare name can mean."""
+    def choose(self, name: str, listed_by: list[Provider], catch_all: Alias | None) -> Alias | Target:
+        """The one provider that a bare name can mean, or else `catch_all`."""
         named = [provider for provider in self.remote if name.startswith(provider.profile.families)]
         candidates = listed_by or named
         if len(candidates) == 1:
-            return [Target(candidates[0], name)]
+            return Target(candidates[0], name)
+        if catch_all:
+            return _usable(catch_all)
         if candidates:
             choices = " or ".join(f"{provider.name}/{name}" for provider in candidates)
             raise BadRequestError(f"Several providers have '{name}'. Ask for {choices}.", param="model")
@@ -78,6 +70,21 @@ class Snapshot:
             f"or add {variable}_API_KEY to keys.env.",
             param="model",
         )
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= LONGEST_MODEL_NAME or not name.isprintable():
+        raise BadRequestError(
+            f"'model' must be a name such as provider/model, of at most {LONGEST_MODEL_NAME} characters.",
+            param="model",
+        )
+    return name
+
+
+def _usable(alias: Alias) -> Alias:
+    if not alias.targets:
+        raise ModelNotFoundError(f"No provider of the alias '{alias.name}' has a key.", param="model")
+    return alias
 
 
 def _caller(name: str, client: ClientSettings) -> Caller:

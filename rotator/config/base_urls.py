@@ -1,0 +1,52 @@
+"""The name that the providers' SDKs give to a base URL: <P>_BASE_URL."""
+
+import re
+from collections.abc import Iterator, Mapping
+from urllib.parse import urlsplit
+
+from rotator.config.variables import is_known, provider_of_key
+from rotator.providers.profiles import PROFILES, canonical
+
+_SDK_VARIABLE = re.compile(r"(?:GOOGLE_(?=GEMINI))?(?P<provider>\w+)_BASE_URL")
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+
+
+def with_sdk_bases(variables: Mapping[str, str]) -> dict[str, str]:
+    """In a key file, which is ours alone, OPENAI_BASE_URL means OPENAI_API_BASE."""
+    bases = {f"{provider.upper()}_API_BASE": url for _, provider, url in _sdk_bases(variables)}
+    return {**bases, **variables}
+
+
+def without_foreign_keys(variables: Mapping[str, str], notices: list[str]) -> dict[str, str]:
+    """In .env and the environment, OPENAI_BASE_URL belongs to another program, and may well name this proxy.
+
+    So it is not followed. But where it names another host, the key beside it is that host's, and not for OpenAI.
+    """
+    kept = dict(variables)
+    for name, provider, url in _sdk_bases(variables):
+        own_base = f"{provider.upper()}_API_BASE"
+        usual_host = _host(PROFILES[provider].base) if provider in PROFILES else None
+        keys = [key for key in variables if key.endswith("_API_KEY") and provider_of_key(key) == provider]
+        if not keys or own_base in variables or _host(url) == usual_host:
+            continue
+        if usual_host is None or _host(url) in _THIS_MACHINE:
+            notices.append(f"{name} is unused. To send {keys[0]} there, set {own_base}.")
+            continue
+        for key in keys:
+            kept.pop(key, None)
+            notices.append(f"{key} is unused: {name} says that it is for another server. To use both, set {own_base}.")
+    return kept
+
+
+def _sdk_bases(variables: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """Each variable's name, provider and URL."""
+    for name, url in variables.items():
+        if (found := _SDK_VARIABLE.fullmatch(name)) and is_known(provider := canonical(found["provider"])):
+            yield name, provider, url
+
+
+def _host(url: str) -> str | None:
+    try:
+        return urlsplit(url).hostname
+    except ValueError:
+        return ""

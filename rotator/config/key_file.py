@@ -1,0 +1,240 @@
+"""Finding, adding and removing the provider keys in a key file. No error here quotes a key.
+
+An edit holds a lock and replaces the file whole, so a reader never sees half of one. It leaves every other
+byte as it was. All of this blocks: call it from a thread.
+"""
+
+import contextlib
+import io
+import os
+import re
+import stat
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from dotenv import dotenv_values
+from dotenv.parser import parse_stream
+from filelock import FileLock, Timeout
+
+from rotator.config.settings import split_list
+from rotator.errors import ConfigError
+from rotator.model.key import fingerprint
+from rotator.providers.bundled import litellm_providers
+from rotator.providers.profiles import PROFILES, canonical
+
+MOST_KEYS = 10_000  # in one edit
+LONGEST_KEY = 4096
+LOCK_SECONDS = 5
+
+_BOM = "\ufeff"
+_VARIABLE = re.compile(r"(?P<provider>\w+?)_API_KEY(?:S|_.+)?|AWS_BEARER_TOKEN_(?P<cloud>BEDROCK)")
+_PLAIN = re.compile(r"[\w.:/+=@-]+")  # means the same to dotenv, a shell and a list of keys
+_PLACEHOLDER = re.compile(r".*\.\.\.|<.*>")
+_ASSIGNMENT = re.compile(
+    r"""(?P<blank>(?:\s*[\r\n])?) (?P<name>[^=]*=[ \t]*)
+        (?:'(?:\\.|[^'\\])*' | "(?:\\.|[^"\\])*" | .*?(?=\s+\#|\s*$))
+        (?P<gap>[^\S\r\n]*) (?P<comment>\#[^\r\n]*)? (?P<end>\s*)""",
+    re.VERBOSE | re.DOTALL,
+)
+
+
+class Place(NamedTuple):
+    """Where in a file a key stands."""
+
+    variable: str
+    line: int
+    position: int | None  # in a list of several, from 1
+
+
+class _Entry(NamedTuple):
+    """One setting or comment of a file, with the blank lines before it."""
+
+    source: str
+    line: int
+    variable: str
+    provider: str | None  # if the variable holds keys
+    keys: list[str]
+    indirect: bool  # its value refers to another variable
+
+
+def parse_keys(given: object) -> list[str]:
+    """The distinct keys in a list, or in a text that separates them as a key file does. Raises ConfigError."""
+    try:
+        listed = split_list(given.removeprefix(_BOM) if isinstance(given, str) else given)
+    except ValueError:
+        listed = None
+    if not isinstance(listed, list) or not all(isinstance(key, str) for key in listed):
+        raise ConfigError("The keys must be a list of strings, or one string.")
+    keys = [key.strip() for key in listed if key.strip()]
+    if not 0 < len(keys) <= MOST_KEYS:
+        raise ConfigError(f"Give between 1 and {MOST_KEYS:,} keys.")
+    for number, key in enumerate(keys, 1):
+        if fault := _fault(key):
+            raise ConfigError(f"Key {number} {fault}.")
+    return list(dict.fromkeys(keys))
+
+
+def parse_provider(given: object, configured: Collection[str] = ()) -> str:
+    """The usual name of a provider that is known or `configured`. Raises ConfigError."""
+    name = canonical(given.strip()) if isinstance(given, str) else ""
+    fits_a_variable = re.fullmatch(r"(?!proxy$|rotator(_|$))[a-z0-9_]+", name) and "_api_key" not in name
+    if not (name in configured or (name != "local" and (name in PROFILES or name in litellm_providers()))):
+        raise ConfigError("No such provider is known. Define one of your own with <PROVIDER>_API_BASE first.")
+    if not fits_a_variable:
+        raise ConfigError(f"No variable can name the provider '{name}'. Put its keys in rotator.toml.")
+    return name
+
+
+def find_keys(path: Path) -> dict[str, Place]:
+    """The keys in force in a file, by fingerprint. A file that does not exist has none."""
+    places: dict[str, Place] = {}
+    for entry in _in_force(_entries(_read(path))):
+        for position, key in enumerate(entry.keys, 1):
+            place = Place(entry.variable, entry.line, position if len(entry.keys) > 1 else None)
+            places.setdefault(fingerprint(entry.provider or "", key), place)
+    return places
+
+
+def add_keys(path: Path, provider: str, keys: list[str]) -> list[str]:
+    """Append those that the file lacks, and return them. Takes what `parse_provider` and `parse_keys` gave.
+
+    Each variable is named after its key's fingerprint, so it cannot hide one in another file or the environment.
+    """
+    with _locked(path) as real:
+        text = _read(real)
+        present = {key for entry in _in_force(_entries(text)) if entry.provider == provider for key in entry.keys}
+        added = [key for key in keys if key not in present]
+        if added:
+            newline = found[0] if (found := re.search(r"\r\n|\r|\n", text)) else os.linesep
+            if text.removeprefix(_BOM) and not text.endswith(("\r", "\n")):
+                text += newline
+            for key in added:
+                variable = f"{provider}_API_KEY_{fingerprint(provider, key)[:8]}".upper()
+                text += f"{variable}={_as_value([key])}{newline}"
+            _replace(real, text)
+    return added
+
+
+def remove_key(path: Path, provider: str, key: str) -> bool:
+    """Take a key out wherever it stands, and say whether it did. Other keys of its list, and its comment, stay."""
+    if not path.exists():
+        return False
+    with _locked(path) as real:
+        text = _read(real)
+        pieces, set_above = [_BOM] if text.startswith(_BOM) else [], set()
+        for entry in _entries(text):
+            if entry.provider == provider and key in entry.keys:
+                pieces.append(_without(entry, key, hides_another=entry.variable in set_above))
+            else:
+                pieces.append(entry.source)
+                set_above.add(entry.variable)
+        edited = "".join(pieces)
+        if edited != text:
+            _replace(real, edited)
+    return edited != text
+
+
+def _fault(key: str) -> str | None:
+    if len(key) > LONGEST_KEY:
+        return f"is longer than {LONGEST_KEY:,} characters"
+    if not re.fullmatch(r"[!-~]+", key):
+        return "has a space, a curly quote or another character that no key has"
+    if _PLACEHOLDER.fullmatch(key):
+        return "is a placeholder, or is cut short"
+    if "=" in key and _VARIABLE.fullmatch(key.partition("=")[0]):
+        return "begins with a variable's name. Give only what follows the ="
+    return None
+
+
+def _entries(text: str) -> list[_Entry]:
+    text = text.removeprefix(_BOM)
+    bindings = list(parse_stream(io.StringIO(text, newline="")))
+    resolved = dotenv_values(stream=io.StringIO(text)) if "${" in text else {}
+    entries = []
+    for binding in bindings:
+        source, variable, value = binding.original.string, (binding.key or "").upper(), binding.value or ""
+        line = binding.original.line + source[: len(source) - len(source.lstrip())].count("\n")
+        named = _VARIABLE.fullmatch(variable)
+        provider = canonical(named["provider"] or named["cloud"]) if named else None
+        indirect = "${" in value
+        keys = _listed(resolved.get(binding.key or "") or "" if indirect else value) if named else []
+        entries.append(_Entry(source, line, variable, provider, keys, indirect))
+    return entries
+
+
+def _listed(value: str) -> list[str]:
+    try:
+        return [key.strip() for key in split_list(value) if isinstance(key, str) and key.strip()]
+    except ValueError:
+        return []  # the loader says what is wrong with it
+
+
+def _in_force(entries: list[_Entry]) -> list[_Entry]:
+    """Of the lines that set one variable, only the last counts."""
+    return list({entry.variable: entry for entry in entries if entry.provider}.values())
+
+
+def _without(entry: _Entry, key: str, *, hides_another: bool) -> str:
+    others = [other for other in entry.keys if other != key]
+    parts = _ASSIGNMENT.fullmatch(entry.source)
+    if parts is None or (others and entry.indirect):
+        raise ConfigError(f"Line {entry.line} builds its list from other variables. Edit it by hand.")
+    comment = parts["comment"] or ""
+    # An empty value keeps an earlier line for the same variable from coming back into force.
+    if others or hides_another:
+        gap = parts["gap"] or (" " if comment else "")
+        return parts["blank"] + parts["name"] + _as_value(others) + gap + comment + parts["end"]
+    return parts["blank"] + (comment + parts["end"] if comment else "")
+
+
+def _as_value(keys: list[str]) -> str:
+    """Keys with any character that could mean something become a JSON list, in which each such is escaped."""
+    if all(_PLAIN.fullmatch(key) for key in keys):
+        return ",".join(keys) or "''"
+    escaped = ("".join(char if _PLAIN.match(char) else f"\\u{ord(char):04x}" for char in key) for key in keys)
+    return "'[" + ", ".join(f'"{key}"' for key in escaped) + "]'"
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_bytes().decode()
+    except FileNotFoundError:
+        return ""
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[Path]:
+    """Gives the file itself, so that a symbolic link to it stays one."""
+    real = path.resolve()
+    try:
+        with FileLock(real.with_name(f".{real.name}.lock"), timeout=LOCK_SECONDS):
+            yield real
+    except Timeout:
+        raise ConfigError(f"Another program has been editing {path} for {LOCK_SECONDS} s. Try again.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _replace(path: Path, text: str) -> None:
+    old = path.stat() if path.exists() else None
+    if old and not os.access(path, os.W_OK):
+        raise ConfigError(f"Cannot write {path}: it is read-only.")
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")  # readable by its owner alone
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(descriptor)
+        if old:
+            if hasattr(os, "chown"):
+                os.chown(draft, old.st_uid, old.st_gid)
+            os.chmod(draft, stat.S_IMODE(old.st_mode))
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

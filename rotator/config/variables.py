@@ -1,0 +1,151 @@
+"""What each variable means, and how it becomes a place and a value among the settings."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pydantic_settings import EnvSettingsSource, SettingsError
+
+from rotator.config.settings import Settings, split_list
+from rotator.errors import ConfigError
+from rotator.providers.bundled import litellm_providers
+from rotator.providers.profiles import PROFILES, canonical
+
+Place = tuple[str | int, ...]
+
+KEY_VARIABLE = re.compile(r"(?P<provider>\w+?)_API_KEY(?:S|_(?P<name>.+))?")
+_PLAIN = {"PROXY_API_KEY": "proxy_api_key", "REDIS_URL": "redis_url", "GLOBAL_TIMEOUT": "max_wait"}
+_SYNONYMS = {"AZURE_OPENAI_ENDPOINT": "AZURE_API_BASE", "AWS_BEARER_TOKEN_BEDROCK": "BEDROCK_API_KEY"}
+_PER_PROVIDER = [
+    (re.compile(pattern.replace("<P>", r"(\w+)")), setting)
+    for pattern, setting in {
+        "IGNORE_MODELS_<P>": "ignore_models",
+        "WHITELIST_MODELS_<P>": "whitelist_models",
+        "MAX_CONCURRENT_REQUESTS_PER_KEY_<P>": "concurrency",
+        "ROTATION_MODE_<P>": "rotation",
+        "<P>_MODELS": "list_models",
+        **{
+            f"<P>_{setting.upper()}": setting
+            for setting in "api_base wire dialects rpm tpm rpd tpd concurrency embed_batch prompts".split()  # noqa: SIM905
+        },
+        **{f"<P>_{edit.upper()}_FIELDS": f"{edit}_fields" for edit in ("drop", "rename", "set")},
+    }.items()
+]
+_OAUTH = re.compile(r"(GEMINI_CLI|QWEN_CODE|IFLOW|ANTIGRAVITY|CODEX)_(OAUTH_\w+|(\d+_)?(ACCESS|REFRESH)_TOKEN)")
+_PLACEHOLDER = re.compile(r".*\.\.\.|<.*>")
+
+
+class Assignment(NamedTuple):
+    """What one variable sets."""
+
+    variable: str
+    place: Place
+    value: Any
+
+
+def normalised(variables: Mapping[str, str]) -> dict[str, str]:
+    """With each name in its usual spelling, and without blank values."""
+    return {
+        _SYNONYMS.get(name.upper(), name.upper()): value.strip() for name, value in variables.items() if value.strip()
+    }
+
+
+def is_known(provider: str) -> bool:
+    return provider in PROFILES or (provider != "proxy" and provider in litellm_providers())
+
+
+def provider_of_key(variable: str) -> str | None:
+    """The provider whose keys a variable of this name would hold."""
+    found = KEY_VARIABLE.fullmatch(variable)
+    return canonical(found["provider"]) if found and variable not in _PLAIN else None
+
+
+def enabled_providers(variables: Mapping[str, str], with_sections: set[str]) -> set[str]:
+    """A provider counts if it has a base URL or a section, or is known and has a key or a wire."""
+    enabled = set(with_sections)
+    for name in variables:
+        if found := re.fullmatch(r"(\w+)_API_BASE", name):
+            enabled.add(canonical(found[1]))
+        elif (found := KEY_VARIABLE.fullmatch(name) or re.fullmatch(r"(\w+)_WIRE", name)) and is_known(
+            provider := canonical(found[1])
+        ):
+            enabled.add(provider)
+    return enabled - {"proxy", "rotator"}
+
+
+def without_placeholders(variables: dict[str, str], notices: list[str]) -> dict[str, str]:
+    """A line copied from an example, such as GEMINI_API_KEY=..., counts as unset."""
+    kept = {}
+    for name, value in variables.items():
+        provider = provider_of_key(name)
+        if provider and _PLACEHOLDER.fullmatch(value) and is_known(provider):
+            notices.append(f"{name} is unused: its value is a placeholder, or is cut short.")
+        else:
+            kept[name] = value
+    return kept
+
+
+def unused_notices(variables: Mapping[str, str]) -> Iterator[str]:
+    for name in variables:
+        if name.startswith("ROTATOR_") and name[8:].lower().split("__")[0] not in Settings.model_fields:
+            yield f"{name} is not a setting, and is unused."
+        elif _OAUTH.fullmatch(name):
+            yield f"{name} is unused: OAuth logins are not supported, only API keys."
+
+
+def unknown_key_notices(variables: Mapping[str, str], enabled: set[str], *, shared: bool) -> Iterator[str]:
+    """Where other programs keep their keys too (`shared`), only a numbered key looks meant for a pool."""
+    for name in variables:
+        key = KEY_VARIABLE.fullmatch(name)
+        if key and provider_of_key(name) not in (None, *enabled) and (not shared or (key["name"] or "").isdigit()):
+            yield f"{name} is unused: no such provider is known. To define it, set {key['provider']}_API_BASE."
+
+
+def general_assignments(variables: Mapping[str, str]) -> Iterator[Assignment]:
+    for name, setting in _PLAIN.items():
+        if name in variables:
+            yield Assignment(name, (setting,), variables[name])
+    for name in sorted(name for name in variables if name.startswith("ROTATOR_")):
+        try:
+            found = _Variables({name: variables[name]})()
+        except (SettingsError, RecursionError):
+            raise ConfigError(f"{name}: is not valid JSON.") from None
+        for setting, value in found.items():
+            if setting == "providers" and isinstance(value, dict):
+                value = {canonical(provider): section for provider, section in value.items()}
+            yield Assignment(name.split("__")[0], (setting,), value)
+
+
+def provider_assignments(variables: Mapping[str, str], enabled: set[str]) -> Iterator[Assignment]:
+    for name, value in sorted(variables.items(), key=lambda item: (len(item[0]), item[0])):
+        if key := KEY_VARIABLE.fullmatch(name):
+            if (provider := canonical(key["provider"])) in enabled:
+                yield _keys(name, provider, (key["name"] or "").lower(), value)
+            continue
+        for pattern, setting in _PER_PROVIDER:
+            if (found := pattern.fullmatch(name)) and (provider := canonical(found[1])) in enabled:
+                # Ollama itself uses OLLAMA_MODELS, for a folder.
+                if name != "OLLAMA_MODELS" or value.startswith(("[", "{")):
+                    yield Assignment(name, ("providers", provider, setting), value)
+                break
+
+
+class _Variables(EnvSettingsSource):
+    """pydantic-settings' reading of JSON and nested names, applied to the given variables."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        super().__init__(Settings)
+        self.env_vars = {name.lower(): value for name, value in variables.items()}
+
+
+def _keys(variable: str, provider: str, name: str, value: str) -> Assignment:
+    try:
+        secrets = [secret for secret in split_list(value) if str(secret).strip()]
+    except ValueError as error:
+        raise ConfigError(f"{variable}: {error}.") from None
+    for secret in secrets:
+        if not isinstance(secret, str) or not re.fullmatch(r"[!-~]+", secret.strip()):
+            raise ConfigError(f"{variable}: has a curly quote or another character that no key has.")
+    if name and len(secrets) == 1:
+        return Assignment(variable, ("providers", provider, "named_keys"), {name: secrets[0]})
+    return Assignment(variable, ("providers", provider, "api_keys"), secrets)
