@@ -11,15 +11,16 @@ from aiohttp import web
 
 from proxy.api.exchange import Exchange
 from proxy.api.memory import Memory
-from proxy.auth import Gate
+from proxy.auth import Gate, issued_key
 from proxy.routes import Route, Routes
 from rotator import BadRequestError, RotatorError
-from rotator.hosting import VIA_HEADER, Context, Record, Services
+from rotator.hosting import VIA_HEADER, Context, Operations, Record, Services
 
 log = logging.getLogger("rotator")
 
 CALLER_LEFT = 499
 _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
+_FILE = re.compile(r"/[\w./-]*\.(ico|png|txt|json|xml|map|webmanifest)", re.ASCII)
 _CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "*"}
 
 Trace = Callable[[Record, Mapping[str, str]], None]  # hears of a request that has ended, with its headers
@@ -28,8 +29,11 @@ Trace = Callable[[Record, Mapping[str, str]], None]  # hears of a request that h
 class App:
     """The handler for aiohttp's low-level server."""
 
-    def __init__(self, services: Services, routes: Routes, instance: str, trace: Trace | None = None) -> None:
+    def __init__(
+        self, services: Services, operations: Operations, routes: Routes, instance: str, trace: Trace | None = None
+    ) -> None:
         self._services, self._routes, self._instance = services, routes, instance
+        self._clients = operations.clients
         self._gate = Gate(services.pool.snapshot.settings)
         self._memory, self._trace = Memory(), trace
         self.draining = False
@@ -41,8 +45,7 @@ class App:
         try:
             response = await self._answer(Exchange(http, context, tail, self._memory), route)
         finally:
-            # The dashboard's own traffic and browsers' preflights are not requests to report.
-            if record.status and (route is None or route.access == "caller"):
+            if record.status and _is_reported(http, route):  # a browser's preflight has no status
                 context.close()
                 if self._trace:
                     self._trace(record, http.headers)
@@ -57,7 +60,8 @@ class App:
         try:
             if preflight := self._check_origin(exchange, route):
                 return preflight
-            response = await self._authorised(exchange, route).handler(exchange)
+            route = await self._authorised(exchange, route)
+            response = await route.handler(exchange)
         except RotatorError as error:
             response = exchange.error(error)
         except (asyncio.CancelledError, ConnectionError):
@@ -93,20 +97,33 @@ class App:
                 return web.Response(status=204, headers=exchange.headers | allowed | {"Access-Control-Max-Age": "7200"})
         return None
 
-    def _authorised(self, exchange: Exchange, route: Route | None) -> Route:
+    async def _authorised(self, exchange: Exchange, route: Route | None) -> Route:
         """Identifies the caller. Raises if the request may not go on."""
         http, gate = exchange.http, self._gate_for(exchange)
         if route is None:
             message = "No such route. The base URL ends in /v1, and has chat/completions, embeddings, models and more."
             raise BadRequestError(message, status=404, code="no_such_route")
         if route.access == "caller":
-            exchange.context.identify(exchange.context.snapshot.callers[gate.caller(http)])
+            if name := gate.caller(http):
+                exchange.context.identify(exchange.context.snapshot.callers[name])
+            elif caller := await self._clients.holder(issued_key(http)):
+                exchange.context.identify(caller)
+            else:
+                raise RotatorError("This client key is unknown, or was revoked.", status=401, code="invalid_api_key")
         elif route.access == "admin":
             gate.admin(http)
-        if http.method != route.method and (http.method, route.method) != ("HEAD", "GET"):
+            exchange.headers["Cache-Control"] = "no-store"
+        if http.method != route.method and http.method.replace("HEAD", "GET") not in route.method.split(", "):
             exchange.headers["Allow"] = route.method
             raise BadRequestError(f"This route takes {route.method}.", status=405, code="method_not_allowed")
         return route
+
+
+def _is_reported(http: web.BaseRequest, route: Route | None) -> bool:
+    """The dashboard's own traffic is not, nor the files that browsers look for unasked, such as /favicon.ico."""
+    if route:
+        return route.access == "caller"
+    return not (http.method in ("GET", "HEAD") and _FILE.fullmatch(http.path))
 
 
 def _request_id(http: web.BaseRequest) -> str:

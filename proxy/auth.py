@@ -8,6 +8,7 @@ from aiohttp import web
 from yarl import URL
 
 from rotator import ConfigError, RotatorError, Settings
+from rotator.operations.clients import KEY_PREFIX
 
 
 def is_loopback(host: str) -> bool:
@@ -38,15 +39,24 @@ class Gate:
         self.is_open: bool = not self._callers and (before is None or before.is_open)
         self._admin_is_open: bool = self.is_open and not self._admins and (before is None or before._admin_is_open)
 
-    def caller(self, request: web.BaseRequest) -> str:
+    def caller(self, request: web.BaseRequest) -> str | None:
+        """The name of a configured caller, or None if the request has a key from the admin API instead."""
+        if self._callers and (name := _match(request, self._callers)):
+            return name
+        if issued_key(request):
+            return None
         if self.is_open:
             return "default"
-        if name := _match(request, self._callers):
-            return name
         raise _refusal("Send PROXY_API_KEY or a client key, as a Bearer token or in x-api-key.")
 
     def admin(self, request: web.BaseRequest) -> None:
-        if self._admin_is_open or _match(request, self._admins):
+        if request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site"):
+            raise RotatorError("The admin API does not answer other sites' pages.", status=403, code="foreign_origin")
+        if _match(request, self._admins):
+            return
+        if self._admin_is_open:
+            if issued_key(request):
+                raise _refusal("A client key does not open the admin API.")
             return
         unset = "" if self._admins else " It is not set, so the admin API is closed."
         raise _refusal(f"Send {self._admin_variable}, as a Bearer token or in x-api-key.{unset}")
@@ -63,20 +73,33 @@ class Gate:
             raise RotatorError(message, status=403, code="foreign_origin")
 
 
-def _match(request: web.BaseRequest, keys: list[tuple[bytes, str]]) -> str | None:
+def issued_key(request: web.BaseRequest) -> str:
+    """The key of a client that the admin API made, if the request has what looks like one."""
+    for given in _given(request):
+        if given.startswith(KEY_PREFIX):
+            return given
+    return ""
+
+
+def _given(request: web.BaseRequest) -> list[str]:
     # Each header is tried: a private Hugging Face Space takes Authorization for its own token.
-    headers, found = request.headers, None
-    for given in (
+    headers = request.headers
+    places = (
         headers.get("Authorization", "").rpartition(" ")[2],
         headers.get("x-api-key"),
         headers.get("api-key"),
         headers.get("x-goog-api-key"),
         request.query.get("key") if request.path.startswith(("/v1beta/", "/v1/models/")) else None,  # Gemini's way
-    ):
-        if given:
-            for key, name in keys:
-                if hmac.compare_digest(given.encode(errors="replace"), key):
-                    found = name
+    )
+    return [given for given in places if given]
+
+
+def _match(request: web.BaseRequest, keys: list[tuple[bytes, str]]) -> str | None:
+    found = None
+    for given in _given(request):
+        for key, name in keys:
+            if hmac.compare_digest(given.encode(errors="replace"), key):
+                found = name
     return found
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from proxy.auth import require_key
 from proxy.telemetry.log import Log
 from rotator import ConfigError, RotatingClient, Settings
-from rotator.hosting import config_files, load_settings
+from rotator.hosting import config_files, key_files, load_settings
 
 LOOK_EVERY = 0.4  # seconds
 _AT_START_ONLY = ("redis_url", "redis_timeout", "state_dir", "local_idle")
@@ -18,42 +18,65 @@ Stamps = list[tuple[int, int, int] | None]
 class Reloader:
     """Applies each edit whole, or says why the old configuration stays."""
 
-    def __init__(self, client: RotatingClient, log: Log, env_file: str | None, listener: socket.socket) -> None:
+    def __init__(self, client: RotatingClient, log: Log, env_file: str | None, listener: socket.socket | None) -> None:
         self._client, self._log, self._env_file, self._listener = client, log, env_file, listener
         # Unknown at first, so the files are read once more: they may have changed since the start read them.
         self._loaded: Stamps | None = None
-        self.refused: str | None = None
+        self._at_start = client.settings
+        self._turn = asyncio.Lock()
+        self.refused: str | None = None  # why the files, as they stand, are not in force
+
+    @property
+    def key_files(self) -> list[Path]:
+        """The weakest first."""
+        return [path.absolute() for path in key_files(self._env_file)]
+
+    @property
+    def notices(self) -> list[str]:
+        return [*self._client.operations.notices, *_unapplied(self._at_start, self._client.settings)]
 
     async def keep_watching(self) -> None:
         seen = None
         while True:
-            previous, seen = seen, await asyncio.to_thread(_stamps, config_files(self._env_file))
+            previous, seen = seen, await self._stamps()
             # A file that is still changing may be half written.
             if seen == previous and seen != self._loaded:
-                edited, self._loaded = self._loaded is not None, seen
-                await self._reload(edited)
+                await self.reload()
             await asyncio.sleep(LOOK_EVERY)
 
-    async def _reload(self, edited: bool) -> None:
+    async def reload(self) -> None:
+        """Take up the files as they stand, unless that has been tried."""
+        async with self._turn:
+            stamps = await self._stamps()
+            if stamps != self._loaded:
+                self.refused = await self._apply(edited=self._loaded is not None)
+                self._loaded = stamps
+                if self.refused:
+                    self._log.say(f"The old configuration stays: {self.refused}", "warning")
+
+    async def _stamps(self) -> Stamps:
+        return await asyncio.to_thread(_stamps, config_files(self._env_file))
+
+    async def _apply(self, edited: bool) -> str | None:
+        """Returns the reason, if it cannot."""
         before = self._client.settings
         try:
             settings = await asyncio.to_thread(load_settings, self._env_file)
             if not edited and settings == before:
-                return
-            require_key(settings, self._listener)
+                return None
+            if self._listener:
+                require_key(settings, self._listener)
             require_auth_kept(before, settings)
             await self._client.reconfigure(settings)
         except ConfigError as error:
-            self.refused = str(error)
-            self._log.say(f"The old configuration stays: {error}", "warning")
-            return
+            return str(error)
         except Exception as error:  # its message might quote a file, and so a key
-            self._log.say(f"The old configuration stays: reading the new one raised {type(error).__name__}.", "error")
-            return
+            return f"reading the new one raised {type(error).__name__}."
         self._log.style = settings.log_format
         self._log.say(f"Configuration reloaded: {sum(self._client.operations.providers().values())} keys.")
-        for notice in [*self._client.operations.notices, *_unapplied(before, settings)]:
+        for notice in self.notices:
             self._log.say(notice, "warning")
+        return None
 
 
 def require_auth_kept(before: Settings, after: Settings) -> None:

@@ -23,7 +23,7 @@ class Route(NamedTuple):
     """One thing that can be asked for. Its name is what the log and the metrics show."""
 
     name: str
-    method: str
+    method: str  # or several, as the Allow header lists them
     access: Literal["open", "caller", "admin"]
     handler: Handler
 
@@ -46,12 +46,10 @@ class Routes:
             "/": Route("dashboard", "GET", "open", admin.page),
             "/static/": Route("dashboard", "GET", "open", admin.page),
             "/metrics": Route("metrics", "GET", "admin", admin.metrics),
-            "/admin/overview": Route("admin", "GET", "admin", admin.overview),
-            "/admin/usage": Route("admin", "GET", "admin", history.usage),
             "/admin/requests": Route("admin", "GET", "admin", history.requests),
             "/admin/requests/": Route("admin", "GET", "admin", history.request),
-            "/admin/keys": Route("admin", "GET", "admin", admin.keys),
-            "/admin/keys/": Route("admin", "POST", "admin", admin.switch),
+            **{path: Route("admin", ", ".join(ways), "admin", ways.answer) for path, ways in admin.routes().items()},
+            "/admin/usage": Route("admin", "GET", "admin", history.usage),
         }
         actions: dict[str, Handler] = {
             "generateContent": gemini.generate_content,

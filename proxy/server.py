@@ -55,25 +55,32 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
 class Proxy:
     """The parts of one serving process, put together. Use it with `async with`."""
 
-    def __init__(self, settings: Settings, instance: str | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        instance: str | None = None,
+        env_file: str | None = None,
+        listener: socket.socket | None = None,
+    ) -> None:
         self.log, self._metrics, self._activity = Log(settings.log_format), Metrics(), Activity()
         observers = [self.log, self._metrics, self._activity]
         self.client = RotatingClient(settings=settings, instance=instance, observers=observers)
+        self.reloader = Reloader(self.client, self.log, env_file, listener)
         self.tasks = Supervisor()
 
     async def __aenter__(self) -> Self:
         services = await self.client.open()
         operations = self.client.operations
-        overview = Overview(operations, self._activity)
-        routes = Routes(self.client.batcher, Admin(operations, overview, self._metrics), History(services))
+        overview = Overview(self.client, self.reloader, self._activity)
+        admin = Admin(services, self.client, self.reloader, overview, self._metrics)
+        routes = Routes(self.client.batcher, admin, History(services))
         self._spans = open_spans()
-        self.app = App(services, routes, self.client.instance, self._spans.add if self._spans else None)
+        self.app = App(services, operations, routes, self.client.instance, self._spans.add if self._spans else None)
         self.handler = Listener(self.app)
         self.tasks.keep_running("close idle connections", self.handler.keep_tidy)
         self.tasks.keep_running("report", overview.keep_reporting)
         self.tasks.keep_running("metrics", partial(self._metrics.keep_refreshing, operations))
-        self.reloader = None
-        watch = Watch(services, lambda: self.reloader and self.reloader.refused)
+        watch = Watch(services, lambda: self.reloader.refused)
         self.tasks.keep_running("alerts", watch.keep_watching)
         return self
 
@@ -96,7 +103,7 @@ class Proxy:
 
 
 async def serve(plan: Plan, settings: Settings) -> None:
-    stop, proxy = _stop_on_signal(), Proxy(settings, plan.instance)
+    stop, proxy = _stop_on_signal(), Proxy(settings, plan.instance, plan.env_file, plan.listener)
     logging.getLogger().addHandler(proxy.log)
     # Its messages about malformed HTTP quote the request's lines, which may hold a key.
     logging.getLogger("aiohttp.server").disabled = True
@@ -108,9 +115,7 @@ async def serve(plan: Plan, settings: Settings) -> None:
             # What start-up made lives for ever, and need not be looked at by each collection.
             gc.freeze()
             gc.set_threshold(20_000)
-            reloader = Reloader(proxy.client, proxy.log, plan.env_file, plan.listener)
-            proxy.tasks.keep_running("reload", reloader.keep_watching)
-            proxy.reloader = reloader
+            proxy.tasks.keep_running("reload", proxy.reloader.keep_watching)
             proxy.tasks.keep_running("watch the parent", partial(_stop_with_parent, stop))
             await stop.wait()
             server.close()

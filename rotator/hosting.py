@@ -1,6 +1,6 @@
 """What the bundled proxy needs beyond the public names. It changes along with the proxy."""
 
-from rotator.config.load import config_files, load_settings
+from rotator.config.load import config_files, key_files, load_settings
 from rotator.dialects import sse
 from rotator.dialects.apis import BY_NAME as DIALECTS
 from rotator.dialects.apis import SIGNALS
@@ -33,6 +33,7 @@ __all__ = [
     "Upload",
     "config_files",
     "gemini_embedding_request",
+    "key_files",
     "load_settings",
     "serve",
     "sse",

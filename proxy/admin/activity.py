@@ -1,6 +1,7 @@
 """Recent traffic for the dashboard. Each process reports its own, and the reports are merged."""
 
 import math
+import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,15 @@ class Point:
         start, requests, errors, latencies = row
         return cls(start, requests, errors, Counter(dict(latencies)))
 
+    def figures(self) -> Report:
+        return {
+            "time": self.start,
+            "requests": self.requests,
+            "errors": self.errors,
+            "p50_ms": _percentile(self.latencies, 0.5),
+            "p95_ms": _percentile(self.latencies, 0.95),
+        }
+
     def add(self, other: "Point") -> None:
         self.requests += other.requests
         self.errors += other.errors
@@ -47,6 +57,7 @@ class Activity(Observer):
         self._points: deque[Point] = deque(maxlen=POINTS)
         self._recent: deque[Record] = deque(maxlen=RECENT)
         self._embeddings: Counter[str] = Counter()
+        self._began = time.time()
 
     def attempt_ended(self, attempt: AttemptRecord) -> None:
         if attempt.route == "embeddings" and attempt.outcome == "ok":
@@ -74,6 +85,7 @@ class Activity(Observer):
 
     def report(self) -> Report:
         return {
+            "began": self._began,
             "points": [point.as_row() for point in self._points],
             "recent": [as_json(record) for record in self._recent],
             "embeddings": dict(self._embeddings),
@@ -90,20 +102,16 @@ def merge(reports: list[Report], now: float) -> Report:
             if theirs.start in points:
                 points[theirs.start].add(theirs)
     recent = sorted((entry for report in reports for entry in report["recent"]), key=lambda entry: entry["time"])
+    whole = Point(min(points))
+    for point in points.values():
+        whole.add(point)
+    began = min(report.get("began", 0) for report in reports)
     return {
         "processes": len(reports),
         "waiting": sum(report["waiting"] for report in reports),
         "in_flight": sum(report["in_flight"] for report in reports),
-        "series": [
-            {
-                "time": point.start,
-                "requests": point.requests,
-                "errors": point.errors,
-                "p50_ms": _percentile(point.latencies, 0.5),
-                "p95_ms": _percentile(point.latencies, 0.95),
-            }
-            for point in points.values()
-        ],
+        "series": [point.figures() for point in points.values()],
+        "period": whole.figures() | {"time": max(whole.start, began)},  # a process that stopped took its figures along
         "embeddings": dict(embeddings),
         "recent": recent[::-1][:RECENT],
     }

@@ -1,27 +1,58 @@
-"""The dashboard's files, the admin API, /metrics and /health."""
+"""The dashboard's files, the admin API's routes, /metrics and /health."""
 
+from collections.abc import Awaitable, Callable
 from importlib.resources import files
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from proxy.admin.overview import KEYS_SHOWN, Overview
+from proxy.admin.clients import ClientHandlers
+from proxy.admin.keys import KeyHandlers, key_query, number
+from proxy.admin.overview import Overview
+from proxy.admin.sources import Configuration
 from proxy.api.exchange import Exchange
 from proxy.telemetry.metrics import Metrics
-from rotator import BadRequestError
-from rotator.hosting import USAGE_DAYS, Operations
+from rotator import BadRequestError, RotatingClient
+from rotator.hosting import USAGE_DAYS, Services
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 # A Space's own page shows the app in a frame.
 _POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'self' https://huggingface.co"
 
 
+class Methods(dict[str, Callable[[Exchange], Awaitable[web.Response]]]):
+    """The handlers of one path, by method."""
+
+    async def answer(self, exchange: Exchange) -> web.Response:
+        return await self[exchange.http.method.replace("HEAD", "GET")](exchange)
+
+
 class Admin:
     """The handlers of the routes that are for operators."""
 
-    def __init__(self, operations: Operations, overview: Overview, metrics: Metrics) -> None:
-        self._operations, self._overview, self._metrics = operations, overview, metrics
+    def __init__(
+        self,
+        services: Services,
+        client: RotatingClient,
+        configuration: Configuration,
+        overview: Overview,
+        metrics: Metrics,
+    ) -> None:
+        self._operations, self._overview, self._metrics = client.operations, overview, metrics
+        self._keys, self._clients = KeyHandlers(client, configuration, overview), ClientHandlers(client)
         self._files = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
+
+    def routes(self) -> dict[str, Methods]:
+        """The admin API. A path that ends in a slash is a prefix."""
+        keys, clients = self._keys, self._clients
+        return {
+            "/admin/overview": Methods(GET=self.overview),
+            "/admin/keys": Methods(GET=keys.list, POST=keys.add),
+            "/admin/keys/": Methods(POST=keys.act, DELETE=keys.remove),
+            "/admin/clients": Methods(GET=clients.list, POST=clients.create),
+            "/admin/clients/": Methods(PATCH=clients.change, DELETE=clients.revoke),
+            "/admin/usage": Methods(GET=self.usage),
+        }
 
     async def page(self, exchange: Exchange) -> web.Response:
         name = exchange.tail or "index.html"
@@ -41,22 +72,7 @@ class Admin:
         return exchange.reply(await self._metrics.render(self._operations), CONTENT_TYPE_LATEST)
 
     async def overview(self, exchange: Exchange) -> web.Response:
-        return exchange.json(await self._overview.overview())
-
-    async def keys(self, exchange: Exchange) -> web.Response:
-        start, limit = _number(exchange, "start", 0, 10**9), _number(exchange, "limit", KEYS_SHOWN, 1000)
-        return exchange.json(await self._overview.keys(start, limit))
-
-    async def switch(self, exchange: Exchange) -> web.Response:
-        label, _, action = exchange.tail.rpartition("/")
-        return exchange.json(self._operations.switch(label, action))
+        return exchange.json(await self._overview.overview(key_query(exchange, usual_order="attention")))
 
     async def usage(self, exchange: Exchange) -> web.Response:
-        return exchange.json({"usage": await self._operations.usage(_number(exchange, "days", 1, USAGE_DAYS))})
-
-
-def _number(exchange: Exchange, name: str, default: int, most: int) -> int:
-    text = exchange.http.query.get(name, str(default))
-    if not (text.isascii() and text.isdigit() and len(text) < 12 and int(text) <= most):
-        raise BadRequestError(f"'{name}' must be a whole number up to {most}.", param=name)
-    return int(text)
+        return exchange.json({"usage": await self._operations.usage(number(exchange, "days", 1, USAGE_DAYS))})

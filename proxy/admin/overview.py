@@ -5,9 +5,11 @@ import os
 
 from proxy.admin import activity
 from proxy.admin.activity import Activity, Report
-from rotator.hosting import Operations
+from proxy.admin.sources import Configuration, Sources
+from rotator import RotatingClient
+from rotator.operations.survey import KeyQuery
 
-KEYS_SHOWN = 200
+KEYS_REPORTED = 200  # of each provider
 REPORT_EVERY = 1.0  # seconds; a report that has not changed is not sent
 
 
@@ -17,9 +19,11 @@ class Overview:
     Replicas of the first release read and write the same reports, so a report may gain fields but not lose any.
     """
 
-    def __init__(self, operations: Operations, own: Activity) -> None:
-        self._operations, self._activity = operations, own
+    def __init__(self, client: RotatingClient, configuration: Configuration, own: Activity) -> None:
+        self._operations = client.operations
+        self._configuration, self._activity = configuration, own
         self._name = os.urandom(8).hex()
+        self.sources = Sources(client, configuration)
 
     async def keep_reporting(self) -> None:
         while True:
@@ -27,58 +31,72 @@ class Overview:
                 await self._operations.store.publish(self._report())
             await asyncio.sleep(REPORT_EVERY)
 
-    async def overview(self) -> Report:
-        store = self._operations.store
-        reports = await store.exchange(self._report())
-        page, now = self._page_of_keys(0, KEYS_SHOWN, reports), self._operations.now()
+    async def overview(self, query: KeyQuery) -> Report:
+        operations, store, reports = self._operations, self._operations.store, await self.reports()
+        page, now = await self._page_of_keys(query, reports), operations.now()
         return {
             "now": now,
-            "store": {"kind": store.kind, "degraded": store.degraded},
+            "store": {
+                "kind": store.kind,
+                "degraded": store.degraded,
+                "shared": operations.is_shared,
+                "problem": store.problem,
+            },
+            "configuration": {
+                "key_file": str(self._configuration.key_files[-1]),
+                "notices": self._configuration.notices,
+                "refused": next(filter(None, (report.get("refused") for report in reports)), None),
+                "providers": list(operations.providers()),
+            },
             "keys": page["keys"],
             "keys_total": page["total"],
-            "usage": await self._operations.usage(1),
+            "keys_matching": page["matching"],
+            "key_counts": page["counts"],
+            "usage": await operations.usage(1),
             **activity.merge(reports, now),
         }
 
-    async def keys(self, start: int, limit: int) -> Report:
-        return self._page_of_keys(start, limit, await self._operations.store.exchange(self._report()))
+    async def keys(self, query: KeyQuery) -> Report:
+        return await self._page_of_keys(query, await self.reports())
 
-    def _page_of_keys(self, start: int, limit: int, reports: list[Report]) -> Report:
-        keys, total = self._operations.keys(start, limit)
-        by_label = {key["label"]: key for key in keys}
+    async def reports(self) -> list[Report]:
+        """One for each live process."""
+        return await self._operations.store.exchange(self._report())
+
+    async def _page_of_keys(self, query: KeyQuery, reports: list[Report]) -> Report:
+        page, sources = await self._operations.find_keys(query), await self.sources.by_label()
+        by_label = {key["label"]: key for key in page["keys"]}
+        for label, key in by_label.items():
+            key["source"] = sources.get(label)
         for report in reports:
             if report["name"] == self._name:
                 continue
             for theirs in report["keys"]:
                 if ours := by_label.get(theirs["label"]):
                     _merge_key(ours, theirs)
-        return {"keys": keys, "total": total}
+        return page
 
     def _report(self) -> Report:
         operations = self._operations
-        keys, _ = operations.keys(0, KEYS_SHOWN)
         return {
             "name": self._name,
             "waiting": operations.waiting,
             "in_flight": operations.in_flight,
-            "keys": [part for part in map(_own_part, keys) if part["in_flight"] or part["models"]],
+            "keys": operations.survey.known_only_here(KEYS_REPORTED),
+            "refused": self._configuration.refused,
             **self._activity.report(),
         }
 
 
-def _own_part(key: Report) -> Report:
-    """Calls in flight and the quota last seen. Rests are shared already, and their countdown would look like news."""
-    models = [{"model": model["model"], "quota": model["quota"]} for model in key["models"] if model["quota"]]
-    return {"label": key["label"], "in_flight": key["in_flight"], "models": models}
-
-
 def _merge_key(ours: Report, theirs: Report) -> None:
+    """Add another process's calls, and the quotas that it has seen. A key's state is this process's to say."""
     ours["in_flight"] += theirs["in_flight"]
     models = {model["model"]: model for model in ours["models"]}
+    unremarkable = {"state": ours["other_models"], "reason": None, "detail": None, "seconds_left": 0, "quota": []}
     for model in theirs["models"]:
-        known = models.setdefault(model["model"], model | {"reason": None, "detail": None, "seconds_left": 0})
+        known = models.setdefault(model["model"], {"model": model["model"], **unremarkable})
         known["quota"] = _least_left([*known["quota"], *model["quota"]])
-    ours["models"] = [model for model in models.values() if model["reason"] or model["quota"]]
+    ours["models"] = list(models.values())
 
 
 def _least_left(quotas: list[Report]) -> list[Report]:

@@ -78,10 +78,10 @@ class Metrics(Observer):
         """With several workers, each writes its values to a shared folder, since any of them may be scraped."""
         while _has_workers():
             for second in range(10):
-                self._refresh(operations, keys=second == 0)  # counting a large pool's keys is slow
+                await self._refresh(operations, keys=second == 0)  # counting a large pool's keys is slow
                 await asyncio.sleep(1)
 
-    def _refresh(self, operations: Operations, *, keys: bool) -> None:
+    async def _refresh(self, operations: Operations, *, keys: bool) -> None:
         for (counter, *labels), amount in self._unsent.items():
             counter.labels(*labels).inc(amount)
         self._unsent.clear()
@@ -90,14 +90,14 @@ class Metrics(Observer):
         self._degraded.set(operations.store.degraded)
         self._tasks.set(len(asyncio.all_tasks()))
         if keys:
-            states = operations.key_states()
+            states = await operations.key_states()
             self._providers.update(provider for provider, _ in states)
             for provider in self._providers:
                 for state in _STATES:
                     self._keys.labels(provider, state).set(states[provider, state])
 
     async def render(self, operations: Operations) -> bytes:
-        self._refresh(operations, keys=True)
+        await self._refresh(operations, keys=True)
         registry = self._registry
         if _has_workers():
             registry = CollectorRegistry()

@@ -10,7 +10,7 @@ import os
 import re
 import stat
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -97,6 +97,16 @@ def find_keys(path: Path) -> dict[str, Place]:
     return places
 
 
+def find_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """The variable that holds each key, by fingerprint."""
+    return {
+        fingerprint(provider, key): name
+        for name, value in variables.items()
+        if (provider := _provider_of(name.upper()))
+        for key in _listed(value)
+    }
+
+
 def add_keys(path: Path, provider: str, keys: list[str]) -> list[str]:
     """Append those that the file lacks, and return them. Takes what `parse_provider` and `parse_keys` gave.
 
@@ -156,12 +166,17 @@ def _entries(text: str) -> list[_Entry]:
     for binding in bindings:
         source, variable, value = binding.original.string, (binding.key or "").upper(), binding.value or ""
         line = binding.original.line + source[: len(source) - len(source.lstrip())].count("\n")
-        named = _VARIABLE.fullmatch(variable)
-        provider = canonical(named["provider"] or named["cloud"]) if named else None
-        indirect = "${" in value
-        keys = _listed(resolved.get(binding.key or "") or "" if indirect else value) if named else []
+        provider, indirect = _provider_of(variable), "${" in value
+        if indirect:
+            value = resolved.get(binding.key or "") or ""
+        keys = _listed(value) if provider else []
         entries.append(_Entry(source, line, variable, provider, keys, indirect))
     return entries
+
+
+def _provider_of(variable: str) -> str | None:
+    named = _VARIABLE.fullmatch(variable)
+    return canonical(named["provider"] or named["cloud"]) if named else None
 
 
 def _listed(value: str) -> list[str]:

@@ -182,11 +182,16 @@ class ProviderSettings(ModelSettings):
     keys: dict[Name, KeySettings] = {}
 
 
-class ClientSettings(Limits):
+class ClientPolicy(Limits):
+    """What a client may use."""
+
+    models: Words = ["*"]
+
+
+class ClientSettings(ClientPolicy):
     """A client key, and what its holder may use."""
 
     key: Credential
-    models: Words = ["*"]
     cache_group: Name | None = None  # clients of one group share cached vectors; the proxy key's is "default"
 
 

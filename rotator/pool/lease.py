@@ -15,12 +15,17 @@ from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Provider, Target
 from rotator.routing.snapshot import Snapshot
 
+LONG_HOLD = 300  # seconds; longer than any pace, so only a provider's own count can call for it
+
 
 class Lessor(Protocol):
     """The pool, as its leases see it."""
 
     state: State
     snapshot: Snapshot
+
+    @property
+    def has_several_clients(self) -> bool: ...
 
     def wake(self, provider: Provider, key: Key) -> None: ...
 
@@ -81,6 +86,8 @@ class Lease:
         doubt = self._state.cooldowns.succeed(self.key, upstream.model, self.started)
         if doubt and self._state.cooldowns.undo(doubt, now):
             self._pool.restart()
+        self._state.faults.answered(self.key, upstream.model, self.started, now)
+        self._share_a_long_hold(now)
         self._pool.wake(self.target.provider, self.key)
 
     def fail(self, verdict: Verdict, tokens: int = 0) -> None:
@@ -106,6 +113,7 @@ class Lease:
     def rest(self, cause: Cause) -> None:
         set_aside = self._pool.snapshot.settings.set_aside
         self._state.cooldowns.rest(self.key, self._upstream.model, cause, self.started, self._state.now(), set_aside)
+        self._state.faults.note(self.key, self._upstream.model, cause.kind, cause.detail, self._state.now())
 
     def abandon(self) -> None:
         """The caller left before the first output."""
@@ -135,9 +143,15 @@ class Lease:
 
     def _rest_on_words(self, cause: Cause, certain: bool) -> None:
         if not certain:
-            several_clients = self._pool.snapshot.settings.clients
+            several_clients = self._pool.has_several_clients
             cause = cause._replace(doubt=self.doubt, client=self.candidate.demand.client if several_clients else "")
         self.rest(cause)
+
+    def _share_a_long_hold(self, now: float) -> None:
+        """What headers teach stays in this process. As a rest, it reaches the others and outlives a restart."""
+        until, kind = self._upstream.pacer.blocking(self.key.group, 1, 1, now)
+        if kind is Kind.RATE and now + LONG_HOLD < until < inf:
+            self.rest(Cause(kind, "The provider's headers said that nothing is left.", until - now))
 
     def _note_hang(self, now: float) -> None:
         if self._upstream.health.gave_up(self.key.fingerprint, self.candidate.demand.client, self.started, now):

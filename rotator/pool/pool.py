@@ -33,6 +33,10 @@ class Pool:
     def waiting(self) -> int:
         return sum(map(len, self._waiters.values()))
 
+    @property
+    def has_several_clients(self) -> bool:
+        return bool(self.snapshot.settings.clients or self.state.clients.by_name)
+
     def configure(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self._served_at.clear()
@@ -48,6 +52,7 @@ class Pool:
     def forget(self, key: Key) -> None:
         """Drop what has been learned about a key."""
         self.state.pacing.reset(key.group)
+        self.state.faults.clear(key, self.state.now())
         for upstream in self.upstreams.values():
             upstream.health.forget(key.fingerprint)
 
@@ -71,7 +76,7 @@ class Pool:
     def enter(self, candidates: list[Candidate], now: float) -> None:
         """Give a new request its place in arrival order."""
         self.to_the_back(candidates)
-        if self.snapshot.settings.clients:
+        if self.has_several_clients:
             candidates[0].upstream.expect(candidates[0].demand, now)
 
     def to_the_back(self, candidates: list[Candidate]) -> None:

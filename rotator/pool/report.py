@@ -1,72 +1,203 @@
-"""The state of each key, for people to read."""
+"""The state of each key, for people to read. Whether a key may be used is asked of the scheduler, never worked out."""
 
-from collections import Counter
-from typing import Any
+from enum import StrEnum
+from math import inf
+from typing import Any, NamedTuple
 
 from rotator.failures.rules import SET_ASIDE, Kind
+from rotator.limits.windows import Limit, Windows
 from rotator.model.key import Key
 from rotator.pool.pool import Pool
+from rotator.pool.rotation import UNMETERED, Hold
+from rotator.pool.upstream import Upstream
 from rotator.routing.provider import Provider
 
 MOST_MODELS = 20
+LONG_REST = 300  # seconds, from which a cooling key needs attention
+ANY_MODEL = ""  # stands for a model that the key has never been asked for
+MICRODOLLARS = 10**6
+
+Row = dict[str, Any]
 
 
-def key_state(pool: Pool, key: Key, now: float) -> str:
-    kind = pool.state.cooldowns.blocking(key, "", now)[1]
-    if kind in SET_ASIDE:
-        return "paused" if kind is Kind.PAUSED else "set_aside"
-    resting = any(
-        cooldown.until > now and (cooldown.kind not in SET_ASIDE or cooldown.kind is Kind.FAILING)
-        for _, cooldown in pool.state.cooldowns.of(key)
-    )
-    return "cooling" if resting else "ready"
+class Condition(StrEnum):
+    """How a key is doing, from the best to the worst. Each is part of one of the four states."""
+
+    READY = "ready"
+    BUSY = "busy"  # it has as many calls as it may
+    SUSPECT = "suspect"  # it has failed where another key answered
+    COOLING = "cooling"
+    FAILED_LAST_TIME = "failed_last_time"  # its rest is over, and it has not answered since
+    SET_ASIDE = "set_aside"
+    PAUSED = "paused"
 
 
-def count_keys(pool: Pool) -> Counter[tuple[str, str]]:
-    now = pool.state.now()
-    return Counter((provider.name, key_state(pool, key, now)) for provider, key in pool.snapshot.keys.values())
+_BADNESS = {condition: rank for rank, condition in enumerate(Condition)}
+_STATES = {
+    Condition.READY: "ready",
+    Condition.SUSPECT: "ready",
+    Condition.FAILED_LAST_TIME: "ready",
+    Condition.BUSY: "cooling",
+    Condition.COOLING: "cooling",
+    Condition.SET_ASIDE: "set_aside",
+    Condition.PAUSED: "paused",
+}
+STATES = tuple(dict.fromkeys(_STATES.values()))
+_URGENCY = {Condition.SET_ASIDE: 4, Condition.FAILED_LAST_TIME: 3, Condition.SUSPECT: 2}
 
 
-def describe(pool: Pool, provider: Provider, key: Key) -> dict[str, Any]:
-    now = pool.state.now()
-    rests = {
-        model: {"reason": cooldown.kind.value, "detail": cooldown.detail, "seconds_left": cooldown.until - now}
-        for model, cooldown in sorted(pool.state.cooldowns.of(key), key=lambda item: item[1].until)
-        if cooldown.until > now
-    }
-    quotas: dict[str, list[dict[str, Any]]] = {}
-    learned: dict[str, dict[str, Any]] = {}
-    for (name, model), upstream in reversed(pool.upstreams.items()):
-        if name != provider.name or not upstream.served or len(quotas) >= MOST_MODELS:
-            continue
-        limits, learned[model] = upstream.rotation.limits(key), upstream.pacer.describe(key.group, now)
-        quotas[model] = [
-            {"name": limit.name, "limit": limit.amount, "left": pool.state.windows.left(limit, now), "learned": False}
-            for limit in limits
-        ] + learned[model].pop("quota", [])
-        at, full = pool.state.windows.free_at(limits, 1, 1, now)
-        if full and model not in rests:
-            reason = Kind.QUOTA if full.zone else Kind.RATE
-            rests[model] = {
-                "reason": reason.value,
-                "detail": f"Declared {full.name} is used up.",
-                "seconds_left": at - now,
-            }
-    unhindered = {"reason": None, "detail": None, "seconds_left": 0}
-    models = [model for model in {**rests, **quotas} if model and (model in rests or quotas[model] or learned[model])]
-    state = key_state(pool, key, now)
-    if state == "ready" and any(rest["reason"] in (Kind.RATE, Kind.QUOTA) for rest in rests.values()):
-        state = "cooling"
-    return {
-        "label": key.label,
-        "provider": provider.name,
-        "group": key.group.partition(":")[2] or None,
-        "priority": key.priority,
-        "state": state,
-        **rests.get("", unhindered),
-        "in_flight": pool.state.in_flight[key.fingerprint],
-        "models": [
-            {"model": model, **rests.get(model, unhindered), "quota": quotas.get(model, []), **learned.get(model, {})}
-            for model in models[:MOST_MODELS]
-        ],
-    }
+class Status(NamedTuple):
+    """The condition of a key for one model, and its cause."""
+
+    condition: Condition
+    reason: Kind | None = None
+    detail: str | None = None
+    seconds_left: float = 0  # 0 where no time can be told
+    only_for: str | None = None  # a client, if the others may still use the key
+
+    @property
+    def state(self) -> str:
+        """It is "ready" exactly if the key can be leased."""
+        return _STATES[self.condition]
+
+    @property
+    def urgency(self) -> int:
+        """0 if it needs no attention."""
+        if self.condition is Condition.COOLING and self.seconds_left >= LONG_REST:
+            return 1
+        return _URGENCY.get(self.condition, 0)
+
+    def cause(self) -> Row:
+        reason = self.reason.value if self.reason else None
+        return {"reason": reason, "detail": self.detail, "seconds_left": self.seconds_left, "only_for": self.only_for}
+
+
+_READY = Status(Condition.READY)
+
+
+class ProviderReport:
+    """Reports on the keys of one provider.
+
+    A key has a status for each model in use: one that the provider has answered, or that the key has been refused.
+    Its overall status is the best of those, so it is ready while it can serve any of them.
+    """
+
+    def __init__(self, pool: Pool, provider: Provider, served_elsewhere: list[str]) -> None:
+        """`served_elsewhere` are models that have answered in other processes, or before a restart."""
+        self._pool, self._state, self._provider = pool, pool.state, provider
+        served = [
+            model for (name, model), up in reversed(pool.upstreams.items()) if name == provider.name and up.served
+        ]
+        metered = [model for model in dict.fromkeys(served + served_elsewhere) if not model.endswith(UNMETERED)]
+        self._served = metered[:MOST_MODELS]
+        self.has_limits = any(provider.may_limit(model) for model in [ANY_MODEL, *self._served])
+
+    def overall(self, key: Key, now: float) -> Status:
+        statuses = []
+        for model in self._models(key, now) or [ANY_MODEL]:
+            statuses.append(self.status(key, model, now))
+            if statuses[-1].condition is Condition.READY:
+                break
+        return min(
+            statuses, key=lambda status: (status.state != "ready", _BADNESS[status.condition], status.seconds_left)
+        )
+
+    def status(self, key: Key, model: str, now: float) -> Status:
+        upstream = self._upstream(model)
+        if hold := upstream.holds(key, now):
+            return self._held(key, model, hold, now)
+        if fault := self._state.faults.of(key, model):
+            return Status(Condition.FAILED_LAST_TIME, fault.kind, fault.detail)
+        if upstream.health.is_suspect(key.fingerprint):
+            return Status(Condition.SUSPECT, Kind.FAILING)
+        return _READY
+
+    def limits(self, key: Key, now: float) -> list[Limit]:
+        """The declared limits that its report shows."""
+        models = [ANY_MODEL, *self._models(key, now)]
+        return list(dict.fromkeys(limit for model in models for limit in self._upstream(model).rotation.limits(key)))
+
+    def describe(self, key: Key, now: float) -> Row:
+        overall, general = self.overall(key, now), self.status(key, ANY_MODEL, now)
+        budgets = [limit for limit in self._upstream(ANY_MODEL).rotation.limits(key) if _is_money(limit)]
+        rested = [model for model, cooldown in self._state.cooldowns.of(key) if model and cooldown.until > now]
+        models = list(dict.fromkeys(self._models(key, now) + rested[:MOST_MODELS]))
+        rows = [row for model in models if (row := self._model_row(key, model, general, budgets, now))]
+        rows.sort(key=lambda row: row["reason"] is None)
+        return {
+            "label": key.label,
+            "provider": self._provider.name,
+            "group": key.group.partition(":")[2] or None,
+            "priority": key.priority,
+            "state": overall.state,
+            "condition": overall.condition.value,
+            "attention": overall.urgency > 0,
+            **general.cause(),
+            "other_models": general.state,
+            "in_flight": self._state.in_flight[key.fingerprint],
+            "quota": [quota(limit, self._state.windows, now) for limit in budgets],
+            "models": rows[:MOST_MODELS],
+            "models_omitted": len(rows[MOST_MODELS:]),
+        }
+
+    def learned(self, key: Key, now: float) -> list[Row]:
+        """What providers' headers have told this process, which no store knows."""
+        quotas = {model: self._upstream(model).pacer.describe(key.group, now)["quota"] for model in self._served}
+        return [{"model": model, "quota": quota} for model, quota in quotas.items() if quota]
+
+    def _upstream(self, model: str) -> Upstream:
+        # Looking must not count as use, or a model that is only looked at would push out one that is called.
+        return self._pool.upstreams.get((self._provider.name, model)) or self._pool.upstream(self._provider, model)
+
+    def _models(self, key: Key, now: float) -> list[str]:
+        """A name that no key has answered and that this key does not know is most likely a caller's typing error."""
+        refused = [
+            model
+            for model, cooldown in self._state.cooldowns.of(key)
+            if cooldown.until > now and cooldown.kind is not Kind.NO_MODEL
+        ]
+        if fault := self._state.faults.last(key):
+            refused.append(fault.model)
+        others = [model for model in dict.fromkeys(refused) if model and not model.endswith(UNMETERED)]
+        return self._served + [model for model in others if model not in self._served][:MOST_MODELS]
+
+    def _held(self, key: Key, model: str, hold: Hold, now: float) -> Status:
+        if hold.kind is Kind.PAUSED:
+            fault = self._state.faults.of(key, model)
+            return Status(Condition.PAUSED, fault.kind, fault.detail) if fault else Status(Condition.PAUSED)
+        if hold.kind is Kind.BUSY:
+            return Status(Condition.BUSY, hold.kind)
+        condition = Condition.SET_ASIDE if hold.kind in SET_ASIDE else Condition.COOLING
+        seconds_left = hold.until - now if hold.until < inf else 0
+        if hold.limit:
+            return Status(condition, hold.kind, f"Declared {hold.limit.name} is used up.", seconds_left)
+        for cooldown in self._state.cooldowns.covering(key, model):
+            if cooldown.until == hold.until:
+                return Status(condition, hold.kind, cooldown.detail, seconds_left, cooldown.client or None)
+        return Status(condition, hold.kind, "Learned from the provider's replies.", seconds_left)
+
+    def _model_row(self, key: Key, model: str, general: Status, budgets: list[Limit], now: float) -> Row | None:
+        """None if there is nothing to say of the model that has not been said of the key."""
+        upstream, status = self._upstream(model), self.status(key, model, now)
+        learned = upstream.pacer.describe(key.group, now)
+        limits = [limit for limit in upstream.rotation.limits(key) if limit not in budgets]
+        quotas = [quota(limit, self._state.windows, now) for limit in limits] + learned.pop("quota")
+        if upstream.outage.active:
+            learned["outage"] = True
+        if status == general and not quotas and not learned:
+            return None
+        own = _READY if status == general else status
+        standing = {"state": status.state, "condition": status.condition.value}
+        return {"model": model, **standing, **own.cause(), "quota": quotas, **learned}
+
+
+def quota(limit: Limit, windows: Windows, now: float) -> Row:
+    """A declared limit, and what is left of it. Money is in dollars."""
+    amount, left = limit.amount, windows.left(limit, now)
+    if _is_money(limit):
+        return {"name": limit.name, "limit": amount / MICRODOLLARS, "left": left / MICRODOLLARS, "learned": False}
+    return {"name": limit.name, "limit": amount, "left": left, "learned": False}
+
+
+def _is_money(limit: Limit) -> bool:
+    return limit.name.startswith("usd")

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from rotator.clock import Clock
 from rotator.limits.windows import Debit, Windows
+from rotator.pool.clients import IssuedClients
 from rotator.pool.cooldowns import Cooldowns
+from rotator.pool.faults import Faults
 from rotator.pool.journal import Fact, Journal
 from rotator.pool.pacing import Pacing
 
@@ -22,6 +24,8 @@ class State:
         self.journal = Journal()
         self.cooldowns = Cooldowns(self.journal)
         self.pacing = Pacing(self.journal)
+        self.faults = Faults(self.journal)
+        self.clients = IssuedClients(self.journal)
         self.windows = Windows()
         self.in_flight: Counter[str] = Counter()  # only keys with a call under way
         self.pins: OrderedDict[str, str] = OrderedDict()  # a conversation or a reference, to its key
@@ -34,6 +38,8 @@ class State:
     def sweep(self) -> None:
         self.cooldowns.sweep(self.now())
         self.pacing.sweep(self.now())
+        self.faults.sweep(self.now())
+        self.clients.sweep(self.now())
         self.windows.sweep(self.now())
 
     def pin(self, reference: str, key: str) -> None:
@@ -53,6 +59,12 @@ class State:
         if sort == "move":
             self.pin(conversation, key)
             return False
+        if sort == "fault":
+            self.faults.apply(fact)
+            return False
+        if sort == "client":
+            self.clients.apply(fact)
+            return False
         if sort == "pace":
             return self.pacing.apply(fact, self.now())
         freed = self.cooldowns.apply(fact)
@@ -62,7 +74,9 @@ class State:
 
     def facts(self) -> Iterator[Fact]:
         """All that this process would put back into a store that has lost its data."""
-        return self.cooldowns.facts(self.now())
+        yield from self.cooldowns.facts(self.now())
+        yield from self.faults.facts()
+        yield from self.clients.facts()
 
     def settle(self, debits: list[Debit], tokens: int, *, counted: bool = True) -> None:
         """Replace the estimate with what was used, here and in the store."""

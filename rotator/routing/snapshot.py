@@ -1,6 +1,6 @@
 """One configuration, ready for use."""
 
-from rotator.config.settings import ClientSettings, ProviderSettings, Settings
+from rotator.config.settings import ClientPolicy, ProviderSettings, Settings
 from rotator.errors import BadRequestError, ModelNotFoundError
 from rotator.model.caller import DEFAULT_CALLER, Caller
 from rotator.providers.profiles import PROFILES, canonical
@@ -19,7 +19,7 @@ class Snapshot:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.callers = {name: _caller(name, client) for name, client in settings.clients.items()}
+        self.callers = {name: caller_of(name, client) for name, client in settings.clients.items()}
         self.callers[DEFAULT_CALLER.name] = DEFAULT_CALLER
         self.notices = [*settings.notices, *unused_notes(settings)]
         self.providers: dict[str, Provider] = {}
@@ -87,5 +87,5 @@ def _usable(alias: Alias) -> Alias:
     return alias
 
 
-def _caller(name: str, client: ClientSettings) -> Caller:
+def caller_of(name: str, client: ClientPolicy) -> Caller:
     return Caller(name, tuple(client.models), {limit: amount for limit, amount in client.declared().items() if amount})

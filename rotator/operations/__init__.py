@@ -1,0 +1,126 @@
+"""What an operator can see and do. The admin API and the command line are built on this."""
+
+import asyncio
+from collections import Counter
+from typing import Any
+
+from rotator.errors import BadRequestError
+from rotator.failures.rules import Kind
+from rotator.history.usage import usage_report
+from rotator.model.key import Key
+from rotator.operations.clients import Clients
+from rotator.operations.sharing import is_shared, notes_on_reach, synchronise
+from rotator.operations.survey import KeyQuery, Survey
+from rotator.pipeline.services import Services
+from rotator.pool.report import Row
+from rotator.routing.provider import Provider
+
+CHECKS_AT_ONCE = 64
+LONGEST_DETAIL = 300
+SWITCHES = ("pause", "resume", "reset")
+_FAULTS = {"rejected": Kind.BAD_KEY, "out of credit": Kind.NO_CREDIT}
+
+
+class Operations:
+    """A view of the running pool, and the few switches on it."""
+
+    def __init__(self, services: Services) -> None:
+        self._pool, self._catalog, self.store = services.pool, services.catalog, services.store
+        self._services = services
+        self.survey, self.clients = Survey(services), Clients(services)
+
+    @property
+    def waiting(self) -> int:
+        return self._pool.waiting
+
+    @property
+    def in_flight(self) -> int:
+        return self._pool.state.in_flight.total()
+
+    @property
+    def notices(self) -> list[str]:
+        return self._pool.snapshot.notices
+
+    @property
+    def is_shared(self) -> bool:
+        return is_shared(self.store)
+
+    def now(self) -> float:
+        return self._pool.state.now()
+
+    def providers(self) -> dict[str, int]:
+        """How many keys each has."""
+        return {
+            provider.name: sum(bool(key.secret) for key in provider.keys) for provider in self._pool.snapshot.remote
+        }
+
+    async def key_states(self) -> Counter[tuple[str, str]]:
+        await self._catch_up()
+        return await self.survey.states()
+
+    async def find_keys(self, query: KeyQuery) -> Row:
+        """A page of the keys that match, and counts over all of them."""
+        await self._catch_up()
+        return await self.survey.find(query)
+
+    def keys(self, start: int = 0, limit: int = 200) -> tuple[list[Row], int]:
+        """A page of keys as this process knows them, and how many there are."""
+        keys = list(self._pool.snapshot.keys.values())
+        return self.survey.describe(keys[start : start + limit]), len(keys)
+
+    def labels(self) -> dict[str, str]:
+        """Each key's label, by its fingerprint."""
+        return {key.fingerprint: label for label, (_, key) in self._pool.snapshot.keys.items()}
+
+    def key(self, label: str) -> tuple[Provider, Key]:
+        if entry := self._pool.snapshot.keys.get(label):
+            return entry
+        raise BadRequestError("No key has this label.", status=404, code="no_such_key")
+
+    def describe(self, label: str) -> Row:
+        return self.survey.describe([self.key(label)])[0]
+
+    def switch(self, label: str, action: str) -> Row:
+        """Pause or resume a key, or reset its cooldowns and what was learned of it, on every replica."""
+        if action not in SWITCHES:
+            raise BadRequestError("No such action. The actions are pause, resume, reset and check.", status=404)
+        state, (_, key) = self._pool.state, self.key(label)
+        old = state.cooldowns.switches.get(key.fingerprint)
+        paused = action == "pause" or (action == "reset" and old is not None and old.paused)
+        state.cooldowns.switch(key, state.now(), paused=paused, reset=action == "reset")
+        if action == "reset":
+            self._pool.forget(key)
+        self._pool.restart()
+        return self.describe(label)
+
+    async def save(self) -> list[str]:
+        """Wait until the store has what was just changed. Returns a note if it has not."""
+        await synchronise(self.store)
+        return notes_on_reach(self.store)
+
+    async def usage(self, days: int) -> list[dict[str, Any]]:
+        """Totals by client and model over the last UTC days, today included."""
+        return (await usage_report(self._services, days)).rows
+
+    async def check(self) -> list[dict[str, str]]:
+        """Test every key, where that is free."""
+        turns = asyncio.Semaphore(CHECKS_AT_ONCE)
+
+        async def one(provider: Provider, key: Key) -> dict[str, str]:
+            async with turns:
+                return await self.check_key(provider, key)
+
+        return list(await asyncio.gather(*(one(*entry) for entry in self._pool.snapshot.keys.values())))
+
+    async def check_key(self, provider: Provider, key: Key) -> dict[str, str]:
+        """A key that may not list models can still chat, so a failure is noted and rests nothing."""
+        faults = self._pool.state.faults
+        finding, reason = await self._catalog.check(provider, key)
+        if kind := _FAULTS.get(finding):
+            faults.note(key, "", kind, reason[:LONGEST_DETAIL], self.now())
+        elif finding == "works" and (fault := faults.last(key)) and fault.kind is Kind.BAD_KEY:
+            faults.clear(key, self.now())
+        return {"key": key.label, "provider": provider.name, "finding": finding, "reason": reason}
+
+    async def _catch_up(self) -> None:
+        await self.survey.catch_up([row["model"] for row in await self.usage(1)])

@@ -1,0 +1,147 @@
+"""Making, changing, listing and revoking clients."""
+
+import secrets
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from rotator.config.settings import ClientPolicy, Name, Section
+from rotator.errors import BadRequestError, RotatorError
+from rotator.limits.windows import Limit, limits_of
+from rotator.model.caller import Caller
+from rotator.operations.sharing import notes_on_reach, read_windows, synchronise
+from rotator.pipeline.services import Services
+from rotator.pool.clients import IssuedClient, hash_of
+from rotator.pool.report import Row, quota
+
+Shape = TypeVar("Shape", bound=Section)
+
+KEY_PREFIX = "rotator-ck-"  # tells a key of ours that was revoked from the dummy that a keyless proxy is sent
+MOST_CLIENTS = 1000
+MOST_MODELS, LONGEST_MODEL = 100, 256
+_RESERVED = ("default", "admin", "other")
+
+
+class _Named(Section):
+    """A new client's name."""
+
+    name: Name
+
+
+class Clients:
+    """Those of the configuration can be listed. Those that are made here can also be changed and revoked."""
+
+    def __init__(self, services: Services) -> None:
+        self._pool, self._store, self._now = services.pool, services.store, services.clock.now
+        self._issued = services.pool.state.clients
+
+    async def holder(self, key: str) -> Caller | None:
+        """Whose key this is. One that another process has only just made is worth a question to the store."""
+        if (client := self._issued.holder(key)) is None:
+            await synchronise(self._store)
+            client = self._issued.holder(key)
+        if client is None and self._store.degraded:
+            message = "This client key is not known here, and the store that may know it is away."
+            raise RotatorError(message, status=503, code="store_unavailable", retry_after=5)
+        # The configuration has the last word on a name.
+        return client.caller if client and client.caller.name not in self._pool.snapshot.callers else None
+
+    async def describe_all(self) -> list[Row]:
+        await synchronise(self._store)
+        callers = [self._caller(name) for name in self._names()]
+        await read_windows(self._store, [limit for caller in callers for limit in _limits(caller)])
+        return [self._describe(name) for name in self._names()]
+
+    async def create(self, fields: dict[str, Any]) -> Row:
+        """The reply holds the key, which cannot be had again."""
+        name = _validated(_Named, {"name": fields.get("name")}).name
+        policy = _policy({field: value for field, value in fields.items() if field != "name"})
+        if name in _RESERVED or not name.strip(".-"):
+            raise BadRequestError(f"The name '{name}' is reserved.", param="name")
+        await self._catch_up()
+        if name in self._names():
+            raise _taken(name)
+        if len(self._issued.by_name) >= MOST_CLIENTS:
+            raise BadRequestError(f"There are already {MOST_CLIENTS:,} clients. Revoke one first.", status=409)
+        key = KEY_PREFIX + secrets.token_urlsafe(32)
+        self._issued.put(name, policy, hash_of(key), self._now(), self._now())
+        await synchronise(self._store)
+        if self._issued.holder(key) is None:  # another replica made one of that name in the same moment
+            raise _taken(name)
+        return self._describe(name) | {"key": key, "notes": notes_on_reach(self._store)}
+
+    async def change(self, name: str, fields: dict[str, Any]) -> Row:
+        """Fields that are left out stay, and null removes one."""
+        await self._catch_up()
+        client = self._editable(name)
+        policy = _policy(client.policy.model_dump() | fields)
+        self._issued.put(name, policy, client.key_hash, client.created, self._now())
+        await synchronise(self._store)
+        self._editable(name)  # it may have been revoked meanwhile
+        return self._describe(name) | {"notes": notes_on_reach(self._store)}
+
+    async def revoke(self, name: str) -> Row:
+        """Allowed while the store is away, since a leaked key cannot wait."""
+        await synchronise(self._store)
+        self._editable(name)
+        self._issued.revoke(name, self._now())
+        await synchronise(self._store)
+        return {"name": name, "revoked": True, "notes": notes_on_reach(self._store)}
+
+    async def _catch_up(self) -> None:
+        await synchronise(self._store)
+        if self._store.degraded:
+            message = "The store is away, and this could undo what another replica has done. Try again when it is back."
+            raise RotatorError(message, status=503, code="store_unavailable")
+
+    def _names(self) -> list[str]:
+        return sorted({*self._pool.snapshot.settings.clients, *self._issued.by_name})
+
+    def _caller(self, name: str) -> Caller:
+        return self._pool.snapshot.callers.get(name) or self._issued.by_name[name].caller
+
+    def _editable(self, name: str) -> IssuedClient:
+        if name in self._pool.snapshot.settings.clients:
+            message = f"'{name}' is set in rotator.toml or ROTATOR_CLIENTS. Change or remove it there."
+            raise BadRequestError(message, status=409, code="client_is_configured")
+        if name not in self._issued.by_name:
+            raise BadRequestError("No such client.", status=404, code="no_such_client")
+        return self._issued.by_name[name]
+
+    def _describe(self, name: str) -> Row:
+        policy: ClientPolicy
+        origin: Row
+        if configured := self._pool.snapshot.settings.clients.get(name):
+            policy, origin = configured, {"source": "configuration", "created": None}
+        else:
+            issued = self._issued.by_name[name]
+            policy, origin = issued.policy, {"source": "api", "created": issued.created}
+        quotas = [quota(limit, self._pool.state.windows, self._now()) for limit in _limits(self._caller(name))]
+        return {"name": name, **origin, **policy.model_dump(include=set(ClientPolicy.model_fields)), "quota": quotas}
+
+
+def _limits(caller: Caller) -> list[Limit]:
+    return limits_of(f"client:{caller.name}", "", dict(caller.limits), "UTC")
+
+
+def _policy(fields: dict[str, Any]) -> ClientPolicy:
+    policy = _validated(ClientPolicy, {name: value for name, value in fields.items() if value is not None})
+    if len(policy.models) > MOST_MODELS or any(len(glob) > LONGEST_MODEL for glob in policy.models):
+        message = f"'models' may hold {MOST_MODELS} names or globs, of up to {LONGEST_MODEL} characters."
+        raise BadRequestError(message, param="models")
+    return policy
+
+
+def _validated(shape: type[Shape], fields: dict[str, Any]) -> Shape:
+    try:
+        return shape.model_validate(fields)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        if error["type"] == "extra_forbidden":
+            raise BadRequestError(f"A client has only these fields: {', '.join(shape.model_fields)}.") from None
+        field, cause = str(error["loc"][0]), error["msg"].removeprefix("Value error, ")
+        raise BadRequestError(f"'{field}' cannot be used: {cause}.", param=field) from None
+
+
+def _taken(name: str) -> BadRequestError:
+    return BadRequestError(f"There is already a client named '{name}'.", status=409, code="name_taken", param="name")

@@ -1,0 +1,28 @@
+"""An operator must see, and change, what every process goes by. Requests need not wait for that, but operators do."""
+
+from rotator.limits.windows import Debit, Limit
+from rotator.store.sync import Sync
+
+LIMITS_AT_ONCE = 250  # in one commit, which calls may be waiting behind
+
+
+async def synchronise(store: Sync) -> None:
+    """Save this process's facts and take in the others'. If the store is away, return at once."""
+    await store.confirm([])
+
+
+async def read_windows(store: Sync, limits: list[Limit]) -> None:
+    """Learn what all processes have spent. A store says so in its ruling on any claim, so this claims nothing."""
+    for start in range(0, len(limits), LIMITS_AT_ONCE):
+        await store.confirm([Debit(limit, expiry=0, amount=0) for limit in limits[start : start + LIMITS_AT_ONCE]])
+
+
+def is_shared(store: Sync) -> bool:
+    """Whether a change made now reaches other processes and outlives this one."""
+    return store.kind != "memory" and not store.degraded
+
+
+def notes_on_reach(store: Sync) -> list[str]:
+    if store.degraded:
+        return ["This holds only in this process until the store is back."]
+    return [] if is_shared(store) else ["This holds only in this process, and is lost when it stops."]
