@@ -40,14 +40,14 @@ async def test_llm_comply(dialect, count, tmp_path):
     ):
         options = [*options, "--format", dialect, "--base-url", proxy.root + path, "--api-key", KEY]
         options += ["--model", MODEL, "--json"]
-        report = json.loads(await output_of(CLIENTS / "bin/llm-comply", *options, statuses=(0, 1)))
+        report = json.loads(await output_of(CLIENTS / "llm-comply/bin/llm-comply", *options, statuses=(0, 1)))
     errors = {result["id"]: set(result.get("errors") or []) - FALSE_ALARMS for result in report["results"]}
     assert len(errors) == count
     assert {test: found for test, found in errors.items() if found} == {}  # a skipped test has an error too
 
 
 def test_the_events_that_the_suite_does_not_know_are_in_its_own_specification():
-    specification = next(CLIENTS.glob("lib/*/site-packages/llm_comply/specs/openresponses.json"))
+    specification = next(CLIENTS.glob("llm-comply/lib/*/site-packages/llm_comply/specs/openresponses.json"))
     schemas = json.loads(specification.read_text())["components"]["schemas"]
     for name, stage in zip(MISSING_EVENTS, ("Delta", "Done"), strict=True):
         assert schemas[f"ResponseReasoningSummary{stage}StreamingEvent"]["properties"]["type"]["enum"] == [name]
