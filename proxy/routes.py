@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 from aiohttp import web
 
 from proxy.admin.api import Admin
-from proxy.admin.history import History
 from proxy.api import gemini, gemini_embeddings
 from proxy.api.embeddings import embeddings
 from proxy.api.exchange import Exchange
@@ -31,7 +30,7 @@ class Route(NamedTuple):
 class Routes:
     """A dictionary by path, which is faster than aiohttp's router. A path that ends in a slash is a prefix."""
 
-    def __init__(self, batcher: EmbeddingBatcher, admin: Admin, history: History) -> None:
+    def __init__(self, batcher: EmbeddingBatcher, admin: Admin) -> None:
         api = {f"/{name}": Route(name, "POST", "caller", relay) for name in JSON_ROUTES + FORM_ROUTES} | {
             "/embeddings": Route("embeddings", "POST", "caller", partial(embeddings, batcher)),
             "/models": Route("models", "GET", "caller", models),
@@ -46,10 +45,7 @@ class Routes:
             "/": Route("dashboard", "GET", "open", admin.page),
             "/static/": Route("dashboard", "GET", "open", admin.page),
             "/metrics": Route("metrics", "GET", "admin", admin.metrics),
-            "/admin/requests": Route("admin", "GET", "admin", history.requests),
-            "/admin/requests/": Route("admin", "GET", "admin", history.request),
             **{path: Route("admin", ", ".join(ways), "admin", ways.answer) for path, ways in admin.routes().items()},
-            "/admin/usage": Route("admin", "GET", "admin", history.usage),
         }
         actions: dict[str, Handler] = {
             "generateContent": gemini.generate_content,

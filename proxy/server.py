@@ -15,7 +15,6 @@ from typing import Any, Self, TypeVar
 
 from proxy.admin.activity import Activity
 from proxy.admin.api import Admin
-from proxy.admin.history import History
 from proxy.admin.overview import Overview
 from proxy.app import App
 from proxy.listener import Listener
@@ -73,7 +72,7 @@ class Proxy:
         operations = self.client.operations
         overview = Overview(self.client, self.reloader, self._activity)
         admin = Admin(services, self.client, self.reloader, overview, self._metrics)
-        routes = Routes(self.client.batcher, admin, History(services))
+        routes = Routes(self.client.batcher, admin)
         self._spans = open_spans()
         self.app = App(services, operations, routes, self.client.instance, self._spans.add if self._spans else None)
         self.handler = Listener(self.app)

@@ -7,13 +7,14 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from proxy.admin.clients import ClientHandlers
-from proxy.admin.keys import KeyHandlers, key_query, number
+from proxy.admin.history import History
+from proxy.admin.keys import KeyHandlers, key_query
 from proxy.admin.overview import Overview
 from proxy.admin.sources import Configuration
 from proxy.api.exchange import Exchange
 from proxy.telemetry.metrics import Metrics
 from rotator import BadRequestError, RotatingClient
-from rotator.hosting import USAGE_DAYS, Services
+from rotator.hosting import Services
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 # A Space's own page shows the app in a frame.
@@ -40,18 +41,21 @@ class Admin:
     ) -> None:
         self._operations, self._overview, self._metrics = client.operations, overview, metrics
         self._keys, self._clients = KeyHandlers(client, configuration, overview), ClientHandlers(client)
+        self._history = History(services)
         self._files = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
 
     def routes(self) -> dict[str, Methods]:
         """The admin API. A path that ends in a slash is a prefix."""
-        keys, clients = self._keys, self._clients
+        keys, clients, history = self._keys, self._clients, self._history
         return {
             "/admin/overview": Methods(GET=self.overview),
             "/admin/keys": Methods(GET=keys.list, POST=keys.add),
             "/admin/keys/": Methods(POST=keys.act, DELETE=keys.remove),
             "/admin/clients": Methods(GET=clients.list, POST=clients.create),
             "/admin/clients/": Methods(PATCH=clients.change, DELETE=clients.revoke),
-            "/admin/usage": Methods(GET=self.usage),
+            "/admin/usage": Methods(GET=history.usage),
+            "/admin/requests": Methods(GET=history.requests),
+            "/admin/requests/": Methods(GET=history.request),
         }
 
     async def page(self, exchange: Exchange) -> web.Response:
@@ -73,6 +77,3 @@ class Admin:
 
     async def overview(self, exchange: Exchange) -> web.Response:
         return exchange.json(await self._overview.overview(key_query(exchange, usual_order="attention")))
-
-    async def usage(self, exchange: Exchange) -> web.Response:
-        return exchange.json({"usage": await self._operations.usage(number(exchange, "days", 1, USAGE_DAYS))})

@@ -122,8 +122,8 @@ class KeyHandlers:
 def key_query(exchange: Exchange, usual_order: str) -> KeyQuery:
     query = exchange.http.query
     return KeyQuery(
-        start=number(exchange, "start", 0, 10**9),
-        limit=number(exchange, "limit", USUAL_PAGE, LARGEST_PAGE),
+        start=_number(exchange, "start", 0, 10**9),
+        limit=_number(exchange, "limit", USUAL_PAGE, LARGEST_PAGE),
         search=query.get("q", "")[:200],
         state=_choice(exchange, "state", (*STATES, ATTENTION)),
         provider=query.get("provider", "").strip().lower(),
@@ -131,7 +131,7 @@ def key_query(exchange: Exchange, usual_order: str) -> KeyQuery:
     )
 
 
-def number(exchange: Exchange, name: str, default: int, most: int) -> int:
+def _number(exchange: Exchange, name: str, default: int, most: int) -> int:
     text = exchange.http.query.get(name, str(default))
     if not (text.isascii() and text.isdigit() and len(text) < 12 and int(text) <= most):
         raise BadRequestError(f"'{name}' must be a whole number up to {most}.", param=name)
