@@ -6,7 +6,6 @@ from typing import Any
 
 import orjson
 
-from rotator.dialects.replies import DIALECTS
 from rotator.embeddings.batcher import EmbeddingBatcher
 from rotator.errors import BadRequestError, RotatorError
 from rotator.jobs.readers.lines import Line, json_object, read_lines
@@ -14,11 +13,11 @@ from rotator.jobs.readers.records import BLANK
 from rotator.jobs.readers.streams import open_text
 from rotator.jobs.rows import Finished, Row, Task, UnreadableRow, digest_of
 from rotator.jobs.work import Work
-from rotator.model.request import EMBEDDINGS, Reply, Request
+from rotator.model.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Reply, Request
 from rotator.pipeline.context import Context
 from rotator.pipeline.serve import serve
 
-ROUTES = (*DIALECTS, EMBEDDINGS, "moderations", "rerank", "images/generations")
+ROUTES = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS, "moderations", "rerank", "images/generations")
 REPEATED_ID = "an earlier line has the same 'custom_id'."
 
 

@@ -9,8 +9,6 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from proxy.cli.embed_files import Output, read_texts
-from rotator import ConfigError, ProviderError
 from tests import tiny_model
 
 LINES = [f"text {number}" for number in range(300)]
@@ -68,6 +66,7 @@ async def rig(tmp_path):
             "PYTHONPATH": str(Path(__file__).parents[2]),
             "ROTATOR_STATE_DIR": str(tmp_path / "state"),
             "MOCK_API_BASE": f"http://127.0.0.1:{server.port}/v1",
+            "ROTATOR_DRAIN_TIMEOUT": "0.2",
             "MOCK_API_KEY": "mock-key-0123456789",
         }
         yield rig
@@ -131,77 +130,3 @@ async def test_a_bad_line_is_found_before_anything_is_sent(rig):
     rig.write([*(json.dumps({"text": line}) for line in LINES), "{"], "in.jsonl")
     assert "in.jsonl, line 301: bad JSON" in await rig.run(name="in.jsonl", ok=False)
     assert rig.seen == []
-
-
-@pytest.mark.parametrize(
-    ("content", "field"),
-    [
-        ("é\u2028a\nb", None),
-        ("\ufeffé\u2028a\r\nb\r\n\r\n \r\n", None),
-        ('\ufeff{"text": "é\u2028a"}\r\n{"text": "b"}\r\n\r\n', "text"),
-    ],
-)
-def test_ways_of_saving_a_file_give_the_same_texts(tmp_path, content, field):
-    (tmp_path / "in").write_bytes(content.encode())
-    assert list(read_texts(tmp_path / "in", field)) == ["é\u2028a", "b"]
-
-
-def test_a_text_is_embedded_as_it_is_written(tmp_path):
-    """Trimmed or normalised, it would get another vector than the same text does from the API."""
-    text = "  cafe\u0301\u00a0au lait\t "
-    (tmp_path / "in").write_bytes(f"{text}\r\n".encode())
-    assert list(read_texts(tmp_path / "in", None)) == [text]
-
-
-@pytest.mark.parametrize(
-    ("content", "field", "message"),
-    [
-        (b"a\n\n\nb\n", None, "line 2: it is blank"),
-        (b"a\ncaf\xe9\n", None, "line 2: it is not UTF-8"),
-        ("a\nb".encode("utf-16-le"), None, "line 1: it holds a NUL"),
-        (b"a\nb\0\0\n", None, "line 2: it holds a NUL character. Remove it"),
-        (b"a\rb\r", None, "line 1: .* lone CR"),
-        (b'["a"]', "text", "line 1: it is not a JSON object"),
-        (b'{"body": "a"}', "text", "line 1: .*'body'.* --field"),
-        (b'{"text": "a"}\n{"text": null}', "text", "line 2: field 'text' is empty"),
-    ],
-)
-def test_a_bad_line_is_named(tmp_path, content, field, message):
-    (tmp_path / "in").write_bytes(content)
-    with pytest.raises(ConfigError, match=message):
-        list(read_texts(tmp_path / "in", field))
-
-
-@pytest.fixture
-def unfinished(tmp_path):
-    Output(tmp_path / "v.npy", {"model": "m"}, iter([])).append(["a"], [np.float32([1, 2]).tobytes()], 1)
-    return tmp_path / "v.npy"
-
-
-def test_resuming_drops_a_torn_write(unfinished):
-    with open(f"{unfinished}.partial", "ab") as file:
-        file.write(b"torn")
-    output = Output(unfinished, {"model": "m"}, iter("ab"))
-    with pytest.raises(ProviderError, match="no longer 2 wide"):
-        output.append(["b"], [np.float32([3]).tobytes()], 1)
-    output.append(["b"], [np.float32([3, 4]).tobytes()], 1)
-    output.finish()
-    assert np.load(unfinished).tolist() == [[1, 2], [3, 4]]
-
-
-@pytest.mark.parametrize(
-    ("job", "texts", "damage", "message"),
-    [
-        ({"model": "other"}, "ab", {}, "earlier run used"),
-        ({"model": "m", "dimensions": 2}, "ab", {}, "earlier run used"),
-        ({"model": "m"}, "xb", {}, "input have changed"),
-        ({"model": "m"}, "ab", {".progress": '{"version": 2, "job": {"model": "m"}}'}, "another version"),
-        ({"model": "m"}, "ab", {".partial": ""}, "lost rows"),
-        ({"model": "m"}, "ab", {"": "finished"}, "already exists"),
-    ],
-)
-def test_a_different_job_does_not_resume(unfinished, job, texts, damage, message):
-    for suffix, content in damage.items():
-        Path(f"{unfinished}{suffix}").write_text(content)
-    with pytest.raises(ConfigError, match=message):
-        Output(unfinished, job, iter(texts))

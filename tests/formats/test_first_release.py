@@ -34,7 +34,8 @@ def as_if_just_written(name):
 
 
 async def assert_carries_on(proxy, provider):
-    assert await proxy.states() == {"a": "cooling", "b": "set_aside", "c": "paused", "d": "ready"}
+    # `d` has made the three requests that it may make in a day.
+    assert await proxy.states() == {"a": "cooling", "b": "set_aside", "c": "paused", "d": "cooling"}
     usage = (await proxy.get("/admin/usage")).json["usage"]
     counts = [
         (row["client"], row["model"], row["requests"], row["input_tokens"], row["output_tokens"]) for row in usage
