@@ -5,8 +5,9 @@ import functools
 import json
 from types import SimpleNamespace
 
-from rotator import EmbeddingBatcher, Settings
+from rotator import Settings
 from rotator.clock import Clock
+from rotator.embeddings.batcher import EmbeddingBatcher
 from rotator.failures.verdicts import Failure
 from rotator.model.record import Record
 from rotator.model.request import EMBEDDINGS, Reply, Request
