@@ -1,5 +1,6 @@
 """One turn of a coding agent in each dialect: a request of 120 KB, and an answer of 200 chunks."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,13 +8,13 @@ import orjson
 
 from bench.answers import WORD
 
-CALLS, CHUNKS = 30, 200
-ANSWER = WORD * CHUNKS
+CALLS = 30
+ANSWER = [WORD] * 200
+SHORT_ANSWER = 20  # words in an answer that is paced, and follows from its request
 END_OF_FILE = "end-of-file"
 
 # In the proportions of a real agent's turn: 12 KB of instructions, 20 tools in 36 KB, and 30 results in the rest.
 SYSTEM = "Work in small steps, and run the tests after each change.\n" * 205
-TASK = "Find out why the parser drops the last line, and mend it."
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -31,6 +32,15 @@ REMARK = "I will read the next file."
 ARGUMENTS = {"path": "src/parser.py"}
 FILE = '    if line.startswith("#"):\n        continue\n' * 43 + END_OF_FILE
 CALL_IDS = [f"call_{index:024}" for index in range(CALLS)]
+
+
+def task(mark: str) -> str:
+    """The mark makes a turn unlike any other."""
+    return f"Ticket {mark}. Find out why the parser drops the last line, and mend it."
+
+
+def mark_in(request: bytes) -> str:
+    return re.search(rb"Ticket (\w+)\.", request)[1].decode()
 
 
 def chat_request(model: str, prompt: str) -> dict:
@@ -83,29 +93,30 @@ def named_event(kind: str, **fields: object) -> bytes:
     return b"event: %b\n%b" % (kind.encode(), data_event({"type": kind} | fields))
 
 
-def chat_answer() -> list[bytes]:
+def chat_answer(words: list[str]) -> list[bytes]:
     head = {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1700000000, "model": "m"}
 
     def chunk(delta: dict, finish: str | None = None) -> bytes:
         return data_event(head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]})
 
-    usage = {"prompt_tokens": 30_000, "completion_tokens": CHUNKS, "total_tokens": 30_000 + CHUNKS}
+    usage = {"prompt_tokens": 30_000, "completion_tokens": len(words), "total_tokens": 30_000 + len(words)}
     ending = [chunk({}, "stop"), data_event(head | {"choices": [], "usage": usage}), b"data: [DONE]\n\n"]
-    return [chunk({"role": "assistant", "content": ""}), *[chunk({"content": WORD})] * CHUNKS, *ending]
+    return [chunk({"role": "assistant", "content": ""}), *(chunk({"content": word}) for word in words), *ending]
 
 
-def responses_answer() -> list[bytes]:
-    part = {"type": "output_text", "text": ANSWER, "annotations": []}
+def responses_answer(words: list[str]) -> list[bytes]:
+    text = "".join(words)
+    part = {"type": "output_text", "text": text, "annotations": []}
     item = {"id": "msg_1", "type": "message", "role": "assistant", "status": "completed", "content": [part]}
     head = {"id": "resp_1", "object": "response", "created_at": 1700000000, "model": "m"}
-    usage = {"input_tokens": 30_000, "output_tokens": CHUNKS, "total_tokens": 30_000 + CHUNKS}
+    usage = {"input_tokens": 30_000, "output_tokens": len(words), "total_tokens": 30_000 + len(words)}
     place = {"item_id": "msg_1", "output_index": 0, "content_index": 0}
     events = [
         ("created", {"response": head | {"status": "in_progress", "output": []}}),
         ("output_item.added", {"output_index": 0, "item": item | {"status": "in_progress", "content": []}}),
         ("content_part.added", place | {"part": part | {"text": ""}}),
-        *[("output_text.delta", place | {"delta": WORD, "logprobs": []})] * CHUNKS,
-        ("output_text.done", place | {"text": ANSWER}),
+        *(("output_text.delta", place | {"delta": word, "logprobs": []}) for word in words),
+        ("output_text.done", place | {"text": text}),
         ("content_part.done", place | {"part": part}),
         ("output_item.done", {"output_index": 0, "item": item}),
         ("completed", {"response": head | {"status": "completed", "output": [item], "usage": usage}}),
@@ -116,27 +127,27 @@ def responses_answer() -> list[bytes]:
     ]
 
 
-def messages_answer() -> list[bytes]:
+def messages_answer(words: list[str]) -> list[bytes]:
     message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "m", "content": []}
     return [
         named_event("message_start", message=message | {"usage": {"input_tokens": 30_000, "output_tokens": 1}}),
         named_event("content_block_start", index=0, content_block={"type": "text", "text": ""}),
-        *[named_event("content_block_delta", index=0, delta={"type": "text_delta", "text": WORD})] * CHUNKS,
+        *(named_event("content_block_delta", index=0, delta={"type": "text_delta", "text": word}) for word in words),
         named_event("content_block_stop", index=0),
-        named_event("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": CHUNKS}),
+        named_event("message_delta", delta={"stop_reason": "end_turn"}, usage={"output_tokens": len(words)}),
         named_event("message_stop"),
     ]
 
 
-def gemini_answer() -> list[bytes]:
-    def chunk(count: int) -> bytes:
-        candidate = {"content": {"role": "model", "parts": [{"text": WORD}]}, "index": 0}
-        if count == CHUNKS:
+def gemini_answer(words: list[str]) -> list[bytes]:
+    def chunk(count: int, word: str) -> bytes:
+        candidate = {"content": {"role": "model", "parts": [{"text": word}]}, "index": 0}
+        if count == len(words):
             candidate["finishReason"] = "STOP"
         usage = {"promptTokenCount": 30_000, "candidatesTokenCount": count, "totalTokenCount": 30_000 + count}
         return data_event({"candidates": [candidate], "usageMetadata": usage, "modelVersion": "m", "responseId": "1"})
 
-    return [chunk(count) for count in range(1, CHUNKS + 1)]
+    return [chunk(count, word) for count, word in enumerate(words, 1)]
 
 
 def chat_text(event: dict) -> str:
@@ -162,7 +173,7 @@ class Dialect:
 
     path: str
     request: Callable[[str, str], dict]
-    answer: Callable[[], list[bytes]]
+    answer: Callable[[list[str]], list[bytes]]
     text: Callable[[dict], str]  # what one event adds to the answer
     ending: bytes  # only a finished answer has this
 

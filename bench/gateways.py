@@ -18,6 +18,13 @@ LITELLM = PEERS / "litellm/bin/litellm"
 PORTKEY = PEERS / "portkey/node_modules/@portkey-ai/gateway"
 KEYS = [f"sk-upstream-key-{index:05}" for index in range(4)]
 OURS = "rotator"
+# For translated turns: the model on each wire. Real names, so that looking up their limits and prices is counted.
+WIRE_MODELS = {
+    "chat": CHAT_MODEL,
+    "Responses": CHAT_MODEL,
+    "Messages": "claude-haiku-4-5",
+    "Gemini": "gemini-2.5-flash",
+}
 
 
 def install_peers() -> None:
@@ -68,14 +75,24 @@ async def ours(rig: Rig, upstream: Server, name=OURS, keys=KEYS, workers=1, core
     server = rig.server(name)
     server.prefix = "mock/"
     write_keys(server, keys)
+    env.setdefault("ROTATOR_STATE_DIR", server.folder / "state")
     env |= {
         "PYTHONPATH": ROOT,
-        "ROTATOR_STATE_DIR": server.folder / "state",
         "PROXY_API_KEY": CLIENT_KEY,
         "MOCK_API_BASE": upstream.url + "/v1",
     }
     command = [sys.executable, "-m", "proxy", "serve", "--port", server.port, "--workers", workers]
     return await server.start(*command, env=env, cores=cores)
+
+
+def on_every_wire(upstream: Server) -> dict[str, str]:
+    """Our settings for one provider on each wire, which speaks no other. Each wire's name is its model's alias."""
+    providers = {"chat": "acme", "Responses": "openai", "Messages": "anthropic", "Gemini": "gemini"}
+    env = {f"{name.upper()}_API_KEYS": ",".join(KEYS) for name in providers.values()}
+    env |= {f"{name}_API_BASE": upstream.url + "/v1" for name in ("ACME", "OPENAI", "ANTHROPIC")}
+    env |= {"OPENAI_WIRE": "responses", "GEMINI_WIRE": "gemini", "GEMINI_API_BASE": upstream.url + "/v1beta"}
+    aliases = {wire: [f"{name}/{WIRE_MODELS[wire]}"] for wire, name in providers.items()}
+    return env | {"ROTATOR_ALIASES": json.dumps(aliases)}
 
 
 async def bare(rig: Rig, upstream: Server) -> Server:
@@ -94,12 +111,18 @@ def confined(rig: Rig, name: str) -> Server:
 async def litellm(rig: Rig, upstream: Server) -> Server:
     """As its production checklist advises: one worker for the core, a master key, errors-only logs."""
     server = confined(rig, "LiteLLM")
+    models = {
+        CHAT_MODEL: (f"openai/{CHAT_MODEL}", "/v1"),
+        EMBED_MODEL: (f"openai/{EMBED_MODEL}", "/v1"),
+        # One for each wire, under that wire's name.
+        "chat": (f"hosted_vllm/{WIRE_MODELS['chat']}", "/v1"),
+        "Responses": (f"openai/responses/{WIRE_MODELS['Responses']}", "/v1"),
+        "Messages": (f"anthropic/{WIRE_MODELS['Messages']}", ""),
+        "Gemini": (f"gemini/{WIRE_MODELS['Gemini']}", "/v1beta"),
+    }
     deployments = [
-        {
-            "model_name": model,
-            "litellm_params": {"model": f"openai/{model}", "api_key": key, "api_base": upstream.url + "/v1"},
-        }
-        for model in (CHAT_MODEL, EMBED_MODEL)
+        {"model_name": name, "litellm_params": {"model": model, "api_key": key, "api_base": upstream.url + path}}
+        for name, (model, path) in models.items()
         for key in KEYS
     ]
     config = {
@@ -114,12 +137,18 @@ async def litellm(rig: Rig, upstream: Server) -> Server:
     return await server.start(LITELLM, *options, env=env, cores=[GATEWAY_CORE])
 
 
+def portkey_config(wire: str, upstream: Server) -> dict[str, str]:
+    """The header that makes Portkey spread a call over the keys, on that wire."""
+    provider, path = {"chat": ("openai", "/v1"), "Messages": ("anthropic", "/v1"), "Gemini": ("google", "")}[wire]
+    targets = [{"provider": provider, "api_key": key, "custom_host": upstream.url + path} for key in KEYS]
+    return {"x-portkey-config": json.dumps({"strategy": {"mode": "loadbalance"}, "targets": targets})}
+
+
 async def portkey(rig: Rig, upstream: Server) -> Server:
     """Its Node server without the console. It has no auth of its own, and takes its keys in a header."""
     server = confined(rig, "Portkey")
     server.warm_up = 15  # Node's compiler triples its rate over the first 10,000 requests or so
-    targets = [{"provider": "openai", "api_key": key, "custom_host": upstream.url + "/v1"} for key in KEYS]
-    server.headers["x-portkey-config"] = json.dumps({"strategy": {"mode": "loadbalance"}, "targets": targets})
+    server.headers |= portkey_config("chat", upstream)
     command = [shutil.which("node"), PORTKEY / "build/start-server.js", f"--port={server.port}", "--headless"]
     return await server.start(*command, env={"NODE_ENV": "production"}, cores=[GATEWAY_CORE])
 

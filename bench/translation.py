@@ -8,23 +8,19 @@ from statistics import median
 
 import orjson
 
-from bench import agent_turn, answers, gateways
+from bench import agent_turn, gateways
 from bench.agent_turn import DIALECTS
-from bench.calls import Failed, Wrong
+from bench.calls import Broken, Failed, Wrong
 from bench.results import Figure
 from bench.rig import Rig, Server
 from bench.wrk import settle
 
-# Real names, so that the cost of looking up a model's limits and prices is counted.
-MODELS = {
-    "chat": f"mock/{answers.CHAT_MODEL}",
-    "Responses": f"openai/{answers.CHAT_MODEL}",
-    "Messages": "anthropic/claude-haiku-4-5",
-    "Gemini": "gemini/gemini-2.5-flash",
-}
+CROSSINGS = list(itertools.permutations(DIALECTS, 2))  # a client's dialect, and a provider's wire
+# The crossings on which each peer gives the right answer.
+LITELLM_CROSSINGS = CROSSINGS
+PORTKEY_CROSSINGS = [c for c in CROSSINGS if c[1] != "Responses"]
 WARM_UP_TURNS = 3
-# A round gives each pair this share of the rig's seconds: there are seventeen of them.
-SHARE = 0.2
+SHARE = 0.2  # of the rig's seconds, for each pair in each round
 
 
 @dataclass
@@ -34,7 +30,8 @@ class Pair:
     server: Server
     client: str
     wire: str
-    model: str
+    model: str = ""  # if the gateway has no alias with the wire's name
+    headers: dict[str, str] = field(default_factory=dict)
     costs: list[float] = field(default_factory=list)  # each round's CPU for one turn, in ms
 
     @property
@@ -42,41 +39,32 @@ class Pair:
         return f"{self.server.name}, {self.client} on {self.wire}"
 
 
-async def start_proxy(rig: Rig, upstream: Server) -> Server:
-    """With one provider for each wire, which speaks no other."""
-    env = {
-        "OPENAI_WIRE": "responses",
-        "OPENAI_API_BASE": upstream.url + "/v1",
-        "ANTHROPIC_API_BASE": upstream.url + "/v1",
-        "GEMINI_WIRE": "gemini",
-        "GEMINI_API_BASE": upstream.url + "/v1beta",
-    }
-    env |= {f"{name}_API_KEYS": ",".join(gateways.KEYS) for name in ("OPENAI", "ANTHROPIC", "GEMINI")}
-    return await gateways.ours(rig, upstream, **env)
-
-
-async def take_turn(rig: Rig, pair: Pair) -> float:
-    """Checks the answer, and returns the seconds until its last byte."""
-    dialect = DIALECTS[pair.client]
-    data = orjson.dumps(dialect.request(pair.model, f"{secrets.token_hex(4)} {agent_turn.TASK}"))
-    url = pair.server.url + dialect.path.format(model=pair.model)
-    began = time.monotonic()
-    async with rig.http.post(url, data=data, headers=pair.server.headers) as reply:
+async def take_turn(rig: Rig, pair: Pair, mark: str, expected: list[str]) -> None:
+    dialect, model = DIALECTS[pair.client], pair.model or pair.wire
+    data = orjson.dumps(dialect.request(model, agent_turn.task(mark)))
+    url = pair.server.url + dialect.path.format(model=model)
+    async with rig.http.post(url, data=data, headers=pair.server.headers | pair.headers) as reply:
         stream = await reply.read()
-    took = time.monotonic() - began
     if reply.status != 200:
         raise Failed(reply.status, stream)
-    events = [orjson.loads(line[6:]) for line in stream.splitlines() if line.startswith(b"data: {")]
-    if "".join(map(dialect.text, events)) != agent_turn.ANSWER or dialect.ending not in stream:
+    said = ""
+    for event in (orjson.loads(line[6:]) for line in stream.splitlines() if line.startswith(b"data: {")):
+        if event.get("error") or event.get("type") in ("error", "response.failed"):
+            raise Broken(event) if said else Failed(200, event)
+        said += dialect.text(event)
+    if said != "".join(expected) or dialect.ending not in stream:
         raise Wrong(f"{pair.name} ended with {stream[-300:]!r}")
-    return took
+
+
+async def new_turn(rig: Rig, pair: Pair) -> None:
+    await take_turn(rig, pair, secrets.token_hex(4), agent_turn.ANSWER)
 
 
 async def warm_up(rig: Rig, upstream: Server, pair: Pair) -> None:
     """Also makes sure of the wire: a turn that was relayed after all would look cheap."""
     before = (await rig.get(upstream, "/stats"))["wires"].get(pair.wire, 0)
     for _ in range(WARM_UP_TURNS):
-        await take_turn(rig, pair)
+        await new_turn(rig, pair)
     if (await rig.get(upstream, "/stats"))["wires"].get(pair.wire, 0) != before + WARM_UP_TURNS:
         raise Wrong(f"{pair.name} did not make one call a turn on that wire")
     await settle(pair.server)
@@ -86,7 +74,7 @@ async def time_round(rig: Rig, pair: Pair) -> None:
     """One turn at a time, as an agent sends them."""
     cpu, turns, end = pair.server.cpu(), 0, time.monotonic() + rig.seconds * SHARE
     while not turns or time.monotonic() < end:
-        await take_turn(rig, pair)
+        await new_turn(rig, pair)
         turns += 1
     await settle(pair.server)
     pair.costs.append((pair.server.cpu() - cpu) / turns * 1000)
@@ -103,24 +91,32 @@ def times(name: str, one: Pair, other: Pair, most: float | None = None) -> Figur
 
 async def first_turn(rig: Rig, upstream: Server, client: str, wire: str) -> float:
     """Seconds for the first request of a new process, sent as soon as it listens."""
-    server = await start_proxy(rig, upstream)
-    took = await take_turn(rig, Pair(server, client, wire, MODELS[wire]))
+    server = await gateways.ours(rig, upstream, **gateways.on_every_wire(upstream))
+    began = time.monotonic()
+    await new_turn(rig, Pair(server, client, wire))
+    took = time.monotonic() - began
     server.kill()
     return took
 
 
+async def start_peers(rig: Rig, upstream: Server) -> list[Pair]:
+    litellm, portkey = await gateways.litellm(rig, upstream), await gateways.portkey(rig, upstream)
+    return [Pair(litellm, client, wire) for client, wire in LITELLM_CROSSINGS] + [
+        Pair(portkey, client, wire, gateways.WIRE_MODELS[wire], gateways.portkey_config(wire, upstream))
+        for client, wire in PORTKEY_CROSSINGS
+    ]
+
+
 async def translation(rig: Rig):
-    """A 120 KB agent turn answered by 200 chunks: translated against relayed, and against LiteLLM"""
-    upstream = await rig.upstream(agent=True)
-    crossings = list(itertools.permutations(DIALECTS, 2))
-    firsts = [await first_turn(rig, upstream, client, wire) for client, wire in crossings]
+    """A 120 KB agent turn answered by 200 chunks: translated against relayed, and against the peers"""
+    upstream = await rig.upstream(agent=True, burst=True)
+    firsts = [await first_turn(rig, upstream, client, wire) for client, wire in CROSSINGS]
     yield Figure("first translated turn, the slowest pair", max(firsts), "s", most=0.3, samples=firsts)
 
-    server = await start_proxy(rig, upstream)
-    pairs = {(client, wire): Pair(server, client, wire, MODELS[wire]) for client in DIALECTS for wire in DIALECTS}
-    # LiteLLM sends Messages for an OpenAI model to the Responses route.
-    peer = Pair(await gateways.litellm(rig, upstream), "Messages", "Responses", answers.CHAT_MODEL)
-    everyone = [*pairs.values(), peer]
+    server = await gateways.ours(rig, upstream, **gateways.on_every_wire(upstream))
+    ours = {(client, wire): Pair(server, client, wire) for client in DIALECTS for wire in DIALECTS}
+    peers = await start_peers(rig, upstream)
+    everyone = [*ours.values(), *peers]
     for pair in everyone:
         await warm_up(rig, upstream, pair)
     for _ in range(rig.rounds):
@@ -128,10 +124,12 @@ async def translation(rig: Rig):
             await time_round(rig, pair)
         everyone.reverse()
 
-    for pair in (*pairs.values(), peer):
+    for pair in (*ours.values(), *peers):
         yield cost(pair)
-    for client, wire in crossings:
-        yield times(f"{client} on {wire} / {client} relayed", pairs[client, wire], pairs[client, client], most=3)
-    yield times(f"{peer.name} / {server.name}", peer, pairs[peer.client, peer.wire])
+    for client, wire in CROSSINGS:
+        yield times(f"{client} on {wire} / {client} relayed", ours[client, wire], ours[client, client], most=3)
+    for peer in peers:
+        yield times(f"{peer.name} / {server.name}", peer, ours[peer.client, peer.wire])
     yield Figure(f"{server.name}: peak memory", server.memory(peak=True), "MB", most=100)
-    yield Figure(f"{peer.server.name}: peak memory", peer.server.memory(peak=True), "MB")
+    for peer in dict.fromkeys(pair.server for pair in peers):
+        yield Figure(f"{peer.name}: peak memory", peer.memory(peak=True), "MB")

@@ -18,6 +18,7 @@ from aiohttp import web
 from bench import agent_turn, answers
 
 USAGE = {"prompt_tokens": 250, "completion_tokens": 20, "total_tokens": 270}
+KEY_HEADERS = ("Authorization", "x-api-key", "x-goog-api-key")
 HEAD = {"id": "chatcmpl-1", "created": 1700000000, "model": answers.CHAT_MODEL}
 
 
@@ -47,7 +48,7 @@ def whole_stream(count: int, usage: bool) -> bytes:
 
 @cache
 def agent_stream(wire: str) -> bytes:
-    return http_chunks(agent_turn.DIALECTS[wire].answer())
+    return http_chunks(agent_turn.DIALECTS[wire].answer(agent_turn.ANSWER))
 
 
 def http_chunks(events: list[bytes]) -> bytes:
@@ -79,8 +80,15 @@ class Provider:
         self.counts["faults"] += 1
         return True
 
+    def cuts(self, prompt: str) -> bool:
+        """Whether this stream is to be cut half way."""
+        if not self.faults or not answers.may_be_cut(prompt) or self.struck[prompt]:
+            return False
+        self.struck[prompt] = 2
+        return True
+
     async def refusal(self, request: web.Request, texts: list[str]) -> web.Response | None:
-        key = request.headers["Authorization"].removeprefix("Bearer ")
+        key = next(request.headers[name] for name in KEY_HEADERS if name in request.headers).removeprefix("Bearer ")
         self.counts["calls"] += 1
         self.keys[key] += 1
         if self.quota:
@@ -129,21 +137,34 @@ class Provider:
         for index, word in enumerate(answers.words(prompt, count)):
             while self.stepped and self.steps < index:
                 await self.stepping.wait()
-            if self.faults and index == count // 2 and answers.may_be_cut(prompt) and not self.struck[prompt]:
-                self.struck[prompt] = 2
+            if index == count // 2 and self.cuts(prompt):
                 return False
             await response.write(event({"content": word}))
             await asyncio.sleep(self.pace)
         return True
 
     async def agent_answer(self, wire: str, request: web.Request) -> web.StreamResponse:
-        """In one write, as for `burst`. A turn that lost a tool's result on the way is refused."""
-        if (await request.read()).count(agent_turn.END_OF_FILE.encode()) != agent_turn.CALLS:
+        """A turn that lost a tool's result on the way is refused."""
+        body = await request.read()
+        if body.count(agent_turn.END_OF_FILE.encode()) != agent_turn.CALLS:
             return error(400, "invalid_request_error", "The turn did not arrive whole")
         self.wires[wire] += 1
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        request.transport.write(agent_stream(wire))
+        if self.burst:
+            await response.prepare(request)
+            request.transport.write(agent_stream(wire))
+            return response
+        mark = agent_turn.mark_in(body)
+        if (refused := await self.refusal(request, [mark])) is not None:
+            return refused
+        events = agent_turn.DIALECTS[wire].answer(answers.words(mark, agent_turn.SHORT_ANSWER))
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            for index, data in enumerate(events):
+                if index == len(events) // 2 and self.cuts(mark) and request.transport:
+                    request.transport.close()
+                await response.write(data)
+                await asyncio.sleep(self.pace)
         return response
 
     async def embeddings(self, request: web.Request) -> web.Response:
