@@ -22,6 +22,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
 from yarl import URL
 
+from rotator.model.price import MICRODOLLARS
 from rotator.providers.profiles import canonical
 
 DEEPEST_ALIAS = 16  # aliases that name one another in a chain
@@ -114,6 +115,7 @@ Credential = Annotated[SecretStr, AfterValidator(_credential)]
 Name = Annotated[str, AfterValidator(_name)]
 FieldPath = Annotated[str, AfterValidator(_field_path)]
 Amount = Annotated[int, Field(ge=0, le=10**12)]
+Dollars = Annotated[float, Field(ge=0, le=10**6)]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 Targets = Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(split_list), Field(min_length=1)]
 AliasEntry = Annotated[str, AfterValidator(_alias_entry)]  # provider/model, or the name of another alias
@@ -137,15 +139,33 @@ class Limits(Section):
     tpm: Amount | None = None
     rpd: Amount | None = None
     tpd: Amount | None = None
+    # Each of these bounds a total of its own, and is not inherited.
+    usd_per_day: Dollars | None = None
+    usd_per_month: Dollars | None = None
 
     def declared(self) -> dict[str, int]:
         amounts = {"rpm": self.rpm, "tpm": self.tpm, "rpd": self.rpd, "tpd": self.tpd}
         return {name: amount for name, amount in amounts.items() if amount is not None}
 
+    def budgets(self) -> dict[str, int]:
+        """In microdollars."""
+        amounts = {"usd_per_day": self.usd_per_day, "usd_per_month": self.usd_per_month}
+        return {name: max(round(dollars * MICRODOLLARS), 1) for name, dollars in amounts.items() if dollars}
+
+
+class PriceSettings(Section):
+    """Dollars for a million tokens. A rate that is unset is the same as the input's."""
+
+    input: Dollars
+    output: Dollars | None = None
+    cache_read: Dollars | None = None
+    cache_write: Dollars | None = None
+
 
 class ModelSettings(Limits):
     """For the models of one provider that match a name or a glob."""
 
+    price: Annotated[PriceSettings | None, BeforeValidator(_json)] = None
     embed_batch: Amount | None = None
     prompts: Annotated[dict[str, str], BeforeValidator(_json)] = {}
     drop_fields: Annotated[list[FieldPath], NoDecode, BeforeValidator(split_list)] = []

@@ -1,6 +1,7 @@
 """The way in for embedding requests: check them, read the cache, and queue the rest in a lane."""
 
 import asyncio
+from dataclasses import replace
 from typing import Any, Protocol, Self
 
 from rotator.dialects.vectors import Embeddings
@@ -12,7 +13,7 @@ from rotator.embeddings.targets import Aliases, agree_on_task, space_of
 from rotator.errors import ProviderError
 from rotator.model.record import Record
 from rotator.model.request import EMBEDDINGS, VIA_HEADER, Request
-from rotator.model.usage import Usage
+from rotator.model.usage import Size, Usage
 from rotator.objects import Fields, wrap
 from rotator.pipeline.admit import admit
 from rotator.pipeline.context import Context
@@ -80,7 +81,9 @@ class EmbeddingBatcher:
         hits = await self._cached(resolved, texts) if resolved.cached else {}
         missing = {digest: text for digest, text in texts.items() if digest not in hits}
         resolved.context.record.cache_hits = sum(digest in hits for digest in digests)
-        await admit(resolved.context, sum(text.estimate_tokens() for text in missing.values()))
+        if resolved.context.caller.limits:
+            size = Size(sum(text.estimate_tokens() for text in missing.values()))
+            resolved = replace(resolved, targets=await admit(resolved.context, size, resolved.targets))
         vectors = hits | await self._buy(resolved, missing, cached=resolved.cached)
         if len(set(map(len, vectors.values()))) > 1:
             self._cache.forget(resolved.space)

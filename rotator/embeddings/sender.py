@@ -6,6 +6,7 @@ from rotator.dialects.vectors import Vectors
 from rotator.embeddings.batch import Batch, BatchSpec, Refill
 from rotator.embeddings.cache.tiers import Cache
 from rotator.embeddings.queue import Queue
+from rotator.model.usage import Usage
 from rotator.pipeline.retry import retry
 from rotator.routing.provider import Target
 
@@ -33,7 +34,7 @@ class Sender:
             batch.landed.set_result(None)
         weights = vectors.counts or [entry.tokens for entry in batch.entries]
         shares = weights if vectors.billed is None else share_out(vectors.billed, weights)
-        attempt.close(sum(shares))
+        attempt.close(Usage(sum(shares)))
         lessons.answered(len(batch.entries), batch.tokens, batch.sent_at, services.clock.now())
         if width_before not in (None, lessons.width.known):
             self._cache.forget(self._spec.space)

@@ -31,6 +31,7 @@ class Kind(StrEnum):
     STALE = "stale_connection"  # a kept connection had been closed by the other side
     FAILING = "failing"  # it fails requests that other keys answer
     HANGING = "hanging"
+    UNPRICED = "unknown_price"  # so a budget cannot count the call
     PAUSED = "paused"
     BUSY = "busy"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from rotator.limits.windows import Limit
+from rotator.limits.declared import Limit, Unit
 
 MOST_RETRIES = 20.0
 RETRIES_A_SECOND = 2.0
@@ -22,7 +22,7 @@ class Budget:
         """The usual budget, cut down to a share of what `keys` keys with these limits may send."""
         most, per_second = MOST_RETRIES, RETRIES_A_SECOND
         for limit in limits:
-            if not limit.tokens:
+            if limit.unit is Unit.REQUESTS:
                 share = QUOTA_SHARE * limit.amount * keys
                 most, per_second = min(most, max(share, 1)), min(per_second, share / (86400 if limit.zone else 60))
         return cls(most, per_second)

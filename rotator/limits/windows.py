@@ -1,56 +1,40 @@
-"""Declared limits, for provider keys and client keys alike. The stores count in the same way.
+"""What has been spent against declared limits. The stores count in the same way.
 
-Whatever is spent goes into a bucket that expires when it stops counting: a minute after the end
-of its second, or at the provider's midnight. So no sixty seconds ever hold more than the limit.
+Whatever is spent goes into a bucket that expires when it stops counting.
 """
 
 from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
 
-from rotator.failures.retry_after import next_midnight
+from rotator.limits.declared import Limit, limits_of
+from rotator.limits.outlay import Outlay
+
+__all__ = ["Debit", "Limit", "Window", "Windows", "limits_of"]
 
 MOST_WINDOWS = 200_000
-
-
-class Limit(NamedTuple):
-    """So many requests or tokens in a minute or a day."""
-
-    window: str
-    name: str  # rpm, tpm, rpd or tpd
-    amount: int
-    tokens: bool
-    zone: str  # whose midnight resets it; empty for a per-minute limit
-
-
-def is_daily(window: str) -> bool:
-    return window.startswith(("rpd", "tpd"))
-
-
-def limits_of(owner: str, model: str, amounts: dict[str, int], zone: str) -> list[Limit]:
-    return [
-        Limit(f"{name}|{owner}|{model}", name, amount, name[0] == "t", zone if is_daily(name) else "")
-        for name, amount in amounts.items()
-    ]
+RECHECK_RESERVED = 1.0  # seconds
 
 
 @dataclass(slots=True)
 class Debit:
-    """What one call has taken from one window: at first an estimate, later what it used."""
+    """What one call has taken from one window: at first a reservation, later what it used."""
 
     limit: Limit
     expiry: int
     amount: int
+    for_output: int = 0  # the part of a reservation that may well come back
 
 
 class Window:
     """What counts against one limit: amounts by expiry, the soonest first."""
 
-    __slots__ = ("buckets", "shared", "shared_until", "total")
+    __slots__ = ("buckets", "for_output", "has_refused", "shared", "shared_until", "total")
 
     def __init__(self) -> None:
         self.buckets: dict[int, int] = {}
         self.total = 0
+        self.for_output = 0  # reserved by this process's calls under way
+        self.has_refused = False
         # What all processes had spent when the store last said, and until when none of it expires.
         self.shared, self.shared_until = 0, 0.0
 
@@ -66,7 +50,7 @@ class Window:
             self.total -= self.buckets.pop(oldest)
         return max(self.total, self.shared) if now < self.shared_until else self.total
 
-    def free_at(self, limit: int, need: int, now: float) -> float:
+    def free_at(self, limit: int, need: float, now: float) -> float:
         if self.used(now) + need <= limit:
             return now
         at = self.shared_until if self.shared + need > limit else now
@@ -95,32 +79,49 @@ class Windows:
         window = self.by_name.get(limit.window)
         return max(limit.amount - (window.used(now) if window else 0), 0)
 
-    def free_at(self, limits: list[Limit], requests: int, tokens: int, now: float) -> tuple[float, Limit | None]:
-        """When all the limits have room (never, if one is too small), and the one that is last to."""
+    def free_at(
+        self, limits: list[Limit], requests: int, tokens: int, now: float, outlay: Outlay | None = None
+    ) -> tuple[float, Limit | None]:
+        """When all the limits have room (never, if one is too small), and the one that is last to.
+
+        Where only reservations are in the way, that is in a moment, since they may come back at any time.
+        """
         latest, tightest = now, None
         for limit in limits:
-            need = tokens if limit.tokens else requests
-            window = self.by_name.get(limit.window)
-            at = inf if need > limit.amount else window.free_at(limit.amount, need, now) if window else now
+            least, at = limit.need(requests, tokens, outlay).least, now
+            if least > limit.amount:
+                at = inf
+            elif least and (window := self.by_name.get(limit.window)):
+                at = window.free_at(limit.amount, least, now)
+                window.has_refused |= at > now
+                if at > now and window.used(now) - window.for_output + least <= limit.amount:
+                    at = min(at, now + RECHECK_RESERVED)
             if at > latest:
                 latest, tightest = at, limit
         return latest, tightest
 
-    def debit(self, limits: list[Limit], requests: int, tokens: int, now: float) -> list[Debit]:
+    def debit(
+        self, limits: list[Limit], requests: int, tokens: int, now: float, outlay: Outlay | None = None
+    ) -> list[Debit]:
         debits = []
         for limit in limits:
-            expiry = next_midnight(now, limit.zone) if limit.zone else int(now) + 61
-            debits.append(Debit(limit, expiry, tokens if limit.tokens else requests))
-            self.get(limit.window).add(expiry, debits[-1].amount)
+            certain, least, most = limit.need(requests, tokens, outlay)
+            amount = int(least if least == most else max(least, min(most, self.left(limit, now))))
+            debit, window = Debit(limit, limit.expiry(now), amount, amount - int(certain)), self.get(limit.window)
+            window.add(debit.expiry, amount)
+            window.for_output += debit.for_output
+            debits.append(debit)
         return debits
 
-    def correct(self, debit: Debit, amount: int) -> int:
-        """Make a debit `amount` instead, and return the change."""
+    def correct(self, debit: Debit, amount: int, *, recorded: bool = True) -> int:
+        """Make a debit `amount` instead, and return the change. `recorded` is whether the store has the debit."""
         change, debit.amount = amount - debit.amount, amount
-        window = self.by_name.get(debit.limit.window)
-        if window and debit.expiry in window.buckets:
-            window.add(debit.expiry, change)
-            window.shared += change
+        if window := self.by_name.get(debit.limit.window):
+            window.for_output = max(window.for_output - debit.for_output, 0)
+            if debit.expiry in window.buckets:
+                window.add(debit.expiry, change)
+                window.shared += change if recorded else 0
+        debit.for_output = 0
         return change
 
     def raise_to(self, name: str, expiry: int, used: int) -> None:
@@ -128,5 +129,14 @@ class Windows:
         window = self.get(name)
         window.add(expiry, max(used - window.buckets.get(expiry, 0), 0))
 
+    def lower_to_shared(self, name: str, expiry: int) -> bool:
+        """Take in the store's count of a one-bucket window, if it has given one. True if a refused call may now fit."""
+        window = self.get(name)
+        if not window.shared_until or (excess := window.buckets.get(expiry, 0) - window.shared) <= 0:
+            return False
+        window.add(expiry, -excess)
+        has_refused, window.has_refused = window.has_refused, False
+        return has_refused
+
     def sweep(self, now: float) -> None:
-        self.by_name = {name: window for name, window in self.by_name.items() if window.used(now)}
+        self.by_name = {name: window for name, window in self.by_name.items() if window.used(now) or window.for_output}

@@ -11,7 +11,7 @@ class Caller:
 
     name: str
     models: tuple[str, ...] | None = None  # globs; None allows every model
-    limits: Mapping[str, int] = field(default_factory=dict)  # by name: rpm, tpm, rpd, tpd
+    limits: Mapping[str, int] = field(default_factory=dict)  # by their settings' names; money is in microdollars
 
     def may_use(self, model: str) -> bool:
         return self.models is None or any(fnmatchcase(model, glob) for glob in self.models)

@@ -1,38 +1,65 @@
 """Admit: reserve a request against its caller's limits, on the same windows as provider keys use."""
 
+from collections.abc import Sequence
 from math import inf
 
 from rotator.errors import BadRequestError, RateLimitError, RotatorError
-from rotator.limits.windows import Limit, limits_of
+from rotator.limits.declared import Limit, Unit, caller_limits
+from rotator.limits.outlay import Outlay, Span, outlay_of
+from rotator.model.price import FREE, Tariff
+from rotator.model.usage import Size
 from rotator.pipeline.context import Context
+from rotator.pipeline.refusals import unknown_price
+from rotator.routing.provider import Target
+from rotator.routing.tariffs import tariff_of
 
 MOST_TRIES = 3
 
 
-async def admit(context: Context, tokens: int) -> None:
-    """A caller over its limit does not wait."""
+async def admit(
+    context: Context, size: Size | int, targets: Sequence[Target] = (), *, free: bool = False
+) -> list[Target]:
+    """The targets that the caller's limits have room for. A caller over its limit does not wait."""
     caller, store, state = context.caller, context.services.store, context.services.pool.state
     if not caller.limits:
-        return
-    limits = limits_of(f"client:{caller.name}", "", dict(caller.limits), "UTC")
+        return list(targets)
+    size = Size(size) if isinstance(size, int) else size
+    limits = caller_limits(caller)
+    outlays = {target: outlay_of(size, Tariff(FREE) if free else tariff_of(*target)) for target in targets}
+    outlays = outlays or {None: outlay_of(size, Tariff(FREE))}  # type: ignore[dict-item]
     # A store that refuses also says what other processes have spent, so the next look can name the limit.
     for _ in range(MOST_TRIES):
         now = state.now()
-        free_at, full = state.windows.free_at(limits, 1, tokens, now)
+        waits = {target: state.windows.free_at(limits, 1, size.prompt, now, outlays[target]) for target in outlays}
+        soonest = min(waits, key=lambda target: waits[target][0])
+        free_at, full = waits[soonest]
         if full:
-            raise _over_limit(caller.name, full, tokens, free_at - now)
-        debits = state.windows.debit(limits, 1, tokens, now)
+            raise _over_limit(caller.name, full, soonest, outlays[soonest], free_at - now)
+        admitted = [target for target, (_, full) in waits.items() if not full]
+        debits = state.windows.debit(limits, 1, size.prompt, now, _largest([outlays[target] for target in admitted]))
         if await store.confirm(debits):
             context.reservation = debits
-            return
+            return admitted
     message = f"The client key '{caller.name}' has reached its limit."
     raise RateLimitError(message, code="client_limit_exceeded", retry_after=0.1)
 
 
-def _over_limit(caller: str, limit: Limit, tokens: int, wait: float) -> RotatorError:
-    named = f"{limit.name} limit of {limit.amount}"
+def _largest(outlays: list[Outlay]) -> Outlay:
+    """Any of the targets may be the one that answers."""
+    tokens: Span = max(outlay.tokens for outlay in outlays)
+    money = max((outlay.money for outlay in outlays), key=lambda money: money.most)
+    return Outlay(tokens, money, outlays[0].capped)
+
+
+def _over_limit(caller: str, limit: Limit, target: Target, outlay: Outlay, wait: float) -> RotatorError:
+    named, is_money = f"{limit.name} limit of {limit.shown(limit.amount)}", limit.unit is Unit.MONEY
+    certain, least, _ = limit.need(1, int(outlay.tokens.prompt), outlay)
+    if least == inf:
+        return unknown_price(target)
+    size = f"which may cost {limit.shown(least)}" if is_money else f"of about {least:.0f} tokens"
+    advice = " A lower max_tokens reserves less." if least > certain else ""
     if wait == inf:
-        message = f"This request, of about {tokens} tokens, is larger than the client key's {named}."
+        message = f"This request, {size}, is larger than the client key's {named}.{advice}"
         return BadRequestError(message, status=413, code="request_too_large")
-    message = f"The client key '{caller}' has reached its {named}. Try again in {wait:.0f} s."
+    message = f"The client key '{caller}' has reached its {named}. Try again in {wait:.0f} s.{advice}"
     return RateLimitError(message, code="client_limit_exceeded", retry_after=max(wait, 0.1))

@@ -15,6 +15,7 @@ from rotator.failures.verdicts import Failure, Verdict, judge
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.redaction import redact
 from rotator.model.request import Reply, Request
+from rotator.model.usage import NOTHING_USED, Usage
 from rotator.pipeline.services import Services
 from rotator.pool.lease import Lease
 
@@ -83,7 +84,7 @@ class Attempt(Generic[T]):
             self.lease.cancel()
             raise
         if self.lease.revoked or self._services.pool.closed:
-            self.lease.release(0, counted=False)
+            self.lease.release(NOTHING_USED, counted=False)
             raise shutting_down() if self._services.pool.closed else NotSent
 
         self.record.began = self._services.clock.now()
@@ -112,15 +113,15 @@ class Attempt(Generic[T]):
             self.record.seconds = time.perf_counter() - started
             self._services.observers.attempt_ended(self.record)
 
-    def fail(self, failure: Failure, tokens: int = 0) -> Verdict:
+    def fail(self, failure: Failure, used: Usage | int = NOTHING_USED) -> Verdict:
         """Judge a failure, before the first output or after it, and end the lease."""
         verdict = self._judge(failure)
-        self.lease.fail(verdict, tokens)
+        self.lease.fail(verdict, Usage(used) if isinstance(used, int) else used)
         self._record_cause(failure, verdict)
         return verdict
 
-    def close(self, tokens: int) -> None:
-        self.lease.release(tokens)
+    def close(self, used: Usage | int) -> None:
+        self.lease.release(Usage(used) if isinstance(used, int) else used)
 
     def _refused(self, failure: Failure) -> Refused:
         verdict = self.fail(failure)

@@ -4,11 +4,14 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
+from rotator.limits.outlay import microdollars
 from rotator.limits.windows import Debit
 from rotator.model.caller import DEFAULT_CALLER, Caller
+from rotator.model.price import FREE, Price
 from rotator.model.record import Record
 from rotator.pipeline.attempt import Attempt
 from rotator.pipeline.services import Services
+from rotator.routing.tariffs import tariff_of
 
 
 class Context:
@@ -55,12 +58,23 @@ class Context:
 
     def _settle(self) -> None:
         """Replace what was reserved with what was used."""
-        tokens = self.record.usage.total
+        record = self.record
         if self.attempt:
-            self.attempt.close(tokens)
+            self.attempt.close(record.usage)
+            price = self.attempt.lease.price
             self.attempt = None  # it refers back to us, and a cycle would keep the body until a collection
+        else:
+            price = self._price_of_shared_or_lost_calls()
+        record.cost = price and price.cost(record.usage)
         if self.reservation:
-            self.services.pool.state.settle(self.reservation, tokens)
+            self.services.pool.state.settle(self.reservation, record.usage.total, microdollars(price, record.usage))
+
+    def _price_of_shared_or_lost_calls(self) -> Price | None:
+        if not self.record.usage.total or not self.record.attempts:
+            return FREE
+        last = self.record.attempts[-1]
+        provider = self.snapshot.providers.get(last.provider)
+        return tariff_of(provider, last.model).price if provider else None
 
     def _report(self) -> None:
         self.record.seconds, self.record.ended = self.elapsed, self.services.clock.now()

@@ -7,6 +7,7 @@ from rotator.model.request import RESPONSES, Request
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuers
 from rotator.pipeline.plan import Plan
+from rotator.pipeline.sizes import size_of
 from rotator.pool.demand import Demand
 from rotator.pool.lease import Lease
 from rotator.pool.rotation import UNMETERED
@@ -16,7 +17,7 @@ from rotator.routing.provider import Provider
 
 
 async def order(
-    context: Context, plans: list[Plan], issuers: Issuers, tokens: int, conversation: str | None
+    context: Context, request: Request, plans: list[Plan], issuers: Issuers, tokens: int, conversation: str | None
 ) -> list[Candidate]:
     pool, candidates = context.services.pool, []
     for plan in plans:
@@ -24,10 +25,13 @@ async def order(
         if plan.request.route in COUNTING:
             model += UNMETERED
         demand = Demand(tokens=tokens + _reserved_output(provider, plan.request), client=context.caller.name)
+        upstream = pool.upstream(provider, model)
+        if upstream.rotation.limited:
+            demand.size = size_of(request, tokens)
         if conversation:
             demand.preferred = _home_key(pool.state, provider, conversation)
         if plan.request.route != RESPONSES or await _bind_to_issuer(plan, demand, issuers):
-            candidates.append(Candidate(plan.target, pool.upstream(provider, model), demand))
+            candidates.append(Candidate(plan.target, upstream, demand))
     if not candidates:
         message = f"The request refers to a response from another provider than '{context.record.model}'."
         field = "previous_response_id" if plans[0].request.body.get("previous_response_id") else "input"

@@ -18,7 +18,7 @@ from rotator.routing.provider import Target
 
 _WORDS = {
     Kind.RATE: "rate limited",
-    Kind.QUOTA: "out of daily or monthly quota",
+    Kind.QUOTA: "out of daily or monthly quota or budget",
     Kind.BUSY: "busy",
     Kind.NO_CREDIT: "out of credit",
     Kind.BAD_KEY: "rejected",
@@ -28,6 +28,8 @@ _WORDS = {
     Kind.HANGING: "not answering",
     Kind.PAUSED: "paused",
     Kind.TOO_BIG: "with a token limit below this request's size",
+    Kind.UNAFFORDABLE: "with a budget below what this request may cost",
+    Kind.UNPRICED: "with a budget",
 }
 
 
@@ -64,6 +66,12 @@ def from_verdict(verdict: Verdict, target: Target) -> RotatorError:
     )
 
 
+def unknown_price(target: Target) -> RotatorError:
+    section = f'[providers.{target.provider.name}.models."{target.model}"]'
+    message = f"The price of {target} is unknown, so a budget cannot count it. Set price = {{ input, output }}"
+    return BadRequestError(f"{message} under {section}.", code=Kind.UNPRICED.value, param="model")
+
+
 def _outage_status(verdict: Verdict) -> int:
     if verdict.kind is Kind.TIMEOUT:
         return 504
@@ -84,7 +92,9 @@ def without_a_key(targets: dict[Target, Unavailable], now: float, last: Verdict 
         wait = max(soonest - now, 0.001)
         message = f"No key is free ({account}). Try again in {wait:.1f} s, or add keys."
         return RateLimitError(message, retry_after=wait, detail=detail)
-    if reasons[Kind.TOO_BIG]:
+    if reasons[Kind.UNPRICED]:
+        return unknown_price(next(target for target, why in targets.items() if why.reasons[Kind.UNPRICED]))
+    if reasons[Kind.TOO_BIG] or reasons[Kind.UNAFFORDABLE]:
         message = f"No key can ever take this request ({account}). Shorten it or lower max_tokens."
         return BadRequestError(message, status=413, code="request_too_large")
     if reasons[Kind.NO_MODEL] or set(reasons) == {Kind.NO_ACCESS}:

@@ -6,7 +6,7 @@ import orjson
 
 from rotator.dialects import amendments, lenient, state
 from rotator.dialects.amendments import AVOID_ROUTE, STATELESS, Amendment
-from rotator.dialects.apis import BY_ROUTE, SIGNALS
+from rotator.dialects.apis import BY_ROUTE, COUNTING, SIGNALS
 from rotator.dialects.signals import Signals, is_error
 from rotator.dialects.usage import BYTES_PER_TOKEN, usage_in
 from rotator.failures.rules import Kind
@@ -18,6 +18,7 @@ from rotator.pipeline.attempt import Attempt, Call
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuer, is_shared
 from rotator.pipeline.plan import Plan, Planner
+from rotator.pipeline.sizes import units_of
 from rotator.pipeline.stream import Stream
 from rotator.pipeline.trial import MISSES
 from rotator.pool.lease import Lease
@@ -108,7 +109,8 @@ class Relay(Call[Reply | Stream]):
         if not body or (b'error"' in body and is_error(answer)):
             raise unusable(body, reply.headers)
         if not signals:
-            self.record.usage = usage_in(answer) or Usage()
+            units = 0 if self.route in COUNTING else units_of(self._request)
+            self.record.usage = (usage_in(answer) or Usage())._replace(units=units)
             stated_type = redact(reply.headers.get("Content-Type", ""), secret)
             return Reply({"Content-Type": stated_type or "application/json"}, body)
 

@@ -17,6 +17,7 @@ from rotator.pipeline.plan import Plan, Planner
 from rotator.pipeline.relay import Amended, Relay
 from rotator.pipeline.resolve import resolve
 from rotator.pipeline.retry import retry
+from rotator.pipeline.sizes import size_of
 from rotator.pipeline.stream import Stream
 from rotator.routing.provider import Provider
 
@@ -34,7 +35,10 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
     planner = Planner(context, request, estimate)
     plans = await planner.plan(targets)
 
-    await admit(context, estimate)
+    if context.caller.limits:
+        targets, counts = [plan.target for plan in plans], request.route in COUNTING
+        targets = await admit(context, size_of(request, estimate), targets, free=counts)
+        plans = [plan for plan in plans if plan.target in targets]
     if request.size > requests.LARGE:
         for _ in requests.encode_ahead(plans[0].request.body):
             await asyncio.sleep(0)
@@ -60,7 +64,7 @@ async def _send(
     record, call = context.record, Relay(context, request, estimate, planner, plans)
     conversation = requests.conversation(request, context.caller.name) if request.route in SIGNALS else None
     while True:
-        candidates = await order(context, plans, planner.issuers, estimate, conversation)
+        candidates = await order(context, request, plans, planner.issuers, estimate, conversation)
         try:
             max_wait = max(context.settings.max_wait - record.waited, 0)
             answer, attempt = await retry(context.services, call, candidates, max_wait)
@@ -71,7 +75,7 @@ async def _send(
     if conversation:
         keep_conversation(context.services.pool.state, conversation, attempt.lease)
     if isinstance(answer, Reply):
-        attempt.close(record.usage.total)  # a slow reader of a whole reply holds no key
+        attempt.close(record.usage)  # a slow reader of a whole reply holds no key
     return answer
 
 

@@ -1,11 +1,14 @@
 """The long-lived parts that requests share."""
 
+import asyncio
 from collections.abc import Iterable
+from functools import partial
 
 from rotator.pipeline.catalog import Catalog
 from rotator.pipeline.deadlines import Deadlines
 from rotator.pipeline.observers import Observer, Observers, UsageTotals
 from rotator.pool.pool import Pool
+from rotator.providers.bundled import model_table
 from rotator.store.sync import make_sync
 from rotator.tasks import Supervisor
 from rotator.transports.registry import Transports
@@ -24,8 +27,11 @@ class Services:
         self._tasks = Supervisor()
 
     async def start(self) -> None:
+        state = self.pool.state
+        await asyncio.to_thread(model_table)
         await self.store.start()
-        self._tasks.keep_running("sweep", self.pool.state.keep_sweeping)
+        self._tasks.keep_running("sweep", state.keep_sweeping)
+        self._tasks.keep_running("refunds", partial(state.refunds.keep_reading, self.store.confirm, self.pool.restart))
 
     async def aclose(self) -> None:
         self.pool.close()

@@ -157,8 +157,8 @@ class Stream:
         record = self._context.record
         record.usage, record.estimated = self._progress.usage(self._estimate), self._progress.is_estimated
         if failure:
-            return self._attempt.fail(failure, record.usage.total)
-        self._attempt.close(record.usage.total)
+            return self._attempt.fail(failure, record.usage)
+        self._attempt.close(record.usage)
         return None
 
     def _watch(self) -> None:

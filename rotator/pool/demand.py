@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from rotator.failures.rules import Kind
+from rotator.model.usage import Size
 
 
 @dataclass(slots=True)
@@ -15,6 +16,7 @@ class Demand:
     requests: int = 1
     tokens: int = 1
     client: str = "default"
+    size: Size | None = None  # for limits that reserve output; without it, the call has none
     ticket: int = 0  # its request's place in arrival order
     refusals: int = 0  # the 429s that its request has drawn so far
     preferred: str | None = None  # holds the conversation's prompt cache, or makes the best witness

@@ -7,9 +7,14 @@ from typing import Protocol
 from rotator.failures.blame import blames_the_key
 from rotator.failures.rules import LIMITS, PROVIDER_FAULTS, Certainty, Kind
 from rotator.failures.verdicts import Verdict
+from rotator.limits.declared import Unit
+from rotator.limits.outlay import microdollars
+from rotator.limits.windows import Debit
 from rotator.model.key import Key
+from rotator.model.price import MICRODOLLARS
+from rotator.model.usage import NOTHING_USED, Usage
 from rotator.pool.cooldowns import Cause
-from rotator.pool.demand import Room
+from rotator.pool.demand import Demand, Room
 from rotator.pool.state import State
 from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Provider, Target
@@ -42,8 +47,8 @@ class Lease:
         self.target = Target(upstream.rotation.provider, candidate.target.model)
         self._pool, self._state, self._upstream, self._released = pool, state, upstream, False
         self._permit = upstream.pacer.admit(key.group, demand, now)
-        limits = upstream.rotation.limits(key)
-        self.debits = state.windows.debit(limits, demand.requests, demand.tokens, now) if limits else []
+        self.price = upstream.rotation.tariff.price
+        self.debits = self._debit(demand, now) if upstream.rotation.limited else []
         state.cooldowns.admit(key, upstream.model, now)
         state.in_flight[key.fingerprint] += 1
         upstream.health.sent(key.fingerprint, self, demand.client, now)
@@ -60,20 +65,23 @@ class Lease:
 
     def room(self) -> Room:
         now = self._state.now()
-        requests, tokens = [inf], [inf]
+        requests, tokens = self._permit.room(now)
         for debit in self.debits:
             left = self._state.windows.left(debit.limit, now) + debit.amount
-            (tokens if debit.limit.tokens else requests).append(left)
-        learned = self._permit.room(now)
-        return Room(min(learned.requests, *requests), min(learned.tokens, *tokens))
+            if debit.limit.unit is Unit.REQUESTS:
+                requests = min(requests, left)
+            elif debit.limit.unit is Unit.TOKENS:
+                tokens = min(tokens, left)
+            elif self.price and self.price.rates and self.price.rates.input:
+                tokens = min(tokens, left / MICRODOLLARS / self.price.rates.input)
+        return Room(requests, tokens)
 
     def resize(self, requests: int, tokens: int) -> None:
-        """Change the size of a call that the store has not yet confirmed."""
+        """Change the size of a call that has no output, and that the store has not yet confirmed."""
         self._permit.resize(requests, tokens)
-        for debit in self.debits:
-            amount = tokens if debit.limit.tokens else requests
-            self._state.windows.get(debit.limit.window).add(debit.expiry, amount - debit.amount)
-            debit.amount = amount
+        if self.debits:
+            self._state.refund(self.debits)
+            self.debits = self._debit(Demand(requests, tokens), self._state.now())
 
     def succeed(self, route: str, headers: Mapping[str, str]) -> None:
         """The call has given its first output."""
@@ -90,7 +98,7 @@ class Lease:
         self._share_a_long_hold(now)
         self._pool.wake(self.target.provider, self.key)
 
-    def fail(self, verdict: Verdict, tokens: int = 0) -> None:
+    def fail(self, verdict: Verdict, used: Usage = NOTHING_USED) -> None:
         """Act on what is plain from the reply alone, and release the key."""
         kind, now = verdict.kind, self._state.now()
         certain = verdict.certainty is Certainty.CERTAIN
@@ -108,7 +116,9 @@ class Lease:
         no_such_model = kind in (Kind.NO_MODEL, Kind.NO_ROUTE) and not self._upstream.served
         never_read = kind in (Kind.UNREACHABLE, Kind.STALE)
         # A call that timed out may have been billed, so its estimate stands.
-        self.release(None if kind is Kind.TIMEOUT else tokens, counted=not (never_read or no_such_model))
+        self.release(
+            None if kind is Kind.TIMEOUT and not used.total else used, counted=not (never_read or no_such_model)
+        )
 
     def rest(self, cause: Cause) -> None:
         set_aside = self._pool.snapshot.settings.set_aside
@@ -120,14 +130,14 @@ class Lease:
         self._note_hang(self._state.now())
         self.release()
 
-    def release(self, tokens: int | None = None, *, counted: bool = True) -> None:
-        """`tokens` replaces the estimate, if it is known."""
+    def release(self, used: Usage | None = None, *, counted: bool = True) -> None:
+        """If it is not known what was `used`, the prompt's estimate stands."""
         if self._released:
             return
         self._released = True
-        state = self._state
-        if self.debits and tokens is not None:
-            state.settle(self.debits, tokens, counted=counted)
+        state, tokens = self._state, used and used.input + used.output
+        if self.debits:
+            state.settle(self.debits, tokens, used and microdollars(self.price, used), counted=counted)
         self._permit.ended(tokens, state.now())
         self._upstream.health.ended(self.key.fingerprint, self)
         if others := state.in_flight.pop(self.key.fingerprint) - 1:
@@ -140,6 +150,11 @@ class Lease:
             self._state.refund(self.debits)
             self._permit.cancel()
             self.release()
+
+    def _debit(self, demand: Demand, now: float) -> list[Debit]:
+        rotation = self._upstream.rotation
+        limits, outlay = rotation.limits(self.key), rotation.outlay(demand)
+        return self._state.windows.debit(limits, demand.requests, demand.tokens, now, outlay)
 
     def _rest_on_words(self, cause: Cause, certain: bool) -> None:
         if not certain:

@@ -12,13 +12,17 @@ from math import inf
 from typing import NamedTuple
 
 from rotator.failures.rules import SET_ASIDE, Kind
-from rotator.limits.windows import Limit, limits_of
+from rotator.limits.declared import Limit, Unit, limits_of
+from rotator.limits.outlay import Outlay, outlay_of
+from rotator.limits.windows import RECHECK_RESERVED
 from rotator.model.key import Key
+from rotator.model.usage import Size
 from rotator.pool.demand import Barred, Demand, Unavailable
 from rotator.pool.health import Health, Standing
 from rotator.pool.pacing import Pacer
 from rotator.pool.state import State
 from rotator.routing.provider import Provider
+from rotator.routing.tariffs import budgets_of, has_budget, tariff_of
 
 # Token counting has limits of its own, so it is scheduled as a model of its own.
 UNMETERED = "#count"
@@ -41,18 +45,21 @@ class Rotation:
     def __init__(self, provider: Provider, model: str, state: State, pacer: Pacer, health: Health) -> None:
         self.provider, self._model, self._state, self._pacer, self._health = provider, model, state, pacer, health
         self._order = itertools.count()
+        self.tariff = tariff_of(provider, model)
         self.load(provider)
 
     def load(self, provider: Provider | None) -> None:
         """Start again from this provider's keys, or from none. Those that are blocked get parked as they come up."""
-        self.provider = provider or self.provider
+        if provider and provider is not self.provider:
+            self.provider, self.tariff = provider, tariff_of(provider, self._model)
         self._keys = provider.by_fingerprint if provider else {}
         self._rings = {priority: deque(keys) for priority, keys in provider.tiers.items()} if provider else {}
         self._heap: list[tuple[float, int, Key]] = []
         self._parked: dict[Key, Hold] = {}
         self._reasons: Counter[Kind] = Counter()
         self._limits: dict[Key, list[Limit]] = {}
-        self._limited = not self._model.endswith(UNMETERED) and self.provider.may_limit(self._model)
+        declared = self.provider.may_limit(self._model) or has_budget(self.provider)
+        self.limited = declared and not self._model.endswith(UNMETERED)
         # By account: parked keys that the end of another call may free before their time.
         self.stalled: dict[str, set[Key]] = {}
 
@@ -60,16 +67,21 @@ class Rotation:
         return key.fingerprint in self._keys
 
     def limits(self, key: Key) -> list[Limit]:
-        if not self._limited:
+        if not self.limited:
             return []  # in a large pool, each table by key costs CPU cache misses
         if (limits := self._limits.get(key)) is None:
             amounts = self.provider.limits(key, self._model)
             limits = self._limits[key] = limits_of(key.group, self._model, amounts, self.provider.profile.day_zone)
+            for (owner, models), budgets in budgets_of(self.provider, key, self._model).items():
+                limits += limits_of(owner, models, budgets, "UTC")
         return limits
+
+    def outlay(self, demand: Demand) -> Outlay:
+        return outlay_of(demand.size or Size(demand.tokens, units=1), self.tariff)
 
     def minute_totals(self) -> dict[str, int]:
         """What all keys together may send in a minute, in each unit that every key has a limit in."""
-        groups = {key.group: key for key in self._keys.values()} if self._limited else {}
+        groups = {key.group: key for key in self._keys.values()} if self.limited else {}
         declared = [self.provider.limits(key, self._model) for key in groups.values()]
         names = [name for name in ("rpm", "tpm") if declared and all(name in limits for limits in declared)]
         return {name: sum(limits[name] for limits in declared) for name in names}
@@ -188,9 +200,9 @@ class Rotation:
         spent = None
         if kind not in SET_ASIDE:
             if limits := self.limits(key):
-                free_at, limit = self._state.windows.free_at(limits, requests, tokens, now)
+                free_at, limit = self._state.windows.free_at(limits, requests, tokens, now, self.outlay(demand))
                 if limit and free_at > until:
-                    until, kind, spent = free_at, _limit_kind(limit, free_at), limit
+                    until, kind, spent = free_at, self._limit_kind(limit, demand, free_at - now), limit
             paced_until, paced = self._pacer.blocking(key.group, requests, tokens, now)
             if paced and paced_until > until:
                 until, kind, spent = paced_until, paced, None
@@ -199,6 +211,15 @@ class Rotation:
         if 0 < key.concurrency <= self._state.in_flight[key.fingerprint]:
             return Hold(inf, Kind.BUSY)
         return None
+
+    def _limit_kind(self, limit: Limit, demand: Demand, wait: float) -> Kind:
+        if wait == inf and limit.unit is Unit.MONEY:
+            return Kind.UNPRICED if self.outlay(demand).money.prompt == inf else Kind.UNAFFORDABLE
+        if wait == inf:
+            return Kind.TOO_BIG
+        if not limit.zone:
+            return Kind.RATE
+        return Kind.BUSY if wait < 2 * RECHECK_RESERVED else Kind.QUOTA
 
     def _park(self, key: Key, hold: Hold) -> None:
         self._parked[key] = hold
@@ -227,9 +248,3 @@ class Rotation:
             heapq.heappop(self._heap)
             self._park(key, hold)
         return inf
-
-
-def _limit_kind(limit: Limit, free_at: float) -> Kind:
-    if free_at == inf:
-        return Kind.TOO_BIG
-    return Kind.QUOTA if limit.zone else Kind.RATE

@@ -5,12 +5,14 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
 from rotator.clock import Clock
+from rotator.limits.declared import Unit
 from rotator.limits.windows import Debit, Windows
 from rotator.pool.clients import IssuedClients
 from rotator.pool.cooldowns import Cooldowns
 from rotator.pool.faults import Faults
 from rotator.pool.journal import Fact, Journal
 from rotator.pool.pacing import Pacing
+from rotator.pool.refunds import Refunds
 
 MOST_PINS = 50_000
 SWEEP_EVERY = 60  # seconds
@@ -27,6 +29,7 @@ class State:
         self.faults = Faults(self.journal)
         self.clients = IssuedClients(self.journal)
         self.windows = Windows()
+        self.refunds = Refunds(self.journal, self.windows)
         self.in_flight: Counter[str] = Counter()  # only keys with a call under way
         self.pins: OrderedDict[str, str] = OrderedDict()  # a conversation or a reference, to its key
 
@@ -65,6 +68,9 @@ class State:
         if sort == "client":
             self.clients.apply(fact)
             return False
+        if sort == "refund":
+            self.refunds.apply(fact)
+            return False
         if sort == "pace":
             return self.pacing.apply(fact, self.now())
         freed = self.cooldowns.apply(fact)
@@ -78,20 +84,21 @@ class State:
         yield from self.faults.facts()
         yield from self.clients.facts()
 
-    def settle(self, debits: list[Debit], tokens: int, *, counted: bool = True) -> None:
-        """Replace the estimate with what was used, here and in the store."""
+    def settle(
+        self, debits: list[Debit], tokens: int | None, money: int | None = None, *, counted: bool = True
+    ) -> None:
+        """Replace what was reserved with what was used, here and in the store. None leaves the prompt's estimate."""
         for debit in debits:
-            requests = debit.amount if counted else 0
-            amount = tokens if debit.limit.tokens else requests
-            if change := self.windows.correct(debit, amount):
+            used = {Unit.REQUESTS: None if counted else 0, Unit.TOKENS: tokens, Unit.MONEY: money}[debit.limit.unit]
+            reserved_output = debit.for_output
+            if change := self.windows.correct(debit, debit.amount - reserved_output if used is None else used):
                 self.journal.spend(debit.limit.window, debit.expiry, change)
                 if debit.limit.zone:
                     self.journal.hurry()
+                    if change < 0 and reserved_output:
+                        self.refunds.announce(debit)
 
     def refund(self, debits: list[Debit]) -> None:
         """Take back debits that the store never recorded."""
         for debit in debits:
-            window = self.windows.get(debit.limit.window)
-            if debit.expiry in window.buckets:
-                window.add(debit.expiry, -debit.amount)
-            debit.amount = 0
+            self.windows.correct(debit, 0, recorded=False)

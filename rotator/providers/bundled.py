@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +13,8 @@ import orjson
 _CL100K_FILE = "litellm_core_utils/tokenizers/9b5ad71b2ce5302211f9c61530b329a4922fc6a4"
 _MODELS_FILE = "model_prices_and_context_window_backup.json"
 _LONGEST_ROW = 2**16  # bytes
+# Rows are filed under names such as bedrock_converse, vertex_ai-anthropic_models and cohere_chat.
+_FAMILY = re.compile(r"^text-completion-|_(converse|chat)$|(?<=vertex_ai)-.*")
 # These log in through a browser and take no key.
 _INTERACTIVE = {"github_copilot", "chatgpt", "microsoft_365_copilot"}
 
@@ -49,14 +52,20 @@ def prices() -> dict[str, tuple[float, float, float]]:
     return table
 
 
+@cache
+def model_table() -> tuple[bytes, dict[bytes, int]]:
+    """The table of models as it is stored, and where each object in it begins. Parsed, it would take 40 MB."""
+    text = _read(_MODELS_FILE)
+    openings = (found.span() for found in re.finditer(rb'": ?\{', text))
+    return text, {text[text.rfind(b'"', 0, quote) + 1 : quote]: end - 1 for quote, end in openings}
+
+
 def model_row(provider: str, model: str) -> dict[str, Any] | None:
-    """One row of the table of models. Only that row is parsed: all of them would take 40 MB."""
-    table = _read(_MODELS_FILE)
+    """By litellm's name for the provider. The first call reads a file."""
+    text, starts = model_table()
     for name in (f"{provider}/{model}", model):
-        opening = orjson.dumps(name) + b": {"
-        if (start := table.find(opening)) >= 0:
-            start += len(opening) - 1
-            row, _ = json.JSONDecoder().raw_decode(table[start : start + _LONGEST_ROW].decode(errors="replace"))
-            if row.get("litellm_provider") == provider:
+        if start := starts.get(name.encode(errors="replace")):
+            row, _ = json.JSONDecoder().raw_decode(text[start : start + _LONGEST_ROW].decode(errors="replace"))
+            if _FAMILY.sub("", str(row.get("litellm_provider"))) == provider:
                 return dict(row)
     return None

@@ -88,4 +88,5 @@ def _usable(alias: Alias) -> Alias:
 
 
 def caller_of(name: str, client: ClientPolicy) -> Caller:
-    return Caller(name, tuple(client.models), {limit: amount for limit, amount in client.declared().items() if amount})
+    limits = {limit: amount for limit, amount in client.declared().items() if amount}
+    return Caller(name, tuple(client.models), limits | client.budgets())
