@@ -7,9 +7,8 @@ from datetime import UTC, datetime
 from math import inf
 from typing import NamedTuple
 
-from rotator.failures.retry_after import next_midnight
 from rotator.failures.rules import Kind
-from rotator.limits.windows import Limit, limits_of
+from rotator.limits.declared import Limit, Period, Unit, caller_limits
 from rotator.model.key import Key
 from rotator.pool.demand import Barred
 from rotator.pool.pool import Pool
@@ -82,8 +81,8 @@ async def _spent_pool(pool: Pool, upstream: Upstream) -> list[Trouble]:
 
 def _client_budgets(pool: Pool) -> Iterator[Trouble]:
     for caller in pool.snapshot.callers.values():
-        for limit in limits_of(f"client:{caller.name}", "", dict(caller.limits), "UTC"):
-            if limit.zone:
+        for limit in caller_limits(caller):
+            if limit.period is not Period.MINUTE:
                 yield from _budget(pool, f"The client {caller.name}", limit)
 
 
@@ -92,7 +91,7 @@ async def _key_budgets(pool: Pool, upstream: Upstream) -> list[Trouble]:
     troubles: list[Trouble] = []
     for count, key in enumerate(list(upstream.rotation.all_keys()), 1):
         for limit in upstream.rotation.limits(key):
-            if limit.name.startswith("usd"):
+            if limit.unit is Unit.MONEY:
                 troubles += _budget(pool, f"The key {key.label}", limit)
         if count % KEYS_AT_ONCE == 0:
             await asyncio.sleep(0)
@@ -103,14 +102,10 @@ def _budget(pool: Pool, owner: str, limit: Limit) -> Iterator[Trouble]:
     now = pool.state.now()
     used = limit.amount - pool.state.windows.left(limit, now)
     if used >= NEARLY_SPENT * limit.amount > 0:
-        renewed = next_midnight(now, limit.zone)
-        figures = f"{_amount(limit, used)} of {_amount(limit, limit.amount)}"
+        renewed = limit.expiry(now)
+        figures = f"{limit.shown(used)} of {limit.shown(limit.amount)}"
         text = f"{owner} has used or reserved {used / limit.amount:.0%} of its {limit.name} budget ({figures})."
         yield Trouble(f"budget|{limit.window}|{limit.amount}", f"{text} It renews at {_time(renewed)}.", renewed)
-
-
-def _amount(limit: Limit, amount: int) -> str:
-    return f"${amount / 10**6:,.2f}" if limit.name.startswith("usd") else f"{amount:,}"
 
 
 def _time(moment: float) -> str:

@@ -8,7 +8,8 @@ from math import inf
 from rotator.alerts.troubles import HOUR, Trouble, find_troubles
 from rotator.alerts.webhook import post
 from rotator.limits.budget import Budget
-from rotator.limits.windows import Debit, Limit
+from rotator.limits.declared import Limit, Unit
+from rotator.limits.windows import Debit
 from rotator.model.key import fingerprint
 from rotator.pipeline.services import Services
 
@@ -117,4 +118,4 @@ class Watch:
 
 
 def _once(trouble: Trouble) -> Limit:
-    return Limit(f"alert|{fingerprint(trouble.name)}|", "alert", 1, False, "")
+    return Limit(f"alert|{fingerprint(trouble.name)}|", "alert", 1, Unit.REQUESTS, "")

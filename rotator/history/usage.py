@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from rotator.model.usage import Usage
 from rotator.pipeline.services import Services
 from rotator.pool.accounts import COST_UNITS, FIRST_RELEASE, NOTHING, Totals, UsageRow, add_usage
-from rotator.providers.bundled import prices
-from rotator.providers.profiles import PROFILES
+from rotator.providers.prices import listed_tariff
 
 GROUPINGS = UsageRow._fields
 
@@ -76,10 +76,8 @@ def _priced_from_tokens(model: str, totals: Totals) -> Totals:
     provider, _, name = model.partition("/")
     if provider == "local":
         return totals
-    spellings = PROFILES[provider].also if provider in PROFILES else ()
-    price = next(filter(None, (prices().get(f"{other}/{name}") for other in (provider, *spellings))), None)
-    if not price:
+    price = listed_tariff(provider, name).price
+    dollars = price and price._replace(long_context=()).cost(Usage(totals.input, totals.output, totals.cached))
+    if dollars is None:
         return totals._replace(unpriced=totals.requests)
-    for_input, for_cached, for_output = price
-    dollars = (totals.input - totals.cached) * for_input + totals.cached * for_cached + totals.output * for_output
     return totals._replace(cost=round(dollars * COST_UNITS), estimated=totals.requests)

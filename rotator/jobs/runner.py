@@ -17,7 +17,7 @@ from rotator.jobs.work import JobError, Watcher, Work
 from rotator.model.record import Record
 from rotator.pipeline.context import Context
 from rotator.pipeline.services import Services
-from rotator.providers.bundled import prices
+from rotator.providers.bundled import model_table
 
 log = logging.getLogger("rotator")
 
@@ -55,7 +55,7 @@ class Runner:
 
     async def run(self) -> None:
         """Returns, with every outcome saved, when nothing is left to try or it was stopped. Raises JobError."""
-        await asyncio.to_thread(prices)  # or the first answer would wait for the table to be read
+        await asyncio.to_thread(model_table)  # or the first answer would wait for the table to be read
         saving, feeding = asyncio.create_task(self._saver.keep_saving()), asyncio.create_task(self._feed())
         stopping = asyncio.create_task(self._stopping.wait())
         try:

@@ -11,7 +11,6 @@ from rotator.jobs.rows import Task
 from rotator.jobs.window import Window
 from rotator.jobs.work import Watcher
 from rotator.model.record import Record
-from rotator.providers.cost import cost_of
 
 T = TypeVar("T")
 
@@ -34,12 +33,11 @@ class Saver:
     def ended(self, task: Task, record: Record) -> None:
         """The task's outcome, if it has one, is in `outcomes`."""
         if tokens := record.usage.total:
-            cost = cost_of(record.target, record.usage)
             self._spent.tokens += tokens
-            if cost is None:
+            if record.cost is None:
                 self._spent.unpriced += tokens
             else:
-                self._spent.dollars += cost
+                self._spent.dollars += record.cost
         self._ended.append(task)
         self._wanted.set()
 

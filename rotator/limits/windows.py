@@ -6,10 +6,8 @@ Whatever is spent goes into a bucket that expires when it stops counting.
 from dataclasses import dataclass
 from math import inf
 
-from rotator.limits.declared import Limit, limits_of
+from rotator.limits.declared import Limit
 from rotator.limits.outlay import Outlay
-
-__all__ = ["Debit", "Limit", "Window", "Windows", "limits_of"]
 
 MOST_WINDOWS = 200_000
 RECHECK_RESERVED = 1.0  # seconds

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from rotator.config.settings import ClientPolicy, Name, Section
 from rotator.errors import BadRequestError, RotatorError
-from rotator.limits.windows import Limit, limits_of
+from rotator.limits.declared import caller_limits
 from rotator.model.caller import Caller
 from rotator.operations.sharing import notes_on_reach, read_windows, synchronise
 from rotator.pipeline.services import Services
@@ -49,7 +49,7 @@ class Clients:
     async def describe_all(self) -> list[Row]:
         await synchronise(self._store)
         callers = [self._caller(name) for name in self._names()]
-        await read_windows(self._store, [limit for caller in callers for limit in _limits(caller)])
+        await read_windows(self._store, [limit for caller in callers for limit in caller_limits(caller)])
         return [self._describe(name) for name in self._names()]
 
     async def create(self, fields: dict[str, Any]) -> Row:
@@ -116,12 +116,8 @@ class Clients:
         else:
             issued = self._issued.by_name[name]
             policy, origin = issued.policy, {"source": "api", "created": issued.created}
-        quotas = [quota(limit, self._pool.state.windows, self._now()) for limit in _limits(self._caller(name))]
+        quotas = [quota(limit, self._pool.state.windows, self._now()) for limit in caller_limits(self._caller(name))]
         return {"name": name, **origin, **policy.model_dump(include=set(ClientPolicy.model_fields)), "quota": quotas}
-
-
-def _limits(caller: Caller) -> list[Limit]:
-    return limits_of(f"client:{caller.name}", "", dict(caller.limits), "UTC")
 
 
 def _policy(fields: dict[str, Any]) -> ClientPolicy:

@@ -1,6 +1,7 @@
 """An operator must see, and change, what every process goes by. Requests need not wait for that, but operators do."""
 
-from rotator.limits.windows import Debit, Limit
+from rotator.limits.declared import Limit
+from rotator.limits.windows import Debit
 from rotator.store.sync import Sync
 
 LIMITS_AT_ONCE = 250  # in one commit, which calls may be waiting behind

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from rotator.limits.windows import Limit
+from rotator.limits.declared import Limit
 from rotator.model.key import Key
 from rotator.operations.sharing import is_shared, read_windows
 from rotator.pipeline.services import Services

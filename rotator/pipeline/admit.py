@@ -16,17 +16,13 @@ from rotator.routing.tariffs import tariff_of
 MOST_TRIES = 3
 
 
-async def admit(
-    context: Context, size: Size | int, targets: Sequence[Target] = (), *, free: bool = False
-) -> list[Target]:
+async def admit(context: Context, size: Size, targets: Sequence[Target], *, free: bool = False) -> list[Target]:
     """The targets that the caller's limits have room for. A caller over its limit does not wait."""
     caller, store, state = context.caller, context.services.store, context.services.pool.state
     if not caller.limits:
         return list(targets)
-    size = Size(size) if isinstance(size, int) else size
     limits = caller_limits(caller)
     outlays = {target: outlay_of(size, Tariff(FREE) if free else tariff_of(*target)) for target in targets}
-    outlays = outlays or {None: outlay_of(size, Tariff(FREE))}  # type: ignore[dict-item]
     # A store that refuses also says what other processes have spent, so the next look can name the limit.
     for _ in range(MOST_TRIES):
         now = state.now()

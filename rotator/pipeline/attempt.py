@@ -113,15 +113,15 @@ class Attempt(Generic[T]):
             self.record.seconds = time.perf_counter() - started
             self._services.observers.attempt_ended(self.record)
 
-    def fail(self, failure: Failure, used: Usage | int = NOTHING_USED) -> Verdict:
+    def fail(self, failure: Failure, used: Usage = NOTHING_USED) -> Verdict:
         """Judge a failure, before the first output or after it, and end the lease."""
         verdict = self._judge(failure)
-        self.lease.fail(verdict, Usage(used) if isinstance(used, int) else used)
+        self.lease.fail(verdict, used)
         self._record_cause(failure, verdict)
         return verdict
 
-    def close(self, used: Usage | int) -> None:
-        self.lease.release(Usage(used) if isinstance(used, int) else used)
+    def close(self, used: Usage) -> None:
+        self.lease.release(used)
 
     def _refused(self, failure: Failure) -> Refused:
         verdict = self.fail(failure)

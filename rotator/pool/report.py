@@ -5,8 +5,10 @@ from math import inf
 from typing import Any, NamedTuple
 
 from rotator.failures.rules import SET_ASIDE, Kind
-from rotator.limits.windows import Limit, Windows
+from rotator.limits.declared import Limit, Unit
+from rotator.limits.windows import Windows
 from rotator.model.key import Key
+from rotator.model.price import MICRODOLLARS
 from rotator.pool.pool import Pool
 from rotator.pool.rotation import UNMETERED, Hold
 from rotator.pool.upstream import Upstream
@@ -15,7 +17,6 @@ from rotator.routing.provider import Provider
 MOST_MODELS = 20
 LONG_REST = 300  # seconds, from which a cooling key needs attention
 ANY_MODEL = ""  # stands for a model that the key has never been asked for
-MICRODOLLARS = 10**6
 
 Row = dict[str, Any]
 
@@ -119,7 +120,7 @@ class ProviderReport:
 
     def describe(self, key: Key, now: float) -> Row:
         overall, general = self.overall(key, now), self.status(key, ANY_MODEL, now)
-        budgets = [limit for limit in self._upstream(ANY_MODEL).rotation.limits(key) if _is_money(limit)]
+        budgets = [limit for limit in self._upstream(ANY_MODEL).rotation.limits(key) if limit.unit is Unit.MONEY]
         rested = [model for model, cooldown in self._state.cooldowns.of(key) if model and cooldown.until > now]
         models = list(dict.fromkeys(self._models(key, now) + rested[:MOST_MODELS]))
         rows = [row for model in models if (row := self._model_row(key, model, general, budgets, now))]
@@ -194,10 +195,6 @@ class ProviderReport:
 def quota(limit: Limit, windows: Windows, now: float) -> Row:
     """A declared limit, and what is left of it. Money is in dollars."""
     amount, left = limit.amount, windows.left(limit, now)
-    if _is_money(limit):
+    if limit.unit is Unit.MONEY:
         return {"name": limit.name, "limit": amount / MICRODOLLARS, "left": left / MICRODOLLARS, "learned": False}
     return {"name": limit.name, "limit": amount, "left": left, "learned": False}
-
-
-def _is_money(limit: Limit) -> bool:
-    return limit.name.startswith("usd")

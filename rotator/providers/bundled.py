@@ -41,18 +41,6 @@ def vocabulary() -> list[bytes]:
 
 
 @cache
-def prices() -> dict[str, tuple[float, float, float]]:
-    """Dollars for an input, a cached input and an output token, by litellm's `provider/model`."""
-    table = {}
-    for name, row in orjson.loads(_read(_MODELS_FILE)).items():
-        if isinstance(price := row.get("input_cost_per_token"), int | float):
-            provider = row.get("litellm_provider", "")
-            cached, output = row.get("cache_read_input_token_cost", price), row.get("output_cost_per_token", 0)
-            table[f"{provider}/{name.removeprefix(provider + '/')}"] = (price, cached or price, output or 0)
-    return table
-
-
-@cache
 def model_table() -> tuple[bytes, dict[bytes, int]]:
     """The table of models as it is stored, and where each object in it begins. Parsed, it would take 40 MB."""
     text = _read(_MODELS_FILE)

@@ -6,7 +6,7 @@ import time
 
 from rotator import Settings
 from rotator.clock import Clock
-from rotator.limits.windows import limits_of
+from rotator.limits.declared import limits_of
 from rotator.pool.pool import Pool
 from rotator.pool.state import State
 from rotator.routing.snapshot import Snapshot

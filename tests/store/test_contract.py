@@ -9,7 +9,8 @@ from collections import Counter
 import fakeredis
 import pytest
 
-from rotator.limits.windows import Windows, limits_of
+from rotator.limits.declared import limits_of
+from rotator.limits.windows import Windows
 from rotator.pool import accounts
 from rotator.pool.accounts import Chunk, Totals, UsageRow
 from rotator.pool.journal import Bucket, Changes
