@@ -9,7 +9,7 @@ from rotator.embeddings.cache.tiers import Cache
 from rotator.embeddings.inputs import Text, read_request, read_texts, take_prefix
 from rotator.embeddings.lanes import Lanes, Resolved
 from rotator.embeddings.queue import Submission
-from rotator.embeddings.targets import Aliases, agree_on_task, space_of
+from rotator.embeddings.targets import AliasModels, agree_on_task, space_of
 from rotator.errors import ProviderError
 from rotator.model.record import Record
 from rotator.model.request import EMBEDDINGS, VIA_HEADER, Request
@@ -35,7 +35,7 @@ class EmbeddingBatcher:
 
     def __init__(self, client: Client, *, batch_size: int | None = None) -> None:
         self._client = client
-        self._aliases, self._cache = Aliases(), Cache()
+        self._aliases, self._cache = AliasModels(), Cache()
         self._lanes = Lanes(self._cache, batch_size)
 
     async def aembedding(self, *, model: str, input: Any, **parameters: Any) -> Fields:

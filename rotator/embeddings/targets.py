@@ -11,6 +11,7 @@ from rotator.errors import ModelNotFoundError
 from rotator.model.caller import DEFAULT_CALLER
 from rotator.model.request import to_json
 from rotator.pipeline.context import Context
+from rotator.routing.aliases import Alias
 from rotator.routing.provider import Target
 from rotator.routing.same_model import model_of, same_model_as, unused_note
 from rotator.routing.snapshot import Snapshot
@@ -18,26 +19,26 @@ from rotator.routing.snapshot import Snapshot
 log = logging.getLogger("rotator")
 
 
-class Aliases:
+class AliasModels:
     """Holds each alias to the model of its first target as written, even while that target has no key."""
 
     def __init__(self) -> None:
         self._models: WeakKeyDictionary[Snapshot, dict[str, set[str]]] = WeakKeyDictionary()
 
     def one_model(self, context: Context, targets: list[Target]) -> list[Target]:
-        alias, settings = context.record.model, context.settings
-        if alias not in settings.aliases:
+        alias = context.snapshot.named(context.record.model)
+        if not isinstance(alias, Alias):
             return targets
-        first, models = settings.aliases[alias][0], self._models.setdefault(context.snapshot, {})
-        if alias not in models:
-            models[alias] = same_model_as(first, settings)
-            note = unused_note(alias, settings)
+        first, models = alias.written[0], self._models.setdefault(context.snapshot, {})
+        if alias.name not in models:
+            models[alias.name] = same_model_as(first, context.settings)
+            note = unused_note(alias, context.settings)
             if note and note not in context.snapshot.notices:
                 log.warning("%s", note)
-        if same := [target for target in targets if model_of(str(target)) in models[alias]]:
+        if same := [target for target in targets if model_of(str(target)) in models[alias.name]]:
             return same
         raise ModelNotFoundError(
-            f"The alias '{alias}' embeds with {first}, which has no key or is not open to this client key. "
+            f"The alias '{alias.name}' embeds with {first}, which has no key or is not open to this client key. "
             "Its other targets are not known to be the same model (ROTATOR_SAME_MODEL).",
             param="model",
         )

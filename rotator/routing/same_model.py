@@ -5,6 +5,7 @@ import re
 from rotator.config.settings import Settings
 from rotator.providers.embedding import public_name
 from rotator.providers.profiles import canonical
+from rotator.routing.aliases import Alias, Aliases
 
 _EMBEDS = re.compile(r"embed|minilm|^local/|\b(bge|e5|gte|voyage)-", re.I)
 
@@ -24,20 +25,21 @@ def model_of(name: str) -> str:
     return public_name(provider, model) or f"{provider}/{model}"
 
 
-def unused_note(alias: str, settings: Settings) -> str | None:
+def unused_note(alias: Alias, settings: Settings) -> str | None:
     """What to tell the operator, if some of the alias's targets cannot be used for embeddings."""
-    first, *others = settings.aliases[alias]
+    first, *others = alias.written
     same = same_model_as(first, settings)
     unused = [name for name in others if model_of(name) not in same]
     if not unused:
         return None
     return (
-        f"For embeddings, the alias {alias} does not use {', '.join(unused)}: only {first} and targets known to be "
-        "the same model. If they are, list them together in same_model (ROTATOR_SAME_MODEL)."
+        f"For embeddings, the alias {alias.name} does not use {', '.join(unused)}: only {first} and targets known to "
+        "be the same model. If they are, list them together in same_model (ROTATOR_SAME_MODEL)."
     )
 
 
 def unused_notes(settings: Settings) -> list[str]:
     """For the aliases that, by their names, are for embeddings. Any other gets its note when it is first so used."""
-    likely = [alias for alias, names in settings.aliases.items() if _EMBEDS.search(f"{names[0]} {alias}")]
+    as_written = Aliases(settings.aliases, providers={}, notices=[]).by_name.values()
+    likely = [alias for alias in as_written if _EMBEDS.search(f"{alias.written[0]} {alias.name}")]
     return [note for alias in likely if (note := unused_note(alias, settings))]

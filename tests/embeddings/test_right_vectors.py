@@ -16,9 +16,19 @@ async def other(new_provider):
     return await new_provider()
 
 
-async def test_an_alias_does_not_trust_a_shared_name_and_says_so_once(serve, provider, other, caplog):
+@pytest.mark.parametrize(
+    "aliases",
+    [
+        {"x": ["mock/e", "other/e"]},
+        {"x*": ["mock/e", "other/e"]},
+        {"x": {"mock/e": 1, "other/e": 1000}},
+        {"x": ["both"], "both": ["first", "other/e"], "first": ["mock/e"]},
+    ],
+    ids=["list", "glob", "weights", "nested"],
+)
+async def test_an_alias_does_not_trust_a_shared_name_and_says_so_once(serve, provider, other, caplog, aliases):
     provider.script = {"*": limited(600)}
-    proxy = await serve(OTHER_API_BASE=other.url, ROTATOR_ALIASES=json.dumps({"x": ["mock/e", "other/e"]}))
+    proxy = await serve(OTHER_API_BASE=other.url, ROTATOR_ALIASES=json.dumps(aliases))
     assert [(await proxy.embed("1", "x")).status for _ in range(2)] == [429, 429] and not other.calls
     assert sum("does not use other/e" in message for message in caplog.messages) == 1
 
