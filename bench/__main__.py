@@ -23,6 +23,7 @@ SCENARIOS = {
     "keys": rates.keys,
     "embeddings": rates.embeddings,
     "translation": translation.translation,
+    "translation-peers": translation.against_peers,
     "translated": rates.translated,
     "workers": rates.workers,
     "stalls": sizes.stalls,
@@ -35,7 +36,7 @@ SCENARIOS = {
     "soak": soak.soak,
 }
 ON_REQUEST = {"soak"}
-WITH_PEERS = {"chat", "embeddings", "start", "translation"}
+WITH_PEERS = {"chat", "embeddings", "start", "translation-peers"}
 TOOLS = ["wrk", "nginx", "redis-server", "taskset", "unshare", "ip"]
 
 

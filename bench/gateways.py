@@ -137,9 +137,18 @@ async def litellm(rig: Rig, upstream: Server) -> Server:
     return await server.start(LITELLM, *options, env=env, cores=[GATEWAY_CORE])
 
 
+def litellm_route(wire: str, upstream: Server) -> tuple[str, dict[str, str]]:
+    """The model and the headers that send a call out on that wire."""
+    return wire, {}
+
+
+def portkey_route(wire: str, upstream: Server) -> tuple[str, dict[str, str]]:
+    return WIRE_MODELS[wire], portkey_config(wire, upstream)
+
+
 def portkey_config(wire: str, upstream: Server) -> dict[str, str]:
     """The header that makes Portkey spread a call over the keys, on that wire."""
-    provider, path = {"chat": ("openai", "/v1"), "Messages": ("anthropic", "/v1"), "Gemini": ("google", "")}[wire]
+    provider, path = {"Messages": ("anthropic", "/v1"), "Gemini": ("google", "")}.get(wire, ("openai", "/v1"))
     targets = [{"provider": provider, "api_key": key, "custom_host": upstream.url + path} for key in KEYS]
     return {"x-portkey-config": json.dumps({"strategy": {"mode": "loadbalance"}, "targets": targets})}
 

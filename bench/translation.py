@@ -3,9 +3,10 @@
 import itertools
 import secrets
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
+import aiohttp
 import orjson
 
 from bench import agent_turn, gateways
@@ -16,9 +17,6 @@ from bench.rig import Rig, Server
 from bench.wrk import settle
 
 CROSSINGS = list(itertools.permutations(DIALECTS, 2))  # a client's dialect, and a provider's wire
-# The crossings on which each peer gives the right answer.
-LITELLM_CROSSINGS = CROSSINGS
-PORTKEY_CROSSINGS = [c for c in CROSSINGS if c[1] != "Responses"]
 WARM_UP_TURNS = 3
 SHARE = 0.2  # of the rig's seconds, for each pair in each round
 
@@ -84,9 +82,13 @@ def cost(pair: Pair) -> Figure:
     return Figure(f"{pair.name}: CPU for each turn", median(pair.costs), "ms")
 
 
-def times(name: str, one: Pair, other: Pair, most: float | None = None) -> Figure:
+def times(one: Pair, other: Pair) -> float:
     """The median of each round's ratio, so that a drift in the machine's speed cancels."""
-    return Figure(name, median(a / b for a, b in zip(one.costs, other.costs, strict=True)), "times", most=most)
+    return median(a / b for a, b in zip(one.costs, other.costs, strict=True))
+
+
+def peak_memory(server: Server, most: float | None = None) -> Figure:
+    return Figure(f"{server.name}: peak memory", server.memory(peak=True), "MB", most=most)
 
 
 async def first_turn(rig: Rig, upstream: Server, client: str, wire: str) -> float:
@@ -99,37 +101,64 @@ async def first_turn(rig: Rig, upstream: Server, client: str, wire: str) -> floa
     return took
 
 
-async def start_peers(rig: Rig, upstream: Server) -> list[Pair]:
-    litellm, portkey = await gateways.litellm(rig, upstream), await gateways.portkey(rig, upstream)
-    return [Pair(litellm, client, wire) for client, wire in LITELLM_CROSSINGS] + [
-        Pair(portkey, client, wire, gateways.WIRE_MODELS[wire], gateways.portkey_config(wire, upstream))
-        for client, wire in PORTKEY_CROSSINGS
-    ]
+async def our_pairs(rig: Rig, upstream: Server, crossings: list[tuple[str, str]]) -> dict[tuple[str, str], Pair]:
+    server = await gateways.ours(rig, upstream, **gateways.on_every_wire(upstream))
+    pairs = {crossing: Pair(server, *crossing) for crossing in crossings}
+    for pair in pairs.values():
+        await warm_up(rig, upstream, pair)
+    return pairs
+
+
+async def served(rig: Rig, upstream: Server, pairs: list[Pair]) -> list[Pair]:
+    """Those of a peer's pairs that give the right answer. The others are named, and not timed."""
+    right = []
+    for pair in pairs:
+        try:
+            await warm_up(rig, upstream, pair)
+            right.append(pair)
+        except (Broken, Failed, Wrong, LookupError, aiohttp.ClientError) as problem:
+            print(f"  {pair.name} is not served: {problem!r:.160}", flush=True)
+    return right
+
+
+async def race(rig: Rig, pairs: list[Pair]) -> None:
+    for turn in range(rig.rounds):
+        for pair in reversed(pairs) if turn % 2 else pairs:
+            await time_round(rig, pair)
 
 
 async def translation(rig: Rig):
-    """A 120 KB agent turn answered by 200 chunks: translated against relayed, and against the peers"""
+    """A 120 KB agent turn answered by 200 chunks: translated against relayed"""
     upstream = await rig.upstream(agent=True, burst=True)
     firsts = [await first_turn(rig, upstream, client, wire) for client, wire in CROSSINGS]
     yield Figure("first translated turn, the slowest pair", max(firsts), "s", most=0.3, samples=firsts)
 
-    server = await gateways.ours(rig, upstream, **gateways.on_every_wire(upstream))
-    ours = {(client, wire): Pair(server, client, wire) for client in DIALECTS for wire in DIALECTS}
-    peers = await start_peers(rig, upstream)
-    everyone = [*ours.values(), *peers]
-    for pair in everyone:
-        await warm_up(rig, upstream, pair)
-    for _ in range(rig.rounds):
-        for pair in everyone:
-            await time_round(rig, pair)
-        everyone.reverse()
-
-    for pair in (*ours.values(), *peers):
+    pairs = await our_pairs(rig, upstream, list(itertools.product(DIALECTS, repeat=2)))
+    await race(rig, list(pairs.values()))
+    for pair in pairs.values():
         yield cost(pair)
     for client, wire in CROSSINGS:
-        yield times(f"{client} on {wire} / {client} relayed", ours[client, wire], ours[client, client], most=3)
-    for peer in peers:
-        yield times(f"{peer.name} / {server.name}", peer, ours[peer.client, peer.wire])
-    yield Figure(f"{server.name}: peak memory", server.memory(peak=True), "MB", most=100)
-    for peer in dict.fromkeys(pair.server for pair in peers):
-        yield Figure(f"{peer.name}: peak memory", peer.memory(peak=True), "MB")
+        ratio = times(pairs[client, wire], pairs[client, client])
+        yield Figure(f"{client} on {wire} / {client} relayed", ratio, "times", most=3)
+    yield peak_memory(pairs[CROSSINGS[0]].server, most=100)
+
+
+async def against_peers(rig: Rig):
+    """The same translated turn through LiteLLM and Portkey, on each crossing that they serve"""
+    upstream = await rig.upstream(agent=True, burst=True)
+    ours = await our_pairs(rig, upstream, CROSSINGS)
+    for start, route in (gateways.litellm, gateways.litellm_route), (gateways.portkey, gateways.portkey_route):
+        peer = await start(rig, upstream)
+        asked = [Pair(peer, client, wire, *route(wire, upstream)) for client, wire in CROSSINGS]
+        theirs = await served(rig, upstream, asked)
+        yield Figure(f"{peer.name}: crossings served", len(theirs), f"of {len(CROSSINGS)}", least=1)
+        rivals = [(pair, replace(ours[pair.client, pair.wire], costs=[])) for pair in theirs]
+        await race(rig, list(itertools.chain(*rivals)))
+        ratios = [times(*rival) for rival in rivals]
+        for pair, ratio in zip(theirs, ratios, strict=True):
+            yield cost(pair)
+            yield Figure(f"{pair.name} / {gateways.OURS}", ratio, "times")
+        yield Figure(f"{peer.name} / {gateways.OURS}, the median crossing", median(ratios), "times", samples=ratios)
+        yield peak_memory(peer)
+        peer.kill()
+    yield peak_memory(ours[CROSSINGS[0]].server)
