@@ -8,6 +8,7 @@ from importlib import import_module
 
 COMMANDS = {
     "serve": "run the proxy",
+    "launch": "run a coding agent on the pool",
     "check": "test every configured key, for free",
     "probe": "test how closely an endpoint follows OpenAI's API",
     "embed": "embed the texts of a file or a folder",
@@ -24,7 +25,10 @@ def main() -> None:
         command.add_argument("--env-file", metavar="FILE", help="read this in place of keys.env and .env")
         if sys.argv[1:2] == [name]:  # the others' imports would only slow the start
             import_module(f"proxy.cli.{name}").add_arguments(command)
-    sys.exit(_run(parser.parse_args()))
+    own, passed_on = sys.argv[1:], []
+    if own[:1] == ["launch"] and "--" in own:
+        own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
+    sys.exit(_run(parser.parse_args(own, argparse.Namespace(passed_on=passed_on))))
 
 
 def _run(args: argparse.Namespace) -> int:

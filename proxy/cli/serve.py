@@ -9,6 +9,7 @@ import socket
 import sys
 
 from proxy.auth import require_key
+from proxy.cli.running import registered
 from proxy.server import BACKLOG, Plan, run_loop, serve
 from proxy.workers import supervise
 from rotator import ConfigError, RotatingClient, Settings
@@ -27,10 +28,11 @@ def run(args: argparse.Namespace) -> int:
         run_loop(_check_for_workers(args.settings))
     _allow_many_sockets()
     plan = Plan(_bind(args), args.env_file, secrets.token_hex(8))
-    if args.workers == 1:
-        run_loop(serve(plan, args.settings))
-    else:
-        supervise(plan, args.settings, args.workers)
+    with registered(plan.listener, args.env_file):
+        if args.workers == 1:
+            run_loop(serve(plan, args.settings))
+        else:
+            supervise(plan, args.settings, args.workers)
     return 0
 
 

@@ -1,0 +1,65 @@
+"""The agent's process: what it inherits, which signals reach it, and how it ends."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Collection, Mapping
+from typing import TextIO
+
+from rotator import ConfigError, Settings
+from rotator.config.variables import is_known, normalised, provider_of_key
+
+SHORTEST_KEY = 8  # anything shorter could be part of any value by chance
+# The terminal sends the first kind to the agent as well. The second kind may have been sent to this process alone.
+_FROM_THE_TERMINAL = ("SIGINT", "SIGQUIT", "SIGBREAK")
+_PASSED_ON = ("SIGTERM", "SIGHUP")
+
+
+def withheld(environment: Mapping[str, str], settings: Settings) -> list[str]:
+    """The variables that hold a provider's key under any name, or a setting of the proxy's."""
+    secrets = [
+        secret
+        for provider in settings.providers.values()
+        for key in (*provider.api_keys, *provider.named_keys.values())
+        if len(secret := key.get_secret_value()) >= SHORTEST_KEY
+    ]
+
+    def is_withheld(name: str, value: str) -> bool:
+        provider = provider_of_key(name)
+        if provider and (provider in settings.providers or is_known(provider)):
+            return True
+        return name == "PROXY_API_KEY" or name.startswith("ROTATOR_") or any(secret in value for secret in secrets)
+
+    return [
+        name
+        for name, value in environment.items()
+        if any(is_withheld(*variable) for variable in normalised({name: value}).items())
+    ]
+
+
+def without_web_proxy(environment: Mapping[str, str], host: str) -> dict[str, str]:
+    """What keeps the agent's calls to this machine from going through HTTP_PROXY."""
+    if not any(name.upper() in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY") for name in environment):
+        return {}
+    exempt = environment.get("no_proxy") or environment.get("NO_PROXY")
+    return {} if exempt == "*" else dict.fromkeys(("NO_PROXY", "no_proxy"), f"{exempt},{host}" if exempt else host)
+
+
+async def run_agent(
+    command: list[str], variables: Mapping[str, str], unset: Collection[str], stdout: TextIO, stderr: TextIO
+) -> int:
+    """Its exit status, as a shell would give it."""
+    environment = {name: value for name, value in os.environ.items() if name not in unset} | dict(variables)
+    try:
+        agent = subprocess.Popen(command, env=environment, stdout=stdout, stderr=stderr)  # noqa: ASYNC220
+    except OSError as error:
+        raise ConfigError(f"Cannot run {command[0]}: {error.strerror}.") from None
+    with contextlib.ExitStack() as handlers:
+        for name in filter(signal.Signals.__members__.__contains__, _FROM_THE_TERMINAL + _PASSED_ON):
+            number = signal.Signals[name]
+            handler = signal.SIG_IGN if name in _FROM_THE_TERMINAL else lambda got, frame: agent.send_signal(got)
+            handlers.callback(signal.signal, number, signal.signal(number, handler))
+        status = await asyncio.to_thread(agent.wait)
+    return status if status >= 0 else 128 - status
