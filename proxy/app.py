@@ -30,11 +30,16 @@ class App:
     """The handler for aiohttp's low-level server."""
 
     def __init__(
-        self, services: Services, operations: Operations, routes: Routes, instance: str, trace: Trace | None = None
+        self,
+        services: Services,
+        operations: Operations,
+        gate: Gate,
+        routes: Routes,
+        instance: str,
+        trace: Trace | None = None,
     ) -> None:
-        self._services, self._routes, self._instance = services, routes, instance
+        self._services, self._gate, self._routes, self._instance = services, gate, routes, instance
         self._clients = operations.clients
-        self._gate = Gate(services.pool.snapshot.settings)
         self._memory, self._trace = Memory(), trace
         self.draining = False
 
@@ -57,6 +62,8 @@ class App:
 
     async def _answer(self, exchange: Exchange, route: Route | None) -> web.StreamResponse:
         record = exchange.record
+        if self._gate.settings is not exchange.settings:
+            self._gate.configure(exchange.settings)
         try:
             if preflight := self._check_origin(exchange, route):
                 return preflight
@@ -77,14 +84,9 @@ class App:
         record.status = response.status
         return response
 
-    def _gate_for(self, exchange: Exchange) -> Gate:
-        if self._gate.settings is not exchange.settings:
-            self._gate = Gate(exchange.settings, before=self._gate)
-        return self._gate
-
     def _check_origin(self, exchange: Exchange, route: Route | None) -> web.Response | None:
         """Raises if the request comes from where it should not. Returns the answer to a browser's preflight."""
-        http, gate = exchange.http, self._gate_for(exchange)
+        http, gate = exchange.http, self._gate
         if self._instance in http.headers.get(VIA_HEADER, ""):
             raise RotatorError("This request came back to the proxy that sent it.", status=508, code="rotator_loop")
         if gate.is_open:
@@ -99,7 +101,7 @@ class App:
 
     async def _authorised(self, exchange: Exchange, route: Route | None) -> Route:
         """Identifies the caller. Raises if the request may not go on."""
-        http, gate = exchange.http, self._gate_for(exchange)
+        http, gate = exchange.http, self._gate
         if route is None:
             message = "No such route. The base URL ends in /v1, and has chat/completions, embeddings, models and more."
             raise BadRequestError(message, status=404, code="no_such_route")

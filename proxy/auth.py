@@ -25,10 +25,14 @@ def require_key(settings: Settings, listener: socket.socket) -> None:
 
 
 class Gate:
-    """The keys that one configuration accepts."""
+    """The keys that the configuration accepts."""
 
-    def __init__(self, settings: Settings, before: "Gate | None" = None) -> None:
-        """What the gate `before` a reload had closed stays closed, even if no key is left to open it."""
+    def __init__(self, settings: Settings) -> None:
+        self.is_open = self._admin_is_open = True  # to requests with no key
+        self.configure(settings)
+
+    def configure(self, settings: Settings) -> None:
+        """What has been closed stays closed, even if no key is left to open it."""
         self.settings = settings
         self._callers = [(client.key.get_secret_value().encode(), name) for name, client in settings.clients.items()]
         if settings.proxy_api_key:
@@ -36,8 +40,8 @@ class Gate:
         admin = settings.admin_key or settings.proxy_api_key
         self._admins = [(admin.get_secret_value().encode(), "admin")] if admin else []
         self._admin_variable = "ROTATOR_ADMIN_KEY" if settings.admin_key else "PROXY_API_KEY"
-        self.is_open: bool = not self._callers and (before is None or before.is_open)
-        self._admin_is_open: bool = self.is_open and not self._admins and (before is None or before._admin_is_open)
+        self.is_open = self.is_open and not self._callers
+        self._admin_is_open = self._admin_is_open and self.is_open and not self._admins
 
     def caller(self, request: web.BaseRequest) -> str | None:
         """The name of a configured caller, or None if the request has a key from the admin API instead."""

@@ -1,6 +1,7 @@
 """Taking up edits to the configuration's files."""
 
 import asyncio
+import hashlib
 import socket
 from pathlib import Path
 
@@ -12,24 +13,20 @@ from rotator.hosting import config_files, key_files, load_settings
 LOOK_EVERY = 0.4  # seconds
 _AT_START_ONLY = ("redis_url", "redis_timeout", "state_dir", "local_idle")
 
-Stamps = list[tuple[int, int, int] | None]
-
 
 class Reloader:
     """Applies each edit whole, or says why the old configuration stays."""
 
     def __init__(self, client: RotatingClient, log: Log, env_file: str | None, listener: socket.socket | None) -> None:
         self._client, self._log, self._env_file, self._listener = client, log, env_file, listener
-        # Unknown at first, so the files are read once more: they may have changed since the start read them.
-        self._loaded: Stamps | None = None
         self._at_start = client.settings
         self._turn = asyncio.Lock()
+        self._files = [path.absolute() for path in config_files(env_file)]
+        self.key_files = [path.absolute() for path in key_files(env_file)]  # the weakest first
+        self.identity = _digest((socket.gethostname(), self._files))  # the same for processes that read the same files
+        # Of the files, when they were last tried. Unknown at first: they may have changed since the start read them.
+        self.edition: str | None = None
         self.refused: str | None = None  # why the files, as they stand, are not in force
-
-    @property
-    def key_files(self) -> list[Path]:
-        """The weakest first."""
-        return [path.absolute() for path in key_files(self._env_file)]
 
     @property
     def notices(self) -> list[str]:
@@ -38,24 +35,21 @@ class Reloader:
     async def keep_watching(self) -> None:
         seen = None
         while True:
-            previous, seen = seen, await self._stamps()
+            previous, seen = seen, await asyncio.to_thread(_edition, self._files)
             # A file that is still changing may be half written.
-            if seen == previous and seen != self._loaded:
+            if seen == previous and seen != self.edition:
                 await self.reload()
             await asyncio.sleep(LOOK_EVERY)
 
     async def reload(self) -> None:
         """Take up the files as they stand, unless that has been tried."""
         async with self._turn:
-            stamps = await self._stamps()
-            if stamps != self._loaded:
-                self.refused = await self._apply(edited=self._loaded is not None)
-                self._loaded = stamps
+            edition = await asyncio.to_thread(_edition, self._files)
+            if edition != self.edition:
+                self.refused = await self._apply(edited=self.edition is not None)
+                self.edition = edition
                 if self.refused:
                     self._log.say(f"The old configuration stays: {self.refused}", "warning")
-
-    async def _stamps(self) -> Stamps:
-        return await asyncio.to_thread(_stamps, config_files(self._env_file))
 
     async def _apply(self, edited: bool) -> str | None:
         """Returns the reason, if it cannot."""
@@ -96,12 +90,18 @@ def _unapplied(before: Settings, after: Settings) -> list[str]:
     return notices
 
 
-def _stamps(paths: list[Path]) -> Stamps:
-    stamps: Stamps = []
-    for path in paths:
-        try:
-            status = path.stat()
-            stamps.append((status.st_ino, status.st_mtime_ns, status.st_size))
-        except OSError:
-            stamps.append(None)
-    return stamps
+def _edition(paths: list[Path]) -> str:
+    """It changes whenever one of the files is written, replaced, made or deleted."""
+    return _digest([_stamp(path) for path in paths])
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_mtime_ns, status.st_size, status.st_mode
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

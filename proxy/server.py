@@ -15,8 +15,9 @@ from typing import Any, Self, TypeVar
 
 from proxy.admin.activity import Activity
 from proxy.admin.api import Admin
-from proxy.admin.overview import Overview
+from proxy.admin.peers import Peers
 from proxy.app import App
+from proxy.auth import Gate
 from proxy.listener import Listener
 from proxy.reload import Reloader
 from proxy.routes import Routes
@@ -70,14 +71,15 @@ class Proxy:
     async def __aenter__(self) -> Self:
         services = await self.client.open()
         operations = self.client.operations
-        overview = Overview(self.client, self.reloader, self._activity)
-        admin = Admin(services, self.client, self.reloader, overview, self._metrics)
+        gate, peers = Gate(self.client.settings), Peers(operations, self.reloader, self._activity)
+        admin = Admin(services, self.client, self.reloader, gate, peers, self._metrics)
         routes = Routes(self.client.batcher, admin)
         self._spans = open_spans()
-        self.app = App(services, operations, routes, self.client.instance, self._spans.add if self._spans else None)
+        trace = self._spans.add if self._spans else None
+        self.app = App(services, operations, gate, routes, self.client.instance, trace)
         self.handler = Listener(self.app)
         self.tasks.keep_running("close idle connections", self.handler.keep_tidy)
-        self.tasks.keep_running("report", overview.keep_reporting)
+        self.tasks.keep_running("report", peers.keep_reporting)
         self.tasks.keep_running("metrics", partial(self._metrics.keep_refreshing, operations))
         watch = Watch(services, lambda: self.reloader.refused)
         self.tasks.keep_running("alerts", watch.keep_watching)

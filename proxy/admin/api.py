@@ -10,8 +10,10 @@ from proxy.admin.clients import ClientHandlers
 from proxy.admin.history import History
 from proxy.admin.keys import KeyHandlers, key_query
 from proxy.admin.overview import Overview
-from proxy.admin.sources import Configuration
+from proxy.admin.peers import Peers
+from proxy.admin.sources import Configuration, Sources
 from proxy.api.exchange import Exchange
+from proxy.auth import Gate
 from proxy.telemetry.metrics import Metrics
 from rotator import BadRequestError, RotatingClient
 from rotator.hosting import Services
@@ -36,11 +38,15 @@ class Admin:
         services: Services,
         client: RotatingClient,
         configuration: Configuration,
-        overview: Overview,
+        gate: Gate,
+        peers: Peers,
         metrics: Metrics,
     ) -> None:
-        self._operations, self._overview, self._metrics = client.operations, overview, metrics
-        self._keys, self._clients = KeyHandlers(client, configuration, overview), ClientHandlers(client)
+        operations, sources = client.operations, Sources(client, configuration.key_files)
+        self._operations, self._metrics = operations, metrics
+        self._overview = Overview(operations, configuration, sources, peers)
+        self._keys = KeyHandlers(operations, configuration, sources, peers, self._overview)
+        self._clients = ClientHandlers(operations.clients, gate, peers)
         self._history = History(services)
         self._files = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
 

@@ -1,10 +1,13 @@
-"""/admin/clients."""
+"""/admin/clients: listing, making, changing and revoking clients."""
 
 from aiohttp import web
 
+from proxy.admin.peers import Peers
 from proxy.api.bodies import read_json
 from proxy.api.exchange import Exchange
-from rotator import RotatingClient
+from proxy.auth import Gate
+from rotator.operations.clients import Clients
+from rotator.pool.report import Row
 
 KEYLESS = "This proxy also answers programs on its machine that send no key. Set PROXY_API_KEY to stop that."
 
@@ -12,24 +15,26 @@ KEYLESS = "This proxy also answers programs on its machine that send no key. Set
 class ClientHandlers:
     """A client made here does not close a proxy that needs no key, so the first one cannot lock its maker out."""
 
-    def __init__(self, client: RotatingClient) -> None:
-        self._clients = client.operations.clients
+    def __init__(self, clients: Clients, gate: Gate, peers: Peers) -> None:
+        self._clients, self._gate, self._peers = clients, gate, peers
 
     async def list(self, exchange: Exchange) -> web.Response:
-        return exchange.json({"clients": await self._clients.describe_all(), "keyless": _is_keyless(exchange)})
+        return exchange.json({"clients": await self._clients.describe_all(), "keyless": self._gate.is_open})
 
     async def create(self, exchange: Exchange) -> web.Response:
+        """Nobody is waited for: a process that is sent a key that it does not know asks the store."""
         client = await self._clients.create((await read_json(exchange)).body)
-        if _is_keyless(exchange):
+        if self._gate.is_open:
             client["notes"].append(KEYLESS)
         return exchange.json(client)
 
     async def change(self, exchange: Exchange) -> web.Response:
-        return exchange.json(await self._clients.change(exchange.tail.lower(), (await read_json(exchange)).body))
+        client = await self._clients.change(exchange.tail.lower(), (await read_json(exchange)).body)
+        return exchange.json(await self._once_in_force(client))
 
     async def revoke(self, exchange: Exchange) -> web.Response:
-        return exchange.json(await self._clients.revoke(exchange.tail.lower()))
+        return exchange.json(await self._once_in_force(await self._clients.revoke(exchange.tail.lower())))
 
-
-def _is_keyless(exchange: Exchange) -> bool:
-    return not (exchange.settings.proxy_api_key or exchange.settings.clients)
+    async def _once_in_force(self, reply: Row) -> Row:
+        reply["notes"] += await self._peers.wait_for_clients()
+        return reply

@@ -1,38 +1,23 @@
 """What the dashboard shows. Whichever process is asked answers for all that share its store."""
 
-import asyncio
-import os
-
 from proxy.admin import activity
-from proxy.admin.activity import Activity, Report
-from proxy.admin.sources import Configuration, Sources
-from rotator import RotatingClient
+from proxy.admin.activity import Report
+from proxy.admin.peers import Peers
+from proxy.admin.sources import Configuration, Sources, why_not_removable
+from rotator.hosting import Operations
 from rotator.operations.survey import KeyQuery
-
-KEYS_REPORTED = 200  # of each provider
-REPORT_EVERY = 1.0  # seconds; a report that has not changed is not sent
+from rotator.providers.profiles import PROFILES
 
 
 class Overview:
-    """Publishes this process's report, and merges it with the others'.
+    """Puts this process's view of the keys together with every process's report."""
 
-    Replicas of the first release read and write the same reports, so a report may gain fields but not lose any.
-    """
-
-    def __init__(self, client: RotatingClient, configuration: Configuration, own: Activity) -> None:
-        self._operations = client.operations
-        self._configuration, self._activity = configuration, own
-        self._name = os.urandom(8).hex()
-        self.sources = Sources(client, configuration)
-
-    async def keep_reporting(self) -> None:
-        while True:
-            if self._operations.store.kind != "memory":
-                await self._operations.store.publish(self._report())
-            await asyncio.sleep(REPORT_EVERY)
+    def __init__(self, operations: Operations, configuration: Configuration, sources: Sources, peers: Peers) -> None:
+        self._operations, self._configuration = operations, configuration
+        self._sources, self._peers = sources, peers
 
     async def overview(self, query: KeyQuery) -> Report:
-        operations, store, reports = self._operations, self._operations.store, await self.reports()
+        operations, store, reports = self._operations, self._operations.store, await self._peers.reports()
         page, now = await self._page_of_keys(query, reports), operations.now()
         return {
             "now": now,
@@ -43,10 +28,11 @@ class Overview:
                 "problem": store.problem,
             },
             "configuration": {
-                "key_file": str(self._configuration.key_files[-1]),
+                "key_file": str(await self._sources.key_file()),
                 "notices": self._configuration.notices,
                 "refused": next(filter(None, (report.get("refused") for report in reports)), None),
                 "providers": list(operations.providers()),
+                "known_providers": sorted({*operations.providers(), *PROFILES} - {"local"}),
             },
             "keys": page["keys"],
             "keys_total": page["total"],
@@ -57,46 +43,35 @@ class Overview:
         }
 
     async def keys(self, query: KeyQuery) -> Report:
-        return await self._page_of_keys(query, await self.reports())
-
-    async def reports(self) -> list[Report]:
-        """One for each live process."""
-        return await self._operations.store.exchange(self._report())
+        return await self._page_of_keys(query, await self._peers.reports())
 
     async def _page_of_keys(self, query: KeyQuery, reports: list[Report]) -> Report:
-        page, sources = await self._operations.find_keys(query), await self.sources.by_label()
+        page, sources = await self._operations.find_keys(query), await self._sources.by_label()
+        page["keys"] = [key for key in page["keys"] if key["label"] in sources]  # a reload may have come between
         by_label = {key["label"]: key for key in page["keys"]}
         for label, key in by_label.items():
-            key["source"] = sources.get(label)
+            key |= {"source": sources[label], "not_removable": why_not_removable(label, sources[label])}
         for report in reports:
-            if report["name"] == self._name:
-                continue
-            for theirs in report["keys"]:
-                if ours := by_label.get(theirs["label"]):
-                    _merge_key(ours, theirs)
+            if report["name"] != self._peers.name:
+                for theirs in report["keys"]:
+                    if ours := by_label.get(theirs["label"]):
+                        _merge_key(ours, theirs)
         return page
-
-    def _report(self) -> Report:
-        operations = self._operations
-        return {
-            "name": self._name,
-            "waiting": operations.waiting,
-            "in_flight": operations.in_flight,
-            "keys": operations.survey.known_only_here(KEYS_REPORTED),
-            "refused": self._configuration.refused,
-            **self._activity.report(),
-        }
 
 
 def _merge_key(ours: Report, theirs: Report) -> None:
     """Add another process's calls, and the quotas that it has seen. A key's state is this process's to say."""
     ours["in_flight"] += theirs["in_flight"]
     models = {model["model"]: model for model in ours["models"]}
-    unremarkable = {"state": ours["other_models"], "reason": None, "detail": None, "seconds_left": 0, "quota": []}
     for model in theirs["models"]:
-        known = models.setdefault(model["model"], {"model": model["model"], **unremarkable})
+        # A model in use that has no row is as the key is for other models.
+        known = models.setdefault(model["model"], {"model": model["model"], **_no_findings(ours["other_models"])})
         known["quota"] = _least_left([*known["quota"], *model["quota"]])
     ours["models"] = list(models.values())
+
+
+def _no_findings(state: str) -> Report:
+    return {"state": state, "reason": None, "detail": None, "seconds_left": 0, "quota": []}
 
 
 def _least_left(quotas: list[Report]) -> list[Report]:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rotator import ConfigError, RotatingClient, Settings
-from rotator.config.key_file import find_keys, find_variables
+from rotator.config.key_file import file_for_new_keys, find_keys, find_variables
+from rotator.model.key import Key
 
 Source = dict[str, Any]
 
@@ -15,10 +16,10 @@ Source = dict[str, Any]
 class Configuration(Protocol):
     """The files that configure the proxy, as the admin API sees them. `proxy.reload` has the class."""
 
+    key_files: list[Path]
+    identity: str
+    edition: str | None
     refused: str | None
-
-    @property
-    def key_files(self) -> list[Path]: ...
 
     @property
     def notices(self) -> list[str]: ...
@@ -29,27 +30,46 @@ class Configuration(Protocol):
 class Sources:
     """Reads the key files once for each configuration, and only when asked."""
 
-    def __init__(self, client: RotatingClient, configuration: Configuration) -> None:
-        self._client, self._configuration = client, configuration
+    def __init__(self, client: RotatingClient, key_files: list[Path]) -> None:
+        self._client, self._key_files = client, key_files
         self._read_for: Settings | None = None
         self._by_label: dict[str, Source] = {}
+        self._key_file = key_files[-1]
 
     async def by_label(self) -> dict[str, Source]:
-        if (settings := self._client.settings) is not self._read_for:
-            labels = self._client.operations.labels()
-            found = await asyncio.to_thread(_find, self._configuration.key_files)
-            self._by_label = {label: found.get(mark, {"kind": "settings"}) for mark, label in labels.items()}
-            self._read_for = settings
+        await self._read()
         return self._by_label
 
+    async def key_file(self) -> Path:
+        """The one that new keys go into."""
+        await self._read()
+        return self._key_file
 
-def _find(key_files: list[Path]) -> dict[str, Source]:
-    """By fingerprint. Where a key stands twice, the stronger place is given."""
-    sources: dict[str, Source] = {}
+    async def _read(self) -> None:
+        while (settings := self._client.settings) is not self._read_for:
+            keys = self._client.operations.all_keys()
+            self._by_label = await asyncio.to_thread(_find, keys, self._key_files)
+            self._key_file = await asyncio.to_thread(file_for_new_keys, self._key_files)
+            self._read_for = settings
+
+
+def why_not_removable(label: str, source: Source) -> str | None:
+    """None for a key in a key file."""
+    if source["kind"] == "file":
+        return None
+    if source["kind"] == "none":
+        return f"{label} stands for a server that is sent no key. Remove its base URL, or pause it."
+    place = f"the environment ({source['variable']})" if "variable" in source else "rotator.toml or ROTATOR_PROVIDERS"
+    return f"{label} comes from {place}. Remove it there, or pause it."
+
+
+def _find(keys: list[Key], key_files: list[Path]) -> dict[str, Source]:
+    """Where a key stands twice, the stronger place is given."""
+    found: dict[str, Source] = {}
     for path in key_files:
         with contextlib.suppress(ConfigError):  # the refused edit says so
             for mark, place in find_keys(path).items():
-                sources[mark] = {"kind": "file", "file": str(path), **place._asdict()}
-    for mark, variable in find_variables(os.environ).items():
-        sources[mark] = {"kind": "environment", "variable": variable}
-    return sources
+                found[mark] = {"kind": "file", "file": str(path), **place._asdict()}
+    for mark, (variable, position) in find_variables(os.environ).items():
+        found[mark] = {"kind": "environment", "variable": variable, "position": position}
+    return {key.label: found.get(key.fingerprint) or {"kind": "settings" if key.secret else "none"} for key in keys}

@@ -91,20 +91,29 @@ def find_keys(path: Path) -> dict[str, Place]:
     """The keys in force in a file, by fingerprint. A file that does not exist has none."""
     places: dict[str, Place] = {}
     for entry in _in_force(_entries(_read(path))):
-        for position, key in enumerate(entry.keys, 1):
-            place = Place(entry.variable, entry.line, position if len(entry.keys) > 1 else None)
-            places.setdefault(fingerprint(entry.provider or "", key), place)
+        for position, key in _numbered(entry.keys):
+            places.setdefault(fingerprint(entry.provider or "", key), Place(entry.variable, entry.line, position))
     return places
 
 
-def find_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    """The variable that holds each key, by fingerprint."""
+def find_variables(variables: Mapping[str, str]) -> dict[str, tuple[str, int | None]]:
+    """The variable that holds each key and its position there, by fingerprint."""
     return {
-        fingerprint(provider, key): name
+        fingerprint(provider, key): (name, position)
         for name, value in variables.items()
         if (provider := _provider_of(name.upper()))
-        for key in _listed(value)
+        for position, key in _numbered(_listed(value))
     }
+
+
+def file_for_new_keys(key_files: list[Path]) -> Path:
+    """Of files listed with the weakest first, the strongest that is in use, so that a user's keys stay together."""
+    for path in reversed(key_files):
+        with contextlib.suppress(ConfigError):
+            # A .env that holds no key is some other program's.
+            if os.path.isfile(path) and (path.name != ".env" or find_keys(path)):
+                return path
+    return key_files[-1]
 
 
 def add_keys(path: Path, provider: str, keys: list[str]) -> list[str]:
@@ -184,6 +193,10 @@ def _listed(value: str) -> list[str]:
         return [key.strip() for key in split_list(value) if isinstance(key, str) and key.strip()]
     except ValueError:
         return []  # the loader says what is wrong with it
+
+
+def _numbered(keys: list[str]) -> list[tuple[int | None, str]]:
+    return [(position if len(keys) > 1 else None, key) for position, key in enumerate(keys, 1)]
 
 
 def _in_force(entries: list[_Entry]) -> list[_Entry]:

@@ -60,7 +60,7 @@ class Operations:
 
     async def find_keys(self, query: KeyQuery) -> Row:
         """A page of the keys that match, and counts over all of them."""
-        await self._catch_up()
+        await self._catch_up(query.model)
         return await self.survey.find(query)
 
     def keys(self, start: int = 0, limit: int = 200) -> tuple[list[Row], int]:
@@ -68,22 +68,31 @@ class Operations:
         keys = list(self._pool.snapshot.keys.values())
         return self.survey.describe(keys[start : start + limit]), len(keys)
 
-    def labels(self) -> dict[str, str]:
-        """Each key's label, by its fingerprint."""
-        return {key.fingerprint: label for label, (_, key) in self._pool.snapshot.keys.items()}
+    def all_keys(self) -> list[Key]:
+        return [key for _, key in self._pool.snapshot.keys.values()]
 
     def key(self, label: str) -> tuple[Provider, Key]:
         if entry := self._pool.snapshot.keys.get(label):
             return entry
         raise BadRequestError("No key has this label.", status=404, code="no_such_key")
 
-    def describe(self, label: str) -> Row:
-        return self.survey.describe([self.key(label)])[0]
-
-    def switch(self, label: str, action: str) -> Row:
-        """Pause or resume a key, or reset its cooldowns and what was learned of it, on every replica."""
-        if action not in SWITCHES:
+    async def act(self, label: str, action: str) -> Row:
+        """Switch or check a key. The reply waits for the store, and has notes on what was not achieved."""
+        if action not in (*SWITCHES, "check"):
             raise BadRequestError("No such action. The actions are pause, resume, reset and check.", status=404)
+        provider, key = self.key(label)
+        await self._catch_up()
+        if action == "check":
+            return await self._check_now(provider, key)
+        self.switch(label, action)
+        await synchronise(self.store)
+        notes, [row] = notes_on_reach(self.store), self.survey.describe([(provider, key)])
+        if action == "reset" and any(part["reason"] for part in [row, *row["models"]]):
+            notes.append("It is still held: counts against declared limits stay, and so do calls in flight.")
+        return row | {"notes": notes}
+
+    def switch(self, label: str, action: str) -> None:
+        """Pause or resume a key, or reset its cooldowns and what was learned of it, on every replica."""
         state, (_, key) = self._pool.state, self.key(label)
         old = state.cooldowns.switches.get(key.fingerprint)
         paused = action == "pause" or (action == "reset" and old is not None and old.paused)
@@ -91,12 +100,6 @@ class Operations:
         if action == "reset":
             self._pool.forget(key)
         self._pool.restart()
-        return self.describe(label)
-
-    async def save(self) -> list[str]:
-        """Wait until the store has what was just changed. Returns a note if it has not."""
-        await synchronise(self.store)
-        return notes_on_reach(self.store)
 
     async def usage(self, days: int) -> list[dict[str, Any]]:
         """Totals by client and model over the last UTC days, today included."""
@@ -108,11 +111,18 @@ class Operations:
 
         async def one(provider: Provider, key: Key) -> dict[str, str]:
             async with turns:
-                return await self.check_key(provider, key)
+                return await self._check(provider, key)
 
         return list(await asyncio.gather(*(one(*entry) for entry in self._pool.snapshot.keys.values())))
 
-    async def check_key(self, provider: Provider, key: Key) -> dict[str, str]:
+    async def _check_now(self, provider: Provider, key: Key) -> Row:
+        result: Row = await self._check(provider, key)
+        await synchronise(self.store)
+        [row] = self.survey.describe([(provider, key)])
+        still_aside = result["finding"] == "works" and row["state"] == "set_aside"
+        return result | {"notes": ["It stays set aside until its rest ends, or it is reset."] if still_aside else []}
+
+    async def _check(self, provider: Provider, key: Key) -> dict[str, str]:
         """A key that may not list models can still chat, so a failure is noted and rests nothing."""
         faults = self._pool.state.faults
         finding, reason = await self._catalog.check(provider, key)
@@ -122,5 +132,6 @@ class Operations:
             faults.clear(key, self.now())
         return {"key": key.label, "provider": provider.name, "finding": finding, "reason": reason}
 
-    async def _catch_up(self) -> None:
-        await self.survey.catch_up([row["model"] for row in await self.usage(1)])
+    async def _catch_up(self, only_model: str = "") -> None:
+        # A provider's day may have begun in the UTC day before.
+        await self.survey.catch_up([row["model"] for row in await self.usage(2)], only_model)

@@ -35,6 +35,10 @@ class Clients:
         self._pool, self._store, self._now = services.pool, services.store, services.clock.now
         self._issued = services.pool.state.clients
 
+    @property
+    def edition(self) -> int:
+        return self._issued.edition
+
     async def holder(self, key: str) -> Caller | None:
         """Whose key this is. One that another process has only just made is worth a question to the store."""
         if (client := self._issued.holder(key)) is None:

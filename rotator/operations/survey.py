@@ -11,10 +11,10 @@ from rotator.limits.declared import Limit
 from rotator.model.key import Key
 from rotator.operations.sharing import is_shared, read_windows
 from rotator.pipeline.services import Services
-from rotator.pool.report import STATES, ProviderReport, Row, Status
+from rotator.pool.report import STATES, Condition, ProviderReport, Row, Status
 from rotator.routing.provider import Provider
 
-KEYS_IN_A_TURN = 100  # of the event loop
+KEYS_IN_A_TURN, ROWS_IN_A_TURN = 100, 10  # of the event loop
 MOST_LIMITS_READ = 2000  # in one look; a larger pool's are read in turns
 ATTENTION = "attention"
 
@@ -28,20 +28,22 @@ class KeyQuery:
     search: str = ""  # words, each of which must be in the label, group, reason or detail
     state: str = ""  # one of STATES, or ATTENTION
     provider: str = ""
+    model: str = ""  # as its provider names it; states are then for that model alone
+    labels: tuple[str, ...] = ()  # just these keys, in this order, whatever the filters say
     attention_first: bool = False  # or else in the configuration's order
 
 
 class _Surveyed(NamedTuple):
     """One key, and its overall status."""
 
-    provider: Provider
+    report: ProviderReport
     key: Key
     status: Status
 
     def matches(self, query: KeyQuery) -> bool:
         key, status = self.key, self.status
         in_state = status.urgency > 0 if query.state == ATTENTION else query.state in ("", status.state)
-        if not in_state or query.provider not in ("", self.provider.name):
+        if not in_state or query.provider not in ("", self.report.provider.name):
             return False
         text = f"{key.label} {key.group.partition(':')[2]} {status.reason or ''} {status.detail or ''}".lower()
         return all(word in text for word in query.search.lower().split())
@@ -55,7 +57,7 @@ class Survey:
         self._served_elsewhere: dict[str, list[str]] = {}  # models, by provider
         self._next_key = 0  # whose limits are to be read first
 
-    async def catch_up(self, targets: list[str]) -> None:
+    async def catch_up(self, targets: list[str], only_model: str = "") -> None:
         """Learn what other processes, and this one's predecessors, have spent of the limits on these targets."""
         served = defaultdict(list)
         for target in targets:
@@ -63,36 +65,37 @@ class Survey:
             served[provider].append(model)
         self._served_elsewhere = served
         if is_shared(self._store):
-            await read_windows(self._store, await self._next_limits())
+            await read_windows(self._store, await self._next_limits(only_model))
 
     async def states(self) -> Counter[tuple[str, str]]:
         """How many keys each provider has in each state."""
-        return Counter([(provider.name, status.state) async for provider, _, status in self._each_key()])
+        return Counter([(report.provider.name, status.state) async for report, _, status in self._each_key()])
 
     async def find(self, query: KeyQuery) -> Row:
-        surveyed = [entry async for entry in self._each_key()]
-        states = Counter(entry.status.state for entry in surveyed)
-        counts = {state: states[state] for state in STATES}
-        counts[ATTENTION] = sum(entry.status.urgency > 0 for entry in surveyed)
+        surveyed = [entry async for entry in self._each_key(query.model)]
         found = [entry for entry in surveyed if entry.matches(query)]
         if query.attention_first:
             found.sort(key=lambda entry: -entry.status.urgency)
-        reports, rows = self._reports(), []
-        for provider, key, _ in found[query.start : query.start + query.limit]:
-            if provider in reports:  # or else a reload has overtaken the survey
-                rows.append(reports[provider].describe(key, self._now()))
-            if len(rows) % 10 == 0:
+        page = found[query.start : query.start + query.limit]
+        if query.labels:
+            by_label = {entry.key.label: entry for entry in surveyed}
+            page = [by_label[label] for label in query.labels[: query.limit] if label in by_label]
+        rows = []
+        for report, key, _ in page:
+            rows.append(report.describe(key, self._now()))
+            if len(rows) % ROWS_IN_A_TURN == 0:
                 await asyncio.sleep(0)
-        return {"keys": rows, "total": len(surveyed), "matching": len(found), "counts": counts}
+        return {"keys": rows, "total": len(surveyed), "matching": len(found), "counts": _counts(surveyed)}
 
     def describe(self, entries: list[tuple[Provider, Key]]) -> list[Row]:
-        reports = self._reports()
+        reports = {provider: self._report(provider) for provider in {provider for provider, _ in entries}}
         return [reports[provider].describe(key, self._now()) for provider, key in entries]
 
     def known_only_here(self, most: int) -> list[Row]:
         """Calls in flight and learned quotas, for other processes' dashboards: of the busy keys, and the first."""
         in_flight, now, rows = self._pool.state.in_flight, self._now(), []
-        for provider, report in self._reports().items():
+        for provider in self._pool.snapshot.remote:
+            report = self._report(provider)
             busy = [provider.by_fingerprint[mark] for mark in in_flight if mark in provider.by_fingerprint]
             for key in islice(dict.fromkeys(busy + provider.keys[:most]), most):
                 row = {"label": key.label, "in_flight": in_flight[key.fingerprint], "models": report.learned(key, now)}
@@ -100,29 +103,37 @@ class Survey:
                     rows.append(row)
         return rows
 
-    def _reports(self) -> dict[Provider, ProviderReport]:
-        return {
-            provider: ProviderReport(self._pool, provider, self._served_elsewhere.get(provider.name, []))
-            for provider in self._pool.snapshot.remote
-        }
+    def _report(self, provider: Provider, only_model: str = "") -> ProviderReport:
+        return ProviderReport(self._pool, provider, self._served_elsewhere.get(provider.name, []), only_model)
 
-    async def _each_key(self) -> AsyncIterator[_Surveyed]:
-        for provider, report in self._reports().items():
+    async def _each_key(self, only_model: str = "") -> AsyncIterator[_Surveyed]:
+        for provider in self._pool.snapshot.remote:
+            report = self._report(provider, only_model)
             for position, key in enumerate(provider.keys, 1):
-                yield _Surveyed(provider, key, report.overall(key, self._now()))
+                yield _Surveyed(report, key, report.overall(key, self._now()))
                 if position % KEYS_IN_A_TURN == 0:
                     await asyncio.sleep(0)
 
-    async def _next_limits(self) -> list[Limit]:
-        reports = self._reports()
-        keys = [(report, key) for provider, report in reports.items() if report.has_limits for key in provider.keys]
+    async def _next_limits(self, only_model: str) -> list[Limit]:
+        reports = [self._report(provider, only_model) for provider in self._pool.snapshot.remote]
+        keys = [(report, key) for report in reports if report.has_limits for key in report.provider.keys]
         limits: dict[Limit, None] = {}  # a group's keys share theirs
         for looked_at in range(1, len(keys) + 1):
             self._next_key = (self._next_key + 1) % len(keys)
             report, key = keys[self._next_key]
-            limits |= dict.fromkeys(report.limits(key, self._now()))
+            limits |= dict.fromkeys(report.limits(key))
             if len(limits) >= MOST_LIMITS_READ:
                 break
             if looked_at % KEYS_IN_A_TURN == 0:
                 await asyncio.sleep(0)
         return list(limits)
+
+
+def _counts(surveyed: list[_Surveyed]) -> dict[str, int]:
+    """Keys by state. Those that need attention, and the ready ones that are in doubt, are also counted apart."""
+    counts = dict.fromkeys((*STATES, ATTENTION, "in_doubt"), 0)
+    for _, _, status in surveyed:
+        counts[status.state] += 1
+        counts[ATTENTION] += status.urgency > 0
+        counts["in_doubt"] += status.state == "ready" and status.condition is not Condition.READY
+    return counts

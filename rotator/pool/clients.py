@@ -1,6 +1,7 @@
 """The clients that were made through the admin API. They are facts, so every replica has them."""
 
 import hashlib
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -29,6 +30,10 @@ def hash_of(key: str) -> str:
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
 
+def _checksum(client: IssuedClient) -> int:
+    return zlib.crc32(f"{client.key_hash}{client.policy.model_dump_json()}".encode())
+
+
 class IssuedClients:
     """Each name has one fact. The newest wins, and a revocation is a fact with no key."""
 
@@ -37,6 +42,7 @@ class IssuedClients:
         self._facts: dict[str, Fact] = {}
         self._by_hash: dict[str, IssuedClient] = {}
         self.by_name: dict[str, IssuedClient] = {}
+        self.edition = 0  # the same in processes that know the same clients, in whatever order they heard of them
 
     def holder(self, key: str) -> IssuedClient | None:
         return self._by_hash.get(hash_of(key))
@@ -56,10 +62,12 @@ class IssuedClients:
         self._facts[name] = fact
         if old := self.by_name.pop(name, None):
             del self._by_hash[old.key_hash]
+            self.edition ^= _checksum(old)
         if fact["version"] == VERSION and "key_hash" in fact:
             policy = ClientPolicy(**fact["policy"])
             client = IssuedClient(caller_of(name, policy), policy, fact["key_hash"], fact["created"])
             self.by_name[name] = self._by_hash[client.key_hash] = client
+            self.edition ^= _checksum(client)
 
     def facts(self) -> Iterator[Fact]:
         return iter(self._facts.values())

@@ -1,17 +1,31 @@
 // Numbers and times, for people.
 
+import { html } from "./dom.js";
+
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const dollars = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
+const manyDollars = new Intl.NumberFormat("en", { ...short.resolvedOptions(), style: "currency", currency: "USD" });
+const exactDollars = new Intl.NumberFormat("en", { style: "currency", currency: "USD", maximumFractionDigits: 6 });
 const timeOfDay = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
+
+export const exact = (number) => whole.format(number);
 
 export const count = (number) => (number < 10_000 ? whole : short).format(number);
 
-export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const plural = (number, noun) => `${exact(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 export const percent = (part, total) => `${Number(((100 * part) / (total || 1)).toFixed(1))}%`;
 
-export const money = (amount) => (amount > 0 && amount < 0.01 ? "<$0.01" : dollars.format(amount));
+export const money = (amount) =>
+  amount > 0 && amount < 0.01 ? "<$0.01" : (amount < 10_000 ? dollars : manyDollars).format(amount);
+
+/** A count that may be rounded, with its exact value for whoever points at it. */
+export const figure = (number) => rounded(count(number), exact(number));
+
+export const price = (amount) => rounded(money(amount), exactDollars.format(amount));
+
+const rounded = (text, title) => html("span", { title: title !== text && title }, text);
 
 export const clock = (unixSeconds) => timeOfDay.format(unixSeconds * 1000);
 

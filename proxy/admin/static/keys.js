@@ -1,101 +1,117 @@
-// Each key: its state and why, when it is back, the quota left, and what can be done to it.
+// The list of keys: finding them, and adding, switching, checking and removing them.
 
+import { ask, confirmFirst, onRowAction, refreshNow, tell } from "./actions.js";
+import { send } from "./api.js";
 import { byId, html, patch } from "./dom.js";
-import { count, countdown, plural } from "./format.js";
-import { inWords } from "./words.js";
+import { exact, plural } from "./format.js";
+import { keyRow } from "./key_row.js";
+import { PAGE, Pager, isInUse, showRows } from "./lists.js";
 
-const STATES = {
-  ready: { name: "Ready", tone: "good" },
-  cooling: { name: "Cooling", tone: "warn" },
-  set_aside: { name: "Set aside", tone: "bad" },
-  paused: { name: "Paused", tone: "" },
+const TYPING_MS = 200;
+const FILTERS = {
+  attention: "Need attention",
+  ready: "Can be used",
+  cooling: "Cooling or busy",
+  set_aside: "Set aside",
+  paused: "Paused",
 };
-const UNITS = { rpm: "requests/min", tpm: "tokens/min", rpd: "requests/day", tpd: "tokens/day" };
-const ACTIONS = {
-  pause: { name: "Pause", hint: "Send nothing with this key until it is resumed" },
-  resume: { name: "Resume", hint: "Use this key again" },
-  reset: { name: "Reset", hint: "Forget this key's cooldowns and try it again" },
+const FINDINGS = {
+  works: ["works.", "good"],
+  rejected: ["is rejected.", "bad"],
+  "out of credit": ["is out of credit.", "bad"],
+  limited: ["is rate limited.", "warn"],
+  "cannot be told": ["could not be checked.", "warn"],
 };
 
-let shownAt = 0;
+const list = byId("keys");
+const pager = new Pager(byId("key-pages"), lookAgain);
+let shown = new Map(); // by label
+let isNewQuestion = true;
+let typingTimer;
 
-/** `receivedAt` is by performance.now(), so a browser whose clock is wrong still counts down right. */
-export function showKeys({ keys, keys_total }, receivedAt) {
-  shownAt = receivedAt;
+/** While the list is in use, it asks for the very keys that it shows: they stay true, and none moves. */
+export function keyQuery() {
+  const held = !isNewQuestion && isInUse(list);
+  return {
+    q: byId("key-search").value,
+    state: byId("key-state").value,
+    provider: byId("key-provider").value,
+    start: pager.start,
+    limit: PAGE,
+    labels: held ? [...shown.keys()].join(",") : "",
+  };
+}
+
+export function showKeys(overview, query, receivedAt) {
+  const { keys_total, keys_matching, key_counts, configuration, store } = overview;
+  // The pointer may have come while the question was on its way, and this answer could then move its row.
+  if (!query.labels && keyQuery().labels) return refreshNow();
+  if (!query.labels && pager.fit(keys_matching)) return refreshNow();
+  isNewQuestion = false;
+  shown = new Map(overview.keys.map((key) => [key.label, key]));
   byId("keys-card").hidden = keys_total === 0;
-  patch(byId("key-count"), [(keys_total > keys.length ? `${keys.length} of ` : "") + plural(keys_total, "key")]);
-  patch(byId("keys"), keys.map(keyRow));
+  byId("keys-held").hidden = !query.labels;
+  const among = keys_matching < keys_total ? `${exact(keys_matching)} of ` : "";
+  patch(byId("key-count"), [among + plural(keys_total, "key")]);
+  const states = Object.entries(FILTERS).map(([state, name]) => option(state, `${name} (${exact(key_counts[state])})`));
+  patch(byId("key-state"), [option("", "Any state"), ...states]);
+  patch(byId("key-provider"), [option("", "Any provider"), ...configuration.providers.map((name) => option(name))]);
+  patch(byId("providers"), configuration.known_providers.map((name) => option(name)));
+  const rows = overview.keys.map((key) => keyRow(key, store.shared, receivedAt));
+  showRows(list, rows, "No key matches.");
+  pager.show(keys_matching);
 }
 
-export function tickCountdowns() {
-  for (const timer of document.querySelectorAll("[data-seconds]")) patch(timer, [timeLeft(timer.dataset.seconds)]);
+const option = (value, text = value) => html("option", { value, "data-id": value }, text);
+
+function lookAgain() {
+  isNewQuestion = true;
+  refreshNow();
 }
 
-export function onKeyAction(handle) {
-  byId("keys").addEventListener("click", ({ target }) => {
-    if (target.dataset.action) handle(target.closest("li").dataset.id, target.dataset.action);
-  });
+byId("key-filters").addEventListener("input", ({ target }) => {
+  pager.start = 0;
+  clearTimeout(typingTimer);
+  typingTimer = setTimeout(lookAgain, target.type === "search" ? TYPING_MS : 0);
+});
+
+const pathOf = (label) => `admin/keys/${encodeURIComponent(label)}`;
+
+const switchTo = (action, done) => async (label) => {
+  const { notes } = await send("POST", `${pathOf(label)}/${action}`);
+  tell(`${done} ${label}.`, notes);
+};
+
+onRowAction(list, {
+  pause: switchTo("pause", "Paused"),
+  resume: switchTo("resume", "Resumed"),
+  reset: switchTo("reset", "Cleared the rests and learned limits of"),
+
+  async check(label) {
+    tell(`Checking ${label}…`, [], "");
+    const { finding, reason, notes } = await send("POST", `${pathOf(label)}/check`);
+    const [words, tone] = FINDINGS[finding];
+    tell(`${label} ${words}`, [reason, ...notes].filter(Boolean), notes.length ? "warn" : tone);
+  },
+
+  remove(label) {
+    const consequence = `It is deleted from ${shown.get(label).source.file}, and stays valid at its provider.`;
+    confirmFirst("Remove", label, consequence, async () => {
+      const { file, notes } = await send("DELETE", pathOf(label));
+      tell(`Removed ${label} from ${file}.`, notes);
+      return () => byId("key-search").focus({ preventScroll: true }); // its own button is about to go
+    });
+  },
+});
+
+async function addKeys(fields) {
+  const { added, already_present, file, notes } = await send("POST", "admin/keys", fields);
+  const named = (labels) => (labels.length > 3 ? plural(labels.length, "key") : labels.join(", "));
+  const present = already_present.length ? [`Already there: ${named(already_present)}.`] : [];
+  tell(added.length ? `Added ${named(added)} to ${file}.` : "Nothing was added.", [...present, ...notes]);
+  isNewQuestion = true;
 }
 
-const timeLeft = (seconds) => countdown(seconds - (performance.now() - shownAt) / 1000);
-
-function keyRow(key) {
-  const { name, tone } = STATES[key.state] ?? { name: key.state, tone: "" };
-  const paused = key.state === "paused";
-  const facts = [
-    key.provider,
-    key.group && `group ${key.group}`,
-    key.priority && `priority ${key.priority}`,
-    key.in_flight && `${key.in_flight} in flight`,
-  ];
-  const findings = [
-    paused && html("p", { class: "quiet" }, "Takes no requests until it is resumed."),
-    key.reason && rest(key),
-    ...key.models.map(modelRow),
-  ].filter(Boolean);
-  return html(
-    "li",
-    { class: "key", "data-id": key.label },
-    html("div", {}, html("h3", {}, key.label), html("p", { class: "quiet" }, facts.filter(Boolean).join(" · "))),
-    html("span", { class: `badge ${tone}` }, name),
-    html("div", { class: "findings" }, findings.length ? findings : html("p", { class: "quiet" }, "No limit seen")),
-    html("div", { class: "actions" }, button(paused ? "resume" : "pause", key), button("reset", key)),
-  );
-}
-
-function button(action, key) {
-  const { name, hint } = ACTIONS[action];
-  return html("button", { "data-action": action, "aria-label": `${name} ${key.label}`, title: hint }, name);
-}
-
-function modelRow(model) {
-  return html(
-    "div",
-    { class: model.reason ? "model resting" : "model", "data-id": model.model },
-    html("p", {}, model.model),
-    html("div", {}, model.reason && rest(model), html("div", { class: "quotas" }, model.quota.map(quota))),
-  );
-}
-
-function rest({ reason, detail, seconds_left }) {
-  const timer = html("span", { role: "timer", "data-seconds": seconds_left }, timeLeft(seconds_left));
-  return html(
-    "div",
-    { "data-id": "rest" },
-    html("p", {}, html("strong", {}, inWords(reason)), " · next try in ", timer),
-    detail ? html("p", { class: "quiet" }, detail) : null,
-  );
-}
-
-function quota({ name, limit, left, learned }) {
-  // A provider may say what is left without saying of how much.
-  const amount = limit ? `${count(left)} of ${count(limit)}` : count(left);
-  const text = `${amount} ${UNITS[name] ?? name} left`;
-  const source = learned ? "Learned from the provider's replies" : "Declared in the configuration";
-  return html(
-    "div",
-    { class: "quota", title: source },
-    html("p", {}, text, html("span", { class: "quiet" }, learned ? " · learned" : " · declared")),
-    limit > 0 && html("progress", { max: limit, value: left, class: left < limit / 5 && "warn", "aria-label": text }),
-  );
+for (const button of document.querySelectorAll("[data-action=add-keys]")) {
+  button.addEventListener("click", () => ask(byId("add-keys"), addKeys));
 }

@@ -3,21 +3,21 @@
 import * as api from "./api.js";
 import { showBeginning } from "./begin.js";
 import { showCharts } from "./charts.js";
+import { showClients } from "./clients.js";
 import { byId, patch, say } from "./dom.js";
 import { clock } from "./format.js";
-import { onKeyAction, showKeys, tickCountdowns } from "./keys.js";
+import { tickCountdowns } from "./key_row.js";
+import { keyQuery, showKeys } from "./keys.js";
+import { keepingStill } from "./lists.js";
 import { showRequests } from "./requests.js";
-import { showStore, showSummary } from "./summary.js";
+import { showConfiguration, showStore, showSummary } from "./summary.js";
 import { showUsage } from "./usage.js";
 
 const POLL_MS = 2000;
-const LONG_USAGE_MS = 30_000; // many days take more reading, and change slowly
-const NOTICE_MS = 8000;
 
 let latest = null;
-let longUsage = { days: 0, rows: [], at: 0 };
 let newestRound = 0;
-let pollTimer, noticeTimer;
+let pollTimer;
 
 async function refresh() {
   clearTimeout(pollTimer);
@@ -25,48 +25,42 @@ async function refresh() {
   // An answer that a later round has overtaken would undo what that one shows.
   const round = ++newestRound;
   try {
-    const overview = await api.overview();
+    const query = keyQuery();
+    const overview = await api.get("admin/overview", query);
     const receivedAt = performance.now();
-    const usage = await usageOfPeriod(overview);
+    const clients = await api.get("admin/clients");
     if (round !== newestRound) return;
-    // A row that moved between press and release would lose the click.
-    if (!document.querySelector("main button:active:hover, main summary:active")) show(overview, usage, receivedAt);
+    keepingStill(() => {
+      showFrame(overview);
+      showKeys(overview, query, receivedAt);
+      showClients(clients);
+    });
+    await Promise.all([showUsage(overview), showRequests(overview)]);
   } catch (error) {
     if (round !== newestRound) return;
     if (error.status === 401) return askForKey(error);
     showOutage(error);
   }
-  pollTimer = setTimeout(refresh, POLL_MS);
+  if (round === newestRound) pollTimer = setTimeout(refresh, POLL_MS);
 }
 
-async function usageOfPeriod(overview) {
-  const days = Number(byId("days").value);
-  if (days === 1) return overview.usage;
-  if (days !== longUsage.days || performance.now() - longUsage.at > LONG_USAGE_MS) {
-    longUsage = { days, rows: await api.usage(days), at: performance.now() };
-  }
-  return longUsage.rows;
-}
-
-function show(overview, usage, receivedAt) {
+function showFrame(overview) {
   latest = overview;
   showStore(overview);
+  showConfiguration(overview);
   showBeginning(overview);
   showSummary(overview);
   showCharts(overview);
-  showKeys(overview, receivedAt);
-  showUsage(usage, overview.store.degraded);
-  showRequests(overview);
   showConnection("Live", "good");
   byId("sign-in").hidden = true;
-  byId("sign-out").hidden = !api.hasKey();
-  byId("dashboard").hidden = false;
+  byId("dashboard").hidden = byId("sections").hidden = false;
 }
 
 function showConnection(text, tone, trouble = "") {
   byId("connection").className = `badge ${tone}`;
   patch(byId("connection"), [text]);
   say(byId("trouble"), trouble);
+  byId("sign-out").hidden = !api.hasKey(); // in an outage too, since the key may be its cause
   byId("dashboard").classList.toggle("stale", trouble !== "");
 }
 
@@ -81,7 +75,7 @@ function askForKey(error) {
   latest = null;
   showConnection("Signed out", "");
   say(byId("store"), "");
-  byId("dashboard").hidden = byId("sign-out").hidden = true;
+  byId("dashboard").hidden = byId("sections").hidden = true;
   byId("sign-in").hidden = false;
   byId("admin-key").focus();
 }
@@ -98,20 +92,7 @@ byId("sign-out").addEventListener("click", () => {
   location.reload(); // so that no figure stays behind in the page
 });
 
-onKeyAction(async (label, action) => {
-  clearTimeout(noticeTimer);
-  say(byId("action-error"), "");
-  try {
-    await api.switchKey(label, action);
-  } catch (error) {
-    say(byId("action-error"), `Could not ${action} ${label}. ${error.message}`);
-    noticeTimer = setTimeout(() => say(byId("action-error"), ""), NOTICE_MS);
-  }
-  refresh();
-});
-
-byId("days").addEventListener("change", refresh);
-byId("only-trouble").addEventListener("change", () => showRequests(latest, true));
+document.addEventListener("refresh", refresh);
 document.addEventListener("visibilitychange", () => {
   if (byId("sign-in").hidden || api.hasKey()) refresh();
 });

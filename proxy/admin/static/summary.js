@@ -1,35 +1,53 @@
-// The headline figures, and where state is kept.
+// The headline figures, where state is kept, and what the configuration has to say.
 
 import { byId, html, patch, say } from "./dom.js";
-import { count, percent, plural } from "./format.js";
+import { exact, figure, percent, plural } from "./format.js";
 
 const STORES = { redis: "State in Redis", sqlite: "State in a file", memory: "State in memory, lost at restart" };
 
-export function showSummary({ keys, keys_total, waiting, in_flight, embeddings }) {
-  const ready = keys.filter((key) => key.state === "ready").length;
+export function showSummary({ key_counts, keys_total, waiting, in_flight, embeddings }) {
+  const { ready, in_doubt, attention } = key_counts;
   const { requests, calls, calls_saved, inputs, cache_hits } = embeddings;
-  const among = keys_total > keys.length ? `of the first ${count(keys.length)}` : `of ${plural(keys_total, "key")}`;
+  const among = `of ${plural(keys_total, "key")}${in_doubt ? `, and ${exact(in_doubt)} in doubt` : ""}`;
   patch(byId("summary"), [
-    figure("Keys ready", ready, among, keys.length > 0 && ready === 0),
-    figure("Waiting callers", waiting, "queued for a key", waiting > 0),
-    figure("Calls in flight", in_flight, "at the providers"),
-    figure("Embedding calls saved", calls_saved, `${plural(requests, "request")} in ${plural(calls, "call")}`),
-    figure("Cache hits", cache_hits, `${percent(cache_hits, inputs)} of ${plural(inputs, "input")}`),
+    headline("Keys ready", ready - in_doubt, among, keys_total > 0 && ready === in_doubt),
+    headline("Need attention", attention, "failing, or long at rest", attention > 0),
+    headline("Waiting callers", waiting, "queued for a key", waiting > 0),
+    headline("Calls in flight", in_flight, "at the providers"),
+    headline("Embedding calls saved", calls_saved, `${plural(requests, "request")} in ${plural(calls, "call")}`),
+    headline("Cache hits", cache_hits, `${percent(cache_hits, inputs)} of ${plural(inputs, "input")}`),
   ]);
 }
 
 export function showStore({ store, processes }) {
-  const place = store.degraded ? "State degraded" : (STORES[store.kind] ?? store.kind);
+  const place = store.degraded ? "State degraded" : STORES[store.kind];
   say(byId("store"), processes > 1 ? `${place} · ${processes} processes` : place);
-  byId("degraded").hidden = !store.degraded;
+  const meanwhile = "Requests are served, but rests, pauses, counts and usage are in this process's memory only.";
+  banner("degraded", store.problem && [`${store.problem}.`, meanwhile]);
 }
 
-function figure(name, value, note, worrying = false) {
+export function showConfiguration({ configuration: { key_file, refused, notices } }) {
+  for (const element of document.querySelectorAll(".key-file")) patch(element, [key_file]);
+  const meanwhile = "The old configuration stays in force: every key that worked before still works, and no new one does.";
+  banner("refused", refused && ["An edit to the configuration was refused.", `${refused} ${meanwhile}`]);
+  byId("notes").hidden = notices.length === 0;
+  patch(byId("notes"), [
+    html("summary", {}, `${plural(notices.length, "note")} on the configuration`),
+    html("ul", {}, notices.map((notice) => html("li", {}, notice))),
+  ]);
+}
+
+function banner(id, sentences) {
+  byId(id).hidden = !sentences;
+  patch(byId(id), sentences ? [html("strong", {}, sentences[0]), ` ${sentences[1]}`] : []);
+}
+
+function headline(name, value, note, worrying = false) {
   return html(
     "div",
     {},
     html("dt", { class: "quiet" }, name),
-    html("dd", { class: worrying ? "figure warn" : "figure" }, count(value)),
+    html("dd", { class: worrying ? "figure warn" : "figure" }, figure(value)),
     html("dd", { class: "quiet" }, note),
   );
 }

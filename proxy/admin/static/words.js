@@ -26,6 +26,7 @@ const WORDS = new Map(
     stale_connection: "A kept connection had closed",
     failing: "Fails where other keys answer",
     hanging: "Not answering",
+    unknown_price: "The model's price is unknown",
     paused: "Paused",
     busy: "Busy",
     // Why a request was refused.

@@ -1,0 +1,81 @@
+"""The processes that share a store, as their reports show them."""
+
+import asyncio
+import os
+from collections.abc import Callable
+
+from proxy.admin.activity import Activity, Report
+from proxy.admin.sources import Configuration
+from rotator.hosting import Operations
+
+KEYS_REPORTED = 200  # of each provider
+# All in seconds.
+REPORT_EVERY = 1.0  # a report that has not changed is not sent
+LOOK_EVERY = 0.1
+LONGEST_WAIT = 4.0  # a process that was killed leaves a report that never changes
+
+
+class Peers:
+    """Publishes this process's report, and reads the others'.
+
+    Replicas of the first release read and write the same reports, so a report may gain fields but not lose any.
+    """
+
+    def __init__(self, operations: Operations, configuration: Configuration, activity: Activity) -> None:
+        self._operations, self._configuration, self._activity = operations, configuration, activity
+        self.name = os.urandom(8).hex()
+
+    async def keep_reporting(self) -> None:
+        """Out of turn when an edit has come into force here, since its author is waiting to hear so."""
+        loop = asyncio.get_running_loop()
+        while True:
+            in_force, due = self._in_force(), loop.time() + REPORT_EVERY
+            if self._operations.store.kind != "memory":
+                await self._operations.store.publish(self._report())
+            while loop.time() < due and self._in_force() == in_force:
+                await asyncio.sleep(2 * LOOK_EVERY)
+
+    async def reports(self) -> list[Report]:
+        """One for each live process, this one among them."""
+        return await self._operations.store.exchange(self._report())
+
+    async def wait_for_files(self) -> list[str]:
+        """Until every process that reads the same files has loaded them. Returns notes on those that have not."""
+        files = self._configuration.identity
+        notes = await self._wait_for("edition", lambda report: report.get("files") == files)
+        if self._operations.store.kind == "redis":
+            notes.append("Replicas on other hosts do not see this edit, unless they read the same file.")
+        elif any(report.get("files") != files for report in await self.reports()):
+            notes.append("Another process on this store reads other files, and may not see this edit.")
+        return notes
+
+    async def wait_for_clients(self) -> list[str]:
+        """Until every process knows the clients that this one does. Returns a note if some do not."""
+        return await self._wait_for("clients", lambda report: "clients" in report)
+
+    async def _wait_for(self, field: str, concerned: Callable[[Report], bool]) -> list[str]:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + LONGEST_WAIT
+        while behind := sum(
+            report[field] != self._in_force()[field] for report in filter(concerned, await self.reports())
+        ):
+            if loop.time() > deadline:
+                return [f"{behind} of the other processes did not confirm this within {LONGEST_WAIT:g} s."]
+            await asyncio.sleep(LOOK_EVERY)
+        return []
+
+    def _in_force(self) -> Report:
+        return {"edition": self._configuration.edition, "clients": self._operations.clients.edition}
+
+    def _report(self) -> Report:
+        operations = self._operations
+        return {
+            "name": self.name,
+            "waiting": operations.waiting,
+            "in_flight": operations.in_flight,
+            "keys": operations.survey.known_only_here(KEYS_REPORTED),
+            "refused": self._configuration.refused,
+            "files": self._configuration.identity,
+            **self._in_force(),
+            **self._activity.report(),
+        }

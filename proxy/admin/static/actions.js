@@ -1,0 +1,82 @@
+// What every action shares: buttons in rows, dialogs, and telling how it went.
+
+import { byId, html, patch, say } from "./dom.js";
+
+const OUTCOME_MS = 8000;
+
+let outcomeTimer;
+const underWay = new Set();
+
+/** Asks main.js to poll at once. */
+export const refreshNow = () => document.dispatchEvent(new Event("refresh"));
+
+/** Good news leaves by itself. Anything else stays until it is dismissed. */
+export function tell(message, notes = [], tone = notes.length ? "warn" : "good") {
+  clearTimeout(outcomeTimer);
+  const text = html("p", {}, [message, ...notes].join(" "));
+  const dismiss = html("button", {}, "Dismiss");
+  dismiss.onclick = () => byId("outcome").replaceChildren();
+  byId("outcome").replaceChildren(html("div", { class: `banner ${tone}` }, text, dismiss));
+  if (tone === "good") outcomeTimer = setTimeout(dismiss.onclick, OUTCOME_MS);
+}
+
+/** It is never `disabled`, which would take the focus away. */
+export function rowButton(action, name, subject, { hint, off = false } = {}) {
+  const attributes = { "data-action": action, "aria-label": `${name} ${subject}`, "aria-disabled": off && "true" };
+  return html("button", { ...attributes, title: hint }, name);
+}
+
+/** Calls `handlers[action](id)` for the buttons in a list's rows. */
+export function onRowAction(list, handlers) {
+  list.addEventListener("click", async ({ target, detail: clicks }) => {
+    const { action } = target.dataset;
+    // The second click of a double click would land on the opposite button.
+    if (!action || clicks > 1) return;
+    if (target.hasAttribute("aria-disabled")) return tell(target.title, [], "warn");
+    const { id } = target.closest("li").dataset;
+    if (underWay.has(target)) return;
+    underWay.add(target);
+    try {
+      await handlers[action](id);
+    } catch (error) {
+      tell(`Could not ${action} ${id}. ${error.message}`, [], "bad");
+    }
+    underWay.delete(target);
+    refreshNow();
+  });
+}
+
+/**
+ * Opens a dialog. It closes, and forgets what was typed, once `submit(fields)` succeeds; or else it says why not.
+ * `submit` may return a function, to be called after the closing.
+ */
+export function ask(dialog, submit) {
+  const form = dialog.querySelector("form");
+  const [refusal, button] = [form.querySelector("[role=alert]"), form.querySelector(".primary")];
+  if (refusal) say(refusal, "");
+  form.onsubmit = async (event) => {
+    event.preventDefault();
+    if (button.hasAttribute("aria-disabled")) return;
+    button.setAttribute("aria-disabled", "true");
+    try {
+      const next = await submit(Object.fromEntries(new FormData(form)));
+      dialog.close();
+      next?.();
+    } catch (error) {
+      if (dialog.open) say(refusal, error.message);
+      else tell(error.message, [], "bad");
+    }
+    button.removeAttribute("aria-disabled");
+    refreshNow();
+  };
+  for (const cancel of form.querySelectorAll("[data-closes]")) cancel.onclick = () => dialog.close();
+  dialog.onclose = () => dialog.open || form.reset();
+  dialog.showModal();
+}
+
+export function confirmFirst(verb, subject, consequence, act) {
+  patch(byId("confirm-title"), [`${verb} ${subject}?`]);
+  patch(byId("confirm-text"), [consequence]);
+  patch(byId("confirm-yes"), [verb]);
+  ask(byId("confirm"), act);
+}

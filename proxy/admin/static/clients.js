@@ -1,0 +1,116 @@
+// The list of clients: making, changing and revoking them.
+
+import { ask, confirmFirst, onRowAction, rowButton, tell } from "./actions.js";
+import { send } from "./api.js";
+import { byId, html, patch, say } from "./dom.js";
+import { plural } from "./format.js";
+import { PAGE, Pager, quotas, showRows } from "./lists.js";
+
+const date = new Intl.DateTimeFormat("en", { dateStyle: "medium" });
+const form = byId("client-form").querySelector("form");
+const limitFields = [...form.querySelectorAll("fieldset input")];
+const pager = new Pager(byId("client-pages"), showList);
+let clients = [];
+
+export function showClients(reply) {
+  clients = reply.clients;
+  byId("keyless").hidden = !reply.keyless;
+  showList();
+}
+
+function showList() {
+  const search = byId("client-search").value.trim().toLowerCase();
+  const found = clients.filter((client) => client.name.includes(search));
+  byId("client-filters").hidden = clients.length <= PAGE && !search;
+  patch(byId("client-count"), [clients.length > 0 && plural(clients.length, "client")]);
+  pager.fit(found.length);
+  pager.show(found.length);
+  const nothing = search ? "No client matches." : "Give each app or teammate a key of its own, with its own limits.";
+  showRows(byId("clients"), found.slice(pager.start, pager.start + PAGE).map(clientRow), nothing);
+}
+
+function clientRow({ name, source, created, models, quota }) {
+  const fixed = source !== "api" && { off: true, hint: `${name} is set in the configuration. Edit it there.` };
+  const origin = fixed ? "From the configuration" : `Made ${date.format(created * 1000)}`;
+  return html(
+    "li",
+    { class: "client", "data-id": name },
+    html("div", {}, html("h3", {}, name), html("p", { class: "quiet" }, origin)),
+    html(
+      "div",
+      { class: "findings" },
+      html("p", {}, models.includes("*") ? "All models" : models.join(", ") || "No models"),
+      quota.length ? quotas(quota) : html("p", { class: "quiet" }, "No limits"),
+    ),
+    html(
+      "div",
+      { class: "actions" },
+      rowButton("change", "Change", name, { ...fixed }),
+      rowButton("revoke", "Revoke", name, { ...fixed }),
+    ),
+  );
+}
+
+/** The form's fields as the API takes them, where null removes a limit. */
+function policy() {
+  const limits = limitFields.map(({ name, value }) => [name, value === "" ? null : Number(value)]);
+  return { models: form.elements.models.value.trim() || null, ...Object.fromEntries(limits) };
+}
+
+function fillForm(title, client) {
+  patch(byId("client-form-title"), [title]);
+  form.elements.name.value = client.name ?? "";
+  form.elements.name.closest("label").hidden = "name" in client;
+  form.elements.models.value = client.models?.includes("*") ? "" : (client.models?.join(", ") ?? "");
+  for (const field of limitFields) field.value = client[field.name] || "";
+}
+
+function showIssuedKey({ name, key, notes }) {
+  const { elements } = byId("issued").querySelector("form");
+  patch(byId("issued-title"), [`The key for ${name}`]);
+  patch(byId("copy-key"), ["Copy key"]);
+  say(byId("issued-notes"), notes.join(" "));
+  elements.key.value = key;
+  elements.url.value = new URL("v1", location.href);
+  byId("copy-key").hidden = !navigator.clipboard; // plain HTTP has none
+  byId("copy-key").onclick = async () => {
+    await navigator.clipboard.writeText(elements.key.value);
+    patch(byId("copy-key"), ["Copied"]);
+  };
+  ask(byId("issued"), () => {});
+  elements.key.select();
+}
+
+byId("new-client").addEventListener("click", () => {
+  fillForm("New client", {});
+  ask(byId("client-form"), async ({ name }) => {
+    const client = await send("POST", "admin/clients", { name: name.trim(), ...policy() });
+    return () => showIssuedKey(client);
+  });
+});
+
+byId("client-search").addEventListener("input", showList);
+
+const pathOf = (name) => `admin/clients/${encodeURIComponent(name)}`;
+
+onRowAction(byId("clients"), {
+  change(name) {
+    const client = clients.find((client) => client.name === name);
+    fillForm(`Change ${name}`, client);
+    const before = policy();
+    ask(byId("client-form"), async () => {
+      // Only what was touched is sent, so that somebody else's edit to another field stays.
+      const changes = Object.entries(policy()).filter(([field, value]) => value !== before[field]);
+      const { notes } = await send("PATCH", pathOf(name), Object.fromEntries(changes));
+      tell(`Changed ${name}.`, notes);
+    });
+  },
+
+  revoke(name) {
+    confirmFirst("Revoke", name, "Its key stops working at once, and cannot be brought back.", async () => {
+      const { notes } = await send("DELETE", pathOf(name));
+      tell(`Revoked ${name}.`, notes);
+      return () => byId("new-client").focus({ preventScroll: true }); // its own button is about to go
+    });
+  },
+});

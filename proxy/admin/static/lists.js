@@ -1,0 +1,83 @@
+// What the lists of keys and of clients share: pages, quotas, and keeping still while they are used.
+
+import { html, patch } from "./dom.js";
+import { exact, figure, price } from "./format.js";
+
+export const PAGE = 25;
+
+const UNITS = {
+  rpm: "requests/min",
+  tpm: "tokens/min",
+  rpd: "requests/day",
+  tpd: "tokens/day",
+  usd_per_day: "a day",
+  usd_per_month: "a month",
+};
+
+/** Which rows of a long list are shown. */
+export class Pager {
+  start = 0;
+
+  constructor(element, onTurn) {
+    this.element = element;
+    element.addEventListener("click", ({ target }) => {
+      if (!target.dataset.start || target.hasAttribute("aria-disabled")) return;
+      this.start = Number(target.dataset.start);
+      onTurn();
+    });
+  }
+
+  /** Goes back to the last page if the list has shrunk, and then returns true. */
+  fit(total) {
+    const before = this.start;
+    this.start = Math.min(before, Math.floor(Math.max(total - 1, 0) / PAGE) * PAGE);
+    return this.start !== before;
+  }
+
+  show(total) {
+    const turn = (name, start) =>
+      html("button", { "data-start": start, "aria-disabled": (start < 0 || start >= total) && "true" }, name);
+    const range = `${exact(this.start + 1)} to ${exact(Math.min(this.start + PAGE, total))} of ${exact(total)}`;
+    this.element.hidden = total <= PAGE;
+    patch(this.element, [
+      html("p", { class: "quiet" }, range),
+      turn("Previous", this.start - PAGE),
+      turn("Next", this.start + PAGE),
+    ]);
+  }
+}
+
+/** Whether the pointer or the keyboard is on one of its rows. */
+export const isInUse = (list) => list.querySelector("[data-id]:hover, :focus-visible") !== null;
+
+/** Runs `update`, and scrolls so that the row under the pointer stays there, whatever has grown above it. */
+export function keepingStill(update) {
+  const row = document.querySelector(".rows > li:hover");
+  const before = row?.getBoundingClientRect().top;
+  update();
+  if (row?.isConnected) scrollBy(0, row.getBoundingClientRect().top - before);
+}
+
+/** While a list is in use its rows do not shrink, since the page may have no room to scroll that away. */
+export function showRows(list, rows, nothing) {
+  const heights = isInUse(list) ? new Map([...list.children].map((row) => [row, row.offsetHeight])) : new Map();
+  patch(list, rows.length ? rows : [html("li", { class: "nothing" }, nothing)]);
+  for (const [row, height] of heights) row.style.minHeight = `${height}px`;
+}
+
+export const quotas = (list) => html("div", { class: "quotas" }, list.map(quota));
+
+function quota({ name, limit, left, learned, of_provider }) {
+  const show = name.startsWith("usd") ? price : figure;
+  // A provider may say what is left without saying of how much.
+  const amount = limit ? [show(left), " of ", show(limit)] : [show(left)];
+  const unit = UNITS[name] ?? name;
+  const source = learned ? "An estimate, from the provider's last replies" : "Counted here, against a set limit";
+  const origin = learned ? "learned" : of_provider ? "for all its provider's keys" : "declared";
+  return html(
+    "div",
+    { class: "quota" },
+    html("p", {}, amount, ` ${unit} left`, html("span", { class: "quiet", title: source }, ` · ${origin}`)),
+    limit > 0 && html("progress", { max: limit, value: left, class: left < limit / 5 && "warn", "aria-label": unit }),
+  );
+}
