@@ -101,3 +101,13 @@ def redis(stack, tmp_path):
     server.start()
     stack.callback(server.stop)
     return server
+
+
+@pytest.fixture
+async def visit(stack, tmp_path):
+    """Open a proxy's dashboard."""
+    from tests.browser import Browser  # playwright is slow to import
+
+    browser = await Browser().start(stack, tmp_path)
+    yield browser.visit
+    assert browser.problems == []

@@ -49,7 +49,7 @@ class Sources:
         while (settings := self._client.settings) is not self._read_for:
             keys = self._client.operations.all_keys()
             self._by_label = await asyncio.to_thread(_find, keys, self._key_files)
-            self._key_file = await asyncio.to_thread(file_for_new_keys, self._key_files)
+            self._key_file = await asyncio.to_thread(_key_file, self._key_files)
             self._read_for = settings
 
 
@@ -61,6 +61,12 @@ def why_not_removable(label: str, source: Source) -> str | None:
         return f"{label} stands for a server that is sent no key. Remove its base URL, or pause it."
     place = f"the environment ({source['variable']})" if "variable" in source else "rotator.toml or ROTATOR_PROVIDERS"
     return f"{label} comes from {place}. Remove it there, or pause it."
+
+
+def _key_file(key_files: list[Path]) -> Path:
+    """With none in use, the working folder's, or the user's if that folder cannot be written, as in the image."""
+    of_user, here = key_files[0], key_files[-1]
+    return file_for_new_keys(key_files, otherwise=here if os.access(here.parent, os.W_OK) else of_user)
 
 
 def _find(keys: list[Key], key_files: list[Path]) -> dict[str, Source]:

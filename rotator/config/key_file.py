@@ -106,14 +106,14 @@ def find_variables(variables: Mapping[str, str]) -> dict[str, tuple[str, int | N
     }
 
 
-def file_for_new_keys(key_files: list[Path]) -> Path:
+def file_for_new_keys(key_files: list[Path], otherwise: Path) -> Path:
     """Of files listed with the weakest first, the strongest that is in use, so that a user's keys stay together."""
     for path in reversed(key_files):
         with contextlib.suppress(ConfigError):
             # A .env that holds no key is some other program's.
             if os.path.isfile(path) and (path.name != ".env" or find_keys(path)):
                 return path
-    return key_files[-1]
+    return otherwise
 
 
 def add_keys(path: Path, provider: str, keys: list[str]) -> list[str]:
@@ -241,6 +241,7 @@ def _locked(path: Path) -> Iterator[Path]:
     """Gives the file itself, so that a symbolic link to it stays one."""
     real = path.resolve()
     try:
+        real.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(real.with_name(f".{real.name}.lock"), timeout=LOCK_SECONDS):
             yield real
     except Timeout:

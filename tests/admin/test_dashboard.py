@@ -2,85 +2,17 @@
 
 import asyncio
 import json
-import os
 import re
-import shutil
 
-import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
+from tests.browser import figure, fits_a_phone, poll_now, row
 from tests.harness import until
 from tests.provider import REVOKED, after, completion, error, limited, reply
 
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 MARKUP = "<img/src=x/onerror=alert(1)><b>bold</b>"
 CANARY = "canary-0123456789abcdef"
 PROMPT = "a prompt that nobody else may read"
-
-expect.set_options(timeout=20_000)
-
-
-@pytest.fixture
-async def visit(stack, tmp_path):
-    """Open the dashboard. Whatever the test does, the page must stay on its origin and log no error."""
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed")
-    playwright = await stack.enter_async_context(async_playwright())
-    browser = await playwright.chromium.launch(executable_path=chromium, args=FLAGS, env={"HOME": str(tmp_path)})
-    stack.push_async_callback(browser.close)
-    problems = []
-
-    async def open_page(proxy, prefix="/", expected_failures=()):
-        page = await browser.new_page()
-        page.urls = []
-
-        def on_request(request):
-            page.urls.append(request.url)
-            if not request.url.startswith(proxy.root + prefix):
-                problems.append(request.url)
-
-        def on_console(message):
-            if message.type in ("error", "warning") and not any(text in message.text for text in expected_failures):
-                problems.append(message.text)
-
-        async def strip_prefix(route):
-            await route.continue_(url=route.request.url.replace(prefix, "/", 1))
-
-        page.on("request", on_request)
-        page.on("console", on_console)
-        page.on("pageerror", problems.append)
-        if prefix != "/":
-            await page.route(f"{proxy.root}{prefix}**", strip_prefix)
-        await page.goto(proxy.root + prefix)
-        return page
-
-    yield open_page
-    assert problems == []
-
-
-async def poll_now(page):
-    """Coming back to the tab polls at once, which saves waiting for the timer."""
-    await page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-
-
-async def fits_a_phone(page):
-    await page.set_viewport_size({"width": 360, "height": 740})
-    return await page.evaluate("document.documentElement.scrollWidth <= document.documentElement.clientWidth")
-
-
-def key_row(page, label):
-    return page.locator(".key", has=page.get_by_role("heading", name=label, exact=True))
-
-
-def figure(page, name):
-    return page.locator("#summary > div", has_text=name).locator(".figure")
 
 
 async def test_only_the_admin_key_signs_in(serve, visit):
@@ -129,7 +61,7 @@ async def test_keys_show_their_state_and_can_be_switched(serve, provider, visit)
     assert (await proxy.chat()).status == 200
     assert provider.keys() == ["a", "b", "c"]
     page = await visit(proxy)
-    a, b, c = (key_row(page, f"mock-{name}") for name in "abc")
+    a, b, c = (row(page, f"mock-{name}") for name in "abc")
 
     await expect(page.locator(".key .badge")).to_have_text(["Cooling", "Set aside", "Ready"])
     await expect(figure(page, "Keys ready")).to_have_text("1")
