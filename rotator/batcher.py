@@ -1,21 +1,28 @@
 """The embedding batcher as the library's users hold it."""
 
+import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from rotator.arguments import plain, take_options
 from rotator.embeddings import batcher
 from rotator.errors import RotatorError
 from rotator.home import Home
-from rotator.objects import EmbeddingList
+from rotator.model.record import Record
+from rotator.model.request import EMBEDDINGS, Request
+from rotator.objects import EmbeddingList, wrap
+from rotator.pipeline.context import Context
+from rotator.pipeline.services import Services
 
 
-class Client(batcher.Client, Protocol):
+class Client(Protocol):
     """What this batcher needs of a RotatingClient."""
 
     home: Home
+
+    async def open(self) -> Services: ...
 
 
 class EmbeddingBatcher(batcher.EmbeddingBatcher):
@@ -37,14 +44,24 @@ class EmbeddingBatcher(batcher.EmbeddingBatcher):
         options, fields = take_options(parameters)
         are_texts = isinstance(input, list) and all(isinstance(text, str) for text in input)
         fields = plain(fields) | {"model": model, "input": input if are_texts else plain(input)}
-        send = partial(super().aembedding, **fields)
-
-        async def work() -> EmbeddingList:
-            return EmbeddingList(await options.apply(send))
-
-        return work
+        return partial(options.apply, partial(self._send, Request(EMBEDDINGS, fields, options.headers)))
 
     async def aclose(self) -> None:
         """Every waiting caller gets an error."""
         with contextlib.suppress(RotatorError):  # the client has closed, and taken its loop along
             await self._owner.home.run(super().aclose)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def _send(self, request: Request) -> EmbeddingList:
+        with Context(await self._owner.open(), Record(route=EMBEDDINGS)) as context:
+            answer = await self.embed(context, request)
+        data = []
+        for rows in answer.slices():
+            data += rows if answer.as_base64 else [row | {"embedding": row["embedding"].tolist()} for row in rows]
+            await asyncio.sleep(0)
+        return EmbeddingList(wrap(answer.envelope() | {"data": data}))
