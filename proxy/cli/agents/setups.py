@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from proxy.cli.agents import gemini_home
 from proxy.cli.agents.models import Model
 from proxy.cli.running import Endpoint
 from rotator.pipeline.resolve import DEFAULT_MODEL_HEADER
@@ -36,12 +37,13 @@ _CLAUDE_MODELS = (
     "ANTHROPIC_MODEL",
     "ANTHROPIC_SMALL_FAST_MODEL",
     "CLAUDE_CODE_SUBAGENT_MODEL",
-    *(f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("OPUS", "SONNET", "HAIKU")),
+    *(f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("FABLE", "OPUS", "SONNET", "HAIKU")),
 )
 _CLAUDE_BYPASSES = (
     "ANTHROPIC_API_KEY",
     "CLAUDE_CODE_OAUTH_TOKEN",
     *(f"CLAUDE_CODE_USE_{cloud}" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE")),
+    *(f"CLAUDE_CODE_USE_ANTHROPIC_{cloud}" for cloud in ("AWS", "GOOGLE_CLOUD")),
 )
 
 
@@ -73,16 +75,11 @@ def codex(proxy: Endpoint, model: Model | None, folder: Path) -> Setup:
 
 
 def gemini(proxy: Endpoint, model: Model | None, folder: Path) -> Setup:
-    # The system's settings outrank the user's, which may choose a Google login.
-    path, settings = folder / "gemini.json", {"security": {"auth": {"selectedType": "gemini-api-key"}}}
-    variables = {
-        "GOOGLE_GEMINI_BASE_URL": proxy.root,
-        "GEMINI_API_KEY": proxy.key,
-        "GEMINI_CLI_SYSTEM_SETTINGS_PATH": str(path),
-    }
+    home = gemini_home.mirror_home()
+    variables = {"GOOGLE_GEMINI_BASE_URL": proxy.root, "GEMINI_API_KEY": proxy.key, "GEMINI_CLI_HOME": str(home)}
     if model:
         variables |= {"GEMINI_MODEL": model.name, "GEMINI_CLI_CUSTOM_HEADERS": f"{DEFAULT_MODEL_HEADER}: {model.name}"}
-    return Setup(variables, files={path: settings})
+    return Setup(variables, files={home / gemini_home.SETTINGS: gemini_home.settings_with_key()})
 
 
 def opencode(proxy: Endpoint, model: Model, folder: Path) -> Setup:

@@ -102,7 +102,7 @@ async def test_a_resumed_session_whose_tool_returns_a_picture(strict_pool, home,
     picture.write_bytes(base64.b64decode(PIXEL))
 
     def look(conversation):
-        if not any("Hello there." in text for text in conversation.texts):
+        if not conversation.says("Hello there."):
             return Turn("A greeting.", "Hello there.")
         if conversation.results:
             return Turn("I have looked.", f"Pictures seen: {len(conversation.images)}.")

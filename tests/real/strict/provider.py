@@ -33,6 +33,9 @@ class Conversation:
     must_call: bool = False
     thinks: bool = True
 
+    def says(self, words):
+        return any(words in text for text in self.texts)
+
 
 @dataclass
 class Turn:
@@ -49,6 +52,9 @@ class Refused(Exception):
     def __init__(self, message, status=400, param=None, code=None):
         super().__init__(message)
         self.message, self.status, self.param, self.code = message, status, param, code
+
+
+INVALID_KEY = Refused("Invalid API key.", 401, code="invalid_api_key")
 
 
 def require(condition, message, **details):
@@ -89,6 +95,8 @@ class StrictProvider:
         self.unknown_to_proxy = name is not None
         self.name = name or self.name
         self.key = "key-" + secrets.token_hex(12)
+        self.revoked_key = "key-" + secrets.token_hex(12)
+        self.calls_on_revoked_key = 0
         self.limited = lambda conversation: False  # whether to answer 429
         self.answered = []  # of Conversation
         self.refusals = []  # of (message, body)
@@ -121,6 +129,9 @@ class StrictProvider:
 
     async def _serve(self, request):
         body = await request.json()
+        if self._key_in(request) == self.revoked_key:
+            self.calls_on_revoked_key += 1
+            return web.json_response(self.error(INVALID_KEY), status=INVALID_KEY.status)
         try:
             conversation = self._accept(request, body)
             turn = self.script(conversation)
@@ -141,9 +152,12 @@ class StrictProvider:
             await response.write(self._frame(event).encode())
         return response
 
+    def _key_in(self, request):
+        return request.headers.get(self.key_header, "").removeprefix("Bearer ")
+
     def _accept(self, request, body):
-        key = request.headers.get(self.key_header, "").removeprefix("Bearer ")
-        require(key == self.key, "Invalid API key.", status=401, code="invalid_api_key")
+        if self._key_in(request) != self.key:
+            raise INVALID_KEY
         model = request.match_info.get("model") or body.get("model")
         require(model == self.model, f"The model {model} does not exist.", status=404, code="model_not_found")
         try:

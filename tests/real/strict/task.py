@@ -8,7 +8,7 @@ from tests.real.strict.provider import Call, Turn, require
 
 PROMPT = "Join the words of the three notes, and save them in answer.txt."
 # Each client's tool for running a command, and the argument that holds the command.
-SHELL_TOOLS = {"Bash": "command", "exec_command": "cmd", "run_shell_command": "command"}
+SHELL_TOOLS = {"Bash": "command", "exec_command": "cmd", "run_shell_command": "command", "bash": "command"}
 NOTES = ("first", "second", "third")
 STEPS = 4
 
@@ -54,7 +54,7 @@ def guide(conversation):
     step = step_of(conversation)
     if step is None:
         return Turn("This is no part of the task.", "Notes")
-    require(any(PROMPT in text for text in conversation.texts), "The task's prompt was lost.")
+    require(conversation.says(PROMPT), "The task's prompt was lost.")
     tool = shell_of(conversation)
 
     def run(command):
@@ -62,7 +62,8 @@ def guide(conversation):
             (argument,) = conversation.tools[tool]["properties"]
             return Call(tool, {argument: f"text(await tools.exec_command({json.dumps({'cmd': command})}));"})
         require(SHELL_TOOLS[tool] in conversation.tools[tool]["properties"], f"The schema of {tool} was lost.")
-        return Call(tool, {SHELL_TOOLS[tool]: command})
+        required = dict.fromkeys(conversation.tools[tool].get("required", []), "A step of the task")
+        return Call(tool, required | {SHELL_TOOLS[tool]: command})
 
     def word_of(note):
         outputs = [result.output for result in conversation.results if result.call == run(f"cat {note}.txt")]
@@ -78,3 +79,16 @@ def guide(conversation):
     if step == 2:
         return Turn("I have every word.", calls=[run(f'echo "{answer}" > answer.txt')])
     return Turn("It is saved.", f"The answer is {answer}")
+
+
+def guide_without_tools(conversation):
+    """For aider, which calls no functions: it reads the files that a reply names, and saves those that it lists."""
+    said = "\n".join(conversation.texts)
+    if "commit message" in conversation.texts[0]:
+        return Turn("This is no part of the task.", "Save the answer")
+    require(PROMPT in said, "The task's prompt was lost.")
+    words = dict(re.findall(r"(\w+)=([0-9a-f]{8})", said))
+    if not words:
+        return Turn("I need the notes.", "Please add " + ", ".join(f"`{note}.txt`" for note in NOTES))
+    answer = joined(words[note] for note in NOTES)
+    return Turn("I have every word.", f"The answer is {answer}\n\nanswer.txt\n```\n{answer}\n```\n")

@@ -1,0 +1,46 @@
+"""A home for Gemini CLI that mirrors the user's, but for the way of signing in.
+
+Only a settings file can choose an API key over a Google login. Gemini CLI skips a system one that root does not own,
+and forgets GEMINI_CLI_AUTH_OVERRIDE when it restarts itself, as it does once a folder is trusted.
+"""
+
+import contextlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from rotator import ConfigError
+from rotator.config.load import state_folder
+
+SETTINGS = ".gemini/settings.json"
+# Enforced, so that a project's own choice of login is an error and not a way round the proxy.
+_BY_KEY = {"selectedType": "gemini-api-key", "enforcedType": "gemini-api-key"}
+_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+
+
+def mirror_home() -> Path:
+    """It outlasts a launch, since sessions are kept there for a user who has no ~/.gemini."""
+    mirror, own = state_folder() / "gemini", _own_home()
+    with contextlib.suppress(OSError):  # Windows may refuse links; it then has the user's settings alone
+        (mirror / ".gemini").mkdir(mode=0o700, parents=True, exist_ok=True)
+        for entry in (*own.glob(".agents"), *own.glob(".gemini/*")):
+            link = mirror / entry.relative_to(own)
+            if entry != own / SETTINGS and not os.path.lexists(link):
+                link.symlink_to(entry, entry.is_dir())
+    return mirror
+
+
+def settings_with_key() -> dict[str, Any]:
+    path = _own_home() / SETTINGS
+    try:
+        text = path.read_text("utf-8-sig") if path.exists() else "{}"
+        settings: dict[str, Any] = json.loads(_STRING_OR_COMMENT.sub(r"\1", text))
+        return settings | {"security": settings.get("security", {}) | {"auth": _BY_KEY}}
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise ConfigError(f"{path} cannot be read as Gemini CLI's settings: {error}") from None
+
+
+def _own_home() -> Path:
+    return Path(os.environ.get("GEMINI_CLI_HOME") or Path.home()).absolute()
