@@ -32,7 +32,8 @@ class Counters:
         for claim in claims:
             if not self.windows[claim.window]:
                 self._add(claim.window, claim.expiry, claim.known)
-        granted = all(self._level(claim.window).total + claim.amount <= claim.limit for claim in claims)
+        # A claim of nothing fits even a window that is overspent.
+        granted = all(self._level(claim.window).total + claim.amount <= claim.limit for claim in claims if claim.amount)
         if granted:
             for claim in claims:
                 self._add(claim.window, claim.expiry, claim.amount)

@@ -64,7 +64,7 @@ local function rule(claims)
   for _, claim in ipairs(claims) do
     local window = window_named(claim.window)
     if window.first == 0 then add(window, claim.expiry, claim.known) end
-    if window.total + claim.amount > claim.limit then granted = 0 end
+    if claim.amount > 0 and window.total + claim.amount > claim.limit then granted = 0 end
   end
   for i, claim in ipairs(claims) do
     local window = window_named(claim.window)
