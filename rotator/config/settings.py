@@ -206,13 +206,13 @@ class ClientPolicy(Limits):
     """What a client may use."""
 
     models: Words = ["*"]
+    cache_group: Name | None = None  # clients of one group share cached vectors; the proxy key's is "default"
 
 
 class ClientSettings(ClientPolicy):
     """A client key, and what its holder may use."""
 
     key: Credential
-    cache_group: Name | None = None  # clients of one group share cached vectors; the proxy key's is "default"
 
 
 class Settings(BaseSettings):

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from rotator.embeddings.body import profile_of
 from rotator.embeddings.cache.entry import SPACE_BYTES
 from rotator.errors import ModelNotFoundError
-from rotator.model.caller import DEFAULT_CALLER
+from rotator.model.caller import Caller
 from rotator.model.request import to_json
 from rotator.pipeline.context import Context
 from rotator.routing.aliases import Alias
@@ -55,13 +55,9 @@ def agree_on_task(parameters: dict[str, Any], targets: list[Target]) -> list[Tar
 def space_of(context: Context, parameters: dict[str, Any], targets: list[Target]) -> bytes:
     """A digest of all that requests must agree on to share their vectors. It is stored, so it must not change."""
     places = sorted((provider.name, provider.base, model) for provider, model in targets)
-    scope = [_cache_group(context), places, sorted(parameters.items())]
+    scope = [_cache_group(context.caller), places, sorted(parameters.items())]
     return hashlib.sha256(to_json(scope)).digest()[:SPACE_BYTES]
 
 
-def _cache_group(context: Context) -> str:
-    name = context.caller.name
-    if name == DEFAULT_CALLER.name:
-        return "group:default"
-    group = context.settings.clients[name].cache_group
-    return f"group:{group}" if group else f"client:{name}"
+def _cache_group(caller: Caller) -> str:
+    return f"group:{caller.cache_group}" if caller.cache_group else f"client:{caller.name}"

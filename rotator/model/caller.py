@@ -12,10 +12,11 @@ class Caller:
     name: str
     models: tuple[str, ...] | None = None  # globs; None allows every model
     limits: Mapping[str, int] = field(default_factory=dict)  # by their settings' names; money is in microdollars
+    cache_group: str | None = None  # callers of one group share cached vectors
 
     def may_use(self, model: str) -> bool:
         return self.models is None or any(fnmatchcase(model, glob) for glob in self.models)
 
 
 # The holder of the proxy key, or the program that uses the library.
-DEFAULT_CALLER = Caller("default")
+DEFAULT_CALLER = Caller("default", cache_group="default")

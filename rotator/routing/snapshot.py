@@ -89,4 +89,4 @@ def _usable(alias: Alias) -> Alias:
 
 def caller_of(name: str, client: ClientPolicy) -> Caller:
     limits = {limit: amount for limit, amount in client.declared().items() if amount}
-    return Caller(name, tuple(client.models), limits | client.budgets())
+    return Caller(name, tuple(client.models), limits | client.budgets(), client.cache_group)

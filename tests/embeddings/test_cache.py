@@ -112,6 +112,14 @@ async def test_clients_share_vectors_only_within_a_cache_group(serve, provider):
     assert attempts == ["1", "0", "1", "1", "1", "0"]
 
 
+async def test_a_client_made_through_the_admin_api_has_a_cache_group_too(serve):
+    proxy = await serve(PROXY_API_KEY="own")
+    made = [{"name": "job", "cache_group": "default"}, {"name": "alone"}]
+    keys = ["own"] + [(await proxy.post("/admin/clients", client)).json["key"] for client in made]
+    attempts = [(await proxy.embed("x", key=key)).headers["x-rotator-attempts"] for key in keys]
+    assert attempts == ["1", "0", "1"]
+
+
 async def test_a_model_that_changed_between_runs_is_never_served_from_the_cache(run, start, provider, caplog):
     texts = numbered(40)
     await run(texts)
