@@ -33,7 +33,7 @@ class EmbeddingBatcher(batcher.EmbeddingBatcher):
     """
 
     def __init__(self, client: Client, *, batch_size: int | None = None) -> None:
-        super().__init__(client, batch_size=batch_size)
+        super().__init__(batch_size=batch_size)
         self._owner = client
 
     async def aembedding(self, *, model: str, input: Any, **parameters: Any) -> EmbeddingList:

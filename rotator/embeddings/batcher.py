@@ -1,54 +1,33 @@
 """The way in for embedding requests: check them, read the cache, and queue the rest in a lane."""
 
-import asyncio
 from dataclasses import replace
-from typing import Any, Protocol, Self
 
 from rotator.dialects.vectors import Embeddings
 from rotator.embeddings.cache.tiers import Cache
 from rotator.embeddings.inputs import Text, read_request, read_texts, take_prefix
 from rotator.embeddings.lanes import Lanes, Resolved
-from rotator.embeddings.queue import Submission
+from rotator.embeddings.queue import OnVector, Submission
 from rotator.embeddings.targets import AliasModels, agree_on_task, space_of
 from rotator.errors import ProviderError
-from rotator.model.record import Record
-from rotator.model.request import EMBEDDINGS, VIA_HEADER, Request
+from rotator.model.request import VIA_HEADER, Request
 from rotator.model.usage import Size, Usage
-from rotator.objects import Fields, wrap
 from rotator.pipeline.admit import admit
 from rotator.pipeline.context import Context
 from rotator.pipeline.resolve import resolve
-from rotator.pipeline.services import Services
-
-
-class Client(Protocol):
-    """What a batcher needs of a RotatingClient."""
-
-    async def open(self) -> Services: ...
 
 
 class EmbeddingBatcher:
-    """Merges concurrent embedding requests into few upstream calls, and splits large ones.
+    """Merges concurrent embedding requests into few upstream calls, and splits large ones."""
 
-    `RotatingClient.aembedding` already uses one. Another has its own queues and its own cache in memory.
-    """
-
-    def __init__(self, client: Client, *, batch_size: int | None = None) -> None:
-        self._client = client
+    def __init__(self, *, batch_size: int | None = None) -> None:
         self._aliases, self._cache = AliasModels(), Cache()
         self._lanes = Lanes(self._cache, batch_size)
 
-    async def aembedding(self, *, model: str, input: Any, **parameters: Any) -> Fields:
-        with Context(await self._client.open(), Record(route=EMBEDDINGS)) as context:
-            answer = await self.embed(context, Request(EMBEDDINGS, {**parameters, "model": model, "input": input}))
-        data = []
-        for rows in answer.slices():
-            data += rows if answer.as_base64 else [row | {"embedding": row["embedding"].tolist()} for row in rows]
-            await asyncio.sleep(0)
-        return Fields(wrap(answer.envelope() | {"data": data}))
+    async def embed(self, context: Context, sent: Request, on_vector: OnVector | None = None) -> Embeddings:
+        """The pipeline's phases, but a lane orders the targets and makes the attempts, for many requests at once.
 
-    async def embed(self, context: Context, sent: Request) -> Embeddings:
-        """The pipeline's phases, but a lane orders the targets and makes the attempts, for many requests at once."""
+        `on_vector` gets each vector as it lands. If the request fails, it still gets those of the calls under way.
+        """
         record, request = context.record, read_request(sent.body)
         targets = self._aliases.one_model(context, await resolve(context, sent))
         prefix = take_prefix(request.parameters, targets[0])
@@ -60,7 +39,7 @@ class EmbeddingBatcher:
         with self._lanes.room_for(context.caller.name, len(request.inputs)):
             record.inputs = len(request.inputs)
             texts, digests = await read_texts(request, targets, prefix, space)
-            vectors = await self._vectors(resolved, texts, digests)
+            vectors = await self._vectors(resolved, texts, digests, on_vector)
         record.target = record.target or str(targets[0])
         provider = record.target.partition("/")[0]
         in_order = [vectors[digest] for digest in digests]
@@ -71,20 +50,19 @@ class EmbeddingBatcher:
         await self._lanes.aclose()
         await self._cache.aclose()
 
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.aclose()
-
-    async def _vectors(self, resolved: Resolved, texts: dict[bytes, Text], digests: list[bytes]) -> dict[bytes, bytes]:
+    async def _vectors(
+        self, resolved: Resolved, texts: dict[bytes, Text], digests: list[bytes], on_vector: OnVector | None
+    ) -> dict[bytes, bytes]:
         hits = await self._cached(resolved, texts) if resolved.cached else {}
+        if on_vector:
+            for digest, vector in hits.items():
+                on_vector(texts[digest].index, vector)
         missing = {digest: text for digest, text in texts.items() if digest not in hits}
         resolved.context.record.cache_hits = sum(digest in hits for digest in digests)
         if resolved.context.caller.limits:
             size = Size(sum(text.estimate_tokens() for text in missing.values()))
             resolved = replace(resolved, targets=await admit(resolved.context, size, resolved.targets))
-        vectors = hits | await self._buy(resolved, missing, cached=resolved.cached)
+        vectors = hits | await self._buy(resolved, missing, cached=resolved.cached, on_vector=on_vector)
         if len(set(map(len, vectors.values()))) > 1:
             self._cache.forget(resolved.space)
             raise ProviderError("The model's vectors changed width. Send the request again.")
@@ -96,11 +74,13 @@ class EmbeddingBatcher:
 
         return await self._cache.find(resolved.space, list(texts), buy_again, resolved.context.record.model)
 
-    async def _buy(self, resolved: Resolved, texts: dict[bytes, Text], *, cached: bool) -> dict[bytes, bytes]:
+    async def _buy(
+        self, resolved: Resolved, texts: dict[bytes, Text], *, cached: bool, on_vector: OnVector | None = None
+    ) -> dict[bytes, bytes]:
         if not texts:
             return {}
         record = resolved.context.record
-        submission = Submission(record, texts, resolved.request.user)
+        submission = Submission(record, texts, resolved.request.user, on_vector)
         try:
             await self._lanes.serve(resolved, submission, cached=cached)
         finally:

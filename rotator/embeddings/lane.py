@@ -54,7 +54,7 @@ class Lane:
                 self._queue.withdraw(submission)
                 # What it has bought should reach the cache, or a second try would pay again.
                 if under_way := [call for call in submission.calls if not call.done()]:
-                    await asyncio.wait(under_way, timeout=LONGEST_LANDING)
+                    await asyncio.wait(under_way, timeout=None if submission.on_vector else LONGEST_LANDING)
                 raise error
         finally:
             self._leave(submission)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +11,15 @@ from rotator.embeddings.inputs import Text
 from rotator.errors import RotatorError
 from rotator.model.record import Record
 
+OnVector = Callable[[int, bytes], None]  # takes the index of a distinct input, and its vector
+
 
 class Submission:
     """The texts that one caller waits for. It is over when it has all their vectors, or an error."""
 
-    def __init__(self, record: Record, texts: dict[bytes, Text], user: Any) -> None:
+    def __init__(self, record: Record, texts: dict[bytes, Text], user: Any, on_vector: OnVector | None) -> None:
         loop = asyncio.get_running_loop()
-        self.record, self.texts, self.user = record, texts, user
+        self.record, self.texts, self.user, self.on_vector = record, texts, user, on_vector
         self.vectors: dict[bytes, bytes] = {}
         self.outcome: asyncio.Future[RotatorError | None] = loop.create_future()
         self.calls: set[asyncio.Future[None]] = set()  # one for each batch that holds a text of its
@@ -32,6 +35,8 @@ class Submission:
 
     def deliver(self, digest: bytes, vector: bytes, now: float) -> None:
         self.vectors[digest], self.progressed_at = vector, now
+        if self.on_vector:
+            self.on_vector(self.texts[digest].index, vector)
         if len(self.vectors) == len(self.texts):
             self.end(None)
 

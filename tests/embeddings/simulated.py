@@ -45,7 +45,7 @@ class Simulated:
         clients = {name: {"key": f"key-{name}"} for name in ("one", "two")}
         snapshot = Snapshot(Settings(providers={"p": section}, clients=clients, **settings))
         self.services = Services(Pool(State(Clock(clock.now)), snapshot), self)
-        self.batcher, self.upstream, self.calls = EmbeddingBatcher(None), upstream, []
+        self.batcher, self.upstream, self.calls = EmbeddingBatcher(), upstream, []
 
     async def choose(self, provider, route):
         return self
