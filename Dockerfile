@@ -18,7 +18,8 @@ USER 1000
 ENV HOME=/home/user
 WORKDIR /home/user
 EXPOSE 7860
-HEALTHCHECK CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:7860/health')"]
+# HTTP_PROXY is for providers, and not for this.
+HEALTHCHECK CMD no_proxy=127.0.0.1 python -c "import urllib.request; urllib.request.urlopen('http://127.0.0.1:7860/health')"
 
 # Otherwise state is in SQLite under the home folder, or in the Redis that REDIS_URL names.
 ENTRYPOINT ["sh", "-c", "if [ -z \"$REDIS_URL\" ] && [ -d appendonlydir ]; then \
