@@ -26,7 +26,7 @@ bench: .venv/.dev
 	$(BIN)/python -m bench $(ARGS)
 
 lock:
-	$(LOCK) pyproject.toml --extra local --extra otel --group build -o requirements.txt
+	$(LOCK) pyproject.toml --extra local --extra otel --extra vertex --group build -o requirements.txt
 	$(LOCK) --group dev -c requirements.txt -o tests/requirements.txt
 
 .venv/.run: requirements.txt pyproject.toml
