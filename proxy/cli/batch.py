@@ -6,9 +6,9 @@ from math import inf
 from pathlib import Path
 
 from proxy.cli import job
-from proxy.cli.progress import cost, printable
+from proxy.cli.progress import cost, counted, printable
 from rotator import ConfigError
-from rotator.jobs.batch import REPEATED_ID, BatchWork, output_line, read_requests
+from rotator.jobs.batch import REPEATED_ID, BatchWork, output_line, read_answers, read_requests
 from rotator.jobs.ledger import Ledger
 from rotator.jobs.readers.streams import name_of
 from rotator.jobs.writers import write_json_lines
@@ -21,19 +21,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("file", type=Path, metavar="FILE", help="requests in OpenAI's batch format; - for standard input")
     add("--out", required=True, type=Path, help="the JSON Lines file to write, one line for each request")
     add("--concurrency", type=int, default=200, metavar="N", help="most requests under way at once (default: 200)")
-    add("--max-wait", type=float, default=inf, metavar="SECONDS", help="longest wait for quota (default: no limit)")
+    add(
+        "--max-wait",
+        type=job.seconds,
+        default=inf,
+        metavar="SECONDS",
+        help="longest wait for quota (default: no limit)",
+    )
     job.add_encoding(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    """0 once every row is answered or refused, and 1 if running it again could answer more."""
+    """0 once every row is answered or refused, and 1 if none was answered or running it again could answer more."""
     if not 1 <= args.concurrency <= MOST_CONCURRENCY:
         raise ConfigError(f"--concurrency must be from 1 to {MOST_CONCURRENCY}.")
     settings = args.settings.model_copy(update={"max_wait": min(args.max_wait, args.settings.max_wait)})
     with job.locked(args.out), job.open_ledger(args.out, {"job": "batch"}) as ledger:
-        ledger.take_in(read_requests(args.file, args.encoding, int(settings.max_body_mb * 2**20)))
+        ledger.take_in(counted(read_requests(args.file, args.encoding, int(settings.max_body_mb * 2**20))))
         _check(ledger, name_of(args.file))
         ledger.refuse_repeated_ids(REPEATED_ID)
+        if args.out.exists():
+            _carry_on_from(args.out, ledger)
         ledger.plan()
         ending = job.run_job(ledger, BatchWork(args.concurrency, args.max_wait), settings)
         if ending.signal:
@@ -52,14 +60,29 @@ def _check(ledger: Ledger, name: str) -> None:
         raise ConfigError(printable(f"{name} has no request in OpenAI's batch format. At {first.place}, {first.error}"))
 
 
+def _carry_on_from(out: Path, ledger: Ledger) -> None:
+    """An output is replaced only by one that keeps all of its answers."""
+    try:
+        ledger.take_back(read_answers(out))
+    except ValueError:
+        raise job.already_exists(out, ", and holds something other than answers to these requests") from None
+
+
 def _write(out: Path, ledger: Ledger) -> int:
-    ledger.claim_output()
     write_json_lines(out, map(output_line, ledger.finished()))
-    rows, answered, spent = ledger.count_rows(), ledger.count_answered(), ledger.spent()
+    rows, answered, left, spent = ledger.count_rows(), ledger.count_answered(), ledger.count_left(), ledger.spent()
+    ledger.complete = not left
     print(f"Wrote {out}: {answered} answered, {rows - answered} failed, {spent.tokens} tokens, {cost(spent)}.")
-    if left := ledger.count_left():
-        message = f"{left} of the failures may pass, such as that of {ledger.first_failure()}"
-        print(printable(f"rotator: {message.rstrip('.')}. Run the same command to try them again."), file=sys.stderr)
-        return 1
-    ledger.complete = True
-    return 0
+    if left:
+        _advise(f"{left} of the failures may pass, such as that of {ledger.first_failure()}", "to try them again")
+    elif answered < rows:
+        first = next(row for row in ledger.finished() if row.error)
+        _advise(
+            f"The first failure is at {first.place}: {first.error}",
+            "once the failed rows are mended, to send only those",
+        )
+    return 1 if left or not answered else 0
+
+
+def _advise(failures: str, purpose: str) -> None:
+    print(printable(f"rotator: {failures.rstrip('.')}. Run the same command {purpose}."), file=sys.stderr)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from proxy.cli import job
-from proxy.cli.progress import cost, duration, printable
+from proxy.cli.progress import cost, counted, duration, printable
 from rotator import ConfigError, RateLimitError, RotatorError
-from rotator.jobs.embed import EmbedWork, ids_path, is_parquet, saved_width, skipped_path, write_vectors
+from rotator.jobs.embed import EmbedWork, ids_path, is_parquet, pinned, saved_width, skipped_path, write_vectors
 from rotator.jobs.ledger import Ledger
 from rotator.jobs.parquet import load_pyarrow
 from rotator.jobs.readers.records import Reading
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dimensions", type=int, help="the width of the vectors, if the model can shorten them")
     add("--input-type", help="for example query or document, if the provider tells them apart")
     add("--prompt-name", help="one of the model's named prompts")
-    add("--max-wait", type=float, default=300, metavar="SECONDS", help="longest wait for a key (default: 300)")
+    add("--max-wait", type=job.seconds, default=300, metavar="SECONDS", help="longest wait for a key (default: 300)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -40,9 +40,12 @@ def run(args: argparse.Namespace) -> int:
     if is_parquet(args.out):
         load_pyarrow()  # before anything is paid for
     with job.locked(args.out):
-        upgrade(args.out, parameters, None if is_pipe(args.file) else _rows(args))
-        with job.open_ledger(args.out, parameters) as ledger:
-            ledger.take_in(_rows(args))
+        if args.out.exists():
+            raise job.already_exists(args.out)
+        identity = pinned(parameters, args.settings)
+        upgrade(args.out, identity, None if is_pipe(args.file) else _rows(args))
+        with job.open_ledger(args.out, identity) as ledger:
+            ledger.take_in(counted(_rows(args)))
             if not ledger.count_rows():
                 raise ConfigError(f"{name_of(args.file)} has no texts.")
             ledger.plan()
@@ -97,7 +100,6 @@ def _explained(message: str, ledger: Ledger, advice: str) -> RotatorError:
 
 def _write(args: argparse.Namespace, ledger: Ledger) -> None:
     out, with_ids = args.out, bool(args.id_field) or is_folder(args.file)
-    ledger.claim_output()
     write_vectors(out, ledger, with_ids=with_ids)
     rows, spent = ledger.count_rows(), ledger.spent()
     print(f"Wrote {out}: {rows} rows of {saved_width(ledger)} float32, {spent.tokens} tokens.")

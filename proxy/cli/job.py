@@ -6,6 +6,7 @@ import contextlib
 import signal
 import sqlite3
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,10 +17,12 @@ from filelock import FileLock, Timeout
 from proxy.cli.progress import Progress, cost
 from rotator import ConfigError, RotatingClient, RotatorError, Settings
 from rotator.jobs.ledger import Ledger
+from rotator.jobs.readers.streams import STANDARD_INPUT
 from rotator.jobs.runner import Runner
 from rotator.jobs.work import JobError, Work
 
 RESUME = "Run the same command to resume."
+ECHO = 0.1  # seconds. A launcher may pass on a signal that the whole process group has just had.
 
 
 @dataclass(slots=True)
@@ -42,9 +45,22 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", type=encoding, default="utf-8", help="such as cp1252 or utf-16 (default: utf-8)")
 
 
+def seconds(text: str) -> float:
+    """An argument's type."""
+    if not float(text) >= 0:
+        raise ValueError(text)
+    return float(text)
+
+
+def already_exists(out: Path, note: str = "") -> ConfigError:
+    return ConfigError(f"{out} already exists{note}. Delete it, or choose another --out.")
+
+
 @contextlib.contextmanager
 def locked(out: Path) -> Iterator[None]:
     """Keeps other runs away from the output, and turns trouble with files into a message."""
+    if out == STANDARD_INPUT or (out.exists() and (out.is_symlink() or not out.is_file())):
+        raise ConfigError(f"--out must name a plain file, beside which the job saves its progress, and {out} is none.")
     lock = Path(f"{out}.lock")
     try:
         with FileLock(lock, timeout=0):
@@ -65,9 +81,11 @@ def locked(out: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def open_ledger(out: Path, parameters: dict[str, Any]) -> Iterator[Ledger]:
     with contextlib.closing(Ledger(Path(f"{out}.partial"), parameters)) as ledger:
-        if out.exists() and not ledger.owns_output:
-            raise ConfigError(f"{out} already exists. Delete it, or choose another --out.")
-        yield ledger
+        try:
+            yield ledger
+        except KeyboardInterrupt:  # while the input is read or the output written
+            print(f"Stopped. {RESUME}", file=sys.stderr)
+            raise
 
 
 def run_job(ledger: Ledger, work: Work, settings: Settings) -> Ending:
@@ -87,17 +105,18 @@ def interrupted(ledger: Ledger, number: int) -> int:
 
 
 async def _run(ledger: Ledger, work: Work, settings: Settings, progress: Progress) -> Ending:
-    ending = Ending()
+    ending, signalled_at = Ending(), 0.0
     async with contextlib.aclosing(RotatingClient(settings=settings)) as client:
         runner = Runner(ledger, work, await client.open(), client.batcher, progress)
 
         def on_signal(number: int) -> None:
-            if ending.signal:
-                runner.drop_calls()
-            else:
-                ending.signal = number
+            nonlocal signalled_at
+            if not ending.signal:
+                ending.signal, signalled_at = number, time.monotonic()
                 progress.say("Stopping once the calls under way are saved. Press Ctrl-C again to drop them.")
                 runner.stop()
+            elif time.monotonic() > signalled_at + ECHO:
+                runner.drop_calls()
 
         with _handling_signals(on_signal):
             try:

@@ -2,12 +2,13 @@
 
 import sys
 import time
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from tqdm import tqdm
 
 from rotator import RateLimitError, RotatorError
-from rotator.jobs.rows import Spent
+from rotator.jobs.rows import Row, Spent
 
 LINE_EVERY = 30  # seconds, where there is no terminal to draw a bar on
 LONG_WAIT = 65  # a shorter one may come every minute, and is told of only once
@@ -45,6 +46,11 @@ class Progress:
 
     def close(self) -> None:
         self._bar.close()
+
+
+def counted(rows: Iterable[Row]) -> Iterable[Row]:
+    """Shows a terminal that a long input is being read."""
+    return tqdm(rows, desc="Reading", unit=" rows", delay=1, leave=False, disable=None)
 
 
 def cost(spent: Spent) -> str:

@@ -12,12 +12,13 @@ from rotator.jobs.readers.lines import Line, json_object, read_lines
 from rotator.jobs.readers.records import BLANK
 from rotator.jobs.readers.streams import open_text
 from rotator.jobs.rows import Finished, Row, Task, UnreadableRow, digest_of
-from rotator.jobs.work import Work
+from rotator.jobs.work import Answered, Work
 from rotator.model.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Reply, Request
 from rotator.pipeline.context import Context
 from rotator.pipeline.serve import serve
 
 ROUTES = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS, "moderations", "rerank", "images/generations")
+ID_PREFIX = "batch_req_"
 REPEATED_ID = "an earlier line has the same 'custom_id'."
 
 
@@ -27,17 +28,19 @@ class BatchWork(Work):
     def __init__(self, most_rows: int, max_wait: float) -> None:
         self.most_rows, self.max_wait = most_rows, max_wait
 
-    async def send(self, context: Context, batcher: EmbeddingBatcher, task: Task) -> bytes:
+    async def send(self, context: Context, batcher: EmbeddingBatcher, tasks: list[Task], answered: Answered) -> None:
+        (task,) = tasks
         row = orjson.loads(task.payload)
         request = Request(row["route"], row["body"], size=len(task.payload))
         context.record.route = request.route
         if request.route == EMBEDDINGS:
             answer = await batcher.embed(context, request)
             data = [item for items in answer.slices() for item in items]
-            return orjson.dumps(answer.envelope() | {"data": data}, option=orjson.OPT_SERIALIZE_NUMPY)
-        reply = await serve(context, request)
-        assert isinstance(reply, Reply)
-        return bytes(reply.body)
+            answered(0, orjson.dumps(answer.envelope() | {"data": data}, option=orjson.OPT_SERIALIZE_NUMPY))
+        else:
+            reply = await serve(context, request)
+            assert isinstance(reply, Reply)
+            answered(0, bytes(reply.body))
 
     def is_refusal(self, error: RotatorError) -> bool:
         return isinstance(error, BadRequestError) and error.status != 402  # credit can be added
@@ -50,9 +53,25 @@ def read_requests(path: Path, encoding: str, longest: int) -> Iterator[Row]:
                 yield _row(line)
 
 
+def read_answers(out: Path) -> Iterator[tuple[bytes, bytes]]:
+    """The digests and results in an earlier output. Raises ValueError if the file is anything else."""
+    with out.open("rb") as file:
+        for line in map(orjson.loads, file):
+            match line:
+                case {"id": str(name), "error": None, "response": {"body": body}}:
+                    yield bytes.fromhex(name.removeprefix(ID_PREFIX)), orjson.dumps(body)
+                case {"id": str(name), "error": dict()} if name.startswith(ID_PREFIX):
+                    pass
+                case _:
+                    raise ValueError("It is not the output of a batch.")
+
+
 def output_line(row: Finished) -> dict[str, Any]:
-    """A failed row has its `error`, and a `response` as well unless it was never sent."""
-    serial = digest_of(b"%d " % row.number + row.payload).hex()
+    """A failed row has its `error`, and a `response` as well unless it was never sent.
+
+    An answer's id is the digest of its request, by which a later run knows that the request has not changed.
+    """
+    serial = digest_of(b"%d " % row.number + row.payload if row.error else row.payload).hex()
     response: dict[str, Any] | None = None
     error = None
     if row.error is None:
@@ -62,7 +81,7 @@ def output_line(row: Finished) -> dict[str, Any]:
     else:
         response = {"status_code": row.error.status, "request_id": f"req_{serial}", "body": row.error.body()}
         error = {"code": row.error.code, "message": str(row.error)}
-    return {"id": f"batch_req_{serial}", "custom_id": row.id, "response": response, "error": error}
+    return {"id": ID_PREFIX + serial, "custom_id": row.id, "response": response, "error": error}
 
 
 def _row(line: Line) -> Row:

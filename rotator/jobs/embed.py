@@ -1,70 +1,84 @@
 """The job that turns texts into vectors."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rotator.config.settings import Settings
 from rotator.embeddings.batcher import EmbeddingBatcher
 from rotator.errors import BadRequestError, ProviderError, RotatorError
 from rotator.jobs import parquet
 from rotator.jobs.ledger import Ledger
 from rotator.jobs.rows import Finished, Task
-from rotator.jobs.work import JobError, Work
+from rotator.jobs.work import Answered, JobError, Work
 from rotator.jobs.writers import FLOAT, write_json_lines, write_npy, write_parquet
 from rotator.model.request import EMBEDDINGS, Request
 from rotator.pipeline.context import Context
+from rotator.routing.aliases import Alias
+from rotator.routing.snapshot import Snapshot
 
 MOST_FIRST_REFUSALS = 100  # with no text ever answered, after which the texts are not the trouble
 
+_INPUT = re.compile(r"input\[(\d+)\]")
+
 
 class EmbedWork(Work):
-    """Asks for each text alone, and leaves it to the batcher to fill calls with them."""
+    """Asks for some texts at a time, and leaves it to the batcher to merge or split them into full calls."""
 
     most_rows = 8192
+    rows_per_request = 256
 
     def __init__(
         self, parameters: dict[str, Any], width: int, *, skip_bad: bool, max_wait: float, drain_timeout: float
     ) -> None:
         """`width` is that of the vectors already saved, or 0."""
         self._parameters, self._skip_bad = parameters, skip_bad
-        self.width, self.max_wait, self.drain_timeout = width, max_wait, drain_timeout
+        self._width, self.max_wait, self.drain_timeout = width, max_wait, drain_timeout
         self._refusals = 0
 
-    async def send(self, context: Context, batcher: EmbeddingBatcher, task: Task) -> bytes:
+    async def send(self, context: Context, batcher: EmbeddingBatcher, tasks: list[Task], answered: Answered) -> None:
+        def on_vector(index: int, vector: bytes) -> None:
+            self._width = self._width or _width_of(vector)
+            if _width_of(vector) == self._width:
+                answered(index, vector)
+
         context.record.route = EMBEDDINGS
+        request = Request(EMBEDDINGS, {**self._parameters, "input": [task.payload.decode() for task in tasks]})
         try:
-            answer = await batcher.embed(
-                context, Request(EMBEDDINGS, {**self._parameters, "input": task.payload.decode()})
-            )
-        except RotatorError as error:
-            self._stop_if_hopeless(error, task)
-            raise
-        vector = answer.vectors[0]
-        self.width = self.width or len(vector) // FLOAT.itemsize
-        if len(vector) != self.width * FLOAT.itemsize:
-            raise JobError(ProviderError(f"The model's vectors are no longer {self.width} wide."))
-        return vector
+            answer = await batcher.embed(context, request, on_vector)
+        except BadRequestError as error:
+            if self.is_refusal(error):
+                raise
+            raise JobError(error) from None  # it is about the model or a parameter, which every row has
+        if _width_of(answer.vectors[0]) != self._width:
+            raise JobError(ProviderError(f"The model's vectors are no longer {self._width} wide."))
 
     def is_refusal(self, error: RotatorError) -> bool:
-        if error.param == "input[0]":
-            return True
-        return error.status in (400, 413, 422) and error.param in (None, "input")
+        return self.culprit(error) is not None or (error.status in (400, 413, 422) and error.param in (None, "input"))
 
-    def _stop_if_hopeless(self, error: RotatorError, task: Task) -> None:
-        if not self.is_refusal(error):
-            if isinstance(error, BadRequestError):  # the model or a parameter, which every row has
-                raise JobError(error)
-            return
-        error.message = error.message.replace("input[0]", "the text")
+    def culprit(self, error: RotatorError) -> int | None:
+        found = _INPUT.fullmatch(error.param or "")
+        return int(found[1]) if found else None
+
+    def refused(self, task: Task, error: RotatorError) -> JobError | None:
+        error.message = _INPUT.sub("the text", error.message)  # its place in a request means nothing to the user
         self._refusals += 1
         if not self._skip_bad:
-            raise JobError(error, task.place)
-        if not self.width and self._refusals >= MOST_FIRST_REFUSALS:
-            raise JobError(BadRequestError(f"The first {self._refusals} texts were all refused. The last: {error}"))
+            return JobError(error, task.place)
+        if not self._width and self._refusals >= MOST_FIRST_REFUSALS:
+            return JobError(BadRequestError(f"The first {self._refusals} texts were all refused. The last: {error}"))
+        return None
+
+
+def pinned(parameters: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """With the model that an alias stands for, so that editing the alias cannot put two models in one output."""
+    alias = Snapshot(settings).named(parameters["model"])
+    return parameters | {"target": str(alias.written[0])} if isinstance(alias, Alias) else parameters
 
 
 def saved_width(ledger: Ledger) -> int:
-    return len(ledger.any_result() or b"") // FLOAT.itemsize
+    return _width_of(ledger.any_result() or b"")
 
 
 def is_parquet(out: Path) -> bool:
@@ -93,6 +107,10 @@ def write_vectors(out: Path, ledger: Ledger, *, with_ids: bool) -> None:
     if with_ids:
         write_json_lines(ids_path(out), ({"id": row.id} for row in ledger.finished()))
     write_npy(out, ledger.finished(), count, width)
+
+
+def _width_of(vector: bytes) -> int:
+    return len(vector) // FLOAT.itemsize
 
 
 def _skipped(rows: Iterator[Finished]) -> Iterator[dict[str, Any]]:

@@ -18,8 +18,8 @@ BLOCK_TASKS, BLOCK_BYTES = 2048, 8 << 20
 _SAVED = f"""
     BEGIN;
     CREATE TABLE results (digest BLOB NOT NULL UNIQUE, result BLOB NOT NULL);
-    CREATE TABLE job (parameters BLOB NOT NULL, spent BLOB NOT NULL, owns_output INTEGER NOT NULL);
-    INSERT INTO job VALUES ('{{}}', '{{}}', FALSE);
+    CREATE TABLE job (parameters BLOB NOT NULL, spent BLOB NOT NULL);
+    INSERT INTO job VALUES ('{{}}', '{{}}');
     PRAGMA user_version = {VERSION};
     COMMIT;
 """
@@ -28,17 +28,22 @@ _TEMPORARY = """
     CREATE TEMP TABLE rows (number INTEGER PRIMARY KEY, place, id, model, digest, problem, payload);
     CREATE TEMP TABLE tasks (number INTEGER PRIMARY KEY, model, copies, failures DEFAULT 0);
     CREATE TEMP TABLE errors (digest PRIMARY KEY, message, status, code, param);
+    CREATE TEMP TABLE earlier (digest, result);
 """
 _NOT_SKIPPED = "tasks.model NOT IN (SELECT value FROM json_each(:skipped))"
 
 
 @dataclass(slots=True)
 class Outcomes:
-    """How some tasks ended. One that was put off is in none of the lists, and stays as it was."""
+    """What became of some tasks."""
 
     answered: list[tuple[Task, bytes]] = field(default_factory=list)
     refused: list[tuple[Task, RotatorError]] = field(default_factory=list)  # for a fault of their own
     failed: list[tuple[Task, RotatorError]] = field(default_factory=list)  # for one that may pass
+
+    @property
+    def ended(self) -> list[Task]:
+        return [task for task, _ in [*self.answered, *self.refused]]
 
 
 class Ledger:
@@ -67,20 +72,11 @@ class Ledger:
     def close(self) -> None:
         """The file stays only if a later run has a use for it."""
         try:
-            needless = self.complete or not (self.owns_output or self.any_result())
+            needless = self.complete or self.any_result() is None
         finally:
             self._db.close()
         if needless:
             self.path.unlink()
-
-    @property
-    def owns_output(self) -> bool:
-        """Whether a file at the output's path is this job's own, and so may be replaced."""
-        return bool(self._value("SELECT owns_output FROM job"))
-
-    def claim_output(self) -> None:
-        with self._db:
-            self._db.execute("UPDATE job SET owns_output = TRUE")
 
     def spent(self) -> Spent:
         return Spent(**orjson.loads(self._value("SELECT spent FROM job")))
@@ -105,6 +101,14 @@ class Ledger:
             self._db.execute(
                 f"UPDATE rows SET problem = ? WHERE problem IS NULL AND number NOT IN ({first_uses})", [problem]
             )
+
+    def take_back(self, results: Iterable[tuple[bytes, bytes]]) -> None:
+        """Keep the results of an earlier output. Raises ValueError, and keeps none, if one is for no row."""
+        with self._db:
+            self._db.executemany("INSERT INTO earlier VALUES (?, ?)", results)
+            if self._value("SELECT 1 FROM earlier WHERE digest NOT IN (SELECT digest FROM rows)"):
+                raise ValueError("It holds a result for no row.")
+            self._db.execute("INSERT OR IGNORE INTO results SELECT * FROM earlier")
 
     def plan(self) -> None:
         """Make a task of each distinct payload that has no result."""
@@ -156,7 +160,7 @@ class Ledger:
         return block
 
     def record(self, outcomes: Outcomes, spent: Spent) -> None:
-        ended = [[task.number] for task, _ in [*outcomes.answered, *outcomes.refused]]
+        ended = [[task.number] for task in outcomes.ended]
         failed = [[task.number] for task, _ in outcomes.failed]
         errors = [(task.digest, *_columns(error)) for task, error in [*outcomes.refused, *outcomes.failed]]
         self.save(((task.digest, result) for task, result in outcomes.answered), spent)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rotator.errors import RotatorError
+from rotator.model.record import Record
 
 Id = str | int | None
 
@@ -48,6 +49,13 @@ class Spent:
     tokens: int = 0
     dollars: float = 0.0
     unpriced: int = 0  # the tokens of models whose price is unknown
+
+    def add(self, record: Record) -> None:
+        self.tokens += record.usage.total
+        if record.cost is None:
+            self.unpriced += record.usage.total
+        else:
+            self.dollars += record.cost
 
 
 class UnreadableRow(RotatorError):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from functools import partial
+from itertools import islice
 from math import inf
 
 from rotator.embeddings.batcher import EmbeddingBatcher
@@ -17,7 +18,6 @@ from rotator.jobs.work import JobError, Watcher, Work
 from rotator.model.record import Record
 from rotator.pipeline.context import Context
 from rotator.pipeline.services import Services
-from rotator.providers.bundled import model_table
 
 log = logging.getLogger("rotator")
 
@@ -25,7 +25,7 @@ PAUSES = (0.0, 2.0, 6.0)  # seconds before the first try at a task, the second a
 
 
 class Runner:
-    """One run of a job. Each task is one request, so each is answered, refused and saved by itself.
+    """One run of a job. A request may carry several tasks, but each is answered, refused and saved by itself.
 
     It makes passes over the tasks that are left, always taking those that have failed least. A task that fails is
     thus tried again only when all the others have had their turn, by when an outage may be over. One that is
@@ -55,7 +55,6 @@ class Runner:
 
     async def run(self) -> None:
         """Returns, with every outcome saved, when nothing is left to try or it was stopped. Raises JobError."""
-        await asyncio.to_thread(model_table)  # or the first answer would wait for the table to be read
         saving, feeding = asyncio.create_task(self._saver.keep_saving()), asyncio.create_task(self._feed())
         stopping = asyncio.create_task(self._stopping.wait())
         try:
@@ -105,59 +104,87 @@ class Runner:
             tasks = await self._saver.read(partial(self._ledger.next_tasks, after, failures, skipped))
             if not tasks:
                 return started
-            for task in tasks:
-                started |= await self._start(task)
             after = tasks[-1].number
+            # One that has failed goes alone, so that it is not charged with another's failure again.
+            size = 1 if failures else self._work.rows_per_request
+            waiting = iter(tasks)
+            while group := list(islice(waiting, min(size, self._window.share))):
+                started |= await self._start(group)
 
-    async def _start(self, task: Task) -> bool:
-        """False if it is passed over, since its model's gate is shut for long."""
-        await self._window.wait_for_room()
-        while (wait := self._shut_for(task.model)) > 0:
+    async def _start(self, tasks: list[Task]) -> bool:
+        """False if they are passed over, since their model's gate is shut for long."""
+        await self._window.wait_for_room(len(tasks))
+        while (wait := self._shut_for(tasks[0].model)) > 0:
             if wait > LONGEST_PAUSE:
                 return False
             await asyncio.sleep(wait)
-        self._window.take(len(task.payload))
-        request = asyncio.create_task(self._request(task))
-        self._requests.add(request)
-        request.add_done_callback(self._requests.discard)
+        self._window.take(tasks)
+        self._send(tasks)
         return True
 
-    async def _request(self, task: Task) -> None:
-        record, sent_at = Record(), self._services.clock.now()
-        try:
-            with Context(self._services, record) as context:
-                result = await self._work.send(context, self._batcher, task)
-        except JobError as error:
-            self._error = self._error or error
-            self.stop()
-        except RotatorError as error:
-            self._not_answered(task, error, sent_at)
-        except Exception:
-            log.exception("The row at %s could not be sent.", task.place)
-            self._not_answered(task, RotatorError("An internal error stopped this row."), sent_at)
-        else:
-            self._saver.outcomes.answered.append((task, result))
+    def _send(self, tasks: list[Task]) -> None:
+        request = asyncio.create_task(self._request(tasks))
+        self._requests.add(request)
+        request.add_done_callback(self._requests.discard)
+
+    async def _request(self, tasks: list[Task]) -> None:
+        record, sent_at, left = Record(), self._services.clock.now(), dict(enumerate(tasks))
+
+        def answered(index: int, result: bytes) -> None:
+            task = left.pop(index)
+            self._saver.answered(task, result)
             self._gates[task.model].answered()
             self._window.grow()
-        finally:
-            self._saver.ended(task, record)
 
-    def _not_answered(self, task: Task, error: RotatorError, sent_at: float) -> None:
-        if self._stopping.is_set():
+        try:
+            with Context(self._services, record) as context:
+                await self._work.send(context, self._batcher, tasks, answered)
+        except JobError as error:
+            self._end(error)
+        except RotatorError as error:
+            self._not_answered(left, error, sent_at)
+        except Exception:
+            log.exception("The row at %s could not be sent.", tasks[0].place)
+            self._not_answered(left, RotatorError("An internal error stopped this row."), sent_at)
+        finally:
+            self._saver.spend(record)
+
+    def _not_answered(self, left: dict[int, Task], error: RotatorError, sent_at: float) -> None:
+        """`left` has the request's tasks that got no result, by their index in it."""
+        if self._stopping.is_set() or not left:
             return
         if self._work.is_refusal(error):
-            self._saver.outcomes.refused.append((task, error))
+            self._refused(left, error)
             return
-        gate, now = self._gates[task.model], self._services.clock.now()
-        was_open = gate.opens_at <= now
+        model, now = next(iter(left.values())).model, self._services.clock.now()
+        gate = self._gates[model]
+        before = gate.opens_at
         if isinstance(error, RateLimitError):
+            self._window.free(list(left.values()))  # they stay as they are in the ledger
             gate.limited(error, now)
         else:
-            self._saver.outcomes.failed.append((task, error))
+            self._saver.failed(left.values(), error)
             gate.failed(error, sent_at, now)
-        if was_open and now < gate.opens_at < inf:
+        is_news = before <= now or gate.opens_at > before + LONGEST_PAUSE
+        if is_news and now < gate.opens_at < inf:
             self._window.shrink()
-            self._watcher.waiting(task.model, gate.opens_at - now, error)
+            self._watcher.waiting(model, gate.opens_at - now, error)
+
+    def _refused(self, left: dict[int, Task], error: RotatorError) -> None:
+        """The tasks that are not known to be at fault go again, each alone, since bad rows come in runs."""
+        index = next(iter(left)) if len(left) == 1 else self._work.culprit(error)
+        if index in left:
+            task = left.pop(index)
+            self._saver.refused(task, error)
+            if ending := self._work.refused(task, error):
+                self._end(ending)
+                return
+        for task in left.values():
+            self._send([task])
+
+    def _end(self, error: JobError) -> None:
+        self._error = self._error or error
+        self.stop()
 
     def _shut_for(self, model: str) -> float:
         gate = self._gates.get(model)

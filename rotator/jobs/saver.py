@@ -2,10 +2,11 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from rotator.errors import RotatorError
 from rotator.jobs.ledger import Ledger, Outcomes
 from rotator.jobs.rows import Task
 from rotator.jobs.window import Window
@@ -22,29 +23,33 @@ class Saver:
         self._ledger, self._window, self._watcher = ledger, window, watcher
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="rotator-ledger")
         self._spent = ledger.spent()
-        self.outcomes = Outcomes()  # not yet saved
-        self._ended: list[Task] = []
+        self._unsaved = Outcomes()
         self._wanted = asyncio.Event()
         self._closing = False
 
     async def read(self, query: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(query))
 
-    def ended(self, task: Task, record: Record) -> None:
-        """The task's outcome, if it has one, is in `outcomes`."""
-        if tokens := record.usage.total:
-            self._spent.tokens += tokens
-            if record.cost is None:
-                self._spent.unpriced += tokens
-            else:
-                self._spent.dollars += record.cost
-        self._ended.append(task)
+    def answered(self, task: Task, result: bytes) -> None:
+        self._unsaved.answered.append((task, result))
+        self._wanted.set()
+
+    def refused(self, task: Task, error: RotatorError) -> None:
+        self._unsaved.refused.append((task, error))
+        self._wanted.set()
+
+    def failed(self, tasks: Iterable[Task], error: RotatorError) -> None:
+        self._unsaved.failed += [(task, error) for task in tasks]
+        self._wanted.set()
+
+    def spend(self, record: Record) -> None:
+        self._spent.add(record)
         self._wanted.set()
 
     async def keep_saving(self) -> None:
         """Returns after `close`, when all is saved."""
         with self._thread:
-            while self._ended or not self._closing:
+            while self._wanted.is_set() or not self._closing:
                 await self._wanted.wait()
                 self._wanted.clear()
                 await self._save()
@@ -54,8 +59,8 @@ class Saver:
         self._wanted.set()
 
     async def _save(self) -> None:
-        outcomes, ended, spent = self.outcomes, self._ended, dataclasses.replace(self._spent)
-        self.outcomes, self._ended = Outcomes(), []
+        outcomes, spent = self._unsaved, dataclasses.replace(self._spent)
+        self._unsaved = Outcomes()
         await asyncio.wrap_future(self._thread.submit(self._ledger.record, outcomes, spent))
-        self._window.free(len(ended), sum(len(task.payload) for task in ended))
-        self._watcher.advanced(sum(task.copies for task, _ in [*outcomes.answered, *outcomes.refused]), spent)
+        self._window.free(outcomes.ended + [task for task, _ in outcomes.failed])
+        self._watcher.advanced(sum(task.copies for task in outcomes.ended), spent)

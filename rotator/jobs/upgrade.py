@@ -40,7 +40,7 @@ def upgrade(out: Path, parameters: dict[str, Any], rows: Iterable[Row] | None) -
         elif rows is None:
             raise cannot_resume("the earlier run read a file, not a pipe", partial)
         else:
-            _convert(partial, _read(record, partial, parameters), rows)
+            _convert(partial, _read(record, partial, parameters), parameters, rows)
     record.unlink(missing_ok=True)
 
 
@@ -58,18 +58,18 @@ def _read(record: Path, partial: Path, parameters: dict[str, Any]) -> Progress:
         done = Progress.model_validate_json(record.read_bytes())
     except ValidationError:
         raise cannot_resume(f"{record} is damaged or from another version", partial) from None
-    if done.job != parameters:
+    if done.job != {name: value for name, value in parameters.items() if name != "target"}:  # which it did not record
         raise cannot_resume(f"the earlier run used {done.job}, not {parameters}", partial)
     if partial.stat().st_size < HEADER + done.rows * done.width * 4:
         raise cannot_resume(f"{partial} has lost rows", partial)
     return done
 
 
-def _convert(partial: Path, done: Progress, rows: Iterable[Row]) -> None:
+def _convert(partial: Path, done: Progress, parameters: dict[str, Any], rows: Iterable[Row]) -> None:
     draft = Path(f"{partial}.new")
     draft.unlink(missing_ok=True)
     try:
-        with contextlib.closing(Ledger(draft, done.job)) as ledger, partial.open("rb") as array:
+        with contextlib.closing(Ledger(draft, parameters)) as ledger, partial.open("rb") as array:
             ledger.save(_results(array, done, rows, partial), Spent(done.tokens, unpriced=done.tokens))
         draft.replace(partial)
     finally:

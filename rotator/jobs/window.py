@@ -2,7 +2,10 @@
 
 import asyncio
 
+from rotator.jobs.rows import Task
+
 FIRST_SIZE = 32
+FEWEST_REQUESTS = 8  # that share a full window, so that one can start while the others are out
 MOST_BYTES = 32 << 20
 
 
@@ -19,23 +22,28 @@ class Window:
         self._rows = self._bytes = 0
         self._freed = asyncio.Event()
 
+    @property
+    def share(self) -> int:
+        """The most rows that one request should take."""
+        return max(self._size // FEWEST_REQUESTS, 1)
+
     def grow(self) -> None:
         self._size = min(self._size + 1, self._most_rows)
 
     def shrink(self) -> None:
         self._size = min(FIRST_SIZE, self._most_rows)
 
-    def take(self, size: int) -> None:
-        self._rows += 1
-        self._bytes += size
+    def take(self, tasks: list[Task]) -> None:
+        self._rows += len(tasks)
+        self._bytes += sum(len(task.payload) for task in tasks)
 
-    def free(self, rows: int, size: int) -> None:
-        self._rows -= rows
-        self._bytes -= size
+    def free(self, tasks: list[Task]) -> None:
+        self._rows -= len(tasks)
+        self._bytes -= sum(len(task.payload) for task in tasks)
         self._freed.set()
 
-    async def wait_for_room(self) -> None:
-        while self._rows >= self._size or self._bytes >= MOST_BYTES:
+    async def wait_for_room(self, rows: int) -> None:
+        while self._rows and (self._rows + rows > self._size or self._bytes >= MOST_BYTES):
             await self._next_free()
 
     async def wait_until_empty(self) -> None:
