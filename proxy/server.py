@@ -69,7 +69,7 @@ class Proxy:
         self.tasks = Supervisor()
 
     async def __aenter__(self) -> Self:
-        services = await self.client.open()
+        services = self._services = await self.client.open()
         operations = self.client.operations
         gate, peers = Gate(self.client.settings), Peers(operations, self.reloader, self._activity)
         admin = Admin(services, self.client, self.reloader, gate, peers, self._metrics)
@@ -99,6 +99,7 @@ class Proxy:
         # Closing the client has ended what was left with an error, which is now on its way out.
         self.handler.pre_shutdown()
         await self.handler.shutdown(LAST_WORDS)
+        self._services.observers.flush()  # for their lines in the log
         if self._spans:
             await self._spans.aclose()
 

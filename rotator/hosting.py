@@ -9,7 +9,7 @@ from rotator.model.record import AttemptRecord, Record
 from rotator.model.request import VIA_HEADER, Request, Upload
 from rotator.operations import Operations
 from rotator.pipeline.context import Context
-from rotator.pipeline.observers import Observer
+from rotator.pipeline.observers import Ended, Observer
 from rotator.pipeline.serve import serve
 from rotator.pipeline.services import Services
 from rotator.pipeline.stream import Stream
@@ -23,6 +23,7 @@ __all__ = [
     "VIA_HEADER",
     "AttemptRecord",
     "Context",
+    "Ended",
     "Observer",
     "Operations",
     "Record",

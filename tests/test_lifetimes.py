@@ -144,12 +144,12 @@ async def test_each_request_is_reported_once_even_if_an_observer_fails(provider,
     records = []
 
     class Broken(Observer):
-        def request_ended(self, record):
+        def observe(self, ended):
             raise ValueError
 
     class Keeper(Observer):
-        def request_ended(self, record):
-            records.append(record)
+        def observe(self, ended):
+            records.extend(ended.records)
 
     async with RotatingClient(
         {"openai": "a"}, api_bases={"openai": provider.url}, observers=[Broken(), Keeper()]
@@ -159,4 +159,4 @@ async def test_each_request_is_reported_once_even_if_an_observer_fails(provider,
             assert [chunk async for chunk in stream]
         await client.aembedding(model="e", input="x")
     assert [(record.target, record.usage.total) for record in records] == [("openai/m", 10)] * 2 + [("openai/e", 2)]
-    assert caplog.text.count("The observer Broken failed") == 3
+    assert "The observer Broken failed" in caplog.text

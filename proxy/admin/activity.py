@@ -1,17 +1,18 @@
 """Recent traffic for the dashboard. Each process reports its own, and the reports are merged."""
 
 import math
-import time
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
-from proxy.telemetry.log import as_json
-from rotator.hosting import AttemptRecord, Observer, Record
+from rotator.history.description import described
+from rotator.hosting import Ended, Observer, Record
 
 STEP = 10  # seconds in a point of a chart
 POINTS = 90
-RECENT = 50
+RECENT = 50  # requests in a report; the first release's dashboard has no other history
 _BINS_PER_DOUBLING = 4  # latency is kept as a histogram, since percentiles cannot be merged
 
 Report = dict[str, Any]
@@ -44,6 +45,14 @@ class Point:
             "p95_ms": _percentile(self.latencies, 0.95),
         }
 
+    def count(self, records: list[Record]) -> None:
+        """Latency is of what a model answered: a refusal or a list of models is quick, and would flatter it."""
+        self.requests += len(records)
+        sound = [record for record in records if not record.error]
+        self.errors += len(records) - len(sound)
+        times = [record.first_output or record.seconds for record in sound if record.target]
+        self.latencies.update([int(_BINS_PER_DOUBLING * math.log2(1 + 1000 * seconds)) for seconds in times])
+
     def add(self, other: "Point") -> None:
         self.requests += other.requests
         self.errors += other.errors
@@ -57,47 +66,42 @@ class Activity(Observer):
         self._points: deque[Point] = deque(maxlen=POINTS)
         self._recent: deque[Record] = deque(maxlen=RECENT)
         self._embeddings: Counter[str] = Counter()
-        self._began = time.time()
 
-    def attempt_ended(self, attempt: AttemptRecord) -> None:
-        if attempt.route == "embeddings" and attempt.outcome == "ok":
-            self._embeddings["calls"] += 1
+    def observe(self, ended: Ended) -> None:
+        for start, records in groupby(ended.records, lambda record: record.ended // STEP * STEP):
+            if not self._points or self._points[-1].start != start:
+                self._points.append(Point(int(start)))
+            self._points[-1].count(list(records))
+        self._recent.extend(ended.records[-RECENT:])
+        self._count_embeddings(ended)
 
-    def request_ended(self, record: Record) -> None:
-        start = int(record.ended) // STEP * STEP
-        if not self._points or self._points[-1].start != start:
-            self._points.append(Point(start))
-        point = self._points[-1]
-        point.requests += 1
-        if record.error:
-            point.errors += 1
-        elif record.status == 200:
-            milliseconds = 1000 * (record.first_output or record.seconds)
-            point.latencies[int(_BINS_PER_DOUBLING * math.log2(1 + milliseconds))] += 1
-        self._recent.append(record)
-        if record.inputs and record.status == 200:
-            totals = self._embeddings
-            totals["requests"] += 1
-            totals["inputs"] += record.inputs
-            totals["cache_hits"] += record.cache_hits
-            if not record.own_call:
-                totals["calls_saved"] += 1
+    def _count_embeddings(self, ended: Ended) -> None:
+        totals = self._embeddings
+        for (route, _, outcome), count in ended.attempts.items():
+            if route == "embeddings" and outcome == "ok":
+                totals["calls"] += count
+        if answered := [record for record in ended.records if record.inputs and record.status == 200]:
+            totals["requests"] += len(answered)
+            totals["inputs"] += sum([record.inputs for record in answered])
+            totals["cache_hits"] += sum([record.cache_hits for record in answered])
+            totals["calls_saved"] += sum([not record.own_call for record in answered])
 
     def report(self) -> Report:
         return {
-            "began": self._began,
             "points": [point.as_row() for point in self._points],
-            "recent": [as_json(record) for record in self._recent],
+            "recent": [described(record) for record in self._recent],
             "embeddings": dict(self._embeddings),
         }
 
 
-def merge(reports: list[Report], now: float) -> Report:
+def merge(reports: list[Report], ended: Sequence[Report], now: float) -> Report:
+    """Processes that have `ended` still count in the charts."""
     last = int(now) // STEP * STEP
     points = {start: Point(start) for start in range(last - (POINTS - 1) * STEP, last + 1, STEP)}
     embeddings = Counter(dict.fromkeys(("requests", "inputs", "calls", "calls_saved", "cache_hits"), 0))
     for report in reports:
         embeddings.update(report["embeddings"])
+    for report in [*reports, *ended]:
         for theirs in map(Point.from_row, report["points"]):
             if theirs.start in points:
                 points[theirs.start].add(theirs)
@@ -105,13 +109,12 @@ def merge(reports: list[Report], now: float) -> Report:
     whole = Point(min(points))
     for point in points.values():
         whole.add(point)
-    began = min(report.get("began", 0) for report in reports)
     return {
         "processes": len(reports),
         "waiting": sum(report["waiting"] for report in reports),
         "in_flight": sum(report["in_flight"] for report in reports),
         "series": [point.figures() for point in points.values()],
-        "period": whole.figures() | {"time": max(whole.start, began)},  # a process that stopped took its figures along
+        "period": whole.figures(),
         "embeddings": dict(embeddings),
         "recent": recent[::-1][:RECENT],
     }

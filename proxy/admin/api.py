@@ -79,7 +79,9 @@ class Admin:
         return exchange.json({"status": "degraded" if self._operations.store.degraded else "ok"})
 
     async def metrics(self, exchange: Exchange) -> web.Response:
+        exchange.context.services.observers.flush()
         return exchange.reply(await self._metrics.render(self._operations), CONTENT_TYPE_LATEST)
 
     async def overview(self, exchange: Exchange) -> web.Response:
+        exchange.context.services.observers.flush()
         return exchange.json(await self._overview.overview(key_query(exchange, usual_order="attention")))

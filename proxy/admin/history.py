@@ -47,7 +47,7 @@ class _RequestsQuery(BaseModel):
     model: str = ""
     provider: Annotated[str, _Lower] = ""
     key: Annotated[str, _Lower] = ""
-    status: Annotated[str, Field(pattern=r"^([1-5][0-9][0-9]|[1-5]xx|ok|error)$"), _Lower] = ""
+    status: Annotated[str, Field(pattern=r"^([1-5][0-9][0-9]|[1-5]xx|ok|error|trouble)$"), _Lower] = ""
     error: str = ""
     since: _Moment | None = None
     until: _Moment | None = None

@@ -17,7 +17,8 @@ class Overview:
         self._sources, self._peers = sources, peers
 
     async def overview(self, query: KeyQuery) -> Report:
-        operations, store, reports = self._operations, self._operations.store, await self._peers.reports()
+        operations, store = self._operations, self._operations.store
+        reports, ended = await self._peers.roll()
         page, now = await self._page_of_keys(query, reports), operations.now()
         return {
             "now": now,
@@ -39,7 +40,7 @@ class Overview:
             "keys_matching": page["matching"],
             "key_counts": page["counts"],
             "usage": await operations.usage(1),
-            **activity.merge(reports, now),
+            **activity.merge(reports, ended, now),
         }
 
     async def keys(self, query: KeyQuery) -> Report:

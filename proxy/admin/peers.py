@@ -7,6 +7,7 @@ from collections.abc import Callable
 from proxy.admin.activity import Activity, Report
 from proxy.admin.sources import Configuration
 from rotator.hosting import Operations
+from rotator.store.reports import Roll
 
 KEYS_REPORTED = 200  # of each provider
 # All in seconds.
@@ -31,13 +32,16 @@ class Peers:
         while True:
             in_force, due = self._in_force(), loop.time() + REPORT_EVERY
             if self._operations.store.kind != "memory":
-                await self._operations.store.publish(self._report())
+                await self._operations.store.reports.publish(self._report())
             while loop.time() < due and self._in_force() == in_force:
                 await asyncio.sleep(2 * LOOK_EVERY)
 
     async def reports(self) -> list[Report]:
         """One for each live process, this one among them."""
-        return await self._operations.store.exchange(self._report())
+        return (await self.roll()).live
+
+    async def roll(self) -> Roll:
+        return await self._operations.store.reports.exchange(self._report())
 
     async def wait_for_files(self) -> list[str]:
         """Until every process that reads the same files has loaded them. Returns notes on those that have not."""

@@ -2,20 +2,38 @@
 
 import asyncio
 import os
+from bisect import bisect_right
 from collections import Counter as Tally
-from functools import lru_cache
+from collections import defaultdict
+from operator import attrgetter
+from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
-from rotator.hosting import AttemptRecord, Observer, Operations, Record
+from rotator.hosting import Ended, Observer, Operations, Record
+from rotator.pool.accounts import COST_UNITS, OTHER, Totals
+from rotator.pool.report import STATES
 
 MOST_MODELS = 200  # and only those that have answered
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_STATES = ("ready", "cooling", "set_aside", "paused")
+_Mode = Literal["livesum", "livemax", "mostrecent"]  # how the workers' values become one
+_labels_of = attrgetter("route", "status", "caller")
+
+
+class _Histogram(Histogram):
+    """`observe` takes two locks for each value."""
+
+    def observe_all(self, values: list[float]) -> None:
+        values, counted = sorted(values), 0
+        self._sum.inc(sum(values))
+        for bucket, bound in zip(self._buckets, self._upper_bounds, strict=True):
+            if within := bisect_right(values, bound) - counted:
+                bucket.inc(within)
+                counted += within
 
 
 class Metrics(Observer):
-    """Counts requests and attempts as they end, and reads the gauges when it is scraped."""
+    """Counts requests and attempts that have ended, and reads the gauges when it is scraped."""
 
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
@@ -23,81 +41,96 @@ class Metrics(Observer):
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"rotator_{name}", text, labels, registry=registry)
 
-        def gauge(name: str, text: str, *labels: str, summed: bool = True) -> Gauge:
-            return Gauge(
-                f"rotator_{name}", text, labels, registry=registry, multiprocess_mode="livesum" if summed else "livemax"
-            )
+        def gauge(name: str, text: str, *labels: str, mode: _Mode = "livesum") -> Gauge:
+            return Gauge(f"rotator_{name}", text, labels, registry=registry, multiprocess_mode=mode)
 
-        seconds = Histogram(
+        self._seconds = _Histogram(
             "rotator_request_seconds",
             "Time to the reply, or a stream's first output",
             ["route"],
             buckets=_BUCKETS,
             registry=registry,
         )
-        self._seconds = lru_cache(64)(seconds.labels)
         self._requests = counter("requests", "Requests", "route", "status", "client")
         self._attempts = counter("attempts", "Upstream calls", "provider", "outcome")
         self._tokens = counter("tokens", "Tokens used", "model", "client", "direction")
+        self._cost = counter("cost_dollars", "Cost of the requests whose price is known", "model", "client")
+        self._unpriced = counter("unpriced_requests", "Requests whose price is not known", "model", "client")
+        self._estimated = counter("estimated_requests", "Requests whose tokens are an estimate", "model", "client")
         self._waited = counter("wait_seconds", "Time spent waiting for a key")
         self._broken = counter("broken_streams", "Streams that ended with an error event")
         self._inputs = counter("embedding_inputs", "Inputs asked for", "source")
-        self._keys = gauge("keys", "Keys", "provider", "state", summed=False)
-        self._degraded = gauge("degraded", "1 while Redis is unavailable", summed=False)
+        self._keys = gauge("keys", "Keys", "provider", "state", mode="mostrecent")
+        self._degraded = gauge("degraded", "1 while the store is unavailable", mode="livemax")
         self._waiting = gauge("waiting", "Requests waiting for a key")
         self._in_flight = gauge("in_flight", "Upstream calls under way")
         self._tasks = gauge("tasks", "asyncio tasks")
         self._models: set[str] = set()
         self._providers: set[str] = set()
-        # Counters take a lock for each step, so steps are added up here and handed over together.
-        self._unsent: Tally[tuple[Counter, *tuple[str | int, ...]]] = Tally()
 
-    def attempt_ended(self, attempt: AttemptRecord) -> None:
-        self._unsent[self._attempts, attempt.provider, attempt.outcome] += 1
+    def observe(self, ended: Ended) -> None:
+        for (_, provider, outcome), count in ended.attempts.items():
+            self._attempts.labels(provider, outcome).inc(count)
+        for labels, count in Tally(map(_labels_of, ended.records)).items():
+            self._requests.labels(*labels).inc(count)
+        self._count_times(ended.records)
+        self._count_inputs([record for record in ended.records if record.inputs])
+        self._broken.inc(sum([record.status == 200 for record in ended.records if record.error]))
+        used: defaultdict[tuple[str, str], list[Totals]] = defaultdict(list)
+        for row, totals in ended.usage.items():
+            if totals.requests or totals.input:
+                used[row.model, row.client].append(totals)
+        for (model, client), rows in used.items():
+            self._count_usage(model, client, Totals.sum(rows))
 
-    def request_ended(self, record: Record) -> None:
-        unsent, usage = self._unsent, record.usage
-        unsent[self._requests, record.route, record.status, record.caller] += 1
-        self._seconds(record.route).observe(record.first_output or record.seconds)
-        if record.waited:
-            self._waited.inc(record.waited)
-        if record.status == 200 and record.attempts:
-            model = f"{record.attempts[-1].provider}/{record.attempts[-1].model}"
-            if model not in self._models and len(self._models) < MOST_MODELS:
-                self._models.add(model)
-            model = model if model in self._models else "other"
-            unsent[self._tokens, model, record.caller, "input"] += usage.input
-            unsent[self._tokens, model, record.caller, "output"] += usage.output
-        if record.status == 200 and record.error:
-            self._broken.inc()
-        if record.inputs:
-            unsent[self._inputs, "cache"] += record.cache_hits
-            unsent[self._inputs, "provider"] += record.inputs - record.cache_hits
+    def _count_times(self, records: list[Record]) -> None:
+        by_route: defaultdict[str, list[float]] = defaultdict(list)
+        for record in records:
+            by_route[record.route].append(record.first_output or record.seconds)
+        for route, seconds in by_route.items():
+            self._seconds.labels(route).observe_all(seconds)
+        self._waited.inc(sum([record.waited for record in records]))
+
+    def _count_inputs(self, records: list[Record]) -> None:
+        if records:
+            hits = sum([record.cache_hits for record in records])
+            self._inputs.labels("cache").inc(hits)
+            self._inputs.labels("provider").inc(sum([record.inputs for record in records]) - hits)
+
+    def _count_usage(self, model: str, client: str, totals: Totals) -> None:
+        if totals.requests and len(self._models) < MOST_MODELS:
+            self._models.add(model)
+        labels = model if model in self._models else OTHER, client
+        self._tokens.labels(*labels, "input").inc(totals.input)
+        self._tokens.labels(*labels, "output").inc(totals.output)
+        # A series that is absent is not mistaken for "free".
+        amounts = {self._cost: totals.cost / COST_UNITS, self._unpriced: totals.unpriced}
+        for counter, amount in (amounts | {self._estimated: totals.estimated}).items():
+            if amount:
+                counter.labels(*labels).inc(amount)
 
     async def keep_refreshing(self, operations: Operations) -> None:
         """With several workers, each writes its values to a shared folder, since any of them may be scraped."""
         while _has_workers():
-            for second in range(10):
-                await self._refresh(operations, keys=second == 0)  # counting a large pool's keys is slow
-                await asyncio.sleep(1)
+            self._read_own_gauges(operations)
+            await asyncio.sleep(1)
 
-    async def _refresh(self, operations: Operations, *, keys: bool) -> None:
-        for (counter, *labels), amount in self._unsent.items():
-            counter.labels(*labels).inc(amount)
-        self._unsent.clear()
+    def _read_own_gauges(self, operations: Operations) -> None:
         self._waiting.set(operations.waiting)
         self._in_flight.set(operations.in_flight)
         self._degraded.set(operations.store.degraded)
         self._tasks.set(len(asyncio.all_tasks()))
-        if keys:
-            states = await operations.key_states()
-            self._providers.update(provider for provider, _ in states)
-            for provider in self._providers:
-                for state in _STATES:
-                    self._keys.labels(provider, state).set(states[provider, state])
+
+    async def _count_keys(self, operations: Operations) -> None:
+        states = await operations.key_states()
+        self._providers.update(provider for provider, _ in states)
+        for provider in self._providers:
+            for state in STATES:
+                self._keys.labels(provider, state).set(states[provider, state])
 
     async def render(self, operations: Operations) -> bytes:
-        await self._refresh(operations, keys=True)
+        await self._count_keys(operations)
+        self._read_own_gauges(operations)
         registry = self._registry
         if _has_workers():
             registry = CollectorRegistry()

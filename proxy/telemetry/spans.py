@@ -14,8 +14,9 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 
 from rotator.hosting import AttemptRecord, Record
+from rotator.model.record import NO_FAILURE
+from rotator.pool.segments import MOST_ATTEMPTS
 
-MOST_ATTEMPTS = 100  # of one request; the last are kept
 LAST_EXPORT = 3.0  # seconds, at shutdown
 
 # Where the conventions have a word of their own.
@@ -69,7 +70,7 @@ class Spans:
         is_last = attempt is record.attempts[-1]
         # An embedding call is shared with other requests, so this one's usage is not the call's.
         usage = _of_usage(record) if is_last and not record.inputs else {}
-        failure = None if attempt.outcome in ("ok", "cancelled") else attempt.outcome
+        failure = None if attempt.outcome in NO_FAILURE else attempt.outcome
         _describe(span, _of_attempt(attempt) | usage, failure, attempt.reason)
         is_stream = is_last and record.first_output is not None
         span.end(_nanoseconds(record.ended if is_stream else attempt.began + attempt.seconds))

@@ -60,7 +60,7 @@ class Watch:
 
     async def _count_elders(self, age: float) -> None:
         """At each look while this process is new, since an elder may be nearly as new; then seldom, as elders leave."""
-        if age >= self._count_elders_at and (elders := await self._services.store.elders()) is not None:
+        if age >= self._count_elders_at and (elders := await self._services.store.reports.elders()) is not None:
             self._elders = elders
             self._count_elders_at = age + ELDERS_EVERY if age >= LOOK_EVERY else 0
 

@@ -27,13 +27,14 @@ async def usage_report(
 ) -> UsageReport:
     """Over the last UTC days, today included. `only` picks a client, model or key.
 
-    With no `by`, the rows are the first release's: each client and model that was served.
+    With no `by`, the rows are the first release's: each client and model that was served or used tokens.
     """
+    services.observers.flush()
     today = int(services.clock.now() // 86400)
     stored = await services.store.usage(range(today - days + 1, today + 1))
     report = await asyncio.to_thread(_add_up, stored, by or ("client", "model"), only or {})
     if not by:
-        report.rows = [row for row in report.rows if row["requests"]]
+        report.rows = [row for row in report.rows if row["requests"] or row["input_tokens"]]
     return report
 
 
@@ -61,6 +62,7 @@ def _figures(totals: Totals) -> dict[str, Any]:
         "requests": totals.requests,
         "errors": totals.errors,
         "total": totals.requests + totals.unserved,
+        "failed_attempts": totals.failed_attempts,
         "input_tokens": totals.input,
         "output_tokens": totals.output,
         "cached_tokens": totals.cached,

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from rotator.model.usage import Usage
 
+NO_FAILURE = ("ok", "cancelled")  # of an attempt's outcomes; the others name what went wrong
+
 
 @dataclass(slots=True)
 class AttemptRecord:
@@ -23,10 +25,14 @@ class AttemptRecord:
     code: str | None = None
     reason: str | None = None
 
+    @property
+    def target(self) -> str:
+        return f"{self.provider}/{self.model}"
+
 
 @dataclass(slots=True)
 class Record:
-    """One request. It never holds a prompt or a key. The history stores these fields under these names."""
+    """One request. It never holds a prompt or a key."""
 
     id: str = ""
     route: str = ""
@@ -50,7 +56,10 @@ class Record:
 
     @property
     def plain_error(self) -> str | None:
-        """`error` can be a provider's own code. One that does not look like a code might quote the request."""
-        if self.error and not re.fullmatch(r"[A-Za-z_.]{1,64}|\d{1,5}", self.error):
+        """`error` can be a provider's own code. One that might quote the request gives way to our verdict."""
+        if self.error is None:
+            return None
+        was_quoting = any("..." in attempt.code for attempt in self.attempts if attempt.code)
+        if was_quoting or not re.fullmatch(r"[A-Za-z_.]{1,64}|[0-9]{1,5}", self.error):
             return self.attempts[-1].outcome if self.attempts else "error"
         return self.error

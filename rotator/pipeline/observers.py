@@ -1,66 +1,81 @@
-"""Those who are told what happened: usage, the log, the metrics and the dashboard."""
+"""Those who are told what happened: usage and the history, the log, the metrics and the dashboard."""
 
 import asyncio
 import logging
+from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from rotator.model.record import AttemptRecord, Record
-from rotator.pool.journal import Journal
+from rotator.pool.accounts import Tally, Totals, UsageRow, make_storable
+from rotator.pool.pool import Pool
 
 log = logging.getLogger("rotator")
 
-
-class Observer:
-    """Hears of each upstream call and each request as it ends. It runs on the event loop, so it must be quick."""
-
-    def attempt_ended(self, attempt: AttemptRecord) -> None:
-        return None
-
-    def request_ended(self, record: Record) -> None:
-        return None
+GATHER = 0.2  # seconds
 
 
-class Observers(Observer):
-    """Tells each observer of all that ended in one turn of the event loop, since code runs faster in a tight loop.
+class Ended(NamedTuple):
+    """The requests and upstream calls that have ended since the observers were last told."""
 
-    One that fails harms neither the requests nor the other observers.
+    records: list[Record]
+    usage: dict[UsageRow, Totals]  # of those records
+    attempts: Counter[tuple[str, str, str]]  # by route, provider and outcome
+
+
+class Observer(ABC):
+    """It runs on the event loop, so it must be quick."""
+
+    @abstractmethod
+    def observe(self, ended: Ended) -> None: ...
+
+
+class Observers:
+    """Tells each observer of many requests at once, which costs each request a fraction of telling it alone.
+
+    Whoever reads what an observer has counted calls `flush` first.
+    An observer that fails harms neither the requests nor the other observers.
     """
 
     def __init__(self, observers: Iterable[Observer]) -> None:
-        self._observers = tuple(observers)
-        self._attempts: list[AttemptRecord] = []
+        self._observers, self._tally = tuple(observers), Tally()
+        self._attempts: list[tuple[str, str, str]] = []
         self._records: list[Record] = []
+        self._timer: asyncio.TimerHandle | None = None
 
     def attempt_ended(self, attempt: AttemptRecord) -> None:
-        self._flush_soon()
-        self._attempts.append(attempt)
+        self._attempts.append((attempt.route, attempt.provider, attempt.outcome))
+        self._timer = self._timer or asyncio.get_running_loop().call_later(GATHER, self.flush)
 
     def request_ended(self, record: Record) -> None:
-        self._flush_soon()
         self._records.append(record)
+        self._timer = self._timer or asyncio.get_running_loop().call_later(GATHER, self.flush)
 
     def flush(self) -> None:
+        if self._timer is None:
+            return
+        self._timer.cancel()
         attempts, records = self._attempts, self._records
-        self._attempts, self._records = [], []
+        self._attempts, self._records, self._timer = [], [], None
+        make_storable(records)
+        ended = Ended(records, self._tally.rows(records), Counter(attempts))
         for observer in self._observers:
             try:
-                for attempt in attempts:
-                    observer.attempt_ended(attempt)
-                for record in records:
-                    observer.request_ended(record)
+                observer.observe(ended)
             except Exception:
                 log.exception("The observer %s failed.", type(observer).__name__)
 
-    def _flush_soon(self) -> None:
-        if not self._attempts and not self._records:
-            asyncio.get_running_loop().call_soon(self.flush)
 
+class Bookkeeper(Observer):
+    """Sends usage and the history on their way to the store."""
 
-class UsageTotals(Observer):
-    """Sends each request on its way to the stored totals and the history."""
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-
-    def request_ended(self, record: Record) -> None:
-        self._journal.note(record)
+    def observe(self, ended: Ended) -> None:
+        journal = self._pool.state.journal
+        journal.count(ended.usage)
+        # Only the proxy's requests have ids. The library's would crowd them out of a store that both use.
+        identified = [record for record in ended.records if record.id]
+        journal.remember(identified, most=self._pool.snapshot.settings.history_requests)

@@ -6,7 +6,7 @@ from functools import partial
 
 from rotator.pipeline.catalog import Catalog
 from rotator.pipeline.deadlines import Deadlines
-from rotator.pipeline.observers import Observer, Observers, UsageTotals
+from rotator.pipeline.observers import Bookkeeper, Observer, Observers
 from rotator.pool.pool import Pool
 from rotator.providers.bundled import model_table
 from rotator.store.sync import make_sync
@@ -22,7 +22,7 @@ class Services:
         self.clock = pool.state.clock
         self.store = make_sync(pool.snapshot.settings, pool)
         self.catalog = Catalog(pool, transports.http)
-        self.observers = Observers([UsageTotals(pool.state.journal), *observers])
+        self.observers = Observers([Bookkeeper(pool), *observers])
         self.deadlines = Deadlines()
         self._tasks = Supervisor()
 

@@ -1,13 +1,12 @@
-"""What ended requests leave in the store: totals of usage, and chunks of history."""
+"""What ended requests add up to: totals of usage, by day, client, model and key."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from operator import add
+from typing import NamedTuple, TypeVar
 
-import orjson
-
-from rotator.model.record import Record
-from rotator.model.usage import Usage
+from rotator.model.record import NO_FAILURE, Record
+from rotator.model.usage import NOTHING_USED
 
 T = TypeVar("T")
 
@@ -15,14 +14,14 @@ NOTHING = "-"  # the model or key of a request that got no further
 OTHER = "other"  # stands for the models or keys that a day has no room for
 FIRST_RELEASE = ""  # the key in its rows, which have no errors and no cost either
 
-MOST_USAGE_ROWS = 2_000  # in a day, by key; as many again may follow by model alone
-MOST_TOKENS = 10**12  # in one change: a provider's wild figure must not overflow a store's counter
-MOST_DOLLARS = 10**6  # likewise
-COST_UNITS = 10**9  # in a dollar
+MOST_USAGE_ROWS = 4_000  # in a day, by key; as many again may follow by model alone
+MOST_KEYS = 1_000  # that a process tells apart in a day, since each costs a write at every commit
 MOST_UNSERVED_MODELS = 50  # for each client in a day, since a caller can invent names
-
-CHUNK_RECORDS = 256
-RECORD_BYTES = 2048  # an ordinary record has under a third of this
+# A provider's wild figure must not overflow a store's counter.
+MOST_TOKENS = 10**12
+MOST_DOLLARS = 10**4  # for one request
+COST_UNITS = 10**9  # in a dollar
+MOST_DROPPED, LONGEST_DROPPED = 32, 64  # the names of a request's dropped fields, which are the caller's text
 
 
 class UsageRow(NamedTuple):
@@ -41,30 +40,19 @@ class Totals(NamedTuple):
     input: int = 0
     output: int = 0
     cached: int = 0
-    unserved: int = 0  # the other requests
+    unserved: int = 0  # the other requests, which may still have used tokens: their callers left, say
     errors: int = 0  # a stream that broke is served, and an error too
     cost: int = 0  # in COST_UNITS, of the requests whose price is known
-    unpriced: int = 0  # served requests whose price is not
-    estimated: int = 0  # served requests whose tokens are our estimate
+    unpriced: int = 0  # requests whose price is not
+    estimated: int = 0  # requests whose tokens are our estimate
+    failed_attempts: int = 0  # on this key and model, whatever became of their requests
 
     def plus(self, other: "Totals") -> "Totals":
-        return Totals._make(map(int.__add__, self, other))
+        return Totals._make(map(add, self, other))
 
-    @classmethod
-    def of(cls, records: list[Record]) -> Self:
-        served = [record for record in records if record.target]
-        costs = [record.cost for record in served if record.cost is not None]
-        return cls(
-            requests=len(served),
-            input=sum([record.usage.input for record in served]),
-            output=sum([record.usage.output for record in served]),
-            cached=sum([record.usage.cached for record in served]),
-            unserved=len(records) - len(served),
-            errors=len([record for record in records if record.error]),
-            cost=round(min(sum(costs), MOST_DOLLARS) * COST_UNITS),
-            unpriced=len(served) - len(costs),
-            estimated=len([record for record in served if record.estimated]),
-        )
+    @staticmethod
+    def sum(parts: Sequence[tuple[int, ...]]) -> "Totals":
+        return Totals._make(map(sum, zip(*parts, strict=True)))
 
 
 def add_usage(rows: dict[T, Totals], row: T, totals: Totals) -> None:
@@ -82,51 +70,56 @@ def row_with_room(row: UsageRow, exists: Callable[[UsageRow], bool], rows_that_d
 
 
 class Tally:
-    """Adds up requests by day, client, model and key."""
+    """Adds up requests. It bounds the keys, and the models that never answered, that a day tells apart."""
 
     def __init__(self) -> None:
         self._day = 0
+        self._keys: set[str] = set()
         self._unserved_models: dict[str, set[str]] = {}  # by client
 
-    def rows(self, records: Iterable[Record]) -> dict[UsageRow, Totals]:
-        groups: dict[tuple[int, str, str, str], list[Record]] = {}
+    def rows(self, records: list[Record]) -> dict[UsageRow, Totals]:
+        # This runs for every request, so it works with plain tuples in the order of UsageRow and Totals.
+        parts: defaultdict[tuple[int, str, str, str], list[tuple[int, ...]]] = defaultdict(list)
         for record in records:
-            if record.target or record.error or record.attempts:  # a list of models, say, uses nothing
-                day = int(record.ended // 86400)
-                model = record.target or self._unserved_model(record, day)
-                key = record.attempts[-1].key if record.attempts else NOTHING
-                groups.setdefault((day, record.caller, model, key), []).append(record)
-        return {UsageRow(*row): Totals.of(group) for row, group in groups.items()}
+            attempts, cost, is_served = record.attempts, record.cost, record.target != ""
+            if not (is_served or record.error or attempts):
+                continue  # a list of models, say, uses nothing
+            day, client = int(record.ended // 86400), record.caller
+            if day > self._day:
+                self._day, self._keys, self._unserved_models = day, set(), {}
+            key = attempts[-1].key if attempts else NOTHING
+            if key not in self._keys:
+                key = _admitted(key, self._keys, MOST_KEYS)
+            model = record.target or self._model(client, attempts[-1].target if attempts else record.model)
+            sent, received, cached, _, _ = record.usage
+            priced = (0, 1) if cost is None else (round(cost * COST_UNITS), 0)
+            counts = (is_served, sent, received, cached, not is_served, record.error is not None)
+            parts[day, client, model, key].append((*counts, *priced, record.estimated, 0))
+            for attempt in attempts:
+                if attempt.outcome not in NO_FAILURE:
+                    model = record.target if attempt.target == record.target else self._model(client, attempt.target)
+                    parts[day, client, model, _admitted(attempt.key, self._keys, MOST_KEYS)].append(_FAILED_ATTEMPT)
+        return {UsageRow(*row): Totals.sum(added) for row, added in parts.items()}
 
-    def _unserved_model(self, record: Record, day: int) -> str:
-        if day != self._day:
-            self._day, self._unserved_models = day, {}
-        model = record.model or NOTHING
-        if record.attempts:
-            model = f"{record.attempts[-1].provider}/{record.attempts[-1].model}"
-        named = self._unserved_models.setdefault(record.caller, set())
-        if len(named) < MOST_UNSERVED_MODELS:
-            named.add(model)
-        return model if model in named else OTHER
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """Some requests' records as one JSON array, oldest first. Storing them one by one would cost far more."""
-
-    text: bytes
-    size: int  # what it counts as against the history's bound: its records, or more if they are unusually long
-    ended: float  # its last record's time
-
-    @classmethod
-    def of(cls, records: list[Record]) -> Self:
-        text = orjson.dumps(records, default=list)  # a Usage becomes an array
-        return cls(text, max(len(records), len(text) // RECORD_BYTES), records[-1].ended)
+    def _model(self, client: str, name: str) -> str:
+        return _admitted(name or NOTHING, self._unserved_models.setdefault(client, set()), MOST_UNSERVED_MODELS)
 
 
-def make_storable(record: Record) -> None:
-    """Take out what a provider may have made unfit to keep."""
-    if max(record.usage) > MOST_TOKENS:
-        record.usage, record.cost = Usage(), None
-    if record.error:
-        record.error = record.plain_error
+_FAILED_ATTEMPT = Totals(failed_attempts=1)
+
+
+def _admitted(name: str, known: set[str], most: int) -> str:
+    if len(known) < most:
+        known.add(name)
+    return name if name in known or name == NOTHING else OTHER
+
+
+def make_storable(records: list[Record]) -> None:
+    """Take out what a provider or a caller may have made unfit to keep."""
+    for record in records:
+        if max(record.usage) > MOST_TOKENS or (record.cost or 0.0) > MOST_DOLLARS:
+            record.usage, record.cost = NOTHING_USED, None
+        if record.error is not None:
+            record.error = record.plain_error
+        if record.dropped:
+            record.dropped = [name[:LONGEST_DROPPED] for name in record.dropped[:MOST_DROPPED]]

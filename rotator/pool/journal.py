@@ -5,17 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rotator.model.record import Record
-from rotator.pool.accounts import (
-    CHUNK_RECORDS,
-    MOST_TOKENS,
-    Chunk,
-    Tally,
-    Totals,
-    UsageRow,
-    add_usage,
-    make_storable,
-    row_with_room,
-)
+from rotator.pool.accounts import MOST_TOKENS, Totals, UsageRow, add_usage, row_with_room
+from rotator.pool.segments import MOST_RECORDS, Segment
 
 # A fact has a `name`, a `rank` and a time at which it `expires`. Of two with one name the higher
 # rank wins, so repeats and reordering are harmless. One that expires at 0 is only told to live processes.
@@ -40,7 +31,7 @@ class Changes:
     dropped: list[str] = field(default_factory=list)  # names of facts
     spent: dict[Bucket, int] = field(default_factory=dict)  # a refund is negative
     usage: dict[UsageRow, Totals] = field(default_factory=dict)
-    history: list[Chunk] = field(default_factory=list)
+    history: list[Segment] = field(default_factory=list)
     owners: dict[str, str] = field(default_factory=dict)  # a response's reference, to the key that issued it
 
     def __bool__(self) -> bool:
@@ -53,16 +44,12 @@ class Journal:
     def __init__(self) -> None:
         self.changes = Changes()
         self.urgent = asyncio.Event()
-        self._ended: list[Record] = []
-        self._tally = Tally()
 
     def hurry(self) -> None:
         self.urgent.set()
 
     def take(self, *, usage: bool = True) -> Changes:
         """Without `usage`, that and the history stay for a later batch."""
-        if usage:
-            self.gather()
         taken, self.changes = self.changes, Changes()
         if not usage:
             self.changes.usage, taken.usage = taken.usage, {}
@@ -89,27 +76,19 @@ class Journal:
         _bounded(self.changes.owners)[reference] = key
         self.hurry()
 
-    def note(self, record: Record) -> None:
-        """A request has ended. Many are worked on together, which costs each far less."""
-        self._ended.append(record)
-        if len(self._ended) >= CHUNK_RECORDS:
-            self.gather()
+    def count(self, usage: dict[UsageRow, Totals]) -> None:
+        rows = self.changes.usage
+        for row, totals in usage.items():
+            add_usage(rows, row_with_room(row, rows.__contains__, len(rows)), totals)
 
-    def gather(self) -> None:
-        """Bring the usage and the history in `changes` up to date."""
-        records, self._ended = self._ended, []
-        for record in records:
-            make_storable(record)
-        usage = self.changes.usage
-        for row, totals in self._tally.rows(records).items():
-            add_usage(usage, row_with_room(row, usage.__contains__, len(usage)), totals)
-        # Only the proxy's requests have ids. The library's would crowd them out of a store that both use.
-        if identified := [record for record in records if record.id]:
-            history = self.changes.history
-            history.append(Chunk.of(identified))
-            excess = sum(chunk.size for chunk in history) - MOST_UNSAVED_HISTORY
-            while len(history) > 1 and excess > 0:
-                excess -= history.pop(0).size
+    def remember(self, records: list[Record], most: int) -> None:
+        """Add to the history. What a store that keeps `most` requests would drop at once is never built or sent."""
+        history, most = self.changes.history, min(most, MOST_UNSAVED_HISTORY)
+        for start in range(max(len(records) - most, 0), len(records), MOST_RECORDS):
+            history.append(Segment.of(records[start : start + MOST_RECORDS]))
+        held = sum(segment.size for segment in history)
+        while history and held - history[0].size >= most:
+            held -= history.pop(0).size
 
     def forget_expired(self, now: float) -> None:
         """While the store is away, spending that no longer counts must not crowd out the day's."""

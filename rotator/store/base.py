@@ -19,6 +19,7 @@ Report = dict[str, Any]
 USAGE_DAYS = 92
 OWNER_SECONDS = 7 * 86400
 RECEIPT_SECONDS = 86400  # for which a batch that is sent again is known to be a repeat
+REPORT_AFTERLIFE = 900  # seconds for which a lapsed report is kept, so that the charts outlast its process
 MOST_NEWS = 1000  # facts; a process that has missed more takes a snapshot
 
 
@@ -61,8 +62,15 @@ class Position(NamedTuple):
     told: int  # how many facts it has announced in this epoch
 
 
+class Posted(NamedTuple):
+    """A process's report to the dashboard. The process is taken to be alive `until` then."""
+
+    report: Report
+    until: float
+
+
 class Retention(NamedTuple):
-    """How much history is kept. A chunk goes once all of it is past either bound."""
+    """How much history is kept. A segment goes once all of it is past either bound."""
 
     requests: int
     seconds: float
@@ -104,14 +112,14 @@ class Holdings:
 
 
 class Archive(ABC):
-    """The history. A chunk's number is that of the one before it, plus its own size."""
+    """The history. A segment's number is that of the one before it, plus its own size."""
 
     @abstractmethod
-    async def last_chunk(self) -> int:
+    async def last_segment(self) -> int:
         """The highest number, or 0."""
 
     @abstractmethod
-    async def chunks(self, numbers: range) -> dict[int, bytes]:
+    async def segments(self, numbers: range) -> dict[int, bytes]:
         """The texts of those that are still kept. It may include some that have just expired."""
 
 
@@ -157,14 +165,11 @@ class Store(Archive):
     async def usage(self, days: range) -> dict[UsageRow, Totals]: ...
 
     @abstractmethod
-    async def post_report(self, writer: str, report: Report, until: float) -> None: ...
+    async def post_report(self, writer: str, posted: Posted) -> None: ...
 
     @abstractmethod
-    async def withdraw_report(self, writer: str) -> None: ...
-
-    @abstractmethod
-    async def reports(self, now: float) -> dict[str, Report]:
-        """Those that still stand, by writer."""
+    async def reports(self, now: float) -> dict[str, Posted]:
+        """By writer: those that stand, and those that lapsed less than REPORT_AFTERLIFE ago."""
 
 
 def has_missed_news(since: Position, position: Position) -> bool:

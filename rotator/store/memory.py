@@ -5,17 +5,19 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import takewhile
 
-from rotator.pool.accounts import Chunk, Totals, UsageRow, add_usage, row_with_room
+from rotator.pool.accounts import Totals, UsageRow, add_usage, row_with_room
 from rotator.pool.journal import MOST_CHANGES, Changes, Fact
+from rotator.pool.segments import Segment
 from rotator.store.base import (
     MOST_NEWS,
+    REPORT_AFTERLIFE,
     USAGE_DAYS,
     Archive,
     Batch,
     Holdings,
     Position,
+    Posted,
     Receipt,
-    Report,
     Retention,
     Ruling,
     Store,
@@ -27,31 +29,31 @@ SWEEP_EVERY = 60
 
 
 class MemoryArchive(Archive):
-    """Chunks of history, numbered as they are added."""
+    """Segments of history, numbered as they are added."""
 
     def __init__(self) -> None:
-        self._chunks: dict[int, Chunk] = {}
+        self._segments: dict[int, Segment] = {}
 
-    def add(self, chunks: Iterable[Chunk]) -> None:
-        for chunk in chunks:
-            self._chunks[self._last + chunk.size] = chunk
+    def add(self, segments: Iterable[Segment]) -> None:
+        for segment in segments:
+            self._segments[self._last + segment.size] = segment
 
     def trim(self, retention: Retention, now: float) -> None:
         def is_past(number: int) -> bool:
-            return number <= self._last - retention.requests or self._chunks[number].ended + retention.seconds <= now
+            return number <= self._last - retention.requests or self._segments[number].ended + retention.seconds <= now
 
-        for number in list(takewhile(is_past, self._chunks)):
-            del self._chunks[number]
+        for number in list(takewhile(is_past, self._segments)):
+            del self._segments[number]
 
-    async def last_chunk(self) -> int:
+    async def last_segment(self) -> int:
         return self._last
 
-    async def chunks(self, numbers: range) -> dict[int, bytes]:
-        return {number: self._chunks[number].text for number in numbers if number in self._chunks}
+    async def segments(self, numbers: range) -> dict[int, bytes]:
+        return {number: self._segments[number].text for number in numbers if number in self._segments}
 
     @property
     def _last(self) -> int:
-        return next(reversed(self._chunks), 0)
+        return next(reversed(self._segments), 0)
 
 
 class MemoryStore(MemoryArchive, Store):
@@ -71,7 +73,7 @@ class MemoryStore(MemoryArchive, Store):
         self._news: deque[Fact] = deque(maxlen=MOST_NEWS)
         self._usage: defaultdict[int, dict[UsageRow, Totals]] = defaultdict(dict)  # by day
         self._owners: dict[str, str] = {}
-        self._reports: dict[str, tuple[float, Report]] = {}
+        self._reports: dict[str, Posted] = {}
 
     async def open(self) -> Holdings:
         return Holdings()
@@ -106,14 +108,11 @@ class MemoryStore(MemoryArchive, Store):
     async def usage(self, days: range) -> dict[UsageRow, Totals]:
         return {row: totals for day in days for row, totals in self._usage.get(day, {}).items()}
 
-    async def post_report(self, writer: str, report: Report, until: float) -> None:
-        self._reports[writer] = until, report
+    async def post_report(self, writer: str, posted: Posted) -> None:
+        self._reports[writer] = posted
 
-    async def withdraw_report(self, writer: str) -> None:
-        self._reports.pop(writer, None)
-
-    async def reports(self, now: float) -> dict[str, Report]:
-        return {writer: report for writer, (until, report) in self._reports.items() if until > now}
+    async def reports(self, now: float) -> dict[str, Posted]:
+        return {writer: posted for writer, posted in self._reports.items() if posted.until + REPORT_AFTERLIFE > now}
 
     def _keep_facts(self, changes: Changes) -> None:
         for name in changes.dropped:

@@ -22,13 +22,14 @@ from rotator.store.base import (
     MOST_NEWS,
     OWNER_SECONDS,
     RECEIPT_SECONDS,
+    REPORT_AFTERLIFE,
     USAGE_DAYS,
     Batch,
     Holdings,
     Level,
     Position,
+    Posted,
     Receipt,
-    Report,
     Ruling,
     Store,
     StoreError,
@@ -113,8 +114,8 @@ class RedisStore(Store):
         changes = batch.changes
         size = len(changes.facts) + len(changes.spent) + len(changes.usage) + len(changes.owners)
         size += len(batch.floors) + len(batch.calls)
-        extra = size * SECONDS_PER_CHANGE + sum(chunk.size for chunk in changes.history) * SECONDS_PER_RECORD
-        running = self._script(args=[PREFIX, self._encode(batch), *(chunk.text for chunk in changes.history)])
+        extra = size * SECONDS_PER_CHANGE + sum(segment.size for segment in changes.history) * SECONDS_PER_RECORD
+        running = self._script(args=[PREFIX, self._encode(batch), *(segment.text for segment in changes.history)])
         answer = await self._ask(running, urgent=bool(batch.calls), extra=extra)
         now, epoch, told, unread, rulings = answer
         self._last_time = float(now), uptime()
@@ -174,10 +175,10 @@ class RedisStore(Store):
             await asyncio.sleep(0)
         return rows
 
-    async def last_chunk(self) -> int:
+    async def last_segment(self) -> int:
         return max(map(int, await self._ask(self._redis.zrevrange(_HISTORY, 0, 0))), default=0)
 
-    async def chunks(self, numbers: range) -> dict[int, bytes]:
+    async def segments(self, numbers: range) -> dict[int, bytes]:
         kept = list(map(int, await self._ask(self._redis.zrangebyscore(_HISTORY, numbers.start, numbers.stop - 1))))
         if not kept:
             return {}
@@ -185,22 +186,20 @@ class RedisStore(Store):
         texts = await self._ask(reading, extra=len(numbers) * SECONDS_PER_RECORD)
         return {number: text for number, text in zip(kept, texts, strict=True) if text}
 
-    async def post_report(self, writer: str, report: Report, until: float) -> None:
-        await self._ask(self._redis.hset(PREFIX + "reports", writer, orjson.dumps([until - REPORT_GRACE, report])))
+    async def post_report(self, writer: str, posted: Posted) -> None:
+        text = orjson.dumps([posted.until - REPORT_GRACE, posted.report])
+        await self._ask(self._redis.hset(PREFIX + "reports", writer, text))
 
-    async def withdraw_report(self, writer: str) -> None:
-        await self._ask(self._redis.hdel(PREFIX + "reports", writer))
-
-    async def reports(self, now: float) -> dict[str, Report]:
-        posts, standing = await self._ask(self._redis.hgetall(PREFIX + "reports")), {}
+    async def reports(self, now: float) -> dict[str, Posted]:
+        posts, kept = await self._ask(self._redis.hgetall(PREFIX + "reports")), {}
         for writer, text in posts.items():
             with contextlib.suppress(ValueError, TypeError):
                 time, report = orjson.loads(text)
-                if time + REPORT_GRACE > now:
-                    standing[writer.decode()] = report
-        if lapsed := [writer for writer in posts if writer.decode() not in standing]:
-            await self._ask(self._redis.hdel(PREFIX + "reports", *lapsed))
-        return standing
+                if time + REPORT_GRACE + REPORT_AFTERLIFE > now:
+                    kept[writer.decode()] = Posted(report, time + REPORT_GRACE)
+        if expired := [writer for writer in posts if writer.decode() not in kept]:
+            await self._ask(self._redis.hdel(PREFIX + "reports", *expired))
+        return kept
 
     def _encode(self, batch: Batch) -> bytes:
         changes, since = batch.changes, batch.since or Position("", 0)
@@ -213,7 +212,7 @@ class RedisStore(Store):
             "dropped": changes.dropped,
             "facts": [_fact_for_lua(fact) for fact in changes.facts.values()],
             "usage": [row._asdict() | {"totals": list(totals)} for row, totals in changes.usage.items()],
-            "history": [{"size": chunk.size, "ended": chunk.ended} for chunk in changes.history],
+            "history": [{"size": segment.size, "ended": segment.ended} for segment in changes.history],
             "owners": changes.owners,
             "spent": _buckets_for_lua(changes.spent),
             "floors": _buckets_for_lua(batch.floors),

@@ -85,7 +85,6 @@ class Replica:
         return [*self._stored_usage.items(), *(entry for changes in self.unsaved() for entry in changes.usage.items())]
 
     def unsaved(self) -> list[Changes]:
-        self._state.journal.gather()
         under_way = [self._unacknowledged.changes] if self._unacknowledged else []
         return [changes for changes in [*under_way, self._state.journal.changes] if changes]
 
@@ -97,8 +96,6 @@ class Replica:
     def _next_batch(self, *, usage: bool) -> Batch:
         self._serial += 1
         changes = self._state.journal.take(usage=usage)
-        if not self.retention.requests:
-            changes.history.clear()
         return Batch(self.name, self._serial, self._state.now(), changes=changes, calls=self.confirmations.send())
 
     async def _send(self, batch: Batch) -> None:

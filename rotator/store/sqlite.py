@@ -13,7 +13,7 @@ import orjson
 
 from rotator.pool.accounts import Totals, UsageRow
 from rotator.pool.journal import Fact
-from rotator.store.base import Batch, Holdings, Position, Receipt, Report, Store, StoreError, UnusableStoreError, within
+from rotator.store.base import Batch, Holdings, Position, Posted, Receipt, Store, StoreError, UnusableStoreError, within
 from rotator.store.legacy import read_state_json
 from rotator.store.tables import VERSION, Tables
 
@@ -65,20 +65,17 @@ class SqliteStore(Store):
     async def usage(self, days: range) -> dict[UsageRow, Totals]:
         return await self._read(lambda tables: tables.usage(days))
 
-    async def last_chunk(self) -> int:
-        return await self._read(Tables.last_chunk)
+    async def last_segment(self) -> int:
+        return await self._read(Tables.last_segment)
 
-    async def chunks(self, numbers: range) -> dict[int, bytes]:
-        return await self._read(lambda tables: tables.chunks(numbers))
+    async def segments(self, numbers: range) -> dict[int, bytes]:
+        return await self._read(lambda tables: tables.segments(numbers))
 
-    async def post_report(self, writer: str, report: Report, until: float) -> None:
-        text = orjson.dumps(report)
-        await self._write(lambda tables: tables.post_report(writer, text, until))
+    async def post_report(self, writer: str, posted: Posted) -> None:
+        text = orjson.dumps(posted.report)
+        await self._write(lambda tables: tables.post_report(writer, text, posted.until))
 
-    async def withdraw_report(self, writer: str) -> None:
-        await self._write(lambda tables: tables.withdraw_report(writer))
-
-    async def reports(self, now: float) -> dict[str, Report]:
+    async def reports(self, now: float) -> dict[str, Posted]:
         return await self._read(lambda tables: tables.reports(now))
 
     async def _read(self, work: Callable[[Tables], T]) -> T:

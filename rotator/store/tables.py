@@ -6,18 +6,20 @@ import sqlite3
 import orjson
 
 from rotator.clock import carried_on, uptime
-from rotator.pool.accounts import Chunk, Totals, UsageRow, row_with_room
+from rotator.pool.accounts import Totals, UsageRow, row_with_room
 from rotator.pool.journal import Bucket, Changes, Fact
+from rotator.pool.segments import Segment
 from rotator.store.base import (
     MOST_NEWS,
     OWNER_SECONDS,
     RECEIPT_SECONDS,
+    REPORT_AFTERLIFE,
     USAGE_DAYS,
     Batch,
     Holdings,
     Position,
+    Posted,
     Receipt,
-    Report,
     Retention,
     Ruling,
     has_missed_news,
@@ -35,13 +37,13 @@ _SCHEMA = (
     "CREATE TABLE news (number INTEGER PRIMARY KEY, fact TEXT)",
     """CREATE TABLE usage (
         day INTEGER, client TEXT, model TEXT, key TEXT, requests INTEGER, input INTEGER, output INTEGER, cached INTEGER,
-        unserved INTEGER, errors INTEGER, cost INTEGER, unpriced INTEGER, estimated INTEGER,
+        unserved INTEGER, errors INTEGER, cost INTEGER, unpriced INTEGER, estimated INTEGER, failed_attempts INTEGER,
         PRIMARY KEY (day, client, model, key)) WITHOUT ROWID""",
-    "CREATE TABLE history (number INTEGER PRIMARY KEY, expires REAL, chunk BLOB)",
+    "CREATE TABLE history (number INTEGER PRIMARY KEY, expires REAL, segment BLOB)",
     "CREATE INDEX history_by_expiry ON history (expires)",
     "CREATE TABLE owners (reference TEXT PRIMARY KEY, key TEXT, expires REAL) WITHOUT ROWID",
     "CREATE INDEX owners_by_expiry ON owners (expires)",
-    "CREATE TABLE reports (writer TEXT PRIMARY KEY, report TEXT, expires REAL)",
+    "CREATE TABLE reports (writer TEXT PRIMARY KEY, report TEXT, until REAL, expires REAL)",
     "CREATE TABLE receipts (writer TEXT PRIMARY KEY, serial INTEGER, expires REAL) WITHOUT ROWID",
 )
 _THE_ROW = " AND ".join(f"{name} = ?" for name in UsageRow._fields)
@@ -107,22 +109,19 @@ class Tables:
         rows = self._run("SELECT * FROM usage WHERE day >= ? AND day < ?", [days.start, days.stop])
         return {UsageRow(day, client, model, key): Totals(*counts) for day, client, model, key, *counts in rows}
 
-    def last_chunk(self) -> int:
+    def last_segment(self) -> int:
         return int(self._run("SELECT max(number) FROM history").fetchone()[0] or 0)
 
-    def chunks(self, numbers: range) -> dict[int, bytes]:
-        query = "SELECT number, chunk FROM history WHERE number >= ? AND number < ?"
+    def segments(self, numbers: range) -> dict[int, bytes]:
+        query = "SELECT number, segment FROM history WHERE number >= ? AND number < ?"
         return dict(self._run(query, [numbers.start, numbers.stop]))
 
     def post_report(self, writer: str, text: bytes, until: float) -> None:
-        self._run("REPLACE INTO reports VALUES (?, ?, ?)", [writer, text.decode(), until])
+        self._run("REPLACE INTO reports VALUES (?, ?, ?, ?)", [writer, text.decode(), until, until + REPORT_AFTERLIFE])
 
-    def withdraw_report(self, writer: str) -> None:
-        self._run("DELETE FROM reports WHERE writer = ?", [writer])
-
-    def reports(self, now: float) -> dict[str, Report]:
-        rows = self._run("SELECT writer, report FROM reports WHERE expires > ?", [now])
-        return {writer: orjson.loads(text) for writer, text in rows}
+    def reports(self, now: float) -> dict[str, Posted]:
+        rows = self._run("SELECT writer, report, until FROM reports WHERE expires > ?", [now])
+        return {writer: Posted(orjson.loads(text), until) for writer, text, until in rows}
 
     def _keep_time(self, now: float) -> float:
         """A process that starts after the system's clock has stepped back carries on from the others' time."""
@@ -182,11 +181,11 @@ class Tables:
         """False if there is no such row."""
         return self._run(_ADD_TO_ROW, [*totals, *row]).rowcount > 0
 
-    def _add_history(self, chunks: list[Chunk], retention: Retention, now: float) -> None:
-        number = self.last_chunk()
-        for chunk in chunks:
-            number += chunk.size
-            self._run("INSERT INTO history VALUES (?, ?, ?)", [number, chunk.ended + retention.seconds, chunk.text])
+    def _add_history(self, segments: list[Segment], retention: Retention, now: float) -> None:
+        number = self.last_segment()
+        for segment in segments:
+            number += segment.size
+            self._run("INSERT INTO history VALUES (?, ?, ?)", [number, segment.ended + retention.seconds, segment.text])
         self._run("DELETE FROM history WHERE number <= ? OR expires <= ?", [number - retention.requests, now])
 
     def _count(self, batch: Batch, now: float) -> list[Ruling]:

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from rotator.model.record import AttemptRecord, Record
-from rotator.pool.accounts import RECORD_BYTES, Chunk
+from rotator.pool.segments import RECORD_BYTES, Segment
 from tests.harness import until
 from tests.provider import OPENING, REVOKED, chunk, error, reply, stream
 from tests.store.support import health_becomes
@@ -24,7 +24,7 @@ def named(id):
 
 def note(proxy, count):
     for number in range(count):
-        proxy.services.pool.state.journal.note(Record(f"r{number}", status=200, ended=time.time()))
+        proxy.services.observers.request_ended(Record(f"r{number}", status=200, ended=time.time()))
 
 
 async def test_a_request_shows_each_attempt_with_the_providers_code_and_reason(serve, provider):
@@ -115,7 +115,7 @@ async def test_old_requests_are_not_shown_and_a_bound_of_zero_stores_none(serve)
 
 def test_long_records_count_as_more_so_that_the_historys_bytes_are_bounded():
     attempts = [AttemptRecord("chat", "p", "k", "m", 0, reason="x" * 300)] * 500
-    long = Chunk.of([Record("r", attempts=attempts)])
+    long = Segment.of([Record("r", attempts=attempts)])
     assert len(long.text) < (long.size + 1) * RECORD_BYTES
 
 
@@ -155,12 +155,10 @@ async def test_a_wild_count_from_a_provider_harms_no_other_record(serve, provide
 
 
 async def test_a_stored_record_of_the_first_format_still_opens(serve):
-    """A chunk holds a Record's fields by name, so renaming one needs a new format."""
+    """A segment holds fields by position, so moving one needs a new format."""
     proxy, now = await serve(), time.time()
-    text = f"""[{{"id":"old","route":"messages","caller":"app","model":"fast","target":"p/m","status":200,"error":null,
-        "ended":{now},"seconds":1.5,"first_output":0.5,"waited":0,"usage":[7,3,2],"estimated":true,"dropped":["seed"],
-        "cost":0.25,"attempts":[{{"provider":"p","key":"p-1","model":"m","waited":0,"outcome":"ok","status":200,
-        "seconds":0.4,"code":null,"reason":null}}]}}]"""
-    proxy.services.pool.state.journal.changes.history.append(Chunk(text.encode(), 1, now))
+    text = f"""[[["old","messages","app","fast","p/m",200,null,{now},1.5,0.5,0,true,0.25],[7,3,2,0,0],["seed"],
+        [["messages","p","p-1","m",0,"ok",200,0.4,null,null]]]]"""
+    proxy.services.pool.state.journal.changes.history.append(Segment(text.encode(), 1, now))
     request = (await proxy.get("/admin/requests/old")).json
     assert (request["cached_tokens"], request["cost"], request["attempts"][0]["ms"]) == (2, 0.25, 400)

@@ -19,14 +19,14 @@ async def usage(proxy, query, *columns):
 
 
 def note(proxy, days_ago=0, **fields):
-    proxy.services.pool.state.journal.note(Record(ended=time.time() - days_ago * 86400, **fields))
+    proxy.services.observers.request_ended(Record(ended=time.time() - days_ago * 86400, **fields))
 
 
 async def test_errors_are_counted_by_model_and_key_and_outlive_a_restart(serve, provider, tmp_path):
     provider.script = {"*": [error(400, "messages is invalid", param="messages", type="invalid_request_error")] * 3}
     first = await serve("a", ROTATOR_STATE_DIR=tmp_path / "kept")
     statuses = [(await first.chat()).status for _ in range(12)]
-    await first.chat("nowhere")
+    await first.chat("nowhere/m", messages=None)
     await first.get("/v1/models")
     await first.client.aclose()
     proxy = await serve("a", ROTATOR_STATE_DIR=tmp_path / "kept")

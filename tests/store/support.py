@@ -37,6 +37,7 @@ def warnings(caplog):
 
 async def requests_counted(proxy):
     """As /admin/usage has it, without the wait for the price table."""
+    proxy.services.observers.flush()
     today = int(proxy.client.operations.now() // 86400)
     rows = await proxy.client.operations.store.usage(range(today - 1, today + 1))
     return sum(totals.requests for _, totals in rows)

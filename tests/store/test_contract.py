@@ -12,11 +12,12 @@ import pytest
 from rotator.limits.declared import limits_of
 from rotator.limits.windows import Windows
 from rotator.pool import accounts
-from rotator.pool.accounts import Chunk, Totals, UsageRow
+from rotator.pool.accounts import Totals, UsageRow
 from rotator.pool.journal import Bucket, Changes
+from rotator.pool.segments import Segment
 from rotator.store import base, memory, tables
 from rotator.store import redis as redis_store
-from rotator.store.base import Batch, Claim, Level, Position, Retention, Ruling
+from rotator.store.base import Batch, Claim, Level, Position, Posted, Retention, Ruling
 from rotator.store.memory import MemoryStore
 from rotator.store.sqlite import SqliteStore
 
@@ -168,27 +169,27 @@ async def test_usage_adds_up_by_day_and_a_full_day_stops_telling_keys_apart_and_
     assert await store.usage(range(TODAY - 5, TODAY)) == {yesterday: one}
 
 
-def add_history(store, *chunks, writer="me", serial=None, requests=100):
-    changes, retention = Changes(history=list(chunks)), Retention(requests, 3600)
+def add_history(store, *segments, writer="me", serial=None, requests=100):
+    changes, retention = Changes(history=list(segments)), Retention(requests, 3600)
     return store.commit(Batch(writer, serial or next(serials), time.time(), changes=changes, retention=retention))
 
 
-async def test_every_writers_chunks_are_numbered_in_one_history_and_a_repeat_adds_none(connect):
+async def test_every_writers_segments_are_numbered_in_one_history_and_a_repeat_adds_none(connect):
     one, other = await connect(), await connect()
-    assert (await one.last_chunk(), await one.chunks(range(100))) == (0, {})
-    await add_history(one, Chunk('["é"]'.encode(), 3, NOW), Chunk(b"b", 1, NOW))
+    assert (await one.last_segment(), await one.segments(range(100))) == (0, {})
+    await add_history(one, Segment('["é"]'.encode(), 3, NOW), Segment(b"b", 1, NOW))
     for _ in range(2):
-        await add_history(other, Chunk(b"b", 5, NOW), writer="other", serial=1)
-    assert await one.last_chunk() == 9
-    assert await one.chunks(range(100)) == {3: '["é"]'.encode(), 4: b"b", 9: b"b"}
-    assert await other.chunks(range(4, 9)) == {4: b"b"}
+        await add_history(other, Segment(b"b", 5, NOW), writer="other", serial=1)
+    assert await one.last_segment() == 9
+    assert await one.segments(range(100)) == {3: '["é"]'.encode(), 4: b"b", 9: b"b"}
+    assert await other.segments(range(4, 9)) == {4: b"b"}
 
 
-async def test_a_chunk_goes_when_all_of_it_is_past_the_count_or_the_age(store):
-    await add_history(store, Chunk(b"old", 1, NOW - 3601), Chunk(b"a", 4, NOW), Chunk(b"b", 4, NOW))
-    assert await store.chunks(range(100)) == {5: b"a", 9: b"b"}
-    await add_history(store, Chunk(b"c", 1, NOW), requests=5)
-    assert await store.chunks(range(100)) == {9: b"b", 10: b"c"}
+async def test_a_segment_goes_when_all_of_it_is_past_the_count_or_the_age(store):
+    await add_history(store, Segment(b"old", 1, NOW - 3601), Segment(b"a", 4, NOW), Segment(b"b", 4, NOW))
+    assert await store.segments(range(100)) == {5: b"a", 9: b"b"}
+    await add_history(store, Segment(b"c", 1, NOW), requests=5)
+    assert await store.segments(range(100)) == {9: b"b", 10: b"c"}
 
 
 async def test_the_first_known_reference_names_the_owner(store):
@@ -196,12 +197,12 @@ async def test_the_first_known_reference_names_the_owner(store):
     assert [await store.owner(["unknown", "two", "one"]), await store.owner(["unknown"])] == ["key-2", None]
 
 
-async def test_a_report_stands_until_its_time_or_until_it_is_withdrawn(store):
-    for writer, until in {"lapsed": NOW - 1, "left": SOON, "here": SOON}.items():
-        await store.post_report(writer, {"old": True}, until)
-        await store.post_report(writer, {"name": writer}, until)
-    await store.withdraw_report("left")
-    assert await store.reports(NOW) == {"here": {"name": "here"}}
+async def test_a_writers_last_report_is_kept_for_a_while_after_it_lapses(store):
+    posts = {"long gone": NOW - base.REPORT_AFTERLIFE - 1, "lapsed": NOW - 1, "here": SOON}
+    for writer, until in posts.items():
+        await store.post_report(writer, Posted({"old": True}, SOON))
+        await store.post_report(writer, Posted({"name": writer}, until))
+    assert await store.reports(NOW) == {name: Posted({"name": name}, posts[name]) for name in ("lapsed", "here")}
 
 
 async def test_the_stores_time_does_not_follow_a_writers_clock_back(store):

@@ -10,9 +10,8 @@ import pytest
 from redis.asyncio import Redis
 
 from rotator.alerts.watch import ELDERS_EVERY
-from rotator.model.record import Record
-from rotator.model.usage import Usage
-from rotator.store import sync
+from rotator.pool.accounts import Totals, UsageRow
+from rotator.store import link, reports
 from rotator.store.redis import RedisStore
 from tests.harness import until
 from tests.provider import REVOKED, limited
@@ -63,21 +62,22 @@ async def test_a_user_with_no_channel_rights_keeps_limits_and_cooldowns(serve, p
 async def test_an_idle_process_sends_under_one_command_in_ten_seconds(stack, redis, raw, monkeypatch):
     """Four minutes, on a loop and a clock that are put forward a second at a time."""
     loop, skipped = asyncio.get_running_loop(), 0
-    monkeypatch.setattr(sync, "_time", lambda: loop.time() + skipped)
-    monkeypatch.setattr(sync, "TICK", 0.001)
+    for module in (link, reports):
+        monkeypatch.setattr(module, "loop_time", lambda: loop.time() + skipped)
+    monkeypatch.setattr(link, "TICK", 0.001)
     process, report = await Process(redis_url=redis.url).start(stack), {"name": "idle"}
 
     async def has_settled():
         return (await commands(raw))["hscan"] == 2  # on opening, and on subscribing
 
     await until(has_settled)
-    await process.sync.publish(report)
+    await process.sync.reports.publish(report)
     before = await commands(raw)
     while skipped < 240:
         skipped += 1
-        await process.sync.publish(report)  # as the proxy does
+        await process.sync.reports.publish(report)  # as the proxy does
         if skipped % ELDERS_EVERY == 0:
-            await process.sync.elders()  # and with a webhook
+            await process.sync.reports.elders()  # and with a webhook
         await asyncio.sleep(0.002)
     sent = await commands(raw) - before
     assert sent.total() < 24 and set(sent) == {"mget", "hset", "hscan", "hgetall"}
@@ -95,7 +95,7 @@ async def test_a_resting_keys_countdown_does_not_make_an_idle_report_new(serve, 
 
 
 async def test_a_fact_whose_message_was_lost_arrives_with_the_next_snapshot(stack, redis, raw, monkeypatch):
-    monkeypatch.setattr(sync, "SNAPSHOT_EVERY", 0.3)
+    monkeypatch.setattr(link, "SNAPSHOT_EVERY", 0.3)
     monkeypatch.setattr(RedisStore, "poll_every", 0.1)
     process = await Process(redis_url=redis.url).start(stack)
     for conversation in ("first", "second"):  # the first may come with the snapshot that follows subscribing
@@ -123,7 +123,7 @@ async def test_a_batch_whose_receipt_was_lost_counts_once(stack, redis, raw):
     await until(has_subscribed)
     await process.spend(rpd=9)
     wire.loses_replies = True
-    process.state.journal.note(Record(caller="app", target="p/m", ended=process.state.now(), usage=Usage(7, 3)))
+    process.state.journal.count({UsageRow(int(time.time() // 86400), "app", "p/m", "k"): Totals(1, 7, 3)})
     assert await process.spend(rpd=9) and process.sync.degraded
     assert await raw.hget("rotator:v1:window:rpd|key|m", "total") == b"2"  # it did arrive
     wire.loses_replies = False
@@ -193,7 +193,7 @@ async def test_sigterm_while_redis_is_away_logs_the_loss(spawn, redis):
 
 
 async def test_closing_saves_usage_if_redis_has_only_just_come_back(serve, redis, monkeypatch):
-    monkeypatch.setattr(sync, "FIRST_RETRY", 60)
+    monkeypatch.setattr(link, "FIRST_RETRY", 60)
     redis.stop()
     proxy = await serve(REDIS_URL=redis.url)
     await proxy.chat()

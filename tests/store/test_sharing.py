@@ -99,10 +99,10 @@ async def test_a_moved_conversation_and_an_issuer_are_known_to_every_process(sta
 
 async def test_reports_cover_every_live_process(stack, settings):
     one, two = [await Process(**settings).start(stack) for _ in range(2)]
-    await one.sync.publish({"name": "one"})
-    assert {report["name"] for report in await two.sync.exchange({"name": "two"})} == {"one", "two"}
+    await one.sync.reports.publish({"name": "one"})
+    assert {report["name"] for report in (await two.sync.reports.exchange({"name": "two"})).live} == {"one", "two"}
     await one.sync.aclose()
-    assert await two.sync.exchange({"name": "two"}) == [{"name": "two"}]
+    assert await two.sync.reports.exchange({"name": "two"}) == ([{"name": "two"}], [{"name": "one"}])
 
 
 async def test_a_refusal_leaves_the_debits_refunded(stack, settings):

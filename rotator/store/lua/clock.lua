@@ -1,5 +1,5 @@
 -- The first of the four parts of one script: clock.lua, windows.lua, usage.lua, commit.lua.
--- ARGV[1] is the prefix of every key, ARGV[2] a batch (see redis.py), and the rest its chunks' texts.
+-- ARGV[1] is the prefix of every key, ARGV[2] a batch (see redis.py), and the rest its segments' texts.
 -- Times are epoch seconds.
 local prefix = ARGV[1]
 local batch = cjson.decode(ARGV[2])

@@ -26,20 +26,20 @@ local function add_usage(row)
   for column, amount in ipairs(row.totals) do totals[column] = whole((totals[column] or 0) + amount) end
   redis.call('HSET', by_key, field_of(row), '[' .. table.concat(totals, ',') .. ']')
   redis.call('EXPIREAT', by_key, expiry)
-  if row.totals[1] == 0 then return end -- the first release counts only requests that were served
+  if row.totals[1] + row.totals[2] + row.totals[3] == 0 then return end -- the first release has no row for mere errors
   for column = 1, 4 do
     redis.call('HINCRBY', by_model, whole(column) .. '|' .. row.client .. '|' .. row.model, whole(row.totals[column]))
   end
   redis.call('EXPIREAT', by_model, expiry)
 end
 
--- Each chunk is a key that expires by itself. A sorted set holds their numbers.
+-- Each segment is a key that expires by itself. A sorted set holds their numbers.
 local function add_history()
   local index = prefix .. 'history:v1'
   local last = tonumber(redis.call('ZREVRANGE', index, 0, 0)[1]) or 0
-  for i, chunk in ipairs(batch.history) do
-    last = last + chunk.size
-    local life = math.ceil(chunk.ended + batch.history_seconds - now)
+  for i, segment in ipairs(batch.history) do
+    last = last + segment.size
+    local life = math.ceil(segment.ended + batch.history_seconds - now)
     if life > 0 then redis.call('SET', index .. ':' .. whole(last), ARGV[2 + i], 'EX', whole(life)) end
     redis.call('ZADD', index, whole(last), whole(last))
   end

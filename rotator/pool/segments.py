@@ -1,0 +1,60 @@
+"""How the history is stored: many requests in one JSON array, since storing them one by one costs far more.
+
+A request is an array of its `_REQUEST` fields, its usage, its dropped fields and its attempts. An attempt is an
+array of its `_ATTEMPT` fields. Changing this needs a new version of each store's history.
+"""
+
+from operator import attrgetter
+from typing import Any, NamedTuple, Self
+
+import orjson
+
+from rotator.model.record import AttemptRecord, Record
+from rotator.model.usage import Usage
+
+MOST_RECORDS = 256  # in a segment
+RECORD_BYTES = 1024  # an ordinary record has under a third of this
+MOST_ATTEMPTS = 100  # of one request; the last are kept
+
+_REQUEST = (
+    *("id", "route", "caller", "model", "target", "status", "error"),
+    *("ended", "seconds", "first_output", "waited", "estimated", "cost"),
+)
+_ATTEMPT = ("route", "provider", "key", "model", "waited", "outcome", "status", "seconds", "code", "reason")
+_request_fields, _attempt_fields = attrgetter(*_REQUEST), attrgetter(*_ATTEMPT)
+
+
+class Segment(NamedTuple):
+    """Some requests' records, oldest first."""
+
+    text: bytes
+    size: int  # what it counts as against the history's bound: its records, or more if they are unusually long
+    ended: float  # its last record's time
+
+    @classmethod
+    def of(cls, records: list[Record]) -> Self:
+        text = orjson.dumps(
+            [
+                (
+                    _request_fields(record),
+                    tuple(record.usage),
+                    record.dropped,
+                    [*map(_attempt_fields, record.attempts[-MOST_ATTEMPTS:])],
+                )
+                for record in records
+            ]
+        )
+        return cls(text, max(len(records), len(text) // RECORD_BYTES), records[-1].ended)
+
+
+def records_in(text: bytes) -> list[Record]:
+    return [_record(*parts) for parts in orjson.loads(text)]
+
+
+def _record(fields: list[Any], usage: list[int], dropped: list[str], attempts: list[list[Any]]) -> Record:
+    return Record(
+        **dict(zip(_REQUEST, fields, strict=True)),
+        usage=Usage(*usage),
+        dropped=dropped,
+        attempts=[AttemptRecord(**dict(zip(_ATTEMPT, attempt, strict=True))) for attempt in attempts],
+    )
