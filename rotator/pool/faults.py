@@ -37,10 +37,10 @@ class Faults:
         """On any model."""
         return self._open.get(key.fingerprint)
 
-    def note(self, key: Key, model: str, kind: Kind, detail: str, now: float) -> None:
+    def note(self, key: Key, model: str, kind: Kind, detail: str, now: float, doubt: str = "") -> None:
         if kind in _LASTING:
             model = "" if kind in _OF_THE_WHOLE_KEY else model
-            self._share(key, now, {"kind": kind.value, "detail": detail, "model": model})
+            self._share(key.fingerprint, now, {"kind": kind.value, "detail": detail, "model": model, "doubt": doubt})
 
     def answered(self, key: Key, model: str, started: float, now: float) -> None:
         """Only a call that began after the fault shows that it is over."""
@@ -49,6 +49,11 @@ class Faults:
 
     def clear(self, key: Key, now: float) -> None:
         if key.fingerprint in self._open:
+            self._share(key.fingerprint, now, {})
+
+    def undo(self, doubt: str, now: float) -> None:
+        """One request, and not the keys, turned out to be the cause of these."""
+        for key in [key for key in self._open if self._facts[key].get("doubt") == doubt]:
             self._share(key, now, {})
 
     def apply(self, fact: Fact) -> None:
@@ -67,9 +72,9 @@ class Faults:
         self._facts = {key: fact for key, fact in self._facts.items() if fact["expires"] > now}
         self._open = {key: fault for key, fault in self._open.items() if key in self._facts}
 
-    def _share(self, key: Key, now: float, fields: dict[str, str]) -> None:
-        old = self._facts.get(key.fingerprint)
+    def _share(self, key: str, now: float, fields: dict[str, str]) -> None:
+        old = self._facts.get(key)
         rank = max(now, old["rank"] + 1e-6) if old else now
-        fact = {"name": f"fault|{key.fingerprint}|", "rank": rank, "expires": now + REMEMBER, "version": VERSION}
+        fact = {"name": f"fault|{key}|", "rank": rank, "expires": now + REMEMBER, "version": VERSION}
         self.apply(fact | fields)
         self._journal.share(fact | fields)

@@ -93,6 +93,7 @@ class Lease:
         # If the key was resting in doubt, the others that rested on the same evidence may be sound too.
         doubt = self._state.cooldowns.succeed(self.key, upstream.model, self.started)
         if doubt and self._state.cooldowns.undo(doubt, now):
+            self._state.faults.undo(doubt, now)
             self._pool.restart()
         self._state.faults.answered(self.key, upstream.model, self.started, now)
         self._share_a_long_hold(now)
@@ -123,7 +124,9 @@ class Lease:
     def rest(self, cause: Cause) -> None:
         set_aside = self._pool.snapshot.settings.set_aside
         self._state.cooldowns.rest(self.key, self._upstream.model, cause, self.started, self._state.now(), set_aside)
-        self._state.faults.note(self.key, self._upstream.model, cause.kind, cause.detail, self._state.now())
+        self._state.faults.note(
+            self.key, self._upstream.model, cause.kind, cause.detail, self._state.now(), cause.doubt
+        )
 
     def abandon(self) -> None:
         """The caller left before the first output."""
