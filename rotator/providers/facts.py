@@ -16,10 +16,15 @@ class ModelFacts:
     context: int = 0  # input tokens
     output: int = 0
     images: bool | None = None
+    audio: bool | None = None
     tools: bool | None = None
     reasons: bool | None = None
     efforts: frozenset[str] = COMMON_EFFORTS
-    adaptive_thinking: bool = False  # Claude takes an effort in place of a budget
+    adaptive_thinking: bool | None = None  # this and the next three tell Claude's generations apart
+    thinking_budget: bool = True
+    takes_effort: bool = True
+    late_system: bool = True  # takes a system message in mid-conversation
+    developer_role: bool = True  # the table does not say; only a refusal does
     always_thinks: bool = False
     sampling: bool = True  # takes temperature, top_p and top_k
     output_schema: bool = True
@@ -47,6 +52,7 @@ def _facts_from(row: dict[str, Any]) -> ModelFacts:
 
     rarer = {effort for effort in _RARER_EFFORTS if row.get(f"supports_{effort}_reasoning_effort")}
     is_claude = row.get("litellm_provider") == "anthropic"
+    adaptive = bool(row.get("supports_adaptive_thinking")) if is_claude else None
     # OpenAI's models take no temperature while they reason.
     openais = row.get("litellm_provider") in ("openai", "azure")
     reasons_unasked = row.get("supports_reasoning") and row.get("default_reasoning_effort") != "none"
@@ -54,10 +60,14 @@ def _facts_from(row: dict[str, Any]) -> ModelFacts:
         context=tokens("max_input_tokens"),
         output=tokens("max_output_tokens"),
         images="image" in row.get("supported_modalities", ()) or ability("supports_vision"),
+        audio=ability("supports_audio_input") if openais else None,  # others' rows often leave it out
         tools=ability("supports_function_calling"),
         reasons=ability("supports_reasoning"),
         efforts=frozenset(row.get("reasoning_effort_levels") or COMMON_EFFORTS | rarer),
-        adaptive_thinking=bool(row.get("supports_adaptive_thinking")),
+        adaptive_thinking=adaptive,
+        thinking_budget=not adaptive or bool(row.get("supports_legacy_thinking")),
+        takes_effort=not is_claude or bool(row.get("supports_output_config")),
+        late_system=not is_claude or bool(row.get("supports_mid_conversation_system")),
         always_thinks=bool(row.get("thinking_always_on")),
         sampling=row.get("supports_sampling_params") is not False and not (openais and reasons_unasked),
         output_schema=not is_claude or bool(row.get("supports_native_structured_output")),
