@@ -6,18 +6,17 @@ import io
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from aiohttp import web
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from proxy.admin.queries import read_query
 from proxy.api.exchange import Exchange
 from rotator import BadRequestError, RotatorError
 from rotator.history.requests import Filters, find_requests
 from rotator.history.usage import GROUPINGS, usage_report
 from rotator.hosting import USAGE_DAYS, Services
-
-Query = TypeVar("Query", bound=BaseModel)
 
 MOST_ON_A_PAGE = 1000
 
@@ -71,7 +70,7 @@ class History:
         self._services = services
 
     async def requests(self, exchange: Exchange) -> web.Response:
-        query = _read(exchange, _RequestsQuery)
+        query = read_query(exchange, _RequestsQuery)
         filters = Filters(**{name: getattr(query, name) for name in query.model_fields_set - {"limit", "cursor"}})
         page = await find_requests(self._services, filters, query.limit, query.cursor)
         return exchange.json({"requests": page.requests, "next": page.next, "complete": self._complete})
@@ -88,7 +87,7 @@ class History:
         raise BadRequestError("The history holds no request with this id.", status=404, code="no_such_request")
 
     async def usage(self, exchange: Exchange) -> web.Response:
-        query = _read(exchange, _UsageQuery)
+        query = read_query(exchange, _UsageQuery)
         only = query.model_dump(include={"client", "model", "key"}, exclude_unset=True)
         by = query.by or (GROUPINGS if query.format == "csv" else ())
         report = await usage_report(self._services, query.days, by, only)
@@ -102,20 +101,6 @@ class History:
     @property
     def _complete(self) -> bool:
         return not self._services.store.degraded
-
-
-def _read(exchange: Exchange, shape: type[Query]) -> Query:
-    given = {name: value.strip() for name, value in exchange.http.query.items() if value.strip()}
-    try:
-        return shape.model_validate(given)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        name = str(fault["loc"][0])[:40]
-        if name not in shape.model_fields:
-            raise BadRequestError(
-                f"No such parameter. There are: {', '.join(shape.model_fields)}.", param=name
-            ) from None
-        raise BadRequestError(f"'{name}' cannot be used. {fault['msg']}.", param=name) from None
 
 
 def _as_csv(columns: Sequence[str], rows: list[dict[str, Any]]) -> bytes:
