@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 
 from rotator.config.settings import Limits, PriceSettings
+from rotator.limits.declared import Limit, limits_of
 from rotator.model.key import Key
 from rotator.model.price import FREE, Price, Rates, Tariff
 from rotator.providers.prices import listed_tariff
@@ -27,12 +28,26 @@ def has_budget(provider: Provider) -> bool:
 
 def budgets_of(provider: Provider, key: Key, model: str) -> dict[tuple[str, str], dict[str, int]]:
     """Every budget that a call counts against, by its owner and the models that it covers, if not all."""
-    settings, everyone = provider.settings, f"provider:{provider.name}"
+    settings, everyone = provider.settings, _owner(provider)
     sections: dict[tuple[str, str], Limits] = {(everyone, ""): settings}
     sections |= {(everyone, glob): section for glob, section in settings.models.items() if fnmatchcase(model, glob)}
     if own := settings.keys.get(key.name):
         sections[key.fingerprint, ""] = own
     return {scope: section.budgets() for scope, section in sections.items()}
+
+
+def shared_budgets(provider: Provider) -> dict[Limit, str]:
+    """The budgets that all of a provider's keys draw on, each with the models that it covers, if not all."""
+    sections: dict[str, Limits] = {"": provider.settings, **provider.settings.models}
+    return {
+        limit: glob
+        for glob, section in sections.items()
+        for limit in limits_of(_owner(provider), glob, section.budgets(), "UTC")
+    }
+
+
+def _owner(provider: Provider) -> str:
+    return f"provider:{provider.name}"
 
 
 def _own_price(own: PriceSettings) -> Price:
