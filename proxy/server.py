@@ -72,6 +72,7 @@ class Proxy:
         services = self._services = await self.client.open()
         operations = self.client.operations
         gate, peers = Gate(self.client.settings), Peers(operations, self.reloader, self._activity)
+        self._peers = peers
         admin = Admin(services, self.client, self.reloader, gate, peers, self._metrics)
         routes = Routes(self.client.batcher, admin)
         self._spans = open_spans()
@@ -95,6 +96,8 @@ class Proxy:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.tasks.aclose()
+        self._services.observers.flush()
+        await self._peers.publish()  # the charts go on showing this process's last requests
         await self.client.aclose()
         # Closing the client has ended what was left with an error, which is now on its way out.
         self.handler.pre_shutdown()

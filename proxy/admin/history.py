@@ -14,8 +14,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from proxy.admin.queries import read_query
 from proxy.api.exchange import Exchange
 from rotator import BadRequestError, RotatorError
-from rotator.history.requests import Filters, find_requests
-from rotator.history.usage import GROUPINGS, usage_report
+from rotator.history.requests import Filters, find_request, find_requests
+from rotator.history.usage import GROUPINGS, UsageReport, usage_report
 from rotator.hosting import USAGE_DAYS, Services
 
 MOST_ON_A_PAGE = 1000
@@ -31,6 +31,7 @@ def _words(text: str) -> list[str]:
 
 _Lower = BeforeValidator(str.lower)
 _Moment = Annotated[datetime, AfterValidator(_epoch_seconds)]
+_Groupings = Annotated[list[Literal["day", "client", "model", "key"]], BeforeValidator(_words)]
 
 
 class _RequestsQuery(BaseModel):
@@ -40,6 +41,7 @@ class _RequestsQuery(BaseModel):
 
     limit: Annotated[int, Field(ge=1, le=MOST_ON_A_PAGE)] = 50
     cursor: Annotated[int, Field(ge=1, lt=2**53)] | None = None
+    q: Annotated[str, Field(max_length=200), _Lower] = ""
     id: str = ""
     client: Annotated[str, _Lower] = ""
     route: str = ""
@@ -56,7 +58,8 @@ class _UsageQuery(BaseModel):
     """Other parameters are passed over, as the first release did."""
 
     days: Annotated[int, Field(ge=0, le=USAGE_DAYS)] = 1
-    by: Annotated[list[Literal["day", "client", "model", "key"]], BeforeValidator(_words)] = []
+    by: _Groupings = []
+    each: _Groupings = []
     format: Annotated[Literal["json", "csv"], _Lower] = "json"
     client: Annotated[str, _Lower] = ""
     model: str = ""
@@ -73,14 +76,14 @@ class History:
         query = read_query(exchange, _RequestsQuery)
         filters = Filters(**{name: getattr(query, name) for name in query.model_fields_set - {"limit", "cursor"}})
         page = await find_requests(self._services, filters, query.limit, query.cursor)
-        return exchange.json({"requests": page.requests, "next": page.next, "complete": self._complete})
+        kept = {"requests": exchange.settings.history_requests, "days": exchange.settings.history_days}
+        return exchange.json({"requests": page.requests, "next": page.next, "kept": kept, "complete": self._complete})
 
     async def request(self, exchange: Exchange) -> web.Response:
         if not exchange.tail:
             return await self.requests(exchange)
-        page = await find_requests(self._services, Filters(id=exchange.tail), limit=1)
-        if page.requests:
-            return exchange.json(page.requests[0])
+        if request := await find_request(self._services, exchange.tail):
+            return exchange.json(request)
         if not self._complete:
             message = "The store is away, and this process holds no such request. Try again when it is back."
             raise RotatorError(message, status=503, code="store_unavailable")
@@ -89,13 +92,12 @@ class History:
     async def usage(self, exchange: Exchange) -> web.Response:
         query = read_query(exchange, _UsageQuery)
         only = query.model_dump(include={"client", "model", "key"}, exclude_unset=True)
-        by = query.by or (GROUPINGS if query.format == "csv" else ())
-        report = await usage_report(self._services, query.days, by, only)
+        report = await usage_report(self._services, query.days, only)
         if query.format == "json":
-            return exchange.json({"usage": report.rows, "total": report.total, "complete": self._complete})
+            return exchange.json({"complete": self._complete} | await asyncio.to_thread(_as_json, report, query))
         name = "usage.csv" if self._complete else "usage-incomplete.csv"
         exchange.headers["Content-Disposition"] = f'attachment; filename="{name}"'
-        content = await asyncio.to_thread(_as_csv, [*by, *report.total], report.rows)
+        content = await asyncio.to_thread(_as_csv, report, query.by or GROUPINGS)
         return exchange.reply(content, "text/csv; charset=utf-8")
 
     @property
@@ -103,11 +105,16 @@ class History:
         return not self._services.store.degraded
 
 
-def _as_csv(columns: Sequence[str], rows: list[dict[str, Any]]) -> bytes:
+def _as_json(report: UsageReport, query: _UsageQuery) -> dict[str, Any]:
+    answer = {"usage": report.by(*query.by) if query.by else report.served(), "total": report.total()}
+    return answer | {"each": {name: report.by(name) for name in query.each}} if query.each else answer
+
+
+def _as_csv(report: UsageReport, by: Sequence[str]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(columns)
-    writer.writerows([_cell(row[column]) for column in columns] for row in rows)
+    writer.writerow([*by, *report.total()])
+    writer.writerows(map(_cell, row.values()) for row in report.by(*by))
     return text.getvalue().encode()
 
 

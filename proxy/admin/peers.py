@@ -31,10 +31,13 @@ class Peers:
         loop = asyncio.get_running_loop()
         while True:
             in_force, due = self._in_force(), loop.time() + REPORT_EVERY
-            if self._operations.store.kind != "memory":
-                await self._operations.store.reports.publish(self._report())
+            await self.publish()
             while loop.time() < due and self._in_force() == in_force:
                 await asyncio.sleep(2 * LOOK_EVERY)
+
+    async def publish(self) -> None:
+        if self._operations.store.kind != "memory":
+            await self._operations.store.reports.publish(self._report())
 
     async def reports(self) -> list[Report]:
         """One for each live process, this one among them."""

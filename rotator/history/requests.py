@@ -9,18 +9,22 @@ from typing import Any
 
 from rotator.history.description import described
 from rotator.model.record import NO_FAILURE, Record
+from rotator.pipeline.observers import GATHER
 from rotator.pipeline.services import Services
 from rotator.pool.segments import MOST_RECORDS, records_in
 from rotator.store.base import Archive, Retention
+from rotator.store.link import FLUSH_EVERY, TICK
 
 READ_AT_ONCE = 500  # requests, which take a few milliseconds to parse
 NOTABLE_WAIT = 0.1  # seconds
+SAVED_WITHIN = GATHER + FLUSH_EVERY + TICK  # seconds, from a request's end
 
 
 @dataclass(frozen=True)
 class Filters:
     """A request must meet all that are set. It has a model, provider or key if any of its attempts had."""
 
+    q: str = ""  # in lower case; each of its words is a part of some name, status, code or reason
     id: str = ""
     client: str = ""
     route: str = ""
@@ -44,7 +48,19 @@ class Filters:
             and (not self.key or any(attempt.key == self.key for attempt in attempts))
             and (not self.status or self.status in _statuses(record))
             and (not self.error or self.error in [record.error, *(attempt.outcome for attempt in attempts)])
+            and (not self.q or all(map(_searchable(record).__contains__, self.q.split())))
         )
+
+    def may_admit_any(self, segment: bytes) -> bool:
+        """A look that saves parsing. No id or name of a client or key has a character that JSON escapes."""
+        return all(name.encode() in segment for name in (self.id, self.client, self.key))
+
+
+def _searchable(record: Record) -> str:
+    parts = [record.id, record.route, record.caller, record.model, record.target, record.status, record.error]
+    for attempt in record.attempts:
+        parts += [attempt.key, attempt.target, attempt.outcome, attempt.status, attempt.code, attempt.reason]
+    return " ".join(str(part) for part in parts if part).lower()
 
 
 def _targets(record: Record) -> list[str]:
@@ -72,12 +88,21 @@ async def find_requests(services: Services, filters: Filters, limit: int, cursor
     return await services.store.read_history(partial(_search, filters, limit, cursor, services.clock.now()))
 
 
+async def find_request(services: Services, id: str) -> dict[str, Any] | None:
+    """The newest with this id. One that another process has only just answered is waited for."""
+    page = await find_requests(services, Filters(id=id), limit=1)
+    if not page.requests and await services.store.reports.has_others():
+        await asyncio.sleep(SAVED_WITHIN)
+        page = await find_requests(services, Filters(id=id), limit=1)
+    return page.requests[0] if page.requests else None
+
+
 async def _search(
     filters: Filters, limit: int, cursor: int | None, now: float, archive: Archive, retention: Retention
 ) -> Page:
     page, last = Page(), await archive.last_segment()
     numbers = range(max(last - retention.requests, 0) + 1, min(cursor or last, last) + 1)
-    async for number, record in _newest_first(archive, numbers):
+    async for number, record in _newest_first(archive, numbers, filters):
         if record.ended > now - retention.seconds and filters.admit(record):
             if len(page.requests) == limit:
                 page.next = number
@@ -87,12 +112,13 @@ async def _search(
     return page
 
 
-async def _newest_first(archive: Archive, numbers: range) -> AsyncIterator[tuple[int, Record]]:
+async def _newest_first(archive: Archive, numbers: range, filters: Filters) -> AsyncIterator[tuple[int, Record]]:
     """A segment's last record has the segment's number, and the others count down from it."""
     for stop in range(numbers.stop + MOST_RECORDS, numbers.start, -READ_AT_ONCE):
         segments = await archive.segments(range(max(stop - READ_AT_ONCE, numbers.start), stop))
         for last in sorted(segments, reverse=True):
-            for back, record in enumerate(reversed(records_in(segments[last]))):
+            records = records_in(segments[last]) if filters.may_admit_any(segments[last]) else []
+            for back, record in enumerate(reversed(records)):
                 if last - back in numbers:
                     yield last - back, record
         await asyncio.sleep(0)

@@ -1,54 +1,49 @@
 """Usage, added up by any of day, client, model and key."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 from rotator.model.usage import Usage
 from rotator.pipeline.services import Services
-from rotator.pool.accounts import COST_UNITS, FIRST_RELEASE, NOTHING, Totals, UsageRow, add_usage
+from rotator.pool.accounts import COST_UNITS, FIRST_RELEASE, NOTHING, Totals, UsageRow
 from rotator.providers.prices import listed_tariff
 
 GROUPINGS = UsageRow._fields
 
+Figures = dict[str, Any]
 
-@dataclass
+
 class UsageReport:
-    """One row for each group, in order, and the figures for all of them together."""
+    """The usage of some days. Making and adding up a large one takes a while, so that is done on a thread."""
 
-    rows: list[dict[str, Any]]
-    total: dict[str, Any]
+    def __init__(self, stored: list[tuple[UsageRow, Totals]], only: Mapping[str, str]) -> None:
+        named = ((_names(row), _priced(row, totals)) for row, totals in stored)
+        self._rows = [(names, totals) for names, totals in named if only.items() <= names.items()]
+
+    def by(self, *groupings: str) -> list[Figures]:
+        """One row for each group, in order."""
+        groups: defaultdict[tuple[str, ...], list[Totals]] = defaultdict(list)
+        for names, totals in self._rows:
+            groups[tuple(names[grouping] for grouping in groupings)].append(totals)
+        return [dict(zip(groupings, group, strict=True)) | _figures(groups[group]) for group in sorted(groups)]
+
+    def served(self) -> list[Figures]:
+        """Each client and model that was served or used tokens."""
+        return [row for row in self.by("client", "model") if row["requests"] or row["input_tokens"]]
+
+    def total(self) -> Figures:
+        return _figures([totals for _, totals in self._rows])
 
 
-async def usage_report(
-    services: Services, days: int, by: Sequence[str] = (), only: Mapping[str, str] | None = None
-) -> UsageReport:
-    """Over the last UTC days, today included. `only` picks a client, model or key.
-
-    With no `by`, the rows are the first release's: each client and model that was served or used tokens.
-    """
+async def usage_report(services: Services, days: int, only: Mapping[str, str] | None = None) -> UsageReport:
+    """Over the last UTC days, today included. `only` picks a client, model or key."""
     services.observers.flush()
     today = int(services.clock.now() // 86400)
     stored = await services.store.usage(range(today - days + 1, today + 1))
-    report = await asyncio.to_thread(_add_up, stored, by or ("client", "model"), only or {})
-    if not by:
-        report.rows = [row for row in report.rows if row["requests"] or row["input_tokens"]]
-    return report
-
-
-def _add_up(stored: list[tuple[UsageRow, Totals]], by: Sequence[str], only: Mapping[str, str]) -> UsageReport:
-    groups: dict[tuple[str, ...], Totals] = {}
-    total = Totals()
-    for row, totals in stored:
-        names = _names(row)
-        if only.items() <= names.items():
-            priced = _priced_from_tokens(row.model, totals) if row.key == FIRST_RELEASE else totals
-            add_usage(groups, tuple(names[grouping] for grouping in by), priced)
-            total = total.plus(priced)
-    rows = [dict(zip(by, group, strict=True)) | _figures(totals) for group, totals in sorted(groups.items())]
-    return UsageReport(rows, _figures(total))
+    return await asyncio.to_thread(UsageReport, stored, only or {})
 
 
 def _names(row: UsageRow) -> dict[str, str]:
@@ -56,7 +51,8 @@ def _names(row: UsageRow) -> dict[str, str]:
     return {"day": day, "client": row.client, "model": row.model, "key": row.key or NOTHING}
 
 
-def _figures(totals: Totals) -> dict[str, Any]:
+def _figures(parts: list[Totals]) -> Figures:
+    totals = Totals.sum([Totals(), *parts])
     known_cost = totals.cost / COST_UNITS
     return {
         "requests": totals.requests,
@@ -73,10 +69,10 @@ def _figures(totals: Totals) -> dict[str, Any]:
     }
 
 
-def _priced_from_tokens(model: str, totals: Totals) -> Totals:
+def _priced(row: UsageRow, totals: Totals) -> Totals:
     """The first release stored no cost. Totals show no long prompts or cache writes, so this is an estimate."""
-    provider, _, name = model.partition("/")
-    if provider == "local":
+    provider, _, name = row.model.partition("/")
+    if row.key != FIRST_RELEASE or provider == "local":
         return totals
     price = listed_tariff(provider, name).price
     dollars = price and price._replace(long_context=()).cost(Usage(totals.input, totals.output, totals.cached))

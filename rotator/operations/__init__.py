@@ -103,7 +103,7 @@ class Operations:
 
     async def usage(self, days: int) -> list[dict[str, Any]]:
         """Totals by client and model over the last UTC days, today included."""
-        return (await usage_report(self._services, days)).rows
+        return await asyncio.to_thread((await usage_report(self._services, days)).served)
 
     async def check(self) -> list[dict[str, str]]:
         """Test every key, where that is free."""

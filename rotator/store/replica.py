@@ -4,6 +4,7 @@ import contextlib
 import logging
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
 from rotator.pool.accounts import Totals, UsageRow, add_usage
@@ -37,7 +38,8 @@ class Replica:
         self._unacknowledged: Batch | None = None
         self._needs_snapshot = False
         self._needs_restoring = False  # the store has lost its data
-        self._stored_usage: dict[UsageRow, Totals] = {}  # as far as we know, for when the store is away
+        # By day, as far as we know, for when the store is away.
+        self._stored_usage: dict[int, dict[UsageRow, Totals]] = {}
 
     @property
     def retention(self) -> Retention:
@@ -46,7 +48,7 @@ class Replica:
 
     async def open(self) -> None:
         holdings = await self._store.open()
-        self._stored_usage |= holdings.usage
+        self._replace_usage({row.day for row in holdings.usage}, holdings.usage)
         await self.commit()
         now = self._state.now()
         for (window, expiry), amount in holdings.buckets.items():
@@ -77,12 +79,12 @@ class Replica:
             self._pool.restart()
 
     async def read_usage(self, days: range) -> None:
-        stored = await self._store.usage(days)
-        self._stored_usage = {row: totals for row, totals in self._stored_usage.items() if row.day not in days} | stored
+        self._replace_usage(days, await self._store.usage(days))
 
-    def usage(self) -> list[tuple[UsageRow, Totals]]:
+    def usage(self, days: range) -> list[tuple[UsageRow, Totals]]:
         """What the store was last known to hold, and what is on its way there."""
-        return [*self._stored_usage.items(), *(entry for changes in self.unsaved() for entry in changes.usage.items())]
+        stored = [entry for day in days for entry in self._stored_usage.get(day, {}).items()]
+        return stored + [entry for changes in self.unsaved() for entry in changes.usage.items() if entry[0].day in days]
 
     def unsaved(self) -> list[Changes]:
         under_way = [self._unacknowledged.changes] if self._unacknowledged else []
@@ -129,11 +131,20 @@ class Replica:
         if abs(error) > NOTABLE_CLOCK_ERROR:
             log.warning("The time in %s differs from this machine's by %+.0f s, and is kept.", self._store.place, error)
 
+    def _replace_usage(self, days: Iterable[int], usage: dict[UsageRow, Totals]) -> None:
+        self._forget_old_usage()
+        self._stored_usage |= {day: {} for day in days}
+        for row, totals in usage.items():
+            self._stored_usage[row.day][row] = totals
+
     def _remember_usage(self, usage: dict[UsageRow, Totals]) -> None:
         for row, totals in usage.items():
-            add_usage(self._stored_usage, row, totals)
-        while len(self._stored_usage) > MOST_ROWS_REMEMBERED:
-            del self._stored_usage[next(iter(self._stored_usage))]
+            add_usage(self._stored_usage.setdefault(row.day, {}), row, totals)
+        self._forget_old_usage()
+
+    def _forget_old_usage(self) -> None:
+        while sum(map(len, self._stored_usage.values())) > MOST_ROWS_REMEMBERED:
+            del self._stored_usage[min(self._stored_usage)]
 
     def _read_news(self, receipt: Receipt) -> None:
         if self.position and self.position.epoch != receipt.position.epoch:

@@ -49,6 +49,9 @@ class Reports:
         live = [posted.report for posted in others if posted.until > now]
         return Roll([*live, report], [posted.report for posted in others if posted.until <= now])
 
+    async def has_others(self) -> bool:
+        return any(posted.until > self._clock.now() for posted in (await self._others() or {}).values())
+
     async def elders(self) -> int | None:
         """How many live processes began before this one. None while the store is away."""
         if (others := await self._others()) is None:

@@ -19,6 +19,8 @@ from rotator.store.sqlite import SqliteStore
 log = logging.getLogger("rotator")
 T = TypeVar("T")
 
+DAYS_AT_ONCE = 4  # of usage, since calls that await confirmation wait behind a read
+
 
 def make_sync(settings: Settings, pool: Pool) -> "Sync":
     if settings.redis_url:
@@ -99,10 +101,14 @@ class Sync:
 
     async def usage(self, days: range) -> list[tuple[UsageRow, Totals]]:
         """A row may come more than once. While the store is away, this is as much as this process knows."""
-        async with self._link.turn_if_connected():
-            if self._link.connected:
-                await self._replica.read_usage(days)
-        return [(row, totals) for row, totals in self._replica.usage() if row.day in days]
+        rows = []
+        for start in range(0, len(days), DAYS_AT_ONCE):
+            some = days[start : start + DAYS_AT_ONCE]
+            async with self._link.turn_if_connected():
+                if self._link.connected:
+                    await self._replica.read_usage(some)
+            rows += self._replica.usage(some)
+        return rows
 
     async def read_history(self, read: Callable[[Archive, Retention], Awaitable[T]]) -> T:
         """`read` gets the store or, while that is away, what this process has yet to save."""

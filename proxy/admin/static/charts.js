@@ -1,63 +1,62 @@
-// Requests, errors and latency over time. Each plot stretches to fit, so its labels are HTML and keep their size.
+// Charts, and those of recent traffic. Each plot stretches to fit, so its labels are HTML and keep their size.
 
 import { byId, html, patch, svg } from "./dom.js";
-import { clock, count, duration, percent, sum } from "./format.js";
+import { clock, count, duration, exact, percent } from "./format.js";
 
 const HEIGHT = 100; // of a plot, in its own units; each point is one unit wide
 const FEWEST_POINTS = 30;
 const PERCENTILES = ["p50", "p95"];
 
-export function showCharts({ series }) {
+export function showCharts({ series, period }) {
   // A proxy that has just started would have all of its traffic squeezed against the right edge.
   const firstBusy = series.findIndex((point) => point.requests > 0);
   const points = series.slice(Math.max(Math.min(firstBusy, series.length - FEWEST_POINTS), 0));
   const step = series[1].time - series[0].time;
-  const minutes = Math.round((points.length * step) / 60);
-  const [requests, errors] = [sum(points, "requests"), sum(points, "errors")];
-  // The last point is still filling, and may hold a single request.
-  const answered = points.filter((point) => point.p50_ms !== null);
-  const latest = answered.findLast((point) => point !== points.at(-1)) ?? answered[0];
+  const span = `in ${Math.ceil((points.length * step) / 60)} min`;
+  const recent = (title, headline, { scale, marks, describe }) => {
+    const tips = points.map((point) => `${clock(point.time)}: ${describe(point)}`);
+    return chart({ title, headline, scale, marks, tips, from: clock(points[0].time), to: "now" }, "card");
+  };
+  const counts = (field) => {
+    const { top, marks } = bars({ [field]: points.map((point) => point[field]) }, 4);
+    return { scale: `${count(top)} per ${step} s`, marks, describe: (point) => exact(point[field]) };
+  };
   const legends = PERCENTILES.map((name) =>
-    html("span", { class: `legend ${name}` }, latest ? `${name} ${duration(latest[`${name}_ms`])}` : name),
+    html("span", { class: `legend ${name}` }, name, period.p50_ms !== null && ` ${duration(period[`${name}_ms`])}`),
   );
   patch(byId("charts"), [
-    chart("Requests", `${count(requests)} in ${minutes} min`, points, bars(points, "requests", step)),
-    chart("Errors", `${count(errors)} · ${percent(errors, requests)}`, points, bars(points, "errors", step)),
-    chart("Latency", legends, points, latencyLines(points)),
+    recent("Requests", `${exact(period.requests)} ${span}`, counts("requests")),
+    recent("Errors", `${exact(period.errors)} · ${percent(period.errors, period.requests)}`, counts("errors")),
+    recent("Latency", [...legends, ` ${span}`], latencyLines(points)),
   ]);
 }
 
-function chart(title, headline, points, { scale, marks, describe }) {
-  const width = points.length;
-  const columns = points.map((point, x) => {
-    const tooltip = svg("title", {}, `${clock(point.time)}: ${describe(point)}`);
-    return svg("rect", { class: "column", x, width: 1, height: HEIGHT }, tooltip);
-  });
+/** `tips` has a text for each point, for whoever points at it. */
+export function chart({ title, headline, scale, marks, tips, from, to }, frame = "") {
+  const width = tips.length;
   const plot = svg(
     "svg",
-    { viewBox: `0 0 ${width} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": `${title} over time` },
+    { viewBox: `0 0 ${width} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": title },
     svg("path", { class: "grid", d: [0, HEIGHT / 2, HEIGHT].map((y) => `M0 ${y}H${width}`).join("") }),
     marks,
-    columns,
+    tips.map((tip, x) => svg("rect", { class: "column", x, width: 1, height: HEIGHT }, svg("title", {}, tip))),
   );
   return html(
     "figure",
-    { class: "card chart" },
-    html("figcaption", {}, html("h2", {}, title), html("span", { class: "quiet" }, headline)),
+    { class: `chart ${frame}` },
+    html("figcaption", {}, html(frame ? "h2" : "h3", {}, title), html("span", { class: "quiet" }, headline)),
     html("div", { class: "axis" }, scale),
     plot,
-    html("div", { class: "axis" }, html("span", {}, clock(points[0].time)), html("span", {}, "now")),
+    html("div", { class: "axis" }, html("span", {}, from), html("span", {}, to)),
   );
 }
 
-function bars(points, field, step) {
-  const top = roundUp(Math.max(...points.map((point) => point[field]), 4));
-  const bar = (point, x) => (point[field] ? `M${x + 0.15} ${HEIGHT}V${level(point[field] / top)}h.7V${HEIGHT}z` : "");
-  return {
-    scale: `${count(top)} per ${step} s`,
-    marks: svg("path", { class: `bars ${field}`, d: points.map(bar).join("") }),
-    describe: (point) => count(point[field]),
-  };
+/** Each of the `layers` is a list of values under its class, and is drawn over those before it. */
+export function bars(layers, least = 0) {
+  const top = roundUp(Math.max(...Object.values(layers).flat(), least) || 1);
+  const bar = (value, x) => (value ? `M${x + 0.15} ${HEIGHT}V${level(value / top)}h.7V${HEIGHT}z` : "");
+  const layer = ([name, values]) => svg("path", { class: `bars ${name}`, d: values.map(bar).join("") });
+  return { top, marks: Object.entries(layers).map(layer) };
 }
 
 /** On a log scale, or one long wait would flatten everything else. */

@@ -29,8 +29,6 @@ const rounded = (text, title) => html("span", { title: title !== text && title }
 
 export const clock = (unixSeconds) => timeOfDay.format(unixSeconds * 1000);
 
-export const sum = (rows, field) => rows.reduce((total, row) => total + (row[field] ?? 0), 0);
-
 /** With a space that does not break. */
 export function duration(ms) {
   if (ms < 999.5) return `${Math.round(ms)}\u00a0ms`;

@@ -1,51 +1,153 @@
-// Tokens and estimated cost, added up by model and by client.
+// Requests, errors, tokens and cost: in charts by day, and in tables by model, client and key.
 
+import { tell } from "./actions.js";
+import { download } from "./api.js";
+import { bars, chart } from "./charts.js";
 import { byId, html, patch } from "./dom.js";
-import { count, money, sum } from "./format.js";
+import { count, exact, figure, money, percent, plural, price } from "./format.js";
+import { Reader } from "./reader.js";
 
-const COUNTS = { requests: "Requests", input_tokens: "Tokens in", output_tokens: "Tokens out" };
+const TABLES = { model: "Model", client: "Client", key: "Key" };
+const FEW_ROWS = 8;
+const MOST_ROWS = 200;
+const STAND_INS = { "-": "none", other: "all others" };
 
-export function showUsage(rows, degraded) {
-  const nothing = degraded ? "Earlier usage cannot be read until the store is back." : "Nothing was used in this period.";
-  const unknown = "Some models have no known price. A cost marked + leaves them out.";
+const reader = new Reader("admin/usage");
+const opened = new Set(); // the tables that show more than a few rows
+let overview, shown;
+
+export async function showUsage(latest) {
+  overview = latest;
+  const days = Number(byId("days").value);
+  const answer = await reader.read({ days, each: ["day", ...Object.keys(TABLES)] }, overview.store);
+  if (!answer) return;
+  shown = answer;
+  byId("usage-incomplete").hidden = answer.complete;
+  patch(byId("usage-charts"), days > 1 && answer.total.total > 0 ? dailyCharts(answer, days) : []);
+  showTables();
+}
+
+function dailyCharts({ each, total }, days) {
+  const byDay = new Map(each.day.map((row) => [row.day, row]));
+  const dates = Array.from({ length: days }, (_, n) => new Date((overview.now - (days - 1 - n) * 86400) * 1000));
+  const names = dates.map((date) => date.toISOString().slice(0, 10));
+  const series = (value) => names.map((name) => (byDay.has(name) ? value(byDay.get(name)) : 0));
+  const daily = (title, headline, layers, words, scale = count) => {
+    const { top, marks } = bars(layers);
+    const tips = names.map((name) => `${name}: ${byDay.has(name) ? words(byDay.get(name)) : "nothing"}`);
+    return chart({ title, headline, scale: `${scale(top)} a day`, marks, tips, from: names[0], to: "today" });
+  };
+  const tokens = (row) => row.input_tokens + row.output_tokens;
+  return [
+    daily(
+      "Requests by day",
+      `${count(total.total)} · ${percent(total.errors, total.total)} errors`,
+      { requests: series((row) => row.total), errors: series((row) => row.errors) },
+      (row) => `${plural(row.total, "request")}, ${plural(row.errors, "error")}`,
+    ),
+    daily(
+      "Tokens by day",
+      [estimateMark(total), figure(tokens(total))],
+      { tokens: series(tokens) },
+      (row) => `${exact(row.input_tokens)} in, ${exact(row.output_tokens)} out`,
+    ),
+    daily(
+      "Cost by day",
+      cost(total),
+      { cost: series((row) => row.known_cost) },
+      (row) => html("span", {}, cost(row)).textContent,
+      money,
+    ),
+  ];
+}
+
+function showTables() {
+  const { each, total, complete } = shown;
+  if (total.total === 0) {
+    const nothing = complete ? "Nothing was used in this period." : "Earlier usage cannot be read until the store is back.";
+    return patch(byId("usage"), [html("p", { class: "nothing" }, nothing)]);
+  }
+  const notes = [
+    "Costs are worked out from prices, and are not a bill.",
+    total.unpriced > 0 && `The price of ${plural(total.unpriced, "request")} is unknown: a cost marked + leaves them out.`,
+    total.estimated && "≈ marks an estimate, as where a provider reported no usage.",
+    total.failed_attempts > 0 && "A failed call counts against its key even if another key then answered.",
+  ];
   patch(byId("usage"), [
-    rows.length === 0 && html("p", { class: "nothing" }, nothing),
-    rows.length > 0 && table("Model", "model", rows),
-    rows.length > 0 && table("Client", "client", rows),
-    rows.some((row) => row.cost === null) && html("p", { class: "quiet footnote" }, unknown),
+    ...Object.keys(TABLES).map((field) => table(field, each[field], total)),
+    html("p", { class: "quiet footnote" }, notes.filter(Boolean).join(" ")),
   ]);
 }
 
-function table(title, field, rows) {
-  const groups = new Map(rows.map((row) => [row[field], []]));
-  for (const row of rows) groups.get(row[field]).push(row);
-  const dearestFirst = [...groups].sort(
-    ([, a], [, b]) => sum(b, "cost") - sum(a, "cost") || sum(b, "input_tokens") - sum(a, "input_tokens"),
+function table(field, rows, total) {
+  const columns = {
+    Requests: (row) => figure(row.total),
+    Errors: (row) => trouble(row.errors, "bad"),
+    ...(field === "key" && { "Failed calls": (row) => trouble(row.failed_attempts, "warn") }),
+    "Tokens in": (row) => [estimateMark(row), inputTokens(row)],
+    "Tokens out": (row) => [estimateMark(row), figure(row.output_tokens)],
+    Cost: cost,
+  };
+  const line = (name, row) =>
+    html(
+      "tr",
+      {},
+      html("th", { scope: "row" }, name),
+      Object.values(columns).map((cell) => html("td", {}, cell(row))),
+    );
+  const name = (row) =>
+    Object.hasOwn(STAND_INS, row[field]) ? html("span", { class: "quiet" }, STAND_INS[row[field]]) : row[field];
+  const dearestFirst = rows.toSorted(
+    (a, b) => b.known_cost - a.known_cost || b.total + b.failed_attempts - a.total - a.failed_attempts,
   );
-  const headings = [title, ...Object.values(COUNTS), "Cost"].map((name) => html("th", { scope: "col" }, name));
+  const listed = dearestFirst.slice(0, opened.has(field) ? MOST_ROWS : FEW_ROWS);
+  const headings = [TABLES[field], ...Object.keys(columns)].map((title) => html("th", { scope: "col" }, title));
   return html(
-    "table",
-    { "aria-label": `Usage by ${field}` },
-    html("thead", {}, html("tr", {}, headings)),
-    html("tbody", {}, dearestFirst.map(([name, group]) => totals(name, group))),
-    html("tfoot", {}, totals("Total", rows)),
+    "div",
+    { class: `by-${field}` },
+    html(
+      "table",
+      { "aria-label": `Usage by ${field}` },
+      html("thead", {}, html("tr", {}, headings)),
+      html("tbody", {}, listed.map((row) => line(name(row), row))),
+      html("tfoot", {}, line("Total", total)),
+    ),
+    rows.length > FEW_ROWS &&
+      html(
+        "p",
+        { class: "more quiet" },
+        `${exact(listed.length)} of ${plural(rows.length, field)}${listed.length === MOST_ROWS ? "; the CSV has all" : ""}`,
+        html("button", { "data-table": field }, opened.has(field) ? "Show fewer" : "Show more"),
+      ),
   );
 }
 
-function totals(name, rows) {
-  const cached = sum(rows, "cached_tokens");
-  const hints = { input_tokens: cached > 0 && `${count(cached)} of them from the provider's cache` };
-  return html(
-    "tr",
-    {},
-    html("th", { scope: "row" }, name),
-    Object.keys(COUNTS).map((field) => html("td", { title: hints[field] }, count(sum(rows, field)))),
-    html("td", {}, cost(rows)),
-  );
+const trouble = (number, tone) => html("span", { class: number ? tone : "quiet" }, figure(number));
+
+const estimateMark = (row) => row.estimated && html("span", { class: "quiet", title: "Partly an estimate" }, "≈");
+
+function inputTokens({ input_tokens, cached_tokens }) {
+  if (!cached_tokens) return figure(input_tokens);
+  const title = `${exact(input_tokens)}, of which ${exact(cached_tokens)} came from the provider's cache`;
+  return html("span", { title }, count(input_tokens));
 }
 
-function cost(rows) {
-  const priced = rows.filter((row) => row.cost !== null);
-  if (priced.length === 0) return html("span", { class: "quiet" }, "unknown");
-  return money(sum(priced, "cost")) + (priced.length < rows.length ? "+" : "");
+function cost(row) {
+  if (row.cost === null && !row.known_cost) return html("span", { class: "quiet" }, "unknown");
+  return [estimateMark(row), price(row.known_cost), row.cost === null && "+"];
 }
+
+byId("days").addEventListener("change", () => showUsage(overview).catch((error) => tell(error.message, [], "bad")));
+
+byId("usage").addEventListener("click", ({ target }) => {
+  const field = target.dataset.table;
+  if (!field) return;
+  if (!opened.delete(field)) opened.add(field);
+  showTables();
+});
+
+byId("usage-csv").addEventListener("click", () =>
+  download("admin/usage", { days: byId("days").value, format: "csv" }).catch((error) =>
+    tell(`Could not download the usage. ${error.message}`, [], "bad"),
+  ),
+);
