@@ -1,12 +1,13 @@
 """Reading a provider's refusal for a change to the request that would cure it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from rotator.dialects.fields import as_count, as_dict, camel_case, dicts_in
 from rotator.dialects.form import Json
 from rotator.model.request import CHAT
+from rotator.providers.facts import ModelFacts
 from rotator.providers.rules import FieldEdits
 
 _UNKNOWN = re.compile(
@@ -43,7 +44,7 @@ _CONTENT = frozenset(
 _TUNING = frozenset(
     {"stop", "stop_sequences", "stopSequences", "stream_options", "metadata", "logit_bias", "include", "prediction"}
     | {"reasoning", "thinking", "thinkingConfig", "context_management", "cache_control", "client_metadata", "labels"}
-    | {"safetySettings", "prompt_cache_options"}
+    | {"safetySettings", "prompt_cache_options", "chat_template_kwargs", "provider", "usage"}
 )
 _GROUPS = ("generationConfig", "reasoning", "text", "output_config")
 _TURN_FIELDS = ("reasoning_content", "reasoning_details", "thinking_blocks", "provider_specific_fields", "reasoning")
@@ -56,15 +57,26 @@ _DESCRIBED = {
     re.compile(r"reasoning summar", re.I): ("summary",),
     re.compile(r"encrypted content is not supported", re.I): ("include",),
 }
+# What a refusal shows that a model lacks, by its name in ModelFacts. The request is then fitted anew.
+_LACKS = {
+    "adaptive_thinking": re.compile(r"\badaptive\W+(thinking )?is\s+not\s+supported", re.I),
+    "thinking_budget": re.compile(r"\.enabled\W+is not supported", re.I),
+    "takes_effort": re.compile(r"not support the effort parameter", re.I),
+    "late_system": re.compile(r"\brole\b.{0,80}\bsystem\b|\bsystem\b.{0,20}\brole\b|messages\W+\d+\W+role", re.I),
+    "developer_role": re.compile(
+        r"\brole\b.{0,80}\bdeveloper\b|\bdeveloper\b.{0,20}\brole\b|messages\W+\d+\W+role", re.I
+    ),
+}
 _OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "generationConfig.maxOutputTokens")
 _OTHER_NAMES = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 
 
 @dataclass(frozen=True, slots=True)
 class Amendment:
-    """A change to make for one target: a field to drop, rename or cap, a route to avoid, or no opaque state."""
+    """A change to make for one target: a field to drop, rename or cap, an ability that its model lacks, a route to
+    avoid, or no opaque state."""
 
-    kind: Literal["drop", "rename", "cap", "avoid", "stateless"]
+    kind: Literal["drop", "rename", "cap", "lacks", "avoid", "stateless"]
     name: str = ""
     value: str | int = ""  # the new name; the cap; or the one value for which the field is dropped
     lasting: bool = True  # or else the refusal was of this request, and says nothing of the next
@@ -88,6 +100,11 @@ def as_edits(amendments: list[Amendment], body: Json) -> FieldEdits:
     return FieldEdits(frozenset(dropped), renamed, {renamed.get(name, name): cap for name, cap in lowered.items()})
 
 
+def corrected(facts: ModelFacts, amendments: list[Amendment]) -> ModelFacts:
+    lacked: dict[str, Any] = {amendment.name: False for amendment in amendments if amendment.kind == "lacks"}
+    return replace(facts, **lacked)
+
+
 def _value_at(body: Json, path: str) -> Any:
     group, _, name = path.rpartition(".")
     return (as_dict(body.get(group)) if group else body).get(name)
@@ -109,6 +126,10 @@ def lacks_route(route: str, status: int, message: str) -> bool:
     """Whether the server has no such route, or none for this model. Chat is missing only at a wrong address."""
     is_missing = route != CHAT and status in (404, 405, 501) and not _NOT_THE_ROUTE.search(message)
     return is_missing or bool(_OTHER_ROUTE.search(message))
+
+
+def lacking(message: str) -> list[Amendment]:
+    return [Amendment("lacks", ability) for ability, pattern in _LACKS.items() if pattern.search(message)]
 
 
 def stated_cap(message: str, body: Json) -> list[Amendment]:

@@ -1,5 +1,6 @@
 """The neutral form of a request: what each dialect is read into, and written from."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -164,6 +165,14 @@ class Prompt:
     asks_for_caching: bool = False  # the client placed cache markers, or could have
     echoes_reasoning: bool = False  # the client will send the reply's reasoning back
     dropped: list[str] = field(default_factory=list)  # tuning fields that no other dialect has
+
+    def media(self) -> Iterator[Media]:
+        for turn in self.turns:
+            for part in turn.parts:
+                if isinstance(part, Media):
+                    yield part
+                elif isinstance(part, ToolResult):
+                    yield from part.media
 
     def add(self, role: Role, parts: list[Part]) -> None:
         """Append to the conversation. Neighbours of one role become one turn."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from rotator.dialects.fields import as_dict, camel_case
+from rotator.dialects.fields import as_dict, camel_case, dicts_in
 from rotator.dialects.form import Json
 from rotator.errors import BadRequestError
 
@@ -14,6 +14,7 @@ _NAMED_SCHEMAS = frozenset({"properties", "$defs", "definitions", "defs", "patte
 _NESTED_SCHEMAS = frozenset({"items", "prefixItems", "anyOf", "oneOf", "allOf", "not", "additionalProperties"})
 _COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "uniqueItems")
+_COMBINERS = frozenset({"oneOf", "anyOf", "allOf"})
 _NOT_STRICT = frozenset({"oneOf", "allOf", "not", "if", "patternProperties", "propertyNames", "uniqueItems"})
 
 
@@ -42,7 +43,24 @@ def parameters(schema: Json | None) -> Json:
     """A tool's parameters as every provider takes them: an object with properties, and no `$schema`."""
     fitted = {"type": "object", "properties": {}, **(schema or {})}
     fitted.pop("$schema", None)
-    return fitted
+    return fitted if _COMBINERS.isdisjoint(fitted) else _flattened(fitted)
+
+
+def _flattened(schema: Json) -> Json:
+    """Anthropic and OpenAI refuse alternatives at the top. So their properties join, and the rule is described."""
+    rule = {keyword: value for keyword, value in schema.items() if keyword in _COMBINERS}
+    properties: Json = {}
+    for branches in rule.values():
+        for branch in dicts_in(branches):
+            properties |= as_dict(branch.get("properties"))
+    return {keyword: value for keyword, value in schema.items() if keyword not in rule} | {
+        "properties": properties | as_dict(schema["properties"]),
+        "description": _described(schema, rule),
+    }
+
+
+def _described(schema: Json, keywords: Json) -> str:
+    return f"{schema.get('description', '')} {orjson.dumps(keywords).decode()}".strip()
 
 
 def is_strict(schema: Json) -> bool:
@@ -79,7 +97,7 @@ def for_anthropic(schema: Json) -> Json | None:
                 open_objects.append(node)
             node["additionalProperties"] = False
         if bounds := {keyword: node.pop(keyword) for keyword in (*_COUNTS, *_BOUNDS) if keyword in node}:
-            node["description"] = f"{node.get('description', '')} {orjson.dumps(bounds).decode()}".strip()
+            node["description"] = _described(node, bounds)
         return node
 
     fitted: Json = _rewrite(schema, change)

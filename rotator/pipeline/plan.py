@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 import orjson
 
 from rotator.dialects import amendments, edits, requests, state
-from rotator.dialects.amendments import AVOID_ROUTE, STATELESS
+from rotator.dialects.amendments import AVOID_ROUTE, STATELESS, Amendment
 from rotator.dialects.apis import BY_ROUTE, COUNTING, SIGNALS
 from rotator.dialects.base import Dialect
-from rotator.dialects.fields import as_dict
+from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.fitting import Fitting
-from rotator.dialects.form import Media, Prompt, ToolResult
+from rotator.dialects.form import Prompt
 from rotator.dialects.reading import UnfitError
 from rotator.dialects.translation import Translation
 from rotator.errors import BadRequestError
@@ -21,6 +21,8 @@ from rotator.pipeline.issuers import Issuers, is_shared
 from rotator.pipeline.lessons import Lesson
 from rotator.pipeline.wires import wires_for
 from rotator.providers.facts import ModelFacts
+from rotator.providers.profiles import LITELLM_FIELDS
+from rotator.providers.rules import ALL_MEDIA
 from rotator.routing.provider import Target
 from rotator.transports.registry import serves
 
@@ -107,7 +109,7 @@ class Planner:
     def _untranslatable(self, target: Target) -> Plan:
         body = dict(self._request.body)
         if self._client:  # the count of a request that would be fitted in the same way
-            body = self._client.fit(body, self._fitting(target, stateless=False))
+            body = self._client.fit(body, self._fitting(target, []))
         if self._request.route == COUNT_CONTENT and (inner := as_dict(body.get("generateContentRequest"))):
             body["generateContentRequest"] = inner | {"model": f"models/{target.model}"}
         return Plan(target, replace(self._request, body=body))
@@ -118,7 +120,7 @@ class Planner:
             wires = sorted(wires, key=lambda wire: (wire.route, AVOID_ROUTE) in lessons)
         refusal = None
         for wire in wires:
-            fitting = self._fitting(target, stateless=(wire.route, STATELESS) in lessons)
+            fitting = self._fitting(target, _on_route(lessons, wire.route) if lessons else [])
             try:
                 translation = None
                 if wire is not client:
@@ -131,9 +133,11 @@ class Planner:
                 return Plan(target, request, translation, fitting.dropped, has_fallback=len(wires) > 1)
         raise refusal or self._unserved()
 
-    def _fitting(self, target: Target, *, stateless: bool) -> Fitting:
+    def _fitting(self, target: Target, learned: list[Amendment]) -> Fitting:
         provider, caching = target.provider, self._context.settings.prompt_caching
-        facts = self._facts[target]
+        facts, stateless = self._facts[target], STATELESS in learned
+        if learned:
+            facts = amendments.corrected(facts, learned)
         return Fitting(provider.name, target.model, provider.rules, facts, caching, self.issuers.provider_of, stateless)
 
     def _read(self, client: Dialect) -> Prompt:
@@ -150,13 +154,15 @@ class Planner:
         facts = self._facts[plan.target]
         lacks_tools = facts.tools is False and bool(plan.request.body.get("tools"))
         plan.doubtful = lacks_tools or 0 < facts.context < self._tokens
-        if facts.images is False and (plan.translation or not alone):
-            try:
-                image = _first_image(self._read(self._client))
-            except BadRequestError:
-                return  # it can only be relayed, and the provider will judge it
-            if image:
-                raise UnfitError(image.where, f"an image, and {plan.target} takes only text")
+        if (alone and not plan.translation) or not (lacking := _media_lacking(plan, facts)):
+            return
+        try:
+            prompt = self._read(self._client)
+        except BadRequestError:
+            return  # it can only be relayed, and the provider will judge it
+        for part in prompt.media():
+            if part.kind in lacking:
+                raise UnfitError(part.where, f"{plan.target} takes no {part.kind}")
 
     def _edit(self, plan: Plan, lessons: set[Lesson]) -> None:
         """Apply the profile's changes, then those learned from refusals, then the user's."""
@@ -168,10 +174,12 @@ class Planner:
                 body["stream_options"], plan.extra_usage = options | {"include_usage": True}, True
         if known := provider.rules.edits.get(route):
             plan.dropped += edits.apply(known, body)
-        if learned := [amendment for where, amendment in lessons if where == route]:
+        if lessons and (learned := _on_route(lessons, route)):
             plan.dropped += edits.apply(amendments.as_edits(learned, body), body)
         if provider.has_field_edits:
             plan.dropped += edits.apply(provider.field_edits(plan.target.model), body)
+        if provider.wire == "litellm" and route in LITELLM_FIELDS:
+            plan.dropped += sorted(body.keys() - LITELLM_FIELDS[route] - {"model"})
         if plan.extra_usage and "stream_options" in plan.dropped:
             plan.dropped.remove("stream_options")  # it was ours
 
@@ -179,10 +187,14 @@ class Planner:
         return BadRequestError(f"'{self._context.record.model}' cannot serve /v1/{self._request.route}.", param="model")
 
 
-def _first_image(prompt: Prompt) -> Media | None:
-    for turn in prompt.turns:
-        for part in turn.parts:
-            for item in part.parts if isinstance(part, ToolResult) else [part]:
-                if isinstance(item, Media) and item.kind == "image":
-                    return item
-    return None
+def _on_route(lessons: set[Lesson], route: str) -> list[Amendment]:
+    return [amendment for where, amendment in lessons if where == route]
+
+
+def _media_lacking(plan: Plan, facts: ModelFacts) -> set[str]:
+    """The kinds of media that the request may hold, and that its model or its route does not take."""
+    lacking = {kind for kind, taken in (("image", facts.images), ("audio", facts.audio)) if taken is False}
+    if plan.request.route != CHAT:
+        return lacking
+    has_parts = any(isinstance(turn.get("content"), list) for turn in dicts_in(plan.request.body.get("messages")))
+    return lacking | (ALL_MEDIA - plan.target.provider.rules.chat.media) if has_parts else set()

@@ -72,16 +72,18 @@ class Relay(Call[Reply | Stream]):
         plan = self._plan
         if not verdict or not verdict.replied or plan.request.route not in SIGNALS:
             return
-        cures = {(plan.request.route, cure) for cure in self._cures(verdict)}
-        if cures and self._amendments < MOST_AMENDMENTS and (amended := self._planner.amend(plan, cures)):
-            self._plans[plan.target] = amended
-            self._amendments += 1
-            raise Amended(amended)
+        for cure in filter(None, self._cures(verdict)):
+            lessons = {(plan.request.route, amendment) for amendment in cure}
+            if self._amendments < MOST_AMENDMENTS and (amended := self._planner.amend(plan, lessons)):
+                self._plans[plan.target] = amended
+                self._amendments += 1
+                raise Amended(amended)
 
-    def _cures(self, verdict: Verdict) -> list[Amendment]:
+    def _cures(self, verdict: Verdict) -> list[list[Amendment]]:
+        """The ways to read a refusal, the likeliest first."""
         plan = self._plan
         if plan.has_fallback and amendments.lacks_route(plan.request.route, verdict.status, verdict.message):
-            return [AVOID_ROUTE]
+            return [[AVOID_ROUTE]]
         if verdict.status not in (400, 404, 422):
             return []
         if verdict.kind is Kind.FOREIGN:
@@ -89,10 +91,14 @@ class Relay(Call[Reply | Stream]):
             self._keys_asked += 1
             keys_left = self._keys_asked < min(len(plan.target.provider.keys), MISSES[Kind.FOREIGN])
             keep_asking = keys_left and not plan.translation and not self._issuer_known
-            return [] if keep_asking or state.stored(plan.request.body) else [STATELESS]
+            return [] if keep_asking or state.stored(plan.request.body) else [[STATELESS]]
         body, message = plan.request.body, verdict.message
-        cures = amendments.unknown_fields(message, verdict.param, body) or amendments.stated_cap(message, body)
-        return cures or ([STATELESS] if amendments.refuses_state(message) else [])
+        return [
+            amendments.lacking(message),
+            amendments.unknown_fields(message, verdict.param, body),
+            amendments.stated_cap(message, body),
+            [STATELESS] if amendments.refuses_state(message) else [],
+        ]
 
     def _issuer(self, attempt: Attempt[Any]) -> Issuer | None:
         """State that is translated carries its issuer's name. OpenAI's is also bound to the key's account."""

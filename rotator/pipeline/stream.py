@@ -24,7 +24,7 @@ MOST_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first 
 
 
 class Stream:
-    """Whole server-sent events in the caller's dialect, as bytes. `read` raises StreamError if the provider breaks off."""
+    """Whole server-sent events in the caller's dialect, as bytes."""
 
     def __init__(
         self, context: Context, attempt: Attempt[Any], reply: Reply, plan: Plan, estimate: int, issuer: Issuer | None
@@ -69,7 +69,7 @@ class Stream:
         self._watchdog = self._loop.call_later(self._idle, self._watch)
 
     async def read(self) -> bytes:
-        """The next events, or none at the end."""
+        """The next events, or none at the end. Raises StreamError if the provider breaks off."""
         if self._opening:
             block, self._opening = self._opening, b""
             return block

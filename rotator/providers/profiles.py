@@ -139,7 +139,7 @@ PROFILES = {
                 call_ids=r"[A-Za-z0-9]{9}",
                 turn_fields=_TURN_FIELDS | {"prefix"},
                 developer_role=False,
-                user_after_tool=False,
+                fixed_order=True,
             ),
             edits=dict.fromkeys(
                 (CHAT, COMPLETIONS, EMBEDDINGS),
@@ -257,6 +257,17 @@ NATIVE_RULES = RequestRules(hosted_tools=_ALL_HOSTED_TOOLS)
 LITELLM_RULES = RequestRules(
     ChatRules(fetches_documents=True, cache_markers=True, signatures="provider_specific_fields")
 )
+_GENERATION = """stream stream_options temperature top_p max_tokens n stop seed presence_penalty frequency_penalty
+    logit_bias logprobs user"""
+_CHAT = """messages max_completion_tokens top_logprobs top_k response_format tools tool_choice parallel_tool_calls
+    functions function_call reasoning_effort thinking modalities audio prediction verbosity service_tier
+    web_search_options safety_settings"""
+# The only fields that litellm is given: it takes hundreds more, and some of them choose where the key is sent.
+LITELLM_FIELDS = {
+    CHAT: frozenset(f"{_GENERATION} {_CHAT}".split()),
+    COMPLETIONS: frozenset(f"{_GENERATION} prompt suffix echo".split()),
+    EMBEDDINGS: frozenset({"input", "dimensions", "input_type", "task_type", "user"}),
+}
 
 _SPELLINGS = {other: name for name, profile in PROFILES.items() for other in profile.also if other != "custom_openai"}
 

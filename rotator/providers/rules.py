@@ -4,22 +4,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+ALL_MEDIA = frozenset({"image", "audio", "video", "document"})
+
 
 @dataclass(frozen=True)
 class ChatRules:
     """Where a provider's chat route departs from the others. The defaults suit a server that we know nothing of."""
 
-    media: frozenset[str] = frozenset({"image", "audio", "video", "document"})
+    media: frozenset[str] = ALL_MEDIA
     document_part: Literal["file", "document_url"] = "file"
     fetches_documents: bool = False  # takes a document as a URL
     call_ids: str = ""  # a pattern that tool-call ids must match
-    turn_fields: frozenset[str] | None = None  # the only fields that a message may have
+    turn_fields: frozenset[str] | None = None  # the only fields that a message may have; its parts are as strict
     reasoning_field: str = ""  # where an assistant's message holds its reasoning
     needs_reasoning: bool = False  # that field must be there beside tool calls, if only empty
     opaque_reasoning: bool = True  # may be sent reasoning_details, thinking_blocks and thinking among `content`
     developer_role: bool = True
     late_system: bool = False  # takes a system message in mid-conversation
-    user_after_tool: bool = True  # a user's message may follow a tool's
+    # Only the assistant may follow a tool, no system message may follow the assistant, and a last turn of the
+    # assistant's must be marked as a prefix.
+    fixed_order: bool = False
     renames_cap: bool = False  # its reasoning models take max_completion_tokens only
     web_search: bool = False  # takes web_search_options with any model
     cache_markers: bool = False  # takes Anthropic's cache_control

@@ -28,31 +28,14 @@ from rotator.model.request import (
     Request,
     to_json,
 )
+from rotator.providers.profiles import LITELLM_FIELDS
 from rotator.routing.provider import Provider, Target
 from rotator.transports import tap
 from rotator.transports.base import unusable
 from rotator.transports.connections import Connections
 from rotator.transports.http import HttpTransport
 
-_SAMPLING = "stream temperature top_p max_tokens"
-_OPENAI = f"{_SAMPLING} n stop seed presence_penalty frequency_penalty logit_bias logprobs user"
-_TOOLS = "tools tool_choice parallel_tool_calls"
-# litellm's function for each route, and the only fields that it is given: it takes hundreds more,
-# and some of them choose where the key is sent.
-ROUTES = {
-    route: (function, frozenset(fields.split()))
-    for route, function, fields in [
-        (
-            CHAT,
-            "acompletion",
-            f"""{_OPENAI} {_TOOLS} messages max_completion_tokens top_logprobs top_k response_format functions
-            function_call reasoning_effort thinking modalities audio prediction verbosity service_tier
-            web_search_options safety_settings""",
-        ),
-        (COMPLETIONS, "atext_completion", f"{_OPENAI} prompt suffix echo"),
-        (EMBEDDINGS, "aembedding", "input dimensions input_type task_type user"),
-    ]
-}
+_FUNCTIONS = {CHAT: "acompletion", COMPLETIONS: "atext_completion", EMBEDDINGS: "aembedding"}
 _OWN_HEADERS = frozenset({"host", "content-length", "accept-encoding", "connection", "transfer-encoding"})
 
 
@@ -89,7 +72,7 @@ class LitellmTransport:
 
     async def send(self, request: Request, target: Target, key: Key) -> Reply:
         provider, model = target
-        function, fields = ROUTES[request.route]
+        function, fields = _FUNCTIONS[request.route], LITELLM_FIELDS[request.route]
         # A copy, since litellm edits what it is given and a retry needs the original.
         arguments = orjson.loads(to_json({name: value for name, value in request.body.items() if name in fields}))
         streamed = bool(arguments.get("stream"))

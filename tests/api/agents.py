@@ -13,6 +13,13 @@ SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 CITY = {"city": "Oslo"}
 WIRES = {"chat": "openai", "responses": "responses", "messages": "anthropic", "gemini": "gemini"}
 PATHS = {"chat": "/chat/completions", "responses": "/responses", "messages": "/messages", "gemini": "enerateContent"}
+# The path and the body of a short question in each dialect, streamed.
+ASKED = {
+    "chat": ("/v1/chat/completions", {"model": "mock/m", "messages": HI, "stream": True}),
+    "responses": ("/v1/responses", {"model": "mock/m", "input": "hi", "stream": True}),
+    "messages": ("/v1/messages", {"model": "mock/m", "messages": HI, "stream": True}),
+    "gemini": ("/v1beta/models/mock/m:streamGenerateContent?alt=sse", {"contents": [{"parts": [{"text": "hi"}]}]}),
+}
 
 
 def _chat():

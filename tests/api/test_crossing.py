@@ -1,10 +1,13 @@
 """Each dialect's own SDK on each wire."""
 
 import json
+import struct
+import zlib
 
 import pytest
+from aiohttp import web
 
-from tests.api.agents import AGENTS, CITY, PATHS, STATE, WIRES, calling
+from tests.api.agents import AGENTS, ASKED, CITY, PATHS, STATE, WIRES, calling
 from tests.harness import HI, TEXT, events_of
 from tests.provider import chunk, error, stream
 
@@ -99,9 +102,13 @@ async def test_an_error_in_mid_stream_keeps_its_code(serve, provider):
 
 
 async def test_translation_does_not_import_litellm(spawn, provider):
-    proxy = await spawn(ANTHROPIC_API_BASE=provider.root, ANTHROPIC_API_KEY="k", PYTHONPROFILEIMPORTTIME=1)
-    assert (await proxy.chat("anthropic/m")).json["choices"][0]["message"]["content"] == TEXT
-    assert (await proxy.post("/v1/messages", {"model": "mock/m", "messages": HI})).status == 200
+    models = ["anthropic/claude-sonnet-4-5", "openai/gpt-5", "gemini/gemini-flash-latest", "groq/openai/gpt-oss-120b"]
+    known = {"API_BASE": provider.url, "API_KEY": "k"}
+    variables = {f"{model.split('/')[0]}_{name}".upper(): value for model in models for name, value in known.items()}
+    proxy = await spawn(**variables, PYTHONPROFILEIMPORTTIME=1)
+    for model in models:
+        for path, body in ASKED.values():
+            assert "upstream" in (await proxy.post(path.replace("mock/m", model), body | {"model": model})).text
     assert "rotator.dialects" in proxy.command.output and "litellm" not in proxy.command.output
 
 
@@ -111,3 +118,30 @@ async def test_other_dialects_reach_litellms_wires_through_chat(serve, provider,
     assert await agent.turn(proxy, stack, "gemini/gemini-3-flash-preview", streamed=True) == ("", [CITY])
     assert await agent.turn(proxy, stack, "gemini/gemini-3-flash-preview", streamed=False) == (TEXT, [])
     assert has_state(provider.calls[1])
+
+
+async def test_messages_stream_from_bedrock_and_what_litellm_is_not_given_is_named(serve, provider):
+    def frame(kind, event):
+        """One message of AWS's event stream."""
+        fields = {b":message-type": b"event", b":event-type": kind, b":content-type": b"application/json"}
+        headers = b"".join(bytes([len(name), *name, 7, 0, len(value), *value]) for name, value in fields.items())
+        payload = json.dumps(event).encode()
+        message = struct.pack(">II", len(headers) + len(payload) + 16, len(headers))
+        for more in (b"", headers + payload):
+            message += more + struct.pack(">I", zlib.crc32(message + more))
+        return message
+
+    async def converse(call):
+        frames = [
+            frame(b"contentBlockDelta", {"contentBlockIndex": 0, "delta": {"text": TEXT}}),
+            frame(b"messageStop", {"stopReason": "end_turn"}),
+            frame(b"metadata", {"usage": {"inputTokens": 7, "outputTokens": 3, "totalTokens": 10}}),
+        ]
+        return web.Response(body=b"".join(frames), content_type="application/vnd.amazon.eventstream")
+
+    proxy, provider.script = await serve("", BEDROCK_API_BASE=provider.root, BEDROCK_API_KEY="b"), {"b": converse}
+    model = "bedrock/amazon.nova-lite-v1:0"
+    async with proxy.anthropic.messages.stream(model=model, messages=HI, max_tokens=9) as streaming:
+        message = await streaming.get_final_message()
+    assert (message.content[0].text, message.usage.output_tokens) == (TEXT, 3)
+    assert (await proxy.chat(model, stream=True, novel=1)).headers["x-rotator-dropped"] == "novel"

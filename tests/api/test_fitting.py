@@ -12,6 +12,7 @@ from tests.provider import error, reply
 
 PICTURE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}]}]
 SOUND = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "AA==", "format": "wav"}}]}]
+REMINDER = {"role": "system", "content": "Hurry."}
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 FACTS = {
     "text": ModelFacts(images=False),
@@ -45,6 +46,7 @@ def refusing(field):
     ("first", "fields"),
     [
         ("anthropic/m", {"messages": SOUND}),
+        ("groq/m", {"messages": SOUND}),
         ("groq/text", {"messages": PICTURE}),
         ("groq/small", {"messages": [{"role": "user", "content": "word " * 200}]}),
         ("groq/plain", {"tools": TOOLS}),
@@ -210,3 +212,62 @@ async def test_a_cap_on_output_that_a_refusal_states_is_kept_to(serve, provider)
 async def test_tokens_are_estimated_for_a_server_that_turns_out_not_to_count_them(serve, provider):
     proxy, provider.script = await serve(MOCK_WIRE="anthropic"), {"*": reply("Not Found", 404)}
     assert (await proxy.post("/v1/messages/count_tokens", {"model": "m", "messages": HI})).json["input_tokens"] > 0
+
+
+@pytest.mark.parametrize(
+    ("wire", "fields", "refused", "complaint", "instead"),
+    [
+        ("anthropic", {"thinking": {"type": "adaptive"}}, "adaptive", "adaptive thinking is not supported", "enabled"),
+        (
+            "anthropic",
+            {"thinking": {"type": "enabled", "budget_tokens": 2000}},
+            "enabled",
+            '"thinking.type.enabled" is not supported for this model.',
+            "adaptive",
+        ),
+        ("anthropic", {"messages": [*HI, REMINDER]}, "system", 'messages: Unexpected role "system".', "Hurry."),
+        (
+            "openai",
+            {"messages": [REMINDER | {"role": "developer"}, *HI]},
+            "developer",
+            "'messages[0].role' does not support 'developer' with this model.",
+            "system",
+        ),
+    ],
+)
+async def test_a_form_that_a_model_refuses_is_changed_for_one_that_it_takes(
+    serve, provider, wire, fields, refused, complaint, instead
+):
+    async def step(call):
+        return await error(400, complaint)(call) if refused in str(call.body) else None
+
+    proxy, provider.script = await serve(MOCK_WIRE=wire), {"*": step}
+    path = "/v1/messages" if wire == "anthropic" else "/v1/chat/completions"
+    answers = [await proxy.post(path, {"model": "mock/m", "messages": HI, **fields}) for _ in range(2)]
+    assert [(answer.status, answer.headers["x-rotator-attempts"]) for answer in answers] == [(200, "2"), (200, "1")]
+    assert instead in str(provider.calls[-1].body)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        error(
+            413,
+            "Request too large on tokens per minute (TPM): Limit 12000, Requested 13000",
+            code="rate_limit_exceeded",
+        ),
+        error(400, "Please reduce the length of the messages or completion.", code="context_length_exceeded"),
+        error(400, "messages[0].content must be a string", type="invalid_request_error", param="messages[0].content"),
+        error(400, "This model does not support image input.", type="invalid_request_error"),
+        error(400, "`tool calling` is not supported with this model", type="invalid_request_error"),
+    ],
+)
+async def test_a_target_that_turns_out_not_to_take_a_request_is_passed_over(serve_as, provider, refusal):
+    proxy = await serve_as("groq", ROTATOR_ALIASES='{"any": ["groq/m", "mock/m"]}')
+    provider.script = {"k": refusal}
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
+    messages = [{"role": "user", "content": [{"type": "text", "text": "word " * 10_000}, image]}]
+    answer = await proxy.post("/v1/messages", {"model": "any", "messages": messages})
+    assert (answer.status, answer.headers["x-rotator-provider"], len(provider.calls)) == (200, "mock", 2)
+    provider.script = {}
+    assert (await proxy.chat("any")).headers["x-rotator-provider"] == "groq"

@@ -1,5 +1,7 @@
 """Gemini's routes, through Google's SDK."""
 
+import asyncio
+
 import pytest
 from google.genai import errors
 
@@ -68,6 +70,10 @@ async def test_the_key_may_be_in_the_query_and_is_never_logged(spawn, provider):
     assert (await proxy.post(path + "a-canary-that-is-wrong", ASK, key=None)).json["error"][
         "status"
     ] == "UNAUTHENTICATED"
+    reader, writer = await asyncio.open_connection(*proxy.root.removeprefix("http://").split(":"))
+    writer.write(f"POST {path}{proxy.key} &alt=sse HTTP/1.1\r\n\r\n".encode())  # a URL with a stray space
+    assert b" 400 " in await reader.read()
+    writer.close()
     shown = [(await proxy.get(page)).text for page in ("/metrics", "/admin/overview")]
     await until(lambda: proxy.command.output.count("generateContent") == 2)
     assert "canary" not in str([shown, proxy.command.output, provider.calls[0].headers, provider.calls[0].request.url])

@@ -66,7 +66,7 @@ async def test_with_no_key_web_pages_are_refused_and_with_one_they_get_cors(serv
 
 async def test_no_request_field_or_header_changes_where_a_key_goes(serve, provider, new_provider, monkeypatch):
     second, given, litellm = await new_provider(), [], await asyncio.to_thread(litellm_transport._litellm)
-    for function, _ in litellm_transport.ROUTES.values():
+    for function in litellm_transport._FUNCTIONS.values():
         original = getattr(litellm, function)
         monkeypatch.setattr(litellm, function, lambda _f=original, **options: given.append(options) or _f(**options))
     proxy = await serve(

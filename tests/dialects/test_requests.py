@@ -263,3 +263,40 @@ def test_facts_come_from_the_bundled_table_by_provider():
         is model_facts("openai", '": {')
         is UNKNOWN
     )
+
+
+def test_a_relayed_history_has_the_order_and_the_parts_that_mistral_takes():
+    file = {"type": "file", "file": {"file_data": "data:application/pdf;base64,JVBERi0x"}}
+    marked = {"type": "text", "text": "Read.", "cache_control": {"type": "ephemeral"}}
+    said = {"role": "assistant", "content": "Well,"}
+    history = [{"role": "user", "content": [marked, file]}, said, {"role": "developer", "content": "Go on."}, said]
+    body, dropped = sent({"messages": history}, "chat", "chat", "mistral")
+    asked, _, reminder, begun = body["messages"]
+    assert asked["content"] == [
+        {"type": "text", "text": "Read."},
+        {"type": "document_url", "document_url": file["file"]["file_data"]},
+    ]
+    assert (reminder["role"], begun["prefix"], dropped) == ("user", True, ["cache_control"])
+
+
+def test_alternatives_at_the_top_of_a_tools_schema_are_described_and_their_properties_kept():
+    either = [{"properties": {name: {"type": "string"}}, "required": [name]} for name in ("city", "airport")]
+    tool = {"type": "function", "function": {"name": "weather", "parameters": {"oneOf": either}}}
+    schema = sent({"messages": HI, "tools": [tool]}, "chat", "messages")[0]["tools"][0]["input_schema"]
+    assert "oneOf" not in schema and set(schema["properties"]) == {"city", "airport"}
+    assert json.loads(schema["description"]) == {"oneOf": either}
+
+
+def test_the_tools_that_anthropic_defines_are_described_to_other_models():
+    kinds = {"bash": "bash_20250124", "edit": "text_editor_20250728", "memory": "memory_20250818"}
+    request = {"messages": HI, "tools": [{"type": kind, "name": name} for name, kind in kinds.items()]}
+    functions = [tool["function"] for tool in sent(request, "messages", "chat")[0]["tools"]]
+    assert [function["name"] for function in functions] == list(kinds)
+    assert all(function["description"] and "command" in function["parameters"]["properties"] for function in functions)
+
+
+def test_audio_crosses_to_responses_and_back():
+    sound = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "AA==", "format": "mp3"}}]}]
+    body, _ = sent({"messages": sound}, "chat", "responses")
+    assert body["input"][0]["content"] == [{"type": "input_audio", "audio_url": "data:audio/mpeg;base64,AA=="}]
+    assert sent(body, "responses", "chat")[0]["messages"] == sound

@@ -5,7 +5,7 @@ from typing import Any
 
 from rotator.dialects import seals
 from rotator.dialects.chat.read_request import thought_signature
-from rotator.dialects.fields import as_text, dicts_in
+from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import CallIds, Fitting
 from rotator.dialects.form import Json
 from rotator.dialects.seals import Seal
@@ -34,7 +34,6 @@ def _messages(messages: list[Any], fitting: Fitting) -> list[Any]:
     rules = fitting.rules.chat
     ids = CallIds(rules.call_ids)
     fitted: list[Any] = []
-    previous_role = None
     for message in messages:
         if isinstance(message, dict):
             role = message.get("role")
@@ -42,17 +41,45 @@ def _messages(messages: list[Any], fitting: Fitting) -> list[Any]:
                 message = _assistant(message, ids, fitting)
             elif role == "tool" and isinstance(message.get("tool_call_id"), str):
                 message = message | {"tool_call_id": ids.of_result(message["tool_call_id"])}
-            elif role == "developer" and not rules.developer_role:
+            elif role == "developer" and not (rules.developer_role and fitting.facts.developer_role):
                 message = message | {"role": "system"}
-            if previous_role == "tool" and role not in ("tool", "assistant") and not rules.user_after_tool:
-                fitted.append(_BRIDGE)
-            if rules.turn_fields is not None and not rules.turn_fields.issuperset(message):
-                if message.get("name") and "name" not in rules.turn_fields and role != "tool":
-                    fitting.drop("messages.name")
-                message = {name: value for name, value in message.items() if name in rules.turn_fields}
-            previous_role = role
+            if rules.turn_fields is not None:
+                message = _strictly(message, rules.turn_fields, fitting)
         fitted.append(message)
-    return fitted
+    return _in_fixed_order(fitted) if rules.fixed_order else fitted
+
+
+def _strictly(message: Json, allowed: frozenset[str], fitting: Fitting) -> Json:
+    if not allowed.issuperset(message):
+        if message.get("name") and "name" not in allowed and message.get("role") != "tool":
+            fitting.drop("messages.name")
+        message = {name: value for name, value in message.items() if name in allowed}
+    if isinstance(parts := message.get("content"), list):
+        return message | {"content": [_part(part, fitting) if isinstance(part, dict) else part for part in parts]}
+    return message
+
+
+def _part(original: Json, fitting: Fitting) -> Json:
+    part = dict(original)
+    fitting.remove(part, "cache_control")
+    if fitting.rules.chat.document_part == "document_url" and (address := as_dict(part.get("file")).get("file_data")):
+        return {"type": "document_url", "document_url": address}
+    return part
+
+
+def _in_fixed_order(messages: list[Any]) -> list[Any]:
+    ordered: list[Any] = []
+    previous_role = None
+    for message in messages:
+        role = as_dict(message).get("role")
+        if previous_role == "tool" and role not in ("tool", "assistant"):
+            ordered.append(_BRIDGE)
+        is_misplaced = role == "system" and previous_role in ("assistant", "tool")
+        ordered.append(message | {"role": "user"} if is_misplaced else message)
+        previous_role = role
+    if previous_role == "assistant" and ordered[-1].get("content") and not ordered[-1].get("tool_calls"):
+        ordered[-1] = {"prefix": True} | ordered[-1]
+    return ordered
 
 
 def _assistant(original: Json, ids: CallIds, fitting: Fitting) -> Json:

@@ -118,8 +118,6 @@ def _media(part: Media, fitting: Fitting) -> Json:
             audio = {"data": media.standard_base64(part), "format": media.audio_format(part)}
             return {"type": "input_audio", "input_audio": audio}
         case "document" if part.data or rules.fetches_documents:
-            if rules.document_part == "document_url":
-                return {"type": "document_url", "document_url": media.address_of(part)}
             return {"type": "file", "file": {"filename": media.file_name(part), "file_data": media.address_of(part)}}
     raise media.unfit(part)
 

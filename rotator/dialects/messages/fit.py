@@ -6,6 +6,7 @@ from rotator.dialects.effort import SMALLEST_BUDGET
 from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.dialects.fitting import CallIds, Fitting
 from rotator.dialects.form import Json
+from rotator.dialects.messages.generations import convert_thinking, without_system_turns
 
 CALL_IDS = r"[A-Za-z0-9_-]+"
 _THINKING_BLOCKS = ("thinking", "redacted_thinking")
@@ -21,9 +22,13 @@ def fit(request: Json, fitting: Fitting) -> Json:
     body = {**request, "model": fitting.model}
     fitting.cap_output(body, "max_tokens")
     if isinstance(messages := body.get("messages"), list):
+        if not fitting.facts.late_system:
+            messages = without_system_turns(messages)
         ids = CallIds(CALL_IDS)
         fitted = (_message(message, ids, fitting) for message in messages)
         body["messages"] = [message for message in fitted if message is not None]
+    if "thinking" in body or "output_config" in body:
+        convert_thinking(body, fitting)
     if as_dict(body.get("thinking")).get("type") in ("enabled", "adaptive"):
         _fit_thinking(body, fitting)
     if not fitting.facts.sampling:

@@ -19,6 +19,7 @@ from rotator.dialects.form import (
     ToolChoice,
     ToolResult,
 )
+from rotator.dialects.messages.defined_tools import defined_tool
 from rotator.dialects.reading import (
     UnfitError,
     add_call,
@@ -176,6 +177,8 @@ def _read_tool(prompt: Prompt, tool: Json, where: str) -> None:
         prompt.hosted_tools.append(hosted)
     elif kind.startswith("code_execution"):
         prompt.hosted_tools.append(HostedTool("code_execution", where))
+    elif defined := defined_tool(kind, string(tool, "name", where)):
+        prompt.tools.append(defined)
     else:
         raise unknown_type(tool, where)
 

@@ -153,7 +153,9 @@ def _part(item: Json, where: str) -> Text | Media:
         case "input_file":
             address = string(item, "file_data", where) or string(item, "file_url", where)
             return media.located(address, "document", where, string(item, "filename", where))
-        case "input_audio":
+        case "input_audio" if item.get("audio_url") or item.get("file_id"):
+            return media.located(string(item, "audio_url", where), "audio", where)
+        case "input_audio":  # OpenRouter's form
             audio = member(item, "input_audio", where) or item
             mime = media.audio_mime(required(audio, "format", where))
             return media.inline(mime, required(audio, "data", where), where)

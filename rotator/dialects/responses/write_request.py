@@ -79,6 +79,8 @@ def _input(part: Text | Media) -> Json:
         return {"type": "input_text", "text": part.text}
     if part.kind == "image":
         return {"type": "input_image", "image_url": media.address_of(part), "detail": part.detail or "auto"}
+    if part.kind == "audio" and part.data:
+        return {"type": "input_audio", "audio_url": media.address_of(part)}
     if part.kind != "document":
         raise media.unfit(part)
     if part.url:

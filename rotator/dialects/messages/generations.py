@@ -1,0 +1,60 @@
+"""Carries a Messages request between Claude's generations.
+
+An older model thinks within a budget. A newer one thinks adaptively, takes an effort, and allows a system message
+in mid-conversation. A client that knows its model only by an alias may send either form.
+"""
+
+from typing import Any
+
+from rotator.dialects import effort
+from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in, present
+from rotator.dialects.fitting import Fitting
+from rotator.dialects.form import Json, Thinking
+from rotator.dialects.reading import UnfitError
+
+
+def convert_thinking(body: Json, fitting: Fitting) -> None:
+    facts, thinking = fitting.facts, dict(as_dict(body.get("thinking")))
+    config = dict(as_dict(body.get("output_config")))
+    asked = Thinking("output_config.effort", as_text(config.get("effort")), as_count(thinking.pop("budget_tokens", 0)))
+    kind, level = thinking.get("type"), asked.effort
+    if kind == "adaptive" and facts.adaptive_thinking is False:
+        body["thinking"] = thinking | {"type": "enabled", "budget_tokens": effort.budget(asked)}
+    elif kind == "enabled" and not facts.thinking_budget:
+        body["thinking"] = {"display": "summarized"} | thinking | {"type": "adaptive"}
+        level = fitting.effort(asked)
+    elif kind == "disabled" and facts.always_thinks:
+        fitting.remove(body, "thinking")
+
+    if level and not facts.takes_effort:
+        level = ""
+        if kind != "adaptive":  # or else the budget stands for it
+            fitting.drop(asked.where)
+    elif level and facts.adaptive_thinking is not None:  # only of Claude are the levels known
+        level = fitting.effort(asked)
+    if level != asked.effort:
+        config.pop("effort", None)
+        body.pop("output_config", None)
+        body |= present(output_config=config | present(effort=level))
+
+
+def without_system_turns(messages: list[Any]) -> list[Any]:
+    """What a system message says becomes part of the user's turn before it, or a turn of its own."""
+    fitted: list[Any] = []
+    for position, message in enumerate(messages):
+        if as_dict(message).get("role") != "system":
+            fitted.append(message)
+            continue
+        blocks = _blocks(message)
+        if any(block.get("type") != "text" for block in blocks):
+            raise UnfitError(f"messages[{position}]", "a system message that holds more than text")
+        if fitted and as_dict(fitted[-1]).get("role") == "user":
+            fitted[-1] = fitted[-1] | {"content": _blocks(fitted[-1]) + blocks}
+        elif blocks:
+            fitted.append({"role": "user", "content": blocks})
+    return fitted
+
+
+def _blocks(message: Json) -> list[Json]:
+    content = message.get("content")
+    return [{"type": "text", "text": content}] if content and isinstance(content, str) else dicts_in(content)
