@@ -32,7 +32,9 @@ def read_variables(path: Path, notices: list[str]) -> dict[str, str]:
             if line.key.upper() in seen:
                 notices.append(f"{path}, line {number}: this name was set above, and only the last value counts.")
             seen.add(line.key.upper())
-    return {name: value for name, value in dotenv_values(stream=io.StringIO(text)).items() if value}
+    # Interpolation takes time by the square of the lines, and the admin API writes a line for each key.
+    values = dotenv_values(stream=io.StringIO(text), interpolate="${" in text)
+    return {name: value for name, value in values.items() if value}
 
 
 def read_toml(path: Path) -> dict[str, Any]:

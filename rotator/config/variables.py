@@ -33,7 +33,7 @@ _PER_PROVIDER = [
     }.items()
 ]
 _OAUTH = re.compile(r"(GEMINI_CLI|QWEN_CODE|IFLOW|ANTIGRAVITY|CODEX)_(OAUTH_\w+|(\d+_)?(ACCESS|REFRESH)_TOKEN)")
-_PLACEHOLDER = re.compile(r".*\.\.\.|<.*>")
+PLACEHOLDER = re.compile(r".*\.\.\.|<.*>")
 
 
 class Assignment(NamedTuple):
@@ -79,7 +79,7 @@ def without_placeholders(variables: dict[str, str], notices: list[str]) -> dict[
     kept = {}
     for name, value in variables.items():
         provider = provider_of_key(name)
-        if provider and _PLACEHOLDER.fullmatch(value) and is_known(provider):
+        if provider and PLACEHOLDER.fullmatch(value) and is_known(provider):
             notices.append(f"{name} is unused: its value is a placeholder, or is cut short.")
         else:
             kept[name] = value
