@@ -37,7 +37,9 @@ class GeminiRoute(NativeRoute):
         return {"x-goog-api-key": secret}
 
     def write(self, model: str, texts: list[str], parameters: Json) -> Json:
-        common = {"model": f"models/{model.removeprefix('models/')}", "taskType": parameters["task_type"].upper()}
+        common = {"model": f"models/{model.removeprefix('models/')}"}
+        if "task_type" in parameters:
+            common["taskType"] = parameters["task_type"].upper()
         if "dimensions" in parameters:
             common["outputDimensionality"] = parameters["dimensions"]
         if "title" in parameters:

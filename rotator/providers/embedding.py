@@ -82,6 +82,8 @@ def embedding_profile(provider: str, wire: str, base: str) -> EmbeddingProfile:
     if wire == "litellm":  # it takes OpenAI's names for everything but the task
         return replace(profile, base64={}, dimensions="dimensions", **tasks)
     base, end = base.rstrip("/"), _COMPATIBLE_ENDS.get(provider)
+    if wire == "gemini":
+        return replace(_PROFILES["gemini"], native_base=base.removesuffix("/openai"), **_GOOGLE_TASKS)
     if end and base.endswith(end):
         return replace(profile, native_base=base.removesuffix(end), **tasks)
     return profile

@@ -19,7 +19,7 @@ class Profile:
     base_path: str = ""  # added to a base URL that has no path
     litellm_strips: str = ""  # the end of the base URL that litellm must not be given
     key_header: str = ""  # in place of a Bearer token
-    paths: Mapping[str, str] = field(default_factory=dict)  # routes that lie elsewhere, at its usual address only
+    paths: Mapping[str, str] = field(default_factory=dict)  # routes that lie elsewhere, at its address or a mirror
     beside: Mapping[str, str] = field(default_factory=dict)  # routes that lie beside `/v1`, at any address
     key_check: str = "models"  # a free GET that needs a valid key; empty if there is none
     families: tuple[str, ...] = ()  # how its own models' names begin

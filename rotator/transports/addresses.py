@@ -21,9 +21,11 @@ def url_of(provider: Provider, route: str) -> URL:
         folder = beside.partition("/")[0]
         root = base.path.rstrip("/").removesuffix("/v1").removesuffix(f"/{folder}")  # the user's may have it already
         return base.with_path(f"{root}/{beside}", keep_query=True)
-    # A relay at another address has its routes in the usual places.
-    if route in profile.paths and provider.base == profile.base:
-        return (base / "").join(URL(profile.paths[route]))
+    # A relay has its routes in the usual places, unless it mirrors the provider's paths.
+    path = profile.paths.get(route, "")
+    is_mirrored = path.startswith("/") and base.path.rstrip("/") == URL(profile.base).path
+    if path and (provider.base == profile.base or is_mirrored):
+        return (base / "").join(URL(path))
     return (base / route).with_query(base.query)
 
 

@@ -1,4 +1,4 @@
-"""Embedding calls over HTTP: on a provider's own route where only that takes the task, and otherwise as they are."""
+"""Embedding calls: on a provider's own route where it has no other or only that takes the task, and otherwise as they are."""
 
 import asyncio
 
@@ -25,9 +25,10 @@ class EmbeddingTransport:
     async def send(self, request: Request, target: Target, key: Key) -> Reply:
         provider, model = target
         profile = embedding_profile(provider.name, provider.wire, provider.base)
-        if not profile.native_base or profile.task not in request.body:
+        only_gemini = provider.wire == "gemini"
+        if not only_gemini and not (profile.native_base and profile.task in request.body):
             return await self._http.send(request, target, key)
-        route = NATIVE_ROUTES[provider.name]
+        route = NATIVE_ROUTES["gemini" if only_gemini else provider.name]
         url = URL(f"{profile.native_base}/{route.path(model)}", encoded=True)
         headers = {"Content-Type": "application/json", VIA_HEADER: self._http.via(request.headers)}
         if key.secret:

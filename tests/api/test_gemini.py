@@ -110,3 +110,14 @@ async def test_models_are_listed(proxy, stack):
     models = google_sdk(proxy, stack).models
     assert {"models/fast", "models/mock/m"} <= {model.name async for model in await models.list()}
     assert "generateContent" in (await models.get(model="mock/m")).supported_actions
+
+
+async def test_a_provider_that_speaks_only_gemini_embeds_on_its_own_route(serve, provider):
+    provider.script = {"*": reply({"embeddings": [{"values": [0.5, 0.25]}]})}
+    answer = await (await serve(MOCK_API_BASE=provider.root, MOCK_WIRE="gemini")).embed("a", dimensions=2)
+    assert answer.json["data"][0]["embedding"] == [0.5, 0.25]
+    [call] = provider.calls
+    assert (call.path, call.body["requests"]) == (
+        "/v1beta/models/e:batchEmbedContents",
+        [{"model": "models/e", "outputDimensionality": 2, "content": {"parts": [{"text": "a"}]}}],
+    )
