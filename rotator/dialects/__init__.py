@@ -1,1 +1,27 @@
-"""Reading and writing each API's requests, replies and events. No I/O and no clock."""
+"""Reads and writes the requests, replies and streams of four APIs: chat, Responses, Messages and Gemini.
+
+No I/O and no clock. Start at `translation`, which joins the steps of one call:
+
+    client's request  --read_request-->  Prompt  --write_request-->  body  --fit-->  provider
+    client's reply    <--write_reply---  Events  <--read_reply-------------------------'
+
+A request in the provider's own dialect takes only the `fit` step, and its reply passes as bytes.
+
+Each dialect is a package with one module for each of those five steps, a `signals` module that tells how far a reply
+has got, and a `dialect` module that gathers them into a `base.Dialect`. `apis` lists the four.
+
+The modules here are what the four share:
+
+    the neutral form      form (a request), events (a reply)
+    for reading requests  reading, which raises UnfitError for content that cannot cross
+    for writing           writing; tools (custom and namespaced tools as functions), media, schemas, effort
+    for fitting           fitting (the target, and what was dropped), edits (drop, rename and set fields),
+                          amendments (the cure that a refusal names)
+    for reading replies   reply_reader, usage
+    opaque state          seals (how it travels through a client), state (finding it in relayed bytes)
+    following a stream    sse, signals, progress; deltas (the library's `assemble_stream`)
+    others' JSON          fields, lenient
+
+Beside them, `requests` measures a request for the scheduler, and `vectors`, `native_vectors` and `rerank` serve the
+routes that generate no text. `rotator.pipeline.plan` chooses among the dialects for each target.
+"""

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from typing import Any
 
+from rotator.dialects.form import Json
 from rotator.errors import StreamError
-
-Json = dict[str, Any]
 
 # Strings that arrive in pieces. Any other (role, id, name, finish reason) is set once, as hosts repeat them.
 _APPENDED = {"content", "text", "refusal", "arguments", "input", "transcript", "data"}

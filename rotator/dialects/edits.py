@@ -5,6 +5,12 @@ from typing import Any
 from rotator.dialects.form import Json
 from rotator.providers.rules import FieldEdits
 
+# Always dropped: a gateway behind us might obey these, and send a key somewhere else.
+DESTINATION_FIELDS = frozenset(
+    {"api_base", "base_url", "api_key", "api_version", "user_config", "client_id", "client_secret", "extra_headers"}
+    | {"vertex_ai_credentials", "vertex_credentials", "custom_llm_provider", "aws_bedrock_runtime_endpoint"}
+)
+
 
 def apply(edits: FieldEdits, body: Json) -> list[str]:
     """Returns the fields that were there to drop. Only `body` itself is changed: what it holds is copied first."""

@@ -5,8 +5,7 @@ from typing import Any
 from urllib.parse import quote
 
 from rotator.dialects.fields import as_count, as_dict, dicts_in
-
-Json = dict[str, Any]
+from rotator.dialects.form import Json
 
 
 class NativeRoute(ABC):

@@ -6,7 +6,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
-from rotator.dialects.quirks import DESTINATION_FIELDS
+from rotator.dialects.edits import DESTINATION_FIELDS
 from rotator.dialects.vectors import DOCUMENT, QUERY, prompt_for
 from rotator.embeddings.body import Content, profile_of, takes_token_ids
 from rotator.errors import BadRequestError

@@ -61,7 +61,6 @@ class Reply:
     headers: Mapping[str, str]
     body: bytes = b""
     source: Source | None = None  # in place of `body`, for a stream
-    extra_usage: bool = False  # the stream ends with a usage chunk that the caller did not ask for
 
 
 def to_json(value: Any) -> bytes:

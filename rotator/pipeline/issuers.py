@@ -12,7 +12,10 @@ from rotator.pool.state import State
 
 def is_shared(context: Context, dialect: str) -> bool:
     """Whether several providers speak it, so that state relayed from one could reach another."""
-    return sum(dialect in provider.dialects for provider in context.snapshot.remote) > 1
+    speakers = 0
+    for provider in context.snapshot.remote:  # a generator would cost a call for each
+        speakers += dialect in provider.dialects
+    return speakers > 1
 
 
 class Issuer:

@@ -65,10 +65,12 @@ class Planner:
         return self._plan_all(targets)
 
     def _plan_all(self, targets: list[Target]) -> list[Plan]:
+        if len(targets) == 1:
+            return [self._plan_for(targets[0], set(), alone=True)]
         plans, refusal = [], None
         for target in targets:
             try:
-                plans.append(self._plan_for(target, set(), alone=len(targets) == 1))
+                plans.append(self._plan_for(target, set(), alone=False))
             except BadRequestError as error:
                 refusal = refusal or error
         if refusal and not plans:
@@ -89,7 +91,8 @@ class Planner:
 
     def answered(self, target: Target) -> None:
         """What was amended for the target has worked, so it is remembered."""
-        if lessons := [(route, change) for route, change in self._amended.get(target, ()) if change.lasting]:
+        amended = self._amended.get(target)
+        if amended and (lessons := [(route, change) for route, change in amended if change.lasting]):
             self._context.services.catalog.lessons.learn(target, self._context.caller.name, lessons)
 
     def _plan_for(self, target: Target, amended: set[Lesson], *, alone: bool) -> Plan:

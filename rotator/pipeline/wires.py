@@ -10,6 +10,8 @@ from rotator.transports.registry import serves
 
 def wires_for(provider: Provider, facts: ModelFacts, client: Dialect, body: Json) -> list[Dialect]:
     """In the order to try them: the caller's own, and then the provider's fullest."""
+    if provider.dialects == (client.name,) and provider.base:
+        return [client]
     names = list(provider.dialects)
     if provider.rules.imitates and "chat" in names:
         # Its other routes are worth using only to relay, and only what they understand.

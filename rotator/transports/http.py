@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 import orjson
 
-from rotator.dialects import edits, quirks
+from rotator.dialects import edits, rerank
 from rotator.dialects.apis import COUNTING, SIGNALS
 from rotator.dialects.chat import mend
 from rotator.dialects.lenient import json_object
@@ -66,7 +66,7 @@ class HttpTransport:
         if mends and b'"tool_calls"' in content and (parsed := json_object(content)):
             content = orjson.dumps(mend.mend_reply(parsed, provider.name))
         elif route == "rerank":
-            content = quirks.rerank_results(content, request.body)
+            content = rerank.with_results(content, request.body)
         if not streamed:
             return Reply(body.headers, content)
         whole = json_object(content)
@@ -94,12 +94,12 @@ class HttpTransport:
 def _fields(request: Request, target: Target) -> dict[str, Any]:
     """A request that generates has been fitted to its target already. Any other gets its few changes here."""
     provider, fields = target.provider, {**request.body, "model": target.model}
-    if not quirks.DESTINATION_FIELDS.isdisjoint(fields):
-        fields = {name: value for name, value in fields.items() if name not in quirks.DESTINATION_FIELDS}
+    if not edits.DESTINATION_FIELDS.isdisjoint(fields):
+        fields = {name: value for name, value in fields.items() if name not in edits.DESTINATION_FIELDS}
     if request.route in SIGNALS or request.route in COUNTING:
         return fields
     if request.route == "rerank" and provider.profile.rerank_texts:
-        fields = quirks.rerank_with_texts(fields)
+        fields = rerank.with_texts(fields)
     if known := provider.rules.edits.get(request.route):
         edits.apply(known, fields)
     if provider.has_field_edits:
@@ -118,7 +118,7 @@ def _payload(content: bytes) -> aiohttp.Payload:
 def _form(parts: list[Upload], model: str) -> aiohttp.FormData:
     form = aiohttp.FormData({"model": model}, default_to_multipart=True)
     for name, content, filename, content_type in parts:
-        if name != "model" and name not in quirks.DESTINATION_FIELDS:
+        if name != "model" and name not in edits.DESTINATION_FIELDS:
             value = io.BytesIO(content) if filename else content.decode(errors="replace")
             form.add_field(name, value, filename=filename, content_type=content_type if filename else None)
     return form

@@ -1,4 +1,4 @@
-"""Embedding calls: on a provider's own route where it has no other or only that takes the task, and otherwise as they are."""
+"""Embedding calls over HTTP: as they are, or on a provider's own route if only that takes the task or exists."""
 
 import asyncio
 

@@ -97,8 +97,12 @@ async def test_a_context_overflow_comes_as_each_agent_knows_it(serve, provider):
 async def test_an_error_in_mid_stream_keeps_its_code(serve, provider):
     failed = {"message": "Failed to call a function.", "type": "invalid_request_error", "code": "tool_use_failed"}
     provider.script = {"*": stream(chunk("x"), 0.02, {"error": failed | {"failed_generation": "<oops>"}})}
-    last = events_of((await (await serve()).chat(stream=True)).text)[-1]["error"]
+    proxy = await serve()
+    last = events_of((await proxy.chat(stream=True)).text)[-1]["error"]
     assert (last["code"], last["failed_generation"]) == ("tool_use_failed", "<oops>")
+    for path, body in ASKED.values():
+        last = json.dumps(events_of((await proxy.post(path, body)).text)[-1])
+        assert '"tool_use_failed"' in last.lower() and '"failed_generation": "<oops>"' in last
 
 
 async def test_translation_does_not_import_litellm(spawn, provider):

@@ -77,7 +77,7 @@ def main(arguments=None):
     parser.add_argument("folder", type=Path)
     parser.add_argument("--causes", action="store_true", help="list the cause of each refusal and loss")
     parser.add_argument(
-        "--chat", choices=PROFILES, default=HOMES["chat"], help="whose rules chat requests are fitted to"
+        "--chat", choices=[*PROFILES, "custom"], default=HOMES["chat"], help="whose rules chat requests are fitted to"
     )
     options = parser.parse_args(arguments)
     requests, replies, causes = replay(options.folder, HOMES | {"chat": options.chat})

@@ -7,7 +7,7 @@ from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Prompt
 from rotator.dialects.sse import Framer
 from rotator.dialects.translation import Translation
-from rotator.providers.profiles import PROFILES
+from rotator.providers.profiles import CUSTOM, PROFILES
 from tests.replay.replies import events_in
 
 # For each dialect, the provider that takes the most of it.
@@ -16,7 +16,7 @@ HOMES = {"chat": "openrouter", "responses": "openai", "messages": "anthropic", "
 
 def fitting_for(wire, provider=None):
     provider = provider or HOMES[wire]
-    return Fitting(provider, "model", PROFILES[provider].rules)
+    return Fitting(provider, "model", PROFILES.get(provider, CUSTOM).rules)
 
 
 def cross_request(request, client, wire, fitting=None):

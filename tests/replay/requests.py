@@ -9,7 +9,18 @@ from tests.replay.replies import parsed
 
 CONVERSATION = ("system", "instructions", "systemInstruction", "system_instruction", "messages", "input", "contents")
 WORDS = {"text", "content", "output", "refusal", "system", "instructions", "input"}
-FILES = {"url", "image_url", "audio_url", "file_url", "document_url", "fileUri", "file_uri", "file_data", "data", "file_id"}
+FILES = {
+    "url",
+    "image_url",
+    "audio_url",
+    "file_url",
+    "document_url",
+    "fileUri",
+    "file_uri",
+    "file_data",
+    "data",
+    "file_id",
+}
 # Reasoning is for its issuer, and the steps of a provider's own tools cross as a summary.
 SKIPPED_TYPES = ("thinking", "reasoning", "server_tool_use", "mcp_", "_tool_result", "_search_call", "interpreter_call")
 SKIPPED_FIELDS = {"reasoning_details", "annotations", "citations", "toolCall", "toolResponse", "codeExecutionResult"}

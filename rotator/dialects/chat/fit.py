@@ -18,11 +18,12 @@ _BRIDGE = {"role": "assistant", "content": "Noted."}  # between a tool's message
 
 def fit(request: Json, fitting: Fitting) -> Json:
     body = {**request, "model": fitting.model}
-    reasons = fitting.facts.reasons or _REASONING_MODELS.match(fitting.model)
-    if fitting.rules.chat.renames_cap and reasons and "max_tokens" in body:
+    may_rename = fitting.rules.chat.renames_cap and "max_tokens" in body
+    if may_rename and (fitting.facts.reasons or _REASONING_MODELS.match(fitting.model)):
         body.setdefault("max_completion_tokens", body.pop("max_tokens"))
-    fitting.cap_output(body, "max_tokens")
-    fitting.cap_output(body, "max_completion_tokens")
+    if fitting.facts.output:
+        fitting.cap_output(body, "max_tokens")
+        fitting.cap_output(body, "max_completion_tokens")
     if not fitting.facts.sampling:
         fitting.remove(body, "temperature", "top_p", "top_k")
     if isinstance(messages := body.get("messages"), list):
@@ -86,7 +87,9 @@ def _assistant(original: Json, ids: CallIds, fitting: Fitting) -> Json:
     rules, message = fitting.rules.chat, dict(original)
     if rules.reasoning_field:
         thoughts = [message.pop(name, None) for name in ("reasoning_content", "reasoning")]
-        if any(thoughts) or (rules.needs_reasoning and message.get("tool_calls")):
+        if (any(thoughts) and fitting.facts.reasons is not False) or (
+            rules.needs_reasoning and message.get("tool_calls")
+        ):
             message[rules.reasoning_field] = next(filter(None, thoughts), "")
     for name in _OPAQUE_FIELDS:
         if name in message and not _may_return(message[name], fitting):

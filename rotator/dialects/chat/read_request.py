@@ -68,7 +68,7 @@ def read_request(body: Json) -> Prompt:
         raise UnfitError("modalities", "an answer in audio")
     prompt.image_output = "modalities" if "image" in modalities else ""
     prompt.tool_choice = _tool_choice(body.get("tool_choice"))
-    prompt.output = _output(member(body, "response_format", ""))
+    prompt.output = read_output_format(member(body, "response_format", ""), "response_format")
     prompt.thinking = _thinking(body)
     prompt.cache = cache_marker(prompt, body, "")
     read_settings(prompt, body, _SETTINGS, _HANDLED)
@@ -218,20 +218,18 @@ def _named(tool: Json) -> str:
     return required(as_dict(tool.get("function") or tool.get("custom")), "name", "tool_choice.function")
 
 
-def _output(response_format: Json) -> OutputFormat | None:
-    match response_format.get("type"):
+def read_output_format(fields: Json, where: str) -> OutputFormat | None:
+    """Chat nests a schema's fields under `json_schema`, and Responses does not."""
+    match fields.get("type"):
         case None | "text":
             return None
         case "json_object":
             return OutputFormat()
         case "json_schema":
-            return read_json_schema(member(response_format, "json_schema", "response_format"), "response_format")
-    raise unknown_type(response_format, "response_format")
-
-
-def read_json_schema(fields: Json, where: str) -> OutputFormat:
-    name, description = string(fields, "name", where) or "output", string(fields, "description", where)
-    return OutputFormat(member(fields, "schema", where) or None, name, description, bool(fields.get("strict")))
+            fields = member(fields, "json_schema", where) or fields
+            name, description = string(fields, "name", where) or "output", string(fields, "description", where)
+            return OutputFormat(member(fields, "schema", where) or None, name, description, bool(fields.get("strict")))
+    raise unknown_type(fields, where)
 
 
 def _thinking(body: Json) -> Thinking | None:

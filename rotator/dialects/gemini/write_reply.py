@@ -62,7 +62,8 @@ def write_reply(answer: Answer, recipient: Recipient) -> Json:
 
 def error_body(error: RotatorError) -> Json:
     status = _STATUSES.get(error.status, "INVALID_ARGUMENT" if error.status < 500 else "UNAVAILABLE")
-    details = [{"@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": error.code.upper(), "domain": "rotator"}]
+    cause = {"reason": error.code.upper(), "domain": "rotator"} | present(metadata=error.extra)
+    details: list[Json] = [{"@type": "type.googleapis.com/google.rpc.ErrorInfo", **cause}]
     if error.retry_after is not None:
         delay = f"{math.ceil(error.retry_after)}s"
         details.append({"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": delay})

@@ -69,7 +69,8 @@ def error_body(error: RotatorError) -> Json:
     message = str(error)
     if error.code == "context_length_exceeded" and "prompt is too long" not in message:
         message = f"prompt is too long: {message}"  # the words on which Claude Code compacts
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"details": {"error_code": error.code, **error.extra}} if error.extra else {}
+    return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
 
 class MessagesWriter:

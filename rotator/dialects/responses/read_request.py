@@ -3,13 +3,12 @@
 from typing import Any
 
 from rotator.dialects import media, seals
-from rotator.dialects.chat.read_request import read_json_schema
+from rotator.dialects.chat.read_request import read_output_format
 from rotator.dialects.fields import as_text, dicts_in
 from rotator.dialects.form import (
     HostedTool,
     Json,
     Media,
-    OutputFormat,
     Prompt,
     Role,
     Text,
@@ -75,7 +74,7 @@ def read_request(body: Json) -> Prompt:
     prompt.tool_choice = _tool_choice(body.get("tool_choice"))
     _mark_optional_search(prompt)
     text = member(body, "text", "")
-    prompt.output = _output(member(text, "format", "text"))
+    prompt.output = read_output_format(member(text, "format", "text"), "text.format")
     read_settings(prompt, text, {"verbosity": "verbosity"}, ("format",), "text")
     if asked := member(body, "reasoning", ""):
         shown = bool(asked.get("summary") or asked.get("generate_summary"))
@@ -219,14 +218,3 @@ def _tool_choice(choice: Any) -> ToolChoice | None:
         case {"type": str()}:
             return ToolChoice("required")
     raise malformed("tool_choice", "auto, none, required or a tool")
-
-
-def _output(text_format: Json) -> OutputFormat | None:
-    match text_format.get("type"):
-        case None | "text":
-            return None
-        case "json_object":
-            return OutputFormat()
-        case "json_schema":
-            return read_json_schema(text_format, "text.format")
-    raise unknown_type(text_format, "text.format")

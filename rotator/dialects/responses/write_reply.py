@@ -21,7 +21,7 @@ from rotator.dialects.fields import as_dict, dicts_in, present
 from rotator.dialects.form import Json, Media, Reasoning, Text, ToolCall
 from rotator.dialects.seals import Seal
 from rotator.dialects.writing import Recipient, arguments_object, new_id
-from rotator.errors import RotatorError
+from rotator.errors import RotatorError, StreamError
 
 # In the id of each item made here. No provider has such an item, so the id is removed when a client echoes it.
 ITEM_MARK = "_rotator"
@@ -32,7 +32,7 @@ _ECHOED: Json = {
     **{"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0, "top_logprobs": 0},
 }
 _INCOMPLETE = {"length": "max_output_tokens", "filtered": "content_filter"}
-# The codes that Codex acts on. It takes any other for a passing fault, and tries again.
+# Codex gives up or compacts on these codes, and on `invalid_prompt`. On any other it tries again.
 _FINAL_CODES = ("context_length_exceeded", "insufficient_quota")
 
 
@@ -49,10 +49,10 @@ def error_body(error: RotatorError) -> Json:
 def failure(error: RotatorError) -> Json:
     """The fields of a response that has failed."""
     code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
-    return {
-        "status": "failed",
-        "error": {"code": error.code if error.code in _FINAL_CODES else code, "message": str(error)},
-    }
+    is_providers = isinstance(error, StreamError) and error.code != StreamError.code
+    if is_providers or error.code in _FINAL_CODES:
+        code = error.code
+    return {"status": "failed", "error": {**error.extra, "code": code, "message": str(error)}}
 
 
 @dataclass(slots=True)

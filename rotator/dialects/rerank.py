@@ -1,4 +1,4 @@
-"""The routes that have no dialect to translate: what never goes on any route, and rerank's several shapes."""
+"""Rerank, between Cohere's shape, which clients use, and the shapes of TEI and Voyage."""
 
 from typing import Any
 
@@ -7,14 +7,8 @@ import orjson
 from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.dialects.form import Json
 
-# A gateway behind us might obey these, and send a key somewhere else.
-DESTINATION_FIELDS = frozenset(
-    {"api_base", "base_url", "api_key", "api_version", "user_config", "client_id", "client_secret", "extra_headers"}
-    | {"vertex_ai_credentials", "vertex_credentials", "custom_llm_provider", "aws_bedrock_runtime_endpoint"}
-)
 
-
-def rerank_with_texts(body: Json) -> Json:
+def with_texts(body: Json) -> Json:
     """Cohere's request, which the others follow, as TEI takes it."""
     documents = body.get("documents")
     if not isinstance(documents, list):
@@ -24,7 +18,7 @@ def rerank_with_texts(body: Json) -> Json:
     return others | {"texts": texts, "return_text": bool(body.get("return_documents"))}
 
 
-def rerank_results(content: bytes, asked: Json) -> bytes:
+def with_results(content: bytes, asked: Json) -> bytes:
     """A reply with Cohere's `results`. Voyage calls them `data`, and TEI sends a bare list of all the texts."""
     try:
         reply: Any = orjson.loads(content)
