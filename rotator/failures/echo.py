@@ -39,7 +39,7 @@ class Echo:
         """Whether the request is too long to be searched whole."""
         return len(self._request) > 2 * MOST_SEARCHED
 
-    def cut_at_quote(self, message: str) -> str:
+    def _cut_at_quote(self, message: str) -> str:
         """The message up to the first three words in a row that are in the request too."""
         for run in re.finditer(r"\b(?=(\w+ \w+ \w+|[^\x00-\x7f]{6}))", message):
             if run[1].encode() in self._ends:
@@ -49,14 +49,26 @@ class Echo:
     def without_quotes(self, message: str, harmless: str = "") -> str:
         """The message, fit to store: cut at a quoted passage, and with "..." for any lone word of the request's.
 
-        Words that errors are commonly made of stay, and so do the request's field names and those in `harmless`.
+        Words that errors are commonly made of stay, and so do short ones, the request's field names and those in
+        `harmless`, unless they stand beside a hidden word here as they do in the request.
         """
-        allowed = set(_WORD.findall(harmless))
+        message, allowed = self._cut_at_quote(message), set(_WORD.findall(harmless))
+        words = _WORD.findall(message)
+        hidden = [word not in allowed and self._may_have_said(word) for word in words]
+        gaps = range(1, len(words))
+        for gap in [*gaps, *reversed(gaps)]:
+            if hidden[gap - 1] != hidden[gap] and self._may_have_said_both(words[gap - 1], words[gap]):
+                hidden[gap - 1] = hidden[gap] = True
+        hides = iter(hidden)
+        return re.sub(
+            r"\.{3}(\W{0,2}\.{3})+", "...", _WORD.sub(lambda word: "..." if next(hides) else word[0], message)
+        )
 
-        def shown(word: re.Match[str]) -> str:
-            return "..." if word[0] not in allowed and self._may_have_said(word[0]) else word[0]
-
-        return re.sub(r"\.{3}(\W{0,2}\.{3})+", "...", _WORD.sub(shown, self.cut_at_quote(message)))
+    def _may_have_said_both(self, first: str, second: str) -> bool:
+        pair = first.casefold(), second.casefold()
+        if self.partial and ERROR_WORDS.isdisjoint(pair):
+            return True
+        return re.search(r"(\W|\\[nrt]){1,3}".join(map(re.escape, pair)), self._lower) is not None
 
     def _may_have_said(self, word: str) -> bool:
         if word.startswith(("\\", "%")):  # escapes could spell anything

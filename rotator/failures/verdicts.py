@@ -96,7 +96,7 @@ def judge(
         wait,
         code=_field(reply, "code", secret),
         param=_field(reply, "param", secret),
-        summary=echo.cut_at_quote(message[:300]) if kind in KEY_FAULTS else "",
+        summary=echo.without_quotes(message[:300]) if kind in KEY_FAULTS else "",
         certainty=certainty,
         objection=_objection(reply, failure) if kind in CALLER_FAULTS else None,
         replied=failure.kind is None,
