@@ -38,16 +38,17 @@ class Sender:
         lessons.answered(len(batch.entries), batch.tokens, batch.sent_at, services.clock.now())
         if width_before not in (None, lessons.width.known):
             self._cache.forget(self._spec.space)
-        self._record(batch, attempt.target)
+        self._record(batch, attempt.target, estimated=vectors.billed is None and not vectors.counts)
         self._deliver(batch, vectors, shares)
         return True
 
-    def _record(self, batch: Batch, target: Target) -> None:
+    def _record(self, batch: Batch, target: Target, *, estimated: bool) -> None:
         largest = max(batch.submissions, key=lambda submission: len(submission.texts))
         largest.record.own_call = True
         name = str(target)
         for submission in batch.submissions:
             submission.record.target = name
+            submission.record.estimated |= estimated
             submission.record.waited = max(submission.record.waited, batch.record.waited)
 
     def _deliver(self, batch: Batch, vectors: Vectors, shares: list[int]) -> None:
