@@ -1,4 +1,4 @@
-"""Prometheus metrics. Every label takes its values from the code or the configuration, models aside."""
+"""Prometheus metrics. Labels take their values from the code or the configuration, or else are bounded here."""
 
 import asyncio
 import os
@@ -11,10 +11,11 @@ from typing import Literal
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
 from rotator.hosting import Ended, Observer, Operations, Record
-from rotator.pool.accounts import COST_UNITS, OTHER, Totals
+from rotator.pool.accounts import COST_UNITS, OTHER, Names, Totals
 from rotator.pool.report import STATES
 
 MOST_MODELS = 200  # and only those that have answered
+MOST_CLIENTS = 1000
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _Mode = Literal["livesum", "livemax", "mostrecent"]  # how the workers' values become one
 _labels_of = attrgetter("route", "status", "caller")
@@ -65,14 +66,14 @@ class Metrics(Observer):
         self._waiting = gauge("waiting", "Requests waiting for a key")
         self._in_flight = gauge("in_flight", "Upstream calls under way")
         self._tasks = gauge("tasks", "asyncio tasks")
-        self._models: set[str] = set()
+        self._models, self._clients = Names(MOST_MODELS), Names(MOST_CLIENTS)
         self._providers: set[str] = set()
 
     def observe(self, ended: Ended) -> None:
         for (_, provider, outcome), count in ended.attempts.items():
             self._attempts.labels(provider, outcome).inc(count)
-        for labels, count in Tally(map(_labels_of, ended.records)).items():
-            self._requests.labels(*labels).inc(count)
+        for (route, status, client), count in Tally(map(_labels_of, ended.records)).items():
+            self._requests.labels(route, status, self._clients[client]).inc(count)
         self._count_times(ended.records)
         self._count_inputs([record for record in ended.records if record.inputs])
         self._broken.inc(sum([record.status == 200 for record in ended.records if record.error]))
@@ -98,14 +99,15 @@ class Metrics(Observer):
             self._inputs.labels("provider").inc(sum([record.inputs for record in records]) - hits)
 
     def _count_usage(self, model: str, client: str, totals: Totals) -> None:
-        if totals.requests and len(self._models) < MOST_MODELS:
-            self._models.add(model)
-        labels = model if model in self._models else OTHER, client
+        labels = self._models[model] if totals.requests else self._models.get(model, OTHER), self._clients[client]
         self._tokens.labels(*labels, "input").inc(totals.input)
         self._tokens.labels(*labels, "output").inc(totals.output)
         # A series that is absent is not mistaken for "free".
-        amounts = {self._cost: totals.cost / COST_UNITS, self._unpriced: totals.unpriced}
-        for counter, amount in (amounts | {self._estimated: totals.estimated}).items():
+        for counter, amount in (
+            (self._cost, totals.cost / COST_UNITS),
+            (self._unpriced, totals.unpriced),
+            (self._estimated, totals.estimated),
+        ):
             if amount:
                 counter.labels(*labels).inc(amount)
 

@@ -76,7 +76,7 @@ class Spans:
         span.end(_nanoseconds(record.ended if is_stream else attempt.began + attempt.seconds))
 
     def _start(self, operation: str, model: str, parent: Context, kind: SpanKind, began: float) -> Span:
-        attributes = {"gen_ai.operation.name": operation} | ({"gen_ai.request.model": model} if model else {})
+        attributes = {"gen_ai.operation.name": operation, "gen_ai.request.model": model} if model else {}
         name = f"{operation} {model}".strip()
         return self._tracer.start_span(name, parent, kind, attributes, start_time=_nanoseconds(began))
 
@@ -126,6 +126,7 @@ def _of_usage(record: Record) -> dict[str, Any]:
         "gen_ai.usage.input_tokens": record.usage.input,
         "gen_ai.usage.output_tokens": record.usage.output,
         "gen_ai.usage.cache_read.input_tokens": record.usage.cached,
+        "gen_ai.usage.cache_creation.input_tokens": record.usage.cache_written,
         "rotator.usage.estimated": record.estimated,
     }
 

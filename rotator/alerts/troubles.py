@@ -8,17 +8,18 @@ from math import inf
 from typing import NamedTuple
 
 from rotator.failures.rules import Kind
-from rotator.limits.declared import Limit, Period, Unit, caller_limits
+from rotator.limits.declared import Limit, Period, Unit, caller_limits, limits_of
 from rotator.model.key import Key
 from rotator.pool.demand import Barred
 from rotator.pool.pool import Pool
 from rotator.pool.upstream import Upstream
 from rotator.routing.provider import Provider
+from rotator.routing.tariffs import has_budget, shared_budgets
 
 HOUR, DAY = 3600, 86400
 NEARLY_SPENT = 0.8  # of a budget
 SHORT_REST = 120  # seconds; a pool that is back so soon is only busy
-KEYS_AT_ONCE = 200  # before requests get a turn
+AT_ONCE = 200  # keys or budgets, before requests get a turn
 
 _DEATHS = {Kind.BAD_KEY: "rejected", Kind.NO_CREDIT: "out of credit"}
 _SPENT = _DEATHS | {Kind.QUOTA: "out of quota", Kind.RATE: "rate limited"}
@@ -30,19 +31,22 @@ class Trouble(NamedTuple):
     name: str  # the same in every process
     text: str
     quiet_until: float  # it is not told again before this
+    provisional: bool = False  # a call that is under way may yet undo it
 
 
 async def find_troubles(pool: Pool) -> list[Trouble]:
-    troubles = list(_client_budgets(pool))
+    troubles: list[Trouble] = []
     for count, (provider, key) in enumerate(pool.snapshot.keys.values(), 1):
         troubles += _dead_key(pool, provider, key)
-        if count % KEYS_AT_ONCE == 0:
+        if count % AT_ONCE == 0:
             await asyncio.sleep(0)
     for upstream in list(pool.upstreams.values()):
         troubles += await _spent_pool(pool, upstream)
-        if upstream.served:
-            troubles += await _key_budgets(pool, upstream)
         await asyncio.sleep(0)
+    for count, (owner, limit) in enumerate(_budgets(pool), 1):
+        troubles += _nearly_spent(pool, owner, limit)
+        if count % AT_ONCE == 0:
+            await asyncio.sleep(0)
     return troubles
 
 
@@ -51,11 +55,15 @@ def _dead_key(pool: Pool, provider: Provider, key: Key) -> Iterator[Trouble]:
     _, kind = pool.state.cooldowns.blocking(key, "", now)
     if kind in _DEATHS:
         text = f"The key {key.label} of {provider.name} is {_DEATHS[kind]}, and is set aside."
-        yield Trouble(f"key|{key.fingerprint}", text, now + DAY)
+        yield Trouble(f"key|{key.fingerprint}", text, now + DAY, _is_in_doubt(pool, key, ""))
+
+
+def _is_in_doubt(pool: Pool, key: Key, model: str) -> bool:
+    return any(cooldown.doubt for cooldown in pool.state.cooldowns.covering(key, model))
 
 
 async def _spent_pool(pool: Pool, upstream: Upstream) -> list[Trouble]:
-    now, soonest = pool.state.now(), inf
+    now, soonest, in_doubt = pool.state.now(), inf, False
     reasons: Counter[Kind] = Counter()
     for count, key in enumerate(list(upstream.rotation.all_keys()), 1):
         hold = upstream.holds(key, now)
@@ -66,7 +74,8 @@ async def _spent_pool(pool: Pool, upstream: Upstream) -> list[Trouble]:
         if hold.kind is Kind.BUSY or soonest < now + SHORT_REST:
             return []
         reasons[hold.kind] += 1
-        if count % KEYS_AT_ONCE == 0:
+        in_doubt = in_doubt or _is_in_doubt(pool, key, upstream.model)
+        if count % AT_ONCE == 0:
             await asyncio.sleep(0)
     if not reasons.keys() & _SPENT.keys():
         return []  # paused on purpose, say, or a mistyped model
@@ -75,37 +84,35 @@ async def _spent_pool(pool: Pool, upstream: Upstream) -> list[Trouble]:
     counted = ", ".join(f"{keys} {_SPENT.get(kind, kind.value.replace('_', ' '))}" for kind, keys in reasons.items())
     text = f"The pool for {name} is spent: no key is left ({counted})."
     if soonest == inf:
-        return [Trouble(f"pool|{name}", text, now + DAY)]
-    return [Trouble(f"pool|{name}", f"{text} The first is back at {_time(soonest)}.", max(soonest, now + HOUR))]
+        return [Trouble(f"pool|{name}", text, now + DAY, in_doubt)]
+    text += f" The first is back at {_time(soonest)}."
+    return [Trouble(f"pool|{name}", text, max(soonest, now + HOUR), in_doubt)]
 
 
-def _client_budgets(pool: Pool) -> Iterator[Trouble]:
-    for caller in pool.snapshot.callers.values():
-        for limit in caller_limits(caller):
-            if limit.period is not Period.MINUTE:
-                yield from _budget(pool, f"The client {caller.name}", limit)
+def _budgets(pool: Pool) -> Iterator[tuple[str, Limit]]:
+    """Of keys and providers, only money: their other daily limits are meant to be used up."""
+    issued = [client.caller for client in pool.state.clients.by_name.values()]
+    for caller in [*pool.snapshot.callers.values(), *issued]:
+        lasting = (limit for limit in caller_limits(caller) if limit.period is not Period.MINUTE)
+        yield from ((f"The client {caller.name}", limit) for limit in lasting)
+    for provider in filter(has_budget, pool.snapshot.remote):
+        for limit, models in shared_budgets(provider).items():
+            yield f"The provider {provider.name}" + (f", for {models}," if models else ""), limit
+        for key in provider.keys:
+            if own := provider.settings.keys.get(key.name):
+                limits = limits_of(key.fingerprint, "", own.budgets(), "UTC")
+                yield from ((f"The key {key.label}", limit) for limit in limits)
 
 
-async def _key_budgets(pool: Pool, upstream: Upstream) -> list[Trouble]:
-    """Only money: a key's other daily limits are meant to be used up, and the next key takes over."""
-    troubles: list[Trouble] = []
-    for count, key in enumerate(list(upstream.rotation.all_keys()), 1):
-        for limit in upstream.rotation.limits(key):
-            if limit.unit is Unit.MONEY:
-                troubles += _budget(pool, f"The key {key.label}", limit)
-        if count % KEYS_AT_ONCE == 0:
-            await asyncio.sleep(0)
-    return troubles
-
-
-def _budget(pool: Pool, owner: str, limit: Limit) -> Iterator[Trouble]:
-    now = pool.state.now()
-    used = limit.amount - pool.state.windows.left(limit, now)
+def _nearly_spent(pool: Pool, owner: str, limit: Limit) -> Iterator[Trouble]:
+    """What is reserved for output does not count. Other processes' reservations cannot be told from spending."""
+    now, window = pool.state.now(), pool.state.windows.by_name.get(limit.window)
+    used = window.used(now) - window.for_output if window else 0
     if used >= NEARLY_SPENT * limit.amount > 0:
-        renewed = limit.expiry(now)
-        figures = f"{limit.shown(used)} of {limit.shown(limit.amount)}"
-        text = f"{owner} has used or reserved {used / limit.amount:.0%} of its {limit.name} budget ({figures})."
-        yield Trouble(f"budget|{limit.window}|{limit.amount}", f"{text} It renews at {_time(renewed)}.", renewed)
+        renewed, figures = limit.expiry(now), f"{limit.shown(used)} of {limit.shown(limit.amount)}"
+        text = f"{owner} has used {used / limit.amount:.0%} of its {limit.name} budget ({figures})."
+        text += f" It renews at {_time(renewed)}."
+        yield Trouble(f"budget|{limit.window}|{limit.amount}", text, renewed, limit.unit is not Unit.REQUESTS)
 
 
 def _time(moment: float) -> str:

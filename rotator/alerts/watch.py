@@ -18,6 +18,8 @@ LOOK_EVERY = 1.0
 LOOKING_SHARE = 0.01  # of the time at most, however large the pool
 LONGEST_PAUSE = 15.0
 STORE_GRACE = 2.0  # a store that is back within this is no news
+PROVISIONAL_WAIT = 1.5  # for other processes to report the calls that they have under way
+LONGEST_PROVISIONAL_WAIT = 120  # for those to end
 ELDERS_EVERY = 120
 ELDER_SETTLES = 10.0  # after an outage, for an elder's claims to reach the store
 WAIT_FOR_EACH_ELDER = 900
@@ -39,6 +41,7 @@ class Watch:
         self._services, self._state, self._refused_edit = services, services.pool.state, refused_edit
         self._elders, self._count_elders_at = elders, 0.0
         self._pending: dict[str, Trouble] = {}
+        self._provisional_since: dict[str, float] = {}
         self._messages = Budget(MOST_MESSAGES, 1 / 60)
         self._last_refusal: str | None = None
         self._away_since, self._last_away = inf, -inf  # of the store
@@ -53,8 +56,11 @@ class Watch:
                 continue
             await self._count_elders(loop.time() - started)
             worked = time.thread_time()
-            await self._look()
+            found = [*self._store_trouble(), *self._reload_trouble(), *await find_troubles(self._services.pool)]
             pause = min(max(pause, (time.thread_time() - worked) / LOOKING_SHARE), LONGEST_PAUSE)
+            for trouble in await self._established([*filter(self._is_untold, found)]):
+                if len(self._pending) < MOST_PENDING:
+                    self._pending[trouble.name] = trouble
             if lines := await self._claim_pending():
                 await post(self._services.transports.connections, url, lines)
 
@@ -64,11 +70,14 @@ class Watch:
             self._elders = elders
             self._count_elders_at = age + ELDERS_EVERY if age >= LOOK_EVERY else 0
 
-    async def _look(self) -> None:
-        found = [*self._store_trouble(), *self._reload_trouble(), *await find_troubles(self._services.pool)]
-        for trouble in found:
-            if len(self._pending) < MOST_PENDING and self._is_untold(trouble):
-                self._pending[trouble.name] = trouble
+    async def _established(self, troubles: list[Trouble]) -> list[Trouble]:
+        """A provisional trouble has to outlast other processes' calls, whose reservations may be all there is to it."""
+        now, before = self._state.now(), self._provisional_since
+        since = {trouble.name: before.get(trouble.name, now) for trouble in troubles if trouble.provisional}
+        self._provisional_since, wait = since, PROVISIONAL_WAIT
+        if since and any(report.get("in_flight") for report in await self._services.store.reports.others()):
+            wait = LONGEST_PROVISIONAL_WAIT
+        return [trouble for trouble in troubles if since.get(trouble.name, -inf) + wait <= now]
 
     def _store_trouble(self) -> list[Trouble]:
         store, now = self._services.store, self._state.now()

@@ -14,7 +14,7 @@ from rotator.failures.rules import Kind, Objection
 from rotator.failures.verdicts import Failure, Verdict, judge
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.redaction import redact
-from rotator.model.request import Reply, Request
+from rotator.model.request import EMBEDDINGS, Reply, Request
 from rotator.model.usage import NOTHING_USED, Usage
 from rotator.pipeline.services import Services
 from rotator.pool.lease import Lease
@@ -111,7 +111,8 @@ class Attempt(Generic[T]):
             raise
         finally:
             self.record.seconds = time.perf_counter() - started
-            self._services.observers.attempt_ended(self.record)
+            if call.route == EMBEDDINGS:
+                self._services.observers.embedding_call_ended(self.record)
 
     def fail(self, failure: Failure, used: Usage = NOTHING_USED) -> Verdict:
         """Judge a failure, before the first output or after it, and end the lease."""

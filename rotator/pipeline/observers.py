@@ -5,15 +5,18 @@ import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 from rotator.model.record import AttemptRecord, Record
+from rotator.model.request import EMBEDDINGS
 from rotator.pool.accounts import Tally, Totals, UsageRow, make_storable
 from rotator.pool.pool import Pool
 
 log = logging.getLogger("rotator")
 
 GATHER = 0.2  # seconds
+_kind_of = attrgetter("route", "provider", "outcome")
 
 
 class Ended(NamedTuple):
@@ -40,12 +43,13 @@ class Observers:
 
     def __init__(self, observers: Iterable[Observer]) -> None:
         self._observers, self._tally = tuple(observers), Tally()
-        self._attempts: list[tuple[str, str, str]] = []
+        self._shared: list[AttemptRecord] = []
         self._records: list[Record] = []
         self._timer: asyncio.TimerHandle | None = None
 
-    def attempt_ended(self, attempt: AttemptRecord) -> None:
-        self._attempts.append((attempt.route, attempt.provider, attempt.outcome))
+    def embedding_call_ended(self, attempt: AttemptRecord) -> None:
+        """Requests share these. Any other call is told of with its request, when a stream's outcome is known."""
+        self._shared.append(attempt)
         self._timer = self._timer or asyncio.get_running_loop().call_later(GATHER, self.flush)
 
     def request_ended(self, record: Record) -> None:
@@ -56,10 +60,11 @@ class Observers:
         if self._timer is None:
             return
         self._timer.cancel()
-        attempts, records = self._attempts, self._records
-        self._attempts, self._records, self._timer = [], [], None
+        attempts, records = self._shared, self._records
+        self._shared, self._records, self._timer = [], [], None
+        attempts += [attempt for record in records for attempt in record.attempts if attempt.route != EMBEDDINGS]
         make_storable(records)
-        ended = Ended(records, self._tally.rows(records), Counter(attempts))
+        ended = Ended(records, self._tally.rows(records), Counter(map(_kind_of, attempts)))
         for observer in self._observers:
             try:
                 observer.observe(ended)

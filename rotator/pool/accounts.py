@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import add
 from typing import NamedTuple, TypeVar
 
@@ -69,13 +70,22 @@ def row_with_room(row: UsageRow, exists: Callable[[UsageRow], bool], rows_that_d
     return row._replace(model=OTHER)
 
 
+class Names(dict[str, str]):
+    """Bounds the names that are told apart: each of the first few maps to itself, and the rest to OTHER."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__({NOTHING: NOTHING})
+        self._most = most
+
+    def __missing__(self, name: str) -> str:
+        return self.setdefault(name, name) if len(self) <= self._most else OTHER
+
+
 class Tally:
     """Adds up requests. It bounds the keys, and the models that never answered, that a day tells apart."""
 
     def __init__(self) -> None:
-        self._day = 0
-        self._keys: set[str] = set()
-        self._unserved_models: dict[str, set[str]] = {}  # by client
+        self._begin(day=0)
 
     def rows(self, records: list[Record]) -> dict[UsageRow, Totals]:
         # This runs for every request, so it works with plain tuples in the order of UsageRow and Totals.
@@ -86,32 +96,24 @@ class Tally:
                 continue  # a list of models, say, uses nothing
             day, client = int(record.ended // 86400), record.caller
             if day > self._day:
-                self._day, self._keys, self._unserved_models = day, set(), {}
-            key = attempts[-1].key if attempts else NOTHING
-            if key not in self._keys:
-                key = _admitted(key, self._keys, MOST_KEYS)
-            model = record.target or self._model(client, attempts[-1].target if attempts else record.model)
+                self._begin(day)
+            key = self._keys[attempts[-1].key] if attempts else NOTHING
+            model = (
+                record.target or self._unserved[client][attempts[-1].target if attempts else record.model or NOTHING]
+            )
             sent, received, cached, _, _ = record.usage
             priced = (0, 1) if cost is None else (round(cost * COST_UNITS), 0)
             counts = (is_served, sent, received, cached, not is_served, record.error is not None)
             parts[day, client, model, key].append((*counts, *priced, record.estimated, 0))
             for attempt in attempts:
                 if attempt.outcome not in NO_FAILURE:
-                    model = record.target if attempt.target == record.target else self._model(client, attempt.target)
-                    parts[day, client, model, _admitted(attempt.key, self._keys, MOST_KEYS)].append(_FAILED_ATTEMPT)
+                    model = record.target if attempt.target == record.target else self._unserved[client][attempt.target]
+                    parts[day, client, model, self._keys[attempt.key]].append(Totals(failed_attempts=1))
         return {UsageRow(*row): Totals.sum(added) for row, added in parts.items()}
 
-    def _model(self, client: str, name: str) -> str:
-        return _admitted(name or NOTHING, self._unserved_models.setdefault(client, set()), MOST_UNSERVED_MODELS)
-
-
-_FAILED_ATTEMPT = Totals(failed_attempts=1)
-
-
-def _admitted(name: str, known: set[str], most: int) -> str:
-    if len(known) < most:
-        known.add(name)
-    return name if name in known or name == NOTHING else OTHER
+    def _begin(self, day: int) -> None:
+        self._day, self._keys = day, Names(MOST_KEYS)
+        self._unserved: defaultdict[str, Names] = defaultdict(partial(Names, MOST_UNSERVED_MODELS))  # by client
 
 
 def make_storable(records: list[Record]) -> None:

@@ -45,16 +45,17 @@ class Reports:
         await self.publish(report)
         async with self._link.turn_if_connected():
             await self._link.poll()
-        others, now = (await self._others() or {}).values(), self._clock.now()
+        others, now = (await self._read() or {}).values(), self._clock.now()
         live = [posted.report for posted in others if posted.until > now]
         return Roll([*live, report], [posted.report for posted in others if posted.until <= now])
 
-    async def has_others(self) -> bool:
-        return any(posted.until > self._clock.now() for posted in (await self._others() or {}).values())
+    async def others(self) -> list[Report]:
+        """Of the other live processes."""
+        return [posted.report for posted in (await self._read() or {}).values() if posted.until > self._clock.now()]
 
     async def elders(self) -> int | None:
         """How many live processes began before this one. None while the store is away."""
-        if (others := await self._others()) is None:
+        if (others := await self._read()) is None:
             return None
         now = self._clock.now()
         return sum(NAME_MARK < name < self._name and posted.until > now for name, posted in others.items())
@@ -65,7 +66,8 @@ class Reports:
             with contextlib.suppress(StoreError):
                 await self._store.post_report(self._name, Posted(self._posted, until=self._clock.now() - 1))
 
-    async def _others(self) -> dict[str, Posted] | None:
+    async def _read(self) -> dict[str, Posted] | None:
+        """All but our own, by name."""
         if self._link.connected:
             with self._link.disconnecting_on_failure():
                 posts = await self._store.reports(self._clock.now())

@@ -76,6 +76,8 @@ async def test_filters(serve, provider):
         "provider=mock&route=chat/completions": "alias rotated",
         "key=mock-a": "rotated",
         "error=bad_key": "rotated",
+        "q=Incorrect MOCK-a": "rotated",
+        "status=trouble": "stranger rotated",
         "status=401": "stranger",
         "status=4XX": "stranger",
         "status=error&client=": "stranger",
@@ -129,6 +131,12 @@ async def test_the_history_covers_every_replica_and_outlives_them(serve, store, 
         await proxy.chat(headers=named(id))
         await proxy.client.aclose()
     assert await ids(await serve(**shared)) == ["second", "first"]
+
+
+async def test_a_request_that_another_replica_has_just_answered_is_found(serve, tmp_path):
+    one, two = [await serve(ROTATOR_STATE_DIR=tmp_path) for _ in range(2)]
+    await one.chat(headers=named("fresh"))
+    assert (await two.get("/admin/requests/fresh")).json["key"] == "mock-a"
 
 
 async def test_while_the_store_is_away_replies_say_so_and_nothing_is_lost(serve, redis):

@@ -10,7 +10,7 @@ from redis.asyncio import Redis
 from rotator.model.record import Record
 from rotator.model.usage import Usage
 from rotator.pool.accounts import MOST_UNSERVED_MODELS
-from tests.provider import error
+from tests.provider import REVOKED, embedded, error, reply
 
 
 async def usage(proxy, query, *columns):
@@ -47,6 +47,26 @@ async def test_a_cost_is_unknown_if_any_part_is_and_an_estimate_is_marked(serve)
         (None, 0.0000005, 1, True),
     ]
     assert await usage(proxy, "days=3", "model", "cost") == [("p/priced", 0.2500005), ("p/unpriced", None)]
+
+
+async def test_an_embeddings_usage_is_marked_if_the_provider_reports_none(serve, provider):
+    provider.script = {"*": [lambda call: reply(embedded(call.body) | {"usage": None})(call)]}
+    proxy = await serve()
+    await proxy.embed("text", "mock/silent")
+    await proxy.embed("text")
+    assert await usage(proxy, "", "model", "estimated") == [("mock/e", False), ("mock/silent", True)]
+
+
+async def test_a_key_is_charged_with_its_failed_attempts_though_another_key_answered(serve, provider):
+    provider.script = {"a": REVOKED}
+    proxy = await serve()
+    await proxy.chat()
+    each = (await proxy.get("/admin/usage?each=key,client")).json["each"]
+    assert [(row["key"], row["total"], row["failed_attempts"]) for row in each["key"]] == [
+        ("mock-a", 0, 1),
+        ("mock-b", 1, 0),
+    ]
+    assert [(row["client"], row["errors"]) for row in each["client"]] == [("default", 0)]
 
 
 async def test_one_clients_invented_models_do_not_fill_the_day(serve):

@@ -8,7 +8,7 @@ import pytest
 from rotator.alerts.watch import MOST_MESSAGES
 from rotator.alerts.webhook import message
 from tests.harness import free_port, until
-from tests.provider import REVOKED, error, limited
+from tests.provider import REVOKED, after, error, limited
 from tests.store.support import health_becomes, warnings
 
 
@@ -33,13 +33,13 @@ async def test_a_dead_key_is_told_once_by_all_replicas_and_restarts(serve, provi
 
 
 async def test_a_spent_pool_is_told_and_a_busy_one_or_a_wrong_model_is_not(serve, provider, hook):
-    proxy = await serve(ROTATOR_WEBHOOK_URL=hook.url, ROTATOR_MAX_WAIT=0, MOCK_RPD=1)
+    proxy = await serve(ROTATOR_WEBHOOK_URL=hook.url, ROTATOR_MAX_WAIT=0, MOCK_RPD=2)
     for model, refusal in {"busy": limited(30), "wrong": error(404, "No such model", code="model_not_found")}.items():
         provider.script = {"*": refusal}
         await proxy.chat(f"mock/{model}")
     provider.script = {}
-    await proxy.chat()
-    await proxy.chat()
+    for _ in range(4):
+        await proxy.chat()
     lines = [line for lines in await told(hook) for line in lines]
     assert len(lines) == 1 and lines[0].startswith("The pool for mock/m is spent: no key is left (2 out of quota).")
 
@@ -53,7 +53,42 @@ async def test_a_budget_is_told_once_when_it_nears_its_end(serve, hook):
     await until(lambda: hook.bodies)
     await proxy.chat(key="k")
     [[line]] = await told(hook)
-    assert line.startswith("The client app has used or reserved 80% of its rpd budget (4 of 5).")
+    assert line.startswith("The client app has used 80% of its rpd budget (4 of 5).")
+
+
+async def test_each_sort_of_budget_in_money_is_told_under_its_owners_name(serve, hook, tmp_path):
+    (tmp_path / "rotator.toml").write_text(
+        """[providers.mock]
+        price = { input = 0, output = 500_000 }
+        usd_per_month = 7.5
+        models."m*".usd_per_day = 7.5
+        keys.a.usd_per_day = 7.5"""
+    )
+    proxy = await serve("a", ROTATOR_WEBHOOK_URL=hook.url, PROXY_API_KEY="admin")
+    key = (await proxy.post("/admin/clients", {"name": "intern", "usd_per_day": 7.5})).json["key"]
+    for _ in range(4):
+        assert (await proxy.chat(key=key, max_tokens=3)).status == 200
+    await until(lambda: b"".join(hook.bodies).count(b"($6.00 of $7.50)") >= 8)  # each message has its text twice
+    assert sorted(line.partition(" budget (")[0] for lines in await told(hook) for line in lines) == [
+        "The client intern has used 80% of its usd_per_day",
+        "The key mock-a has used 80% of its usd_per_day",
+        "The provider mock has used 80% of its usd_per_month",
+        "The provider mock, for m*, has used 80% of its usd_per_day",
+    ]
+
+
+async def test_a_reservation_that_comes_back_is_no_news_to_any_replica(serve, provider, hook, tmp_path):
+    client = {"ROTATOR_CLIENTS__APP__KEY": "k", "ROTATOR_CLIENTS__APP__TPD": 1000, "PROXY_API_KEY": "admin"}
+    one, two = [await serve(ROTATOR_STATE_DIR=tmp_path, ROTATOR_WEBHOOK_URL=hook.url, **client) for _ in range(2)]
+    provider.script = {"*": [after(answer := asyncio.Event())]}
+    call = asyncio.create_task(one.chat(key="k", max_tokens=900))
+    await until(lambda: provider.calls)
+    await one.get("/admin/overview")  # which posts its report now
+    assert (await two.chat(key="k", max_tokens=900)).status == 429
+    assert await told(hook, 0) == []
+    answer.set()
+    await call
+    assert await told(hook, 0) == []
 
 
 async def test_a_failure_of_redis_is_told_by_one_replica_though_they_cannot_confer(serve, redis, hook):

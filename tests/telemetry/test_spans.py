@@ -78,12 +78,14 @@ async def test_no_key_or_prompt_reaches_a_span_an_alert_or_the_store(
     def quoting(status, **fields):
         return lambda call: error(status, f"{call.key} cannot take '{prompt}' in {call.body}", **fields)(call)
 
-    broken = stream(OPENING, chunk("Hello"), 0.02, {"error": {"message": f"{keys} {prompt}".replace(keys[1], "")}})
-    provider.script = {keys[0]: [broken, quoting(401, code="invalid_api_key")], keys[1]: quoting(400, code=prompt)}
+    def breaking(call):
+        return stream(OPENING, chunk("Hello"), 0.02, {"error": {"message": f"{call.key} {prompt}"}})(call)
+
+    provider.script = {keys[0]: quoting(401, code="invalid_api_key"), keys[1]: [quoting(400, code=prompt), breaking]}
     proxy = await serve(
         "", MOCK_API_KEYS=",".join(keys), ROTATOR_WEBHOOK_URL=hook.url, ROTATOR_STATE_DIR=tmp_path / "s"
     )
-    for streamed in (True, False, False):
+    for streamed in (False, True, False):
         await proxy.chat(messages=[{"role": "user", "content": prompt}], stream=streamed)
     await until(lambda: hook.bodies)
     await spans(collector, 3 + len(provider.calls))

@@ -71,7 +71,7 @@ function showTables() {
     "Costs are worked out from prices, and are not a bill.",
     total.unpriced > 0 && `The price of ${plural(total.unpriced, "request")} is unknown: a cost marked + leaves them out.`,
     total.estimated && "≈ marks an estimate, as where a provider reported no usage.",
-    total.failed_attempts > 0 && "A failed call counts against its key even if another key then answered.",
+    total.failed_attempts > 0 && "A failed attempt counts against its key even if another key then answered.",
   ];
   patch(byId("usage"), [
     ...Object.keys(TABLES).map((field) => table(field, each[field], total)),
@@ -83,7 +83,7 @@ function table(field, rows, total) {
   const columns = {
     Requests: (row) => figure(row.total),
     Errors: (row) => trouble(row.errors, "bad"),
-    ...(field === "key" && { "Failed calls": (row) => trouble(row.failed_attempts, "warn") }),
+    ...(field === "key" && { "Failed attempts": (row) => trouble(row.failed_attempts, "warn") }),
     "Tokens in": (row) => [estimateMark(row), inputTokens(row)],
     "Tokens out": (row) => [estimateMark(row), figure(row.output_tokens)],
     Cost: cost,
