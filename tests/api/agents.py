@@ -1,6 +1,7 @@
 """A tool call with opaque state on each wire, and each dialect's SDK carrying it to the next turn."""
 
 import json
+import ssl
 
 from google import genai
 from google.genai import types
@@ -8,6 +9,7 @@ from google.genai import types
 from tests.harness import HI
 from tests.provider import DONE, USAGE, anthropic_events, chunk, completion, gemini, reply, stream
 
+NO_ROOTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # or each new client spends 75 ms on loading certificates
 STATE = "T3BhcXVl+/9zdGF0ZQ=="
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 CITY = {"city": "Oslo"}
@@ -91,7 +93,8 @@ def calling(wire):
 
 
 def google_sdk(proxy, stack):
-    sdk = genai.Client(api_key=proxy.key or "unused", http_options={"base_url": proxy.root}).aio
+    options = {"base_url": proxy.root, "client_args": {"verify": NO_ROOTS}, "async_client_args": {"ssl": NO_ROOTS}}
+    sdk = genai.Client(api_key=proxy.key or "unused", http_options=options).aio
     stack.push_async_callback(sdk.aclose)
     return sdk
 

@@ -137,7 +137,7 @@ async def test_a_silent_stream_times_out(serve, provider):
 
 
 async def test_a_long_think_gets_keep_alives_and_can_still_fail_over(serve, provider):
-    provider.script = {"a": after(0.3, error(500)), "b": [None, after(0.3, error(400, "Late"))]}
+    provider.script = {"a": after(0.3, error(500)), "b": [None, after(0.3, error(400, "Late", code="invalid_type"))]}
     proxy = await serve(ROTATOR_KEEPALIVE=0.05)
     answer = await proxy.chat(stream=True)
     assert answer.text.startswith(": keep-alive") and text_in(answer) == TEXT

@@ -33,7 +33,6 @@ async def codex(proxy, model, prompt, home, folder, resume=False):
         model = "{model}"
         model_provider = "rotator"
         model_reasoning_effort = "high"
-        web_search = "disabled"
 
         [model_providers.rotator]
         name = "rotator"
