@@ -8,15 +8,17 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from proxy.admin.clients import ClientHandlers
 from proxy.admin.history import History
-from proxy.admin.keys import KeyHandlers, key_query
+from proxy.admin.keys import KeyHandlers
 from proxy.admin.overview import Overview
 from proxy.admin.peers import Peers
+from proxy.admin.queries import read_query
 from proxy.admin.sources import Configuration, Sources
 from proxy.api.exchange import Exchange
 from proxy.auth import Gate
 from proxy.telemetry.metrics import Metrics
 from rotator import BadRequestError, RotatingClient
 from rotator.hosting import Services
+from rotator.operations.survey import KeyQuery
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 # A Space's own page shows the app in a frame.
@@ -84,4 +86,4 @@ class Admin:
 
     async def overview(self, exchange: Exchange) -> web.Response:
         exchange.context.services.observers.flush()
-        return exchange.json(await self._overview.overview(key_query(exchange, usual_order="attention")))
+        return exchange.json(await self._overview.overview(read_query(exchange, KeyQuery, order="attention")))

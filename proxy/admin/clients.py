@@ -3,11 +3,13 @@
 from aiohttp import web
 
 from proxy.admin.peers import Peers
+from proxy.admin.queries import read_query
 from proxy.api.bodies import read_json
 from proxy.api.exchange import Exchange
 from proxy.auth import Gate
 from rotator.operations.clients import Clients
-from rotator.pool.report import Row
+from rotator.operations.paging import LARGEST_PAGE, Paging
+from rotator.pool.status import Row
 
 KEYLESS = "This proxy also answers programs on its machine that send no key. Set PROXY_API_KEY to stop that."
 
@@ -19,7 +21,8 @@ class ClientHandlers:
         self._clients, self._gate, self._peers = clients, gate, peers
 
     async def list(self, exchange: Exchange) -> web.Response:
-        return exchange.json({"clients": await self._clients.describe_all(), "keyless": self._gate.is_open})
+        page = await self._clients.find(read_query(exchange, Paging, limit=str(LARGEST_PAGE)))
+        return exchange.json(page | {"keyless": self._gate.is_open})
 
     async def create(self, exchange: Exchange) -> web.Response:
         """Nobody is waited for: a process that is sent a key that it does not know asks the store."""

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from proxy.admin.overview import Overview
 from proxy.admin.peers import Peers
+from proxy.admin.queries import read_query
 from proxy.admin.sources import Configuration, Sources, why_not_removable
 from proxy.api.bodies import read_json
 from proxy.api.exchange import Exchange
@@ -17,11 +18,7 @@ from rotator import BadRequestError, ConfigError
 from rotator.config import key_file
 from rotator.hosting import Operations
 from rotator.model.key import fingerprint
-from rotator.operations.survey import ATTENTION, KeyQuery
-from rotator.pool.report import STATES
-from rotator.routing.snapshot import checked_name
-
-USUAL_PAGE, LARGEST_PAGE = 200, 1000
+from rotator.operations.survey import KeyQuery
 
 Reply = dict[str, Any]
 
@@ -37,7 +34,7 @@ class KeyHandlers:
         self._turn = asyncio.Lock()
 
     async def list(self, exchange: Exchange) -> web.Response:
-        return exchange.json(await self._overview.keys(key_query(exchange, usual_order="configuration")))
+        return exchange.json(await self._overview.keys(read_query(exchange, KeyQuery)))
 
     async def act(self, exchange: Exchange) -> web.Response:
         label, _, action = exchange.tail.rpartition("/")
@@ -89,8 +86,10 @@ class KeyHandlers:
         notices_before = set(self._configuration.notices)
         marks = {fingerprint(provider, secret): secret for secret in secrets}
         new = [secret for mark, secret in marks.items() if mark not in before]
-        written = await asyncio.to_thread(key_file.add_keys, path, provider, new) if new else []
-        await self._reload()
+        if new:
+            taken = {key.name for key in self._operations.all_keys()}
+            await asyncio.to_thread(key_file.add_keys, path, provider, new, taken)
+            await self._reload()
         after = self._labels()
         notes = [notice for notice in self._configuration.notices if notice not in notices_before]
         if unused := sum(mark not in after for mark in marks):
@@ -98,7 +97,7 @@ class KeyHandlers:
         return {
             "added": [after[mark] for mark in marks if mark in after and mark not in before],
             "already_present": [before[mark] for mark in marks if mark in before],
-            "file": str(path) if written else None,
+            "file": str(path) if new else None,
             "notes": notes,
         }
 
@@ -122,31 +121,3 @@ class KeyHandlers:
     def _labels(self) -> dict[str, str]:
         """By fingerprint."""
         return {key.fingerprint: key.label for key in self._operations.all_keys()}
-
-
-def key_query(exchange: Exchange, usual_order: str) -> KeyQuery:
-    query = exchange.http.query
-    return KeyQuery(
-        start=_number(exchange, "start", 0, 10**9),
-        limit=_number(exchange, "limit", USUAL_PAGE, LARGEST_PAGE),
-        search=query.get("q", "")[:200],
-        state=_choice(exchange, "state", (*STATES, ATTENTION)),
-        provider=query.get("provider", "").strip().lower(),
-        model=checked_name(query["model"]) if query.get("model") else "",
-        labels=tuple(filter(None, query.get("labels", "").split(","))),
-        attention_first=(_choice(exchange, "order", (ATTENTION, "configuration")) or usual_order) == ATTENTION,
-    )
-
-
-def _number(exchange: Exchange, name: str, default: int, most: int) -> int:
-    text = exchange.http.query.get(name, str(default))
-    if not (text.isascii() and text.isdigit() and len(text) < 12 and int(text) <= most):
-        raise BadRequestError(f"'{name}' must be a whole number up to {most}.", param=name)
-    return int(text)
-
-
-def _choice(exchange: Exchange, name: str, choices: Collection[str]) -> str:
-    text = exchange.http.query.get(name, "").strip().lower()
-    if text and text not in choices:
-        raise BadRequestError(f"'{name}' must be one of {', '.join(choices)}.", param=name)
-    return text

@@ -6,6 +6,7 @@ from proxy.admin.peers import Peers
 from proxy.admin.sources import Configuration, Sources, why_not_removable
 from rotator.hosting import Operations
 from rotator.operations.survey import KeyQuery
+from rotator.pool.status import READY, Condition, Status
 from rotator.providers.profiles import PROFILES
 
 
@@ -32,13 +33,13 @@ class Overview:
                 "key_file": str(await self._sources.key_file()),
                 "notices": self._configuration.notices,
                 "refused": next(filter(None, (report.get("refused") for report in reports)), None),
-                "providers": list(operations.providers()),
                 "known_providers": sorted({*operations.providers(), *PROFILES} - {"local"}),
             },
             "keys": page["keys"],
             "keys_total": page["total"],
             "keys_matching": page["matching"],
             "key_counts": page["counts"],
+            "providers": page["providers"],
             "usage": await operations.usage(1),
             **activity.merge(reports, ended, now),
         }
@@ -47,7 +48,7 @@ class Overview:
         return await self._page_of_keys(query, await self._peers.reports())
 
     async def _page_of_keys(self, query: KeyQuery, reports: list[Report]) -> Report:
-        page, sources = await self._operations.find_keys(query), await self._sources.by_label()
+        page, sources = await self._operations.survey.find(query), await self._sources.by_label()
         page["keys"] = [key for key in page["keys"] if key["label"] in sources]  # a reload may have come between
         by_label = {key["label"]: key for key in page["keys"]}
         for label, key in by_label.items():
@@ -56,23 +57,21 @@ class Overview:
             if report["name"] != self._peers.name:
                 for theirs in report["keys"]:
                     if ours := by_label.get(theirs["label"]):
-                        _merge_key(ours, theirs)
+                        _merge_key(ours, theirs, all_models=not query.model)
         return page
 
 
-def _merge_key(ours: Report, theirs: Report) -> None:
+def _merge_key(ours: Report, theirs: Report, *, all_models: bool) -> None:
     """Add another process's calls, and the quotas that it has seen. A key's state is this process's to say."""
     ours["in_flight"] += theirs["in_flight"]
-    models = {model["model"]: model for model in ours["models"]}
-    for model in theirs["models"]:
-        # A model in use that has no row is as the key is for other models.
-        known = models.setdefault(model["model"], {"model": model["model"], **_no_findings(ours["other_models"])})
-        known["quota"] = _least_left([*known["quota"], *model["quota"]])
-    ours["models"] = list(models.values())
-
-
-def _no_findings(state: str) -> Report:
-    return {"state": state, "reason": None, "detail": None, "seconds_left": 0, "quota": []}
+    rows = {row["model"]: row for row in ours["models"]}
+    # A model in use that has no row is as the key is for other models.
+    blank: Report = Status(Condition(ours["other_models"])).standing() | READY.cause() | {"quota": []}
+    for seen in theirs["models"]:
+        if all_models or seen["model"] in rows:
+            row = rows.setdefault(seen["model"], {"model": seen["model"], **blank})
+            row["quota"] = _least_left([*row["quota"], *seen["quota"]])
+    ours["models"] = list(rows.values())
 
 
 def _least_left(quotas: list[Report]) -> list[Report]:

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from rotator.hosting import Ended, Observer, Operations, Record
 from rotator.pool.accounts import COST_UNITS, OTHER, Names, Totals
-from rotator.pool.report import STATES
+from rotator.pool.status import STATES
 
 MOST_MODELS = 200  # and only those that have answered
 MOST_CLIENTS = 1000

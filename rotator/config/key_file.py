@@ -16,9 +16,10 @@ from typing import NamedTuple
 
 from dotenv import dotenv_values
 from dotenv.parser import parse_stream
-from filelock import FileLock, Timeout
+from filelock import SoftFileLock, Timeout
 
 from rotator.config.settings import split_list
+from rotator.config.variables import PLACEHOLDER, normalised, provider_of_key
 from rotator.errors import ConfigError
 from rotator.model.key import fingerprint
 from rotator.providers.bundled import litellm_providers
@@ -26,12 +27,10 @@ from rotator.providers.profiles import PROFILES, canonical
 
 MOST_KEYS = 10_000  # in one edit
 LONGEST_KEY = 4096
-LOCK_SECONDS = 5
+LOCK_WAIT = 5  # seconds
 
 _BOM = "\ufeff"
-_VARIABLE = re.compile(r"(?P<provider>\w+?)_API_KEY(?:S|_.+)?|AWS_BEARER_TOKEN_(?P<cloud>BEDROCK)")
 _PLAIN = re.compile(r"[\w.:/+=@-]+")  # means the same to dotenv, a shell and a list of keys
-_PLACEHOLDER = re.compile(r".*\.\.\.|<.*>")
 _ASSIGNMENT = re.compile(
     r"""(?P<blank>(?:\s*[\r\n])?) (?P<name>[^=]*=[ \t]*)
         (?:'(?:\\.|[^'\\])*' | "(?:\\.|[^"\\])*" | .*?(?=\s+\#|\s*$))
@@ -101,7 +100,7 @@ def find_variables(variables: Mapping[str, str]) -> dict[str, tuple[str, int | N
     return {
         fingerprint(provider, key): (name, position)
         for name, value in variables.items()
-        if (provider := _provider_of(name.upper()))
+        if (provider := _provider_of(name))
         for position, key in _numbered(_listed(value))
     }
 
@@ -116,24 +115,27 @@ def file_for_new_keys(key_files: list[Path], otherwise: Path) -> Path:
     return otherwise
 
 
-def add_keys(path: Path, provider: str, keys: list[str]) -> list[str]:
-    """Append those that the file lacks, and return them. Takes what `parse_provider` and `parse_keys` gave.
+def add_keys(path: Path, provider: str, keys: list[str], taken: Collection[str] = ()) -> None:
+    """Append a line for each key that lacks its own. Takes what `parse_provider` and `parse_keys` gave.
 
-    Each variable is named after its key's fingerprint, so it cannot hide one in another file or the environment.
+    A variable is named after its key's fingerprint, so that it hides none in another place. Where two keys' short
+    names agree, or one is `taken` elsewhere, the whole fingerprint is used.
     """
     with _locked(path) as real:
-        text = _read(real)
-        present = {key for entry in _in_force(_entries(text)) if entry.provider == provider for key in entry.keys}
-        added = [key for key in keys if key not in present]
-        if added:
-            newline = found[0] if (found := re.search(r"\r\n|\r|\n", text)) else os.linesep
-            if text.removeprefix(_BOM) and not text.endswith(("\r", "\n")):
-                text += newline
-            for key in added:
-                variable = f"{provider}_API_KEY_{fingerprint(provider, key)[:8]}".upper()
-                text += f"{variable}={_as_value([key])}{newline}"
-            _replace(real, text)
-    return added
+        text, lines = _read(real), []
+        present = {entry.variable: entry.keys for entry in _entries(text)}
+        newline = found[0] if (found := re.search(r"\r\n|\r|\n", text)) else os.linesep
+        for key in keys:
+            mark = fingerprint(provider, key)
+            variable = f"{provider}_API_KEY_{mark[:8]}".upper()
+            if mark[:8] in taken or present.get(variable, [key]) != [key]:
+                variable += mark[8:].upper()
+            if present.get(variable) != [key]:
+                present[variable] = [key]
+                lines.append(f"{variable}={_as_value([key])}{newline}")
+        if lines:
+            is_unended = text.removeprefix(_BOM) and not text.endswith(("\r", "\n"))
+            _replace(real, text + (newline if is_unended else "") + "".join(lines))
 
 
 def remove_key(path: Path, provider: str, key: str) -> bool:
@@ -160,9 +162,9 @@ def _fault(key: str) -> str | None:
         return f"is longer than {LONGEST_KEY:,} characters"
     if not re.fullmatch(r"[!-~]+", key):
         return "has a space, a curly quote or another character that no key has"
-    if _PLACEHOLDER.fullmatch(key):
+    if PLACEHOLDER.fullmatch(key):
         return "is a placeholder, or is cut short"
-    if "=" in key and _VARIABLE.fullmatch(key.partition("=")[0]):
+    if "=" in key and _provider_of(key.partition("=")[0]):
         return "begins with a variable's name. Give only what follows the ="
     return None
 
@@ -184,8 +186,8 @@ def _entries(text: str) -> list[_Entry]:
 
 
 def _provider_of(variable: str) -> str | None:
-    named = _VARIABLE.fullmatch(variable)
-    return canonical(named["provider"] or named["cloud"]) if named else None
+    [usual_name] = normalised({variable: "set"})
+    return provider_of_key(usual_name)
 
 
 def _listed(value: str) -> list[str]:
@@ -240,12 +242,14 @@ def _read(path: Path) -> str:
 def _locked(path: Path) -> Iterator[Path]:
     """Gives the file itself, so that a symbolic link to it stays one."""
     real = path.resolve()
+    lock = real.with_name(f".{real.name}.lock")
     try:
         real.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(real.with_name(f".{real.name}.lock"), timeout=LOCK_SECONDS):
+        # A soft lock leaves no file behind in the user's folder.
+        with SoftFileLock(lock, timeout=LOCK_WAIT):
             yield real
     except Timeout:
-        raise ConfigError(f"Another program has been editing {path} for {LOCK_SECONDS} s. Try again.") from None
+        raise ConfigError(f"Another process is editing {path}. Try again or, if none is, delete {lock}.") from None
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -12,7 +12,7 @@ from rotator.operations.clients import Clients
 from rotator.operations.sharing import is_shared, notes_on_reach, synchronise
 from rotator.operations.survey import KeyQuery, Survey
 from rotator.pipeline.services import Services
-from rotator.pool.report import Row
+from rotator.pool.status import STATES, Row
 from rotator.routing.provider import Provider
 
 CHECKS_AT_ONCE = 64
@@ -55,13 +55,9 @@ class Operations:
         }
 
     async def key_states(self) -> Counter[tuple[str, str]]:
-        await self._catch_up()
-        return await self.survey.states()
-
-    async def find_keys(self, query: KeyQuery) -> Row:
-        """A page of the keys that match, and counts over all of them."""
-        await self._catch_up(query.model)
-        return await self.survey.find(query)
+        """How many keys each provider has in each state."""
+        providers = (await self.survey.find(KeyQuery(limit=0)))["providers"]
+        return Counter({(row["name"], state): row["counts"][state] for row in providers for state in STATES})
 
     def keys(self, start: int = 0, limit: int = 200) -> tuple[list[Row], int]:
         """A page of keys as this process knows them, and how many there are."""
@@ -81,12 +77,12 @@ class Operations:
         if action not in (*SWITCHES, "check"):
             raise BadRequestError("No such action. The actions are pause, resume, reset and check.", status=404)
         provider, key = self.key(label)
-        await self._catch_up()
+        await synchronise(self.store)
         if action == "check":
             return await self._check_now(provider, key)
         self.switch(label, action)
         await synchronise(self.store)
-        notes, [row] = notes_on_reach(self.store), self.survey.describe([(provider, key)])
+        notes, row = notes_on_reach(self.store), await self.survey.look_at(provider, key)
         if action == "reset" and any(part["reason"] for part in [row, *row["models"]]):
             notes.append("It is still held: counts against declared limits stay, and so do calls in flight.")
         return row | {"notes": notes}
@@ -118,9 +114,10 @@ class Operations:
     async def _check_now(self, provider: Provider, key: Key) -> Row:
         result: Row = await self._check(provider, key)
         await synchronise(self.store)
-        [row] = self.survey.describe([(provider, key)])
-        still_aside = result["finding"] == "works" and row["state"] == "set_aside"
-        return result | {"notes": ["It stays set aside until its rest ends, or it is reset."] if still_aside else []}
+        state = (await self.survey.look_at(provider, key))["state"]
+        still_aside = result["finding"] == "works" and state == "set_aside"
+        notes = ["It stays set aside until its rest ends, or it is reset."] if still_aside else []
+        return result | {"state": state, "notes": notes}
 
     async def _check(self, provider: Provider, key: Key) -> dict[str, str]:
         """A key that may not list models can still chat, so a failure is noted and rests nothing."""
@@ -131,7 +128,3 @@ class Operations:
         elif finding == "works" and (fault := faults.last(key)) and fault.kind is Kind.BAD_KEY:
             faults.clear(key, self.now())
         return {"key": key.label, "provider": provider.name, "finding": finding, "reason": reason}
-
-    async def _catch_up(self, only_model: str = "") -> None:
-        # A provider's day may have begun in the UTC day before.
-        await self.survey.catch_up([row["model"] for row in await self.usage(2)], only_model)

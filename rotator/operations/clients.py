@@ -7,12 +7,14 @@ from pydantic import ValidationError
 
 from rotator.config.settings import ClientPolicy, Name, Section
 from rotator.errors import BadRequestError, RotatorError
-from rotator.limits.declared import caller_limits
+from rotator.limits.declared import caller_limits, limits_of
 from rotator.model.caller import Caller
+from rotator.operations.paging import Paging, in_turns
 from rotator.operations.sharing import notes_on_reach, read_windows, synchronise
 from rotator.pipeline.services import Services
 from rotator.pool.clients import IssuedClient, hash_of
-from rotator.pool.report import Row, quota
+from rotator.pool.report import quota
+from rotator.pool.status import Row
 
 Shape = TypeVar("Shape", bound=Section)
 
@@ -42,6 +44,8 @@ class Clients:
     async def holder(self, key: str) -> Caller | None:
         """Whose key this is. One that another process has only just made is worth a question to the store."""
         if (client := self._issued.holder(key)) is None:
+            if self._issued.is_revoked(key):
+                return None
             await synchronise(self._store)
             client = self._issued.holder(key)
         if client is None and self._store.degraded:
@@ -50,11 +54,13 @@ class Clients:
         # The configuration has the last word on a name.
         return client.caller if client and client.caller.name not in self._pool.snapshot.callers else None
 
-    async def describe_all(self) -> list[Row]:
+    async def find(self, query: Paging) -> Row:
         await synchronise(self._store)
-        callers = [self._caller(name) for name in self._names()]
-        await read_windows(self._store, [limit for caller in callers for limit in caller_limits(caller)])
-        return [self._describe(name) for name in self._names()]
+        limits = [limit for name in query.page(self._names(query)) for limit in caller_limits(self._caller(name))]
+        await read_windows(self._store, limits)
+        found = self._names(query)  # they may have changed meanwhile
+        rows = [self._describe(name) async for name in in_turns(query.page(found)) if self._exists(name)]
+        return {"clients": rows, "total": len(self._names(Paging())), "matching": len(found)}
 
     async def create(self, fields: dict[str, Any]) -> Row:
         """The reply holds the key, which cannot be had again."""
@@ -63,16 +69,15 @@ class Clients:
         if name in _RESERVED or not name.strip(".-"):
             raise BadRequestError(f"The name '{name}' is reserved.", param="name")
         await self._catch_up()
-        if name in self._names():
-            raise _taken(name)
         if len(self._issued.by_name) >= MOST_CLIENTS:
             raise BadRequestError(f"There are already {MOST_CLIENTS:,} clients. Revoke one first.", status=409)
+        if self._exists(name) or not await self._claim(name) or self._exists(name):
+            raise _taken(name)
         key = KEY_PREFIX + secrets.token_urlsafe(32)
         self._issued.put(name, policy, hash_of(key), self._now(), self._now())
+        row = self._describe(name)
         await synchronise(self._store)
-        if self._issued.holder(key) is None:  # another replica made one of that name in the same moment
-            raise _taken(name)
-        return self._describe(name) | {"key": key, "notes": notes_on_reach(self._store)}
+        return row | {"key": key, "notes": notes_on_reach(self._store)}
 
     async def change(self, name: str, fields: dict[str, Any]) -> Row:
         """Fields that are left out stay, and null removes one."""
@@ -98,8 +103,16 @@ class Clients:
             message = "The store is away, and this could undo what another replica has done. Try again when it is back."
             raise RotatorError(message, status=503, code="store_unavailable")
 
-    def _names(self) -> list[str]:
-        return sorted({*self._pool.snapshot.settings.clients, *self._issued.by_name})
+    async def _claim(self, name: str) -> bool:
+        """Of replicas that want a name in the same moment, one gets it: the store counts a limit of one."""
+        limits = limits_of(f"naming:{name}", str(self._issued.rank(name)), {"rpm": 1}, "")
+        return await self._store.confirm(self._pool.state.windows.debit(limits, 1, 0, self._now()))
+
+    def _exists(self, name: str) -> bool:
+        return name in self._pool.snapshot.settings.clients or name in self._issued.by_name
+
+    def _names(self, query: Paging) -> list[str]:
+        return sorted(filter(query.finds, {*self._pool.snapshot.settings.clients, *self._issued.by_name}))
 
     def _caller(self, name: str) -> Caller:
         return self._pool.snapshot.callers.get(name) or self._issued.by_name[name].caller

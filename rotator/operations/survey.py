@@ -1,93 +1,87 @@
 """Looking over all keys: counting, searching and paging them, in a pool of any size."""
 
-import asyncio
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from math import inf
+from typing import Annotated, Literal
 
+from pydantic import BeforeValidator, Field
+
+from rotator.config.settings import split_list
+from rotator.history.usage import usage_report
 from rotator.limits.declared import Limit
 from rotator.model.key import Key
-from rotator.operations.sharing import is_shared, read_windows
+from rotator.operations.paging import LARGEST_PAGE, Lower, Paging, in_turns
+from rotator.operations.sharing import is_shared, read_windows, synchronise
 from rotator.pipeline.services import Services
-from rotator.pool.report import STATES, Condition, ProviderReport, Row, Status
+from rotator.pool.report import ProviderReport
+from rotator.pool.status import STATES, Row, Status
 from rotator.routing.provider import Provider
+from rotator.routing.snapshot import LONGEST_MODEL_NAME
 
-KEYS_IN_A_TURN, ROWS_IN_A_TURN = 100, 10  # of the event loop
-MOST_LIMITS_READ = 2000  # in one look; a larger pool's are read in turns
+# One look reads this many limits from the store, and more after a pause. A larger pool's are read in turns.
+FEWEST_READ, MOST_READ, READ_A_SECOND = 2000, 25_000, 500
 ATTENTION = "attention"
 
+_Entry = tuple[ProviderReport, Key]
 
-@dataclass(frozen=True)
-class KeyQuery:
+
+class KeyQuery(Paging):
     """Which keys to list. An empty filter takes all."""
 
-    start: int = 0
-    limit: int = 200
-    search: str = ""  # words, each of which must be in the label, group, reason or detail
-    state: str = ""  # one of STATES, or ATTENTION
-    provider: str = ""
-    model: str = ""  # as its provider names it; states are then for that model alone
-    labels: tuple[str, ...] = ()  # just these keys, in this order, whatever the filters say
-    attention_first: bool = False  # or else in the configuration's order
+    state: Annotated[str, Field(pattern=f"^({'|'.join((*STATES, ATTENTION))})$"), Lower] = ""
+    provider: Annotated[str, Lower] = ""
+    model: Annotated[str, Field(max_length=LONGEST_MODEL_NAME)] = ""  # states are then for that model alone
+    order: Annotated[Literal["attention", "configuration"], Lower] = "configuration"
+    # Just these keys, in this order, whatever the filters say.
+    labels: Annotated[tuple[str, ...], Field(max_length=LARGEST_PAGE), BeforeValidator(split_list)] = ()
 
-
-class _Surveyed(NamedTuple):
-    """One key, and its overall status."""
-
-    report: ProviderReport
-    key: Key
-    status: Status
-
-    def matches(self, query: KeyQuery) -> bool:
-        key, status = self.key, self.status
-        in_state = status.urgency > 0 if query.state == ATTENTION else query.state in ("", status.state)
-        if not in_state or query.provider not in ("", self.report.provider.name):
-            return False
-        text = f"{key.label} {key.group.partition(':')[2]} {status.reason or ''} {status.detail or ''}".lower()
-        return all(word in text for word in query.search.lower().split())
+    def takes(self, key: Key, status: Status) -> bool:
+        in_state = status.urgency > 0 if self.state == ATTENTION else self.state in ("", status.state)
+        return in_state and (not self.q or self.finds(f"{key.label} {key.group.partition(':')[2]} {status.words}"))
 
 
 class Survey:
     """The one source of keys' states for the admin API, the dashboard and the metrics."""
 
     def __init__(self, services: Services) -> None:
-        self._pool, self._store, self._now = services.pool, services.store, services.clock.now
-        self._served_elsewhere: dict[str, list[str]] = {}  # models, by provider
-        self._next_key = 0  # whose limits are to be read first
-
-    async def catch_up(self, targets: list[str], only_model: str = "") -> None:
-        """Learn what other processes, and this one's predecessors, have spent of the limits on these targets."""
-        served = defaultdict(list)
-        for target in targets:
-            provider, _, model = target.partition("/")
-            served[provider].append(model)
-        self._served_elsewhere = served
-        if is_shared(self._store):
-            await read_windows(self._store, await self._next_limits(only_model))
-
-    async def states(self) -> Counter[tuple[str, str]]:
-        """How many keys each provider has in each state."""
-        return Counter([(report.provider.name, status.state) async for report, _, status in self._each_key()])
+        self._services, self._pool, self._store, self._now = services, services.pool, services.store, services.clock.now
+        self._on_record: dict[str, dict[str, bool]] = {}  # by provider and model: whether it was served
+        self._next_key, self._last_read = 0, -inf  # whose limits are to be read first, and when any last were
 
     async def find(self, query: KeyQuery) -> Row:
-        surveyed = [entry async for entry in self._each_key(query.model)]
-        found = [entry for entry in surveyed if entry.matches(query)]
-        if query.attention_first:
-            found.sort(key=lambda entry: -entry.status.urgency)
-        page = found[query.start : query.start + query.limit]
-        if query.labels:
-            by_label = {entry.key.label: entry for entry in surveyed}
-            page = [by_label[label] for label in query.labels[: query.limit] if label in by_label]
-        rows = []
-        for report, key, _ in page:
-            rows.append(report.describe(key, self._now()))
-            if len(rows) % ROWS_IN_A_TURN == 0:
-                await asyncio.sleep(0)
-        return {"keys": rows, "total": len(surveyed), "matching": len(found), "counts": _counts(surveyed)}
+        """A page of the keys that match, and counts over all keys."""
+        await self._learn_models()
+        reports = {provider.name: self._report(provider) for provider in self._pool.snapshot.remote}
+        chosen = self._chosen(reports, query)
+        await self._read_next_limits([*reports.values(), *(chosen.values() if query.model else ())])
+        counts: dict[str, Counter[str]] = defaultdict(Counter)
+        found: dict[int, list[_Entry]] = defaultdict(list)  # by urgency
+        async for report, key in in_turns(_entries(list(reports.values()))):
+            name, status = report.provider.name, report.overall(key, self._now())
+            counts[name][status.state] += 1
+            counts[name][ATTENTION] += status.urgency > 0
+            if name in chosen:
+                status = chosen[name].overall(key, self._now()) if query.model else status
+                if query.takes(key, status):
+                    found[status.urgency if query.order == ATTENTION else 0].append((chosen[name], key))
+        matching = [entry for urgency in sorted(found, reverse=True) for entry in found[urgency]]
+        page = self._labelled(query.labels, reports | chosen) if query.labels else query.page(matching)
+        return {
+            "keys": await self._describe_afresh(page),
+            "total": sum(len(report.provider.keys) for report in reports.values()),
+            "matching": len(matching),
+            "counts": _all_counts(sum(counts.values(), Counter())),
+            "providers": [self._provider_row(report, counts[name]) for name, report in reports.items()],
+        }
+
+    async def look_at(self, provider: Provider, key: Key) -> Row:
+        await self._learn_models()
+        [row] = await self._describe_afresh([(self._report(provider), key)])
+        return row
 
     def describe(self, entries: list[tuple[Provider, Key]]) -> list[Row]:
+        """As this process knows them, without asking the store."""
         reports = {provider: self._report(provider) for provider in {provider for provider, _ in entries}}
         return [reports[provider].describe(key, self._now()) for provider, key in entries]
 
@@ -104,36 +98,70 @@ class Survey:
         return rows
 
     def _report(self, provider: Provider, only_model: str = "") -> ProviderReport:
-        return ProviderReport(self._pool, provider, self._served_elsewhere.get(provider.name, []), only_model)
+        return ProviderReport(self._pool, provider, self._on_record.get(provider.name, {}), only_model)
 
-    async def _each_key(self, only_model: str = "") -> AsyncIterator[_Surveyed]:
-        for provider in self._pool.snapshot.remote:
-            report = self._report(provider, only_model)
-            for position, key in enumerate(provider.keys, 1):
-                yield _Surveyed(report, key, report.overall(key, self._now()))
-                if position % KEYS_IN_A_TURN == 0:
-                    await asyncio.sleep(0)
+    def _chosen(self, reports: dict[str, ProviderReport], query: KeyQuery) -> dict[str, ProviderReport]:
+        """The reports that a query asks for. Its model may be written provider/model."""
+        provider, model = query.provider, query.model
+        prefix, _, rest = model.partition("/")
+        if rest and prefix in reports and provider in ("", prefix):
+            provider, model = prefix, rest
+        return {
+            name: self._report(report.provider, model) if model else report
+            for name, report in reports.items()
+            if provider in ("", name)
+        }
 
-    async def _next_limits(self, only_model: str) -> list[Limit]:
-        reports = [self._report(provider, only_model) for provider in self._pool.snapshot.remote]
-        keys = [(report, key) for report in reports if report.has_limits for key in report.provider.keys]
-        limits: dict[Limit, None] = {}  # a group's keys share theirs
-        for looked_at in range(1, len(keys) + 1):
-            self._next_key = (self._next_key + 1) % len(keys)
-            report, key = keys[self._next_key]
+    def _labelled(self, labels: tuple[str, ...], reports: dict[str, ProviderReport]) -> list[_Entry]:
+        entries = filter(None, map(self._pool.snapshot.keys.get, labels))
+        return [(reports[provider.name], key) for provider, key in entries if provider.name in reports]
+
+    def _provider_row(self, report: ProviderReport, counts: Counter[str]) -> Row:
+        return {
+            "name": report.provider.name,
+            "keys": len(report.provider.keys),
+            "counts": _all_counts(counts),
+            "models": sorted(report.served),
+            "quota": report.describe_budgets(self._now()),
+        }
+
+    async def _learn_models(self) -> None:
+        """Those that other processes, and this one's predecessors, have been asked for."""
+        await synchronise(self._store)
+        on_record: dict[str, dict[str, bool]] = defaultdict(dict)
+        # A provider's day may have begun in the UTC day before.
+        for row in (await usage_report(self._services, days=2, by=["model"])).rows:
+            provider, _, model = row["model"].partition("/")
+            on_record[provider][model] = row["requests"] > 0
+        self._on_record = on_record
+
+    async def _describe_afresh(self, page: list[_Entry]) -> list[Row]:
+        if is_shared(self._store):
+            limits = {limit: None async for report, key in in_turns(page) for limit in report.limits(key)}
+            await read_windows(self._store, list(islice(limits, MOST_READ)))
+        return [report.describe(key, self._now()) async for report, key in in_turns(page)]
+
+    async def _read_next_limits(self, reports: list[ProviderReport]) -> None:
+        """Learn what all processes have spent."""
+        entries = _entries([report for report in reports if report.has_limits])
+        if not (entries and is_shared(self._store)):
+            return
+        most = min(FEWEST_READ + READ_A_SECOND * (self._now() - self._last_read), MOST_READ)
+        self._last_read, first = self._now(), self._next_key % len(entries)
+        # A group's keys share their limits.
+        limits: dict[Limit, None] = {limit: None for report in reports for limit in report.shared_budgets}
+        async for report, key in in_turns(entries[first:] + entries[:first]):
             limits |= dict.fromkeys(report.limits(key))
-            if len(limits) >= MOST_LIMITS_READ:
+            self._next_key += 1
+            if len(limits) >= most:
                 break
-            if looked_at % KEYS_IN_A_TURN == 0:
-                await asyncio.sleep(0)
-        return list(limits)
+        await read_windows(self._store, list(limits))
 
 
-def _counts(surveyed: list[_Surveyed]) -> dict[str, int]:
-    """Keys by state. Those that need attention, and the ready ones that are in doubt, are also counted apart."""
-    counts = dict.fromkeys((*STATES, ATTENTION, "in_doubt"), 0)
-    for _, _, status in surveyed:
-        counts[status.state] += 1
-        counts[ATTENTION] += status.urgency > 0
-        counts["in_doubt"] += status.state == "ready" and status.condition is not Condition.READY
-    return counts
+def _entries(reports: list[ProviderReport]) -> list[_Entry]:
+    return [(report, key) for report in reports for key in report.provider.keys]
+
+
+def _all_counts(counts: Counter[str]) -> dict[str, int]:
+    """Keys by state. Those that need attention are also counted apart."""
+    return {name: counts[name] for name in (*STATES, ATTENTION)}

@@ -35,35 +35,46 @@ def _checksum(client: IssuedClient) -> int:
 
 
 class IssuedClients:
-    """Each name has one fact. The newest wins, and a revocation is a fact with no key."""
+    """Each name has one fact. The newest wins, and a revocation is a fact with no policy."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._facts: dict[str, Fact] = {}
         self._by_hash: dict[str, IssuedClient] = {}
+        self._revoked: set[str] = set()  # hashes
         self.by_name: dict[str, IssuedClient] = {}
         self.edition = 0  # the same in processes that know the same clients, in whatever order they heard of them
 
     def holder(self, key: str) -> IssuedClient | None:
         return self._by_hash.get(hash_of(key))
 
+    def is_revoked(self, key: str) -> bool:
+        return hash_of(key) in self._revoked
+
+    def rank(self, name: str) -> float:
+        """Of the last word on a name."""
+        return self._facts[name]["rank"] if name in self._facts else 0.0
+
     def put(self, name: str, policy: ClientPolicy, key_hash: str, created: float, now: float) -> None:
         fields = {"policy": policy.model_dump(exclude_none=True), "key_hash": key_hash, "created": created}
         self._share(name, self._next_rank(name, now), now + FOR_EVER, fields)
 
     def revoke(self, name: str, now: float) -> None:
-        self._share(name, self._next_rank(name, now) + REVOCATION_LEAD, now + REMEMBER_REVOCATIONS, {})
+        fields = {"revoked_hash": self.by_name[name].key_hash}
+        self._share(name, self._next_rank(name, now) + REVOCATION_LEAD, now + REMEMBER_REVOCATIONS, fields)
 
     def apply(self, fact: Fact) -> None:
         """A fact that this release cannot read leaves its client without access."""
         name = fact["name"].split("|")[1]
-        if name in self._facts and self._facts[name]["rank"] >= fact["rank"]:
+        if self.rank(name) >= fact["rank"]:
             return
         self._facts[name] = fact
         if old := self.by_name.pop(name, None):
             del self._by_hash[old.key_hash]
             self.edition ^= _checksum(old)
-        if fact["version"] == VERSION and "key_hash" in fact:
+        if "revoked_hash" in fact:
+            self._revoked.add(fact["revoked_hash"])
+        elif fact["version"] == VERSION:
             policy = ClientPolicy(**fact["policy"])
             client = IssuedClient(caller_of(name, policy), policy, fact["key_hash"], fact["created"])
             self.by_name[name] = self._by_hash[client.key_hash] = client
@@ -74,9 +85,10 @@ class IssuedClients:
 
     def sweep(self, now: float) -> None:
         self._facts = {name: fact for name, fact in self._facts.items() if fact["expires"] > now}
+        self._revoked &= {fact.get("revoked_hash") for fact in self._facts.values()}
 
     def _next_rank(self, name: str, now: float) -> float:
-        return max(now, self._facts[name]["rank"] + 0.001) if name in self._facts else now
+        return max(now, self.rank(name) + 0.001)
 
     def _share(self, name: str, rank: float, expires: float, fields: dict[str, Any]) -> None:
         fact = {"name": f"client|{name}|", "rank": rank, "expires": expires, "version": VERSION, **fields}

@@ -1,5 +1,6 @@
 """Editing a key file: the loader reads back exactly what was meant, and nothing else changes."""
 
+import os
 import random
 import string
 from concurrent.futures import ThreadPoolExecutor
@@ -24,8 +25,9 @@ def loaded():
 def test_adding_and_removing_a_key_leaves_the_file_as_it_was(before):
     FILE.write_bytes(before.encode())
     FILE.chmod(0o640)
-    assert add_keys(FILE, "groq", ["new"]) == ["new"]
-    assert add_keys(FILE, "groq", ["new"]) == []
+    add_keys(FILE, "groq", ["new"])
+    add_keys(FILE, "groq", ["new"])
+    assert FILE.read_text().count("new") == 1 and os.listdir() == ["keys.env"]
     assert "new" in loaded() and FILE.read_bytes().endswith(b"=new\r\n" if "\r" in before else b"=new\n")
     assert remove_key(FILE, "groq", "new") and not remove_key(FILE, "groq", "new")
     assert (FILE.read_bytes().decode(), FILE.stat().st_mode & 0o777) == (before, 0o640)
