@@ -145,10 +145,12 @@ def _keys(provider: str, section: ProviderSettings, base: str, notices: list[str
     names: dict[str, str] = {}
     for name, secret in [*section.named_keys.items(), *(("", secret) for secret in section.api_keys)]:
         names.setdefault(secret.get_secret_value(), name)
-    unused = set(section.keys)
+    unused, taken = set(section.keys), set(names.values())
     for text, name in (names or {"": "keyless"}).items():
         mark = fingerprint(provider, text or base)
-        name = name or mark[:8]
+        # Among 10,000 keys, two share a short name one time in a hundred.
+        name = name or (mark if mark[:8] in taken else mark[:8])
+        taken.add(name)
         unused.discard(name)
         own = section.keys.get(name, _NO_KEY_SETTINGS)
         group = own.group or section.group
