@@ -1,5 +1,6 @@
 """Looking over all keys: counting, searching and paging them, in a pool of any size."""
 
+import asyncio
 from collections import Counter, defaultdict
 from itertools import islice
 from math import inf
@@ -130,7 +131,7 @@ class Survey:
         await synchronise(self._store)
         on_record: dict[str, dict[str, bool]] = defaultdict(dict)
         # A provider's day may have begun in the UTC day before.
-        for row in (await usage_report(self._services, days=2, by=["model"])).rows:
+        for row in await asyncio.to_thread((await usage_report(self._services, days=2)).by, "model"):
             provider, _, model = row["model"].partition("/")
             on_record[provider][model] = row["requests"] > 0
         self._on_record = on_record

@@ -1,32 +1,29 @@
 // The list of clients: making, changing and revoking them.
 
-import { ask, confirmFirst, onRowAction, rowButton, tell } from "./actions.js";
+import { ask, confirmFirst, onRowAction, refreshNow, rowButton, tell } from "./actions.js";
 import { send } from "./api.js";
 import { byId, html, patch, say } from "./dom.js";
 import { plural } from "./format.js";
-import { PAGE, Pager, quotas, showRows } from "./lists.js";
+import { PAGE, Pager, onFilter, showRows } from "./lists.js";
+import { quotas } from "./quotas.js";
 
 const date = new Intl.DateTimeFormat("en", { dateStyle: "medium" });
 const form = byId("client-form").querySelector("form");
 const limitFields = [...form.querySelectorAll("fieldset input")];
-const pager = new Pager(byId("client-pages"), showList);
+const pager = new Pager(byId("client-pages"), refreshNow);
 let clients = [];
 
-export function showClients(reply) {
-  clients = reply.clients;
-  byId("keyless").hidden = !reply.keyless;
-  showList();
-}
+export const clientQuery = () => ({ q: byId("client-search").value.trim(), start: pager.start, limit: PAGE });
 
-function showList() {
-  const search = byId("client-search").value.trim().toLowerCase();
-  const found = clients.filter((client) => client.name.includes(search));
-  byId("client-filters").hidden = clients.length <= PAGE && !search;
-  patch(byId("client-count"), [clients.length > 0 && plural(clients.length, "client")]);
-  pager.fit(found.length);
-  pager.show(found.length);
-  const nothing = search ? "No client matches." : "Give each app or teammate a key of its own, with its own limits.";
-  showRows(byId("clients"), found.slice(pager.start, pager.start + PAGE).map(clientRow), nothing);
+export function showClients({ clients: page, total, matching, keyless }) {
+  if (pager.fit(matching)) return refreshNow();
+  clients = page;
+  byId("keyless").hidden = !keyless;
+  byId("client-filters").hidden = total <= PAGE && !byId("client-search").value;
+  patch(byId("client-count"), [total > 0 && plural(total, "client")]);
+  pager.show(matching);
+  const nothing = total ? "No client matches." : "Give each app or teammate a key of its own, with its own limits.";
+  showRows(byId("clients"), clients.map(clientRow), nothing);
 }
 
 function clientRow({ name, source, created, models, quota }) {
@@ -89,7 +86,7 @@ byId("new-client").addEventListener("click", () => {
   });
 });
 
-byId("client-search").addEventListener("input", showList);
+onFilter(byId("client-filters"), pager, refreshNow);
 
 const pathOf = (name) => `admin/clients/${encodeURIComponent(name)}`;
 

@@ -3,18 +3,10 @@
 import { rowButton } from "./actions.js";
 import { html, patch } from "./dom.js";
 import { countdown, plural } from "./format.js";
-import { quotas } from "./lists.js";
+import { limitsInWords, quotas } from "./quotas.js";
+import { CONDITIONS } from "./states.js";
 import { inWords } from "./words.js";
 
-const BADGES = {
-  ready: ["Ready", "good"],
-  busy: ["Busy", "good"],
-  suspect: ["Suspect", "warn"],
-  cooling: ["Cooling", "warn"],
-  failed_last_time: ["Failed last time", "bad"],
-  set_aside: ["Set aside", "bad"],
-  paused: ["Paused", ""],
-};
 const HINTS = {
   Pause: "Send nothing with this key until it is resumed",
   Resume: "Use this key again",
@@ -24,7 +16,7 @@ const HINTS = {
 
 /** `receivedAt` is by performance.now(), so a browser whose clock is wrong still counts down right. */
 export function keyRow(key, isShared, receivedAt) {
-  const [badge, tone] = BADGES[key.condition];
+  const [badge, tone] = CONDITIONS[key.condition];
   const paused = key.state === "paused";
   const facts = [
     key.provider,
@@ -33,7 +25,7 @@ export function keyRow(key, isShared, receivedAt) {
     key.in_flight && `${key.in_flight} in flight`,
   ];
   const findings = [
-    paused && quiet(isShared ? "Takes no requests until it is resumed." : "Paused only in this process."),
+    paused && quiet(isShared ? "Takes no requests until it is resumed." : "Paused in this process. No other is sure to know."),
     key.reason && cause(key, receivedAt),
     key.quota.length > 0 && quotas(key.quota),
     ...key.models.map((model) => modelRow(model, receivedAt)),
@@ -45,7 +37,7 @@ export function keyRow(key, isShared, receivedAt) {
     { class: key.attention ? "key attention" : "key", "data-id": key.label },
     html("div", {}, html("h3", {}, key.label), quiet(facts.filter(Boolean).join(" · ")), source(key.source)),
     html("span", { class: `badge ${tone}` }, badge),
-    html("div", { class: "findings" }, findings.length ? findings : quiet("No limit seen")),
+    html("div", { class: "findings" }, findings.length ? findings : quiet(limitsInWords(key.limits))),
     html(
       "div",
       { class: "actions" },
@@ -98,7 +90,7 @@ function modelRow(model, receivedAt) {
 
 const learned = (text) => html("p", {}, text, html("span", { class: "quiet" }, " · learned"));
 
-function cause({ condition, reason, detail, seconds_left, only_for }, receivedAt) {
+function cause({ condition, reason, detail, seconds_left, only_for, in_doubt }, receivedAt) {
   const until = receivedAt + 1000 * seconds_left;
   return html(
     "div",
@@ -107,10 +99,11 @@ function cause({ condition, reason, detail, seconds_left, only_for }, receivedAt
       "p",
       {},
       html("strong", {}, inWords(reason)),
-      ["failed_last_time", "paused"].includes(condition) && " when last tried",
+      ["on_trial", "paused"].includes(condition) && " when last tried",
       only_for && ` for the client ${only_for}`,
       seconds_left > 0 && [" · next try in ", html("span", { role: "timer", "data-until": until }, timeLeft(until))],
     ),
     detail ? quiet(detail) : null,
+    in_doubt && quiet("This is not certain, so it is tried sooner if no other key is free."),
   );
 }

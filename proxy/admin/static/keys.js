@@ -5,16 +5,9 @@ import { send } from "./api.js";
 import { byId, html, patch } from "./dom.js";
 import { exact, plural } from "./format.js";
 import { keyRow } from "./key_row.js";
-import { PAGE, Pager, isInUse, showRows } from "./lists.js";
+import { PAGE, Pager, isInUse, onFilter, showRows } from "./lists.js";
+import { STATES } from "./states.js";
 
-const TYPING_MS = 200;
-const FILTERS = {
-  attention: "Need attention",
-  ready: "Can be used",
-  cooling: "Cooling or busy",
-  set_aside: "Set aside",
-  paused: "Paused",
-};
 const FINDINGS = {
   works: ["works.", "good"],
   rejected: ["is rejected.", "bad"],
@@ -27,15 +20,15 @@ const list = byId("keys");
 const pager = new Pager(byId("key-pages"), lookAgain);
 let shown = new Map(); // by label
 let isNewQuestion = true;
-let typingTimer;
 
 /** While the list is in use, it asks for the very keys that it shows: they stay true, and none moves. */
 export function keyQuery() {
   const held = !isNewQuestion && isInUse(list);
+  const scope = byId("key-scope").value; // a provider, or provider/model
   return {
     q: byId("key-search").value,
     state: byId("key-state").value,
-    provider: byId("key-provider").value,
+    [scope.includes("/") ? "model" : "provider"]: scope,
     start: pager.start,
     limit: PAGE,
     labels: held ? [...shown.keys()].join(",") : "",
@@ -43,7 +36,7 @@ export function keyQuery() {
 }
 
 export function showKeys(overview, query, receivedAt) {
-  const { keys_total, keys_matching, key_counts, configuration, store } = overview;
+  const { keys_total, keys_matching, configuration, store } = overview;
   // The pointer may have come while the question was on its way, and this answer could then move its row.
   if (!query.labels && keyQuery().labels) return refreshNow();
   if (!query.labels && pager.fit(keys_matching)) return refreshNow();
@@ -53,13 +46,22 @@ export function showKeys(overview, query, receivedAt) {
   byId("keys-held").hidden = !query.labels;
   const among = keys_matching < keys_total ? `${exact(keys_matching)} of ` : "";
   patch(byId("key-count"), [among + plural(keys_total, "key")]);
-  const states = Object.entries(FILTERS).map(([state, name]) => option(state, `${name} (${exact(key_counts[state])})`));
-  patch(byId("key-state"), [option("", "Any state"), ...states]);
-  patch(byId("key-provider"), [option("", "Any provider"), ...configuration.providers.map((name) => option(name))]);
-  patch(byId("providers"), configuration.known_providers.map((name) => option(name)));
+  showFilters(overview);
+  patch(byId("known-providers"), configuration.known_providers.map((name) => option(name)));
   const rows = overview.keys.map((key) => keyRow(key, store.shared, receivedAt));
   showRows(list, rows, "No key matches.");
   pager.show(keys_matching);
+}
+
+function showFilters({ key_counts, providers }) {
+  const scope = byId("key-scope").value;
+  const names = { attention: "Need attention", ...Object.fromEntries(STATES.map(({ state, name }) => [state, name])) };
+  // The counts are of all keys, whatever the model.
+  const counted = (state) => (scope ? names[state] : `${names[state]} (${exact(key_counts[state])})`);
+  patch(byId("key-state"), [option("", "Any state"), ...Object.keys(names).map((state) => option(state, counted(state)))]);
+  const scopes = providers.flatMap(({ name, models }) => [name, ...models.map((model) => `${name}/${model}`)]);
+  const offered = [...new Set([...scopes, scope])].filter(Boolean);
+  patch(byId("key-scope"), [option("", "Any model"), ...offered.map((name) => option(name))]);
 }
 
 const option = (value, text = value) => html("option", { value, "data-id": value }, text);
@@ -69,10 +71,17 @@ function lookAgain() {
   refreshNow();
 }
 
-byId("key-filters").addEventListener("input", ({ target }) => {
+onFilter(byId("key-filters"), pager, lookAgain);
+
+// A count elsewhere on the page leads to the keys that it counts.
+byId("dashboard").addEventListener("click", ({ target }) => {
+  const link = target.closest("a[data-state]");
+  if (!link) return;
+  byId("key-search").value = "";
+  byId("key-state").value = link.dataset.state;
+  byId("key-scope").value = link.dataset.provider ?? "";
   pager.start = 0;
-  clearTimeout(typingTimer);
-  typingTimer = setTimeout(lookAgain, target.type === "search" ? TYPING_MS : 0);
+  lookAgain();
 });
 
 const pathOf = (label) => `admin/keys/${encodeURIComponent(label)}`;

@@ -1,18 +1,10 @@
-// What the lists of keys and of clients share: pages, quotas, and keeping still while they are used.
+// What the lists of keys and of clients share: pages, filters, and keeping still while they are used.
 
 import { html, patch } from "./dom.js";
-import { exact, figure, price } from "./format.js";
+import { exact } from "./format.js";
 
 export const PAGE = 25;
-
-const UNITS = {
-  rpm: "requests/min",
-  tpm: "tokens/min",
-  rpd: "requests/day",
-  tpd: "tokens/day",
-  usd_per_day: "a day",
-  usd_per_month: "a month",
-};
+const TYPING_MS = 200;
 
 /** Which rows of a long list are shown. */
 export class Pager {
@@ -47,6 +39,16 @@ export class Pager {
   }
 }
 
+/** A change of filter goes back to the first page, and asks again once the typing has paused. */
+export function onFilter(toolbar, pager, askAgain) {
+  let timer;
+  toolbar.addEventListener("input", ({ target }) => {
+    pager.start = 0;
+    clearTimeout(timer);
+    timer = setTimeout(askAgain, target.type === "search" ? TYPING_MS : 0);
+  });
+}
+
 /** Whether the pointer or the keyboard is on one of its rows. */
 export const isInUse = (list) => list.querySelector("[data-id]:hover, :focus-visible") !== null;
 
@@ -63,21 +65,4 @@ export function showRows(list, rows, nothing) {
   const heights = isInUse(list) ? new Map([...list.children].map((row) => [row, row.offsetHeight])) : new Map();
   patch(list, rows.length ? rows : [html("li", { class: "nothing" }, nothing)]);
   for (const [row, height] of heights) row.style.minHeight = `${height}px`;
-}
-
-export const quotas = (list) => html("div", { class: "quotas" }, list.map(quota));
-
-function quota({ name, limit, left, learned, of_provider }) {
-  const show = name.startsWith("usd") ? price : figure;
-  // A provider may say what is left without saying of how much.
-  const amount = limit ? [show(left), " of ", show(limit)] : [show(left)];
-  const unit = UNITS[name] ?? name;
-  const source = learned ? "An estimate, from the provider's last replies" : "Counted here, against a set limit";
-  const origin = learned ? "learned" : of_provider ? "for all its provider's keys" : "declared";
-  return html(
-    "div",
-    { class: "quota" },
-    html("p", {}, amount, ` ${unit} left`, html("span", { class: "quiet", title: source }, ` · ${origin}`)),
-    limit > 0 && html("progress", { max: limit, value: left, class: left < limit / 5 && "warn", "aria-label": unit }),
-  );
 }

@@ -3,17 +3,21 @@
 import * as api from "./api.js";
 import { showBeginning } from "./begin.js";
 import { showCharts } from "./charts.js";
-import { showClients } from "./clients.js";
+import { clientQuery, showClients } from "./clients.js";
 import { byId, patch, say } from "./dom.js";
 import { clock } from "./format.js";
 import { tickCountdowns } from "./key_row.js";
 import { keyQuery, showKeys } from "./keys.js";
 import { keepingStill } from "./lists.js";
+import { showProviders } from "./providers.js";
 import { showRequests } from "./requests.js";
 import { showConfiguration, showStore, showSummary } from "./summary.js";
 import { showUsage } from "./usage.js";
 
 const POLL_MS = 2000;
+// A large pool takes the proxy a while to look over, so it is asked less often.
+const REST = 10; // times as long as the answer took
+const LONGEST_POLL_MS = 10_000;
 
 let latest = null;
 let newestRound = 0;
@@ -24,15 +28,18 @@ async function refresh() {
   if (document.hidden) return;
   // An answer that a later round has overtaken would undo what that one shows.
   const round = ++newestRound;
+  let pause = POLL_MS;
   try {
-    const query = keyQuery();
+    const [query, askedAt] = [keyQuery(), performance.now()];
     const overview = await api.get("admin/overview", query);
     const receivedAt = performance.now();
-    const clients = await api.get("admin/clients");
+    pause = Math.min(Math.max(POLL_MS, REST * (receivedAt - askedAt)), LONGEST_POLL_MS);
+    const clients = await api.get("admin/clients", clientQuery());
     if (round !== newestRound) return;
     keepingStill(() => {
       showFrame(overview);
       showKeys(overview, query, receivedAt);
+      showProviders(overview);
       showClients(clients);
     });
     await Promise.all([showUsage(overview), showRequests(overview)]);
@@ -41,7 +48,7 @@ async function refresh() {
     if (error.status === 401) return askForKey(error);
     showOutage(error);
   }
-  if (round === newestRound) pollTimer = setTimeout(refresh, POLL_MS);
+  if (round === newestRound) pollTimer = setTimeout(refresh, pause);
 }
 
 function showFrame(overview) {

@@ -6,12 +6,12 @@ import { exact, figure, percent, plural } from "./format.js";
 const STORES = { redis: "State in Redis", sqlite: "State in a file", memory: "State in memory, lost at restart" };
 
 export function showSummary({ key_counts, keys_total, waiting, in_flight, embeddings }) {
-  const { ready, in_doubt, attention } = key_counts;
+  const { ready, attention } = key_counts;
   const { requests, calls, calls_saved, inputs, cache_hits } = embeddings;
-  const among = `of ${plural(keys_total, "key")}${in_doubt ? `, and ${exact(in_doubt)} in doubt` : ""}`;
+  const toKeys = html("a", { href: "#keys-card", "data-state": "attention" }, "Show them");
   patch(byId("summary"), [
-    headline("Keys ready", ready - in_doubt, among, keys_total > 0 && ready === in_doubt),
-    headline("Need attention", attention, "failing, or long at rest", attention > 0),
+    headline("Keys ready", ready, `of ${plural(keys_total, "key")}`, keys_total > 0 && ready === 0),
+    headline("Need attention", attention, attention ? toKeys : "failing, or long at rest", attention > 0),
     headline("Waiting callers", waiting, "queued for a key", waiting > 0),
     headline("Calls in flight", in_flight, "at the providers"),
     headline("Embedding calls saved", calls_saved, `${plural(requests, "request")} in ${plural(calls, "call")}`),

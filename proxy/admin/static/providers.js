@@ -1,0 +1,37 @@
+// Each provider: its keys by state, and the budgets that they all draw on.
+
+import { byId, html, patch, svg } from "./dom.js";
+import { exact, plural } from "./format.js";
+import { quotas } from "./quotas.js";
+import { STATES } from "./states.js";
+
+export const showProviders = ({ providers }) => patch(byId("providers"), providers.map(providerCard));
+
+function providerCard({ name: provider, keys, counts, quota }) {
+  const present = STATES.filter(({ state }) => counts[state] > 0);
+  const link = ({ state, name }) =>
+    html(
+      "a",
+      { href: "#keys-card", "data-state": state, "data-provider": provider },
+      `${exact(counts[state])} ${name.toLowerCase()}`,
+    );
+  return html(
+    "div",
+    { class: "card provider", "data-id": provider },
+    html("h2", {}, provider, html("span", { class: "quiet" }, plural(keys, "key"))),
+    bar(present, counts, keys),
+    html("ul", {}, present.map((part) => html("li", { class: part.tone, "data-id": part.state }, link(part)))),
+    quotas(quota),
+  );
+}
+
+/** One key among thousands still gets a mark that can be seen. */
+function bar(present, counts, keys) {
+  let end = 0;
+  const parts = present.map(({ state, tone }) => {
+    const [x, width] = [end, Math.max(counts[state] / keys, 0.02)];
+    end += width;
+    return svg("rect", { class: tone, x, width, height: 1 });
+  });
+  return svg("svg", { viewBox: `0 0 ${end} 1`, preserveAspectRatio: "none", "aria-hidden": "true" }, parts);
+}

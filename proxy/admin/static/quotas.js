@@ -1,0 +1,45 @@
+// Limits and budgets, and what is left of them.
+
+import { html } from "./dom.js";
+import { exact, figure, price } from "./format.js";
+
+const UNITS = {
+  rpm: "requests/min",
+  tpm: "tokens/min",
+  rpd: "requests/day",
+  tpd: "tokens/day",
+  usd_per_day: "a day",
+  usd_per_month: "a month",
+};
+const moment = new Intl.DateTimeFormat("en", { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
+
+export const quotas = (list) => html("div", { class: "quotas" }, list.map(quota));
+
+/** For a key whose provider has not been asked for any model yet. */
+export function limitsInWords(limits) {
+  const amounts = Object.entries(limits).map(([name, amount]) => `${exact(amount)} ${UNITS[name]}`);
+  return amounts.length ? `Declared for each model: ${amounts.join(", ")}` : "No limit seen";
+}
+
+function quota({ name, limit, left, learned, renews, models }) {
+  const isMoney = name.startsWith("usd");
+  const show = isMoney ? price : figure;
+  // A provider may say what is left without saying of how much.
+  const amount = limit ? [show(left), " of ", show(limit)] : [show(left)];
+  const unit = UNITS[name] ?? name;
+  const note = (text, title) => html("span", { class: "quiet", title }, ` · ${text}`);
+  return html(
+    "div",
+    { class: "quota", title: renews && `Renews ${moment.format(renews * 1000)}` },
+    html(
+      "p",
+      {},
+      amount,
+      ` ${unit} left`,
+      models && note(models),
+      learned && note("estimate", "From the headers of the provider's last replies"),
+      isMoney && note("estimate", "By the models' prices, less what calls under way have reserved"),
+    ),
+    limit > 0 && html("progress", { max: limit, value: left, class: left < limit / 5 && "warn", "aria-label": unit }),
+  );
+}
