@@ -3,7 +3,9 @@
 import asyncio
 import hashlib
 import socket
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from proxy.auth import require_key
 from proxy.telemetry.log import Log
@@ -17,9 +19,18 @@ _AT_START_ONLY = ("redis_url", "redis_timeout", "state_dir", "local_idle")
 class Reloader:
     """Applies each edit whole, or says why the old configuration stays."""
 
-    def __init__(self, client: RotatingClient, log: Log, env_file: str | None, listener: socket.socket | None) -> None:
+    def __init__(
+        self,
+        client: RotatingClient,
+        log: Log,
+        env_file: str | None,
+        listener: socket.socket | None,
+        fixed: Mapping[str, Any] | None = None,
+    ) -> None:
         self._client, self._log, self._env_file, self._listener = client, log, env_file, listener
-        self._at_start = client.settings
+        self._at_start, self._fixed = client.settings, fixed
+        self._unlisted: list[str] = []
+        self._reloaded = asyncio.Event()
         self._turn = asyncio.Lock()
         self._files = [path.absolute() for path in config_files(env_file)]
         self.key_files = [path.absolute() for path in key_files(env_file)]  # the weakest first
@@ -30,7 +41,7 @@ class Reloader:
 
     @property
     def notices(self) -> list[str]:
-        return [*self._client.operations.notices, *_unapplied(self._at_start, self._client.settings)]
+        return [*self._client.operations.notices, *self._unlisted, *_unapplied(self._at_start, self._client.settings)]
 
     async def keep_watching(self) -> None:
         seen = None
@@ -40,6 +51,16 @@ class Reloader:
             if seen == previous and seen != self.edition:
                 await self.reload()
             await asyncio.sleep(LOOK_EVERY)
+
+    async def keep_checking_targets(self) -> None:
+        """Asking providers for their lists takes seconds, which neither the start nor a reload waits for."""
+        catalog = (await self._client.open()).catalog
+        while True:
+            self._reloaded.clear()
+            self._unlisted = await catalog.unlisted_notes()
+            for notice in self._unlisted:
+                self._log.say(notice, "warning")
+            await self._reloaded.wait()
 
     async def reload(self) -> None:
         """Take up the files as they stand, unless that has been tried."""
@@ -55,7 +76,7 @@ class Reloader:
         """Returns the reason, if it cannot."""
         before = self._client.settings
         try:
-            settings = await asyncio.to_thread(load_settings, self._env_file)
+            settings = (await asyncio.to_thread(load_settings, self._env_file)).model_copy(update=self._fixed)
             if not edited and settings == before:
                 return None
             if self._listener:
@@ -66,6 +87,8 @@ class Reloader:
             return str(error)
         except Exception as error:  # its message might quote a file, and so a key
             return f"reading the new one raised {type(error).__name__}."
+        self._unlisted = []
+        self._reloaded.set()
         self._log.style = settings.log_format
         self._log.say(f"Configuration reloaded: {sum(self._client.operations.providers().values())} keys.")
         for notice in self.notices:

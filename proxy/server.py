@@ -8,7 +8,7 @@ import multiprocessing
 import signal
 import socket
 import sys
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -26,7 +26,9 @@ from proxy.telemetry.metrics import Metrics
 from proxy.telemetry.tracing import open_spans
 from rotator import RotatingClient, Settings
 from rotator.alerts.watch import Watch
+from rotator.config.load import user_folder
 from rotator.hosting import Supervisor
+from rotator.transports.wiretap import Wiretap
 
 T = TypeVar("T")
 
@@ -41,6 +43,7 @@ class Plan:
     listener: socket.socket
     env_file: str | None
     instance: str
+    debug: bool = False
     announce: bool = True
 
 
@@ -61,11 +64,14 @@ class Proxy:
         instance: str | None = None,
         env_file: str | None = None,
         listener: socket.socket | None = None,
+        fixed: Mapping[str, Any] | None = None,
     ) -> None:
+        """`fixed` are settings that no file can change."""
+        settings = settings.model_copy(update=fixed)
         self.log, self._metrics, self._activity = Log(settings.log_format), Metrics(), Activity()
         observers = [self.log, self._metrics, self._activity]
         self.client = RotatingClient(settings=settings, instance=instance, observers=observers)
-        self.reloader = Reloader(self.client, self.log, env_file, listener)
+        self.reloader = Reloader(self.client, self.log, env_file, listener, fixed)
         self.tasks = Supervisor()
 
     async def __aenter__(self) -> Self:
@@ -85,6 +91,22 @@ class Proxy:
         watch = Watch(services, lambda: self.reloader.refused)
         self.tasks.keep_running("alerts", watch.keep_watching)
         return self
+
+    @contextlib.asynccontextmanager
+    async def listening(self, listener: socket.socket, *, debug: bool = False) -> AsyncIterator[asyncio.Server]:
+        """Serve on the socket, log for the whole process, and take up edits."""
+        logging.getLogger().addHandler(self.log)
+        # Its messages about malformed HTTP quote the request's lines, which may hold a key.
+        logging.getLogger("aiohttp.server").disabled = True
+        with contextlib.closing(self.log):
+            async with self:
+                if debug:
+                    wiretap = Wiretap(partial(self.log.say, level="debug"), lambda: self.client.settings)
+                    (await self.client.open()).transports.connections.wiretap = wiretap
+                server = await asyncio.get_running_loop().create_server(self.handler, sock=listener, backlog=BACKLOG)
+                self.tasks.keep_running("reload", self.reloader.keep_watching)
+                with contextlib.closing(server):
+                    yield server
 
     async def drain(self) -> None:
         """Give open requests time to finish."""
@@ -109,22 +131,18 @@ class Proxy:
 
 async def serve(plan: Plan, settings: Settings) -> None:
     stop, proxy = _stop_on_signal(), Proxy(settings, plan.instance, plan.env_file, plan.listener)
-    logging.getLogger().addHandler(proxy.log)
-    # Its messages about malformed HTTP quote the request's lines, which may hold a key.
-    logging.getLogger("aiohttp.server").disabled = True
-    with contextlib.closing(proxy.log):
-        async with proxy:
-            server = await asyncio.get_running_loop().create_server(proxy.handler, sock=plan.listener, backlog=BACKLOG)
-            if plan.announce:
-                _announce(proxy.client, plan.listener, proxy.log)
-            # What start-up made lives for ever, and need not be looked at by each collection.
-            gc.freeze()
-            gc.set_threshold(20_000)
-            proxy.tasks.keep_running("reload", proxy.reloader.keep_watching)
-            proxy.tasks.keep_running("watch the parent", partial(_stop_with_parent, stop))
-            await stop.wait()
-            server.close()
-            await proxy.drain()
+    async with proxy.listening(plan.listener, debug=plan.debug) as server:
+        if plan.announce:
+            _announce(proxy.client, plan, proxy.log)
+        # What start-up made lives for ever, and need not be looked at by each collection.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        proxy.tasks.keep_running("watch the parent", partial(_stop_with_parent, stop))
+        if plan.announce:
+            proxy.tasks.keep_running("look for the aliases' targets", proxy.reloader.keep_checking_targets)
+        await stop.wait()
+        server.close()
+        await proxy.drain()
 
 
 def _stop_on_signal() -> asyncio.Event:
@@ -149,12 +167,13 @@ async def _stop_with_parent(stop: asyncio.Event) -> None:
         stop.set()
 
 
-def _announce(client: RotatingClient, listener: socket.socket, log: Log) -> None:
-    host, port = listener.getsockname()[:2]
+def _announce(client: RotatingClient, plan: Plan, log: Log) -> None:
+    host, port = plan.listener.getsockname()[:2]
     root = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     operations, settings = client.operations, client.settings
     counts = [f"{name} ({_keys(count)})" for name, count in operations.providers().items()]
-    none = "none yet. Put a line such as GEMINI_API_KEY=... in keys.env in this folder; no restart is needed."
+    none = "none yet. Run `rotator keys add gemini`, or put GEMINI_API_KEY=... in keys.env; no restart is needed."
+    no_files = f"none in this folder or in {user_folder()}"
     auth = (
         "send PROXY_API_KEY or a client key"
         if settings.proxy_api_key or settings.clients
@@ -164,10 +183,14 @@ def _announce(client: RotatingClient, listener: socket.socket, log: Log) -> None
         f"Base URL   {root}/v1",
         f"Dashboard  {root}/",
         f"Providers  {', '.join(counts) or none}",
+        f"Files      {', '.join(str(path.absolute()) for path in settings.files) or no_files}",
         f"State      {operations.store.place}",
         f"Auth       {auth}",
         *(f"Note       {notice}" for notice in operations.notices),
     ]
+    if plan.debug:
+        lines.insert(0, "Debug      on: this log shows every prompt and reply, with keys redacted. Keep it private.")
+    lines = ["".join(filter(str.isprintable, line)) for line in lines]  # a cloned project can word a note
     if settings.log_format == "json":
         log.say("\n".join(lines))
     else:

@@ -48,7 +48,7 @@ class Sources:
     async def _read(self) -> None:
         while (settings := self._client.settings) is not self._read_for:
             keys = self._client.operations.all_keys()
-            self._by_label = await asyncio.to_thread(_find, keys, self._key_files)
+            self._by_label = await asyncio.to_thread(find_sources, keys, self._key_files)
             self._key_file = await asyncio.to_thread(_key_file, self._key_files)
             self._read_for = settings
 
@@ -69,7 +69,7 @@ def _key_file(key_files: list[Path]) -> Path:
     return file_for_new_keys(key_files, otherwise=here if os.access(here.parent, os.W_OK) else of_user)
 
 
-def _find(keys: list[Key], key_files: list[Path]) -> dict[str, Source]:
+def find_sources(keys: list[Key], key_files: list[Path]) -> dict[str, Source]:
     """Where a key stands twice, the stronger place is given."""
     found: dict[str, Source] = {}
     for path in key_files:

@@ -7,16 +7,14 @@ from aiohttp import web
 
 from proxy.api.exchange import Exchange
 from rotator import ModelNotFoundError
+from rotator.routing.snapshot import checked_name
 
 
 async def models(exchange: Exchange) -> web.Response:
     context, dialect = exchange.context, exchange.dialect
     listed = await context.services.catalog.models(context.snapshot, context.caller, exchange.http.headers)
     if exchange.tail:
-        found = [model for model in listed if model["id"] == exchange.tail]
-        listed = found or [model for model in listed if model["id"].partition("/")[2] == exchange.tail]
-        if len(listed) != 1:
-            raise ModelNotFoundError("No single model has that name. GET /v1/models lists them.", param="model")
+        listed = [await _named(exchange, checked_name(exchange.tail), listed)]
     if dialect == "gemini":
         described = [_gemini_model(model) for model in listed]
         return exchange.json(described[0] if exchange.tail else {"models": described})
@@ -27,13 +25,35 @@ async def models(exchange: Exchange) -> web.Response:
     return exchange.json(listed[0] if exchange.tail else {"object": "list", "data": listed, "has_more": False, **ends})
 
 
+async def _named(exchange: Exchange, name: str, listed: list[dict[str, Any]]) -> dict[str, Any]:
+    """In the order in which a request's model is resolved."""
+    context = exchange.context
+    found = [model for model in listed if model["id"] == name]
+    if not (found or context.snapshot.named(name)):
+        found = [model for model in listed if model["id"].partition("/")[2] == name]
+    if len(found) == 1:
+        return found[0]
+    catalog = context.services.catalog
+    if caught := await catalog.caught_by_glob(context.snapshot, context.caller, name, exchange.http.headers):
+        return caught
+    raise ModelNotFoundError("No single model has that name. GET /v1/models lists them.", param="model")
+
+
 def _gemini_model(model: dict[str, Any]) -> dict[str, Any]:
-    """Providers' lists do not say what a model is for, so its name has to."""
-    embeds = "embed" in model["id"].lower() or model["owned_by"] == "local"
+    """Where the table does not say what a model is for, its name has to."""
+    embeds = "embed" in f"{model['id']} {model.get('output_modalities')}".lower() or model["owned_by"] == "local"
     methods = ["embedContent", "batchEmbedContents"] if embeds else ["generateContent", "countTokens"]
-    return {"name": f"models/{model['id']}", "displayName": model["id"], "supportedGenerationMethods": methods}
+    names = {"name": f"models/{model['id']}", "displayName": model["id"], "supportedGenerationMethods": methods}
+    return names | _limits(model, "inputTokenLimit", "outputTokenLimit")
 
 
 def _anthropic_fields(model: dict[str, Any]) -> dict[str, Any]:
     created = datetime.fromtimestamp(min(model["created"], 2**32), UTC)
-    return {"type": "model", "display_name": model["id"], "created_at": created}
+    names = {"type": "model", "display_name": model["id"], "created_at": created}
+    return names | _limits(model, "max_input_tokens", "max_tokens")
+
+
+def _limits(model: dict[str, Any], context: str, output: str) -> dict[str, Any]:
+    """Under a dialect's own names."""
+    names = {"context_window": context, "max_output_tokens": output}
+    return {theirs: model[ours] for ours, theirs in names.items() if ours in model}

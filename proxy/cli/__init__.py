@@ -3,12 +3,15 @@
 import argparse
 import asyncio
 import inspect
+import io
 import sys
 from importlib import import_module
 
 COMMANDS = {
     "serve": "run the proxy",
     "launch": "run a coding agent on the pool",
+    "keys": "add, list or remove your providers' keys",
+    "status": "show the running proxy's keys and today's usage",
     "check": "test every configured key, for free",
     "probe": "test how closely an endpoint follows OpenAI's API",
     "embed": "embed the texts of a file or a folder",
@@ -18,6 +21,8 @@ COMMANDS = {
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # on Windows a pipe or a file takes few characters
     parser = argparse.ArgumentParser(prog="rotator", description="One base URL in front of all your API keys.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
@@ -36,8 +41,9 @@ def _run(args: argparse.Namespace) -> int:
     from rotator.hosting import load_settings
 
     try:
-        args.settings = load_settings(args.env_file)
-        args.proxy_key = args.settings.proxy_api_key and args.settings.proxy_api_key.get_secret_value()
+        if args.command != "keys":  # which reads only the files that each of its actions may trust
+            args.settings = load_settings(args.env_file)
+            args.proxy_key = args.settings.proxy_api_key and args.settings.proxy_api_key.get_secret_value()
         outcome = import_module(f"proxy.cli.{args.command}").run(args)
         return int(asyncio.run(outcome) if inspect.iscoroutine(outcome) else outcome)
     except RotatorError as error:

@@ -1,11 +1,14 @@
 """rotator check"""
 
 import argparse
-import contextlib
+import asyncio
 
 import orjson
 
-from rotator import ConfigError, RotatingClient
+from proxy.cli.table import print_notes, print_table
+from rotator import ConfigError, RotatingClient, Settings
+
+NO_KEYS = "No keys are configured. Add one with `rotator keys add PROVIDER`."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,21 +17,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def run(args: argparse.Namespace) -> int:
     """0 if no key is rejected or out of credit, and otherwise 1."""
-    settings = args.settings.model_copy(update={"redis_url": None, "state_dir": None})
-    async with contextlib.aclosing(RotatingClient(settings=settings)) as client:
-        await client.open()
-        rows, notices = await client.operations.check(), client.operations.notices
+    rows, notices = await check(args.settings)
     if not rows:
-        raise ConfigError(
-            " ".join([*notices, "No keys are configured. Put a line such as GEMINI_API_KEY=... in keys.env."])
-        )
+        raise ConfigError(" ".join([*notices, NO_KEYS]))
     if args.json:
         print(orjson.dumps({"keys": rows, "notices": notices}, option=orjson.OPT_INDENT_2).decode())
     else:
-        width = max(len(row["key"]) for row in rows)
-        for row in [{"key": "KEY", "finding": "FINDING", "reason": ""}, *rows]:
-            reason = "".join(char if char.isprintable() else " " for char in row["reason"][:120])
-            print(f"{row['key']:{width}}  {row['finding']:14}  {reason}".rstrip())
-        for notice in notices:
-            print(f"Note: {notice}")
+        print_table(["KEY", "FINDING", ""], ([row["key"], row["finding"], row["reason"]] for row in rows))
+        print_notes(notices)
     return int(any(row["finding"] in ("rejected", "out of credit") for row in rows))
+
+
+async def check(settings: Settings) -> tuple[list[dict[str, str]], list[str]]:
+    """A finding for each key, and the notes on the configuration. It leaves no trace in a running proxy's store."""
+    client = RotatingClient(settings=settings.model_copy(update={"redis_url": None, "state_dir": None}))
+    try:
+        services = await client.open()
+        rows, unlisted = await asyncio.gather(client.operations.check(), services.catalog.unlisted_notes())
+        return rows, [*client.operations.notices, *unlisted]
+    finally:
+        await client.aclose()

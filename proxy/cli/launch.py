@@ -18,7 +18,8 @@ from proxy.cli.agents.models import Model, Row
 from proxy.cli.agents.own_proxy import output_in_log, own_proxy
 from proxy.cli.agents.process import run_agent, withheld, without_web_proxy
 from proxy.cli.agents.setups import AGENTS, Setup
-from proxy.cli.running import Endpoint, root_of, running_roots
+from proxy.cli.check import NO_KEYS
+from proxy.cli.running import Endpoint, root_of, running_proxies
 from proxy.server import run_loop
 from rotator import ConfigError, RotatorError
 from rotator.config.load import state_folder
@@ -51,7 +52,7 @@ async def _launch(args: argparse.Namespace, stdout: TextIO, stderr: TextIO) -> i
         running = await _running_proxy(args, stderr)
         if not running:
             _check_own_pool(args, stderr)
-        proxy = running or await stack.enter_async_context(own_proxy(args.env_file))
+        proxy = running or await stack.enter_async_context(own_proxy(args.settings, args.env_file))
         model = await _model(args, proxy, stderr)
         if args.print:
             if not running:
@@ -67,8 +68,8 @@ async def _launch(args: argparse.Namespace, stdout: TextIO, stderr: TextIO) -> i
 
 
 async def _running_proxy(args: argparse.Namespace, stderr: TextIO) -> Endpoint | None:
-    for root in [root_of(args.url)] if args.url else running_roots(args.env_file):
-        proxy = Endpoint(root, args.proxy_key or NO_KEY)
+    key = args.proxy_key or NO_KEY
+    for proxy in [Endpoint(root_of(args.url), key)] if args.url else running_proxies(args.env_file, key):
         try:
             await proxy.get("/v1/models")
             return proxy
@@ -85,7 +86,7 @@ def _check_own_pool(args: argparse.Namespace, stderr: TextIO) -> None:
     for notice in snapshot.notices:
         print(f"rotator: {notice}", file=stderr)
     if not snapshot.remote:
-        raise ConfigError("No keys are configured. Add one with `rotator keys add PROVIDER`.")
+        raise ConfigError(NO_KEYS)
 
 
 async def _model(args: argparse.Namespace, proxy: Endpoint, stderr: TextIO) -> Model | None:

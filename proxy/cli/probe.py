@@ -23,6 +23,7 @@ from proxy.cli.probe_checks import (
 )
 from rotator import RotatorError, assemble_stream
 from rotator.hosting import sse
+from rotator.transports.network import new_session
 
 DEFAULT_URL = URL("http://127.0.0.1:8000/v1")
 MAX_REPLY_BYTES = 4 << 20
@@ -48,10 +49,10 @@ async def run(args: argparse.Namespace) -> int:
     if problem := _misuse(args, url, key):
         print(f"rotator probe: {problem}", file=sys.stderr)
         return 2
-    async with aiohttp.ClientSession(
+    async with new_session(
+        url,
         headers={"Authorization": f"Bearer {key}"} if key else None,
         timeout=aiohttp.ClientTimeout(total=args.timeout),
-        trust_env=url.scheme == "https",  # plain HTTP would show the key to a forward proxy
     ) as session:
         endpoint = Endpoint(partial(_send, session, url), args.model, args.embedding_model, args.chat_fields)
         rows = []

@@ -15,6 +15,7 @@ from yarl import URL
 
 from rotator import ConfigError, RotatorError
 from rotator.config.load import state_folder
+from rotator.transports.network import new_session
 
 ANSWER_WITHIN = aiohttp.ClientTimeout(total=20, connect=3)  # seconds; a first list of models asks every provider
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -29,9 +30,12 @@ class Endpoint:
 
     async def get(self, path: str) -> Any:
         """Raises RotatorError, with the proxy's status if it gave one."""
-        headers = {"Authorization": f"Bearer {self.key}"}
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
-            async with aiohttp.request("GET", self.root + path, headers=headers, timeout=ANSWER_WITHIN) as response:
+            async with (
+                new_session(URL(self.root), headers=headers, timeout=ANSWER_WITHIN) as session,
+                session.get(self.root + path, allow_redirects=False) as response,
+            ):
                 answer = await response.json()
                 if response.ok:
                     return answer
@@ -57,30 +61,39 @@ def root_at(listener: socket.socket) -> str:
 
 
 @contextlib.contextmanager
-def registered(listener: socket.socket, env_file: str | None) -> Iterator[None]:
-    """Leave a note of this proxy. Its lock ends with the process, so a note left by a crash is known for one."""
-    note = _folder() / f"{os.getpid()}.json"
+def registered(listener: socket.socket, env_file: str | None, admin_key: str | None = None) -> Iterator[None]:
+    """Leave a note of this proxy. Its lock ends with the process, so a note left by a crash is known for one.
+
+    A proxy that serves one agent gives its `admin_key`, which is in no file of the user's.
+    """
+    path = _folder() / f"{os.getpid()}.json"
+    note = {"version": 1, "root": root_at(listener), "source": _source(env_file), "admin_key": admin_key}
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # with nowhere to write, it is only not found
-            note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            stack.callback(_remove, note)
-            stack.enter_context(_lock_of(note))
-            note.write_bytes(orjson.dumps({"version": 1, "root": root_at(listener), "source": _source(env_file)}))
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            stack.callback(_remove, path)
+            stack.enter_context(_lock_of(path))
+            path.touch(mode=0o600)
+            path.write_bytes(orjson.dumps(note))
         yield
 
 
-def running_roots(env_file: str | None) -> list[str]:
-    """Those that read the same files first. Naming a key file rules out the others."""
-    own, others = [], []
+def running_proxies(env_file: str | None, key: str, *, of_agents: bool = False) -> list[Endpoint]:
+    """Those that read the same files first. Naming a key file rules out the others.
+
+    A proxy that serves one agent ends with it, so it counts only with `of_agents`, and then last.
+    """
+    found = []
     for path in sorted(_folder().glob("*.json")):
-        with contextlib.suppress(OSError, ValueError, KeyError):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             if not _is_held(path):
                 _remove(path)
-            elif (note := orjson.loads(path.read_bytes()))["source"] == _source(env_file):
-                own.append(note["root"])
-            elif not env_file:
-                others.append(note["root"])
-    return own + others
+                continue
+            note = orjson.loads(path.read_bytes())
+            is_foreign, admin_key = note["source"] != _source(env_file), note["admin_key"]
+            if not (is_foreign and env_file) and (of_agents or not admin_key):
+                found.append((bool(admin_key), is_foreign, Endpoint(note["root"], admin_key or key)))
+    return [proxy for *_, proxy in sorted(found, key=lambda entry: entry[:2])]
 
 
 def _folder() -> Path:

@@ -19,15 +19,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="beyond loopback, PROXY_API_KEY must be set (%(default)s)")
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (%(default)s)")
     parser.add_argument("--workers", type=int, default=1, help="processes, which share one store (%(default)s)")
+    parser.add_argument("--debug", action="store_true", help="log what is sent to providers and what comes back")
 
 
 def run(args: argparse.Namespace) -> int:
     if not 1 <= args.workers <= 256:
         raise ConfigError("--workers must be from 1 to 256.")
+    if args.workers > 1 and sys.platform == "win32":
+        raise ConfigError(
+            "On Windows, processes cannot share a port. In place of --workers, run `rotator serve` on several ports: "
+            "they share their limits and usage."
+        )
     if args.workers > 1:
         run_loop(_check_for_workers(args.settings))
     _allow_many_sockets()
-    plan = Plan(_bind(args), args.env_file, secrets.token_hex(8))
+    plan = Plan(_bind(args), args.env_file, secrets.token_hex(8), args.debug)
     with registered(plan.listener, args.env_file):
         if args.workers == 1:
             run_loop(serve(plan, args.settings))

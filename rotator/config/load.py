@@ -1,6 +1,7 @@
 """Settings from the environment, the working folder and the user's configuration folder. The first to set one wins."""
 
 import copy
+import glob
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -50,20 +51,26 @@ def config_files(env_file: str | Path | None = None) -> list[Path]:
     return [user_folder() / "rotator.toml", Path("rotator.toml"), *key_files(env_file)]
 
 
-def load_settings(env_file: str | Path | None = None, *, working_folder: bool = True) -> Settings:
-    """Raises ConfigError, with one line that names the setting at fault."""
-    loader = _Loader()
-    user_toml, user_keys = user_folder() / "rotator.toml", user_folder() / "keys.env"
-    user = loader.read(user_toml, [] if env_file else [user_keys])
-
-    def is_project_file(path: Path) -> bool:
-        """A link to one of the user's files must not pass its keys off as the project's."""
-        return working_folder and not _same_file(path, user_toml) and not _same_file(path, user_keys)
-
+def load_settings(
+    env_file: str | Path | None = None, *, working_folder: bool = True, missing_ok: bool = False
+) -> Settings:
+    """Raises ConfigError, with one line that names the setting at fault, or an `env_file` that is missing."""
+    loader, folder = _Loader(), user_folder()
+    required = bool(env_file) and not missing_ok
+    # What makes a file the user's is where it lies. Neither a link nor --env-file passes it off as the project's.
+    users_files = [Path(path) for path in glob.glob(os.path.join(glob.escape(str(folder)), "*"), include_hidden=True)]
+    of_user: list[Path] = []
+    of_project: list[Path] = []
+    for path in filter(lambda path: required or _exists(path), key_files(env_file)):
+        if path == folder / "keys.env" or _is_among(path, users_files):
+            of_user += [] if _is_among(path, of_user) else [path]
+        elif working_folder:
+            of_project.append(path)
     toml = Path("rotator.toml")
-    project_keys = [Path(env_file)] if env_file else list(filter(is_project_file, [_SHARED_FILE, Path("keys.env")]))
-    project = loader.read(toml if is_project_file(toml) else None, project_keys, required=bool(env_file))
-    return loader.combine(user, project, guarded=_exists(user_toml) or _exists(user_keys))
+    user = loader.read(folder / toml, of_user)
+    reads_toml = working_folder and not _is_among(toml, [*users_files, folder / toml])
+    project = loader.read(toml if reads_toml else None, of_project)
+    return loader.combine(user, project, guarded=any(map(_exists, [*of_user, folder / toml, folder / "keys.env"])))
 
 
 def validate(values: dict[str, Any], origins: Mapping[Place, str] | None = None) -> Settings:
@@ -95,15 +102,14 @@ class _Loader:
         self._in_key_files: dict[str, str] = {}
         self._enabled: set[str] = set()
 
-    def read(self, toml: Path | None, variable_files: list[Path], *, required: bool = False) -> _Folder:
+    def read(self, toml: Path | None, variable_files: list[Path]) -> _Folder:
         folder = _Folder(toml)
         if toml and _exists(toml):
             self._files.append(toml)
             folder.tables = _tables_of(toml)
         for path in variable_files:
-            if required or _exists(path):
-                self._files.append(path)
-                folder.variables |= self._usable(read_variables(path, self._notices), shared=path == _SHARED_FILE)
+            self._files.append(path)
+            folder.variables |= self._usable(read_variables(path, self._notices), shared=path == _SHARED_FILE)
         return folder
 
     def combine(self, user: _Folder, project: _Folder, *, guarded: bool) -> Settings:
@@ -165,8 +171,8 @@ def _exists(path: Path) -> bool:
     return os.path.isfile(path)  # Path.is_file raises where a folder may not be entered
 
 
-def _same_file(one: Path, other: Path) -> bool:
-    return _exists(one) and _exists(other) and one.samefile(other)
+def _is_among(path: Path, others: list[Path]) -> bool:
+    return _exists(path) and any(_exists(other) and path.samefile(other) for other in others)
 
 
 def _tables_of(toml: Path) -> dict[str, Any]:

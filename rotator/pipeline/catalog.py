@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 
 import orjson
 
-from rotator.dialects.fields import as_count, as_dict, dicts_in
+from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.lenient import json_object
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.failures.verdicts import Failure, judge
@@ -19,10 +20,11 @@ from rotator.model.caller import Caller
 from rotator.model.key import Key
 from rotator.model.redaction import scrub
 from rotator.model.request import VIA_HEADER
+from rotator.pipeline.descriptions import Listed, describe, describe_alias, read_listed
 from rotator.pipeline.lessons import Lessons
 from rotator.pool.pool import Pool
 from rotator.providers.facts import UNKNOWN, ModelFacts, model_facts
-from rotator.providers.profiles import CUSTOM
+from rotator.routing.aliases import Alias
 from rotator.routing.provider import Provider, Target
 from rotator.routing.snapshot import Snapshot
 from rotator.tasks import Supervisor
@@ -33,15 +35,17 @@ FRESH_AFTER_FAILURE = 15
 LIST_TIMEOUT = 5
 MOST_LISTED = 20_000
 MOST_FACTS = 4096
-_MAKERS = {"anthropic": "anthropic", "gemini": "gemini", "responses": "openai"}
+_VERSION = re.compile(r"(:latest|-\d{4,8}|-\d{4}-\d\d-\d\d)$")
 _FINDINGS = {Kind.BAD_KEY: "rejected", Kind.NO_CREDIT: "out of credit", Kind.RATE: "limited", Kind.QUOTA: "limited"}
+
+Lists = dict[Provider, dict[str, Listed]]
 
 
 @dataclass
 class _Listing:
     """One provider's models, as last fetched."""
 
-    models: dict[str, int]  # name: when it was created
+    models: dict[str, Listed]
     expires: float = 0.0
     fetching: "asyncio.Task[None] | None" = None
 
@@ -63,26 +67,34 @@ class Catalog:
 
     async def models(self, snapshot: Snapshot, caller: Caller, headers: Mapping[str, str]) -> list[dict[str, Any]]:
         """The aliases and models that the caller may use."""
-        aliases = snapshot.aliases.by_name.values()
-        rows = [(alias.name, 0, "rotator") for alias in aliases if alias.targets and not alias.is_glob]
-        for provider, listed in (await self._lists(snapshot, headers)).items():
-            shown = [model for model in listed if _shown(provider, model)]
-            rows += [(f"{provider.name}/{model}", listed[model], provider.name) for model in shown]
-        if snapshot.providers["local"].wire == "local":
-            rows += [(f"local/{model}", 0, "local") for model in snapshot.local_models]
+        return await asyncio.to_thread(_rows, snapshot, caller, await self._lists(snapshot, headers))
+
+    async def caught_by_glob(
+        self, snapshot: Snapshot, caller: Caller, name: str, headers: Mapping[str, str]
+    ) -> dict[str, Any] | None:
+        """The row for a name that no list has, if an alias such as `claude-*` would take it."""
+        found = snapshot.named(name) or snapshot.aliases.catch_all
+        if not isinstance(found, Alias) or not found.targets or not found.is_open_to(caller, name):
+            return None
+        return await asyncio.to_thread(_alias_row, name, found, await self._lists(snapshot, headers))
+
+    async def unlisted_notes(self) -> list[str]:
+        """For the aliases' targets that their providers do not list. A list that cannot be had proves nothing."""
+        # Azure lists base models, while a target there names a deployment.
+        targets = [target for target in self._pool.snapshot.aliases.targets if target.provider.name != "azure"]
+        providers = {target.provider for target in targets if target.provider.wire != "local"}
+        lists = dict(zip(providers, await asyncio.gather(*(self._listed(one, {}) for one in providers)), strict=True))
         return [
-            {"id": name, "object": "model", "created": created, "owned_by": owner}
-            for name, created, owner in rows
-            if caller.may_use(name)
+            f"{target} is not among the models that {target.provider.name} lists. It may be retired, or misspelt."
+            for target in targets
+            if _lacks(lists.get(target.provider, {}), target)
         ]
 
     async def facts(self, target: Target) -> ModelFacts:
-        """What the bundled table says of a model. A provider of the user's own is taken to serve its wire's models."""
-        provider = target.provider
-        listed_under = _MAKERS.get(provider.wire, "") if provider.profile is CUSTOM else provider.litellm_name
-        if listed_under in ("", "custom_openai"):
+        """What the bundled table says of a model."""
+        if not target.provider.table_name:
             return UNKNOWN
-        name = listed_under, target.model
+        name = target.provider.table_name, target.model
         if name not in self._facts:
             facts = await asyncio.to_thread(model_facts, *name)
             if len(self._facts) >= MOST_FACTS:
@@ -120,11 +132,11 @@ class Catalog:
     async def aclose(self) -> None:
         await self._fetches.aclose()
 
-    async def _lists(self, snapshot: Snapshot, headers: Mapping[str, str]) -> dict[Provider, dict[str, int]]:
+    async def _lists(self, snapshot: Snapshot, headers: Mapping[str, str]) -> Lists:
         lists = await asyncio.gather(*(self._listed(provider, headers) for provider in snapshot.remote))
         return dict(zip(snapshot.remote, lists, strict=True))
 
-    async def _listed(self, provider: Provider, headers: Mapping[str, str]) -> dict[str, int]:
+    async def _listed(self, provider: Provider, headers: Mapping[str, str]) -> dict[str, Listed]:
         listing = self._listings.setdefault((provider.name, provider.base), _Listing({}))
         if provider.base and time.monotonic() > listing.expires:
             via = {VIA_HEADER: headers.get(VIA_HEADER, "")}
@@ -132,7 +144,7 @@ class Catalog:
                 listing.fetching = self._fetches.run_once("list models", self._fetch(provider, listing, via))
             if not listing.models:  # a stale list will do while the new one comes
                 await asyncio.wait([listing.fetching])
-        return dict.fromkeys(provider.settings.list_models, 0) | listing.models
+        return dict.fromkeys(provider.settings.list_models, Listed()) | listing.models
 
     async def _fetch(self, provider: Provider, listing: _Listing, headers: Mapping[str, str]) -> None:
         """A key that may not list models can still chat, so a failure here cools nothing."""
@@ -153,10 +165,41 @@ class Catalog:
         return current is not None and key.fingerprint in current.by_fingerprint and reason not in SET_ASIDE
 
 
-def _names(answer: Any) -> dict[str, int]:
+def _names(answer: Any) -> dict[str, Listed]:
     rows = dicts_in(answer) or dicts_in(as_dict(answer).get("data") or as_dict(answer).get("models"))
-    named = ((row.get("id") or row.get("name"), as_count(row.get("created"))) for row in rows[:MOST_LISTED])
-    return {name.removeprefix("models/"): created for name, created in named if isinstance(name, str)}
+    named = ((row.get("id") or row.get("name"), row) for row in rows[:MOST_LISTED])
+    return {name.removeprefix("models/"): read_listed(row) for name, row in named if isinstance(name, str)}
+
+
+def _rows(snapshot: Snapshot, caller: Caller, lists: Lists) -> list[dict[str, Any]]:
+    aliases = snapshot.aliases.by_name.values()
+    rows = [_alias_row(alias.name, alias, lists) for alias in aliases if alias.targets and not alias.is_glob]
+    if (local := snapshot.providers["local"]).wire == "local":
+        lists = lists | {local: dict.fromkeys(snapshot.local_models, Listed())}
+    for provider, models in lists.items():
+        for model, listed in models.items():
+            if _shown(provider, model):
+                target = Target(provider, model)
+                rows.append(_row(str(target), listed.created, provider.name) | describe(target, listed))
+    return [row for row in rows if caller.may_use(row["id"])]
+
+
+def _alias_row(name: str, alias: Alias, lists: Lists) -> dict[str, Any]:
+    targets = [describe(target, lists.get(target.provider, {}).get(target.model, Listed())) for target in alias.targets]
+    return _row(name, 0, "rotator") | describe_alias(targets)
+
+
+def _row(name: str, created: int, owner: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": created, "owned_by": owner}
+
+
+def _lacks(models: dict[str, Listed], target: Target) -> bool:
+    """A name may add a variant to a listed one (`:nitro`), or leave out its date or `:latest`."""
+    if models.keys() <= set(target.provider.settings.list_models):
+        return False
+    stem = target.model.removeprefix("models/").removesuffix("-latest")
+    spellings = {target.model, stem, stem.partition(":")[0]}
+    return not any(model in spellings or _VERSION.sub("", model) == stem for model in models)
 
 
 def _shown(provider: Provider, model: str) -> bool:

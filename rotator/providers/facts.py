@@ -7,6 +7,18 @@ from rotator.providers.bundled import model_row
 
 COMMON_EFFORTS = frozenset({"low", "medium", "high"})
 _RARER_EFFORTS = ("none", "minimal", "xhigh", "max")
+_INPUT_FLAGS = {
+    "image": "supports_vision",
+    "audio": "supports_audio_input",
+    "video": "supports_video_input",
+    "file": "supports_pdf_input",
+}
+_OUTPUTS = {
+    **dict.fromkeys(("chat", "responses", "completion", "audio_transcription"), ("text",)),
+    "embedding": ("embedding",),
+    "image_generation": ("image",),
+    "audio_speech": ("audio",),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,14 +41,17 @@ class ModelFacts:
     sampling: bool = True  # takes temperature, top_p and top_k
     output_schema: bool = True
     responses_only: bool = False
+    inputs: tuple[str, ...] = ()  # modalities
+    outputs: tuple[str, ...] = ()
+    retires: str = ""  # an ISO date, which may have passed
 
 
 UNKNOWN = ModelFacts()
 
 
 def model_facts(provider: str, model: str) -> ModelFacts:
-    """By litellm's name for the provider. It reads a file."""
-    row = model_row(provider, model)
+    """By litellm's name for the provider, if it has one. It reads a file."""
+    row = model_row(provider, model) if provider else None
     return _facts_from(row) if row else UNKNOWN
 
 
@@ -72,4 +87,13 @@ def _facts_from(row: dict[str, Any]) -> ModelFacts:
         sampling=row.get("supports_sampling_params") is not False and not (openais and reasons_unasked),
         output_schema=not is_claude or bool(row.get("supports_native_structured_output")),
         responses_only=row.get("mode") == "responses",
+        inputs=_inputs(row),
+        outputs=tuple(row.get("supported_output_modalities") or _OUTPUTS.get(row.get("mode", ""), ())),
+        retires=row.get("deprecation_date") or "",
     )
+
+
+def _inputs(row: dict[str, Any]) -> tuple[str, ...]:
+    usual = ["audio" if row.get("mode") == "audio_transcription" else "text"]
+    flagged = [modality for modality, flag in _INPUT_FLAGS.items() if row.get(flag)]
+    return tuple(dict.fromkeys([*row.get("supported_modalities", usual), *flagged]))

@@ -4,10 +4,12 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import date
 from fnmatch import fnmatchcase
 
 from rotator.config.settings import AliasSettings
 from rotator.model.caller import Caller
+from rotator.providers.facts import model_facts
 from rotator.providers.profiles import canonical
 from rotator.routing.provider import Provider, Target
 
@@ -55,6 +57,8 @@ class Aliases:
                     self._targets[entry] = Target(provider, model)
                 else:
                     notices.append(f"The alias {alias} skips {entry}: {prefix} has no key or base URL.")
+        self.targets = list(dict.fromkeys(self._targets.values()))
+        notices += filter(None, map(_retired_note, self.targets))
         self.by_name = {name: self._unfolded(name) for name in written}
         self.catch_all = self.by_name.get(CATCH_ALL)
         globs = [alias for alias in self.by_name.values() if alias.is_glob and alias.name != CATCH_ALL]
@@ -95,6 +99,13 @@ class Aliases:
 
     def _targets_of(self, entries: list[str]) -> list[Target]:
         return list(dict.fromkeys(self._targets[entry] for entry in entries if entry in self._targets))
+
+
+def _retired_note(target: Target) -> str | None:
+    retires = model_facts(target.provider.table_name, target.model).retires
+    if not retires or retires > date.today().isoformat():
+        return None
+    return f"{target} was retired on {retires}, by litellm's table. Replace it in your aliases."
 
 
 def _is_target(entry: str) -> bool:

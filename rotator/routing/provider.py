@@ -16,6 +16,7 @@ from rotator.providers.profiles import CUSTOM, LITELLM_RULES, NATIVE_RULES, PROF
 from rotator.providers.rules import FieldEdits, RequestRules
 
 _OWN_DIALECTS = {"openai": "chat", "anthropic": "messages", "gemini": "gemini", "responses": "responses"}
+_MAKERS = {"anthropic": "anthropic", "gemini": "gemini", "responses": "openai"}
 # Anthropic's and Google's SDKs add the version themselves, so providers publish base URLs without it.
 _VERSIONS = {"anthropic": "v1", "gemini": "v1beta"}
 _VERSION = re.compile(r"/v\d\w*(/|$)")
@@ -50,6 +51,12 @@ class Provider:
     @property
     def litellm_name(self) -> str:
         return self.profile.also[0] if self.profile.also else self.name
+
+    @property
+    def table_name(self) -> str:
+        """Whose models it has in the bundled table. One of the user's own is taken to serve its wire's maker's."""
+        name = _MAKERS.get(self.wire, "") if self.profile is CUSTOM else self.litellm_name
+        return "" if name == "custom_openai" else name
 
     def is_first(self, fingerprint: str) -> bool:
         """Whether no other key has priority over this one."""

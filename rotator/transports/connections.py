@@ -1,11 +1,10 @@
 """The one HTTP client. Each request is sent once, and whatever goes wrong becomes a Failure."""
 
 import asyncio
-import urllib.request
+import ssl
 from collections import Counter
 from collections.abc import Mapping
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import aiohttp
@@ -13,9 +12,14 @@ from aiohttp.connector import Connection
 from yarl import URL
 
 from rotator.config.settings import Settings
+from rotator.errors import ConfigError
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import ERROR_BYTES, Failure
+from rotator.model.request import VIA_HEADER
+from rotator.transports import network
+from rotator.transports.wiretap import TappedCall, Wiretap
 
+MOST_WAYS = 1024
 _BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
@@ -56,6 +60,35 @@ class Body:
             self._response.close()
 
 
+class _TappedBody(Body):
+    """A reply that is also shown to the user."""
+
+    __slots__ = ("_call",)
+
+    def __init__(self, response: aiohttp.ClientResponse, call: TappedCall) -> None:
+        super().__init__(response)
+        self._call = call
+        call.answered(self.status, self.headers)
+
+    async def read(self) -> bytes:
+        piece = await super().read()
+        self._call.received(piece)
+        return piece
+
+    def close(self) -> None:
+        super().close()
+        self._call.ended()
+
+
+class _Way(NamedTuple):
+    """How one URL is reached."""
+
+    connector: aiohttp.TCPConnector
+    proxy: URL | None  # one for HTTP
+    tls: ssl.SSLContext | bool
+    through: str | None  # any forward proxy, as messages name it
+
+
 class Connections:
     """The pooled connections to every provider.
 
@@ -66,10 +99,12 @@ class Connections:
     def __init__(self, settings: Settings) -> None:
         self.configure(settings)
         self._loop = asyncio.get_running_loop()
-        # The pool bounds concurrency.
-        self._connector = aiohttp.TCPConnector(limit=0, ttl_dns_cache=60, keepalive_timeout=30)
+        self.wiretap: Wiretap | None = None
+        self._connectors: dict[URL | None, aiohttp.TCPConnector] = {}  # by SOCKS proxy
+        self._ways: dict[URL, _Way] = {}
+        self._tls: ssl.SSLContext | None = None
+        self._loading_tls = asyncio.Lock()
         self._arriving: WeakSet[aiohttp.ClientResponse] = WeakSet()
-        self._proxy_for = lru_cache(maxsize=256)(_proxy_for)
         # When a kept connection turns out to be dead, its host begins a new generation, and the old is dropped.
         self._generations: Counter[str | None] = Counter()
         self._born_in: WeakKeyDictionary[object, int] = WeakKeyDictionary()
@@ -80,10 +115,13 @@ class Connections:
 
     async def open(self, method: str, url: URL, headers: Mapping[str, str], data: Any = None) -> Body:
         """A successful reply. Redirects are failures: following one would take the key along."""
+        way = self._ways.get(url) or await self._find_way(url)
         request = aiohttp.ClientRequest(
-            method, url, headers=headers, data=data, loop=self._loop, proxy=self._proxy_for(url)
+            method, url, headers=headers, data=data, loop=self._loop, proxy=way.proxy, ssl=way.tls
         )
-        connection, kept = await self._connect(request)
+        # Only calls to providers have that header. A webhook's URL is a secret.
+        tapped = await self.wiretap.sent(request) if self.wiretap and VIA_HEADER in headers else None
+        connection, kept = await self._connect(request, way)
         try:
             response = await _exchange(request, connection)
         except _BROKEN as error:
@@ -93,7 +131,7 @@ class Connections:
             raise Failure.of(Kind.DOWN, f"The connection broke ({type(error).__name__}).") from None
         if not response.content.is_eof():
             self._arriving.add(response)
-        body = Body(response)
+        body = _TappedBody(response, tapped) if tapped else Body(response)
         if body.status >= 300:
             raise Failure(body.status, await body.read_all(ERROR_BYTES, truncate=True), body.headers)
         return body
@@ -101,19 +139,37 @@ class Connections:
     async def aclose(self) -> None:
         for response in list(self._arriving):  # closing the connector alone would leave their readers waiting
             response.close()
-        await self._connector.close()
+        for connector in self._connectors.values():
+            await connector.close()
+        if self.wiretap:
+            await self.wiretap.aclose()
 
-    async def _connect(self, request: aiohttp.ClientRequest) -> tuple[Connection, bool]:
+    async def _find_way(self, url: URL) -> _Way:
+        try:
+            proxy = network.forward_proxy(url)
+            if self._tls is None and "https" in (url.scheme, proxy and proxy.scheme):
+                async with self._loading_tls:
+                    self._tls = self._tls or await asyncio.to_thread(network.tls_context)
+        except ConfigError as error:
+            raise _unreachable(url, None, error) from None
+        socks = proxy if network.is_socks(proxy) else None
+        if socks not in self._connectors:
+            # The pool bounds concurrency.
+            self._connectors[socks] = network.new_connector(socks, limit=0, ttl_dns_cache=60, keepalive_timeout=30)
+        if len(self._ways) >= MOST_WAYS:
+            self._ways.clear()
+        through = proxy.host_port_subcomponent if proxy else None
+        tls = self._tls if self._tls and (proxy or url.scheme == "https") else True
+        way = self._ways[url] = _Way(self._connectors[socks], None if socks else proxy, tls, through)
+        return way
+
+    async def _connect(self, request: aiohttp.ClientRequest, way: _Way) -> tuple[Connection, bool]:
         """A connection, and whether it has been used before."""
         while True:
             try:
-                connection = await self._connector.connect(request, [], self._timeout)
-            except _BROKEN as error:
-                cause, host = (
-                    getattr(error, "strerror", None) or type(error).__name__,
-                    request.url.host_port_subcomponent,
-                )
-                raise Failure.of(Kind.UNREACHABLE, f"Cannot connect to {host} ({cause}).") from None
+                connection = await way.connector.connect(request, [], self._timeout)
+            except Exception as error:  # those of SOCKS have no narrower base
+                raise _unreachable(request.url, way, error) from None
             generation, born_in = self._generations[request.url.host], self._born_in.get(connection.protocol)
             if born_in == generation:
                 return connection, True
@@ -138,9 +194,16 @@ async def _exchange(request: aiohttp.ClientRequest, connection: Connection) -> a
         raise
 
 
-def _proxy_for(url: URL) -> URL | None:
-    """aiohttp's own `trust_env` reads the environment and .netrc in a thread, on every request."""
-    if url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host or ""):
-        return None
-    address = urllib.request.getproxies().get(url.scheme)
-    return URL(address) if address else None
+def _unreachable(url: URL, way: _Way | None, error: Exception) -> Failure:
+    """An error's own text is not quoted, since it may hold a forward proxy's password."""
+    if isinstance(error, ConfigError):
+        cause = error.message
+    elif isinstance(error, aiohttp.ClientConnectorCertificateError):
+        reason = getattr(error.certificate_error, "verify_message", "not trusted")
+        cause = f"its certificate: {reason}; to trust another authority, set SSL_CERT_FILE"
+    elif isinstance(error, aiohttp.ClientHttpProxyError):
+        cause = f"status {error.status}"
+    else:
+        cause = getattr(error, "strerror", None) or type(error).__name__
+    through = f" through the proxy {way.through}" if way and way.through else ""
+    return Failure.of(Kind.UNREACHABLE, f"Cannot connect to {url.host_port_subcomponent}{through} ({cause}).")

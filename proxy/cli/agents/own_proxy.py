@@ -1,8 +1,6 @@
 """A proxy inside the launching process, which lasts as long as the agent."""
 
-import asyncio
 import contextlib
-import logging
 import os
 import secrets
 import socket
@@ -11,9 +9,12 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from proxy.cli.running import Endpoint, root_at
+from pydantic import SecretStr
+
+from proxy.cli.running import Endpoint, registered, root_at
 from proxy.server import Proxy
-from rotator.config.load import load_settings, state_folder
+from rotator import Settings
+from rotator.config.load import state_folder
 
 LONGEST_LOG = 5 * 2**20  # bytes, above which the next launch begins it afresh
 
@@ -23,19 +24,15 @@ def log_file() -> Path:
 
 
 @contextlib.asynccontextmanager
-async def own_proxy(env_file: str | None) -> AsyncIterator[Endpoint]:
-    """On a free port, with a key that is good for this launch alone."""
-    key = os.environ["PROXY_API_KEY"] = secrets.token_urlsafe(24)  # a reload reads it from there
+async def own_proxy(settings: Settings, env_file: str | None) -> AsyncIterator[Endpoint]:
+    """On a free port, with a key that is good for this launch alone, and that does not open the admin API."""
+    key, admin_key = secrets.token_urlsafe(24), secrets.token_urlsafe(24)
     listener = socket.create_server(("127.0.0.1", 0))
-    proxy = Proxy(load_settings(env_file), secrets.token_hex(8), env_file, listener)
-    logging.getLogger().addHandler(proxy.log)
-    logging.getLogger("aiohttp.server").disabled = True
-    with contextlib.closing(proxy.log):
-        async with proxy:
-            server = await asyncio.get_running_loop().create_server(proxy.handler, sock=listener)
-            proxy.tasks.keep_running("reload", proxy.reloader.keep_watching)
-            with contextlib.closing(server):
-                yield Endpoint(root_at(listener), key)
+    fixed = {"proxy_api_key": SecretStr(key), "admin_key": SecretStr(admin_key), "clients": {}}
+    proxy = Proxy(settings, secrets.token_hex(8), env_file, listener, fixed)
+    async with proxy.listening(listener):
+        with registered(listener, env_file, admin_key):
+            yield Endpoint(root_at(listener), key)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,103 @@
+"""What `rotator serve --debug` shows: each call to a provider and its reply, with no key in either."""
+
+import asyncio
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+from pydantic import BaseModel, SecretStr
+
+from rotator.config.settings import Settings
+from rotator.model.redaction import REDACTED, StreamScrubber, redact
+
+MOST_SHOWN = 2**20  # bytes of one body
+MOST_WAITING = 200  # entries; beyond that they are left out, and counted
+SHORTEST_HIDDEN = 8  # characters; a shorter secret could be any word of a prompt
+
+_CREDENTIAL = re.compile(r"authorization|cookie|(key|token|secret|password|signature|sig|code)$", re.I)
+_DELTA_TEXT = re.compile(
+    rb'"(?:content|text|delta|arguments|partial_json|thinking|reasoning\w*)": ?"((?:[^"\\]|\\.)*)"'
+)
+_HIDDEN = REDACTED.decode()
+
+
+class Wiretap:
+    """Numbers the calls, and writes them out. Searching a long prompt for keys is slow, so a thread does that."""
+
+    def __init__(self, say: Callable[[str], None], settings: Callable[[], Settings]) -> None:
+        self._say, self._settings = say, settings
+        self._numbers = itertools.count(1)
+        self._thread = ThreadPoolExecutor(1, "wiretap")
+        self._waiting: set[asyncio.Future[None]] = set()
+        self._left_out = 0
+
+    async def sent(self, request: aiohttp.ClientRequest) -> "TappedCall":
+        headers, url, payload = dict(request.headers), request.url, request.body
+        credentials = [value.rpartition(" ")[2] for name, value in headers.items() if _CREDENTIAL.search(name)]
+        call = TappedCall(self, next(self._numbers), credentials)
+        if isinstance(payload, aiohttp.MultipartWriter):
+            content = b"(a form with a file, which is not shown)"
+        else:
+            content = await payload.as_bytes() if payload else b""
+        url = url.with_query({name: "redacted" if _CREDENTIAL.search(name) else v for name, v in url.query.items()})
+        self.write(call, f"sent {request.method} {url}", headers, content[:MOST_SHOWN], len(content))
+        return call
+
+    def write(self, call: "TappedCall", title: str, headers: Mapping[str, str], content: bytes, size: int) -> None:
+        if len(self._waiting) >= MOST_WAITING:
+            self._left_out += 1
+            return
+        if self._left_out:
+            title, self._left_out = f"{title} ({self._left_out} entries before this are left out)", 0
+        lines = [f"call {call.number} {title}"]
+        lines += [f"{name}: {_HIDDEN if _CREDENTIAL.search(name) else value}" for name, value in headers.items()]
+        ending = f"\n({size - len(content):,} more bytes are not shown)" if size > len(content) else ""
+        entry = b"\n".join([*(line.encode(errors="replace") for line in lines), content + ending.encode()])
+        writing = asyncio.wrap_future(self._thread.submit(self._say_safely, entry, call.credentials, self._settings()))
+        self._waiting.add(writing)
+        writing.add_done_callback(self._waiting.discard)
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self._thread.shutdown)
+
+    def _say_safely(self, entry: bytes, credentials: list[str], settings: Settings) -> None:
+        for secret in credentials:
+            entry = StreamScrubber(secret, _DELTA_TEXT).scrub(entry, b"".join(_DELTA_TEXT.findall(entry)))
+        text = entry.decode(errors="replace")
+        # Any other key may be in the prompt: a coding agent reads files.
+        for secret in _secrets_in(settings):
+            if len(secret) >= SHORTEST_HIDDEN:
+                text = text.replace(secret, _HIDDEN)
+        for secret in credentials or [""]:
+            text = redact(text, secret)
+        self._say("\n".join(line for line in text.splitlines() if line))
+
+
+class TappedCall:
+    """One call. Its reply's body is shown when it ends, since a key may be spread over the pieces."""
+
+    def __init__(self, wiretap: Wiretap, number: int, credentials: list[str]) -> None:
+        self._wiretap, self.number, self.credentials = wiretap, number, credentials
+        self._content, self._size = bytearray(), 0
+
+    def answered(self, status: int, headers: Mapping[str, str]) -> None:
+        self._wiretap.write(self, f"got {status}", headers, b"", 0)
+
+    def received(self, piece: bytes) -> None:
+        self._content += piece[: MOST_SHOWN - len(self._content)]
+        self._size += len(piece)
+
+    def ended(self) -> None:
+        if self._size:
+            self._wiretap.write(self, "got this body", {}, bytes(self._content), self._size)
+            self._content, self._size = bytearray(), 0
+
+
+def _secrets_in(value: object) -> Iterator[str]:
+    if isinstance(value, SecretStr):
+        yield value.get_secret_value()
+    elif isinstance(value, BaseModel | dict | list):
+        for inner in value if isinstance(value, list) else dict(value).values():
+            yield from _secrets_in(inner)
