@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
-from pydantic import BaseModel, SecretStr
+from pydantic import SecretStr
 
 from rotator.config.settings import Settings
 from rotator.model.redaction import REDACTED, StreamScrubber, redact
@@ -67,7 +67,7 @@ class Wiretap:
             entry = StreamScrubber(secret, _DELTA_TEXT).scrub(entry, b"".join(_DELTA_TEXT.findall(entry)))
         text = entry.decode(errors="replace")
         # Any other key may be in the prompt: a coding agent reads files.
-        for secret in _secrets_in(settings):
+        for secret in _secrets_in(settings.model_dump()):
             if len(secret) >= SHORTEST_HIDDEN:
                 text = text.replace(secret, _HIDDEN)
         for secret in credentials or [""]:
@@ -98,6 +98,6 @@ class TappedCall:
 def _secrets_in(value: object) -> Iterator[str]:
     if isinstance(value, SecretStr):
         yield value.get_secret_value()
-    elif isinstance(value, BaseModel | dict | list):
-        for inner in value if isinstance(value, list) else dict(value).values():
+    elif isinstance(value, dict | list):
+        for inner in value if isinstance(value, list) else value.values():
             yield from _secrets_in(inner)

@@ -82,7 +82,7 @@ async def test_a_mistake_is_named_without_the_key_and_changes_nothing(rotator, k
 
 async def test_a_new_key_is_checked_at_no_address_of_the_working_folders(rotator, provider, new_provider, key_file):
     stranger = await new_provider()
-    Path(".env").write_text(f"MOCK_API_BASE={stranger.url}")
+    (Path.cwd() / ".env").write_text(f"MOCK_API_BASE={stranger.url}")
     added = await rotator("keys", "add", "mock", stdin=ONE.encode())
     assert (added.status, provider.keys(), stranger.calls) == (0, [ONE], [])
     assert "the working folder sets its api_base" in added.said

@@ -112,4 +112,4 @@ def test_the_examples_load(load):
     samples = re.findall(r"```toml\n(.*?)```", manual, re.S)
     assert samples
     for sample in samples:
-        Snapshot(load("", "\ufeff" + sample.replace("\n", "\r\n")))
+        Snapshot(load("", "\ufeff" + sample.replace("\n", "\r\n"), ACME_API_BASE="http://127.0.0.1:1"))
