@@ -47,7 +47,7 @@ class Relay(Call[Reply | Stream]):
         self._amendments = self._keys_asked = 0
 
     def encode(self, lease: Lease) -> Request:
-        self._plan = self._plans[lease.target]
+        self._plan = self._plans[lease.candidate.target]  # the lease's own is as a reload may have left it
         self._issuer_known = bool(lease.candidate.demand.required)
         self.record.dropped = self._plan.dropped
         return self._plan.request

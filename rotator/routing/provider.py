@@ -24,7 +24,7 @@ _NO_KEY_SETTINGS = KeySettings()
 _NO_MODEL_SETTINGS = ModelSettings()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Provider:
     """A profile and the user's settings, put together. A reload makes a new one."""
 

@@ -108,7 +108,7 @@ async def test_one_clients_poison_does_not_use_up_anothers_retries():
 @virtual
 async def test_waiters_for_one_key_cost_the_same_each_however_many_they_are(monkeypatch):
     world = World("ab", concurrency=1)
-    [target] = world.pool.snapshot.resolve("p/m")
+    target = world.pool.snapshot.named("p/m")
     upstream, offers = world.pool.upstream(target.provider, "m"), []
     choose = upstream.choose
     monkeypatch.setattr(upstream, "choose", lambda *arguments: offers.append(1) or choose(*arguments))

@@ -33,7 +33,7 @@ def connect(stack, provider, tmp_path):
             "wire": "litellm" if kind == "litellm" else None,
         }
         settings = Settings(providers={"mock": section}, local_models=[folder])
-        [target] = Snapshot(settings).resolve(f"local/{folder}" if kind == "local" else "mock/e")
+        target = Snapshot(settings).named(f"local/{folder}" if kind == "local" else "mock/e")
         transports = Transports(settings, "instance")
         stack.push_async_callback(transports.aclose)
         transport = await transports.choose(target.provider, route)
