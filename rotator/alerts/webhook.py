@@ -66,5 +66,5 @@ async def post(connections: Connections, url: SecretStr, lines: list[str]) -> No
 
 async def _post_once(connections: Connections, url: SecretStr, body: bytes) -> None:
     async with asyncio.timeout(TIMEOUT):  # a receiver that is only slow may have shown it, so this is not tried again
-        reply = await connections.open("POST", URL(url.get_secret_value()), {"Content-Type": "application/json"}, body)
+        reply = await connections.open("POST", URL(url.get_secret_value()), {}, body)
         reply.close()

@@ -1,6 +1,7 @@
 """The one HTTP client. Each request is sent once, and whatever goes wrong becomes a Failure."""
 
 import asyncio
+import io
 import ssl
 from collections import Counter
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from rotator.failures.rules import Kind
 from rotator.failures.verdicts import ERROR_BYTES, Failure
 from rotator.model.request import VIA_HEADER
 from rotator.transports import network
+from rotator.transports.exchanges import SMALL, Response, exchange, post_small
 from rotator.transports.wiretap import TappedCall, Wiretap
 
 MOST_WAYS = 1024
@@ -28,7 +30,7 @@ class Body:
 
     __slots__ = ("_response", "headers", "status")
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
+    def __init__(self, response: Response) -> None:
         self._response, self.status, self.headers = response, response.status, response.headers
 
     async def read(self) -> bytes:
@@ -54,9 +56,7 @@ class Body:
 
     def close(self) -> None:
         """Keeps the connection if the reply was read to its end, and otherwise drops it."""
-        if self._response.content.is_eof():
-            self._response.release()
-        else:
+        if not self._response.content.is_eof():
             self._response.close()
 
 
@@ -65,7 +65,7 @@ class _TappedBody(Body):
 
     __slots__ = ("_call",)
 
-    def __init__(self, response: aiohttp.ClientResponse, call: TappedCall) -> None:
+    def __init__(self, response: Response, call: TappedCall) -> None:
         super().__init__(response)
         self._call = call
         call.answered(self.status, self.headers)
@@ -87,6 +87,7 @@ class _Way(NamedTuple):
     proxy: URL | None  # one for HTTP
     tls: ssl.SSLContext | bool
     through: str | None  # any forward proxy, as messages name it
+    post: aiohttp.ClientRequest | None  # a model for `post_small`, unless the URL or a proxy asks for more
 
 
 class Connections:
@@ -104,7 +105,7 @@ class Connections:
         self._ways: dict[URL, _Way] = {}
         self._tls: ssl.SSLContext | None = None
         self._loading_tls = asyncio.Lock()
-        self._arriving: WeakSet[aiohttp.ClientResponse] = WeakSet()
+        self._arriving: WeakSet[Response] = WeakSet()
         # When a kept connection turns out to be dead, its host begins a new generation, and the old is dropped.
         self._generations: Counter[str | None] = Counter()
         self._born_in: WeakKeyDictionary[object, int] = WeakKeyDictionary()
@@ -114,17 +115,28 @@ class Connections:
         self._timeout = aiohttp.ClientTimeout(total=None, connect=settings.connect_timeout)
 
     async def open(self, method: str, url: URL, headers: Mapping[str, str], data: Any = None) -> Body:
-        """A successful reply. Redirects are failures: following one would take the key along."""
+        """A successful reply. Redirects are failures: following one would take the key along. Bytes go as JSON."""
         way = self._ways.get(url) or await self._find_way(url)
-        request = aiohttp.ClientRequest(
-            method, url, headers=headers, data=data, loop=self._loop, proxy=way.proxy, ssl=way.tls
-        )
-        # Only calls to providers have that header. A webhook's URL is a secret.
-        tapped = await self.wiretap.sent(request) if self.wiretap and VIA_HEADER in headers else None
+        is_small = method == "POST" and isinstance(data, bytes) and len(data) < SMALL
+        tapped = None
+        if is_small and way.post and not self.wiretap:
+            request = way.post
+        else:
+            request = aiohttp.ClientRequest(
+                method, url, headers=headers, data=_payload(data), loop=self._loop, proxy=way.proxy, ssl=way.tls
+            )
+            if self.wiretap and VIA_HEADER in headers:  # only calls to providers have it; a webhook's URL is a secret
+                tapped = await self.wiretap.sent(request)
         connection, kept = await self._connect(request, way)
         try:
-            response = await _exchange(request, connection)
-        except _BROKEN as error:
+            if request is way.post:
+                response = await post_small(request, headers, data, connection)
+            else:
+                response = await exchange(request, connection)
+        except BaseException as error:
+            connection.close()
+            if not isinstance(error, _BROKEN):
+                raise
             if kept and isinstance(error, aiohttp.ClientConnectionError | ConnectionError):
                 self._generations[url.host] += 1
                 raise Failure.of(Kind.STALE, "A kept connection was closed before any reply.") from None
@@ -160,7 +172,9 @@ class Connections:
             self._ways.clear()
         through = proxy.host_port_subcomponent if proxy else None
         tls = self._tls if self._tls and (proxy or url.scheme == "https") else True
-        way = self._ways[url] = _Way(self._connectors[socks], None if socks else proxy, tls, through)
+        is_plain = proxy is None and url.user is None and url.password is None
+        post = aiohttp.ClientRequest("POST", url, data=_payload(b""), loop=self._loop, ssl=tls) if is_plain else None
+        way = self._ways[url] = _Way(self._connectors[socks], None if socks else proxy, tls, through, post)
         return way
 
     async def _connect(self, request: aiohttp.ClientRequest, way: _Way) -> tuple[Connection, bool]:
@@ -179,19 +193,13 @@ class Connections:
             connection.close()
 
 
-async def _exchange(request: aiohttp.ClientRequest, connection: Connection) -> aiohttp.ClientResponse:
-    """Send the request, and read as far as the reply's headers."""
-    assert connection.protocol is not None
-    connection.protocol.set_response_params(read_until_eof=True, read_bufsize=2**16)
-    response = None
-    try:
-        response = await request.send(connection)
-        return await response.start(connection)
-    except BaseException:
-        if response is not None:
-            response.close()
-        connection.close()
-        raise
+def _payload(data: Any) -> Any:
+    """aiohttp writes bytes in one go, but a file in pieces."""
+    if not isinstance(data, bytes):
+        return data
+    if len(data) < 2**20:
+        return aiohttp.BytesPayload(data, content_type="application/json")
+    return aiohttp.BytesIOPayload(io.BytesIO(data), content_type="application/json")
 
 
 def _unreachable(url: URL, way: _Way | None, error: Exception) -> Failure:

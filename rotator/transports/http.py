@@ -57,7 +57,7 @@ class HttpTransport:
             url = gemini_url(provider, fields.pop("model"), route, streamed=bool(fields.pop("stream", False)))
         else:
             url = url_of(provider, route)
-        body = await self._connections.open("POST", url, headers, _payload(to_json(fields)))
+        body = await self._connections.open("POST", url, headers, to_json(fields))
 
         mends = route == CHAT and bool(provider.rules.chat.signatures)
         if streamed and "json" not in body.headers.get("Content-Type", ""):
@@ -106,13 +106,6 @@ def _fields(request: Request, target: Target) -> dict[str, Any]:
         users = provider.field_edits(target.model)
         edits.apply(FieldEdits(users.drop, users.rename), fields)  # what is set for chat would be refused here
     return fields
-
-
-def _payload(content: bytes) -> aiohttp.Payload:
-    """aiohttp writes bytes in one go, but a file in pieces."""
-    if len(content) < 2**20:
-        return aiohttp.BytesPayload(content, content_type="application/json")
-    return aiohttp.BytesIOPayload(io.BytesIO(content), content_type="application/json")
 
 
 def _form(parts: list[Upload], model: str) -> aiohttp.FormData:
