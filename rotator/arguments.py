@@ -18,6 +18,13 @@ LONGEST_STATED_WAIT = 60.0  # an error that asks for more is raised at once
 _UNSET = ("NotGiven", "Omit")  # the types of the SDKs' markers for an argument that is left out
 
 
+class TimedOut(ProviderError, TimeoutError):
+    """A call's own `timeout` has passed. Either base catches it."""
+
+    status = 504
+    code = "timeout"
+
+
 @dataclass(frozen=True, slots=True)
 class Options:
     """The arguments that are about a call, and no part of its body."""
@@ -46,9 +53,7 @@ class Options:
             async with asyncio.timeout(self.timeout):
                 return await work()
         except TimeoutError:
-            raise ProviderError(
-                f"No answer within the timeout of {self.timeout:g} s.", status=504, code="timeout"
-            ) from None
+            raise TimedOut(f"No answer within the timeout of {self.timeout:g} s.") from None
 
 
 def take_options(parameters: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:

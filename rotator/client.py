@@ -126,7 +126,7 @@ class RotatingClient:
         await self.home.run(partial(self._engine.reconfigure, settings))
 
     async def aclose(self) -> None:
-        """Calls under way get an error, and usage is saved. A client that is dropped, or open at exit, does this too."""
+        """Calls under way get an error, and usage is saved. A client does this too when dropped, or at exit."""
         await asyncio.shield(asyncio.wrap_future(self._engine.close()))
 
     def close(self) -> None:

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     """0 once every row is answered or refused, and 1 if none was answered or running it again could answer more."""
     if not 1 <= args.concurrency <= MOST_CONCURRENCY:
         raise ConfigError(f"--concurrency must be from 1 to {MOST_CONCURRENCY}.")
-    settings = args.settings.model_copy(update={"max_wait": min(args.max_wait, args.settings.max_wait)})
+    settings = args.settings
     with job.locked(args.out), job.open_ledger(args.out, {"job": "batch"}) as ledger:
         ledger.take_in(counted(read_requests(args.file, args.encoding, int(settings.max_body_mb * 2**20))))
         _check(ledger, name_of(args.file))
@@ -43,7 +43,8 @@ def run(args: argparse.Namespace) -> int:
         if args.out.exists():
             _carry_on_from(args.out, ledger)
         ledger.plan()
-        ending = job.run_job(ledger, BatchWork(args.concurrency, args.max_wait), settings)
+        work = BatchWork(args.concurrency, args.max_wait)
+        ending = job.run_job(ledger, work, settings, min(args.max_wait, settings.max_wait))
         if ending.signal:
             return job.interrupted(ledger, ending.signal)
         for model, error in ending.given_up.items():

@@ -16,6 +16,8 @@ from rotator.jobs.readers.texts import FORMATS, is_folder, is_pipe, read_texts
 from rotator.jobs.rows import Row
 from rotator.jobs.upgrade import upgrade
 
+LONGEST_QUEUE = 3600  # seconds. Texts that wait in the pool's queue leave in full calls, which spares a scarce quota.
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -56,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
                 max_wait=args.max_wait,
                 drain_timeout=args.settings.drain_timeout,
             )
-            ending = job.run_job(ledger, work, args.settings.model_copy(update={"max_wait": args.max_wait}))
+            ending = job.run_job(ledger, work, args.settings, min(args.max_wait, LONGEST_QUEUE))
             if ending.signal:
                 return job.interrupted(ledger, ending.signal)
             if error := _failure(ending, ledger, name_of(args.file)):

@@ -61,9 +61,10 @@ def locked(out: Path) -> Iterator[None]:
     """Keeps other runs away from the output, and turns trouble with files into a message."""
     if out == STANDARD_INPUT or (out.exists() and (out.is_symlink() or not out.is_file())):
         raise ConfigError(f"--out must name a plain file, beside which the job saves its progress, and {out} is none.")
-    lock = Path(f"{out}.lock")
+    lock, is_ours = Path(f"{out}.lock"), False
     try:
         with FileLock(lock, timeout=0):
+            is_ours = True
             yield
     except Timeout:
         raise ConfigError(f"Another run is writing {out}.") from None
@@ -74,7 +75,7 @@ def locked(out: Path) -> Iterator[None]:
     finally:
         # Deleted while a job is unfinished, it could be locked by two runs at once: one by each file.
         with contextlib.suppress(OSError):
-            if not Path(f"{out}.partial").exists():
+            if is_ours and not Path(f"{out}.partial").exists():
                 lock.unlink()
 
 
@@ -88,8 +89,9 @@ def open_ledger(out: Path, parameters: dict[str, Any]) -> Iterator[Ledger]:
             raise
 
 
-def run_job(ledger: Ledger, work: Work, settings: Settings) -> Ending:
-    total = ledger.count_rows()
+def run_job(ledger: Ledger, work: Work, settings: Settings, queue_wait: float) -> Ending:
+    """A row waits up to `queue_wait` in the pool's queue. A longer wait is the runner's, up to the work's own limit."""
+    total, settings = ledger.count_rows(), settings.model_copy(update={"max_wait": queue_wait})
     with contextlib.closing(Progress(total, total - ledger.count_left(), ledger.spent())) as progress:
         return asyncio.run(_run(ledger, work, settings, progress))
 

@@ -1,17 +1,21 @@
 """Showing how a job is going."""
 
+import shutil
 import sys
 import time
 from collections.abc import Iterable
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from math import ceil, inf
+from typing import Any
 
 from tqdm import tqdm
 
 from rotator import RateLimitError, RotatorError
 from rotator.jobs.rows import Row, Spent
 
-LINE_EVERY = 30  # seconds, where there is no terminal to draw a bar on
+FIRST_LINE_AFTER, LINE_EVERY = 2, 30  # seconds, where there is no terminal to draw a bar on
 LONG_WAIT = 65  # a shorter one may come every minute, and is told of only once
+BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} rows, {remaining} left{postfix}"
 
 
 class Progress:
@@ -19,27 +23,36 @@ class Progress:
 
     def __init__(self, total: int, done: int, spent: Spent) -> None:
         self._total, self._done, self._done_before = total, done, done
-        self._began = self._last_line_at = time.monotonic()
+        self._began = time.monotonic()
+        self._next_line_at = self._began + FIRST_LINE_AFTER
         self._has_told_of_a_limit = False
-        self._bar = tqdm(total=total, initial=done, unit=" rows", postfix=cost(spent), smoothing=0.05, disable=None)
+        self._told_until: dict[str, float] = {}  # the end of the latest wait for each thing
+        self._bar = _bar(total=total, initial=done, bar_format=BAR, postfix=cost(spent), smoothing=0.05)
 
     def advanced(self, rows: int, spent: Spent) -> None:
         self._done += rows
         self._bar.set_postfix_str(cost(spent), refresh=False)
         self._bar.update(rows)
         now = time.monotonic()
-        if self._bar.disable and rows and now > self._last_line_at + LINE_EVERY:
-            self._last_line_at = now
+        if self._bar.disable and rows and now > self._next_line_at:
+            self._next_line_at = now + LINE_EVERY
             left = (now - self._began) * (self._total - self._done) / (self._done - self._done_before)
-            self.say(f"{self._done} of {self._total} rows, {timedelta(seconds=round(left))} left, {cost(spent)}.")
+            self.say(f"{self._done} of {self._total} rows, {duration(left)} left, {cost(spent)}.")
 
-    def waiting(self, model: str, seconds: float, error: RotatorError) -> None:
+    def refresh(self) -> None:
+        self._bar.refresh()
+
+    def waiting(self, what: str, seconds: float, error: RotatorError) -> None:
+        now, told_until = time.monotonic(), self._told_until.get(what, -inf)
+        if now < told_until and now + seconds < told_until + LONG_WAIT:
+            return
         if isinstance(error, RateLimitError):
             if seconds < LONG_WAIT and self._has_told_of_a_limit:
                 return
             self._has_told_of_a_limit = True
-        until = datetime.now().astimezone() + timedelta(seconds=seconds)
-        self.say(f"Waiting for {model} until {until:%Y-%m-%d %H:%M:%S %Z} ({duration(seconds)}). {error}")
+        self._told_until[what] = now + seconds
+        until = (datetime.now(UTC) + timedelta(seconds=seconds)).astimezone()
+        self.say(f"Waiting for {what} until {until:%Y-%m-%d %H:%M:%S %Z} ({duration(seconds)}). {error}")
 
     def say(self, message: str) -> None:
         self._bar.write(printable(message), file=sys.stderr)
@@ -50,7 +63,7 @@ class Progress:
 
 def counted(rows: Iterable[Row]) -> Iterable[Row]:
     """Shows a terminal that a long input is being read."""
-    return tqdm(rows, desc="Reading", unit=" rows", delay=1, leave=False, disable=None)
+    return _bar(iterable=rows, desc="Reading", unit=" rows", delay=1, leave=False)
 
 
 def cost(spent: Spent) -> str:
@@ -61,9 +74,15 @@ def cost(spent: Spent) -> str:
 
 
 def duration(seconds: float) -> str:
-    return str(timedelta(seconds=int(seconds) + 1))
+    return str(timedelta(seconds=ceil(seconds)))
 
 
 def printable(message: str) -> str:
     """File names, models and providers' words can hold anything, and must not steer the terminal."""
     return "".join(char if char.isprintable() else " " for char in message)
+
+
+def _bar(**options: Any) -> "tqdm[Any]":
+    """Drawn only on a terminal. Left to itself, tqdm draws nothing on one that states no size, as in a container."""
+    columns, lines = shutil.get_terminal_size()
+    return tqdm(ncols=columns - 1, nrows=lines, disable=None, **options)

@@ -5,6 +5,7 @@ from typing import Any
 from rotator.errors import ConfigError
 
 SUFFIXES = (".parquet", ".pq")
+MAGIC = b"PAR1\x15"  # with the first byte of a page, since a text could begin with the letters
 
 
 def load_pyarrow() -> Any:

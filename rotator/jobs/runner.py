@@ -9,6 +9,7 @@ from math import inf
 
 from rotator.embeddings.batcher import EmbeddingBatcher
 from rotator.errors import RateLimitError, RotatorError
+from rotator.failures.rules import Kind
 from rotator.jobs.gate import LONGEST_PAUSE, Gate
 from rotator.jobs.ledger import Ledger
 from rotator.jobs.rows import Task
@@ -18,10 +19,12 @@ from rotator.jobs.work import JobError, Watcher, Work
 from rotator.model.record import Record
 from rotator.pipeline.context import Context
 from rotator.pipeline.services import Services
+from rotator.pool.pool import Pool
 
 log = logging.getLogger("rotator")
 
 PAUSES = (0.0, 2.0, 6.0)  # seconds before the first try at a task, the second and the last
+NOTICEABLE_WAIT = 1.0  # seconds
 
 
 class Runner:
@@ -58,7 +61,11 @@ class Runner:
         saving, feeding = asyncio.create_task(self._saver.keep_saving()), asyncio.create_task(self._feed())
         stopping = asyncio.create_task(self._stopping.wait())
         try:
-            await asyncio.wait([saving, feeding, stopping], return_when=asyncio.FIRST_COMPLETED)
+            ends = [saving, feeding, stopping]
+            while not any(end.done() for end in ends):
+                self._watcher.refresh()
+                self._tell_of_a_standstill()
+                await asyncio.wait(ends, timeout=NOTICEABLE_WAIT / 2, return_when=asyncio.FIRST_COMPLETED)
             if feeding.done():
                 feeding.result()
         finally:
@@ -77,6 +84,12 @@ class Runner:
     def drop_calls(self) -> None:
         for request in self._requests:
             request.cancel()
+
+    def _tell_of_a_standstill(self) -> None:
+        """A wait that the pool sits out brings no error, so the watcher would not hear of it."""
+        pool, now = self._services.pool, self._services.clock.now()
+        if pool.waiting and NOTICEABLE_WAIT < (wait := _next_free(pool, now) - now) < inf:
+            self._watcher.waiting("quota", wait, RateLimitError("Every key is at its limit."))
 
     async def _drain(self) -> None:
         self.stop()
@@ -158,16 +171,15 @@ class Runner:
             return
         model, now = next(iter(left.values())).model, self._services.clock.now()
         gate = self._gates[model]
-        before = gate.opens_at
         if isinstance(error, RateLimitError):
             self._window.free(list(left.values()))  # they stay as they are in the ledger
             gate.limited(error, now)
         else:
             self._saver.failed(left.values(), error)
             gate.failed(error, sent_at, now)
-        is_news = before <= now or gate.opens_at > before + LONGEST_PAUSE
-        if is_news and now < gate.opens_at < inf:
-            self._window.shrink()
+            if gate.opens_at > now:
+                self._window.shrink()  # so that few rows spend a try on finding out whether it is over
+        if now < gate.opens_at < inf:
             self._watcher.waiting(model, gate.opens_at - now, error)
 
     def _refused(self, left: dict[int, Task], error: RotatorError) -> None:
@@ -189,3 +201,15 @@ class Runner:
     def _shut_for(self, model: str) -> float:
         gate = self._gates.get(model)
         return gate.opens_at - self._services.clock.now() if gate else 0
+
+
+def _next_free(pool: Pool, now: float) -> float:
+    """When a key can next take a call, for any of the models in use. One that is busy may at any moment."""
+    soonest = inf
+    for upstream in pool.upstreams.values():
+        for key in upstream.rotation.provider.keys:
+            hold = upstream.holds(key, now)
+            if hold is None or hold.kind is Kind.BUSY:
+                return now
+            soonest = min(soonest, hold.until)
+    return soonest

@@ -51,5 +51,8 @@ class Watcher(Protocol):
     def advanced(self, rows: int, spent: Spent) -> None:
         """So many more rows are answered or refused, and saved."""
 
-    def waiting(self, model: str, seconds: float, error: RotatorError) -> None:
-        """Nothing more is sent to the model for so long."""
+    def refresh(self) -> None:
+        """Time has passed, whether or not anything has happened."""
+
+    def waiting(self, what: str, seconds: float, error: RotatorError) -> None:
+        """The run waits so long for a model, or for quota. It may say so many times."""

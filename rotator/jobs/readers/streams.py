@@ -36,13 +36,18 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
+    with open_bytes(path) as content, decoded(content, name_of(path), encoding) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def decoded(content: IO[bytes], name: str, encoding: str) -> Iterator[io.TextIOWrapper]:
     """Line ends are left as they are. Bytes that do not decode are kept too, for `flaw_in` to find their record."""
-    with open_bytes(path) as file:
-        try:
-            with io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="\n") as text:
-                yield text
-        except UnicodeError:
-            raise ConfigError(f"{name_of(path)} is not {encoding.upper()}. Check --encoding.") from None
+    try:
+        with io.TextIOWrapper(content, encoding, errors="surrogateescape", newline="\n") as file:
+            yield file
+    except UnicodeError:
+        raise ConfigError(f"{name} is not {encoding.upper()}. Check --encoding.") from None
 
 
 def peek(file: IO[bytes]) -> bytes:

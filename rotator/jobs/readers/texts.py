@@ -1,6 +1,8 @@
 """Choosing the reader for an input, and checking the texts and ids that it finds."""
 
 import io
+import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,19 @@ from rotator.jobs.readers.columns import parquet_entries
 from rotator.jobs.readers.folders import folder_entries
 from rotator.jobs.readers.lines import json_entries, plain_entries
 from rotator.jobs.readers.records import LONGEST_TEXT, Entry, Reading, without_blank_end
-from rotator.jobs.readers.streams import STANDARD_INPUT, name_of, open_bytes, open_text, peek
+from rotator.jobs.readers.streams import STANDARD_INPUT, decoded, name_of, open_bytes, peek
 from rotator.jobs.readers.tables import is_header, table_entries
 from rotator.jobs.rows import Id, Row
+
+log = logging.getLogger("rotator")
 
 FORMATS = ("lines", "jsonl", "csv", "tsv", "parquet")
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
 _BY_SUFFIX |= dict.fromkeys(parquet.SUFFIXES, "parquet")
-_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+_UNREADABLE = dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "is a workbook. Save the sheet as CSV.")
+_UNREADABLE |= dict.fromkeys((".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z"), "is an archive. Unpack it.")
+_JSON_OBJECT = re.compile(r'\{\s*"')
 
 
 def read_texts(path: Path, reading: Reading, model: str, out: Path) -> Iterator[Row]:
@@ -42,21 +48,20 @@ def is_pipe(path: Path) -> bool:
 
 def _entries(path: Path, reading: Reading, out: Path) -> Iterator[Entry]:
     name, suffix = name_of(path), Path(path.name.lower().removesuffix(".gz")).suffix
-    kind = reading.format or _BY_SUFFIX.get(suffix)
     if is_folder(path):
         if reading.format or reading.field:
             raise ConfigError(f"{name} is a folder, whose files are each one text. --format and --field do not apply.")
         yield from folder_entries(path, reading, out)
-    elif kind is None and suffix in _WORKBOOKS:
-        raise ConfigError(f"{name} is a workbook. Save the sheet as CSV.")
-    elif kind == "parquet":
-        with open_bytes(path) as content:
+        return
+    if suffix in _UNREADABLE and not reading.format:
+        raise ConfigError(f"{name} {_UNREADABLE[suffix]}")
+    with open_bytes(path) as content:
+        kind = reading.format or _BY_SUFFIX.get(suffix) or _format_by_content(peek(content), path, reading)
+        if kind == "parquet":
             yield from parquet_entries(content, name, reading)
-    else:
-        with open_text(path, reading.encoding) as file:
-            if kind is None and is_pipe(path):
-                kind = _format_by_first_line(file, reading)
-            yield from _text_entries(file, name, kind or ("jsonl" if reading.field else "lines"), reading)
+        else:
+            with decoded(content, name, reading.encoding) as file:
+                yield from _text_entries(file, name, kind, reading)
 
 
 def _text_entries(file: io.TextIOWrapper, name: str, kind: str, reading: Reading) -> Iterator[Entry]:
@@ -69,13 +74,19 @@ def _text_entries(file: io.TextIOWrapper, name: str, kind: str, reading: Reading
     return plain_entries(file, reading)
 
 
-def _format_by_first_line(file: io.TextIOWrapper, reading: Reading) -> str:
-    """A pipe has no name to go by, and a table or JSON taken for plain lines would be embedded without a word."""
-    start = peek(file.buffer).decode(reading.encoding, errors="replace")
-    first = start.removeprefix("\ufeff").lstrip().partition("\n")[0]
-    if first.startswith("{") and first[1:].lstrip().startswith('"'):
-        return "jsonl"
-    return "csv" if reading.field or reading.id_field or is_header(first, reading.text_field) else "lines"
+def _format_by_content(start: bytes, path: Path, reading: Reading) -> str:
+    """For an input whose name does not say. A table or JSON taken for plain lines would be embedded as it stands."""
+    if start.startswith(parquet.MAGIC):
+        return "parquet"
+    first = start.decode(reading.encoding, errors="replace").lstrip("\ufeff \t\r\n").partition("\n")[0]
+    seems = "jsonl" if _JSON_OBJECT.match(first) else "csv" if is_header(first, reading.text_field) else "lines"
+    if reading.field or reading.id_field:
+        return "jsonl" if seems == "jsonl" else "csv"
+    if seems == "lines" or is_pipe(path):
+        return seems
+    # Any line is a fair text, and a file could have been given the name of its format.
+    log.warning("%r is read as one text a line, but may be %s. If so, give --format %s.", path.name, seems, seems)
+    return "lines"
 
 
 def _problem(text: Any, record_id: Id, reading: Reading) -> str | None:
