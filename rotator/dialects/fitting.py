@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rotator.dialects import effort, seals
-from rotator.dialects.form import HostedTool, Json, Prompt, Thinking
+from rotator.dialects import effort, schemas, seals
+from rotator.dialects.form import HostedTool, Json, Media, Prompt, Thinking
 from rotator.dialects.reading import UnfitError
 from rotator.dialects.seals import Seal
 from rotator.providers.facts import UNKNOWN, ModelFacts
@@ -88,6 +88,16 @@ class Fitting:
             else:
                 raise UnfitError(tool.where, f"the hosted tool {tool.kind}")
         return kept
+
+    def strict(self, schema: Json) -> bool:
+        """Whether a tool that asks for OpenAI's strict mode can have it."""
+        if not (possible := schemas.is_strict(schema)):
+            self.drop("tools.strict")
+        return possible
+
+    def drop_detail(self, part: Media) -> None:
+        if part.detail not in ("", "auto"):
+            self.drop(f"{part.where}.detail")
 
     def cap_output(self, fields: Json, name: str) -> None:
         if isinstance(asked := fields.get(name), int) and 0 < self.facts.output < asked:

@@ -300,3 +300,11 @@ def test_audio_crosses_to_responses_and_back():
     body, _ = sent({"messages": sound}, "chat", "responses")
     assert body["input"][0]["content"] == [{"type": "input_audio", "audio_url": "data:audio/mpeg;base64,AA=="}]
     assert sent(body, "responses", "chat")[0]["messages"] == sound
+
+
+@pytest.mark.parametrize(("wire", "has_detail"), [("responses", True), ("messages", False), ("gemini", False)])
+def test_a_tools_strictness_and_an_images_detail_are_named_where_they_are_lost(wire, has_detail):
+    image = {"type": "image_url", "image_url": {"url": "https://example.com/a.png", "detail": "low"}}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}, "strict": True}}
+    _, dropped = sent({"messages": [{"role": "user", "content": [image]}], "tools": [tool]}, "chat", wire)
+    assert dropped == ([] if has_detail else ["messages[0].content[0].detail"]) + ["tools.strict"]

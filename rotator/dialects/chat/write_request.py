@@ -47,7 +47,7 @@ def write_request(prompt: Prompt, fitting: Fitting) -> Json:
         fitting.drop("cache_control")
     body: Json = {"messages": _messages(prompt, fitting), **fitting.settings(prompt, _SETTINGS)}
     if tools := callable_tools(prompt):
-        body["tools"] = [_tool(tool) for tool in tools]
+        body["tools"] = [_tool(tool, fitting) for tool in tools]
         if name := forced_tool(prompt):
             body["tool_choice"] = {"type": "function", "function": {"name": name}}
         elif prompt.tool_choice:
@@ -186,9 +186,10 @@ def _details(seal: Seal) -> list[Any]:
     return details if isinstance(details, list) else []
 
 
-def _tool(tool: Tool) -> Json:
+def _tool(tool: Tool, fitting: Fitting) -> Json:
     schema = schemas.parameters(tool.schema)
-    described = present(description=tool.description, strict=tool.strict and schemas.is_strict(schema))
+    strict = tool.strict and fitting.strict(schema)
+    described = present(description=tool.description, strict=strict)
     return {"type": "function", "function": {"name": tool.name, **described, "parameters": schema}}
 
 

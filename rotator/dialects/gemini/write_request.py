@@ -51,6 +51,7 @@ def _parts(parts: list[Part], names: dict[str, str], fitting: Fitting) -> list[J
                 written.append({"text": part.text})
             case Media():
                 written.append(media_part(part))
+                fitting.drop_detail(part)
             case Reasoning(seal=seal) if seal and fitting.owns(seal, "gemini"):
                 signatures[seal.label] = seal.data
             case ToolCall():
@@ -91,6 +92,8 @@ def _tools(prompt: Prompt, fitting: Fitting) -> Json:
             config["allowedFunctionNames"] = choice.names
         elif choice.names:
             functions = callable_tools(prompt)
+    if any(tool.strict for tool in functions):
+        fitting.drop("tools.strict")
     declarations = [_declaration(tool) for tool in functions]
     return {"tools": [{"functionDeclarations": declarations}], "toolConfig": present(functionCallingConfig=config)}
 

@@ -91,6 +91,7 @@ def _blocks(parts: list[Part], fitting: Fitting) -> list[Json]:
                 block |= present(content=_blocks(list(part.parts), fitting), is_error=part.is_error)
             case Media():
                 block = _media(part)
+                fitting.drop_detail(part)
             case Reasoning():
                 if part.seal and part.seal.holds_state and fitting.owns(part.seal, "messages"):
                     blocks.append(thinking_block(part.seal))

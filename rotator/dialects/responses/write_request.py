@@ -99,7 +99,7 @@ def _reasoning(part: Reasoning, fitting: Fitting) -> list[Json]:
 
 
 def _write_tools(body: Json, prompt: Prompt, fitting: Fitting) -> None:
-    tools = [_tool(tool) for tool in callable_tools(prompt)]
+    tools = [_tool(tool, fitting) for tool in callable_tools(prompt)]
     hosted = fitting.hosted_tools(prompt, lambda tool: tool.kind != "web_fetch" and not tool.blocked_domains)
     tools += map(_hosted_tool, hosted)
     if not tools:
@@ -112,11 +112,11 @@ def _write_tools(body: Json, prompt: Prompt, fitting: Fitting) -> None:
         body["tool_choice"] = prompt.tool_choice.mode
 
 
-def _tool(tool: Tool) -> Json:
+def _tool(tool: Tool, fitting: Fitting) -> Json:
     """`strict` is always stated: left out, it is true here, and optional parameters become required."""
     schema = schemas.parameters(tool.schema)
     function = {"name": tool.name, **present(description=tool.description), "parameters": schema}
-    return {"type": "function", **function, "strict": tool.strict and schemas.is_strict(schema)}
+    return {"type": "function", **function, "strict": tool.strict and fitting.strict(schema)}
 
 
 def _hosted_tool(tool: HostedTool) -> Json:
