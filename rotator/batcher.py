@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Protocol, Self
 
-from rotator.arguments import plain, take_options
+from rotator.arguments import Options, plain, take_options
 from rotator.embeddings import batcher
 from rotator.errors import RotatorError
 from rotator.home import Home
@@ -44,7 +44,7 @@ class EmbeddingBatcher(batcher.EmbeddingBatcher):
         options, fields = take_options(parameters)
         are_texts = isinstance(input, list) and all(isinstance(text, str) for text in input)
         fields = plain(fields) | {"model": model, "input": input if are_texts else plain(input)}
-        return partial(options.apply, partial(self._send, Request(EMBEDDINGS, fields, options.headers)))
+        return partial(self._answer, Request(EMBEDDINGS, fields, options.headers), options)
 
     async def aclose(self) -> None:
         """Every waiting caller gets an error."""
@@ -57,8 +57,12 @@ class EmbeddingBatcher(batcher.EmbeddingBatcher):
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
 
-    async def _send(self, request: Request) -> EmbeddingList:
-        with Context(await self._owner.open(), Record(route=EMBEDDINGS)) as context:
+    async def _answer(self, request: Request, options: Options) -> EmbeddingList:
+        services = await self._owner.open()  # the client's start is no part of a call's timeout
+        return await options.apply(partial(self._send, services, request))
+
+    async def _send(self, services: Services, request: Request) -> EmbeddingList:
+        with Context(services, Record(route=EMBEDDINGS)) as context:
             answer = await self.embed(context, request)
         data = []
         for rows in answer.slices():

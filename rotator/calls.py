@@ -18,6 +18,7 @@ from rotator.model.request import Request
 from rotator.objects import Completion, Fields, Ranking, wrap
 from rotator.pipeline.context import Context
 from rotator.pipeline.serve import serve
+from rotator.pipeline.services import Services
 from rotator.pipeline.stream import Stream
 
 RERANK = "rerank"
@@ -31,12 +32,14 @@ class Call:
         self._shape = None
         if structured.is_shape(shape := body.get("response_format")):
             self._shape, body["response_format"] = shape, structured.response_format(shape)
+        if isinstance(bias := body.get("logit_bias"), Mapping):  # numpy's token ids cannot be keys in JSON
+            body["logit_bias"] = {str(token): weight for token, weight in bias.items()}
         if not body.get("stream"):
             body.pop("stream", None)
         self._route, self._content = route, encode(body)
 
     async def complete(self, engine: Engine, owner: Owner) -> Completion | Chunks:
-        answer = await self._options.apply(partial(self._send, engine))
+        answer = await self._answer(engine)
         if isinstance(answer, Feed):
             engine.feeds.add(answer)
             return Chunks(answer, owner)
@@ -46,14 +49,18 @@ class Call:
         return completion
 
     async def rank(self, engine: Engine) -> Ranking:
-        answer = await self._options.apply(partial(self._send, engine))
+        answer = await self._answer(engine)
         assert not isinstance(answer, Feed)
         return _ranking(answer)
 
-    async def _send(self, engine: Engine) -> bytes | Feed:
+    async def _answer(self, engine: Engine) -> bytes | Feed:
+        services = await engine.open()  # the client's start is no part of a call's timeout
+        return await self._options.apply(partial(self._send, services))
+
+    async def _send(self, services: Services) -> bytes | Feed:
         request = Request(self._route, orjson.loads(self._content), self._options.headers, len(self._content))
         with contextlib.ExitStack() as cleanup:
-            context = cleanup.enter_context(Context(await engine.open(), Record(route=self._route)))
+            context = cleanup.enter_context(Context(services, Record(route=self._route)))
             answer = await serve(context, request)
             if isinstance(answer, Stream):
                 cleanup.pop_all()  # the feed owns the request from here on

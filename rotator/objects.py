@@ -12,6 +12,7 @@ _OPTIONAL = frozenset(
     {"content", "role", "tool_calls", "function_call", "function", "refusal", "reasoning", "reasoning_content"}
     | {"finish_reason", "logprobs", "usage", "id", "name", "arguments", "type", "system_fingerprint"}
     | {"prompt_tokens_details", "completion_tokens_details", "annotations", "audio", "parsed", "document"}
+    | {"service_tier", "cached_tokens", "reasoning_tokens"}
 )
 
 
@@ -22,6 +23,9 @@ class Fields(dict[str, Any]):
         if name not in self and name not in _OPTIONAL:
             raise AttributeError(name)
         return self.get(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
 
     def model_dump(self, **options: Any) -> dict[str, Any]:
         return dict(self)

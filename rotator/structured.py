@@ -38,7 +38,7 @@ def response_format(shape: type[BaseModel]) -> dict[str, Any]:
 def add_parsed(completion: Completion, shape: type[BaseModel]) -> None:
     for choice in completion.choices:
         choice["message"] = message = ParsedMessage(choice.message)
-        message.shape = shape
+        vars(message)["shape"] = shape  # an attribute, where setting one would make a field
 
 
 def _strict(schema: Any) -> Any:
