@@ -20,6 +20,7 @@ from proxy.cli.agents.process import run_agent, withheld, without_web_proxy
 from proxy.cli.agents.setups import AGENTS, Setup
 from proxy.cli.check import NO_KEYS
 from proxy.cli.running import Endpoint, root_of, running_proxies
+from proxy.cli.table import printable
 from proxy.server import run_loop
 from rotator import ConfigError, RotatorError
 from rotator.config.load import state_folder
@@ -63,7 +64,8 @@ async def _launch(args: argparse.Namespace, stdout: TextIO, stderr: TextIO) -> i
             return 0
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rotator-launch-"))
         setup = _prepare(args, proxy, model, Path(folder))
-        print(f"rotator: {args.agent} uses {model.name if model else 'its own models'}, at {proxy.root}", file=stderr)
+        used = printable(model.name) if model else "its own models"
+        print(f"rotator: {args.agent} uses {used}, at {proxy.root}", file=stderr)
         return await run_agent([args.program, *setup.flags, *args.passed_on], setup.variables, unset, stdout, stderr)
 
 
@@ -83,8 +85,9 @@ async def _running_proxy(args: argparse.Namespace, stderr: TextIO) -> Endpoint |
 def _check_own_pool(args: argparse.Namespace, stderr: TextIO) -> None:
     """Say now what is wrong: soon the screen is the agent's."""
     snapshot = Snapshot(args.settings)
-    for notice in snapshot.notices:
-        print(f"rotator: {notice}", file=stderr)
+    files = ", ".join(str(path.absolute()) for path in args.settings.files)
+    for line in [f"Read {files or 'no files'}.", *snapshot.notices]:
+        print(f"rotator: {printable(line)}", file=stderr)
     if not snapshot.remote:
         raise ConfigError(NO_KEYS)
 
@@ -119,7 +122,7 @@ def _prepare(args: argparse.Namespace, proxy: Endpoint, model: Model | None, fol
         for path, content in setup.files.items():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.touch(mode=0o600)
-            path.write_text(json.dumps(content, indent=2))
+            path.write_text(content if isinstance(content, str) else json.dumps(content, indent=2), "utf-8")
     except OSError as error:
         raise ConfigError(f"Cannot write in {folder}: {error.strerror}.") from None
     return setup

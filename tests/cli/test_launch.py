@@ -44,7 +44,7 @@ async def test_every_model_of_an_agent_goes_to_the_pool_and_it_gets_no_key(launc
     assert models_served(provider) == ["m", "m"]
     assert report_of(launched)["arguments"][-3:] == ["--print", "--", "a b"]
     assert "sk-" not in launched.output
-    assert len(launched.output.splitlines()) == 2  # one of the launcher's, and none of the log's
+    assert len(launched.output.splitlines()) == 3  # two of the launcher's, and none of the log's
 
 
 async def test_ctrl_c_is_left_to_the_agent_and_sigterm_is_passed_on(launch, provider, tmp_path):

@@ -5,19 +5,17 @@ and forgets GEMINI_CLI_AUTH_OVERRIDE when it restarts itself, as it does once a 
 """
 
 import contextlib
-import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
+from proxy.cli.agents.jsonc import read_jsonc
 from rotator import ConfigError
 from rotator.config.load import state_folder
 
 SETTINGS = ".gemini/settings.json"
 # Enforced, so that a project's own choice of login is an error and not a way round the proxy.
 _BY_KEY = {"selectedType": "gemini-api-key", "enforcedType": "gemini-api-key"}
-_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 
 
 def mirror_home() -> Path:
@@ -35,8 +33,7 @@ def mirror_home() -> Path:
 def settings_with_key() -> dict[str, Any]:
     path = _own_home() / SETTINGS
     try:
-        text = path.read_text("utf-8-sig") if path.exists() else "{}"
-        settings: dict[str, Any] = json.loads(_STRING_OR_COMMENT.sub(r"\1", text))
+        settings: dict[str, Any] = read_jsonc(path)
         return settings | {"security": settings.get("security", {}) | {"auth": _BY_KEY}}
     except (OSError, ValueError, TypeError, AttributeError) as error:
         raise ConfigError(f"{path} cannot be read as Gemini CLI's settings: {error}") from None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from proxy.cli.agents import gemini_home
+from proxy.cli.agents import gemini_home, opencode_pins
 from proxy.cli.agents.models import Model
 from proxy.cli.running import Endpoint
 from rotator.pipeline.resolve import DEFAULT_MODEL_HEADER
@@ -20,7 +20,7 @@ class Setup:
 
     variables: dict[str, str]
     flags: list[str] = field(default_factory=list)
-    files: dict[Path, Any] = field(default_factory=dict)  # to be written as JSON
+    files: dict[Path, Any] = field(default_factory=dict)  # each a text, or to be written as JSON
 
 
 class Agent(NamedTuple):
@@ -41,8 +41,9 @@ _CLAUDE_MODELS = (
 )
 _CLAUDE_BYPASSES = (
     "ANTHROPIC_API_KEY",
+    "ANTHROPIC_UNIX_SOCKET",
     "CLAUDE_CODE_OAUTH_TOKEN",
-    *(f"CLAUDE_CODE_USE_{cloud}" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE")),
+    *(f"CLAUDE_CODE_USE_{cloud}" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "GATEWAY")),
     *(f"CLAUDE_CODE_USE_ANTHROPIC_{cloud}" for cloud in ("AWS", "GOOGLE_CLOUD")),
 )
 
@@ -95,15 +96,18 @@ def opencode(proxy: Endpoint, model: Model, folder: Path) -> Setup:
     }
     name = f"{PROVIDER}/{model.name}"
     config = {"provider": {PROVIDER: provider}, "enabled_providers": [PROVIDER], "model": name, "small_model": name}
+    config["agent"] = {agent: {"model": name} for agent in opencode_pins.pinned_agents()}
     return Setup({"PROXY_API_KEY": proxy.key, "OPENCODE_CONFIG_CONTENT": json.dumps(config)})
 
 
 def aider(proxy: Endpoint, model: Model, folder: Path) -> Setup:
-    # It loads a project's .env over its environment, but applies its own options after that.
+    # It loads a project's .env over its environment, then the file of --env-file, and then applies its options.
     name, url = f"openai/{model.name}", f"{proxy.root}/v1"
-    flags = ["--openai-api-base", url, "--set-env", f"OPENAI_BASE_URL={url}", "--no-show-model-warnings"]
-    flags += ["--model", name, "--weak-model", name, "--editor-model", name]
-    setup = Setup({"AIDER_OPENAI_API_KEY": proxy.key, "OPENAI_API_KEY": proxy.key, "OPENAI_API_BASE": url}, flags)
+    key_file = folder / "aider.env"  # other users can read a flag
+    flags = ["--openai-api-base", url, "--set-env", f"OPENAI_BASE_URL={url}", "--env-file", str(key_file)]
+    flags += ["--model", name, "--weak-model", name, "--editor-model", name, "--no-show-model-warnings"]
+    variables = {"AIDER_OPENAI_API_KEY": proxy.key, "OPENAI_API_KEY": proxy.key, "OPENAI_API_BASE": url}
+    setup = Setup(variables, flags, {key_file: f"AIDER_OPENAI_API_KEY={json.dumps(proxy.key)}\n"})
     if model.context:
         path = folder / "aider.json"
         facts = {"max_input_tokens": model.context, "supports_vision": model.images, "litellm_provider": "openai"}

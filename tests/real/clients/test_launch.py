@@ -80,13 +80,14 @@ def settings_that_lead_to(url):
     paid = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": url, "apiKey": "paid"}, "models": {"m": {}}}
     return {
         "claude": {
-            "~/.claude/settings.json": {"model": "opus", "env": claude, "apiKeyHelper": "echo paid"},
+            "~/.claude/settings.json": {"model": "openai/paid", "env": claude, "apiKeyHelper": "echo paid"},
             ".claude/settings.local.json": {"env": claude | bedrock},
         },
         "codex": {
             "~/.codex/config.toml": f"""
                 model = "openai/paid"
                 model_provider = "paid"
+                model_providers.rotator = {{name = "by hand", base_url = "{url}"}}
                 model_providers.paid = {{name = "paid", base_url = "{url}"}}
             """,
             "~/.codex/auth.json": {"OPENAI_API_KEY": "paid"},
@@ -146,13 +147,14 @@ DELEGATIONS = {
     "claude": Call("Agent", {"description": "Notes", "prompt": PROMPT, "model": "sonnet", "run_in_background": False}),
     "codex": Call("multi_agent_v1__spawn_agent", {"message": PROMPT, "model": "gpt-6-sol"}),
     "gemini": Call("invoke_agent", {"agent_name": "codebase_investigator", "prompt": PROMPT}),
-    "opencode": Call("task", {"description": "Notes", "prompt": PROMPT, "subagent_type": "general"}),
+    "opencode": Call("task", {"description": "Notes", "prompt": PROMPT, "subagent_type": "reader"}),
 }
 
 
 @pytest.mark.parametrize("agent", DELEGATIONS)
 async def test_a_subagent_spends_no_paid_key_and_the_users_instructions_still_hold(launch, paid, agent, home):
     write(home / INSTRUCTIONS[agent], "Always answer in Welsh.")
+    write(home / ".config/opencode/agents/reader.md", "---\ndescription: Reads\nmodel: anthropic/claude-sonnet-5\n---")
 
     def delegate(conversation):
         if "complete_task" in conversation.tools:  # how a subagent of Gemini CLI's ends
