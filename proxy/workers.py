@@ -28,6 +28,7 @@ def supervise(plan: Plan, settings: Settings, count: int) -> None:
 
     with tempfile.TemporaryDirectory(prefix="rotator-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        os.environ["PYTHONSAFEPATH"] = "1"  # or a new process would import modules from the working folder
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, frame: stopping.append(number))
         workers = [start(index == 0) for index in range(count)]

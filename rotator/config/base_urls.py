@@ -13,8 +13,13 @@ _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 def with_sdk_bases(variables: Mapping[str, str]) -> dict[str, str]:
     """In a key file, which is ours alone, OPENAI_BASE_URL means OPENAI_API_BASE."""
-    bases = {f"{provider.upper()}_API_BASE": url for _, provider, url in _sdk_bases(variables)}
+    bases = {f"{provider.upper()}_API_BASE": _in_full(name, url) for name, provider, url in _sdk_bases(variables)}
     return {**bases, **variables}
+
+
+def _in_full(name: str, url: str) -> str:
+    """Google's SDK adds the version itself."""
+    return f"{url.rstrip('/')}/v1beta/openai" if name.startswith("GOOGLE_GEMINI") and "/v1" not in url else url
 
 
 def without_foreign_keys(variables: Mapping[str, str], notices: list[str]) -> dict[str, str]:

@@ -19,6 +19,7 @@ from rotator.config.variables import (
     Place,
     enabled_providers,
     general_assignments,
+    misplaced_notices,
     normalised,
     provider_assignments,
     provider_of_key,
@@ -129,6 +130,7 @@ class _Loader:
         self._notices += unknown_key_notices(self._in_key_files, self._enabled, shared=False)
         self._notices += unknown_key_notices(variables, self._enabled, shared=True)
         self._notices += unused_notices(variables)
+        self._notices += misplaced_notices(_without(self._in_key_files, environment))
         told = {"notices": list(dict.fromkeys(self._notices)), "files": self._files[::-1]}
         return validate({"state_dir": state_folder(), **values, **told}, self._origins)
 
@@ -157,7 +159,7 @@ class _Loader:
 
     def _guard(self, of_user: dict[str, Any], of_project: dict[str, Any]) -> None:
         folder, providers = user_folder(), of_user.get("providers")
-        for name, setting in trust.claimed_providers(of_project).items():
+        for name, setting in trust.claimed_providers(of_project, of_user).items():
             if isinstance(providers, dict) and providers.pop(name, None) is not None:
                 self._notices.append(
                     f"{name} gets no keys or settings from {folder}, because the working folder sets its {setting}. "

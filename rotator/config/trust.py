@@ -4,7 +4,8 @@ The working folder may be a stranger's project. It may tune how a provider is us
 provider, such as its address, the provider becomes the project's own, and gets nothing from the user's folder.
 The lists here name what is harmless, so a new setting is guarded until somebody adds it.
 
-General settings need no guard, since no key is ever written to a store, a log, a reply or a webhook.
+General settings need no guard, since no key is ever written to a store, a log, a reply or a webhook. Nor can a file
+choose a forward proxy or a certificate, or refer to a variable of another file.
 """
 
 import re
@@ -13,7 +14,7 @@ from typing import Any
 
 from rotator.config.settings import Limits
 
-_HARMLESS_FOR_MODEL = frozenset({*Limits.model_fields, "embed_batch", "prompts", "drop_fields"})
+_HARMLESS_FOR_MODEL = frozenset({*Limits.model_fields, "price", "embed_batch", "prompts", "drop_fields"})
 _HARMLESS_FOR_PROVIDER = _HARMLESS_FOR_MODEL | {
     "api_keys",
     "named_keys",
@@ -25,24 +26,33 @@ _HARMLESS_FOR_PROVIDER = _HARMLESS_FOR_MODEL | {
     "ignore_models",
     "whitelist_models",
 }
-# Others of litellm's options can have it read any file, and send what it read as a credential.
-_HARMLESS_FOR_LITELLM = frozenset({"api_version", "aws_region_name", "vertex_location", "vertex_project"})
-_PLAIN_WORD = re.compile(r"[\w.-]+")
+# Others of litellm's options, and values that refer elsewhere, can have it read a file and send that as a credential.
+_HARMLESS_FOR_LITELLM = re.compile(
+    r"api_version|organization|(vertex|watsonx)_(location|region_name|project)|(project|space)_id"
+    r"|aws_(region_name|access_key_id|secret_access_key|session_token|(profile|role|session)_name|external_id)"
+)
+_REFERENCES = ("oidc/", "os.environ/")
 
 
-def claimed_providers(project: dict[str, Any]) -> dict[str, str]:
-    """The providers that a project's settings make its own, each with the setting that does so."""
-    return {name: setting for name, section in _sections(project) if (setting := next(_guarded(section), None))}
+def claimed_providers(project: dict[str, Any], user: dict[str, Any]) -> dict[str, str]:
+    """The providers that a project makes its own, each with the setting that does so. It may repeat the user's."""
+    claimed, of_user = {}, dict(_sections(user))
+    for name, section in _sections(project):
+        own = of_user.get(name, {})
+        changes = {setting: value for setting, value in section.items() if setting not in own or own[setting] != value}
+        if setting := next(_guarded(changes), None):
+            claimed[name] = setting
+    return claimed
 
 
 def drop_litellm_options(project: dict[str, Any]) -> list[str]:
     """Take out those that could reach the user's files, and return their names."""
     dropped = []
     for name, section in _sections(project):
-        options = section.get("litellm")
-        for option, value in list(options.items()) if isinstance(options, dict) else ():
-            if option not in _HARMLESS_FOR_LITELLM or not _PLAIN_WORD.fullmatch(str(value)):
-                del options[option]  # type: ignore[union-attr]
+        options = dict(_tables(section)).get("litellm", {})
+        for option, value in list(options.items()):
+            if not _HARMLESS_FOR_LITELLM.fullmatch(option) or str(value).startswith(_REFERENCES):
+                del options[option]
                 dropped.append(f"providers.{name}.litellm.{option}")
     return dropped
 

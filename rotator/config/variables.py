@@ -13,7 +13,7 @@ from rotator.providers.profiles import PROFILES, canonical
 
 Place = tuple[str | int, ...]
 
-KEY_VARIABLE = re.compile(r"(?P<provider>\w+?)_API_KEY(?:S|_(?P<name>.+))?")
+KEY_VARIABLE = re.compile(r"(?!ROTATOR_)(?P<provider>\w+?)_API_KEY(?:S|_(?P<name>.+))?")
 _PLAIN = {"PROXY_API_KEY": "proxy_api_key", "REDIS_URL": "redis_url", "GLOBAL_TIMEOUT": "max_wait"}
 _SYNONYMS = {"AZURE_OPENAI_ENDPOINT": "AZURE_API_BASE", "AWS_BEARER_TOKEN_BEDROCK": "BEDROCK_API_KEY"}
 _PER_PROVIDER = [
@@ -33,6 +33,7 @@ _PER_PROVIDER = [
     }.items()
 ]
 _OAUTH = re.compile(r"(GEMINI_CLI|QWEN_CODE|IFLOW|ANTIGRAVITY|CODEX)_(OAUTH_\w+|(\d+_)?(ACCESS|REFRESH)_TOKEN)")
+_OF_THE_MACHINE = re.compile(r"(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE")
 PLACEHOLDER = re.compile(r".*\.\.\.|<.*>")
 
 
@@ -65,7 +66,7 @@ def enabled_providers(variables: Mapping[str, str], with_sections: set[str]) -> 
     """A provider counts if it has a base URL or a section, or is known and has a key or a wire."""
     enabled = set(with_sections)
     for name in variables:
-        if found := re.fullmatch(r"(\w+)_API_BASE", name):
+        if found := re.fullmatch(r"(?!ROTATOR_)(\w+)_API_BASE", name):
             enabled.add(canonical(found[1]))
         elif (found := KEY_VARIABLE.fullmatch(name) or re.fullmatch(r"(\w+)_WIRE", name)) and is_known(
             provider := canonical(found[1])
@@ -92,6 +93,12 @@ def unused_notices(variables: Mapping[str, str]) -> Iterator[str]:
             yield f"{name} is not a setting, and is unused."
         elif _OAUTH.fullmatch(name):
             yield f"{name} is unused: OAuth logins are not supported, only API keys."
+
+
+def misplaced_notices(variables: Mapping[str, str]) -> Iterator[str]:
+    """For those of a key file."""
+    for name in filter(_OF_THE_MACHINE.fullmatch, variables):
+        yield f"{name} is unused in a key file. Set it in the environment."
 
 
 def unknown_key_notices(variables: Mapping[str, str], enabled: set[str], *, shared: bool) -> Iterator[str]:

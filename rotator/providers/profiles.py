@@ -217,6 +217,8 @@ PROFILES = {
         ("nvidia_nim",),
         key_check="",
     ),
+    "chutes": Profile("https://llm.chutes.ai/v1", ("custom_openai",), key_check="", stream_usage=True),
+    "nanogpt": Profile("https://nano-gpt.com/api/v1", ("custom_openai",), key_check="", stream_usage=True),
     "huggingface": Profile(
         "https://router.huggingface.co/v1",
         also=("huggingface", "hf"),

@@ -103,6 +103,8 @@ class LitellmTransport:
 
 
 def _address(provider: Provider, route: str, model: str, key: Key) -> dict[str, Any]:
+    if "://" in model:  # for some providers, litellm would send the key there
+        raise Failure.of(Kind.CALLER, "A model's name cannot be a URL. Set the provider's base URL instead.")
     name, strips = provider.litellm_name, provider.profile.litellm_strips
     if name == "custom_openai" and route in (EMBEDDINGS, COMPLETIONS):
         name = "openai"

@@ -72,8 +72,48 @@ def test_a_file_from_llm_api_key_proxy_works_unchanged(load):
     assert settings.notices == ["GEMINI_CLI_OAUTH_1 is unused: OAuth logins are not supported, only API keys."]
 
 
+def test_a_numbered_key_in_dot_env_is_loaded_or_said_to_be_unused(load):
+    Path(".env").write_text("CHUTES_API_KEY_1=c\nNOVELTY_API_KEY_1=n\nSTRIPE_API_KEY=s")
+    settings = load()
+    assert keys_of(settings) == {"chutes": ["c"]}
+    assert [notice.split()[0] for notice in settings.notices] == ["NOVELTY_API_KEY_1"]
+
+
+@pytest.mark.parametrize(
+    ("line", "base"),
+    [
+        ("OPENAI_BASE_URL=https://relay.test/v1", "https://relay.test/v1"),
+        ("OPENAI_API_BASE=https://relay.test/v1/chat/completions/", "https://relay.test/v1"),
+        ("ANTHROPIC_BASE_URL=https://relay.test", "https://relay.test/v1"),
+        ("GOOGLE_GEMINI_BASE_URL=https://relay.test/", "https://relay.test/v1beta/openai"),
+        ("AZURE_OPENAI_ENDPOINT=https://x.test/", "https://x.test/openai/v1"),
+        (
+            "AZURE_API_BASE=https://x.test/openai/deployments/d/chat/completions?api-version=1",
+            "https://x.test/openai/v1",
+        ),
+        ("AZURE_API_BASE=https://x.test/openai/responses?api-version=1", "https://x.test/openai/v1"),
+        ("AZURE_API_BASE=https://x.test/openai/v1/chat/completions", "https://x.test/openai/v1"),
+        ("BOX_API_BASE=https://x.test/models/embeddings?api-version=1", "https://x.test/models?api-version=1"),
+    ],
+)
+def test_base_urls_as_people_paste_them(load, line, base):
+    assert [provider.base for provider in Snapshot(load(line)).remote] == [base]
+
+
+def test_a_key_that_another_program_sends_to_its_own_server_does_not_go_to_openai(load):
+    Path(".env").write_text("OPENAI_BASE_URL=https://relay.test/v1\nOPENAI_API_KEY=k")
+    settings = load()
+    assert keys_of(settings) == {} and "set OPENAI_API_BASE" in settings.notices[0]
+
+
+def test_a_nested_variable_defines_only_the_provider_that_it_names(load):
+    settings = load("ROTATOR_PROVIDERS__BOX__API_BASE=http://box.test\nROTATOR_PROVIDERS__BOX__API_KEYS=k")
+    assert (keys_of(settings), settings.notices) == ({"box": ["k"]}, [])
+
+
 def test_what_is_left_unused_is_said(load):
     notices = " ".join(Snapshot(load("GROK_API_KEY=a\nGROQ_API_KEY=a\nGROQ_API_KEY=b\nROTATOR_MAXWAIT=1")).notices)
+    assert load("https_proxy=gate:3128").notices == ["HTTPS_PROXY is unused in a key file. Set it in the environment."]
     assert all(words in notices for words in ("GROK_API_KEY is unused", "line 3", "ROTATOR_MAXWAIT is not a setting"))
 
 
