@@ -60,7 +60,12 @@ def stated_wait(headers: Mapping[str, str], body: str, now: float, echoed: Calla
     for spelling in spellings:
         if (wait := seconds(spelling, now)) is not None:
             return wait
-    # Of the windows that have a reset header, only those with nothing left explain a refusal.
+    return None
+
+
+def reset_wait(headers: Mapping[str, str], now: float) -> float | None:
+    """Until the spent windows that have a reset header are whole again. A call may be taken well before."""
+    now = provider_time(headers, now)
     resets = [
         seconds(value, now)
         for name, value in headers.items()

@@ -153,7 +153,7 @@ PHRASES = [
         (
             Kind.NO_ACCESS,
             (400, 401, 403, 404),
-            r"does not have access to model|not found for account|any provider you have enabled"
+            r"does not have access to (this |the )?model|not found for account|any provider you have enabled"
             r"|must be verified to use the model|missing scopes",
         ),
         (Kind.CALLER, (404,), r"not supported in the v1|only supported in v1|not a chat model|no endpoints found that"),

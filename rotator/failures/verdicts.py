@@ -10,7 +10,7 @@ import orjson
 from rotator.failures import rules
 from rotator.failures.echo import Echo
 from rotator.failures.reply import ErrorReply
-from rotator.failures.retry_after import next_midnight, next_month, stated_wait
+from rotator.failures.retry_after import next_midnight, next_month, reset_wait, stated_wait
 from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, LIMITS, Certainty, Kind, Objection
 from rotator.model.redaction import redact
 
@@ -52,6 +52,7 @@ class Verdict:
     certainty: Certainty = Certainty.CERTAIN
     objection: Objection | None = None
     replied: bool = True  # or else this is our own account, as of a timeout
+    until_reset: bool = False  # the wait is until the limit is whole again, so it may be too long
     unit: Literal["tokens", "requests"] | None = None  # of the limit that was met
     room: int | None = None  # the tokens that are left, by the reply's own figures
     extra: dict[str, str] | None = None  # fields that are passed on to the caller
@@ -76,7 +77,8 @@ def judge(
     """`sent` gives the request, so that words which the provider merely quotes back count for nothing."""
     reply, echo = ErrorReply(failure.status, failure.body, failure.headers), Echo(sent)
     words = " ".join([reply.message, *reply.quota_ids])
-    wait = stated_wait(reply.headers, reply.text, now, echo.could_be)
+    stated = stated_wait(reply.headers, reply.text, now, echo.could_be)
+    wait = reset_wait(reply.headers, now) if stated is None else stated
     kind, certainty = (failure.kind, Certainty.GUESS) if failure.kind else _first_guess(reply, words, echo)
     if _is_short_limit(kind, reply, words, wait):
         kind, certainty = Kind.RATE, Certainty.CERTAIN
@@ -100,6 +102,7 @@ def judge(
         certainty=certainty,
         objection=_objection(reply, failure) if kind in CALLER_FAULTS else None,
         replied=failure.kind is None,
+        until_reset=stated is None and wait is not None,
         unit=unit,
         room=_room(words) if unit == "tokens" else None,
         extra={name: redact(text, secret) for name in PASSED_ON if isinstance(text := reply.fields.get(name), str)},

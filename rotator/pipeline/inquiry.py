@@ -49,9 +49,11 @@ class Inquiry:
 
     def unanswered(self, now: float) -> None:
         """If several keys refused, that says nothing against any one of them."""
-        if self.witnesses > 1:
-            for key in self._unexplained:
+        for key, (lease, refusal) in self._unexplained.items():
+            if self.witnesses > 1:
                 self._health.vindicate(key, now)
+            if refusal.verdict.kind in KEY_FAULTS and self._health.only_refuses(key, now):
+                lease.note_fault(Cause.of(refusal.verdict))  # it does not rest, but must not be called ready
 
 
 def _cause(verdict: Verdict) -> Cause:

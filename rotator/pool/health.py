@@ -143,6 +143,11 @@ class Health:
         trouble = self._trouble.get(key)
         return trouble is not None and trouble.convictions + trouble.hangs > 0
 
+    def only_refuses(self, key: str, now: float) -> bool:
+        """Whether it has refused several calls, and has answered none for a while."""
+        trouble = self._trouble.get(key)
+        return trouble is not None and trouble.refusals.total() >= DOUBTED_AFTER and not self.answering(key, now)
+
     def credit(self, key: str, started: float) -> Credit:
         """What the refusal of a call begun at `started` says about the request."""
         if self.answered_after(key, started):

@@ -17,7 +17,7 @@ from rotator.pool.cooldowns import Cause
 from rotator.pool.demand import Demand, Room
 from rotator.pool.state import State
 from rotator.pool.upstream import Candidate
-from rotator.routing.provider import Provider, Target
+from rotator.routing.provider import Target
 from rotator.routing.snapshot import Snapshot
 
 LONG_HOLD = 300  # seconds; longer than any pace, so only a provider's own count can call for it
@@ -32,7 +32,7 @@ class Lessor(Protocol):
     @property
     def has_several_clients(self) -> bool: ...
 
-    def wake(self, provider: Provider, key: Key) -> None: ...
+    def wake(self, lease: "Lease") -> None: ...
 
     def restart(self) -> None: ...
 
@@ -46,7 +46,7 @@ class Lease:
         # The provider as it is configured now, so that a key goes only to its own base URL.
         self.target = Target(upstream.rotation.provider, candidate.target.model)
         self._pool, self._state, self._upstream, self._released = pool, state, upstream, False
-        self._permit = upstream.pacer.admit(key.group, demand, now)
+        self._call = upstream.pacer.admit(key.group, demand, now)
         self.price = upstream.rotation.tariff.price
         self.debits = self._debit(demand, now) if upstream.rotation.limited else []
         state.cooldowns.admit(key, upstream.model, now)
@@ -65,7 +65,7 @@ class Lease:
 
     def room(self) -> Room:
         now = self._state.now()
-        requests, tokens = self._permit.room(now)
+        requests, tokens = self._upstream.pacer.room(self._call, now)
         for debit in self.debits:
             left = self._state.windows.left(debit.limit, now) + debit.amount
             if debit.limit.unit is Unit.REQUESTS:
@@ -78,7 +78,7 @@ class Lease:
 
     def resize(self, requests: int, tokens: int) -> None:
         """Change the size of a call that has no output, and that the store has not yet confirmed."""
-        self._permit.resize(requests, tokens)
+        self._upstream.pacer.resize(self._call, requests, tokens)
         if self.debits:
             self._state.refund(self.debits)
             self.debits = self._debit(Demand(requests, tokens), self._state.now())
@@ -86,7 +86,7 @@ class Lease:
     def succeed(self, route: str, headers: Mapping[str, str]) -> None:
         """The call has given its first output."""
         upstream, client, now = self._upstream, self.candidate.demand.client, self._state.now()
-        self._permit.answered(headers, now)
+        upstream.pacer.answered(self._call, headers, now)
         upstream.health.ended(self.key.fingerprint, self)
         upstream.health.answered(self.key.fingerprint, client, self.started, now)
         upstream.answered(route, client, now)
@@ -97,14 +97,14 @@ class Lease:
             self._pool.restart()
         self._state.faults.answered(self.key, upstream.model, self.started, now)
         self._share_a_long_hold(now)
-        self._pool.wake(self.target.provider, self.key)
+        self._pool.wake(self)
 
     def fail(self, verdict: Verdict, used: Usage = NOTHING_USED) -> None:
         """Act on what is plain from the reply alone, and release the key."""
         kind, now = verdict.kind, self._state.now()
         certain = verdict.certainty is Certainty.CERTAIN
         if kind in LIMITS:
-            if (seconds := self._permit.refused(verdict, now)) is not None:
+            if (seconds := self._upstream.pacer.refused(self._call, self.candidate.demand, verdict, now)) is not None:
                 self._rest_on_words(Cause(kind, verdict.summary, seconds), certain)
         elif blames_the_key(verdict):
             if certain or not self._upstream.health.answering(self.key.fingerprint, now):
@@ -124,9 +124,12 @@ class Lease:
     def rest(self, cause: Cause) -> None:
         set_aside = self._pool.snapshot.settings.set_aside
         self._state.cooldowns.rest(self.key, self._upstream.model, cause, self.started, self._state.now(), set_aside)
-        self._state.faults.note(
-            self.key, self._upstream.model, cause.kind, cause.detail, self._state.now(), cause.doubt
-        )
+        self.note_fault(cause)
+
+    def note_fault(self, cause: Cause) -> None:
+        """For the operator to see. It holds no call back."""
+        state = self._state
+        state.faults.note(self.key, self._upstream.model, cause.kind, cause.detail, state.now(), cause.doubt)
 
     def abandon(self) -> None:
         """The caller left before the first output."""
@@ -141,17 +144,17 @@ class Lease:
         state, tokens = self._state, used and used.input + used.output
         if self.debits:
             state.settle(self.debits, tokens, used and microdollars(self.price, used), counted=counted)
-        self._permit.ended(tokens, state.now())
+        self._upstream.pacer.ended(self._call, tokens, state.now())
         self._upstream.health.ended(self.key.fingerprint, self)
         if others := state.in_flight.pop(self.key.fingerprint) - 1:
             state.in_flight[self.key.fingerprint] = others
-        self._pool.wake(self.target.provider, self.key)
+        self._pool.wake(self)
 
     def cancel(self) -> None:
         """Release a lease that was never confirmed or used."""
         if not self._released:
             self._state.refund(self.debits)
-            self._permit.cancel()
+            self._upstream.pacer.cancel(self._call)
             self.release()
 
     def _debit(self, demand: Demand, now: float) -> list[Debit]:

@@ -1,11 +1,13 @@
 """Handing out keys: at once if one is free, and otherwise through the target's queue."""
 
 import asyncio
+import contextlib
 import itertools
 from collections import OrderedDict
 
 from rotator.errors import RateLimitError, shutting_down
 from rotator.model.key import Key
+from rotator.pool.journal import Fact
 from rotator.pool.lease import Lease
 from rotator.pool.queue import Place, Queue, Waiter
 from rotator.pool.state import State
@@ -48,6 +50,19 @@ class Pool:
             upstream.load(self.snapshot.providers.get(provider))
         for queue in self._queues.values():
             queue.dispatch()
+
+    def take_in(self, facts: list[Fact]) -> None:
+        """Act on what other processes have learned."""
+        switched = False
+        for fact in facts:
+            # A fact from a later release, or someone else's message, must not take the store's link down.
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                switched = self.state.apply(fact) or switched
+        if switched:
+            self.restart()
+        elif facts:
+            for queue in self._queues.values():
+                queue.dispatch()
 
     def forget(self, key: Key) -> None:
         """Drop what has been learned about a key."""
@@ -115,17 +130,16 @@ class Pool:
             raise RateLimitError(message, code="queue_full", retry_after=1)
         return lease
 
-    def wake(self, provider: Provider, key: Key) -> None:
-        """A call on `key` was answered or has ended, which may let others go."""
+    def wake(self, lease: Lease) -> None:
+        """A call was answered or has ended, which may let others go."""
         for upstream in list(self._stalled):
-            upstream.rotation.wake(key.group)
+            upstream.rotation.wake(lease.key.group, [debit.limit.window for debit in lease.debits])
             if not upstream.rotation.stalled:
                 self._stalled.remove(upstream)
         if self._queues:
             # The provider's models share its keys' places, so here too the clients take turns.
-            queues = [
-                queue for upstream, queue in self._queues.items() if upstream.rotation.provider.name == provider.name
-            ]
+            provider = lease.target.provider.name
+            queues = [queue for upstream, queue in self._queues.items() if upstream.rotation.provider.name == provider]
             for queue in sorted(queues, key=self._precedence):
                 queue.dispatch()
 

@@ -60,7 +60,7 @@ class Rotation:
         self._limits: dict[Key, list[Limit]] = {}
         declared = self.provider.may_limit(self._model) or has_budget(self.provider)
         self.limited = declared and not self._model.endswith(UNMETERED)
-        # By account: parked keys that the end of another call may free before their time.
+        # Parked keys that the end of another call may free before their time, by the group or window that holds them.
         self.stalled: dict[str, set[Key]] = {}
 
     def has(self, key: Key) -> bool:
@@ -90,6 +90,9 @@ class Rotation:
         return self._keys.values()
 
     def choose(self, demand: Demand, now: float) -> Key | Unavailable:
+        while self._pacer.stirred:
+            for key in self.stalled.pop(self._pacer.stirred.pop(), ()):
+                self.unpark(key)
         while self._heap and self._heap[0][0] <= now:
             until, _, key = heapq.heappop(self._heap)
             if key in self._parked and self._parked[key].until == until:
@@ -115,10 +118,10 @@ class Rotation:
         if ring and ring[-1] is key:
             ring.rotate(1)
 
-    def wake(self, group: str) -> None:
-        # Keys may have been parked before their group was found to share an account.
-        for account in {group, self._pacer.account(group)}:
-            for key in self.stalled.pop(account, ()):
+    def wake(self, group: str, windows: Iterable[str]) -> None:
+        """A call of this group, which counted in these windows, was answered or has ended."""
+        for holder in (*self._pacer.sharing_with(group), *windows):
+            for key in self.stalled.pop(holder, ()):
                 self.unpark(key)
 
     def unpark(self, key: Key) -> None:
@@ -225,7 +228,7 @@ class Rotation:
         self._parked[key] = hold
         self._reasons[hold.kind] += 1
         if hold.kind not in SET_ASIDE:
-            self.stalled.setdefault(self._pacer.account(key.group), set()).add(key)
+            self.stalled.setdefault(hold.limit.window if hold.limit else key.group, set()).add(key)
         if hold.until < inf:
             heapq.heappush(self._heap, (hold.until, next(self._order), key))
         if len(self._heap) > 2 * len(self._parked) + 64:  # keys woken early leave their entries behind

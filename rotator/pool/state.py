@@ -57,26 +57,24 @@ class State:
         self.journal.share({"name": f"move|{key}|{conversation}", "rank": 0, "expires": 0})
 
     def apply(self, fact: Fact) -> bool:
-        """Take in a fact from the store. True if it may have freed a key."""
+        """Take in a fact from the store. True if an operator may have freed a key."""
         sort, key, conversation = fact["name"].split("|", 2)
-        if sort == "move":
-            self.pin(conversation, key)
-            return False
-        if sort == "fault":
-            self.faults.apply(fact)
-            return False
-        if sort == "client":
-            self.clients.apply(fact)
-            return False
-        if sort == "refund":
-            self.refunds.apply(fact)
-            return False
-        if sort == "pace":
-            return self.pacing.apply(fact, self.now())
-        freed = self.cooldowns.apply(fact)
-        if freed and fact["reset_at"] >= fact["rank"] - 0.01:  # an operator's reset, and not just a pause
-            self.pacing.reset(fact["group"])
-        return freed
+        match sort:
+            case "move":
+                self.pin(conversation, key)
+            case "fault":
+                self.faults.apply(fact)
+            case "client":
+                self.clients.apply(fact)
+            case "refund":
+                self.refunds.apply(fact)
+            case "pace":
+                self.pacing.apply(fact, self.now())
+            case _ if self.cooldowns.apply(fact):
+                if fact["reset_at"] >= fact["rank"] - 0.01:  # a reset, and not just a pause
+                    self.pacing.reset(fact["group"])
+                return True
+        return False
 
     def facts(self) -> Iterator[Fact]:
         """All that this process would put back into a store that has lost its data."""

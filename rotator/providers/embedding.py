@@ -57,7 +57,7 @@ _PROFILES = {
 _IN_PROCESS = EmbeddingProfile(inputs=64, tokens=8192, parallel=1, base64={}, sizes_apart=True)
 
 # The tasks of providers' own routes, which litellm also uses.
-_GOOGLE_TASKS = {"task": "task_type", "query": "RETRIEVAL_QUERY", "document": "RETRIEVAL_DOCUMENT"}
+_GOOGLE_TASKS: dict[str, Any] = {"task": "task_type", "query": "RETRIEVAL_QUERY", "document": "RETRIEVAL_DOCUMENT"}
 _COHERE_TASKS = {"task": "input_type", "query": "search_query", "document": "search_document"}
 _NATIVE_TASKS = {
     "gemini": _GOOGLE_TASKS,

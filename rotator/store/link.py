@@ -35,7 +35,7 @@ class Link:
     """
 
     def __init__(self, store: Store, pool: Pool) -> None:
-        self.store, self.replica, self._state = store, Replica(store, pool), pool.state
+        self.store, self.replica, self._pool, self._state = store, Replica(store, pool), pool, pool.state
         self.connected = False
         self.problem: str | None = None  # why the store is not in use
         self.degraded = False  # what was shared no longer is; a file that never opened shared nothing
@@ -156,7 +156,7 @@ class Link:
             try:
                 async for facts in self.store.listen():
                     if facts:
-                        self.replica.take_in(facts)
+                        self._pool.take_in(facts)
                     else:  # it has begun, and what was announced before must be fetched
                         pause, self._snapshot_at = FIRST_RETRY, 0
                         self._state.journal.hurry()

@@ -1,6 +1,5 @@
 """One process's side of a commit: what it sends to the store, and what it makes of the answer."""
 
-import contextlib
 import logging
 import secrets
 import time
@@ -8,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from rotator.pool.accounts import Totals, UsageRow, add_usage
-from rotator.pool.journal import Bucket, Changes, Fact
+from rotator.pool.journal import Bucket, Changes
 from rotator.pool.pool import Pool
 from rotator.store.base import Batch, Position, Receipt, Retention, Store
 from rotator.store.confirmations import Confirmations
@@ -66,17 +65,8 @@ class Replica:
             await self._restore()
 
     async def load_snapshot(self) -> None:
-        self.take_in(await self._store.facts())
+        self._pool.take_in(await self._store.facts())
         self._needs_snapshot = False
-
-    def take_in(self, facts: list[Fact]) -> None:
-        freed = False
-        for fact in facts:
-            # A fact from a later release, or someone else's message, must not take the link down.
-            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
-                freed = self._state.apply(fact) or freed
-        if freed:
-            self._pool.restart()
 
     async def read_usage(self, days: range) -> None:
         self._replace_usage(days, await self._store.usage(days))
@@ -153,7 +143,7 @@ class Replica:
         if receipt.news is None:
             self._needs_snapshot = True
         else:
-            self.take_in(receipt.news)
+            self._pool.take_in(receipt.news)
 
     async def _restore(self) -> None:
         for fact in self._state.facts():

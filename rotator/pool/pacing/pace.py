@@ -1,113 +1,138 @@
-"""Limits that nobody declared, learned for one quota group and model from headers and refusals."""
+"""Keeping to a learned rule, and testing it.
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+    refusal --> fit a rule to the history --> keep to it --> it has served its term --> calls go beyond it
+       ^                                          |                                       |          |
+       '------------------------------------------+---------------------------------------'     pacing ends
 
-from rotator.failures.retry_after import provider_time, seconds
-from rotator.failures.rules import Kind
+A rule's term is longer than the time for which it has so far held, so a wrong one is soon found out and a right one is
+seldom tested.
+"""
 
-TRIAL_HOLD = 1.0
-MEMORY = 60.0
-# A reset header gives the time until the bucket is full. A short one is waited out, since a fixed
-# window gives nothing back sooner; a long one is taken to refill steadily.
-SHORT_RESET = 10.0
+from math import inf
+from typing import NamedTuple
 
-# The `remaining` header, whether it counts tokens, and the window where no reset header is sent.
-_HEADERS = [
-    ("x-ratelimit-remaining-requests", False, 1.0),
-    ("x-ratelimit-remaining-tokens", True, 1.0),
-    ("x-ratelimit-remaining-requests-day", False, 60.0),
-    ("x-ratelimit-remaining-tokens-minute", True, 60.0),
-    ("x-ratelimit-remaining-req-minute", False, 60.0),
-    ("anthropic-ratelimit-requests-remaining", False, 60.0),
-    ("anthropic-ratelimit-tokens-remaining", True, 60.0),
-    ("anthropic-ratelimit-input-tokens-remaining", True, 60.0),
-]
+from rotator.pool.pacing.fit import best_rule
+from rotator.pool.pacing.history import Call, History
+from rotator.pool.pacing.shapes import AtOnce, Rule
+
+FIRST_TERM, FULL_TERM, LONGEST_TERM = 0.5, 10.0, 300.0  # seconds
+TERM_GROWTH = 1.5
+CALLS_PER_TEST = 40  # a full term has at least so many calls, and lasts so many times a stated wait
+WAITS_PER_EARLY_TEST = 10
+OUTGROWN = 3  # calls taken beyond a rule, which show that it was wrong
+FREE_RUN = 30  # and so many show that there is no limit within reach
+FIRST_PAUSE, LONGEST_EXPLAINED_PAUSE, LONGEST_PAUSE = 0.05, 1.0, 60.0
+BELIED_BY = 1.0  # seconds; a rule that outlasts the provider's own wait by more is tested at once
+LIKELIEST_SPAN = 61.0  # most windows last a minute, so one that stays shut is tried then
+WORTH = 1.02  # times the rate: a smaller gain is not worth the risk
+REFIT_GAP = 0.2  # seconds, at least
 
 
-@dataclass(slots=True)
-class Allowance:
-    """What the provider last said was left, less what was sent since."""
+class Terms(NamedTuple):
+    """The moments at which a rule gives way."""
 
-    tokens: bool
-    limit: int
-    left: int
-    seen: float
-    reset: float
-    refill: int
-
-    def free_at(self, need: int, now: float) -> float:
-        if need <= self.left:
-            return now
-        share = (need - self.left) / max(self.refill, 1)
-        return self.seen + min(max(share * self.reset, SHORT_RESET), self.reset)
+    held_since: float
+    ends: float = 0.0  # after which calls may test it
+    not_before: float = 0.0  # a pause after refusals in a row
+    promised_at: float = inf  # when one call may go whatever the rule says, by the provider's own word
+    promised_tokens: float = 0  # a smaller call does not use up the promise
 
 
 class Pace:
-    def __init__(self) -> None:
-        self.sent = 0
-        self.strikes, self.struck = 0, 0.0
-        self.allowances: dict[str, Allowance] = {}
-        self._newest = 0
-        self._recent, self._counted = 0, 0.0  # calls taken lately, and since when
-        self._room, self._gate_until = 0, 0.0  # after a refusal: how many may go before trials begin
-        self._trials: dict[int, float] = {}
-        self._proven = 0
+    """What is learned from an account's refusals of one sort."""
 
-    def blocking(self, requests: int, tokens: int, now: float) -> tuple[float, Kind | None]:
-        until, kind = now, None
-        for allowance in self.allowances.values():
-            if (at := allowance.free_at(tokens if allowance.tokens else requests, now)) > until:
-                until, kind = at, Kind.RATE
-        if kind is None and self._room <= 0 and now < self._gate_until:
-            self._trials = {serial: end for serial, end in self._trials.items() if end > now}
-            if len(self._trials) > self._proven // 8:
-                return min(self._trials.values()), Kind.BUSY
-        return until, kind
+    def __init__(self, history: History, said: str | None, terms: Terms, rule: Rule | None = None) -> None:
+        """`said` is the unit that they name, if any."""
+        self._history, self._said, self.terms = history, said, terms
+        self._adopt(rule)
+        self.beyond: list[Call] = []  # sent since the last refusal, though no rule allowed them
+        self._calls, self._refit_after, self._refit_at = 0, 1, inf
 
-    def admit(self, requests: int, tokens: int, now: float) -> int:
-        self.sent += 1
-        if now - self._counted > MEMORY:
-            self._recent, self._counted = self._recent // 2, now
-        self._recent += 1
-        if now < self._gate_until:
-            self._room -= 1
-            if self._room < 0:
-                self._trials[self.sent] = now + TRIAL_HOLD
-        self.charge(requests, tokens)
-        return self.sent
+    def free_at(self, requests: int, tokens: int) -> float:
+        terms = self.terms
+        return max(min(self._allowed_at(requests, tokens), terms.ends, terms.promised_at), terms.not_before)
 
-    def charge(self, requests: int, tokens: int) -> None:
-        for allowance in self.allowances.values():
-            allowance.left -= tokens if allowance.tokens else requests
+    def waits_for_an_end(self, now: float) -> bool:
+        return isinstance(self.rule, AtOnce) and self.terms.not_before <= now
 
-    def answered(self, serial: int, headers: Mapping[str, str], now: float) -> None:
-        if self._trials.pop(serial, 0):
-            self._proven += 1
-        if serial < self._newest:
+    def has_room(self, requests: int, tokens: int, now: float) -> bool:
+        if isinstance(self.rule, AtOnce):
+            return len(self._history.open) + requests <= self.rule.limit
+        return self.rule is None or self.rule.room(now) >= (tokens if self.rule.unit == "tokens" else requests)
+
+    def is_over(self) -> bool:
+        return len(self.beyond) > FREE_RUN
+
+    def admit(self, call: Call) -> None:
+        """Before the call joins the history."""
+        terms, early = self.terms, self._allowed_at(call.requests, call.tokens) - call.sent
+        is_beyond = self.rule is None or (early > 0 and call.sent >= min(terms.ends, terms.promised_at))
+        if is_beyond:
+            self.beyond.append(call)
+        if call.sent >= terms.promised_at and (is_beyond or call.tokens >= terms.promised_tokens):
+            belied = self.rule and early > max(BELIED_BY, self.rule.memory / 4)
+            self.terms = terms._replace(promised_at=inf, ends=min(terms.ends, call.sent) if belied else terms.ends)
+        if self.rule:
+            self.rule.charge(call.amount(self.rule.unit), call.sent)
+        self._calls += 1
+        if not call.replica and (is_beyond or self._calls >= self._refit_after):
+            self._refit_after = 2 * self._calls
+            self._refit_at = min(self._refit_at, call.sent + max(self._history.lag, REFIT_GAP))
+
+    def grow(self, requests: int, tokens: int, now: float) -> None:
+        """A call has turned out larger by so much."""
+        if self.rule and (amount := tokens if self.rule.unit == "tokens" else requests) > 0:
+            self.rule.charge(amount, now)
+
+    def catch_up(self, now: float) -> bool:
+        """Calls that a rule let through, and that were taken, may point to a more generous one. True if they do."""
+        if now < self._refit_at:
+            return False
+        self._refit_at = inf
+        if not self.rule or (self.beyond and now >= self.terms.ends):
+            return False
+        rule = best_rule(self._history, self._said, self.rule, now)
+        if rule and not self.beyond and rule.unit == self.rule.unit and rule.rate <= WORTH * self.rule.rate:
+            return False
+        self._adopt(rule)
+        self.beyond, self._calls, self._refit_after = [], 0, 1
+        return True
+
+    def learn(self, refusal: Call, now: float) -> None:
+        """Once the fate of the calls that were under way with it is known."""
+        in_a_row = self._history.refusals_in_a_row()
+        shut_for = max(refusal.sent - in_a_row[-1].heard, 0) if in_a_row else 0.0
+        taken_beyond = sum(not call.refused for call in self.beyond)
+        foretold = self.rule and self.beyond and not taken_beyond and not shut_for
+        self._adopt(self.rule if foretold else best_rule(self._history, self._said, self.rule, now))
+        self.beyond, self._calls, self._refit_after, self._refit_at = [], 0, 1, inf
+
+        held_since, ends, not_before, *_ = self.terms
+        if taken_beyond >= OUTGROWN:
+            held_since = refusal.sent - (refusal.sent - held_since) / 4
+        explained = self._allowed_at(refusal.requests, refusal.tokens) > refusal.sent
+        if refusal.sent >= ends or shut_for or explained:
+            ends = refusal.heard + self._term(refusal, held_since)
+        if shut_for and not isinstance(self.rule, AtOnce):
+            pause = min(max(shut_for, FIRST_PAUSE), LONGEST_EXPLAINED_PAUSE if explained else LONGEST_PAUSE)
+            not_before = refusal.heard + pause
+            if (a_minute_on := self._history.last_taken() + LIKELIEST_SPAN) > refusal.heard:
+                ends, not_before = min(ends, a_minute_on), min(not_before, a_minute_on)
+        self.terms = Terms(held_since, ends, not_before)
+        if isinstance(self.rule, AtOnce):
             return
-        self._newest = serial
-        for name, tokens, window in _HEADERS:
-            if (text := headers.get(name)) and text.isdecimal() and len(text) < 16:
-                left, stated = int(text), headers.get(name.replace("remaining", "limit"), "")
-                limit = int(stated) if stated.isdecimal() and len(stated) < 16 else 0
-                reset = headers.get(name.replace("remaining", "reset"), "")
-                absolute = len(reset) > 9 and not reset.endswith("s")
-                wait = seconds(reset, provider_time(headers, now) if absolute else now) if reset else None
-                unseen = 0 if tokens else self.sent - serial
-                self.allowances[name] = Allowance(
-                    tokens, limit, left - unseen, now, window if wait is None else wait, limit - left
-                )
+        if refusal.wait and not foretold and shut_for < refusal.wait / 2:  # or else it has just broken its word
+            size = refusal.tokens if refusal.by_size else 0
+            self.terms = self.terms._replace(promised_at=refusal.heard + refusal.wait, promised_tokens=size)
 
-    def refused(self, until: float, now: float) -> None:
-        """The key reopens at `until` with as many calls as it took this time, and then by trials."""
-        if self._counted <= now:
-            self._room = self._recent
-            self._recent, self._proven = 0, 0
-        self._room -= 1  # this call was not taken, nor were any others refused along with it
-        self._counted, self._gate_until = max(until, self._counted), until + MEMORY
-        self._trials.clear()
-        self.allowances.clear()
+    def _term(self, refusal: Call, held_since: float) -> float:
+        cost = 0 if refusal.by_size else refusal.wait
+        term = max(TERM_GROWTH * (refusal.sent - held_since), FIRST_TERM, WAITS_PER_EARLY_TEST * cost)
+        gap = refusal.amount(self.rule.unit) / self.rule.rate if self.rule else 0
+        return min(term, max(FULL_TERM, CALLS_PER_TEST * max(gap, cost)), LONGEST_TERM)
 
-    def abandoned(self, serial: int) -> None:
-        self._trials.pop(serial, None)
+    def _adopt(self, rule: Rule | None) -> None:
+        self.rule: Rule | None = rule and rule.loaded(self._history)
+
+    def _allowed_at(self, requests: int, tokens: int) -> float:
+        return self.rule.free_at(tokens if self.rule.unit == "tokens" else requests) if self.rule else -inf
