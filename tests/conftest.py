@@ -64,6 +64,7 @@ def serve(stack, provider, tmp_path):
         server = await asyncio.get_running_loop().create_server(proxy.handler, "127.0.0.1", 0, backlog=2048)
         endpoint = Endpoint(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", variables.get("PROXY_API_KEY"))
         endpoint.client, endpoint.services = proxy.client, await proxy.client.open()
+        endpoint.reloader = proxy.reloader
         stack.callback(server.close)
         stack.push_async_callback(endpoint.aclose)
         return endpoint
