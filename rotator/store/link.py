@@ -15,6 +15,7 @@ log = logging.getLogger("rotator")
 
 # All in seconds.
 TICK = 0.25
+QUICK_TICK = 0.02  # while processes take turns at a learned limit, each waits for the others' news
 GATHER = 0.01  # urgent changes that no call waits for go out together
 FLUSH_EVERY = 0.5  # the others, such as usage
 SNAPSHOT_EVERY = 120  # a pushed fact can be lost, and the first release's replicas add nothing to the news
@@ -125,7 +126,8 @@ class Link:
     async def _keep_in_step(self) -> None:
         journal, confirmations = self._state.journal, self.replica.confirmations
         while self.connected:
-            if await _is_set_within(journal.urgent, TICK):
+            tick = QUICK_TICK if self._state.pacing.is_shared(self._state.now()) else TICK
+            if await _is_set_within(journal.urgent, tick):
                 await _is_set_within(confirmations.wanted, GATHER)
             async with self._turn:
                 if self.connected:

@@ -34,7 +34,7 @@ class SqliteStore(Store):
     """Runs each operation as one transaction, on a thread of its own."""
 
     kind = "sqlite"
-    poll_every = 0.1
+    poll_every = 0.01  # on every tick of the link
     report_life = 15
 
     def __init__(self, folder: Path) -> None:

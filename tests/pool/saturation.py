@@ -64,7 +64,10 @@ CASES = {
 
 def draw_case(chance):
     """A limiter of any kind, with parameters that nobody chose."""
-    rate, span = chance.choice([0.5, 1, 2, 3, 6]) * chance.uniform(0.8, 1.25), chance.choice([2, 3, 4, 6, 8, 12, 15, 20])
+    rate, span = (
+        chance.choice([0.5, 1, 2, 3, 6]) * chance.uniform(0.8, 1.25),
+        chance.choice([2, 3, 4, 6, 8, 12, 15, 20]),
+    )
     count, call_seconds = max(round(rate * span), 3), chance.choice([0.02, 0.1, 0.5])
     tokens = chance.randint(500, 1500) * max(count, 10)
     limiters = [

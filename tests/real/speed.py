@@ -1,4 +1,4 @@
-"""Texts a second: single-text callers through the proxy's local model, against sentence-transformers in process."""
+"""The local model: texts a second against sentence-transformers in process, and a query's wait during a bulk job."""
 
 import asyncio
 import os
@@ -22,6 +22,20 @@ def sentences(number):
     return [
         " ".join([str(number), str(i), *chance.choices(PROSE.split(), k=chance.randint(3, 38))]) for i in range(TEXTS)
     ]
+
+
+async def query_waits(proxy):
+    """Seconds for each of the queries that are sent, one at a time, while one request of long passages is embedded."""
+    passages = [" ".join(sentences(100 + number)[:8]) for number in range(TEXTS)]
+    job, waits = asyncio.create_task(proxy.embed(passages, LOCAL, encoding_format="base64")), []
+    while not job.done():
+        await asyncio.sleep(0.2)
+        started = time.perf_counter()
+        answer = await proxy.embed(f"which key has room, {len(waits)}", LOCAL)
+        assert answer.status == 200, answer.text
+        waits.append(time.perf_counter() - started)
+    assert job.result().status == 200
+    return waits
 
 
 async def main():
@@ -53,6 +67,7 @@ async def main():
                 started = time.perf_counter()
                 await way(texts)
                 found.append(TEXTS / (time.perf_counter() - started))
+        waits = await query_waits(proxy)
 
     print(f"{ORIGINAL}, {os.cpu_count()} cores, {ROUNDS} rounds of {TEXTS} texts. Median texts a second (range):")
     names = (f"The proxy, {CALLERS} callers", "sentence-transformers, once per text", "sentence-transformers, batched")
@@ -60,6 +75,9 @@ async def main():
         print(f"  {name:38}{statistics.median(found):5.0f} ({min(found):.0f} to {max(found):.0f})")
     ours, single, batch = map(statistics.median, rates.values())
     print(f"The proxy is {ours / single:.2f}x once per text and {ours / batch:.2f}x batched.")
+    print(
+        f"A query during a bulk job: {statistics.median(waits):.2f} s; the slowest of {len(waits)}, {max(waits):.2f} s."
+    )
 
 
 if __name__ == "__main__":

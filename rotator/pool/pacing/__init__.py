@@ -8,18 +8,21 @@ just those calls and taken the others. Then keep to that limiter, and now and th
     strikes     the rest, or the hold on size (sizes), that one refusal brings
     evidence    whether refusals call for a pace at all
     history     the calls that everything else is learned from
-    pace        the controller: a ceiling if one of the shapes fits the history, else even spacing
+    fit         which of the shapes (a bucket, a window, a cap at once) best explains the history's record
+    pace        the controller: it keeps to that rule, and tests it
     accounts    keys that share a limiter (account, members) have one history
-    sharing     and so have replicas
+    sharing     and so have replicas, which take turns
 
 docs/pacing.md tells the same for operators.
 """
 
 from collections import OrderedDict
+from math import inf
 
 from rotator.pool.journal import Fact, Journal
 from rotator.pool.pacing import sharing
 from rotator.pool.pacing.pacer import Pacer
+from rotator.pool.pacing.turns import SILENCE
 
 __all__ = ["Pacer", "Pacing"]
 
@@ -32,6 +35,7 @@ class Pacing:
     def __init__(self, journal: Journal) -> None:
         self._journal, self._replica = journal, sharing.new_replica()
         self._pacers: OrderedDict[tuple[str, str], Pacer] = OrderedDict()
+        self._heard_at = -inf
 
     def of(self, provider: str, model: str) -> Pacer:
         if (provider, model) not in self._pacers:
@@ -45,11 +49,15 @@ class Pacing:
         """Take in a fact from the store, any number of times."""
         if fact["version"] != sharing.VERSION or fact["replica"] == self._replica:
             return
-        pacer = self.of(fact["provider"], fact["model"])
+        pacer, self._heard_at = self.of(fact["provider"], fact["model"]), now
         if "lessons" in fact:
             pacer.hear_conclusion(fact["replica"], sharing.read_conclusion(fact), now)
         else:
             pacer.hear_call(fact["name"], sharing.read_call(fact), now)
+
+    def is_shared(self, now: float) -> bool:
+        """Whether other replicas are pacing too, so that their news is wanted without delay."""
+        return now < self._heard_at + SILENCE
 
     def reset(self, group: str) -> None:
         for pacer in self._pacers.values():

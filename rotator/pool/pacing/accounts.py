@@ -11,6 +11,7 @@ from rotator.pool.pacing.turns import Turns
 
 MOST_PACED = 20_000
 MOST_MEMBERS = 64
+KINSHIP_LASTS = 3600  # seconds. It lapses on the clock's hour, so that all replicas look afresh together.
 
 
 class Accounts:
@@ -33,7 +34,8 @@ class Accounts:
                 self._catch_up(part, now)
             account = self.by_group[group]
         self._catch_up(account, now)
-        if account.is_over():
+        has_lapsed = len(account.members.all) > 1 and now // KINSHIP_LASTS > account.since // KINSHIP_LASTS
+        if has_lapsed or account.is_over():
             self.close(group)
             return None
         return account
@@ -44,7 +46,8 @@ class Accounts:
             self.by_group[group] = Account(Members({group}, set()), own, now, self._turns)
 
     def conclusion(self, account: Account) -> Conclusion:
-        members, lessons = account.members, [Lesson(said, pace.rule, pace.terms) for said, pace in account.paces.items()]
+        members = account.members
+        lessons = [Lesson(said, pace.rule, pace.terms) for said, pace in account.paces.items()]
         apart = account.name in self._apart
         return Conclusion(account.concluded_at, sorted(members.suspects), sorted(members.proven), apart, lessons)
 
