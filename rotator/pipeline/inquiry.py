@@ -6,6 +6,7 @@ from rotator.failures.rules import KEY_FAULTS, LIMITS, Certainty, Kind
 from rotator.failures.verdicts import Verdict
 from rotator.pool.cooldowns import Cause, Cooldowns
 from rotator.pool.lease import Lease
+from rotator.pool.pacing.sizes import SMALL
 from rotator.pool.upstream import Candidate
 
 
@@ -25,7 +26,7 @@ class Inquiry:
 
     def refused(self, lease: Lease, verdict: Verdict, now: float) -> None:
         key = lease.key.fingerprint
-        if blame.is_unexplained(verdict):
+        if blame.is_unexplained(verdict) or self._takes_nothing(lease, verdict, now):
             self._unexplained.pop(key, None)
             self._unexplained[key] = lease, Refusal(verdict, self._health.credit(key, lease.started))
             first = self._health.refused(key, self._client, now) == 1
@@ -54,6 +55,11 @@ class Inquiry:
                 self._health.vindicate(key, now)
             if refusal.verdict.kind in KEY_FAULTS and self._health.only_refuses(key, now):
                 lease.note_fault(Cause.of(refusal.verdict))  # it does not rest, but must not be called ready
+
+    def _takes_nothing(self, lease: Lease, verdict: Verdict, now: float) -> bool:
+        """A key that finds a small request too large, and answers no other, may have no token quota at all."""
+        is_small = verdict.kind is Kind.TOO_BIG and lease.candidate.demand.tokens <= SMALL
+        return is_small and not self._health.answering(lease.key.fingerprint, now)
 
 
 def _cause(verdict: Verdict) -> Cause:

@@ -10,6 +10,7 @@ them. Among shapes the most generous is chosen: if that is wrong, a refusal will
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import log, sqrt
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -87,7 +88,7 @@ def _windows(record: Record, jitter: float) -> Iterator[Family[Window]]:
             return Window(record.unit, int(_halfway(taken, refused)), span, edge, counts_refusals, slack)
 
         loads = record.window_loads(spans, edges, counts_refusals=counts_refusals)
-        return Family(loads, rule, _window_to_try, handicap)
+        return Family(loads, rule, partial(_window_to_try, refusal=record.last_refusal), handicap)
 
     yield family(SPANS, None, False, 0)
     yield family(SPANS, None, True, RARE)
@@ -159,9 +160,11 @@ def _accounts_for_wait(rule: Rule, refusal: Call | None) -> bool:
     return longest >= 0.85 * refusal.wait
 
 
-def _window_to_try(windows: list[Window]) -> Window:
+def _window_to_try(windows: list[Window], refusal: Call | None) -> Window:
     spans = {window.span for window in windows}
-    if max(spans) == SPANS[-1]:  # it has not been seen to reopen
+    if refusal and refusal.wait == max(spans):  # it reopened just when the provider said
+        wanted = refusal.wait
+    elif max(spans) == SPANS[-1]:  # it has not been seen to reopen
         wanted = min(spans.intersection(USUAL_SPANS))
     else:
         wanted = MINUTE if MINUTE in spans else (min(spans) + max(spans)) / 2
