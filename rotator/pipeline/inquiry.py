@@ -26,7 +26,7 @@ class Inquiry:
 
     def refused(self, lease: Lease, verdict: Verdict, now: float) -> None:
         key = lease.key.fingerprint
-        if blame.is_unexplained(verdict) or self._takes_nothing(lease, verdict, now):
+        if blame.is_unexplained(verdict) or _is_small_yet_too_big(lease, verdict):
             self._unexplained.pop(key, None)
             self._unexplained[key] = lease, Refusal(verdict, self._health.credit(key, lease.started))
             first = self._health.refused(key, self._client, now) == 1
@@ -56,10 +56,10 @@ class Inquiry:
             if refusal.verdict.kind in KEY_FAULTS and self._health.only_refuses(key, now):
                 lease.note_fault(Cause.of(refusal.verdict))  # it does not rest, but must not be called ready
 
-    def _takes_nothing(self, lease: Lease, verdict: Verdict, now: float) -> bool:
-        """A key that finds a small request too large, and answers no other, may have no token quota at all."""
-        is_small = verdict.kind is Kind.TOO_BIG and lease.candidate.demand.tokens <= SMALL
-        return is_small and not self._health.answering(lease.key.fingerprint, now)
+
+def _is_small_yet_too_big(lease: Lease, verdict: Verdict) -> bool:
+    """No hold on size is so low, and the key may have no token quota at all."""
+    return verdict.kind is Kind.TOO_BIG and lease.candidate.demand.tokens <= SMALL
 
 
 def _cause(verdict: Verdict) -> Cause:

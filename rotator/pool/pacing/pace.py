@@ -50,7 +50,7 @@ class Pace:
 
     def free_at(self, requests: int, tokens: int) -> float:
         terms = self.terms
-        return max(min(self._allowed_at(requests, tokens), terms.ends, terms.promised_at), terms.not_before)
+        return max(min(self._allowed_at(requests, tokens), self._test_at(), terms.promised_at), terms.not_before)
 
     def waits_for_an_end(self, now: float) -> bool:
         return isinstance(self.rule, AtOnce) and self.terms.not_before <= now
@@ -124,6 +124,13 @@ class Pace:
         if refusal.wait and not foretold and shut_for < refusal.wait / 2:  # or else it has just broken its word
             size = refusal.tokens if refusal.by_size else 0
             self.terms = self.terms._replace(promised_at=refusal.heard + refusal.wait, promised_tokens=size)
+
+    def _test_at(self) -> float:
+        """Even spacing is tested by halving the gap, since a call right behind another would show nothing."""
+        rule = self.rule
+        if rule is None or isinstance(rule, AtOnce) or rule.limit >= 2:
+            return self.terms.ends
+        return max(self.terms.ends, self._history.last_taken() + 0.5 ** (len(self.beyond) + 1) / rule.rate)
 
     def _term(self, refusal: Call, held_since: float) -> float:
         cost = 0 if refusal.by_size else refusal.wait
