@@ -12,7 +12,7 @@ import traceback
 
 import uvloop
 
-from bench import cache, chart, gateways, rates, results, sizes, soak, thrift, translation
+from bench import cache, chart, gateways, rates, results, sizes, soak, thrift, translation, yields
 from bench.results import Figure
 from bench.rig import LOAD_CORE, Rig
 
@@ -31,12 +31,14 @@ SCENARIOS = {
     "open": sizes.open_streams,
     "start": sizes.start,
     "quota": thrift.quota,
+    "yields": yields.yields,
+    "yields-peers": yields.against_peers,
     "coalesce": thrift.coalesce,
     "cache": cache.disk,
     "soak": soak.soak,
 }
 ON_REQUEST = {"soak"}
-WITH_PEERS = {"chat", "embeddings", "start", "translation-peers"}
+WITH_PEERS = {"chat", "embeddings", "start", "translation-peers", "yields-peers"}
 TOOLS = ["wrk", "nginx", "redis-server", "taskset", "unshare", "ip"]
 
 

@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections.abc import Iterable
 from copy import copy
 from importlib import metadata
 
@@ -23,7 +24,7 @@ WIRE_MODELS = {
     "chat": CHAT_MODEL,
     "Responses": CHAT_MODEL,
     "Messages": "claude-haiku-4-5",
-    "Gemini": "gemini-2.5-flash",
+    "Gemini": "gemini-3.8-flash",
 }
 
 
@@ -108,12 +109,11 @@ def confined(rig: Rig, name: str) -> Server:
     return rig.server(name)
 
 
-async def litellm(rig: Rig, upstream: Server) -> Server:
+async def litellm(rig: Rig, upstream: Server, more_models: Iterable[str] = ()) -> Server:
     """As its production checklist advises: one worker for the core, a master key, errors-only logs."""
     server = confined(rig, "LiteLLM")
     models = {
-        CHAT_MODEL: (f"openai/{CHAT_MODEL}", "/v1"),
-        EMBED_MODEL: (f"openai/{EMBED_MODEL}", "/v1"),
+        **{name: (f"openai/{name}", "/v1") for name in (CHAT_MODEL, EMBED_MODEL, *more_models)},
         # One for each wire, under that wire's name.
         "chat": (f"hosted_vllm/{WIRE_MODELS['chat']}", "/v1"),
         "Responses": (f"openai/responses/{WIRE_MODELS['Responses']}", "/v1"),
@@ -146,18 +146,18 @@ def portkey_route(wire: str, upstream: Server) -> tuple[str, dict[str, str]]:
     return WIRE_MODELS[wire], portkey_config(wire, upstream)
 
 
-def portkey_config(wire: str, upstream: Server) -> dict[str, str]:
+def portkey_config(wire: str, upstream: Server, **more: object) -> dict[str, str]:
     """The header that makes Portkey spread a call over the keys, on that wire."""
     provider, path = {"Messages": ("anthropic", "/v1"), "Gemini": ("google", "")}.get(wire, ("openai", "/v1"))
     targets = [{"provider": provider, "api_key": key, "custom_host": upstream.url + path} for key in KEYS]
-    return {"x-portkey-config": json.dumps({"strategy": {"mode": "loadbalance"}, "targets": targets})}
+    return {"x-portkey-config": json.dumps({"strategy": {"mode": "loadbalance"}, "targets": targets, **more})}
 
 
-async def portkey(rig: Rig, upstream: Server) -> Server:
+async def portkey(rig: Rig, upstream: Server, **config: object) -> Server:
     """Its Node server without the console. It has no auth of its own, and takes its keys in a header."""
     server = confined(rig, "Portkey")
     server.warm_up = 15  # Node's compiler triples its rate over the first 10,000 requests or so
-    server.headers |= portkey_config("chat", upstream)
+    server.headers |= portkey_config("chat", upstream, **config)
     command = [shutil.which("node"), PORTKEY / "build/start-server.js", f"--port={server.port}", "--headless"]
     return await server.start(*command, env={"NODE_ENV": "production"}, cores=[GATEWAY_CORE])
 
