@@ -61,8 +61,10 @@ class Pool:
         if switched:
             self.restart()
         elif facts:
-            for queue in self._queues.values():
-                queue.dispatch()
+            only_paces = all(str(fact.get("name")).startswith("pace|") for fact in facts if isinstance(fact, dict))
+            for upstream, queue in self._queues.items():
+                if upstream.pacer.stirred or not only_paces:
+                    queue.dispatch()
 
     def forget(self, key: Key) -> None:
         """Drop what has been learned about a key."""
@@ -132,14 +134,21 @@ class Pool:
 
     def wake(self, lease: Lease) -> None:
         """A call was answered or has ended, which may let others go."""
+        own, windows = lease.candidate.upstream, [debit.limit.window for debit in lease.debits]
+        woken = {own}
         for upstream in list(self._stalled):
-            upstream.rotation.wake(lease.key.group, [debit.limit.window for debit in lease.debits])
+            if upstream.rotation.wake(lease.key.group, windows, own=upstream is own):
+                woken.add(upstream)
             if not upstream.rotation.stalled:
                 self._stalled.remove(upstream)
         if self._queues:
             # The provider's models share its keys' places, so here too the clients take turns.
-            provider = lease.target.provider.name
-            queues = [queue for upstream, queue in self._queues.items() if upstream.rotation.provider.name == provider]
+            queues = [
+                queue
+                for upstream, queue in self._queues.items()
+                if upstream.rotation.provider.name == lease.target.provider.name
+                and (upstream in woken or not queue.finds_every_key_parked())
+            ]
             for queue in sorted(queues, key=self._precedence):
                 queue.dispatch()
 

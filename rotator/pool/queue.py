@@ -67,6 +67,11 @@ class Queue:
     def first(self) -> Place | None:
         return next(self._heads(), None)
 
+    def finds_every_key_parked(self) -> bool:
+        """Then only its timer, or a key that is unparked, can move it."""
+        last_answer = first.candidate.unavailable if (first := self.first()) else None
+        return last_answer is not None and last_answer.barred is Barred.EVERYONE
+
     def join(self, place: Place) -> None:
         demand = place.candidate.demand
         line = self._clients.setdefault(demand.client, {}).setdefault(_line_of(demand), [])

@@ -118,11 +118,19 @@ class Rotation:
         if ring and ring[-1] is key:
             ring.rotate(1)
 
-    def wake(self, group: str, windows: Iterable[str]) -> None:
-        """A call of this group, which counted in these windows, was answered or has ended."""
-        for holder in (*self._pacer.sharing_with(group), *windows):
-            for key in self.stalled.pop(holder, ()):
-                self.unpark(key)
+    def wake(self, group: str, windows: Iterable[str], *, own: bool) -> bool:
+        """A call of this group, which counted in these windows, was answered or has ended. True if that unparks a key.
+
+        A call to another model is not its `own`: that frees a place on a key, but says nothing of this model's pace.
+        """
+        woken = [key for window in windows for key in self.stalled.pop(window, ())]
+        if own:
+            woken += [key for member in self._pacer.sharing_with(group) for key in self.stalled.pop(member, ())]
+        else:
+            woken += [key for key in self.stalled.get(group, ()) if self._is_busy(key)]
+        for key in woken:
+            self.unpark(key)
+        return bool(woken)
 
     def unpark(self, key: Key) -> None:
         if hold := self._parked.pop(key, None):
@@ -131,6 +139,9 @@ class Rotation:
                 self._rings[key.priority].appendleft(key)  # it was not drained, so it is still the one to use
             else:
                 self._rings[key.priority].append(key)
+
+    def _is_busy(self, key: Key) -> bool:
+        return key in self._parked and self._parked[key].kind is Kind.BUSY
 
     def _required(self, fingerprint: str, demand: Demand, now: float) -> Key | Unavailable:
         key = self._keys.get(fingerprint)
