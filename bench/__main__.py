@@ -52,7 +52,7 @@ async def run(names: list[str], rounds: int, seconds: float | None) -> int:
         began, figures = time.monotonic(), []
         async with Rig(rounds, seconds or (soak.SECONDS if name == "soak" else 0.5)) as rig:
             try:
-                async with asyncio.timeout(600 + 10 * rounds * rig.seconds):
+                async with asyncio.timeout(900 + 10 * rounds * rig.seconds):
                     async for figure in SCENARIOS[name](rig):
                         figures.append(figure)
                         print(figure, flush=True)

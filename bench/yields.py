@@ -12,7 +12,7 @@ from statistics import median
 from bench import calls, gateways
 from bench.limited import TOLD, Row
 from bench.results import Figure
-from bench.rig import ROOT, Rig, Server
+from bench.rig import CORES, ROOT, Rig, Server
 from tests.pool.saturation import CASES, LEAST_YIELD, MOST_REFUSALS
 
 SECONDS, CALLERS = 150, 16  # for each limiter; all of them run at once
@@ -54,15 +54,16 @@ async def caller(rig: Rig, server: Server, row: Row) -> None:
             await asyncio.sleep(random.uniform(0.5, 1.5))
 
 
-async def saturate(rig: Rig, setups: list[Setup]) -> None:
+async def saturate(rig: Rig, setup: Setup) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(None) as limit, asyncio.TaskGroup() as group:
-            for setup in setups:
-                for row in setup.rows:
-                    for server in itertools.islice(itertools.cycle(setup.servers), CALLERS):
-                        group.create_task(caller(rig, server, row))
-                    await asyncio.sleep(0.05)  # or the opening bursts would queue behind one another
+            for row in setup.rows:
+                for server in itertools.islice(itertools.cycle(setup.servers), CALLERS):
+                    group.create_task(caller(rig, server, row))
+                await asyncio.sleep(0.1)  # or the opening bursts would queue behind one another
             limit.reschedule(asyncio.get_running_loop().time() + SECONDS)
+    for server in setup.servers:
+        server.kill()
 
 
 async def figures(rig: Rig, setup: Setup, *, targets: bool) -> list[Figure]:
@@ -81,21 +82,22 @@ async def figures(rig: Rig, setup: Setup, *, targets: bool) -> list[Figure]:
 
 async def ours(rig: Rig, name: str, told: list[str], keys=3, accounts=3, replicas=1, **env: object) -> Setup:
     upstream = await limited(rig, KEYS[:keys], accounts)
-    servers = [await gateways.ours(rig, upstream, keys=KEYS[:keys], **env) for _ in range(replicas)]
+    servers = [await gateways.ours(rig, upstream, keys=KEYS[:keys], cores=CORES, **env) for _ in range(replicas)]
     return Setup(name, upstream, servers, [Row(*row) for row in itertools.product(LIMITERS, told)])
 
 
 async def yields(rig: Rig):
     """Saturating callers against each kind of limiter for 150 s; refusals count after the first minute"""
     redis, told = await rig.redis(), list(TOLD)
-    setups = [
-        await ours(rig, "3 keys", told),
-        await ours(rig, "10 keys, 1 account", told[:2], keys=10, accounts=1),
-        await ours(rig, "3 replicas on Redis", told[:2], replicas=3, REDIS_URL=redis.url),
-        await ours(rig, "2 on one SQLite", told[1:2], replicas=2, ROTATOR_STATE_DIR=rig.folder / "state"),
-    ]
-    await saturate(rig, setups)
-    for setup in setups:
+    setups = {
+        "3 keys": {"told": told},
+        "10 keys, 1 account": {"told": told[:2], "keys": 10, "accounts": 1},
+        "3 replicas on Redis": {"told": told[1:2], "replicas": 3, "REDIS_URL": redis.url},
+        "2 on one SQLite": {"told": told[1:2], "replicas": 2, "ROTATOR_STATE_DIR": rig.folder / "state"},
+    }
+    for name, options in setups.items():
+        setup = await ours(rig, name, **options)
+        await saturate(rig, setup)
         for figure in await figures(rig, setup, targets=True):
             yield figure
 
@@ -108,12 +110,9 @@ async def against_peers(rig: Rig):
         "LiteLLM": lambda upstream: gateways.litellm(rig, upstream, [row.model for row in rows]),
         "Portkey": lambda upstream: gateways.portkey(rig, upstream, retry={"attempts": 2}),
     }
-    setups = []
     for name, start in starts.items():
         upstream = await limited(rig, gateways.KEYS, len(gateways.KEYS))
-        setups.append(Setup(name, upstream, [await start(upstream)], rows))
-    for setup in setups:  # in turn, so that none is starved of CPU by another
-        await saturate(rig, [setup])
+        setup = Setup(name, upstream, [await start(upstream)], rows)
+        await saturate(rig, setup)
         for figure in await figures(rig, setup, targets=False):
             yield figure
-        setup.servers[0].kill()
