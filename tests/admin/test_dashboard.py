@@ -11,7 +11,9 @@ from tests.harness import until
 from tests.provider import REVOKED, after, completion, error, limited, reply
 
 MARKUP = "<img/src=x/onerror=alert(1)><b>bold</b>"
+THEIR_MARKUP = "<b>Halt</b>"  # a reason loses the words that its request holds
 CANARY = "canary-0123456789abcdef"
+OVERVIEW = "**/admin/overview?*"
 PROMPT = "a prompt that nobody else may read"
 
 
@@ -30,19 +32,21 @@ async def test_only_the_admin_key_signs_in(serve, visit):
 
     await sign_in("“quoted”")
     await expect(refusal).to_contain_text("a character that no key has")
+    await sign_in("x" * 9000)
+    await expect(refusal).to_contain_text("longer than any key")
     for wrong in ("wrong-secret", "client-secret", "proxy-secret"):
-        async with page.expect_response("**/admin/overview") as answer:
+        async with page.expect_response(OVERVIEW) as answer:
             await sign_in(wrong)
         assert (await answer.value).status == 401
         await page.wait_for_function("() => sessionStorage.length === 0")
         await expect(refusal).to_contain_text("That key was refused. Send ROTATOR_ADMIN_KEY")
         await expect(page.locator("#dashboard")).to_be_hidden()
 
-    async with page.expect_request("**/admin/overview") as sent:
+    async with page.expect_request(OVERVIEW) as sent:
         await sign_in("admin-secret")
     headers = (await sent.value).headers
     assert headers["x-api-key"] == "admin-secret" and "authorization" not in headers
-    await expect(page.locator("#key-count")).to_have_text("200 of 201 keys")
+    await expect(page.locator("#key-count")).to_have_text("201 keys")
     await page.reload()
     await expect(page.locator("#dashboard")).to_be_visible()
     assert not [url for url in page.urls if "secret" in url]
@@ -63,12 +67,12 @@ async def test_keys_show_their_state_and_can_be_switched(serve, provider, visit)
     page = await visit(proxy)
     a, b, c = (row(page, f"mock-{name}") for name in "abc")
 
-    await expect(page.locator(".key .badge")).to_have_text(["Cooling", "Set aside", "Ready"])
+    await expect(page.locator(".key .badge")).to_have_text(["Set aside", "Cooling", "Ready"])
     await expect(figure(page, "Keys ready")).to_have_text("1")
     await expect(a).to_contain_text(re.compile(r"Rate limited · next try in \d+m \d\ds"))
     await expect(b).to_contain_text(re.compile("Key rejected.*Incorrect API key provided"))
     await expect(c.locator(".quota")).to_have_text(
-        ["99 of 100 requests/day left · declared", "40 of 50 requests left · learned"]
+        ["99 of 100 requests/day left", "40 of 50 requests left · estimate"]
     )
     await expect(page.get_by_role("button", name="Sign out")).to_be_hidden()
 
@@ -106,7 +110,7 @@ async def test_keys_show_their_state_and_can_be_switched(serve, provider, visit)
     await expect(request.locator(".why")).to_contain_text(["No key was free in time", "2 failed attempts"])
 
     # With no answers coming, only the page's own clock can move the countdown.
-    await page.route("**/admin/overview", lambda route: route.fulfill(body="a gateway's own page"))
+    await page.route(OVERVIEW, lambda route: route.fulfill(body="a gateway's own page"))
     await poll_now(page)
     await expect(page.locator("#trouble")).to_contain_text("The proxy is unreachable")
     await expect(b.get_by_role("timer")).not_to_have_text(await b.get_by_role("timer").inner_text())
@@ -118,7 +122,7 @@ async def test_traffic_shows_as_text_and_without_secrets(serve, provider, visit)
     usage = {"prompt_tokens": 2_000_000, "completion_tokens": 500, "total_tokens": 2_000_500}
     held = asyncio.Event()
     provider.script = {
-        CANARY: [None, error(429, f"{MARKUP} Slow down, {CANARY}", {"retry-after": "600"})],
+        CANARY: [None, error(429, f"{THEIR_MARKUP} Slow down, {CANARY}", {"retry-after": "600"})],
         "a": [reply(completion({"content": PROMPT}, usage=usage)), None, after(held)],
     }
     models = ["openai/gpt-4o-mini", long_name, long_name]
@@ -137,17 +141,17 @@ async def test_traffic_shows_as_text_and_without_secrets(serve, provider, visit)
 
     by_model, by_client = page.get_by_label("Usage by model"), page.get_by_label("Usage by client")
     priced = by_model.locator("tr", has_text="gpt-4o-mini").locator("td")
-    await expect(priced).to_have_text(["1", "2M", "500", "$0.30"])
-    await expect(by_model.locator("tr", has_text=MARKUP).locator("td")).to_have_text(["1", "7", "3", "unknown"])
-    await expect(by_client.locator("tr", has_text="default").locator("td")).to_have_text(["5", "2M", "503", "$0.30+"])
+    await expect(priced).to_have_text(["1", "0", "2M", "500", "$0.30"])
+    await expect(by_model.locator("tr", has_text=MARKUP).locator("td")).to_have_text(["2", "1", "7", "3", "unknown"])
+    await expect(by_client.locator("tr", has_text="default").locator("td")).to_have_text(["6", "1", "2M", "503", "$0.30+"])
     held.set()
     await calls
-    async with page.expect_response("**/admin/usage?days=7"):
+    async with page.expect_response("**/admin/usage?days=7*"):
         await page.get_by_label("Period").select_option("7")
     await expect(priced.first).to_have_text("4")
 
     await expect(page.locator(".resting > p")).to_contain_text(MARKUP)
-    await expect(page.locator(".resting")).to_contain_text(f"{MARKUP} Slow down, [redacted]")
+    await expect(page.locator(".resting")).to_contain_text(f"{THEIR_MARKUP} Slow down, [redacted]")
     await page.locator(".request summary", has_text="429").filter(has_text=MARKUP).click()
     await expect(page.locator(".request[open] table")).to_contain_text(MARKUP)
     assert await page.locator("main img, main b").count() == 0
@@ -156,14 +160,14 @@ async def test_traffic_shows_as_text_and_without_secrets(serve, provider, visit)
     assert await fits_a_phone(page)
 
 
-async def test_with_no_keys_behind_a_prefix_in_the_dark_and_offline(serve, visit):
-    proxy = await serve("", MOCK_API_BASE="")
+async def test_with_no_keys_behind_a_prefix_in_the_dark_and_offline(serve, redis, visit):
+    proxy = await serve("", MOCK_API_BASE="", REDIS_URL=redis.url)
     page = await visit(proxy, prefix="/behind/a/gateway/", expected_failures=["ERR_INTERNET_DISCONNECTED"])
     begin = page.locator("#begin")
     await expect(begin).to_be_visible()
     for text in ("GEMINI_API_KEY=...", "keys.env", "local/Xenova/all-MiniLM-L6-v2", f"curl {page.url}v1/embeddings"):
         await expect(begin).to_contain_text(text)
-    await expect(page.locator("#store")).to_have_text("State in a file")
+    await expect(page.locator("#store")).to_contain_text("Redis")
     await expect(page.locator("#degraded")).to_be_hidden()
     assert await fits_a_phone(page)
 
@@ -175,10 +179,10 @@ async def test_with_no_keys_behind_a_prefix_in_the_dark_and_offline(serve, visit
     await page.emulate_media(color_scheme="dark")
     assert await brightness("backgroundColor") < 64 < 192 < await brightness("color")
 
-    await page.route("**/admin/overview", lambda route: route.abort("internetdisconnected"), times=1)
+    await page.route(OVERVIEW, lambda route: route.abort("internetdisconnected"), times=1)
     await poll_now(page)
     await expect(page.locator("#trouble")).to_contain_text("The proxy is unreachable. These figures are from")
-    proxy.client.operations.store.degraded = True
+    redis.stop()
     await expect(page.locator("#degraded")).to_be_visible()  # by the page's own next poll
     await expect(page.locator("#usage")).to_contain_text("cannot be read until the store is back")
     await expect(page.locator("#connection")).to_have_text("Live")

@@ -28,6 +28,9 @@ FADING = 0.85  # what a run counts for, against the next
 RARE = 0.01  # counted against the rarer shapes, to break ties
 FORGETFUL = 0.5  # counted against a limiter that would not have stated so long a wait
 FAR_FETCHED = 2.0
+# Seconds. A call that is held up on its way leaves the next too close behind it, and we cannot see that happen.
+WORSE_JITTERS = (0.015, 0.03, 0.06)
+UNSTEADY = 0.1  # counted against a bucket for each of them that it needs
 STOCK_WAIT = 10  # seconds; a whole number up to this may be what the provider always says
 WIDE_GAP = 1.1  # between the load that was taken and the load that was refused: worth a refusal to halve
 CLOSE_ENOUGH = 1.06  # rates this close are not
@@ -67,24 +70,29 @@ def best_rule(history: History, said: str | None, before: Rule | None, now: floa
     units = [said] if said else ["requests", "tokens"] if max(sizes) >= 2 * min(sizes) else ["requests"]
     fits = []
     for unit in units:
-        record = Record(history, unit, said, now)
+        record = Record(history, unit, said, now, history.jitter)
         if len(record.runs) < 2:
             continue
-        families: list[Family[Any]] = [*_windows(record, history.jitter), _buckets(record, before, history.jitter)]
+        families: list[Family[Any]] = [*_windows(record), _buckets(record, before)]
         if unit == "requests":
             families.append(_at_once(record, now))
         for family in families:
             if fit := _choose(family, record):
                 fits.append(fit._replace(errors=fit.errors + RARE * (unit != units[0])))
+    for step, jitter in enumerate(WORSE_JITTERS, 1):
+        if jitter > history.jitter and all(fit.errors > step * UNSTEADY for fit in fits):
+            record = Record(history, units[0], said, now, jitter)
+            if len(record.runs) >= 2 and (fit := _choose(_buckets(record, before), record)):
+                fits.append(fit._replace(errors=fit.errors + step * UNSTEADY))
     best = min(fits, key=lambda fit: (fit.errors, -fit.calls_a_second), default=None)
     return best.rule if best else None
 
 
-def _windows(record: Record, jitter: float) -> Iterator[Family[Window]]:
+def _windows(record: Record) -> Iterator[Family[Window]]:
     def family(spans: Floats, edges: Floats | None, counts_refusals: bool, handicap: float) -> Family[Window]:
         def rule(row: int, taken: float, refused: float) -> Window:
             span, edge = float(spans[row]), None if edges is None else float(edges[row])
-            slack = min(2 * jitter, span / 10) + span / 100
+            slack = min(2 * record.jitter, span / 10) + span / 100
             return Window(record.unit, int(_halfway(taken, refused)), span, edge, counts_refusals, slack)
 
         loads = record.window_loads(spans, edges, counts_refusals=counts_refusals)
@@ -100,8 +108,8 @@ def _windows(record: Record, jitter: float) -> Iterator[Family[Window]]:
     yield family(spans, edges, False, 2 * RARE)
 
 
-def _buckets(record: Record, before: Rule | None, jitter: float) -> Family[Bucket]:
-    call = float(record.amounts.mean())
+def _buckets(record: Record, before: Rule | None) -> Family[Bucket]:
+    call, jitter = float(record.amounts.mean()), record.jitter
     nearby = NEARBY * before.rate if before and before.unit == record.unit else np.empty(0)
     drains = np.concatenate([DRAINS * call, nearby, record.rates_between_refusals()])
     drains = drains[drains > 0]
