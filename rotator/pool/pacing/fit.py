@@ -28,9 +28,8 @@ FADING = 0.85  # what a run counts for, against the next
 RARE = 0.01  # counted against the rarer shapes, to break ties
 FORGETFUL = 0.5  # counted against a limiter that would not have stated so long a wait
 FAR_FETCHED = 2.0
-# Seconds. A call that is held up on its way leaves the next too close behind it, and we cannot see that happen.
-WORSE_JITTERS = (0.015, 0.03, 0.06)
-UNSTEADY = 0.1  # counted against a bucket for each of them that it needs
+WORSE_JITTERS = (0.015, 0.03, 0.06, 0.12)  # seconds
+UNSTEADY = 0.4  # counted against a spacing for each of them that it needs
 STOCK_WAIT = 10  # seconds; a whole number up to this may be what the provider always says
 WIDE_GAP = 1.1  # between the load that was taken and the load that was refused: worth a refusal to halve
 CLOSE_ENOUGH = 1.06  # rates this close are not
@@ -70,20 +69,15 @@ def best_rule(history: History, said: str | None, before: Rule | None, now: floa
     units = [said] if said else ["requests", "tokens"] if max(sizes) >= 2 * min(sizes) else ["requests"]
     fits = []
     for unit in units:
-        record = Record(history, unit, said, now, history.jitter)
+        record = Record(history, unit, said, now)
         if len(record.runs) < 2:
             continue
         families: list[Family[Any]] = [*_windows(record), _buckets(record, before)]
         if unit == "requests":
-            families.append(_at_once(record, now))
+            families += [_at_once(record, now), *_unsteady_spacings(record, before)]
         for family in families:
             if fit := _choose(family, record):
                 fits.append(fit._replace(errors=fit.errors + RARE * (unit != units[0])))
-    for step, jitter in enumerate(WORSE_JITTERS, 1):
-        if jitter > history.jitter and all(fit.errors > step * UNSTEADY for fit in fits):
-            record = Record(history, units[0], said, now, jitter)
-            if len(record.runs) >= 2 and (fit := _choose(_buckets(record, before), record)):
-                fits.append(fit._replace(errors=fit.errors + step * UNSTEADY))
     best = min(fits, key=lambda fit: (fit.errors, -fit.calls_a_second), default=None)
     return best.rule if best else None
 
@@ -121,6 +115,19 @@ def _buckets(record: Record, before: Rule | None) -> Family[Bucket]:
         return Bucket(record.unit, limit, drain, min(2 * jitter, call / drain / 16) if is_costly else 0.0)
 
     return Family(record.bucket_loads(drains), rule, _bucket_to_try, drains=drains)
+
+
+def _unsteady_spacings(record: Record, before: Rule | None) -> Iterator[Family[Bucket]]:
+    """A call that is held up on its way leaves the next too close behind it, and we cannot see that happen."""
+    if before is None or before.unit != "requests" or before.limit >= 2:
+        return
+    drains = NEARBY * before.rate
+
+    def rule(row: int, taken: float, refused: float) -> Bucket:
+        return Bucket("requests", 1, float(drains[row]), 0)
+
+    for step, jitter in enumerate(WORSE_JITTERS, 1):
+        yield Family(record.spacing_loads(drains, jitter), rule, _bucket_to_try, step * UNSTEADY)
 
 
 def _at_once(record: Record, now: float) -> Family[AtOnce]:

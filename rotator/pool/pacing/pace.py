@@ -104,7 +104,8 @@ class Pace:
         shut_for = max(refusal.sent - in_a_row[-1].heard, 0) if in_a_row else 0.0
         taken_beyond = sum(not call.refused for call in self.beyond)
         foretold = self.rule and self.beyond and not taken_beyond and not shut_for
-        self._adopt(self.rule if foretold else best_rule(self._history, self._said, self.rule, now))
+        fitted = self.rule if foretold else best_rule(self._history, self._said, self.rule, now)
+        self._adopt(fitted if self.beyond else fitted or self.rule)  # only a test shows that no rule is needed
         self.beyond, self._calls, self._refit_after, self._refit_at = [], 0, 1, inf
 
         held_since, ends, not_before, *_ = self.terms

@@ -21,11 +21,11 @@ MOST_RUNS = 24
 class Record:
     """The calls of a history in one unit. The latest are judged; the earlier ones only add to the load."""
 
-    def __init__(self, history: History, unit: str, said: str | None, now: float, jitter: float) -> None:
+    def __init__(self, history: History, unit: str, said: str | None, now: float) -> None:
         """Only refusals that `said` the same thing had run out are judged."""
         # Of calls that were under way together, the refused one was most likely the last to arrive.
         calls = sorted(history.calls, key=_arrival)
-        self.unit, self.origin, self.jitter, self._lag = unit, calls[0].sent, jitter, history.lag
+        self.unit, self.origin, self.jitter, self._lag = unit, calls[0].sent, history.jitter, history.lag
         self._times = np.array([_arrival(call) for call in calls]) - self.origin
         self._ends = np.array([call.ended for call in calls]) - self.origin
         self._amounts = np.array([call.amount(unit) for call in calls], float)
@@ -40,7 +40,7 @@ class Record:
         self.amounts, self.times = self._amounts[self._judged], self._times[self._judged]
         sent = np.array([calls[index].sent for index in self._judged]) - self.origin
         last_taken = np.maximum.accumulate(self._times * ~self._refused)[self._judged]
-        self._as_of = np.where(self.refused, np.maximum(sent, last_taken), sent + jitter)
+        self._as_of = np.where(self.refused, np.maximum(sent, last_taken), sent + history.jitter)
         self._sent = sent
         self.last_refusal = next((call for call in reversed(calls) if call.refused and call.unit == said), None)
 
@@ -60,6 +60,13 @@ class Record:
         drain, spent = drains[:, None], self._spent(counts_refusals=False)
         lowest = np.minimum.accumulate(spent[:-1] - drain * self._times, axis=1)[:, np.maximum(self._judged - 1, 0)]
         loads: Floats = np.maximum(spent[self._judged] - drain * self._as_of - lowest, 0) + self.amounts
+        return loads
+
+    def spacing_loads(self, drains: Floats, jitter: float) -> Floats:
+        """Of buckets with no burst, where any taken call may have arrived up to `jitter` late."""
+        taken_at = np.concatenate([[-inf], np.where(self._refused, -inf, self._times)])
+        gaps = self._sent + jitter * ~self.refused - np.maximum.accumulate(taken_at)[self._judged]
+        loads: Floats = 1 + (gaps < 1 / drains[:, None]).astype(float)
         return loads
 
     def at_once_loads(self) -> Floats:
