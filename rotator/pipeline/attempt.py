@@ -88,6 +88,7 @@ class Attempt(Generic[T]):
             raise shutting_down() if self._services.pool.closed else NotSent
 
         self.record.began = self._services.clock.now()
+        self.lease.depart(self.record.began)
         call.sending(self.record)
         started = time.perf_counter()
         try:

@@ -83,6 +83,10 @@ class Lease:
             self._state.refund(self.debits)
             self.debits = self._debit(Demand(requests, tokens), self._state.now())
 
+    def depart(self, now: float) -> None:
+        """The call is going out."""
+        self._upstream.pacer.departed(self._call, now)
+
     def succeed(self, route: str, headers: Mapping[str, str]) -> None:
         """The call has given its first output."""
         upstream, client, now = self._upstream, self.candidate.demand.client, self._state.now()

@@ -36,6 +36,7 @@ class Call:
     replica: str = ""  # empty for this process
     in_turn: bool = False  # room was short, so its replica waited for its turn
     shared: bool = False  # other replicas have been told of it
+    late: float = 0.0  # the seconds from its lease to its leaving, if it is this process's
     heard: float = inf  # when it was answered or refused
     ended: float = inf
     refused: bool = False
@@ -44,6 +45,10 @@ class Call:
     unit: str | None = None  # what the refusal said had run out
     by_size: bool = False  # and its wait holds only for calls as large
     mark: Mark | None = None  # if headers were counting when it was sent
+
+    @property
+    def departed(self) -> float:
+        return self.sent + self.late
 
     @property
     def answered(self) -> bool:
@@ -87,10 +92,10 @@ class History:
 
     def is_taken(self, call: Call, now: float) -> bool:
         """A long call is known to be taken well before it is answered: a refusal would have come by now."""
-        return not call.refused and min(call.heard, call.sent + self.lag) <= now
+        return not call.refused and min(call.heard, call.departed + self.lag) <= now
 
     def time_refusal(self, refused: Call) -> None:
-        self._round_trips.append(refused.heard - refused.sent)
+        self._round_trips.append(refused.heard - refused.departed)
         trips = sorted(self._round_trips)
         usual = trips[len(trips) // 2]
         self.lag = min(1.5 * usual + 0.01, LONGEST_LAG)

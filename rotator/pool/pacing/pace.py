@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from rotator.pool.pacing.fit import best_rule
 from rotator.pool.pacing.history import Call, History
-from rotator.pool.pacing.shapes import AtOnce, Rule
+from rotator.pool.pacing.shapes import AtOnce, Bucket, Rule
 
 FIRST_TERM, FULL_TERM, LONGEST_TERM = 0.5, 10.0, 300.0  # seconds
 TERM_GROWTH = 1.5
@@ -78,6 +78,10 @@ class Pace:
         if not call.replica and (is_beyond or self._calls >= self._refit_after):
             self._refit_after = 2 * self._calls
             self._refit_at = min(self._refit_at, call.sent + max(self._history.lag, REFIT_GAP))
+
+    def departed(self, call: Call) -> None:
+        if isinstance(self.rule, Bucket):
+            self.rule.postpone(call.amount(self.rule.unit), call.departed)
 
     def grow(self, requests: int, tokens: int, now: float) -> None:
         """A call has turned out larger by so much."""

@@ -96,6 +96,13 @@ class Pacer:
         self._recount(call, requests, tokens)
         self._share(call)
 
+    def departed(self, call: Call, now: float) -> None:
+        """A busy loop or a slow store has held it up, and the next call must not come too close behind it."""
+        call.late = now - call.sent
+        if account := self._accounts.by_group.get(call.group):
+            for pace in account.paces.values():
+                pace.departed(call)
+
     def answered(self, call: Call, headers: Mapping[str, str], now: float) -> None:
         call.heard = now
         if strikes := self._strikes.get(call.group):

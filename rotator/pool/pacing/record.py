@@ -38,7 +38,7 @@ class Record:
         self.runs = starts - starts[:1]  # where each run of taken calls, or of refused ones, begins
         self.refused = self._refused[self._judged]
         self.amounts, self.times = self._amounts[self._judged], self._times[self._judged]
-        sent = np.array([calls[index].sent for index in self._judged]) - self.origin
+        sent = np.array([calls[index].departed for index in self._judged]) - self.origin
         last_taken = np.maximum.accumulate(self._times * ~self._refused)[self._judged]
         self._as_of = np.where(self.refused, np.maximum(sent, last_taken), sent + history.jitter)
         self._sent = sent
@@ -102,4 +102,4 @@ class Record:
 
 
 def _arrival(call: Call) -> float:
-    return call.heard if call.refused else call.sent
+    return call.heard if call.refused else call.departed

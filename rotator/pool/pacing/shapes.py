@@ -50,7 +50,7 @@ class Rule(ABC):
         rule = replace(self)
         for call in history.calls:
             if weight := rule.weight(call):
-                rule.charge(weight, call.sent)
+                rule.charge(weight, call.departed)
         return rule
 
 
@@ -100,6 +100,10 @@ class Bucket(Rule):
 
     def charge(self, amount: int, now: float) -> None:
         self._empty_at = max(self._empty_at, now) + amount / self.drain
+
+    def postpone(self, amount: int, now: float) -> None:
+        """What was charged has only now begun to drain."""
+        self._empty_at = max(self._empty_at, now + amount / self.drain)
 
     def free_at(self, amount: int) -> float:
         return self._empty_at - max(self.limit - amount, 0) / self.drain + self.slack
