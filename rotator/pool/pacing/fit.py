@@ -112,7 +112,7 @@ def _buckets(record: Record, before: Rule | None) -> Family[Bucket]:
         # Nothing is lost by keeping clear of the brim, since what is not taken now can be taken later.
         limit = _halfway(taken, refused) if record.unit == "tokens" else taken - min(taken - 1, 1) / 2
         drain, is_costly = float(drains[row]), record.last_refusal and record.last_refusal.wait > jitter
-        return Bucket(record.unit, limit, drain, min(2 * jitter, call / drain / 16) if is_costly else 0.0)
+        return Bucket(record.unit, limit, drain, min(2 * jitter, call / drain / 50) if is_costly else 0.0)
 
     return Family(record.bucket_loads(drains), rule, _bucket_to_try, drains=drains)
 
