@@ -64,7 +64,7 @@ SAVED_OTHERWISE = {
     "CAPITALS.CSV": table((" ID", "Text ")),
     "capitals.ndjson": json_lines("Id", "TEXT"),
     "capitals.pq": parquet(ID=IDS, Text=TEXTS),
-    "empty-rows.csv": b"\r\n,\r\n" + table().replace(b"plain\r\nb", b"plain\r\n\r\nb") + b",\r\n,\r\n\r\n",
+    "empty-rows.csv": b"\r\n,\r\n" + table().replace(b"plain\r\nb", b"plain\r\n\r\n  \r\nb") + b",\r\n,\r\n\r\n",
     "empty-columns.csv": table(("", "id", "text", ""), [("", *record, "") for record in RECORDS]),
     "no-last-newline.jsonl": json_lines().rstrip(),
     "table.txt": table(delimiter="\t"),

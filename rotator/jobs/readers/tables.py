@@ -42,7 +42,8 @@ def table_entries(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterat
         advice = f"The header is taken to be {place}: remove any title above it. With no header, give --format lines."
         raise ConfigError(f"{error} {advice}") from None
     for place, cells in rows:
-        if cells or len(header) == 1:  # under several columns, an empty line is no record at all
+        is_empty_line = len(cells) <= 1 and not "".join(cells).strip()
+        if len(header) == 1 or not is_empty_line:  # under several columns, that is no record at all
             yield table.entry(place, cells)
 
 
