@@ -7,7 +7,9 @@ from collections import Counter
 import pytest
 
 from rotator import RotatorError, Settings
+from rotator.failures.rules import Kind
 from rotator.pipeline.trial import MOST_KEYS
+from rotator.pool.cooldowns import Cause
 from tests import clock
 from tests.clock import virtual
 from tests.world import World, ask, provider, refusal, services_for
@@ -198,6 +200,16 @@ async def test_refusals_that_come_together_with_a_stated_wait_count_as_one():
 
     errors = await asyncio.gather(*(failure(world.ask(max_wait=0)) for world in [World("a", upstream)] * 50))
     assert max(error.retry_after for error in errors) < 0.5
+
+
+@virtual
+async def test_a_crowd_that_is_told_a_wait_lengthens_the_next_rest_only_once():
+    pool, began = World("a").services.pool, clock.now()
+    (key,), cooldowns = pool.snapshot.providers["p"].keys, pool.state.cooldowns
+    for late in range(50):
+        cooldowns.rest(key, "m", Cause(Kind.NO_CREDIT, "", 100), began, began + late, set_aside=300)
+    cooldowns.rest(key, "m", Cause(Kind.NO_CREDIT, "", None), began + 200, began + 200, set_aside=300)
+    assert cooldowns.blocking(key, "m", began + 200)[0] == began + 200 + 2 * 300
 
 
 @virtual
