@@ -5,9 +5,7 @@ import asyncio
 import csv
 import re
 import signal
-import sqlite3
 import sysconfig
-from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -38,10 +36,8 @@ def write_table(path, texts):
         csv.writer(file).writerows([("Id", "Text"), *enumerate(texts)])
 
 
-def saved_rows(ledger):
-    with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{ledger}?mode=ro", uri=True)) as connection:
-        return connection.execute("SELECT count(*) FROM results").fetchone()[0]
-    return 0
+def saved_bytes(out):
+    return sum(path.stat().st_size for path in out.parent.glob(f"{out.name}.partial*"))
 
 
 async def test_an_interrupted_job_gives_the_same_vectors_and_a_second_pays_only_for_changes(tmp_path):
@@ -61,7 +57,7 @@ async def test_an_interrupted_job_gives_the_same_vectors_and_a_second_pays_only_
     assert unbroken.shape == (PASSAGES, 384)
 
     stopped = await start("resumed.npy", ROTATOR_CACHE_MB="0")
-    await until(lambda: saved_rows(tmp_path / "resumed.npy.partial") >= PASSAGES / 3, 600)
+    await until(lambda: saved_bytes(tmp_path / "resumed.npy") >= unbroken.nbytes / 2, 200)
     stopped.process.send_signal(signal.SIGINT)
     assert await stopped.wait() == 130 and "same command to resume" in stopped.output
     resumed, tokens_in_two_runs = await finish("resumed.npy", ROTATOR_CACHE_MB="0")
