@@ -37,12 +37,12 @@ def install_peers() -> None:
         # Earlier releases include three that were reported to carry a credential stealer.
         plan = subprocess.check_output([*pip, "--dry-run", "--no-deps", "--report=-", "litellm>=1.109.1"])
         release = json.loads(plan)["install"][0]["metadata"]
-        # litellm[proxy] less two add-ons that it pins exactly, and that an index may not have yet: the
-        # licensed enterprise features and an opt-in Rust server, which passes chat and embeddings to Python.
+        # litellm[proxy] less the add-ons that it pins exactly, and that an index may not have yet: the licensed
+        # enterprise features, database migrations, and an opt-in Rust server that passes these routes to Python.
         extra = [
             need.replace("extra == 'proxy'", "python_version > '3'")
             for need in (line.replace('"', "'") for line in release["requires_dist"])
-            if "extra == 'proxy'" in need and not need.startswith(("litellm-enterprise=", "litellm-proxy="))
+            if "extra == 'proxy'" in need and not need.startswith("litellm-")
         ]
         subprocess.run([*pip, f"litellm=={release['version']}", *extra], check=True, timeout=1800)
     if not PORTKEY.exists():
