@@ -77,7 +77,7 @@ class _Finder:
         return spans
 
 
-_finder = lru_cache(maxsize=1024)(_Finder)
+_finder = lru_cache(maxsize=16_384)(_Finder)  # keys take turns, so a cache smaller than the pool never hits
 
 
 def _longest(pattern: re.Pattern[bytes], piece: bytes) -> bytes:

@@ -71,9 +71,7 @@ async def test_keys_show_their_state_and_can_be_switched(serve, provider, visit)
     await expect(figure(page, "Keys ready")).to_have_text("1")
     await expect(a).to_contain_text(re.compile(r"Rate limited · next try in \d+m \d\ds"))
     await expect(b).to_contain_text(re.compile("Key rejected.*Incorrect API key provided"))
-    await expect(c.locator(".quota")).to_have_text(
-        ["99 of 100 requests/day left", "40 of 50 requests left · estimate"]
-    )
+    await expect(c.locator(".quota")).to_have_text(["99 of 100 requests/day left", "40 of 50 requests left · estimate"])
     await expect(page.get_by_role("button", name="Sign out")).to_be_hidden()
 
     request = page.locator(".request")
@@ -143,7 +141,9 @@ async def test_traffic_shows_as_text_and_without_secrets(serve, provider, visit)
     priced = by_model.locator("tr", has_text="gpt-4o-mini").locator("td")
     await expect(priced).to_have_text(["1", "0", "2M", "500", "$0.30"])
     await expect(by_model.locator("tr", has_text=MARKUP).locator("td")).to_have_text(["2", "1", "7", "3", "unknown"])
-    await expect(by_client.locator("tr", has_text="default").locator("td")).to_have_text(["6", "1", "2M", "503", "$0.30+"])
+    await expect(by_client.locator("tr", has_text="default").locator("td")).to_have_text(
+        ["6", "1", "2M", "503", "$0.30+"]
+    )
     held.set()
     await calls
     async with page.expect_response("**/admin/usage?days=7*"):

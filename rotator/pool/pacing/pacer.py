@@ -15,7 +15,7 @@ from rotator.pool.pacing.account import Account
 from rotator.pool.pacing.accounts import Accounts
 from rotator.pool.pacing.allowances import HEADERS, Allowances
 from rotator.pool.pacing.evidence import dense_refusals
-from rotator.pool.pacing.history import LONGEST_LAG, MEMORY, MOST_CALLS, Call
+from rotator.pool.pacing.history import LONGEST_FITTED, LONGEST_LAG, MEMORY, MOST_CALLS, Call
 from rotator.pool.pacing.strikes import Strikes
 from rotator.pool.pacing.turns import Turns
 
@@ -133,7 +133,8 @@ class Pacer:
             call.tokens, verdict, now
         )
 
-        if verdict.kind is not Kind.RATE or (own_fault and not account):
+        outlasts_any_rule = call.wait > LONGEST_FITTED and not call.until_reset
+        if verdict.kind is not Kind.RATE or outlasts_any_rule or (own_fault and not account):
             self._withdraw(call)
         elif account:
             self._take_refusal(call)
