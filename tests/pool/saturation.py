@@ -168,10 +168,13 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=150)
     parser.add_argument("--setup", default="", help="only the setups whose names have this")
-    arguments, results = parser.parse_args(), []
+    parser.add_argument("--random", type=int, default=0, metavar="N", help="N random limiters in place of the named")
+    arguments, results, chance = parser.parse_args(), [], random.Random(0)
+    drawn = [draw_case(chance) for _ in range(arguments.random)]
+    cases = {f"{number}: {type(case.limiter).__name__}": case for number, case in enumerate(drawn)} or CASES
     logging.disable()
     print("Yield % / refusals for 100 answers, told: nothing, Retry-After, limit headers, both. * misses a target.")
-    for (setup, options), (name, case) in itertools.product(SETUPS.items(), CASES.items()):
+    for (setup, options), (name, case) in itertools.product(SETUPS.items(), cases.items()):
         if arguments.setup not in setup or not all(word in name for word in arguments.words):
             continue
         print(f"{setup:<19}{name:<43}", end="")

@@ -65,7 +65,8 @@ def best_rule(history: History, said: str | None, before: Rule | None, now: floa
 
     `said` is the unit that the refusals named.
     """
-    sizes = [call.tokens for call in history.calls]
+    if not (sizes := [call.tokens for call in history.calls]):
+        return None  # a rule that was adopted from another replica may come without its calls
     units = [said] if said else ["requests", "tokens"] if max(sizes) >= 2 * min(sizes) else ["requests"]
     fits = []
     for unit in units:
