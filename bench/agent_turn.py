@@ -6,10 +6,8 @@ from dataclasses import dataclass
 
 import orjson
 
-from bench.answers import WORD
-
 CALLS = 30
-ANSWER = [WORD] * 200
+ANSWER = [f"word{index} " for index in range(200)]  # LiteLLM breaks off a stream that repeats itself
 SHORT_ANSWER = 20  # words in an answer that is paced, and follows from its request
 END_OF_FILE = "end-of-file"
 

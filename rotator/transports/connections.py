@@ -32,6 +32,8 @@ class Body:
 
     def __init__(self, response: Response) -> None:
         self._response, self.status, self.headers = response, response.status, response.headers
+        # We always read all that is buffered. Below this mark aiohttp restarts its parser for each HTTP chunk.
+        response.content._low_water = 1
 
     async def read(self) -> bytes:
         try:
