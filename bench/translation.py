@@ -151,7 +151,11 @@ async def against_peers(rig: Rig):
         peer = await start(rig, upstream)
         asked = [Pair(peer, client, wire, *route(wire, upstream)) for client, wire in CROSSINGS]
         theirs = await served(rig, upstream, asked)
-        yield Figure(f"{peer.name}: crossings served", len(theirs), f"of {len(CROSSINGS)}", least=1)
+        yield Figure(f"{peer.name}: crossings served", len(theirs), f"of {len(CROSSINGS)}")
+        if not theirs:
+            print(peer.log.read_text(errors="replace")[:1000])
+            peer.kill()
+            continue
         rivals = [(pair, replace(ours[pair.client, pair.wire], costs=[])) for pair in theirs]
         await race(rig, list(itertools.chain(*rivals)))
         ratios = [times(*rival) for rival in rivals]
