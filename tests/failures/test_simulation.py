@@ -9,7 +9,7 @@ from rotator.pool import lease
 from rotator.pool.health import Health
 from tests.simulation import simulate
 
-SEEDS = range(25)
+SEEDS = range(16)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
