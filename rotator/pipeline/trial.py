@@ -156,7 +156,20 @@ class Trial:
             demand.preferred = self._upstream.health.witness(provider, demand.client, demand.excluded)
         elif self._repeat_at <= now and not repeated and self._spares_a_paid_key(lease):
             demand.excluded, demand.avoided = demand.excluded - {key}, frozenset([key])
+        elif not self._upstream.health.answering(key, now):
+            self._prefer_an_answering_key(lease, now)
         return True
+
+    def _prefer_an_answering_key(self, lease: Lease, now: float) -> None:
+        """Or two broken keys in a row would send the request to the next target, and neither would be found out."""
+        provider, health = lease.target.provider, self._upstream.health
+        witness = health.witness(provider, self._demand.client, self._demand.excluded)
+        if (
+            witness
+            and health.answering(witness, now)
+            and provider.by_fingerprint[witness].priority <= lease.key.priority
+        ):
+            self._demand.preferred = witness
 
     def _spares_a_paid_key(self, lease: Lease) -> bool:
         """One passing fault does not show that a free key cannot serve."""

@@ -9,7 +9,7 @@ from rotator.pool import lease
 from rotator.pool.health import Health
 from tests.simulation import simulate
 
-SEEDS = range(16)
+SEEDS = [*range(16), 563]  # the last has two broken keys in a row, ahead of a fallback
 
 
 @pytest.mark.parametrize("seed", SEEDS)
