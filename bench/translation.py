@@ -151,7 +151,7 @@ async def against_peers(rig: Rig):
         peer = await start(rig, upstream)
         asked = [Pair(peer, client, wire, *route(wire, upstream)) for client, wire in CROSSINGS]
         theirs = await served(rig, upstream, asked)
-        yield Figure(f"{peer.name}: crossings served", len(theirs), f"of {len(CROSSINGS)}")
+        yield Figure(f"{peer.name}: crossings served", len(theirs), f"of {len(CROSSINGS)}", least=1)
         if not theirs:
             print(peer.log.read_text(errors="replace")[:1000])
             peer.kill()
