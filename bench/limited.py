@@ -1,7 +1,6 @@
 """A provider with an undeclared limiter behind each model: those of the simulation, on a real clock."""
 
 import asyncio
-import copy
 import random
 import sys
 import time
@@ -32,8 +31,7 @@ class Row(NamedTuple):
 class Model:
     def __init__(self, row: Row, keys: list[str], accounts: int):
         self.case, self.began = CASES[row.limiter], 0.0
-        limiters = [copy.deepcopy(self.case.limiter) for _ in range(accounts)]
-        self.provider = Provider({key: limiters[n % accounts] for n, key in enumerate(keys)}, *TOLD[row.told])
+        self.provider = Provider(self.case.limiter, keys, accounts, *TOLD[row.told])
 
     async def answer(self, key: str, tokens: int) -> web.Response:
         self.began = self.began or time.monotonic()

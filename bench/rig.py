@@ -142,10 +142,10 @@ class Rig:
         (server.folder / "nginx.conf").write_text(config.replace("@ANSWER@", answers.FIXED))
         return await server.start(shutil.which("nginx"), "-p", server.folder, "-c", "nginx.conf")
 
-    async def upstream(self, **script: object) -> Server:
-        """The scripted upstream; the arguments are the fields of `upstream.Provider`."""
+    async def upstream(self, module: str = "bench.upstream", **script: object) -> Server:
+        """A scripted upstream. For the usual one, the arguments are the fields of `upstream.Provider`."""
         server = self.server("upstream")
-        command = [sys.executable, "-m", "bench.upstream", server.port, json.dumps(script)]
+        command = [sys.executable, "-m", module, server.port, json.dumps(script)]
         return await server.start(*command, env={"PYTHONPATH": ROOT})
 
     async def redis(self, again: Server | None = None) -> Server:

@@ -2,9 +2,7 @@
 
 import asyncio
 import itertools
-import json
 import random
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import median
@@ -12,7 +10,7 @@ from statistics import median
 from bench import calls, gateways
 from bench.limited import TOLD, Row
 from bench.results import Figure
-from bench.rig import CORES, ROOT, Rig, Server
+from bench.rig import CORES, Rig, Server
 from tests.pool.saturation import CASES, LEAST_YIELD, MOST_REFUSALS
 
 SECONDS, CALLERS = 150, 16  # for each limiter; all of them run at once
@@ -39,9 +37,7 @@ class Setup:
 
 
 async def limited(rig: Rig, keys: list[str], accounts: int) -> Server:
-    server = rig.server("limited upstream")
-    script = json.dumps({"keys": keys, "accounts": accounts, "seconds": SECONDS})
-    return await server.start(sys.executable, "-m", "bench.limited", server.port, script, env={"PYTHONPATH": ROOT})
+    return await rig.upstream("bench.limited", keys=keys, accounts=accounts, seconds=SECONDS)
 
 
 async def caller(rig: Rig, server: Server, row: Row) -> None:

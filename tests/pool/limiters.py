@@ -1,5 +1,6 @@
 """Providers' limiters, to pace against. Time is passed in, so they serve the virtual clock and real sockets alike."""
 
+import copy
 import math
 from collections import deque
 from dataclasses import dataclass, field
@@ -125,8 +126,11 @@ class AtOnce(Limiter):
 class Provider:
     """Limiters behind keys: what each call is told, and the tally. `now` counts from the start of the run."""
 
-    def __init__(self, limiter_of, retry_after, headers):
-        self.limiter_of, self._retry_after, self._headers = limiter_of, retry_after, headers
+    def __init__(self, limiter, keys, accounts, retry_after, headers):
+        """Each account gets a copy of the limiter, and the keys are dealt out among them."""
+        self.limiters = [copy.deepcopy(limiter) for _ in range(accounts)]
+        self.limiter_of = {key: self.limiters[number % accounts] for number, key in enumerate(keys)}
+        self._retry_after, self._headers = retry_after, headers
         self.taken, self.refused = [], []  # the time and the tokens of each call
 
     def admit(self, key, tokens, now):
@@ -146,10 +150,9 @@ class Provider:
 
     def share_used(self, seconds, call_seconds):
         """What was taken, over the most that would have been."""
-        limiters = list({id(limiter): limiter for limiter in self.limiter_of.values()}.values())
         sizes = [tokens for at, tokens in self.taken if at < seconds]
-        used = sum(sizes) if limiters[0].unit == "tokens" else len(sizes)
-        return used / sum(limiter.most(seconds, call_seconds) for limiter in limiters)
+        used = sum(sizes) if self.limiters[0].unit == "tokens" else len(sizes)
+        return used / sum(limiter.most(seconds, call_seconds) for limiter in self.limiters)
 
     def refusals_per_answer(self, after=60):
         return sum(at >= after for at, _ in self.refused) / max(sum(at >= after for at, _ in self.taken), 1)

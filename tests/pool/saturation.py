@@ -5,7 +5,6 @@
 
 import argparse
 import asyncio
-import copy
 import itertools
 import json
 import logging
@@ -94,10 +93,9 @@ class Saturation:
 
     def __init__(self, case, keys=3, accounts=None, replicas=1, retry_after=False, headers=False, seed=0):
         self.case, self.chance, self.began = case, random.Random(seed), clock.now()
-        self.limiters = [copy.deepcopy(case.limiter) for _ in range(accounts or keys)]
-        limiter_of = {f"k{number}": self.limiters[number % len(self.limiters)] for number in range(keys)}
-        self.provider = Provider(limiter_of, retry_after, headers)
-        settings = Settings(providers={"p": world.provider(limiter_of)})
+        names = [f"k{number}" for number in range(keys)]
+        self.provider = Provider(case.limiter, names, accounts or keys, retry_after, headers)
+        settings = Settings(providers={"p": world.provider(names)})
         self.replicas = [world.services_for(settings, self._answer) for _ in range(replicas)]
         self.latency = self.chance.choice([0.001, 0.01, 0.03])  # each way, and up to a third more
         self.answered, self.turned_away = Counter(), Counter()  # by size

@@ -52,7 +52,7 @@ async def test_small_requests_pass_while_large_ones_wait_for_a_token_limit():
 @virtual
 async def test_a_limit_that_is_raised_is_found_out():
     run = Saturation(Case(Bucket(1, 1)), keys=1)
-    asyncio.get_running_loop().call_later(30, setattr, run.limiters[0], "rate", 4)
+    asyncio.get_running_loop().call_later(30, setattr, run.provider.limiters[0], "rate", 4)
     await run.run(150)
     assert sum(at >= 120 for at, _ in run.provider.taken) >= LEAST_YIELD * 4 * 30
 
