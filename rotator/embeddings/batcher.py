@@ -36,7 +36,7 @@ class EmbeddingBatcher:
         space = space_of(context, request.parameters, targets)
         resolved = Resolved(context, request, targets, space, sent.headers.get(VIA_HEADER, ""), cached)
         self._cache.configure(context.services.pool.snapshot.settings)
-        with self._lanes.room_for(context.caller.name, len(request.inputs)):
+        with self._lanes.room_for(context.caller.identity, len(request.inputs)):
             record.inputs = len(request.inputs)
             texts, digests = await read_texts(request, targets, prefix, space)
             vectors = await self._vectors(resolved, texts, digests, on_vector)

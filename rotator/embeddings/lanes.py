@@ -83,7 +83,7 @@ class Lanes:
         return BatchSpec(
             services=context.services,
             settings=context.settings,
-            client=context.caller.name,
+            client=context.caller.identity,
             targets=resolved.targets,
             parameters=request.parameters,
             headers={VIA_HEADER: resolved.via},
@@ -95,7 +95,7 @@ class Lanes:
     def _lessons_for(self, resolved: Resolved) -> Lessons:
         inputs = min(self._batch_size, *map(_configured_inputs, resolved.targets))
         tokens = min(profile_of(target).tokens for target in resolved.targets)
-        own = self._lessons.setdefault(resolved.context.caller.name, OrderedDict())
+        own = self._lessons.setdefault(resolved.context.caller.identity, OrderedDict())
         name = resolved.space, inputs
         if name not in own:
             own[name] = Lessons(inputs, tokens)
@@ -110,7 +110,7 @@ def _lane_name(resolved: Resolved, submission: Submission) -> Hashable:
         return submission
     size = _size_class(submission) if profile_of(resolved.targets[0]).sizes_apart else 0
     # Providers compare by identity, so a reload starts new lanes.
-    return (resolved.context.caller.name, resolved.space, resolved.via, size, *resolved.targets)
+    return (resolved.context.caller.identity, resolved.space, resolved.via, size, *resolved.targets)
 
 
 def _size_class(submission: Submission) -> int:

@@ -60,4 +60,4 @@ def space_of(context: Context, parameters: dict[str, Any], targets: list[Target]
 
 
 def _cache_group(caller: Caller) -> str:
-    return f"group:{caller.cache_group}" if caller.cache_group else f"client:{caller.name}"
+    return f"group:{caller.cache_group}" if caller.cache_group else f"client:{caller.identity}"

@@ -92,5 +92,5 @@ def limits_of(owner: str, model: str, amounts: Mapping[str, int], zone: str) -> 
 
 def caller_limits(caller: Caller) -> list[Limit]:
     """A key's limit on tokens a minute follows its provider's way of counting, but a client's is ours to hold."""
-    limits = limits_of(f"client:{caller.name}", "", caller.limits, "UTC")
+    limits = limits_of(f"client:{caller.identity}", "", caller.limits, "UTC")
     return [limit._replace(reserves_output=True) for limit in limits]

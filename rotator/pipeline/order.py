@@ -24,7 +24,7 @@ async def order(
         provider, model = plan.target
         if plan.request.route in COUNTING:
             model += UNMETERED
-        demand = Demand(tokens=tokens + _reserved_output(provider, plan.request), client=context.caller.name)
+        demand = Demand(tokens=tokens + _reserved_output(provider, plan.request), client=context.caller.identity)
         upstream = pool.upstream(provider, model)
         if upstream.rotation.limited:
             demand.size = size_of(request, tokens)

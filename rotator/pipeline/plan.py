@@ -93,11 +93,11 @@ class Planner:
         """What was amended for the target has worked, so it is remembered."""
         amended = self._amended.get(target)
         if amended and (lessons := [(route, change) for route, change in amended if change.lasting]):
-            self._context.services.catalog.lessons.learn(target, self._context.caller.name, lessons)
+            self._context.services.catalog.lessons.learn(target, self._context.caller.identity, lessons)
 
     def _plan_for(self, target: Target, amended: set[Lesson], *, alone: bool) -> Plan:
         """Raises BadRequestError if the target cannot take the request."""
-        lessons = amended | self._context.services.catalog.lessons.recall(target, self._context.caller.name)
+        lessons = amended | self._context.services.catalog.lessons.recall(target, self._context.caller.identity)
         if self._client and self._request.route in BY_ROUTE:
             plan = self._on_best_wire(self._client, target, lessons)
             self._check_abilities(plan, alone=alone)

@@ -33,7 +33,7 @@ async def resolve(context: Context, request: Request) -> list[Target]:
     else:
         targets, is_open = found.targets, found.is_open_to(caller, model)
         if found.weighted and not embeds:
-            seed = requests.conversation(request, caller.name) or secrets.token_hex(8)
+            seed = requests.conversation(request, caller.identity) or secrets.token_hex(8)
             targets = snapshot.aliases.drawn(found, seed)
     if caller.models is not None and request.body.get("models") and not caller.may_use("*"):  # OpenRouter's fallbacks
         message = f"The client key '{caller.name}' is limited to some models, so it may not send 'models'."

@@ -62,7 +62,7 @@ async def _send(
 ) -> Reply | Stream:
     """Order and retry. A request that has been amended starts afresh, at the target that refused it."""
     record, call = context.record, Relay(context, request, estimate, planner, plans)
-    conversation = requests.conversation(request, context.caller.name) if request.route in SIGNALS else None
+    conversation = requests.conversation(request, context.caller.identity) if request.route in SIGNALS else None
     while True:
         candidates = await order(context, request, plans, planner.issuers, estimate, conversation)
         try:
