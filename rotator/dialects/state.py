@@ -7,7 +7,7 @@ from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.form import Json
 from rotator.dialects.requests import digest
 
-MOST_REFERENCES = 16
+MOST_REFERENCES = 16  # pieces of opaque state that are looked up; the newest tell which key to use
 _SIGNATURE = re.compile(rb'(?:ignature|"data)": ?"([\w+/=\\-]{1,262144}+)"')
 
 
@@ -18,8 +18,23 @@ def reference(issued: str) -> str:
 
 def stored(body: Json) -> list[str]:
     """What a Responses request needs its provider to have kept."""
-    items = (item.get("id") for item in reversed(dicts_in(body.get("input"))) if item.get("type") == "item_reference")
-    return _newest([body.get("previous_response_id"), *items])
+    items = (item.get("id") for item in reversed(dicts_in(body.get("input"))) if _is_reference(item))
+    return _texts([body.get("previous_response_id"), *items])
+
+
+def maybe_stored(body: Json) -> list[str]:
+    """What else a Responses request names that its provider would look up: reasoning, conversations, containers."""
+    items = [item for item in dicts_in(body.get("input")) if not item.get("encrypted_content")]
+    reasoning = [item.get("id") for item in items if item.get("type") == "reasoning"]
+    containers = [tool.get("container") for tool in dicts_in(body.get("tools"))]
+    containers += [as_dict(tool.get("environment")).get("container_id") for tool in dicts_in(body.get("tools"))]
+    conversation = body.get("conversation")
+    return _texts([*reasoning, *containers, conversation, as_dict(conversation).get("id")])
+
+
+def _is_reference(item: Json) -> bool:
+    """OpenAI takes an item that has only an id as a reference too."""
+    return item.get("type") == "item_reference" or not (item.get("type") or item.get("role"))
 
 
 def sealed(body: Json) -> list[str]:
@@ -39,17 +54,21 @@ def _state_of(part: Json) -> object:
 
 
 def _newest(found: list[object]) -> list[str]:
-    own = [text for text in found if isinstance(text, str) and text and not text.startswith(seals.PREFIX)]
-    return own[:MOST_REFERENCES]
+    return _texts(found)[:MOST_REFERENCES]
+
+
+def _texts(found: list[object]) -> list[str]:
+    return [text for text in found if isinstance(text, str) and text and not text.startswith(seals.PREFIX)]
 
 
 def issued_by_response(event: Json) -> list[str]:
     """What a Responses reply or event hands out that a later request may refer to."""
     response = as_dict(event.get("response")) or event
-    found = [response.get("id")] if response.get("store") is not False else []
+    is_stored = response.get("store") is not False
+    found = [response.get("id") if is_stored else None, as_dict(response.get("conversation")).get("id")]
     for item in [*dicts_in(response.get("output")), as_dict(event.get("item"))]:
-        found += [item.get("encrypted_content"), item.get("id") if item.get("type") == "reasoning" else None]
-    return _newest(found)
+        found += [item.get("encrypted_content"), item.get("id") if is_stored else None, item.get("container_id")]
+    return _texts(found)
 
 
 def signatures_in(content: bytes) -> list[str]:

@@ -74,7 +74,7 @@ class Clients:
         if self._exists(name) or not await self._claim(name) or self._exists(name):
             raise _taken(name)
         key = KEY_PREFIX + secrets.token_urlsafe(32)
-        self._issued.put(name, policy, hash_of(key), self._now(), self._now())
+        self._issued.put(name, policy, hash_of(key), self._now(), secrets.token_hex(6), self._now())
         row = self._describe(name)
         await synchronise(self._store)
         return row | {"key": key, "notes": notes_on_reach(self._store)}
@@ -84,7 +84,7 @@ class Clients:
         await self._catch_up()
         client = self._editable(name)
         policy = _policy(client.policy.model_dump() | fields)
-        self._issued.put(name, policy, client.key_hash, client.created, self._now())
+        self._issued.put(name, policy, client.key_hash, client.created, client.caller.serial, self._now())
         await synchronise(self._store)
         self._editable(name)  # it may have been revoked meanwhile
         return self._describe(name) | {"notes": notes_on_reach(self._store)}
@@ -94,6 +94,7 @@ class Clients:
         await synchronise(self._store)
         self._editable(name)
         self._issued.revoke(name, self._now())
+        self._pool.dismiss_revoked()
         await synchronise(self._store)
         return {"name": name, "revoked": True, "notes": notes_on_reach(self._store)}
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from rotator.config.settings import Settings
-from rotator.errors import shutting_down
 from rotator.failures.echo import Echo
 from rotator.failures.reply import ErrorReply
 from rotator.failures.rules import Kind, Objection
@@ -83,9 +82,13 @@ class Attempt(Generic[T]):
         except BaseException:
             self.lease.cancel()
             raise
-        if self.lease.revoked or self._services.pool.closed:
+        try:
+            self._services.pool.check_open_to(self.lease.candidate.demand.client)
+            if self.lease.revoked:
+                raise NotSent
+        except Exception:
             self.lease.release(NOTHING_USED, counted=False)
-            raise shutting_down() if self._services.pool.closed else NotSent
+            raise
 
         self.record.began = self._services.clock.now()
         self.lease.depart(self.record.began)

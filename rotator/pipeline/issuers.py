@@ -1,13 +1,35 @@
-"""Remembering which key issued a response or opaque state, since only its account or provider can read them."""
+"""Remembering which key issued a response or opaque state, and to which client.
 
-import asyncio
+Only that key's account can read it, and only that client may.
+"""
+
+from typing import NamedTuple, Self
 
 from rotator.dialects import sse, state
+from rotator.dialects.form import Json
 from rotator.dialects.lenient import json_object
+from rotator.errors import BadRequestError, RotatorError
+from rotator.model.caller import DEFAULT_CALLER
 from rotator.model.key import Key
 from rotator.model.request import RESPONSES
 from rotator.pipeline.context import Context
-from rotator.pool.state import State
+
+MOST_REFERENCES = 4096  # to stored state, in one request
+
+
+class Owner(NamedTuple):
+    """The key that issued something, and the client that it was issued to."""
+
+    key: str  # a fingerprint
+    client: str  # an identity; 0.2 recorded none
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        key, _, client = text.partition("|")
+        return cls(key, client)
+
+    def __str__(self) -> str:
+        return f"{self.key}|{self.client}"
 
 
 def is_shared(context: Context, dialect: str) -> bool:
@@ -21,8 +43,9 @@ def is_shared(context: Context, dialect: str) -> bool:
 class Issuer:
     """Notes what one call hands out, so that follow-ups find its key from any replica."""
 
-    def __init__(self, pool_state: State, key: Key, route: str) -> None:
-        self._state, self._key, self._route = pool_state, key.fingerprint, route
+    def __init__(self, context: Context, key: Key, route: str) -> None:
+        self._state, self._route = context.services.pool.state, route
+        self._owner = str(Owner(key.fingerprint, context.caller.identity))
 
     def note_reply(self, content: bytes) -> None:
         is_response = self._route == RESPONSES
@@ -38,9 +61,9 @@ class Issuer:
 
     def _note(self, issued: list[str]) -> None:
         for reference in map(state.reference, issued):
-            if self._state.pins.get(reference) != self._key:
-                self._state.pin(reference, self._key)
-                self._state.journal.own(reference, self._key)
+            if self._state.pins.get(reference) != self._owner:
+                self._state.pin(reference, self._owner)
+                self._state.journal.own(reference, self._owner)
 
 
 class Issuers:
@@ -48,21 +71,49 @@ class Issuers:
 
     def __init__(self, context: Context) -> None:
         self._store, self._state = context.services.store, context.services.pool.state
-        self._providers = context.snapshot.remote
+        self._providers, self._client = context.snapshot.remote, context.caller.identity
+
+    async def check_access(self, body: Json) -> None:
+        """Refuse a Responses request that names another client's stored state, exactly as if that did not exist.
+
+        An id with no record may be anyone's, so only the holder of the proxy key may ask the provider about it.
+        """
+        needed, others = state.stored(body), state.maybe_stored(body)
+        if len(needed) + len(others) > MOST_REFERENCES:
+            raise BadRequestError(f"A request may refer to {MOST_REFERENCES:,} stored items at most.", param="input")
+        owners = await self._owners(needed + others)
+        unknown = self._client != DEFAULT_CALLER.identity and any(text not in owners for text in needed)
+        if unknown and self._store.degraded:
+            message = "The state store is unreachable, so the response that this request refers to cannot be found."
+            raise RotatorError(message, status=503, code="store_unavailable", retry_after=5)
+        if unknown or any(owner.client not in ("", self._client) for owner in owners.values()):
+            message = "The request refers to a stored response or item that was not found. Send the whole history."
+            field = "previous_response_id" if body.get("previous_response_id") else "input"
+            raise BadRequestError(message, code="previous_response_not_found", param=field)
 
     async def key_of(self, referred: list[str]) -> str | None:
-        """The fingerprint of the key that issued one of these."""
-        return await self._store.owner([state.reference(text) for text in referred]) if referred else None
+        """The fingerprint of the key that issued the first of these that is known."""
+        if seen := next(filter(None, map(self._key_seen, referred)), None):
+            return seen
+        return next((owner.key for owner in (await self._owners(referred)).values()), None)
 
     async def fetch(self, referred: list[str]) -> None:
         """Ask the store about what this process has not seen issued. What nobody has is not asked about again."""
         unseen = [reference for reference in map(state.reference, referred) if reference not in self._state.pins]
-        owners = await asyncio.gather(*(self._store.owner([reference]) for reference in unseen))
-        for reference, owner in zip(unseen, owners, strict=True):
-            self._state.pin(reference, owner or "")
+        owners = await self._store.owners(unseen)
+        for reference in unseen:
+            self._state.pin(reference, owners.get(reference, ""))
 
     def provider_of(self, referred: str) -> str | None:
-        return self.provider_with(self._state.pins.get(state.reference(referred)))
+        return self.provider_with(self._key_seen(referred))
 
     def provider_with(self, fingerprint: str | None) -> str | None:
         return next((provider.name for provider in self._providers if fingerprint in provider.by_fingerprint), None)
+
+    def _key_seen(self, referred: str) -> str:
+        return Owner.parse(self._state.pins.get(state.reference(referred), "")).key
+
+    async def _owners(self, referred: list[str]) -> dict[str, Owner]:
+        references = {text: state.reference(text) for text in referred}
+        found = await self._store.owners(list(references.values()))
+        return {text: Owner.parse(found[name]) for text, name in references.items() if name in found}

@@ -104,9 +104,7 @@ class Relay(Call[Reply | Stream]):
         """State that is translated carries its issuer's name. OpenAI's is also bound to the key's account."""
         route = self._plan.request.route
         may_stray = route in BY_ROUTE and not self._plan.translation and is_shared(self._context, BY_ROUTE[route].name)
-        return (
-            Issuer(self._context.services.pool.state, attempt.key, route) if route == RESPONSES or may_stray else None
-        )
+        return Issuer(self._context, attempt.key, route) if route == RESPONSES or may_stray else None
 
     def _whole(self, reply: Reply, signals: Signals | None, issuer: Issuer | None, secret: str) -> Reply:
         """Raises Failure if the reply is no answer."""

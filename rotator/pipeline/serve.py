@@ -8,7 +8,7 @@ from rotator.dialects import amendments, requests
 from rotator.dialects.apis import COUNTING, SIGNALS
 from rotator.errors import BadRequestError
 from rotator.failures.rules import Kind
-from rotator.model.request import COUNT_TOKENS, Reply, Request
+from rotator.model.request import COUNT_TOKENS, RESPONSES, Reply, Request
 from rotator.model.usage import Usage
 from rotator.pipeline.admit import admit
 from rotator.pipeline.context import Context
@@ -34,6 +34,8 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
         targets = [target for target in targets if _counts(target.provider, request.route)]
     planner = Planner(context, request, estimate)
     plans = await planner.plan(targets)
+    if request.route == RESPONSES:
+        await planner.issuers.check_access(request.body)
 
     if context.caller.limits:
         targets, counts = [plan.target for plan in plans], request.route in COUNTING

@@ -48,6 +48,10 @@ class IssuedClients:
     def holder(self, key: str) -> IssuedClient | None:
         return self._by_hash.get(hash_of(key))
 
+    def has(self, identity: str) -> bool:
+        client = self.by_name.get(identity.partition("#")[0])
+        return client is not None and client.caller.identity == identity
+
     def is_revoked(self, key: str) -> bool:
         return hash_of(key) in self._revoked
 
@@ -55,9 +59,9 @@ class IssuedClients:
         """Of the last word on a name."""
         return self._facts[name]["rank"] if name in self._facts else 0.0
 
-    def put(self, name: str, policy: ClientPolicy, key_hash: str, created: float, now: float) -> None:
+    def put(self, name: str, policy: ClientPolicy, key_hash: str, created: float, serial: str, now: float) -> None:
         fields = {"policy": policy.model_dump(exclude_none=True), "key_hash": key_hash, "created": created}
-        self._share(name, self._next_rank(name, now), now + FOR_EVER, fields)
+        self._share(name, self._next_rank(name, now), now + FOR_EVER, fields | {"serial": serial})
 
     def revoke(self, name: str, now: float) -> None:
         fields = {"revoked_hash": self.by_name[name].key_hash}
@@ -76,7 +80,8 @@ class IssuedClients:
             self._revoked.add(fact["revoked_hash"])
         elif fact["version"] == VERSION:
             policy = ClientPolicy(**fact["policy"])
-            client = IssuedClient(caller_of(name, policy), policy, fact["key_hash"], fact["created"])
+            caller = caller_of(name, policy, fact.get("serial", ""))  # those made by 0.2 have none
+            client = IssuedClient(caller, policy, fact["key_hash"], fact["created"])
             self.by_name[name] = self._by_hash[client.key_hash] = client
             self.edition ^= _checksum(client)
 

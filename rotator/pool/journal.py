@@ -32,7 +32,7 @@ class Changes:
     spent: dict[Bucket, int] = field(default_factory=dict)  # a refund is negative
     usage: dict[UsageRow, Totals] = field(default_factory=dict)
     history: list[Segment] = field(default_factory=list)
-    owners: dict[str, str] = field(default_factory=dict)  # a response's reference, to the key that issued it
+    owners: dict[str, str] = field(default_factory=dict)  # a response's reference, to its owner
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -72,8 +72,8 @@ class Journal:
         if not spent[bucket]:
             del spent[bucket]
 
-    def own(self, reference: str, key: str) -> None:
-        _bounded(self.changes.owners)[reference] = key
+    def own(self, reference: str, owner: str) -> None:
+        _bounded(self.changes.owners)[reference] = owner
         self.hurry()
 
     def count(self, usage: dict[UsageRow, Totals]) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 from collections import OrderedDict
 
-from rotator.errors import RateLimitError, shutting_down
+from rotator.errors import RateLimitError, RotatorError, shutting_down
 from rotator.model.key import Key
 from rotator.pool.journal import Fact
 from rotator.pool.lease import Lease
@@ -42,6 +42,7 @@ class Pool:
     def configure(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self._served_at.clear()
+        self.dismiss_revoked()
         self.restart()
 
     def restart(self) -> None:
@@ -58,6 +59,7 @@ class Pool:
             # A fact from a later release, or someone else's message, must not take the store's link down.
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
                 switched = self.state.apply(fact) or switched
+        self.dismiss_revoked()
         if switched:
             self.restart()
         elif facts:
@@ -65,6 +67,20 @@ class Pool:
             for upstream, queue in self._queues.items():
                 if upstream.pacer.stirred or not only_paces:
                     queue.dispatch()
+
+    def check_open_to(self, client: str) -> None:
+        """Raise the caller's error if no call may begin for this client any more."""
+        if self.closed:
+            raise shutting_down()
+        if not self._knows(client):
+            raise RotatorError("This client key was revoked.", status=401, code="invalid_api_key")
+
+    def dismiss_revoked(self) -> None:
+        """End the waits of clients that have been revoked or removed."""
+        for client, waiters in self._waiters.items():
+            if not self._knows(client):
+                for waiter in waiters:
+                    waiter.resolve(None)
 
     def forget(self, key: Key) -> None:
         """Drop what has been learned about a key."""
@@ -102,8 +118,7 @@ class Pool:
 
     def take(self, candidates: list[Candidate], now: float) -> Lease | None:
         """A lease for the first candidate that has a free key and nobody waiting."""
-        if self.closed:
-            raise shutting_down()
+        self.check_open_to(candidates[0].demand.client)
         for candidate in candidates:
             if not self._queues.get(candidate.upstream) and (lease := self._offer(candidate, now)):
                 return lease
@@ -125,8 +140,8 @@ class Pool:
         finally:
             timer.cancel()
             self._leave(client, waiter, places)
-        if lease is None and self.closed:
-            raise shutting_down()
+        if lease is None:
+            self.check_open_to(client)
         if waiter.displaced:
             message = f"{self.snapshot.settings.max_waiting} requests are already waiting (ROTATOR_MAX_WAITING)."
             raise RateLimitError(message, code="queue_full", retry_after=1)
@@ -151,6 +166,9 @@ class Pool:
             ]
             for queue in sorted(queues, key=self._precedence):
                 queue.dispatch()
+
+    def _knows(self, client: str) -> bool:
+        return client in self.snapshot.callers or self.state.clients.has(client)
 
     def _precedence(self, queue: Queue) -> tuple[float, int]:
         first = queue.first()

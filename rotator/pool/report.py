@@ -153,7 +153,7 @@ class ProviderReport:
             return Status(condition, hold.kind, detail, seconds_left)
         for cooldown in self._state.cooldowns.covering(key, model):
             if cooldown.until == hold.until:
-                only_for, in_doubt = cooldown.client or None, bool(cooldown.doubt)
+                only_for, in_doubt = cooldown.client.partition("#")[0] or None, bool(cooldown.doubt)
                 return Status(condition, hold.kind, cooldown.detail, seconds_left, only_for, in_doubt)
         detail = "It is used only as a last resort." if hold.kind is Kind.HANGING else "Held to its learned limit."
         return Status(condition, hold.kind, detail, seconds_left)

@@ -87,6 +87,6 @@ def _usable(alias: Alias) -> Alias:
     return alias
 
 
-def caller_of(name: str, client: ClientPolicy) -> Caller:
+def caller_of(name: str, client: ClientPolicy, serial: str = "") -> Caller:
     limits = {limit: amount for limit, amount in client.declared().items() if amount}
-    return Caller(name, tuple(client.models), limits | client.budgets(), client.cache_group)
+    return Caller(name, tuple(client.models), limits | client.budgets(), client.cache_group, serial)

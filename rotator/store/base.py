@@ -17,7 +17,7 @@ T = TypeVar("T")
 Report = dict[str, Any]
 
 USAGE_DAYS = 92
-OWNER_SECONDS = 7 * 86400
+OWNER_SECONDS = 30 * 86400  # as long as OpenAI keeps a response
 RECEIPT_SECONDS = 86400  # for which a batch that is sent again is known to be a repeat
 REPORT_AFTERLIFE = 900  # seconds for which a lapsed report is kept, so that the charts outlast its process
 MOST_NEWS = 1000  # facts; a process that has missed more takes a snapshot
@@ -158,8 +158,8 @@ class Store(Archive):
         yield
 
     @abstractmethod
-    async def owner(self, references: list[str]) -> str | None:
-        """The key that issued the first of these that is known."""
+    async def owners(self, references: list[str]) -> dict[str, str]:
+        """What was recorded as the owner of each of these references, for those that are known."""
 
     @abstractmethod
     async def usage(self, days: range) -> dict[UsageRow, Totals]: ...

@@ -102,8 +102,8 @@ class MemoryStore(MemoryArchive, Store):
     async def facts(self) -> list[Fact]:
         return list(self._facts.values())
 
-    async def owner(self, references: list[str]) -> str | None:
-        return next((self._owners[name] for name in references if name in self._owners), None)
+    async def owners(self, references: list[str]) -> dict[str, str]:
+        return {name: self._owners[name] for name in references if name in self._owners}
 
     async def usage(self, days: range) -> dict[UsageRow, Totals]:
         return {row: totals for day in days for row, totals in self._usage.get(day, {}).items()}

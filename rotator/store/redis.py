@@ -160,9 +160,9 @@ class RedisStore(Store):
         except (RedisError, OSError) as error:
             raise StoreError(str(error)) from error
 
-    async def owner(self, references: list[str]) -> str | None:
-        keys = await self._ask(self._redis.mget([f"{PREFIX}owner:{name}" for name in references]), urgent=True)
-        return next((key.decode() for key in keys if key), None)
+    async def owners(self, references: list[str]) -> dict[str, str]:
+        texts = await self._ask(self._redis.mget([f"{PREFIX}owner:{name}" for name in references]), urgent=True)
+        return {name: text.decode() for name, text in zip(references, texts, strict=True) if text}
 
     async def usage(self, days: range) -> dict[UsageRow, Totals]:
         reading = self._redis.pipeline(transaction=False)

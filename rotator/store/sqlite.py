@@ -59,8 +59,8 @@ class SqliteStore(Store):
     async def facts(self) -> list[Fact]:
         return await self._read(Tables.facts)
 
-    async def owner(self, references: list[str]) -> str | None:
-        return await self._read(lambda tables: tables.owner(references))
+    async def owners(self, references: list[str]) -> dict[str, str]:
+        return await self._read(lambda tables: tables.owners(references))
 
     async def usage(self, days: range) -> dict[UsageRow, Totals]:
         return await self._read(lambda tables: tables.usage(days))

@@ -91,13 +91,13 @@ class Sync:
             self._state.journal.spend(debit.limit.window, debit.expiry, debit.amount)
         return True
 
-    async def owner(self, references: list[str]) -> str | None:
-        """The fingerprint of the key that issued one of these, if it is known."""
-        key = await self._find_owner(references)
-        if key is None and self._link.connected and self._store.shared:
+    async def owners(self, references: list[str]) -> dict[str, str]:
+        """The recorded owner of each of these references, for those that are known."""
+        found = await self._find_owners(references)
+        if len(found) < len(set(references)) and self._link.connected and self._store.shared:
             await asyncio.sleep(0.05)  # a follow-up can overtake the issuing process's commit
-            key = await self._find_owner(references)
-        return key
+            found = await self._find_owners(references)
+        return found
 
     async def usage(self, days: range) -> list[tuple[UsageRow, Totals]]:
         """A row may come more than once. While the store is away, this is as much as this process knows."""
@@ -122,11 +122,9 @@ class Sync:
         unsaved.add(segment for changes in self._replica.unsaved() for segment in changes.history)
         return await read(unsaved, self._replica.retention)
 
-    async def _find_owner(self, references: list[str]) -> str | None:
-        for reference in references:
-            if key := self._state.pins.get(reference):
-                return key
-        if self._link.connected and references:
+    async def _find_owners(self, references: list[str]) -> dict[str, str]:
+        found = {reference: owner for reference in references if (owner := self._state.pins.get(reference))}
+        if self._link.connected and (missing := [reference for reference in references if reference not in found]):
             with self._link.disconnecting_on_failure():
-                return await self._store.owner(references)
-        return None
+                found |= await self._store.owners(missing)
+        return found

@@ -99,11 +99,9 @@ class Tables:
     def facts(self) -> list[Fact]:
         return [orjson.loads(text) for (text,) in self._run("SELECT fact FROM facts")]
 
-    def owner(self, references: list[str]) -> str | None:
-        for reference in references:
-            for (key,) in self._run("SELECT key FROM owners WHERE reference = ?", [reference]).fetchall():
-                return str(key)
-        return None
+    def owners(self, references: list[str]) -> dict[str, str]:
+        query = "SELECT reference, key FROM owners WHERE reference = ?"
+        return dict(row for reference in references for row in self._run(query, [reference]).fetchall())
 
     def usage(self, days: range) -> dict[UsageRow, Totals]:
         rows = self._run("SELECT * FROM usage WHERE day >= ? AND day < ?", [days.start, days.stop])

@@ -194,7 +194,7 @@ async def test_a_segment_goes_when_all_of_it_is_past_the_count_or_the_age(store)
 
 async def test_the_first_known_reference_names_the_owner(store):
     await commit(store, owners={"one": "key-1", "two": "key-2"})
-    assert [await store.owner(["unknown", "two", "one"]), await store.owner(["unknown"])] == ["key-2", None]
+    assert await store.owners(["unknown", "two", "one"]) == {"two": "key-2", "one": "key-1"}
 
 
 async def test_a_writers_last_report_is_kept_for_a_while_after_it_lapses(store):

@@ -94,7 +94,7 @@ async def test_a_moved_conversation_and_an_issuer_are_known_to_every_process(sta
     one.state.journal.own("response", "key-1")
     one.state.move("conversation", "key-2")
     await until(lambda: two.state.pins.get("conversation") == "key-2")
-    assert [await two.sync.owner(["response"]), await two.sync.owner(["unknown"])] == ["key-1", None]
+    assert await two.sync.owners(["response", "unknown"]) == {"response": "key-1"}
 
 
 async def test_reports_cover_every_live_process(stack, settings):
