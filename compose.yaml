@@ -1,4 +1,5 @@
-# Two replicas that share one Redis, on ports 8000 and 8001. keys.env must set PROXY_API_KEY.
+# Two replicas that share one Redis, on ports 8000 and 8001. keys.env must set PROXY_API_KEY,
+# and ROTATOR_ADMIN_KEY if you want to make changes on the dashboard.
 x-replica: &replica
   build: .
   env_file: keys.env

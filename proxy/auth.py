@@ -5,6 +5,7 @@ import ipaddress
 import socket
 
 from aiohttp import web
+from pydantic import SecretStr
 from yarl import URL
 
 from rotator import ConfigError, RotatorError, Settings
@@ -34,14 +35,12 @@ class Gate:
     def configure(self, settings: Settings) -> None:
         """What has been closed stays closed, even if no key is left to open it."""
         self.settings = settings
+        self._proxy_key = _named(settings.proxy_api_key, "default")
+        self._admin_key = _named(settings.admin_key, "admin")
         self._callers = [(client.key.get_secret_value().encode(), name) for name, client in settings.clients.items()]
-        if settings.proxy_api_key:
-            self._callers.append((settings.proxy_api_key.get_secret_value().encode(), "default"))
-        admin = settings.admin_key or settings.proxy_api_key
-        self._admins = [(admin.get_secret_value().encode(), "admin")] if admin else []
-        self._admin_variable = "ROTATOR_ADMIN_KEY" if settings.admin_key else "PROXY_API_KEY"
+        self._callers += self._proxy_key
         self.is_open = self.is_open and not self._callers
-        self._admin_is_open = self._admin_is_open and self.is_open and not self._admins
+        self._admin_is_open = self._admin_is_open and self.is_open and not self._admin_key
 
     def caller(self, request: web.BaseRequest) -> str | None:
         """The name of a configured caller, or None if the request has a key from the admin API instead."""
@@ -54,16 +53,33 @@ class Gate:
         raise _refusal("Send PROXY_API_KEY or a client key, as a Bearer token or in x-api-key.")
 
     def admin(self, request: web.BaseRequest) -> None:
+        """Raises unless the request may use the admin API as its method asks.
+
+        Every app holds the proxy key, so that key changes nothing. It reads only where no admin key is set, since
+        setting one is how an operator keeps usage and history from those apps.
+        """
         if request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site"):
             raise RotatorError("The admin API does not answer other sites' pages.", status=403, code="foreign_origin")
-        if _match(request, self._admins):
+        if self.may_change(request):
             return
         if self._admin_is_open:
-            if issued_key(request):
-                raise _refusal("A client key does not open the admin API.")
-            return
-        unset = "" if self._admins else " It is not set, so the admin API is closed."
-        raise _refusal(f"Send {self._admin_variable}, as a Bearer token or in x-api-key.{unset}")
+            raise _refusal("A client key does not open the admin API.")
+        if _match(request, self._proxy_key):
+            if request.method not in ("GET", "HEAD"):
+                advice = "Send that key instead." if self._admin_key else "It is not set: add it beside PROXY_API_KEY."
+                message = f"The proxy key changes nothing. A change needs ROTATOR_ADMIN_KEY. {advice}"
+                raise RotatorError(message, status=403, code="admin_key_required")
+            if not self._admin_key:
+                return
+        if self._admin_key:
+            raise _refusal("Send ROTATOR_ADMIN_KEY, as a Bearer token or in x-api-key.")
+        if self._proxy_key:
+            raise _refusal("Send PROXY_API_KEY, as a Bearer token or in x-api-key. A change needs ROTATOR_ADMIN_KEY.")
+        raise _refusal("ROTATOR_ADMIN_KEY is not set, so the admin API is closed.")
+
+    def may_change(self, request: web.BaseRequest) -> bool:
+        """True if the request has the admin key, or the proxy has no key at all."""
+        return bool(_match(request, self._admin_key)) or (self._admin_is_open and not issued_key(request))
 
     def check_origin(self, request: web.BaseRequest) -> None:
         """With no key to ask for, this is all that keeps a web page from spending a local user's keys."""
@@ -96,6 +112,10 @@ def _given(request: web.BaseRequest) -> list[str]:
         request.query.get("key") if request.path.startswith(("/v1beta/", "/v1/models/")) else None,  # Gemini's way
     )
     return [given for given in places if given]
+
+
+def _named(key: SecretStr | None, name: str) -> list[tuple[bytes, str]]:
+    return [(key.get_secret_value().encode(), name)] if key else []
 
 
 def _match(request: web.BaseRequest, keys: list[tuple[bytes, str]]) -> str | None:

@@ -49,6 +49,10 @@ def _variables(provider, keys, variables):
     }
 
 
+def _endpoint(root, variables):
+    return Endpoint(root, variables.get("PROXY_API_KEY"), variables.get("ROTATOR_ADMIN_KEY"))
+
+
 @pytest.fixture
 def serve(stack, provider, tmp_path):
     """Start a proxy in this process, on a real socket, configured by variables."""
@@ -62,7 +66,7 @@ def serve(stack, provider, tmp_path):
         stack.callback(proxy.log.close)
         await stack.enter_async_context(proxy)
         server = await asyncio.get_running_loop().create_server(proxy.handler, "127.0.0.1", 0, backlog=2048)
-        endpoint = Endpoint(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", variables.get("PROXY_API_KEY"))
+        endpoint = _endpoint(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", variables)
         endpoint.client, endpoint.services = proxy.client, await proxy.client.open()
         endpoint.reloader = proxy.reloader
         stack.callback(server.close)
@@ -88,7 +92,7 @@ def spawn(stack, command, provider):
 
     async def start(keys="a b", arguments=(), **variables):
         started = await command("serve", "--port", "0", *arguments, **_variables(provider, keys, variables))
-        endpoint = Endpoint(await started.root(), variables.get("PROXY_API_KEY"))
+        endpoint = _endpoint(await started.root(), variables)
         endpoint.command = started
         stack.push_async_callback(endpoint.aclose)
         return endpoint

@@ -45,10 +45,10 @@ def events_of(text):
 
 
 class Endpoint:
-    """A running proxy, seen from outside."""
+    """A running proxy, seen from outside. Its admin key, if it has one, goes to the routes that want it."""
 
-    def __init__(self, root, key):
-        self.root, self.url, self.key = root, root + "/v1", key
+    def __init__(self, root, key, admin_key=None):
+        self.root, self.url, self.key, self.admin_key = root, root + "/v1", key, admin_key
         self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self._sdks = {}
 
@@ -66,7 +66,8 @@ class Endpoint:
         return self._sdks[kind]
 
     async def request(self, method, path, headers=None, key=..., **options):
-        key = self.key if key is ... else key
+        if key is ...:
+            key = self.admin_key if self.admin_key and path.startswith(("/admin", "/metrics")) else self.key
         headers = {**({"Authorization": f"Bearer {key}"} if key else {}), **(headers or {})}
         async with self.session.request(method, self.root + path, headers=headers, **options) as response:
             content = await response.read()

@@ -45,7 +45,7 @@ class Admin:
         metrics: Metrics,
     ) -> None:
         operations, sources = client.operations, Sources(client, configuration.key_files)
-        self._operations, self._metrics = operations, metrics
+        self._operations, self._gate, self._metrics = operations, gate, metrics
         self._overview = Overview(operations, configuration, sources, peers)
         self._keys = KeyHandlers(operations, configuration, sources, peers, self._overview)
         self._clients = ClientHandlers(operations.clients, gate, peers)
@@ -86,4 +86,5 @@ class Admin:
 
     async def overview(self, exchange: Exchange) -> web.Response:
         exchange.context.services.observers.flush()
-        return exchange.json(await self._overview.overview(read_query(exchange, KeyQuery, order="attention")))
+        overview = await self._overview.overview(read_query(exchange, KeyQuery, order="attention"))
+        return exchange.json(overview | {"read_only": not self._gate.may_change(exchange.http)})

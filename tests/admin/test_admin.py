@@ -32,13 +32,30 @@ def serve_team(serve, tmp_path):
     return lambda **variables: serve(PROXY_API_KEY="ours", **variables)
 
 
-@pytest.mark.parametrize(("admin_key", "opens"), [("", "ours"), ("root", "root")])
-async def test_only_one_key_opens_the_admin_api(serve_team, admin_key, opens):
+READS = ["/metrics", "/admin/keys", "/admin/usage", "/admin/overview", "/admin/clients", "/admin/requests"]
+CHANGES = [
+    *(("POST", f"/admin/keys/mock-a/{action}") for action in ("pause", "resume", "reset", "check")),
+    ("POST", "/admin/keys"),
+    ("DELETE", "/admin/keys/mock-a"),
+    ("POST", "/admin/clients"),
+    ("PATCH", "/admin/clients/app"),
+    ("DELETE", "//admin/clients/app/"),
+]
+
+
+@pytest.mark.parametrize(("admin_key", "reader"), [("", "ours"), ("root", "root"), ("ours", "ours")])
+async def test_only_the_admin_key_makes_changes(serve_team, provider, admin_key, reader):
     proxy = await serve_team(ROTATOR_ADMIN_KEY=admin_key)
     for key in (None, "app-key", "ours", "root"):
-        answers = [await proxy.get(f"/{path}", key=key) for path in ("metrics", "admin/keys", "admin/usage")]
-        answers += [await proxy.get("/admin/overview", key=key), await proxy.post("/admin/keys/mock-a/reset", key=key)]
-        assert {answer.status for answer in answers} == {200 if key == opens else 401}
+        assert {(await proxy.get(path, key=key)).status for path in READS} == {200 if key == reader else 401}
+        if key != admin_key:
+            answers = [await proxy.request(method, path, key=key, json={"name": "new"}) for method, path in CHANGES]
+            assert {answer.status for answer in answers} == {403 if key == "ours" else 401}
+            assert all("ROTATOR_ADMIN_KEY" in answer.text for answer in answers)
+    assert (await proxy.get("/admin/overview", key=reader)).json["read_only"] == (not admin_key)
+    assert (await proxy.states(), provider.calls) == ({"a": "ready", "b": "ready"}, [])
+    if admin_key:
+        assert (await proxy.post("/admin/keys/mock-a/pause", key=admin_key)).json["state"] == "paused"
     assert (await proxy.get("/", key=None)).status == 200
 
 

@@ -57,6 +57,21 @@ async def test_only_the_admin_key_signs_in(serve, visit):
     assert "mock-k1" not in await page.content()
 
 
+async def test_with_the_proxy_key_the_page_says_that_it_is_read_only(serve, visit):
+    proxy = await serve(PROXY_API_KEY="proxy-secret")
+    page = await visit(proxy, expected_failures=["401"])
+    await page.get_by_label("Admin key").fill("proxy-secret")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#read-only")).to_contain_text("ROTATOR_ADMIN_KEY")
+    for name in ("Pause mock-a", "Add keys", "New client"):
+        button = page.get_by_role("button", name=name)
+        await expect(button).to_be_disabled()
+        await button.press("Enter")
+        await expect(page.locator("#outcome")).to_contain_text("ROTATOR_ADMIN_KEY")
+        await page.get_by_role("button", name="Dismiss").click()
+    await expect(page.locator("dialog[open]")).to_have_count(0)
+
+
 async def test_keys_show_their_state_and_can_be_switched(serve, provider, visit):
     allowance = {"remaining": "40", "limit": "50", "reset": "600s"}
     headers = {f"x-ratelimit-{name}-requests": value for name, value in allowance.items()}

@@ -10,6 +10,7 @@ from tests.harness import until
 from tests.provider import REVOKED
 
 SECRET = "sk-added-0123456789abcdef"
+KEYS = {"PROXY_API_KEY": "proxy-key", "ROTATOR_ADMIN_KEY": "admin-key"}
 
 
 def add(proxy, keys, provider="mock"):
@@ -66,7 +67,7 @@ async def test_a_key_is_checked_on_the_spot(serve, provider):
 
 
 async def test_a_client_is_made_changed_and_revoked_on_every_replica(serve, shared_store):
-    first, second = [await serve(PROXY_API_KEY="proxy-key", **shared_store) for _ in range(2)]
+    first, second = [await serve(**KEYS, **shared_store) for _ in range(2)]
     key = (await first.post("/admin/clients", {"name": "Intern", "models": ["mock/m"], "rpd": 2})).json["key"]
     assert [(await second.chat(model, key=key)).status for model in ("mock/m", "mock/other")] == [200, 403]
     assert (await second.get("/admin/keys", key=key)).status == 401
@@ -85,7 +86,7 @@ async def test_a_client_is_made_changed_and_revoked_on_every_replica(serve, shar
 
 
 async def test_a_client_outlives_a_restart_as_a_hash(serve, tmp_path):
-    state = {"PROXY_API_KEY": "proxy-key", "ROTATOR_STATE_DIR": tmp_path / "state"}
+    state = {**KEYS, "ROTATOR_STATE_DIR": tmp_path / "state"}
     before = await serve(**state)
     key = (await before.post("/admin/clients", {"name": "app"})).json["key"]
     await before.client.aclose()
@@ -106,7 +107,7 @@ async def test_the_first_client_of_a_keyless_proxy_locks_nobody_out(serve):
 
 async def test_a_name_belongs_to_one_client(serve, shared_store):
     configured = json.dumps({"fixed": {"key": "fixed-key"}})
-    proxies = [await serve(PROXY_API_KEY="proxy-key", ROTATOR_CLIENTS=configured, **shared_store) for _ in range(2)]
+    proxies = [await serve(**KEYS, ROTATOR_CLIENTS=configured, **shared_store) for _ in range(2)]
     answers = await asyncio.gather(*(proxy.post("/admin/clients", {"name": "twin"}) for proxy in proxies))
     assert sorted(answer.status for answer in answers) == [200, 409]
     for body, status in ({"name": "fixed"}, 409), ({"name": "admin"}, 400), ({"name": "x", "rpm": -1}, 400):

@@ -113,7 +113,7 @@ async def test_clients_share_vectors_only_within_a_cache_group(serve, provider):
 
 
 async def test_a_client_made_through_the_admin_api_has_a_cache_group_too(serve):
-    proxy = await serve(PROXY_API_KEY="own")
+    proxy = await serve(PROXY_API_KEY="own", ROTATOR_ADMIN_KEY="admin")
     made = [{"name": "job", "cache_group": "default"}, {"name": "alone"}]
     keys = ["own"] + [(await proxy.post("/admin/clients", client)).json["key"] for client in made]
     attempts = [(await proxy.embed("x", key=key)).headers["x-rotator-attempts"] for key in keys]

@@ -40,7 +40,8 @@ def variables(provider):
     keys = {f"MOCK_API_KEY_{name}": name for name in "abcd"}
     client = {"ROTATOR_CLIENTS__APP__KEY": CLIENT_KEY, "ROTATOR_CLIENTS__APP__TPD": 45}
     limits = {"MOCK_RPD": 3, "MOCK_RPM": 5, "MOCK_DIALECTS": "responses"}
-    return {"MOCK_API_BASE": provider.url, "PROXY_API_KEY": ADMIN_KEY, **keys, **client, **limits}
+    own = {"PROXY_API_KEY": ADMIN_KEY, "ROTATOR_ADMIN_KEY": ADMIN_KEY}
+    return {"MOCK_API_BASE": provider.url, **own, **keys, **client, **limits}
 
 
 def configure(folder):

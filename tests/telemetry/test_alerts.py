@@ -64,7 +64,7 @@ async def test_each_sort_of_budget_in_money_is_told_under_its_owners_name(serve,
         models."m*".usd_per_day = 7.5
         keys.a.usd_per_day = 7.5"""
     )
-    proxy = await serve("a", ROTATOR_WEBHOOK_URL=hook.url, PROXY_API_KEY="admin")
+    proxy = await serve("a", ROTATOR_WEBHOOK_URL=hook.url, PROXY_API_KEY="admin", ROTATOR_ADMIN_KEY="admin")
     key = (await proxy.post("/admin/clients", {"name": "intern", "usd_per_day": 7.5})).json["key"]
     for _ in range(4):
         assert (await proxy.chat(key=key, max_tokens=3)).status == 200

@@ -3,8 +3,12 @@
 import { byId, html, patch, say } from "./dom.js";
 
 const OUTCOME_MS = 8000;
+const READ_ONLY =
+  "Read only: the proxy key changes nothing. To make changes, set ROTATOR_ADMIN_KEY beside PROXY_API_KEY, " +
+  "and sign in with it.";
 
 let outcomeTimer;
+let isReadOnly = false;
 const underWay = new Set();
 
 /** Asks main.js to poll at once. */
@@ -20,8 +24,18 @@ export function tell(message, notes = [], tone = notes.length ? "warn" : "good")
   if (tone === "good") outcomeTimer = setTimeout(dismiss.onclick, OUTCOME_MS);
 }
 
+/** Says whether the key in use may make changes. Rows that are built afterwards follow it. */
+export function showAccess({ read_only }) {
+  isReadOnly = read_only;
+  say(byId("read-only"), isReadOnly ? READ_ONLY : "");
+  for (const button of document.querySelectorAll("[data-action=add-keys], #new-client")) {
+    button.ariaDisabled = isReadOnly ? "true" : null;
+  }
+}
+
 /** It is never `disabled`, which would take the focus away. */
 export function rowButton(action, name, subject, { hint, off = false } = {}) {
+  if (isReadOnly) [hint, off] = [READ_ONLY, true];
   const attributes = { "data-action": action, "aria-label": `${name} ${subject}`, "aria-disabled": off && "true" };
   return html("button", { ...attributes, title: hint }, name);
 }
@@ -51,6 +65,7 @@ export function onRowAction(list, handlers) {
  * `submit` may return a function, to be called after the closing.
  */
 export function ask(dialog, submit) {
+  if (isReadOnly) return tell(READ_ONLY, [], "warn");
   const form = dialog.querySelector("form");
   const [refusal, button] = [form.querySelector("[role=alert]"), form.querySelector(".primary")];
   if (refusal) say(refusal, "");

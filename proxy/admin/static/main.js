@@ -1,5 +1,6 @@
 // Keeps the page up to date, and decides whether it shows the dashboard, the sign-in form or an outage.
 
+import { showAccess } from "./actions.js";
 import * as api from "./api.js";
 import { showBeginning } from "./begin.js";
 import { showCharts } from "./charts.js";
@@ -53,6 +54,7 @@ async function refresh() {
 
 function showFrame(overview) {
   latest = overview;
+  showAccess(overview);
   showStore(overview);
   showConfiguration(overview);
   showBeginning(overview);
