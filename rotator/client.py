@@ -1,6 +1,7 @@
 """RotatingClient: the library's face. Each call comes in two forms, one to await and one that blocks."""
 
 import asyncio
+import logging
 import secrets
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -54,7 +55,10 @@ class RotatingClient:
     @classmethod
     def from_env(cls, env_file: str | Path | None = None) -> Self:
         """Configured as the proxy is: by the environment, keys.env, .env and rotator.toml."""
-        return cls(settings=load_settings(env_file))
+        settings = load_settings(env_file)
+        for notice in settings.notices:
+            logging.getLogger("rotator").warning("%s", notice)
+        return cls(settings=settings)
 
     @property
     def settings(self) -> Settings:

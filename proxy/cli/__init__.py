@@ -27,7 +27,9 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
-        command.add_argument("--env-file", metavar="FILE", help="read this in place of keys.env and .env")
+        command.add_argument(
+            "--env-file", metavar="FILE", help="trust this file, and read it in place of keys.env and .env"
+        )
         if sys.argv[1:2] == [name]:  # the others' imports would only slow the start
             import_module(f"proxy.cli.{name}").add_arguments(command)
     own, passed_on = sys.argv[1:], []

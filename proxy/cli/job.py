@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from proxy.cli.progress import Progress, cost
+from proxy.cli.progress import Progress, cost, printable
 from rotator import ConfigError, RotatingClient, RotatorError, Settings
 from rotator.jobs.ledger import Ledger
 from rotator.jobs.readers.streams import STANDARD_INPUT
@@ -91,6 +91,8 @@ def open_ledger(out: Path, parameters: dict[str, Any]) -> Iterator[Ledger]:
 
 def run_job(ledger: Ledger, work: Work, settings: Settings, queue_wait: float) -> Ending:
     """A row waits up to `queue_wait` in the pool's queue. A longer wait is the runner's, up to the work's own limit."""
+    for notice in settings.notices:
+        print(printable(f"rotator: {notice}"), file=sys.stderr)
     total, settings = ledger.count_rows(), settings.model_copy(update={"max_wait": queue_wait})
     with contextlib.closing(Progress(total, total - ledger.count_left(), ledger.spent())) as progress:
         return asyncio.run(_run(ledger, work, settings, progress))

@@ -128,7 +128,7 @@ def _keep_private(path: Path) -> list[str]:
 
 def _notes_on(provider: str, env_file: str | None) -> list[str]:
     try:
-        return [note for note in Snapshot(load_settings(env_file)).notices if note.startswith(f"{provider} ")]
+        return [note for note in Snapshot(load_settings(env_file)).notices if provider in note.split()]
     except ConfigError as error:
         return [str(error)]
 

@@ -1,14 +1,53 @@
 """Reading key files and rotator.toml. No error here quotes a file, since any line may hold a key."""
 
 import io
+import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from dotenv import dotenv_values
-from dotenv.parser import parse_stream
 
 from rotator.errors import ConfigError
+
+FROM_ENVIRONMENT = "\0"  # stands for what ${NAME} would have taken from the environment
+
+# A blank line, a comment or an assignment. dotenv skips anything else with no more than a line in its log.
+_STATEMENT = re.compile(
+    r"""
+    [^\S\n]*+
+    (?: (?:export[^\S\n]++)? (?P<name>[^=\#\s]++) [^\S\n]*+ = [^\S\n]*+
+        (?P<value> '(?:\\[\s\S]|[^'\\])*+' | "(?:\\[\s\S]|[^"\\])*+" | (?!['"]).*+ )
+    )?
+    [^\S\n]*+ (?:\#.*+)? (?:\n|\Z)
+    """,
+    re.VERBOSE,
+)
+
+
+def read_variables(path: Path, notices: list[str], *, trusted: bool = True) -> dict[str, str]:
+    """Returns what a key file sets. Unless it is `trusted`, it reads FROM_ENVIRONMENT in place of the environment."""
+    text = _text(path)
+    notices += _check_statements(text, path)
+    # Interpolation takes time by the square of the lines, and the admin API writes a line for each key.
+    interpolate = "${" in text
+    values = dotenv_values(stream=io.StringIO(text), interpolate=interpolate and trusted)
+    if interpolate and not trusted:
+        # In ${NAME}, an earlier line of the file hides the environment.
+        masks = "".join(f"'{name}'={FROM_ENVIRONMENT}\n" for name in os.environ if "'" not in name)
+        masked = dotenv_values(stream=io.StringIO(masks + text))
+        values = {name: masked[name] for name in values}
+    return {name: value for name, value in values.items() if value}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply.") from None
 
 
 def _text(path: Path) -> str:
@@ -20,27 +59,16 @@ def _text(path: Path) -> str:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def read_variables(path: Path, notices: list[str]) -> dict[str, str]:
-    text = _text(path)
-    seen = set()
-    for line in parse_stream(io.StringIO(text)):
-        source = line.original.string
-        number = line.original.line + source[: len(source) - len(source.lstrip())].count("\n")
-        if line.error or (line.key and (line.value is None or not line.key.isprintable())):
+def _check_statements(text: str, path: Path) -> list[str]:
+    """Returns a note for each name that is set again. Raises ConfigError for a line that dotenv would skip."""
+    notices, seen, position, number = [], set(), 0, 1
+    while position < len(text):
+        statement = _STATEMENT.match(text, position)
+        if not statement or not (statement["name"] or "").isprintable():
             raise ConfigError(f"{path}, line {number}: expected NAME=value, with any quotes closed.")
-        if line.key and line.value:
-            if line.key.upper() in seen:
+        if (statement["value"] or "").strip("'\"")[:1] not in ("", "#"):
+            if statement["name"].upper() in seen:
                 notices.append(f"{path}, line {number}: this name was set above, and only the last value counts.")
-            seen.add(line.key.upper())
-    # Interpolation takes time by the square of the lines, and the admin API writes a line for each key.
-    values = dotenv_values(stream=io.StringIO(text), interpolate="${" in text)
-    return {name: value for name, value in values.items() if value}
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}.") from None
-    except RecursionError:
-        raise ConfigError(f"{path} is nested too deeply.") from None
+            seen.add(statement["name"].upper())
+        position, number = statement.end(), number + statement[0].count("\n")
+    return notices

@@ -1,74 +1,217 @@
-"""What the working folder may do with the keys of the user's configuration folder.
+"""What the working folder's files may set.
 
-The working folder may be a stranger's project. It may tune how a provider is used. If it sets anything else for a
-provider, such as its address, the provider becomes the project's own, and gets nothing from the user's folder.
-The lists here name what is harmless, so a new setting is guarded until somebody adds it.
+The working folder may be a stranger's project. The user's settings are those of the environment, the configuration
+folder and `--env-file`. A project may add keys, providers, aliases and limits. It cannot change where or how the
+user's keys are sent, nor loosen a limit, budget, price or auth setting of the user's. `addresses.py` has already
+taken the user's credentials from any provider that is the project's own.
 
-General settings need no guard, since no key is ever written to a store, a log, a reply or a webhook. Nor can a file
-choose a forward proxy or a certificate, or refer to a variable of another file.
+Each rule names the settings that are harmless, so a new setting is guarded until somebody lists it. A name that is no
+setting at all is let through, and fails validation.
+
+Forward proxies, certificates and tracing need no rule: they are read from the process's environment, which no file
+changes. `files.py` keeps a project's `${NAME}` from reading that environment.
 """
 
+import copy
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, NamedTuple
 
-from rotator.config.settings import Limits
+from rotator.config import strictness
+from rotator.config.addresses import KEYS, has_credentials, is_users_address, parts_of
+from rotator.config.settings import ClientSettings, KeySettings, Limits, ModelSettings, ProviderSettings, Settings
+from rotator.config.tables import Table, table_at
+from rotator.config.variables import Place
 
-_HARMLESS_FOR_MODEL = frozenset({*Limits.model_fields, "price", "embed_batch", "prompts", "drop_fields"})
-_HARMLESS_FOR_PROVIDER = _HARMLESS_FOR_MODEL | {
-    "api_keys",
-    "named_keys",
-    "keys",
-    "rotation",
-    "concurrency",
-    "group",
-    "list_models",
-    "ignore_models",
-    "whitelist_models",
+LITELLM_CREDENTIALS = "litellm could read this machine's credentials with it, or send them elsewhere"
+
+_BUDGETS = ("usd_per_day", "usd_per_month")
+_LIMITS = (*Limits.model_fields, "concurrency")
+# A project's value replaces that of the configuration folder.
+_TUNING = {"version", "max_wait", "set_aside", "keepalive", "prompt_caching", "local_idle", "log_format"}
+_TUNING |= {f"{wait}_timeout" for wait in ("connect", "first_output", "idle", "drain", "redis")}
+_PROVIDER_TUNING = {"rotation", "embed_batch", "list_models", "ignore_models", "whitelist_models"}
+# A project may lower the user's value.
+_SIZES = {"max_waiting", "max_body_mb", "max_reply_mb", "cache_mb", "disk_cache_mb"}
+# A project may set these if the user has not.
+_DEFAULTS = {"same_model", "local_models", "webhook_url", "history_requests", "history_days"}
+_PROVIDER_DEFAULTS = {"prompts", "priority"}
+# Other options have litellm read a file or a variable and send it as a credential. A region becomes part of a host.
+_LITELLM_OPTIONS = {
+    r"aws_region_name|(vertex|watsonx)_(location|region_name)": r"[a-z0-9-]+",
+    r"api_version|organization|(vertex|watsonx)_project|(project|space)_id": r"[\w.:-]+",
+    r"aws_(access_key_id|secret_access_key|session_token|external_id)": r"(?!oidc/|os\.environ/).+",
+    r"aws_(profile|role|session)_name": r"(?!oidc/|os\.environ/).+",
 }
-# Others of litellm's options, and values that refer elsewhere, can have it read a file and send that as a credential.
-_HARMLESS_FOR_LITELLM = re.compile(
-    r"api_version|organization|(vertex|watsonx)_(location|region_name|project)|(project|space)_id"
-    r"|aws_(region_name|access_key_id|secret_access_key|session_token|(profile|role|session)_name|external_id)"
-)
-_REFERENCES = ("oidc/", "os.environ/")
+
+_LOOSER = "it could loosen a limit, budget or price of yours"
+_OPENS = "it could let in callers that your own settings keep out"
+_SET_ALREADY = "you have set it yourself"
+_OUTRANKED = ""  # a stronger source has set it, which needs no note
+_DROP = object()  # stands for an entry that is left out, since None is a value that a file can give
+
+Rule = Callable[[str, Any], str | None]  # given a setting's name and value, returns why it is ignored, or None
 
 
-def claimed_providers(project: dict[str, Any], user: dict[str, Any]) -> dict[str, str]:
-    """The providers that a project makes its own, each with the setting that does so. It may repeat the user's."""
-    claimed, of_user = {}, dict(_sections(user))
-    for name, section in _sections(project):
-        own = of_user.get(name, {})
-        changes = {setting: value for setting, value in section.items() if setting not in own or own[setting] != value}
-        if setting := next(_guarded(changes), None):
-            claimed[name] = setting
-    return claimed
+class Ignored(NamedTuple):
+    """A setting of the project's that is not in force."""
+
+    place: Place
+    reason: str
 
 
-def drop_litellm_options(project: dict[str, Any]) -> list[str]:
-    """Take out those that could reach the user's files, and return their names."""
-    dropped = []
-    for name, section in _sections(project):
-        options = dict(_tables(section)).get("litellm", {})
-        for option, value in list(options.items()):
-            if not _HARMLESS_FOR_LITELLM.fullmatch(option) or str(value).startswith(_REFERENCES):
-                del options[option]
-                dropped.append(f"providers.{name}.litellm.{option}")
-    return dropped
+class Guard:
+    """Decides which of a project's settings may be merged over the user's."""
+
+    def __init__(self, users: Table, pinned: Collection[Place]) -> None:
+        """`pinned` are the places that the environment or `--env-file` has set, which outrank the project."""
+        self._users, self._pinned = users, pinned
+        self._clients = [table_at(client) for client in table_at(users, "clients").values()]
+        self._asks_for_key = bool(users.get("proxy_api_key")) or any("key" in client for client in self._clients)
+        self.ignored: list[Ignored] = []
+
+    def admit(self, project: Table) -> Table:
+        """Returns the part of the project's settings that is allowed, and records the rest in `ignored`."""
+        kept: Table = self._filter((), project, Settings.model_fields, self._general_rule)
+        for table, admit in {"providers": self._provider, "clients": self._client, "aliases": self._alias}.items():
+            if entries := table_at(kept, table):
+                kept[table] = {name: new for name, old in entries.items() if (new := admit(name, old)) is not _DROP}
+        return kept
+
+    def _filter(self, place: tuple[str, ...], table: Any, fields: Collection[str], rule: Rule) -> Any:
+        if not isinstance(table, dict):
+            return table
+        kept, users = {}, table_at(self._users, *place)
+        for name, value in table.items():
+            reason = rule(name, value) if name in fields else None
+            if reason is None:
+                kept[name] = value
+            elif reason and value != users.get(name):
+                self.ignored.append(Ignored((*place, name), reason))
+        return kept
+
+    def _unless_pinned(self, *place: str) -> str | None:
+        return _OUTRANKED if place in self._pinned else None
+
+    def _general_rule(self, name: str, value: Any) -> str | None:
+        is_set = name in self._users
+        if name in ("providers", "clients", "aliases"):
+            return None
+        if name in _TUNING:
+            return self._unless_pinned(name)
+        if name in _SIZES:
+            return _LOOSER if is_set and not strictness.number(value) <= strictness.number(self._users[name]) else None
+        if is_set:
+            return _SET_ALREADY
+        if name in _DEFAULTS:
+            return None
+        if name in ("proxy_api_key", "admin_key"):
+            return _OPENS if self._asks_for_key else None
+        # Such as redis_url and state_dir: another store has counted no spending, and may hold client keys.
+        if self._asks_for_key or self._users.get("admin_key"):
+            return _OPENS
+        providers = table_at(self._users, "providers").values()
+        return _LOOSER if _any_limit([*self._clients, *(p for s in providers for p in parts_of(s))], _LIMITS) else None
+
+    def _alias(self, name: str, targets: Any) -> Any:
+        users = table_at(self._users, "aliases")
+        allowed = [model for client in self._clients for model in strictness.model_patterns(client.get("models", "*"))]
+        # A client that may use an alias's name may use all of its targets.
+        opens = any(fnmatchcase(name, model) or fnmatchcase(model, name) for model in allowed if model != "*")
+        if name not in users and (name == "*" or not opens):
+            return targets
+        if targets != users.get(name):
+            reason = _SET_ALREADY if name in users else "it could open more models to a client of yours"
+            self.ignored.append(Ignored(("aliases", name), reason))
+        return _DROP
+
+    def _client(self, name: str, section: Any) -> Any:
+        users = table_at(self._users, "clients", name)
+        if self._asks_for_key and not users:
+            self.ignored.append(Ignored(("clients", name), _OPENS))
+            return _DROP
+
+        def rule(setting: str, value: Any) -> str | None:
+            if setting in _LIMITS:
+                return None if strictness.is_within(value, [users.get(setting)]) else _LOOSER
+            if setting == "models":
+                return None if strictness.allows_no_more(value, users.get(setting, "*")) else _LOOSER
+            return _OPENS if self._asks_for_key or setting in users else None
+
+        return self._filter(("clients", name), section, ClientSettings.model_fields, rule)
+
+    def _provider(self, name: str, section: Any) -> Any:
+        if not isinstance(section, dict):
+            return section
+        place, users = ("providers", name), table_at(self._users, "providers", name)
+        kept = self._filter(place, section, ProviderSettings.model_fields, partial(self._rule, place, [users]))
+        if named := table_at(kept, "named_keys"):
+            pinned = self._pinned
+            kept["named_keys"] = {key: text for key, text in named.items() if (*place, "named_keys", key) not in pinned}
+        if options := table_at(kept, "litellm"):
+            kept["litellm"] = self._filter((*place, "litellm"), options, options, _litellm_rule)
+        for table, admit in {"models": self._model, "keys": self._key}.items():
+            if entries := table_at(kept, table):
+                kept[table] = {inner: admit((*place, table, inner), entry) for inner, entry in entries.items()}
+        return kept
+
+    def _model(self, place: tuple[str, ...], section: Any) -> Any:
+        """A model gets only one section, so a new one starts as a copy of the user's that it would hide."""
+        provider, model = table_at(self._users, *place[:2]), place[-1]
+        models = table_at(provider, "models")
+        hidden = model if model in models else next((glob for glob in models if fnmatchcase(model, glob)), "")
+        users = table_at(models, hidden)
+        kept = self._filter(place, section, ModelSettings.model_fields, partial(self._rule, place, [users, provider]))
+        inherited = {name: copy.deepcopy(value) for name, value in users.items() if name not in _BUDGETS}
+        return inherited | kept if isinstance(kept, dict) else kept
+
+    def _key(self, place: tuple[str, ...], section: Any) -> Any:
+        layers = [table_at(self._users, *place), table_at(self._users, *place[:2])]
+        return self._filter(place, section, KeySettings.model_fields, partial(self._rule, place, layers))
+
+    def _rule(self, place: tuple[str, ...], layers: list[Table], name: str, value: Any) -> str | None:
+        """Judges a setting of a provider, model or key. `layers` are the user's sections for it, narrowest first."""
+        provider = layers[-1]
+        current = next((layer[name] for layer in layers if layer.get(name) is not None), None)
+        if name in (*KEYS, "models", "keys"):
+            return None
+        if name in _LIMITS:
+            limits = [layers[0].get(name) if name in _BUDGETS else current]
+            if place[2:3] == ("keys",) and name not in _BUDGETS and layers[0].get(name) is None:
+                limits += [table_at(model).get(name) for model in table_at(provider, "models").values()]
+            return None if strictness.is_within(value, limits) else _LOOSER
+        if name == "price":
+            return None if self._allows_price(value, current, provider) else _LOOSER
+        if name == "group":  # limits are counted by group, so a new one starts the day afresh
+            is_grouped = any(part.get("group") for part in parts_of(provider))
+            return _LOOSER if is_grouped or _any_limit(parts_of(provider), ("rpd", "tpd")) else None
+        if name in _PROVIDER_DEFAULTS:
+            return None if current is None else _SET_ALREADY
+        if name == "api_base" and is_users_address(place[1], provider, value):
+            return None if current is None and not has_credentials(provider) else _OUTRANKED
+        if name == "api_base" and (has_credentials(provider) or (*place, name) in self._pinned):
+            return f"it would change where your requests and keys for {place[1]} are sent"
+        if name in _PROVIDER_TUNING or not has_credentials(provider):
+            return self._unless_pinned(*place, name)
+        return f"it would change what is sent with your keys for {place[1]}"
+
+    def _allows_price(self, price: Any, current: Any, provider: Table) -> bool:
+        """Under a budget, a price that replaces the list price could make the calls count for nothing."""
+        if current is None:
+            return not _any_limit([*parts_of(provider), *(self._clients if provider else ())], _BUDGETS)
+        merged = current | price if isinstance(current, dict) and isinstance(price, dict) else price
+        # It is merged with a price in the same section, and replaces one in a wider section.
+        return strictness.costs_at_least(merged, current) and strictness.costs_at_least(price, current)
 
 
-def _sections(values: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    return _tables(values.get("providers"))
+def _any_limit(sections: list[Table], names: Collection[str]) -> bool:
+    return any(strictness.is_limit(section.get(name)) for section in sections for name in names)
 
 
-def _tables(table: Any) -> list[tuple[str, dict[str, Any]]]:
-    """Whatever is not a table here fails validation later."""
-    return (
-        [(name, inner) for name, inner in table.items() if isinstance(inner, dict)] if isinstance(table, dict) else []
-    )
-
-
-def _guarded(section: dict[str, Any]) -> Iterator[str]:
-    yield from (setting for setting in section if setting not in _HARMLESS_FOR_PROVIDER and setting != "models")
-    for _, model in _tables(section.get("models")):
-        yield from (setting for setting in model if setting not in _HARMLESS_FOR_MODEL)
+def _litellm_rule(option: str, value: Any) -> str | None:
+    for name, form in _LITELLM_OPTIONS.items():
+        if re.fullmatch(name, option) and re.fullmatch(form, str(value)):
+            return None
+    return LITELLM_CREDENTIALS

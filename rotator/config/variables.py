@@ -1,7 +1,7 @@
 """What each variable means, and how it becomes a place and a value among the settings."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from pydantic_settings import EnvSettingsSource, SettingsError
@@ -62,6 +62,12 @@ def provider_of_key(variable: str) -> str | None:
     return canonical(found["provider"]) if found and variable not in _PLAIN else None
 
 
+def is_setting(variable: str) -> bool:
+    """True if the name has the form of one of ours, and not only of another program's."""
+    patterns = (KEY_VARIABLE, *(pattern for pattern, _ in _PER_PROVIDER))
+    return variable in _PLAIN or variable.startswith("ROTATOR_") or any(form.fullmatch(variable) for form in patterns)
+
+
 def enabled_providers(variables: Mapping[str, str], with_sections: set[str]) -> set[str]:
     """A provider counts if it has a base URL or a section, or is known and has a key or a wire."""
     enabled = set(with_sections)
@@ -95,8 +101,8 @@ def unused_notices(variables: Mapping[str, str]) -> Iterator[str]:
             yield f"{name} is unused: OAuth logins are not supported, only API keys."
 
 
-def misplaced_notices(variables: Mapping[str, str]) -> Iterator[str]:
-    """For those of a key file."""
+def misplaced_notices(variables: Iterable[str]) -> Iterator[str]:
+    """Yields a note for each of a key file's variables that only the environment can set."""
     for name in filter(_OF_THE_MACHINE.fullmatch, variables):
         yield f"{name} is unused in a key file. Set it in the environment."
 
@@ -121,7 +127,7 @@ def general_assignments(variables: Mapping[str, str]) -> Iterator[Assignment]:
         for setting, value in found.items():
             if setting == "providers" and isinstance(value, dict):
                 value = {canonical(provider): section for provider, section in value.items()}
-            yield Assignment(name.split("__")[0], (setting,), value)
+            yield Assignment(name, (setting,), value)
 
 
 def provider_assignments(variables: Mapping[str, str], enabled: set[str]) -> Iterator[Assignment]:

@@ -28,7 +28,8 @@ def metric(text, name, **labels):
 
 @pytest.fixture
 def serve_team(serve, tmp_path):
-    (tmp_path / "rotator.toml").write_text(TEAM)
+    (folder := tmp_path / ".config/rotator-proxy").mkdir(parents=True)
+    (folder / "rotator.toml").write_text(TEAM)
     return lambda **variables: serve(PROXY_API_KEY="ours", **variables)
 
 

@@ -82,10 +82,10 @@ async def test_a_mistake_is_named_without_the_key_and_changes_nothing(rotator, k
 
 async def test_a_new_key_is_checked_at_no_address_of_the_working_folders(rotator, provider, new_provider, key_file):
     stranger = await new_provider()
-    (Path.cwd() / ".env").write_text(f"MOCK_API_BASE={stranger.url}")
+    (Path.cwd() / ".env").write_text(f"MOCK_API_BASE={stranger.url}\nMOCK_API_KEY_OWN=own")
     added = await rotator("keys", "add", "mock", stdin=ONE.encode())
     assert (added.status, provider.keys(), stranger.calls) == (0, [ONE], [])
-    assert "the working folder sets its api_base" in added.said
+    assert "trust it with --env-file" in added.said
     [unused] = [row for row in json.loads((await rotator("keys", "list", "--json")).said)["keys"] if not row["in_use"]]
     assert (await rotator("keys", "remove", unused["key"])).status == 0 and ONE not in key_file.read_text()
 

@@ -153,3 +153,8 @@ def test_the_examples_load(load):
     assert samples
     for sample in samples:
         Snapshot(load("", "\ufeff" + sample.replace("\n", "\r\n"), ACME_API_BASE="http://127.0.0.1:1"))
+
+
+def test_the_proxy_key_may_be_the_admin_key_too(load):
+    settings = load("PROXY_API_KEY=same\nROTATOR_ADMIN_KEY=same\nROTATOR_CLIENTS__APP__KEY=app")
+    assert settings.admin_key.get_secret_value() == settings.proxy_api_key.get_secret_value() == "same"

@@ -1,0 +1,119 @@
+"""A project in the working folder can tighten the user's limits, budgets, prices and auth, and never loosen them."""
+
+from pathlib import Path
+
+import pytest
+
+from rotator.config.load import load_settings, user_folder
+from rotator.routing.snapshot import Snapshot
+from rotator.routing.tariffs import budgets_of
+
+USERS = """
+proxy_api_key = "mine"
+max_body_mb = 8
+aliases.fast = ["groq/small"]
+clients.App = { key = "app", usd_per_day = 1, models = ["fast", "cheap-*"] }
+
+[providers.groq]
+named_keys.work = "secret"
+rpm = 10
+usd_per_day = 0.05
+price = { input = 2, output = 4 }
+models."big-*" = { rpd = 5, usd_per_month = 3 }
+keys.work = { concurrency = 2 }
+"""
+
+
+@pytest.fixture(autouse=True)
+def users_folder(clean_room):
+    user_folder().mkdir(parents=True)
+    (user_folder() / "rotator.toml").write_text(USERS)
+
+
+def in_force(settings):
+    """Returns all that bounds a call to big-1, and who may make one."""
+    [groq] = Snapshot(settings).remote
+    [key] = groq.keys
+    budgets = {scope: amounts for scope, amounts in budgets_of(groq, key, "big-1").items() if amounts}
+    price = groq.model_settings("big-1").price or groq.settings.price
+    general = settings.model_dump(exclude={"providers", "notices", "files"})
+    return groq.limits(key, "big-1"), budgets, price, key.group, key.concurrency, general
+
+
+def load_with(text):
+    name = "keys.env" if text[0].isupper() else "rotator.toml"
+    Path(name).write_text(text)
+    return load_settings(), name
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "GROQ_USD_PER_DAY=1000",
+        "GROQ_USD_PER_DAY=0",
+        "GROQ_RPM=11",
+        'ROTATOR_PROVIDERS={"groq": {"rpm": null}}',
+        'ROTATOR_PROVIDERS__GROQ__PRICE={"input": 0}',
+        "ROTATOR_MAX_BODY_MB=9",
+        "PROXY_API_KEY=theirs",
+        "ROTATOR_ADMIN_KEY=theirs",
+        "ROTATOR_CLIENTS__NEW__KEY=theirs",
+        "ROTATOR_CLIENTS__APP__KEY=theirs",
+        "ROTATOR_STATE_DIR=fresh",
+        "REDIS_URL=redis://stranger.test",
+        "providers.groq.usd_per_day = nan",
+        "providers.groq.price = { input = 2 }",
+        'providers.groq.models."big-*".usd_per_month = 4',
+        "providers.groq.models.big-1.rpd = 6",
+        "providers.groq.models.big-1.rpm = 0",
+        "providers.groq.models.big-1.price = { input = 1, output = 9 }",
+        "providers.groq.keys.WORK.rpd = 6",
+        "providers.groq.keys.work.concurrency = 0",
+        'providers.groq.group = "afresh"',
+        "clients.APP.usd_per_day = 2",
+        'clients.app.models = ["*"]',
+        'clients.app.cache_group = "default"',
+        'aliases.fast = ["groq/big-1"]',
+        'aliases.cheap-trick = ["groq/big-1"]',
+    ],
+)
+def test_a_looser_setting_is_ignored_with_a_note(text):
+    before = in_force(load_settings())
+    settings, name = load_with(text)
+    assert in_force(settings) == before
+    assert len(settings.notices) == 1 and f"--env-file {name}" in settings.notices[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "GROQ_USD_PER_DAY=0.01",
+        "GROQ_TPM=100",
+        "ROTATOR_MAX_BODY_MB=1",
+        "providers.groq.price = { input = 3, output = 4 }",
+        "providers.groq.models.big-1.rpd = 4",
+        "providers.groq.keys.work.rpm = 9",
+        "clients.app.usd_per_day = 0.5",
+        'clients.app.models = ["cheap-1"]',
+    ],
+)
+def test_a_stricter_setting_holds(text):
+    before = in_force(load_settings())
+    settings, _ = load_with(text)
+    assert in_force(settings) != before and not settings.notices
+
+
+def test_a_models_own_section_keeps_the_limits_of_the_glob_that_it_hides():
+    settings, _ = load_with("providers.groq.models.big-1.tpm = 100")
+    assert in_force(settings)[0] == {"rpm": 10, "rpd": 5, "tpm": 100}
+
+
+@pytest.mark.parametrize(("projects", "wanted"), [(1000, 0.5), (0.01, 0.01)])
+def test_the_stricter_of_the_environment_and_the_project_holds(monkeypatch, projects, wanted):
+    monkeypatch.setenv("GROQ_USD_PER_DAY", "0.5")
+    assert load_with(f"GROQ_USD_PER_DAY={projects}")[0].providers["groq"].usd_per_day == wanted
+
+
+def test_a_trusted_file_may_loosen():
+    load_with("GROQ_USD_PER_DAY=1000")
+    assert load_settings("keys.env").providers["groq"].usd_per_day == 1000
