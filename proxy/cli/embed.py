@@ -12,7 +12,7 @@ from rotator.jobs.ledger import Ledger
 from rotator.jobs.parquet import load_pyarrow
 from rotator.jobs.readers.records import Reading
 from rotator.jobs.readers.streams import name_of
-from rotator.jobs.readers.texts import FORMATS, is_folder, is_pipe, read_texts
+from rotator.jobs.readers.texts import FORMATS, is_folder, is_pipe, read_texts, refuse_table_as_lines
 from rotator.jobs.rows import Row
 from rotator.jobs.upgrade import upgrade
 
@@ -21,13 +21,14 @@ LONGEST_QUEUE = 3600  # seconds. Texts that wait in the pool's queue leave in fu
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="text, CSV, TSV, JSON Lines or Parquet; a folder; - for standard input")
+    add("file", type=Path, metavar="FILE", help="text, CSV, TSV, JSON or Parquet; a folder; - for standard input")
     add("--model", required=True, help="for example local/Xenova/all-MiniLM-L6-v2")
     add("--out", required=True, type=Path, help="the .npy or .parquet file to write, one row for each record")
-    add("--field", help="the column or field to embed (default: text)")
+    add("--field", help="the column or field to embed (default: text); with --no-header, its number from 1")
     add("--id-field", help="a column or field to carry into the output")
     add("--format", choices=FORMATS, type=str.lower, help="what FILE is, if its name does not say")
     job.add_encoding(parser)
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the CSV or TSV has a row of column names")
     add("--no-quotes", action="store_true", help="quotes in the CSV or TSV are plain text")
     add("--skip-bad", action="store_true", help="list the rows that cannot be embedded in a file, and go on")
     add("--dimensions", type=int, help="the width of the vectors, if the model can shorten them")
@@ -44,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
     with job.locked(args.out):
         if args.out.exists():
             raise job.already_exists(args.out)
+        if not Path(f"{args.out}.partial").exists():  # a job that was begun so may be finished so
+            refuse_table_as_lines(args.file, _reading(args))
         identity = pinned(parameters, args.settings)
         upgrade(args.out, identity, None if is_pipe(args.file) else _rows(args))
         with job.open_ledger(args.out, identity) as ledger:
@@ -67,10 +70,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _reading(args: argparse.Namespace) -> Reading:
+    return Reading(args.format, args.field, args.id_field, args.encoding, not args.no_quotes, args.header)
+
+
 def _rows(args: argparse.Namespace) -> Iterator[Row]:
     """All are read before any is sent, so that a bad one is found before anything is paid for."""
-    reading = Reading(args.format, args.field, args.id_field, args.encoding, quotes=not args.no_quotes)
-    for row in read_texts(args.file, reading, args.model, args.out):
+    for row in read_texts(args.file, _reading(args), args.model, args.out):
         if row.problem and not args.skip_bad:
             problem = f"{name_of(args.file)}, {row.place}: {row.problem}"
             raise ConfigError(printable(f"{problem} To go on without such rows, give --skip-bad."))

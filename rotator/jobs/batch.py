@@ -8,9 +8,8 @@ import orjson
 
 from rotator.embeddings.batcher import EmbeddingBatcher
 from rotator.errors import BadRequestError, RotatorError
-from rotator.jobs.readers.lines import Line, json_object, read_lines
-from rotator.jobs.readers.records import BLANK
-from rotator.jobs.readers.streams import open_text
+from rotator.jobs.readers.lines import Line, json_object, read_json
+from rotator.jobs.readers.streams import name_of, open_text
 from rotator.jobs.rows import Finished, Row, Task, UnreadableRow, digest_of
 from rotator.jobs.work import Answered, Work
 from rotator.model.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Reply, Request
@@ -48,9 +47,7 @@ class BatchWork(Work):
 
 def read_requests(path: Path, encoding: str, longest: int) -> Iterator[Row]:
     with open_text(path, encoding) as file:
-        for line in read_lines(file, encoding, longest):
-            if line.problem != BLANK:
-                yield _row(line)
+        yield from map(_row, read_json(file, name_of(path), longest))
 
 
 def read_answers(out: Path) -> Iterator[tuple[bytes, bytes]]:

@@ -102,7 +102,7 @@ def test_a_compressed_file_from_windows_on_standard_input(batch, upstream):
 
 
 def test_a_file_in_another_format_is_refused_whole(batch):
-    Path("in.jsonl").write_text(json.dumps([request("q")], indent=2))
+    Path("in.jsonl").write_text(json.dumps(request("q"), indent=2))
     assert "Put one object on each line" in batch(status=2)
     assert not list(Path().glob("out.*"))
 

@@ -32,6 +32,10 @@ def json_lines(id_name="id", text_name="text"):
     return "".join(json.dumps({id_name: name, text_name: text}) + "\n" for name, text in RECORDS).encode()
 
 
+def json_list(**style):
+    return json.dumps([{"id": name, "text": text} for name, text in RECORDS], **style).encode()
+
+
 def parquet(**columns):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table(columns), file, row_group_size=3)
@@ -49,6 +53,8 @@ FORMATS = {
     "in.tsv": table(delimiter="\t"),
     "in.jsonl": json_lines(),
     "in.parquet": parquet(id=IDS, text=TEXTS),
+    "in.json": json_list(indent=1),
+    "titled.csv": b"My export\n" + table(),
 }
 FORMATS |= {f"{name}.gz": gzip.compress(content) for name, content in FORMATS.items()}
 SAVED_OTHERWISE = {
@@ -67,6 +73,12 @@ SAVED_OTHERWISE = {
     "empty-rows.csv": b"\r\n,\r\n" + table().replace(b"plain\r\nb", b"plain\r\n\r\n  \r\nb") + b",\r\n,\r\n\r\n",
     "empty-columns.csv": table(("", "id", "text", ""), [("", *record, "") for record in RECORDS]),
     "no-last-newline.jsonl": json_lines().rstrip(),
+    "title.csv": b"My export\r\n" + table(),
+    "titles.csv": b"My export;\r\nMade: today, by me;\r\n;\r\n" + table(delimiter=";"),
+    "title-like-the-column.csv": b"Text\r\n" + table(),
+    "blank-lines.jsonl": b"\n" + json_lines().replace(b"}\n", b"}\n \r\n"),
+    "list.json": json_list(),
+    "indented.json": BOM + b"\r\n" + json_list(indent=2).replace(b"\n", b"\r\n"),
     "table.txt": table(delimiter="\t"),
     "objects.txt": json_lines(),
 }
@@ -82,6 +94,13 @@ def test_every_form_gives_the_same_records(name):
 def test_standard_input_is_known_by_its_content(embed, name):
     assert "4 rows of 8 float32" in embed("-", stdin=FORMATS[name])
     assert_vectors(TEXTS)
+
+
+def test_a_json_list_is_the_same_wherever_its_reads_end(monkeypatch):
+    content = json.dumps([*TEXTS, 12345, {"text": "],["}]).encode()
+    for size in range(1, 40):
+        monkeypatch.setattr("rotator.jobs.readers.lists.INITIAL_READ", size)
+        assert [row.payload.decode() for row in read("in.json", content)] == [*TEXTS, "", "],["]
 
 
 def test_plain_lines_are_taken_as_they_stand(embed, upstream):
@@ -117,7 +136,8 @@ def test_a_tables_cells(content, reading, wanted):
     ("name", "content", "cause"),
     [
         ("in.csv", b"id,body\n1,a\n", r"no column 'text'. Choose one of \['id', 'body'\] with --field"),
-        ("in.csv", b"My export\nid,text\n1,a\n", "remove any title above it"),
+        ("in.json", b'[{"text": "a"}, {"text": "b"', "item 2: bad JSON"),
+        ("in.json", b'[{"text": "a"}] [{"text": "b"}]', "more follows the end"),
         ("in.csv", b"text,text\na,b\n", "2 columns named 'text'"),
         ("in.csv", b'id,text\n1,a\n2,"open\n3,c\n', "line 3: the row cannot be read"),
         ("in.csv", "id,text\n1,a\n".encode("utf-16"), "line 1: it is not UTF-8.*--encoding"),
@@ -127,7 +147,7 @@ def test_a_tables_cells(content, reading, wanted):
         ("in.xlsx", b"PK", "Save the sheet as CSV"),
         ("in.tar.gz", b"", "Unpack it"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_file_that_cannot_be_read_says_why(name, content, cause):
     with pytest.raises(ConfigError, match=cause):

@@ -1,16 +1,19 @@
-"""Files with one record on each line: plain text, and JSON Lines."""
+"""Files of plain lines, and of JSON records: one on each line, or all in one list."""
 
+import io
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import orjson
 
+from rotator.errors import ConfigError
+from rotator.jobs.readers.lists import list_items
 from rotator.jobs.readers.records import BLANK, LONGEST_TEXT, Entry, Reading, matching, shown
-from rotator.jobs.readers.streams import flaw_in
+from rotator.jobs.readers.streams import first_text, flaw_in
 
 
 class Line(NamedTuple):
-    """A line without its end."""
+    """A line without its end, or an item of a JSON list."""
 
     place: str
     text: str
@@ -28,6 +31,23 @@ def read_lines(file: IO[str], encoding: str, longest: int = LONGEST_TEXT) -> Ite
             yield Line(f"line {number}", text, flaw_in(text, encoding) or _misshapen(text))
 
 
+def read_json(file: io.TextIOWrapper, name: str, longest: int = LONGEST_TEXT) -> Iterator[Line]:
+    """Yields the text of each record of a JSON list or of JSON Lines, in which a blank line is no record."""
+    if not first_text(cast(IO[bytes], file.buffer), file.encoding).lstrip().startswith("["):
+        yield from (line for line in read_lines(file, file.encoding, longest) if line.problem != BLANK)
+        return
+    number = 0
+    try:
+        for number, text in enumerate(list_items(file, longest), 1):
+            too_long = f"it is longer than {longest >> 20} MB." if len(text) > longest else None
+            yield Line(f"item {number}", text, too_long or flaw_in(text, file.encoding))
+    except UnicodeError:
+        raise  # whoever opened the file explains it
+    except ValueError as error:
+        advice = "It must be one JSON list, or have one object on each line."
+        raise ConfigError(f"{name}, item {number + 1}: bad JSON ({error}). {advice}") from None
+
+
 def json_object(line: Line) -> dict[str, Any]:
     """Raises ValueError, which says what is wrong with the line."""
     if line.problem:
@@ -37,7 +57,7 @@ def json_object(line: Line) -> dict[str, Any]:
     except orjson.JSONDecodeError as error:
         raise ValueError(f"bad JSON at column {error.colno}: {error.msg}. Put one object on each line.") from None
     if not isinstance(record, dict):
-        raise ValueError("it is not a JSON object. Put one object on each line.")
+        raise ValueError("it is not a JSON object.")
     return record
 
 
@@ -46,10 +66,13 @@ def plain_entries(file: IO[str], reading: Reading) -> Iterator[Entry]:
         yield Entry(line.place, line.text, problem=line.problem)
 
 
-def json_entries(file: IO[str], reading: Reading) -> Iterator[Entry]:
-    for line in read_lines(file, reading.encoding):
+def json_entries(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterator[Entry]:
+    for line in read_json(file, name):
         record_id = None
         try:
+            if line.text.startswith('"') and not (line.problem or reading.field or reading.id_field):
+                yield Entry(line.place, orjson.loads(line.text))  # a list of strings has no fields
+                continue
             record = json_object(line)
             if reading.id_field:
                 record_id = _field(record, reading.id_field, "--id-field")

@@ -20,6 +20,7 @@ class Reading:
     id_field: str | None = None
     encoding: str = "utf-8"
     quotes: bool = True  # whether a quote in a table's cell has a meaning
+    header: bool | None = None  # whether a table has one. If unsaid, it must plainly have.
 
     @property
     def text_field(self) -> str:

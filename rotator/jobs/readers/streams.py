@@ -55,6 +55,11 @@ def peek(file: IO[bytes]) -> bytes:
     return cast(io.BufferedReader, file).peek(io.DEFAULT_BUFFER_SIZE)
 
 
+def first_text(file: IO[bytes], encoding: str) -> str:
+    """Returns the start of a file as text, which is still there to be read."""
+    return peek(file).decode(encoding, errors="replace").removeprefix("\ufeff")
+
+
 def flaw_in(text: str, encoding: str) -> str | None:
     """Why this cannot be what its writer meant, if it cannot."""
     if not text.isascii() and _UNDECODED.search(text):

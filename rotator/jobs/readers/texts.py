@@ -5,16 +5,17 @@ import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from rotator.errors import ConfigError
 from rotator.jobs import parquet
 from rotator.jobs.readers.columns import parquet_entries
 from rotator.jobs.readers.folders import folder_entries
+from rotator.jobs.readers.layout import NO_HEADER_ADVICE, begins_as_table, has_columns
 from rotator.jobs.readers.lines import json_entries, plain_entries
 from rotator.jobs.readers.records import LONGEST_TEXT, Entry, Reading, without_blank_end
-from rotator.jobs.readers.streams import STANDARD_INPUT, decoded, name_of, open_bytes, peek
-from rotator.jobs.readers.tables import is_header, table_entries
+from rotator.jobs.readers.streams import STANDARD_INPUT, decoded, first_text, name_of, open_bytes, peek
+from rotator.jobs.readers.tables import table_entries
 from rotator.jobs.rows import Id, Row
 
 log = logging.getLogger("rotator")
@@ -25,7 +26,7 @@ _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "
 _BY_SUFFIX |= dict.fromkeys(parquet.SUFFIXES, "parquet")
 _UNREADABLE = dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "is a workbook. Save the sheet as CSV.")
 _UNREADABLE |= dict.fromkeys((".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z"), "is an archive. Unpack it.")
-_JSON_OBJECT = re.compile(r'\{\s*"')
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"')
 
 
 def read_texts(path: Path, reading: Reading, model: str, out: Path) -> Iterator[Row]:
@@ -38,6 +39,18 @@ def read_texts(path: Path, reading: Reading, model: str, out: Path) -> Iterator[
             yield Row(entry.place, record_id, model, entry.text.encode())
 
 
+def refuse_table_as_lines(path: Path, reading: Reading) -> None:
+    """Raises ConfigError if `--format lines` would embed the raw rows of a table of several columns."""
+    if reading.format == "lines" and _BY_SUFFIX.get(_suffix(path)) in ("csv", "tsv") and path.is_file():
+        with open_bytes(path) as content:
+            lines = _first_lines(content, reading)
+        if has_columns(lines, reading):
+            raise ConfigError(
+                f"{path} has several columns, so leave out --format lines. {NO_HEADER_ADVICE} "
+                "To embed its whole lines, give it a name that ends in .txt."
+            )
+
+
 def is_folder(path: Path) -> bool:
     return path != STANDARD_INPUT and path.is_dir()
 
@@ -47,7 +60,7 @@ def is_pipe(path: Path) -> bool:
 
 
 def _entries(path: Path, reading: Reading, out: Path) -> Iterator[Entry]:
-    name, suffix = name_of(path), Path(path.name.lower().removesuffix(".gz")).suffix
+    name, suffix = name_of(path), _suffix(path)
     if is_folder(path):
         if reading.format or reading.field:
             raise ConfigError(f"{name} is a folder, whose files are each one text. --format and --field do not apply.")
@@ -56,7 +69,9 @@ def _entries(path: Path, reading: Reading, out: Path) -> Iterator[Entry]:
     if suffix in _UNREADABLE and not reading.format:
         raise ConfigError(f"{name} {_UNREADABLE[suffix]}")
     with open_bytes(path) as content:
-        kind = reading.format or _BY_SUFFIX.get(suffix) or _format_by_content(peek(content), path, reading)
+        kind = reading.format or _BY_SUFFIX.get(suffix) or _format_by_content(content, path, reading)
+        if reading.header is False and kind in ("jsonl", "parquet"):
+            raise ConfigError(f"{name} is read as {kind}, and --no-header is only for CSV and TSV.")
         if kind == "parquet":
             yield from parquet_entries(content, name, reading)
         else:
@@ -66,7 +81,7 @@ def _entries(path: Path, reading: Reading, out: Path) -> Iterator[Entry]:
 
 def _text_entries(file: io.TextIOWrapper, name: str, kind: str, reading: Reading) -> Iterator[Entry]:
     if kind == "jsonl":
-        return json_entries(file, reading)
+        return json_entries(file, name, reading)
     if kind in ("csv", "tsv"):
         return table_entries(file, name, reading)
     if reading.field or reading.id_field:
@@ -74,13 +89,23 @@ def _text_entries(file: io.TextIOWrapper, name: str, kind: str, reading: Reading
     return plain_entries(file, reading)
 
 
-def _format_by_content(start: bytes, path: Path, reading: Reading) -> str:
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _first_lines(content: IO[bytes], reading: Reading) -> list[str]:
+    """Returns the whole lines at the start of the input, or all that there is of the first."""
+    lines = io.StringIO(first_text(content, reading.encoding), newline=None).readlines()
+    return [line for line in lines if line.endswith("\n")] or lines
+
+
+def _format_by_content(content: IO[bytes], path: Path, reading: Reading) -> str:
     """For an input whose name does not say. A table or JSON taken for plain lines would be embedded as it stands."""
-    if start.startswith(parquet.MAGIC):
+    if peek(content).startswith(parquet.MAGIC):
         return "parquet"
-    first = start.decode(reading.encoding, errors="replace").lstrip("\ufeff \t\r\n").partition("\n")[0]
-    seems = "jsonl" if _JSON_OBJECT.match(first) else "csv" if is_header(first, reading.text_field) else "lines"
-    if reading.field or reading.id_field:
+    lines = _first_lines(content, reading)
+    seems = "jsonl" if _JSON.match("".join(lines)) else "csv" if begins_as_table(lines, reading) else "lines"
+    if reading.field or reading.id_field or reading.header is not None:
         return "jsonl" if seems == "jsonl" else "csv"
     if seems == "lines" or is_pipe(path):
         return seems
