@@ -7,6 +7,14 @@ from urllib.parse import quote
 from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.dialects.form import Json
 
+# Fields of OpenAI's shape that a route writes in its own way, or that change no vector.
+_HANDLED = frozenset({"model", "input", "dimensions", "task_type", "encoding_format", "user"})
+
+
+def _other_fields(parameters: Json) -> Json:
+    """Return the fields that pass as they are. Dropping one could change a vector unseen, so the provider judges."""
+    return {name: value for name, value in parameters.items() if name not in _HANDLED}
+
 
 class NativeRoute(ABC):
     """Translates an embedding call from OpenAI's shape, and its reply back."""
@@ -36,13 +44,11 @@ class GeminiRoute(NativeRoute):
         return {"x-goog-api-key": secret}
 
     def write(self, model: str, texts: list[str], parameters: Json) -> Json:
-        common = {"model": f"models/{model.removeprefix('models/')}"}
+        common = _other_fields(parameters) | {"model": f"models/{model.removeprefix('models/')}"}
         if "task_type" in parameters:
             common["taskType"] = parameters["task_type"].upper()
         if "dimensions" in parameters:
             common["outputDimensionality"] = parameters["dimensions"]
-        if "title" in parameters:
-            common["title"] = parameters["title"]
         return {"requests": [common | {"content": {"parts": [{"text": text}]}} for text in texts]}
 
     def read(self, reply: Json) -> tuple[list[Any], int]:
@@ -60,12 +66,10 @@ class CohereRoute(NativeRoute):
         return {"Authorization": f"Bearer {secret}"}
 
     def write(self, model: str, texts: list[str], parameters: Json) -> Json:
-        body = {"model": model, "texts": texts, "embedding_types": ["float"]}
+        body = _other_fields(parameters) | {"model": model, "texts": texts, "embedding_types": ["float"]}
         if "dimensions" in parameters:
             body["output_dimension"] = parameters["dimensions"]
-        return body | {
-            name: parameters[name] for name in ("input_type", "truncate", "max_tokens") if name in parameters
-        }
+        return body
 
     def read(self, reply: Json) -> tuple[list[Any], int]:
         vectors = as_dict(reply.get("embeddings")).get("float")

@@ -87,6 +87,16 @@ async def test_a_models_name_cannot_choose_geminis_route(serve, provider):
     assert provider.calls[0].request.raw_path == "/v1beta/models/..%2Ffiles%3Fx%3D:batchEmbedContents"
 
 
+@pytest.mark.parametrize(("name", "end"), [("gemini", "v1beta/openai"), ("cohere", "compatibility/v1")])
+async def test_an_own_route_drops_no_field_that_could_change_a_vector(serve, provider, name, end):
+    provider.script = {"*": error(400, "Unknown field")}
+    proxy = await serve(**{f"{name.upper()}_API_BASE": f"{provider.root}/{end}", f"{name.upper()}_API_KEY": "k"})
+    answer = await proxy.embed("x", f"{name}/e", input_type="query", truncation=False, user="me")
+    body = provider.calls[0].body
+    fields = body["requests"][0] if name == "gemini" else body
+    assert answer.status == 400 and fields["truncation"] is False and "user" not in fields
+
+
 async def test_cohere_is_told_the_task_on_its_own_route(serve, provider):
     floats = [vector(text, 4).tolist() for text in "xy"]
     answer = {"embeddings": {"float": floats}, "texts": ["x", "y"], "meta": {"billed_units": {"input_tokens": 9}}}
