@@ -27,6 +27,13 @@ def expected(text):
     return unit(states(text).mean(0))
 
 
+def whole(text, size):
+    """The same for a text that is read in windows of `size` words."""
+    words = text.split()
+    windows = [words[start : start + size] for start in range(0, len(words), size)]
+    return unit(sum(len(window) * expected(" ".join(window)) for window in windows))
+
+
 def build(
     folder,
     *,

@@ -32,5 +32,5 @@ def run(args: argparse.Namespace) -> int:
     limit = f"of {capacity / 2**20:,g} MB" if capacity else "and turned off"
     print(f"{file.path}: {vectors:,} vectors, {size / 2**20:,.1f} MB {limit} (ROTATOR_DISK_CACHE_MB).")
     if args.action == "clear":
-        print("Cleared. A running proxy keeps what it has in memory until it restarts.")
+        print("Cleared.")
     return 0

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ QUERY, DOCUMENT = "query", "document"  # the two tasks that are put in each prov
 _PROMPT_NAMES = {QUERY: ("query",), DOCUMENT: ("document", "passage", "corpus")}  # as sentence-transformers has them
 
 _VECTOR = re.compile(rb'"embedding"\s*:\s*(["\[])')
+_MAX_NAME_LENGTH = 256
 _SLICE = 50_000  # bytes handled in one turn of the event loop; another request needs a dozen turns
 
 
@@ -33,11 +34,26 @@ class Vectors(NamedTuple):
     packed: list[bytes]
     billed: int | None  # tokens
     counts: list[int] | None  # the tokens of each input, where the reply has them
+    model_name: str  # empty if the reply gives none
+
+
+def is_zero(vector: bytes) -> bool:
+    """Whether every number is zero. A sick server sends such vectors, and no model means one."""
+    return not np.count_nonzero(np.frombuffer(vector, "<f4"))
 
 
 def prompt_for(task: str | None, prompts: Collection[str]) -> str | None:
     """The name of the prompt that tells a model of the task, if it has one."""
     return next((name for name in _PROMPT_NAMES.get(task or "", ()) if name in prompts), None)
+
+
+def truncation_in(fields: Mapping[str, Any]) -> bool | None:
+    """Whether a request lets a long text be cut, or None if it does not say.
+
+    Providers spell a refusal `truncate: false`, `truncate: "NONE"` or `truncation: false`.
+    """
+    said = fields.get("truncate", fields.get("truncation"))
+    return None if said is None else str(said).lower() not in ("false", "none")
 
 
 def write_reply(vectors: list[bytes], counts: list[int]) -> bytes:
@@ -92,7 +108,8 @@ class ReplyReader:
         usage = as_dict(reply.get("usage"))
         billed = as_count(usage.get("total_tokens")) or as_count(usage.get("prompt_tokens")) or None
         counts = [as_count(rows[place].get("tokens")) for place in order]
-        return Vectors([packed[place] for place in order], billed, counts if all(counts) else None)
+        model_name = str(reply.get("model") or "")[:_MAX_NAME_LENGTH]
+        return Vectors([packed[place] for place in order], billed, counts if all(counts) else None, model_name)
 
 
 def _pack(json: bytes) -> bytes:
@@ -108,6 +125,8 @@ def _pack(json: bytes) -> bytes:
         raise BadVectors("it is not a list of vectors") from None
     if not vector.size or not np.isfinite(vector).all():
         raise BadVectors("a vector is empty or not finite")
+    if not vector.any():
+        raise BadVectors("a vector is all zeros")
     return vector.tobytes()
 
 

@@ -1,9 +1,12 @@
 """The way in for embedding requests: check them, read the cache, and queue the rest in a lane."""
 
 from dataclasses import replace
+from functools import partial
 
 from rotator.dialects.vectors import Embeddings
-from rotator.embeddings.cache.tiers import Cache
+from rotator.embeddings.cache.entry import Cached
+from rotator.embeddings.cache.tiers import Cache, CacheQuery
+from rotator.embeddings.cut_texts import maybe_cut
 from rotator.embeddings.inputs import Text, read_request, read_texts, take_prefix
 from rotator.embeddings.lanes import Lanes, Resolved
 from rotator.embeddings.queue import OnVector, Submission
@@ -26,7 +29,8 @@ class EmbeddingBatcher:
     async def embed(self, context: Context, sent: Request, on_vector: OnVector | None = None) -> Embeddings:
         """The pipeline's phases, but a lane orders the targets and makes the attempts, for many requests at once.
 
-        `on_vector` gets each vector as it lands. If the request fails, it still gets those of the calls under way.
+        `on_vector` gets each new vector as it lands, and the cached ones last. If the request fails, it still gets
+        those of the calls under way.
         """
         record, request = context.record, read_request(sent.body)
         targets = self._aliases.one_model(context, await resolve(context, sent))
@@ -35,7 +39,7 @@ class EmbeddingBatcher:
         cached = not request.whole and "no-cache" not in sent.headers.get("cache-control", "").lower()
         space = space_of(context, request.parameters, targets)
         resolved = Resolved(context, request, targets, space, sent.headers.get(VIA_HEADER, ""), cached)
-        self._cache.configure(context.services.pool.snapshot.settings)
+        self._cache.configure(context.services.pool.snapshot.settings, context.services.clock)
         with self._lanes.room_for(context.caller.identity, len(request.inputs)):
             record.inputs = len(request.inputs)
             texts, digests = await read_texts(request, targets, prefix, space)
@@ -54,25 +58,36 @@ class EmbeddingBatcher:
         self, resolved: Resolved, texts: dict[bytes, Text], digests: list[bytes], on_vector: OnVector | None
     ) -> dict[bytes, bytes]:
         hits = await self._cached(resolved, texts) if resolved.cached else {}
-        if on_vector:
-            for digest, vector in hits.items():
-                on_vector(texts[digest].index, vector)
         missing = {digest: text for digest, text in texts.items() if digest not in hits}
-        resolved.context.record.cache_hits = sum(digest in hits for digest in digests)
         if resolved.context.caller.limits:
             size = Size(sum(text.estimate_tokens() for text in missing.values()))
             resolved = replace(resolved, targets=await admit(resolved.context, size, resolved.targets))
-        vectors = hits | await self._buy(resolved, missing, cached=resolved.cached, on_vector=on_vector)
+        vectors = await self._buy(resolved, missing, cached=resolved.cached, on_vector=on_vector)
+        if vectors and hits and not self._cache.proves(resolved.space, hits):
+            # The provider answers again after an outage, or its answer has cast doubt on the hits.
+            hits = await self._cached(resolved, {digest: texts[digest] for digest in hits})
+            dropped = {digest: text for digest, text in texts.items() if digest not in hits and digest not in vectors}
+            if dropped and resolved.context.caller.limits:  # they were admitted at no cost
+                raise ProviderError("The model changed while the request was under way. Send it again.")
+            vectors = vectors | await self._buy(resolved, dropped, cached=True, on_vector=on_vector)
+        vectors = vectors | {digest: cached.vector for digest, cached in hits.items()}
         if len(set(map(len, vectors.values()))) > 1:
-            self._cache.forget(resolved.space)
+            self._cache.forget(resolved.space, resolved.context.services.clock.now())
             raise ProviderError("The model's vectors changed width. Send the request again.")
+        resolved.context.record.cache_hits = sum(digest in hits for digest in digests)
+        if on_vector:
+            for digest, cached in hits.items():
+                on_vector(texts[digest].index, cached.vector)
         return vectors
 
-    async def _cached(self, resolved: Resolved, texts: dict[bytes, Text]) -> dict[bytes, bytes]:
+    async def _cached(self, resolved: Resolved, texts: dict[bytes, Text]) -> dict[bytes, Cached]:
         async def buy_again(sample: list[bytes]) -> dict[bytes, bytes]:
             return await self._buy(resolved, {digest: texts[digest] for digest in sample}, cached=False)
 
-        return await self._cache.find(resolved.space, list(texts), buy_again, resolved.context.record.model)
+        model = resolved.context.record.model
+        return await self._cache.find(
+            CacheQuery(resolved.space, list(texts), model, buy_again, partial(maybe_cut, resolved, texts))
+        )
 
     async def _buy(
         self, resolved: Resolved, texts: dict[bytes, Text], *, cached: bool, on_vector: OnVector | None = None

@@ -108,13 +108,16 @@ class Lanes:
 def _lane_name(resolved: Resolved, submission: Submission) -> Hashable:
     if resolved.request.whole:
         return submission
-    size = _size_class(submission) if profile_of(resolved.targets[0]).sizes_apart else 0
+    profile = profile_of(resolved.targets[0])
+    size = _size_class(submission, profile.tokens) if profile.sizes_apart else 0
     # Providers compare by identity, so a reload starts new lanes.
     return (resolved.context.caller.identity, resolved.space, resolved.via, size, *resolved.targets)
 
 
-def _size_class(submission: Submission) -> int:
-    return bisect_left(SIZE_CLASSES, sum(text.estimate_tokens() for text in submission.texts.values()))
+def _size_class(submission: Submission, call_tokens: int) -> int:
+    """A text is never split between calls, so one that is larger than a call gets a lane for each doubling."""
+    sizes = [text.estimate_tokens() for text in submission.texts.values()]
+    return bisect_left(SIZE_CLASSES, sum(sizes)) + (max(sizes) // call_tokens).bit_length()
 
 
 def _configured_inputs(target: Target) -> int:

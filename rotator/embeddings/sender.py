@@ -4,7 +4,7 @@ import asyncio
 
 from rotator.dialects.vectors import Vectors
 from rotator.embeddings.batch import Batch, BatchSpec, Refill
-from rotator.embeddings.cache.tiers import Cache
+from rotator.embeddings.cache.tiers import Cache, Purchase
 from rotator.embeddings.queue import Queue
 from rotator.model.usage import Usage
 from rotator.pipeline.retry import retry
@@ -36,11 +36,17 @@ class Sender:
         shares = weights if vectors.billed is None else share_out(vectors.billed, weights)
         attempt.close(Usage(sum(shares)))
         lessons.answered(len(batch.entries), batch.tokens, batch.sent_at, services.clock.now())
-        if width_before not in (None, lessons.width.known):
-            self._cache.forget(self._spec.space)
+        self._keep(batch, vectors, attempt.target, new_width=width_before not in (None, lessons.width.known))
         self._record(batch, attempt.target, estimated=vectors.billed is None and not vectors.counts)
         self._deliver(batch, vectors, shares)
         return True
+
+    def _keep(self, batch: Batch, vectors: Vectors, target: Target, *, new_width: bool) -> None:
+        if new_width:
+            self._cache.forget(self._spec.space, batch.sent_at)
+        if not self._spec.whole:
+            by_digest = {entry.digest: vector for entry, vector in zip(batch.entries, vectors.packed, strict=True)}
+            self._cache.put(self._spec.space, Purchase(by_digest, batch.sent_at, str(target), vectors.model_name))
 
     def _record(self, batch: Batch, target: Target, *, estimated: bool) -> None:
         largest = max(batch.submissions, key=lambda submission: len(submission.texts))
@@ -54,8 +60,6 @@ class Sender:
     def _deliver(self, batch: Batch, vectors: Vectors, shares: list[int]) -> None:
         now = asyncio.get_running_loop().time()
         for entry, vector, share in zip(batch.let_go(), vectors.packed, shares, strict=True):
-            if not self._spec.whole:
-                self._cache.put(entry.digest, vector)
             if first_to_ask := next(iter(entry.waiters), None):
                 first_to_ask.tokens += share
             for submission in entry.waiters:

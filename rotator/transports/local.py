@@ -4,24 +4,29 @@ import asyncio
 import importlib
 import threading
 import time
+from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from rotator.dialects.vectors import write_reply
+import numpy as np
+
+from rotator.dialects.vectors import truncation_in, write_reply
 from rotator.errors import ProviderError
 from rotator.model.key import Key
 from rotator.model.request import Reply, Request
 from rotator.routing.provider import Target
 from rotator.tasks import Supervisor
+from rotator.transports.windows import MAX_TOKENS, TextWindows, pieces_of, too_long
 
 if TYPE_CHECKING:
     from rotator.transports.onnx_encoder import Encoder
 
 LOAD_WAIT = 120.0  # A caller waits this long for a model; the download itself goes on.
 RETRY_AFTER = 5.0  # A failed load is remembered this long, so that traffic cannot hammer the hub.
+TEXTS_PER_TURN = 64  # that are measured at once
 T = TypeVar("T")
 
 
@@ -35,6 +40,12 @@ class _Slot:
     settled: asyncio.Event = field(default_factory=asyncio.Event)
     # Two runs overlap each other's single-threaded steps; more would only fight for the cores.
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
+
+    async def in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Do one short step in a thread. A query slips in between a long job's steps, and a cancellation stops it."""
+        async with self.turns:
+            self.used = time.monotonic()
+            return await asyncio.to_thread(work, *arguments)
 
 
 class LocalModels:
@@ -53,7 +64,7 @@ class LocalModels:
             prompt_name=body.get("prompt_name"),
             task=body.get("input_type"),
             dimensions=body.get("dimensions"),
-            truncate=_may_truncate(body),
+            truncate=truncation_in(body),
         )
         return Reply({}, write_reply(vectors, tokens))
 
@@ -65,29 +76,41 @@ class LocalModels:
         prompt_name: str | None = None,
         task: str | None = None,
         dimensions: int | None = None,
-        truncate: bool = True,
+        truncate: bool | None = None,
     ) -> tuple[list[bytes], list[int]]:
-        """Little-endian float32 vectors, and each text's true token count."""
-        if model not in self._slots:
-            self._slots[model] = _Slot()
-            self._keepers.run_once(f"keep {model}", self._keep(model, self._slots[model]))
-        slot = self._slots[model]
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LOAD_WAIT):
-                await slot.settled.wait()
-        if (encoder := slot.encoder) is None:
-            raise ProviderError(f"Local model {model} {slot.problem}", status=503, retry_after=RETRY_AFTER)
+        """Little-endian float32 vectors, and each text's true token count.
+
+        A text that is too long for the model is cut if `truncate` is True, refused if it is False, and otherwise
+        embedded whole.
+        """
+        slot, encoder = await self._loaded(model)
         prompt = encoder.check(prompt_name, task, dimensions)
-        async with slot.turns:
-            tokens, skip = await asyncio.to_thread(encoder.tokenize, texts, prompt, truncate)
+        tokens, skip, cut = await slot.in_turn(encoder.tokenize, texts, prompt)
+        if cut and truncate is False:
+            raise too_long(f"is longer than this model's {encoder.limit} tokens, and may not be truncated")
+        # All are read before any is run, so that no work is lost when one is refused.
+        long = {index: await _windows(slot, encoder, prompt, texts[index]) for index in ([] if truncate else cut)}
+        short = [index for index in range(len(texts)) if index not in long]
         vectors: dict[int, bytes] = {}
-        # One turn a group, so that a query slips in between a bulk job's groups and a cancellation stops it.
-        for group in encoder.groups(tokens):
-            async with slot.turns:
-                slot.used = time.monotonic()
-                rows = await asyncio.to_thread(encoder.run, [tokens[i] for i in group], skip, dimensions)
-            vectors.update(zip(group, (row.tobytes() for row in rows), strict=True))
-        return [vectors[i] for i in range(len(texts))], [len(ids) for ids in tokens]
+        for group in encoder.groups([tokens[index] for index in short]):
+            indexes = [short[place] for place in group]
+            rows = await slot.in_turn(encoder.run, [tokens[index] for index in indexes], skip, dimensions)
+            vectors.update(zip(indexes, (row.tobytes() for row in rows), strict=True))
+        counts = [len(ids) for ids in tokens]
+        for index, windows in long.items():
+            vectors[index] = await _mean_of(slot, encoder, windows, skip, dimensions)
+            counts[index] = windows.tokens
+        return [vectors[index] for index in range(len(texts))], counts
+
+    async def overlong(self, model: str, texts: list[str], parameters: dict[str, Any]) -> list[int]:
+        """The indexes of the texts that are longer than the model reads at once."""
+        slot, encoder = await self._loaded(model)
+        prompt = encoder.check(parameters.get("prompt_name"), parameters.get("input_type"), None)
+        found = []
+        for start in range(0, len(texts), TEXTS_PER_TURN):
+            tokenized = await slot.in_turn(encoder.tokenize, texts[start : start + TEXTS_PER_TURN], prompt)
+            found += [start + index for index in tokenized.cut]
+        return found
 
     async def aclose(self) -> None:
         await self._keepers.aclose()
@@ -95,6 +118,18 @@ class LocalModels:
             slot.problem = "is shutting down."
             slot.settled.set()
         self._slots.clear()
+
+    async def _loaded(self, model: str) -> tuple[_Slot, "Encoder"]:
+        if model not in self._slots:
+            self._slots[model] = _Slot()
+            self._keepers.run_once(f"keep {model}", self._keep(model, self._slots[model]))
+        slot = self._slots[model]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LOAD_WAIT):
+                await slot.settled.wait()
+        if slot.encoder is None:
+            raise ProviderError(f"Local model {model} {slot.problem}", status=503, retry_after=RETRY_AFTER)
+        return slot, slot.encoder
 
     async def _keep(self, model: str, slot: _Slot) -> None:
         """Load a model and hold it until it is idle. A caller still using it has its own reference."""
@@ -115,10 +150,22 @@ class LocalModels:
         del self._slots[model]
 
 
-def _may_truncate(body: dict[str, Any]) -> bool:
-    """Providers spell a refusal `truncate: false`, `truncate: "NONE"` or `truncation: false`."""
-    said = body.get("truncate", body.get("truncation", True))
-    return str(said).lower() not in ("false", "none")
+async def _windows(slot: _Slot, encoder: "Encoder", prompt: str, text: str) -> TextWindows:
+    """Tokenize a long text a piece at a time, since the tokenizer needs hundreds of bytes for each token."""
+    ids = array("i")
+    for piece in pieces_of(prompt + text):
+        ids.extend(await slot.in_turn(encoder.tokenize_piece, piece))
+        if len(ids) > MAX_TOKENS:
+            raise too_long(f"is longer than {MAX_TOKENS} tokens. Split it, or send truncate: true to embed its start")
+    return TextWindows(ids, await slot.in_turn(encoder.frame, prompt))
+
+
+async def _mean_of(slot: _Slot, encoder: "Encoder", windows: TextWindows, skip: int, dimensions: int | None) -> bytes:
+    """Embed a long text a window at a time, keeping only the running sum."""
+    mean = np.zeros(1)
+    for ids, share in windows:
+        mean = mean + share * await slot.in_turn(encoder.run_window, ids, skip)
+    return encoder.finish(mean, dimensions)
 
 
 async def _abandonable(work: Callable[[], T]) -> T:

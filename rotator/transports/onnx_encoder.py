@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 # The runtime reports to its maker unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -17,6 +18,7 @@ from tokenizers import Tokenizer
 from rotator.dialects.vectors import prompt_for
 from rotator.errors import BadRequestError, ConfigError, ProviderError
 from rotator.transports.model_files import NO_WEIGHTS, WEIGHTS
+from rotator.transports.windows import Frame
 
 Floats = NDArray[np.float32]
 GROUP_TOKENS = 512  # Larger groups are no faster on a CPU, and keep other callers waiting.
@@ -29,6 +31,14 @@ POOLING: dict[str, tuple[str, Callable[[Floats, range], Any]]] = {
     "weightedmean": ("weightedmean_tokens", lambda rows, positions: np.average(rows, 0, positions)),
     "lasttoken": ("lasttoken", lambda rows, _: rows[-1]),
 }
+
+
+class Tokenized(NamedTuple):
+    """Texts as the model reads them, cut to its length."""
+
+    tokens: list[list[int]]
+    skip: int  # how many leading tokens pooling leaves out
+    cut: list[int]  # the indexes of the texts that did not fit
 
 
 def _optional(path: Path) -> Any:
@@ -65,7 +75,7 @@ class Encoder:
         self._read_pooling(settings)
         self._read_text_settings(settings)
         # Quantised and maskless graphs let a text's neighbours change its vector: run those singly.
-        (short, long), _ = self.tokenize(["A test.", "Then 2 longer, quite different words! " * 3], "")
+        short, long = self.tokenize(["A test.", "Then 2 longer, quite different words! " * 3], "").tokens
         alone, together = self.run([short], 0, None)[0], self.run([short, long], 0, None)[0]
         self._group_tokens = GROUP_TOKENS if np.abs(alone - together).max() < 1e-4 * alone.std() else 0
         self._width = len(alone)
@@ -111,11 +121,11 @@ class Encoder:
             words.get("model_max_length"),
             _optional(folder / "config.json").get("max_position_embeddings"),
         ]
-        self._limit = text.get("max_seq_length") or min((n for n in stated if 0 < (n or 0) < 1e9), default=512)
+        self.limit = text.get("max_seq_length") or min((n for n in stated if 0 < (n or 0) < 1e9), default=512)
         self._side = words.get("truncation_side", "right")
         # Both are replaced: tokenizer.json keeps whatever the last training step happened to use.
         self._tokenizer.no_padding()
-        self._tokenizer.enable_truncation(self._limit, direction=self._side)
+        self._tokenizer.enable_truncation(self.limit, direction=self._side)
 
     def check(self, prompt_name: str | None, task: str | None, dimensions: int | None) -> str:
         """Refuse parameters that the model cannot honour, and return the prompt. This does not block."""
@@ -129,8 +139,7 @@ class Encoder:
             raise BadRequestError(f"Unknown prompt_name {name!r}. This model has: {known}.", param="prompt_name")
         return self._prompts.get(name or "") or ""
 
-    def tokenize(self, texts: list[str], prompt: str, truncate: bool = True) -> tuple[list[list[int]], int]:
-        """Each text's token ids, and how many leading ones pooling leaves out."""
+    def tokenize(self, texts: list[str], prompt: str) -> Tokenized:
         skip = 0
         if prompt and not self._include_prompt:
             [encoding] = self._encode([prompt])
@@ -139,17 +148,33 @@ class Encoder:
             encodings = self._encode([prompt + text for text in texts])
         except TypeError as error:  # How the tokenizer refuses a lone surrogate.
             raise BadRequestError("An input is not valid Unicode.", param="input") from error
-        if not truncate and any(encoding.overflowing for encoding in encodings):
-            message = f"The text is longer than this model's {self._limit} tokens, and may not be truncated."
-            raise BadRequestError(message, code="context_length_exceeded", param="input")
         tokens = [encoding.ids for encoding in encodings]
         if any(len(ids) <= skip for ids in tokens):
             raise BadRequestError("An input has no tokens for this model to embed.", param="input")
-        return tokens, skip
+        return Tokenized(tokens, skip, [index for index, encoding in enumerate(encodings) if encoding.overflowing])
+
+    def tokenize_piece(self, piece: str) -> list[int]:
+        """All the token ids of a piece of a long text, and none of the model's own."""
+        piece = piece.lower() if self._lower else piece
+        # Unlike `encode`, this lets other threads run.
+        return list(self._uncut_tokenizer.encode_batch([piece], add_special_tokens=False)[0].ids)
+
+    def frame(self, prompt: str) -> Frame:
+        """What stands around each window of a long text."""
+        [encoding] = self._encode(["a"])
+        own = [place for place, added in enumerate(encoding.special_tokens_mask) if not added]
+        return Frame(encoding.ids[: own[0]], self.tokenize_piece(prompt), encoding.ids[own[-1] + 1 :], self.limit)
+
+    @cached_property
+    def _uncut_tokenizer(self) -> Any:
+        """A second tokenizer, since truncation is a setting that the threads would share."""
+        tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer.no_truncation()
+        return tokenizer
 
     def _encode(self, texts: list[str], chars_per_token: int = 64) -> list[Any]:
         # The tokenizer reads a whole text before it truncates, so try the end that is kept first.
-        size = chars_per_token * self._limit
+        size = chars_per_token * self.limit
         parts = [text[:size] if self._side == "right" else text[-size:] for text in texts]
         encodings = self._tokenizer.encode_batch([part.lower() if self._lower else part for part in parts])
         for index, text in enumerate(texts):
@@ -169,6 +194,19 @@ class Encoder:
             yield group
 
     def run(self, tokens: list[list[int]], skip: int, dimensions: int | None) -> Floats:
+        """The vectors of texts that fit the model."""
+        return self._shortened(self._full_width(tokens, skip), dimensions)
+
+    def run_window(self, ids: list[int], skip: int) -> Floats:
+        """The vector of one window of a long text, before any of its dimensions are dropped."""
+        return np.asarray(self._full_width([ids], min(skip, len(ids) - 1))[0])
+
+    def finish(self, mean: NDArray[np.float64], dimensions: int | None) -> bytes:
+        """A long text's packed vector, from the mean of its windows."""
+        rows = mean.astype(np.float32)[None]
+        return self._shortened(_unit(rows) if self._normalise else rows, dimensions).tobytes()
+
+    def _full_width(self, tokens: list[list[int]], skip: int) -> Floats:
         lengths = [len(ids) for ids in tokens]
         ids = np.array([row + [0] * (max(lengths) - len(row)) for row in tokens], np.int64)
         positions = np.indices(ids.shape, np.int64)[1]
@@ -185,7 +223,10 @@ class Encoder:
         rows = out.astype(np.float32, copy=False)
         if not self._pooled:
             rows = np.array([self._pool(row[skip:n], skip) for row, n in zip(rows, lengths, strict=True)])
-        rows = (_unit(rows) if self._normalise else rows)[:, : self._kept_width]
+        return _unit(rows) if self._normalise else rows
+
+    def _shortened(self, rows: Floats, dimensions: int | None) -> Floats:
+        rows = rows[:, : self._kept_width]
         if dimensions and dimensions < rows.shape[1]:
             rows = _unit(rows[:, :dimensions])
         return np.asarray(rows, "<f4")

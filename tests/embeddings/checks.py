@@ -3,7 +3,9 @@ import base64
 
 import numpy as np
 
-from tests.provider import error, vector
+from tests.provider import embedded, error, reply, vector
+
+SPOT = 3  # texts in a spot check
 
 
 def vectors_in(answer):
@@ -24,6 +26,15 @@ def right(answer, texts, width=8, model="e"):
 def capped(most, said="Too many inputs"):
     async def step(call):
         return await error(400, said)(call) if len(call.inputs) > most else None
+
+    return step
+
+
+def as_model(name, *, says_so=False):
+    """Answer with another model's vectors, and under the name that was asked for unless it `says_so`."""
+
+    async def step(call):
+        return await reply(embedded(call.body | {"model": name}) | {"model": name if says_so else "e"})(call)
 
     return step
 

@@ -10,50 +10,12 @@ import stat
 
 import pytest
 
-from rotator import RotatingClient
 from rotator.embeddings.cache.entry import Cached
-from rotator.embeddings.cache.file import DAY, VectorFile
-from tests.embeddings.checks import numbered, right, sent, together
+from rotator.embeddings.cache.file import DAY, VERSION, VectorFile
+from tests.embeddings.checks import SPOT, as_model, numbered, right, sent, together
 from tests.embeddings.simulated import Simulated, virtual
 from tests.harness import until
-from tests.provider import embedded, limited, reply, vector
-
-SPOT = 3  # texts in a spot check
-
-
-@pytest.fixture
-def file(tmp_path):
-    return tmp_path / "state" / "vectors.db"
-
-
-@pytest.fixture
-def start(provider, file):
-    def client(**settings):
-        return RotatingClient({"mock": "a"}, api_bases={"mock": provider.url}, state_dir=file.parent, **settings)
-
-    return client
-
-
-@pytest.fixture
-def run(start, provider):
-    """Start, embed the texts in order, stop, and return those that were paid for."""
-
-    async def run(texts, each=500, model="e", **settings):
-        provider.calls.clear()
-        async with start(**settings) as client:
-            for first in range(0, len(texts), each):
-                some = texts[first : first + each]
-                assert right(await client.aembedding(model="mock/e", input=some), some, model=model)
-        return sent(provider)
-
-    return run
-
-
-def as_model(name):
-    async def step(call):
-        return await reply(embedded(call.body | {"model": name}))(call)
-
-    return step
+from tests.provider import limited, reply, vector
 
 
 def warnings_in(caplog):
@@ -256,7 +218,7 @@ def cut_short(file):
 
 def from_a_later_release(file):
     with contextlib.closing(sqlite3.connect(file)) as db:
-        db.execute("PRAGMA user_version = 2")
+        db.execute(f"PRAGMA user_version = {VERSION + 1}")
 
 
 @pytest.mark.parametrize("damage", [garbage, cut_short, from_a_later_release])

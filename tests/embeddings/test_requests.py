@@ -64,11 +64,11 @@ async def test_a_large_request_is_split_and_a_limited_part_retries_alone(serve, 
 
 async def test_fifty_thousand_inputs_come_back_in_order_and_more_than_the_limit_is_refused(serve, provider):
     async def numbered(call):
-        return await reply({"data": [{"embedding": [float(text)]} for text in call.inputs]})(call)
+        return await reply({"data": [{"embedding": [float(text) + 1]} for text in call.inputs]})(call)
 
     provider.script, proxy = {"*": numbered}, await serve(MOCK_EMBED_BATCH=500)
     answer = await proxy.embed([str(number) for number in range(50_001)])
-    assert [(row["index"], *row["embedding"]) for row in answer.json["data"]] == [(n, n) for n in range(50_001)]
+    assert [(row["index"], *row["embedding"]) for row in answer.json["data"]] == [(n, n + 1) for n in range(50_001)]
     assert sum(provider.most_open.values()) <= 32
     assert (await proxy.embed(["x"] * 65_537)).status == 413
 
@@ -102,7 +102,6 @@ async def test_a_model_that_changes_width_is_never_mixed_with_its_cached_vectors
     proxy = await serve()
     await proxy.embed("x")
     provider.script = {"*": narrow}
-    assert (await proxy.embed(["x", "y"])).status == 502
     assert right(await proxy.embed(["x", "y"]), ["x", "y"], 4)
 
 

@@ -7,6 +7,7 @@ from sentence_transformers import SentenceTransformer
 
 from tests.real.programs import LOCAL, MODELS, ORIGINAL, running_proxy
 
+CUT = {"truncate": True}  # as sentence-transformers does
 TEXTS = [
     "The quick brown fox jumps over the lazy dog.",
     "",
@@ -33,8 +34,10 @@ async def test_vectors_and_usage_match_alone_and_in_a_batch(tmp_path):
     assert counts[-4:] == [255, 256, 256, 256]
 
     async with running_proxy(tmp_path, ROTATOR_CACHE_MB="0", **MODELS) as proxy:
-        batch = await proxy.openai.embeddings.create(model=LOCAL, input=TEXTS)
-        singles = await asyncio.gather(*(proxy.openai.embeddings.create(model=LOCAL, input=text) for text in TEXTS))
+        batch = await proxy.openai.embeddings.create(model=LOCAL, input=TEXTS, extra_body=CUT)
+        singles = await asyncio.gather(
+            *(proxy.openai.embeddings.create(model=LOCAL, input=text, extra_body=CUT) for text in TEXTS)
+        )
 
     assert [single.usage.prompt_tokens for single in singles] == counts
     assert batch.usage.prompt_tokens == sum(counts)

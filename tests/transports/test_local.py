@@ -151,9 +151,11 @@ async def test_dimensions_truncate_and_renormalise(models, tmp_path):
         ({"config.json": {"max_position_embeddings": 6}}, "RED green blue dog"),
     ],
 )
-async def test_long_text_is_truncated(models, tmp_path, files, kept):
+async def test_long_text_is_truncated_on_request(models, tmp_path, files, kept):
     build(tmp_path, files={"tokenizer_config.json": {"model_max_length": 9}} | files)
-    vectors, counts = await embed(models, tmp_path, ["RED" + " " * 2000 + "green blue" + " dog cat" * 5000])
+    vectors, counts = await embed(
+        models, tmp_path, ["RED" + " " * 2000 + "green blue" + " dog cat" * 5000], truncate=True
+    )
     same(vectors, [expected(kept)])
     assert counts == [len(kept.split()) + 2]
 
@@ -233,7 +235,7 @@ from rotator.transports import local
 models = local.LocalModels()
 async def count(model):
     try:
-        print((await models.embed(model, ["cat " * 20]))[1])
+        print((await models.embed(model, ["cat " * 20], truncate=True))[1])
     except local.ProviderError as error:
         print(error.status, error)
 async def main():

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import sqlite3
 import time
 from collections import deque
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from rotator.embeddings.cache.entry import SPACE_BYTES, Cached
-from rotator.embeddings.cache.file import FILE_NAME, Found, VectorFile, explain, is_busy
+from rotator.embeddings.cache.file import FILE_NAME, DropNotice, Found, VectorFile, explain, is_busy
 from rotator.tasks import Supervisor
 
 log = logging.getLogger("rotator")
@@ -24,6 +25,8 @@ WRITE_SHARE = 0.02
 GATHER = 0.05  # seconds that a vector waits for others to share its write
 DISK_WAIT = 10.0  # before the disk is taken to hang
 REST = 30.0  # after a failure, before the file is tried again
+NOTICE_INTERVAL = 0.05  # seconds between two readings of other processes' drop notices
+MAX_NOTICE_SECONDS = 2.0  # that a request waits for its own to be written
 MOST_UNWRITTEN = 256 * 2**20  # bytes
 MOST_UNRENEWED = 2**17  # digests
 
@@ -93,20 +96,25 @@ class DiskCache:
         self._unwritten_size = 0
         self._unrenewed: list[bytes] = []
         self._unforgotten: set[bytes] = set()  # spaces whose rows are still in the file, and must not be read
+        self._author = os.urandom(8)
+        self._notices: set[DropNotice] = set()  # as last read
+        self._dropped_elsewhere: set[bytes] = set()
+        self._polling: asyncio.Task[None] | None = None
+        self._next_poll = 0.0
         self._warned = False
 
     async def get(self, digests: list[bytes]) -> dict[bytes, Cached]:
         found: dict[bytes, Cached] = {}
         for start in range(0, len(digests), READ_AT_ONCE):
             some = digests[start : start + READ_AT_ONCE]
-            found |= {digest: self._unwritten[digest] for digest in some if digest in self._unwritten}
+            unwritten = {digest: self._unwritten[digest] for digest in some if digest in self._unwritten}
             if self._unforgotten:
                 some = [digest for digest in some if digest[:SPACE_BYTES] not in self._unforgotten]
             lookup = _Lookup(some, asyncio.get_running_loop().create_future())
             self._lookups.append(lookup)
             if self._reading is None or self._reading.done():
                 self._reading = self._tasks.run_once("read the vector cache", self._read_all())
-            found |= await lookup.found
+            found |= await lookup.found | unwritten
         return found
 
     def put(self, digest: bytes, cached: Cached) -> None:
@@ -124,6 +132,22 @@ class DiskCache:
         self._unforgotten.add(space)
         self._start_writing()
 
+    async def take_drops(self) -> set[bytes]:
+        """Return the spaces that other processes have dropped since the last call. Callers share one reading."""
+        if self._polling is None or (self._polling.done() and time.monotonic() >= self._next_poll):
+            self._next_poll = time.monotonic() + NOTICE_INTERVAL
+            self._polling = self._tasks.run_once("read the vector cache's notices", self._read_notices())
+        if not self._polling.done():
+            await asyncio.wait([self._polling])
+        spaces, self._dropped_elsewhere = self._dropped_elsewhere, set()
+        return spaces
+
+    async def spread_drops(self) -> None:
+        """Wait until other processes would hear of this one's drops, so that no old vector follows a new one."""
+        if self._unforgotten:
+            await asyncio.wait([self._start_writing()], timeout=MAX_NOTICE_SECONDS)
+            await asyncio.sleep(NOTICE_INTERVAL)
+
     async def flush(self) -> None:
         """Wait until all that was put is in the file, or has failed to get there."""
         await asyncio.wait([self._start_writing()])
@@ -135,6 +159,11 @@ class DiskCache:
         await self._tasks.aclose()
         await self._reader.aclose()
         await self._writer.aclose()
+
+    async def _read_notices(self) -> None:
+        if (notices := await self._reader.run(VectorFile.notices)) is not None:
+            new, self._notices = notices - self._notices, notices
+            self._dropped_elsewhere |= {notice.space for notice in new if notice.author != self._author}
 
     async def _read_all(self) -> None:
         while self._lookups:
@@ -176,6 +205,7 @@ class DiskCache:
                 await self._write_some()
 
     async def _forget(self, space: bytes) -> None:
+        await self._writer.run(lambda file: file.announce(space, self._author))
         while await self._writer.run(lambda file: file.forget_some(space)):
             pass
         if not self._writer.resting:

@@ -1,16 +1,16 @@
 """The cache's SQLite file. Everything here blocks, and raises sqlite3.Error or OSError."""
 
 import contextlib
+import os
 import sqlite3
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from rotator.embeddings.cache.entry import KEPT_SHARE, Cached
+from rotator.embeddings.cache.entry import EVERY_SPACE, KEPT_SHARE, Cached
 
 FILE_NAME = "vectors.db"
-VERSION = 1
 LOCK_WAIT = 2.0  # seconds for another process's write
 DAY = 86_400
 SAFE_WHEN_NEW = DAY  # for this long, a kept vector does not give way to a new one
@@ -18,22 +18,30 @@ SAFE_WHEN_USED = 7 * DAY
 LOG_SHARE = 1 / 16  # of the capacity, for SQLite's write-ahead log
 LARGEST_LOG = 16 * 2**20
 PAGE = 4096
+MAX_NOTICES = 256  # the latest are kept
 
 _ROW_OVERHEAD = 120  # bytes, with its indexes
 _DROPPED_AT_ONCE = 2000  # rows, so that other processes can write in between
-_SCHEMA = [
-    """CREATE TABLE vectors (
-        id INTEGER PRIMARY KEY,
-        digest BLOB NOT NULL UNIQUE,
-        run INTEGER NOT NULL,
-        checksum INTEGER NOT NULL,
-        kept INTEGER NOT NULL,
-        safe_until INTEGER NOT NULL,
-        vector BLOB NOT NULL
-    )""",
-    "CREATE INDEX by_age ON vectors (kept, safe_until)",
-    f"PRAGMA user_version = {VERSION}",
+# Each step leads from one version to the next. A new file takes them all.
+_MIGRATIONS = [
+    [
+        """CREATE TABLE vectors (
+            id INTEGER PRIMARY KEY,
+            digest BLOB NOT NULL UNIQUE,
+            run INTEGER NOT NULL,
+            checksum INTEGER NOT NULL,
+            kept INTEGER NOT NULL,
+            safe_until INTEGER NOT NULL,
+            vector BLOB NOT NULL
+        )""",
+        "CREATE INDEX by_age ON vectors (kept, safe_until)",
+    ],
+    [
+        "ALTER TABLE vectors ADD COLUMN sent REAL",
+        "CREATE TABLE notices (id INTEGER PRIMARY KEY, space BLOB NOT NULL, author BLOB NOT NULL)",
+    ],
 ]
+VERSION = len(_MIGRATIONS)
 
 
 class LaterVersionError(sqlite3.DatabaseError):
@@ -45,6 +53,14 @@ class Found(NamedTuple):
 
     vectors: dict[bytes, Cached]
     to_renew: list[bytes]  # those whose use is worth a write
+
+
+class DropNotice(NamedTuple):
+    """A record that some process has dropped a space."""
+
+    id: int
+    space: bytes
+    author: bytes  # random, so that a process can tell its own
 
 
 class VectorFile:
@@ -59,12 +75,13 @@ class VectorFile:
 
     def read(self, digests: list[bytes], now: float) -> Found:
         found = Found({}, [])
-        columns = "digest, run, checksum, kept, safe_until, vector"
+        columns = "id, digest, run, sent, checksum, kept, safe_until, vector"
         rows = self._db.execute(f"SELECT {columns} FROM vectors WHERE digest IN ({_marks(len(digests))})", digests)
-        for digest, run, checksum, kept, safe_until, vector in rows:
+        for row_id, digest, run, sent, checksum, kept, safe_until, vector in rows:
             # SQLite notices damage to its own structure, but not to a value.
             if isinstance(vector, bytes) and checksum == _checksum(digest, vector):
-                found.vectors[digest] = Cached(vector, run)
+                legacy = sent is None  # then the order of writing stands for the order of buying
+                found.vectors[digest] = Cached(vector, run, row_id if legacy else sent, legacy)
                 if not kept or safe_until < now + SAFE_WHEN_USED - DAY:
                     found.to_renew.append(digest)
         return found
@@ -95,6 +112,15 @@ class VectorFile:
         some = "SELECT id FROM vectors WHERE digest BETWEEN ? AND ? LIMIT ?"
         return self._delete(some, space, space + b"\xff" * 32, _DROPPED_AT_ONCE)
 
+    def announce(self, space: bytes, author: bytes) -> None:
+        """Leave a notice that tells other processes to drop what they hold of a space."""
+        with _transaction(self._db):
+            self._db.execute("INSERT INTO notices (space, author) VALUES (?, ?)", [space, author])
+            self._db.execute("DELETE FROM notices WHERE id <= (SELECT max(id) FROM notices) - ?", [MAX_NOTICES])
+
+    def notices(self) -> set[DropNotice]:
+        return set(map(DropNotice._make, self._db.execute("SELECT id, space, author FROM notices").fetchall()))
+
     def count(self) -> int:
         return int(self._db.execute("SELECT count(*) FROM vectors").fetchone()[0])
 
@@ -104,7 +130,9 @@ class VectorFile:
     def clear(self) -> None:
         """Empty it in place, since other processes may have it open. One that is damaged is deleted."""
         try:
-            self._db.executescript("DELETE FROM vectors; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+            self._db.execute("DELETE FROM vectors")
+            self.announce(EVERY_SPACE, os.urandom(8))
+            self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
         except sqlite3.Error as error:
             if not is_unreadable(error):
                 raise
@@ -132,12 +160,12 @@ class VectorFile:
         return (self._pragma("page_count") - self._pragma("freelist_count")) * PAGE
 
     def _insert(self, vectors: dict[bytes, Cached], kept: bool, safe_until: int) -> None:
-        values: list[bytes | int] = []
-        for digest, (vector, run) in vectors.items():
-            values += [digest, run, _checksum(digest, vector), kept, safe_until, vector]
-        rows = ",".join([f"({_marks(6)})"] * len(vectors))
+        values: list[bytes | float] = []
+        for digest, (vector, run, sent, _) in vectors.items():
+            values += [digest, run, sent, _checksum(digest, vector), kept, safe_until, vector]
+        rows = ",".join([f"({_marks(7)})"] * len(vectors))
         self._db.execute(
-            f"REPLACE INTO vectors (digest, run, checksum, kept, safe_until, vector) VALUES {rows}", values
+            f"REPLACE INTO vectors (digest, run, sent, checksum, kept, safe_until, vector) VALUES {rows}", values
         )
 
     def _drop_idle(self, count: int, now: float) -> bool:
@@ -184,8 +212,8 @@ def _connect(path: Path) -> sqlite3.Connection:
         path.touch(mode=0o600, exist_ok=False)  # SQLite gives its other files the same mode
     db = sqlite3.connect(path, timeout=LOCK_WAIT, isolation_level=None, cached_statements=16)
     try:
-        if _version(db) == 0:
-            _create(db)
+        if _version(db) < VERSION:
+            _migrate(db)
         if _version(db) > VERSION:
             raise LaterVersionError("it is from a later release")
         # A commit outlives the process at once. A power cut may lose the last few, but cannot damage the file.
@@ -200,12 +228,14 @@ def _version(db: sqlite3.Connection) -> int:
     return int(db.execute("PRAGMA user_version").fetchone()[0])
 
 
-def _create(db: sqlite3.Connection) -> None:
-    db.executescript(f"PRAGMA page_size = {PAGE}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")
+def _migrate(db: sqlite3.Connection) -> None:
+    if _version(db) == 0:
+        db.executescript(f"PRAGMA page_size = {PAGE}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")
     with _transaction(db):
-        if _version(db) == 0:  # or another process came first
-            for statement in _SCHEMA:
+        for version in range(_version(db), VERSION):  # another process may have come first
+            for statement in _MIGRATIONS[version]:
                 db.execute(statement)
+            db.execute(f"PRAGMA user_version = {version + 1}")
 
 
 @contextlib.contextmanager

@@ -61,6 +61,11 @@ class MemoryCache:
         self._trim()
         return slot.cached
 
+    def peek(self, digest: bytes) -> Cached | None:
+        """Like `get`, but it does not count as a use."""
+        slot = self._kept.slots.get(digest) or self._probation.slots.get(digest)
+        return slot.cached if slot else None
+
     def put(self, digest: bytes, cached: Cached, now: float) -> None:
         self._remove(digest)
         slot = _Slot(cached, now)
