@@ -62,6 +62,7 @@ SAVED_OTHERWISE = {
     "joined.jsonl": BOM + json_lines().replace(b"}\n{", b"}\n" + BOM + b"{"),
     "windows.csv": table(lineterminator="\n").replace(b"\n", b"\r\n"),
     "windows.jsonl": json_lines().replace(b"\n", b"\r\n"),
+    "mac.jsonl": json_lines().replace(b"\n", b"\r"),
     "mac.csv": table(lineterminator="\n").replace(b"\n", b"\r"),
     "semicolons.csv": table(delimiter=";"),
     "tabs.csv": table(delimiter="\t"),

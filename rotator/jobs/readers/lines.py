@@ -33,6 +33,7 @@ def read_lines(file: IO[str], encoding: str, longest: int = LONGEST_TEXT) -> Ite
 
 def read_json(file: io.TextIOWrapper, name: str, longest: int = LONGEST_TEXT) -> Iterator[Line]:
     """Yields the text of each record of a JSON list or of JSON Lines, in which a blank line is no record."""
+    file.reconfigure(newline=None)  # no JSON string holds a bare CR, so one ends a line
     if not first_text(cast(IO[bytes], file.buffer), file.encoding).lstrip().startswith("["):
         yield from (line for line in read_lines(file, file.encoding, longest) if line.problem != BLANK)
         return
