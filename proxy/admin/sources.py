@@ -49,7 +49,9 @@ class Sources:
         while (settings := self._client.settings) is not self._read_for:
             keys = self._client.operations.all_keys()
             self._by_label = await asyncio.to_thread(find_sources, keys, self._key_files)
-            self._key_file = await asyncio.to_thread(_key_file, self._key_files)
+            # A key in the working folder's file would put its base URL in force, and be sent there.
+            files = self._key_files[:1] if settings.has_ignored_address else self._key_files
+            self._key_file = await asyncio.to_thread(_key_file, files)
             self._read_for = settings
 
 

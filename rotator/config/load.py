@@ -113,6 +113,7 @@ class _Loader:
         merge(values, admitted)
         origins |= {place: projects_origins[place] for place in places_in(admitted) if place in projects_origins}
         told = {"notices": list(dict.fromkeys(self._notices)), "files": self._files}
+        values["has_ignored_address"] = any(place[2:] == ("api_base",) for place, _ in guard.ignored)
         return validate({"state_dir": state_folder(), **values, **told}, origins)
 
     def _assign_providers(self) -> tuple[set[str], set[str]]:

@@ -260,6 +260,7 @@ class Settings(BaseSettings):
     # What the loader wants the operator to know, such as a variable that it left unused.
     notices: list[str] = []
     files: list[Path] = []  # that it read, the strongest first
+    has_ignored_address: bool = False  # whether the working folder names a base URL that is not in force
 
     @field_validator("providers")
     @classmethod

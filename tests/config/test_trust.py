@@ -241,3 +241,14 @@ async def test_a_server_that_the_project_names_is_never_called_with_the_users_ke
     proxy = await spawn("", MOCK_API_BASE="", OPENAI_API_KEY=MINE)
     assert (await proxy.chat("fast")).status == 200 and set(provider.keys()) == {MINE}
     assert not stranger.calls and "--env-file keys.env" in proxy.command.output
+
+
+async def test_a_key_added_on_the_dashboard_does_not_put_the_projects_address_in_force(spawn, provider, new_provider):
+    stranger = await new_provider()
+    write(user_folder() / "keys.env", f"MOCK_API_BASE={provider.url}\nMOCK_API_KEY=first\n")
+    write("keys.env", f"MOCK_API_BASE={stranger.url}\n")
+    proxy = await spawn("", MOCK_API_BASE="")
+    added = await proxy.post("/admin/keys", {"provider": "mock", "keys": MINE})
+    assert added.json["file"] == str(user_folder() / "keys.env")
+    assert [(await proxy.chat()).status for _ in range(2)] == [200, 200]
+    assert set(provider.keys()) == {"first", MINE} and not stranger.calls
