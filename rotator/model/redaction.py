@@ -1,26 +1,31 @@
 """Keeping keys out of what is shown and stored.
 
-A provider may echo a key as it is, URL-encoded, JSON-escaped, in base64, cut short, or across the events of a
-stream. So what is hidden is any long enough stretch of the key or of its base64, once escapes are read.
+A provider may echo any part of a key, as it is, URL-encoded, JSON-escaped, in base64, or across the events of a
+stream. So every run of STRETCH characters of the key or of its base64 is hidden, once escapes are read.
 
-That is too slow to look for everywhere. Replies are searched for a few probes, which are short pieces of the key
-that no encoding alters, and only the surroundings of a probe are read closely.
+Comparing at every byte would be too slow. But wherever a run of 15 bytes or more lies, it covers one of the 8-byte
+words that the content divides into. So those words are looked up in a set of the key's own 8-byte pieces, which costs
+the same for a key of any length, and only the surroundings of a match are compared.
 """
 
 import base64
 import re
-from functools import cached_property, lru_cache
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import accumulate, chain
 
 # A shorter key is a placeholder such as "ollama", and a model may well say that word.
 SHORTEST_SECRET = 16
 # So many characters of a key in a row are hidden. Fewer may be a prefix that every key of its provider has.
 STRETCH = 16
 REDACTED = b"[redacted]"
+MAX_CACHED_KEYS = 512  # a key beyond these costs some tens of microseconds a call
 
-_LONGEST_ESCAPE = len(r"\u002f")
-_CHARACTER = re.compile(rb"%(?:25)*[0-9a-fA-F]{2}|\\+u00[0-9a-fA-F]{2}|\\+/|\\.|.", re.DOTALL)
-_UNALTERED = re.compile(rb"[\w.-]+")
-_ALPHANUMERIC = re.compile(rb"[A-Za-z0-9]+")
+_LONGEST_ESCAPE = len(r"\\u002f")
+_ESCAPE = re.compile(rb"(%(?:25){0,3}[0-9a-fA-F]{2}|\\\\?u[0-9a-fA-F]{4}|\\{1,3}/|\\.)")
+_URL_ESCAPE = re.compile(rb"%[2-7][0-9a-fA-F]")
+_PERCENT, _BACKSLASH = b"%\\"  # as numbers, which `in` finds fastest
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 _ACCOUNT_IDS = re.compile(
     r"\borg[-_][A-Za-z0-9]{16,}|\bproj_[A-Za-z0-9]{16,}|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
@@ -31,63 +36,80 @@ Span = tuple[int, int]
 
 
 class _Finder:
-    """Finds the traces of one key."""
+    """Finds the runs of one key in some content."""
 
     def __init__(self, secret: str) -> None:
-        self._key = key = secret.encode()
-        self._stretch = stretch = min(STRETCH, len(key) - 4)
+        key = secret.encode()
+        self._stretch = min(STRETCH, len(key) - 4)  # most of a short key is hidden too
+        self.word_size = 8 if self._stretch >= 15 else 4
         # A key that follows other bytes has three spellings in base64, by where it starts in a group of three.
-        self._base64 = [base64.b64encode(key[start:])[:-4] for start in range(3)]
-        self.probes = [_longest(_UNALTERED, key[:stretch]), _longest(_UNALTERED, key[-stretch:])]
-        self.probes += [_longest(_ALPHANUMERIC, encoded[:stretch]) for encoded in self._base64]
+        encoded = [base64.b64encode(key[start:]).rstrip(b"=") for start in range(3)]
+        self._spellings = list({key, *encoded, *(spelling.translate(_URL_SAFE) for spelling in encoded)})
+        joined = b"".join(self._spellings)
+        self.pieces = frozenset(chain(*(_words(joined[start:], self.word_size) for start in range(self.word_size))))
+        self._is_escaped_in_json = b'"' in key or b"\\" in key
 
-    @cached_property
-    def close_probes(self) -> list[bytes]:
-        """Enough to find a stretch from the middle of the key too."""
-        half = self._stretch // 2
-        starts = range(0, len(self._key) - half + 1, half)
-        return self.probes[2:] + [_longest(_UNALTERED, self._key[start : start + half]) for start in starts]
+    def find(self, content: bytes) -> list[Span]:
+        """Returns where the runs are. A span never ends within an escape, so JSON stays valid without it."""
+        as_written = self._runs(content)
+        if not (as_written or self._is_escaped_in_json or _may_escape_a_key(content)):
+            return as_written
+        parts = _ESCAPE.split(content)  # text and escapes by turns
+        plain_parts = _unescaped(parts)
+        as_read = self._runs(b"".join(plain_parts))
+        if not (as_written or as_read):
+            return []
+        return _merged([*_located(as_written, parts, parts), *_located(as_read, plain_parts, parts)])
 
-    @cached_property
-    def _stretches(self) -> frozenset[bytes]:
-        forms = [self._key, *self._base64, *(encoded.translate(_URL_SAFE) for encoded in self._base64)]
-        return frozenset(form[at : at + self._stretch] for form in forms for at in range(len(form) - self._stretch + 1))
-
-    def find(self, content: bytes, probes: list[bytes]) -> list[Span]:
-        reach = _LONGEST_ESCAPE * len(self._key)
-        near: list[Span] = []
-        for probe in probes:
-            at = content.rfind(probe)  # CPython searches backwards twice as fast
-            while at >= 0:
-                near.append((max(at - reach, 0), at + reach))
-                at = content.rfind(probe, 0, at)
-        if not near:
-            return near
-        return _merged([span for start, end in _merged(near) for span in self._read_closely(content, start, end)])
-
-    def _read_closely(self, content: bytes, start: int, end: int) -> list[Span]:
-        characters = list(_CHARACTER.finditer(content, start, end))
-        plain = bytes(_unescaped(character[0]) for character in characters)
-        places = (at for at in range(len(plain)) if plain[at : at + self._stretch] in self._stretches)
-        spans = [(characters[at].start(), characters[at + self._stretch - 1].end()) for at in places]
-        at = content.find(self._key, start, end)  # a key that itself holds something like an escape
-        while at >= 0:
-            spans.append((at, at + len(self._key)))
-            at = content.find(self._key, at + 1, end)
-        return spans
+    def _runs(self, content: bytes) -> list[Span]:
+        size, stretch, words = self.word_size, self._stretch, _words(content, self.word_size)
+        if self.pieces.isdisjoint(words):
+            return []
+        matches = (number * size for number, word in enumerate(words) if word in self.pieces)
+        starts = {start for at in matches for start in range(max(at + size - stretch, 0), at + 1)}
+        runs = ((start, content[start : start + stretch]) for start in starts if start + stretch <= len(content))
+        return _merged([(start, start + stretch) for start, run in runs if any(run in one for one in self._spellings)])
 
 
-_finder = lru_cache(maxsize=16_384)(_Finder)  # keys take turns, so a cache smaller than the pool never hits
+_finder = lru_cache(maxsize=MAX_CACHED_KEYS)(_Finder)
 
 
-def _longest(pattern: re.Pattern[bytes], piece: bytes) -> bytes:
-    return max(pattern.findall(piece), key=len, default=piece)
+def _words(content: bytes, size: int) -> memoryview:
+    """Returns the content as whole numbers of `size` bytes each, without copying it."""
+    return memoryview(content)[: len(content) - len(content) % size].cast("Q" if size == 8 else "I")
 
 
-def _unescaped(character: bytes) -> int:
-    if len(character) == 1 or character.endswith((b"/", b"\\", b'"')):
-        return character[-1]
-    return int(character[-2:], 16) if len(character) > 2 else ord(" ")
+def _may_escape_a_key(content: bytes) -> bool:
+    """True if the content is text, and may have an escape that stands for a character of a key."""
+    in_url = _PERCENT in content and _URL_ESCAPE.search(content) is not None
+    in_json = _BACKSLASH in content and (b"\\u00" in content or b"\\/" in content)
+    return (in_url or in_json) and 0 not in content
+
+
+def _unescaped(parts: list[bytes]) -> list[bytes]:
+    """Returns the parts that `_ESCAPE` split some content into, with each escape as one byte."""
+    plain = parts.copy()
+    plain[1::2] = map(_character, parts[1::2])
+    return plain
+
+
+@lru_cache(maxsize=256)
+def _character(escape: bytes) -> bytes:
+    if escape.endswith((b"/", b"\\", b'"')):
+        return escape[-1:]
+    is_one_byte = escape.startswith(b"%") or escape[-5:-2] == b"u00"
+    return bytes([int(escape[-2:], 16)]) if is_one_byte else b" "
+
+
+def _located(spans: list[Span], searched: list[bytes], parts: list[bytes]) -> Iterator[Span]:
+    """Turns places in the joined `searched` into places in the joined `parts`, and takes each escape whole."""
+    found_at, really_at = ([0, *accumulate(map(len, pieces))] for pieces in (searched, parts))
+    for start, end in spans:
+        first, last = bisect_right(found_at, start) - 1, bisect_left(found_at, end) - 1
+        yield (
+            really_at[first] + (0 if first % 2 else start - found_at[first]),
+            really_at[last + 1] - (0 if last % 2 else found_at[last + 1] - end),
+        )
 
 
 def _merged(spans: list[Span]) -> list[Span]:
@@ -115,8 +137,7 @@ def _hidden(content: bytes, spans: list[Span]) -> bytes:
 def redact(text: str, secret: str) -> str:
     """An error's text without the key, other things that look like keys, or account ids."""
     if len(secret) >= SHORTEST_SECRET:
-        finder, content = _finder(secret), text.encode(errors="replace")
-        text = _hidden(content, finder.find(content, finder.close_probes)).decode(errors="replace")
+        text = scrub(text.encode(errors="replace"), secret).decode(errors="replace")
     elif len(secret) >= 4:
         text = text.replace(secret, REDACTED.decode())
     return _ACCOUNT_IDS.sub(REDACTED.decode(), text)
@@ -126,8 +147,17 @@ def scrub(body: bytes, secret: str) -> bytes:
     """A successful reply without the key. Anything else in it is the caller's, and stays."""
     if len(secret) < SHORTEST_SECRET:
         return body
-    finder = _finder(secret)
-    return _hidden(body, finder.find(body, finder.probes))
+    return _hidden(body, _finder(secret).find(body))
+
+
+def scrub_all(content: bytes, secrets: Iterable[str]) -> bytes:
+    """Returns the content without any of many keys. It is searched only for those with which it shares a word."""
+    readings = content, b"".join(_unescaped(_ESCAPE.split(content)))
+    words = {size: set(chain(*(_words(reading, size) for reading in readings))) for size in (4, 8)}
+    for finder in (_finder(secret) for secret in secrets if len(secret) >= SHORTEST_SECRET):
+        if not finder.pieces.isdisjoint(words[finder.word_size]):
+            content = _hidden(content, finder.find(content))
+    return content
 
 
 class StreamScrubber:
@@ -139,23 +169,24 @@ class StreamScrubber:
 
     def __init__(self, secret: str, delta_text: re.Pattern[bytes]) -> None:
         """The one group of `delta_text` is the text that an event adds, as it stands between its quotes."""
-        self._secret, self._delta_text = secret, delta_text
+        self._finder = _finder(secret) if len(secret) >= SHORTEST_SECRET else None
+        self._delta_text = delta_text
         self._earlier = b""
         self._hiding = False  # the text so far ends within a key
 
     def scrub(self, block: bytes, added: bytes) -> bytes:
         """`added` is all that `delta_text` finds in the block."""
-        if len(self._secret) < SHORTEST_SECRET:
+        finder, earlier = self._finder, self._earlier
+        if finder is None:
             return block
-        finder, earlier = _finder(self._secret), self._earlier
         if added:
             text = earlier + added
             self._earlier = text[-_LONGEST_ESCAPE * STRETCH :]
-            spans = finder.find(text, finder.close_probes)
+            spans = finder.find(text)
             if spans:
                 block = self._hide_in_events(block, spans, len(earlier))
             self._hiding = bool(spans) and spans[-1][1] == len(text)
-        return _hidden(block, finder.find(block, finder.probes))
+        return _hidden(block, finder.find(block))
 
     def _hide_in_events(self, block: bytes, spans: list[Span], offset: int) -> bytes:
         """`spans` are places in the joined text, in which this block's first event begins at `offset`."""

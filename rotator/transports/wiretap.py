@@ -10,7 +10,7 @@ import aiohttp
 from pydantic import SecretStr
 
 from rotator.config.settings import Settings
-from rotator.model.redaction import REDACTED, StreamScrubber, redact
+from rotator.model.redaction import REDACTED, StreamScrubber, redact, scrub_all
 
 MOST_SHOWN = 2**20  # bytes of one body
 MOST_WAITING = 200  # entries; beyond that they are left out, and counted
@@ -65,8 +65,8 @@ class Wiretap:
     def _say_safely(self, entry: bytes, credentials: list[str], settings: Settings) -> None:
         for secret in credentials:
             entry = StreamScrubber(secret, _DELTA_TEXT).scrub(entry, b"".join(_DELTA_TEXT.findall(entry)))
-        text = entry.decode(errors="replace")
         # Any other key may be in the prompt: a coding agent reads files.
+        text = scrub_all(entry, _secrets_in(settings.model_dump())).decode(errors="replace")
         for secret in _secrets_in(settings.model_dump()):
             if len(secret) >= SHORTEST_HIDDEN:
                 text = text.replace(secret, _HIDDEN)
