@@ -2,11 +2,13 @@
 
 import argparse
 import asyncio
+import os
 
 import orjson
 
 from proxy.cli.table import print_notes, print_table
 from rotator import ConfigError, RotatingClient, Settings
+from rotator.store.sqlite import FILE_NAME
 
 NO_KEYS = "No keys are configured. Add one with `rotator keys add PROVIDER`."
 
@@ -29,11 +31,19 @@ async def run(args: argparse.Namespace) -> int:
 
 
 async def check(settings: Settings) -> tuple[list[dict[str, str]], list[str]]:
-    """A finding for each key, and the notes on the configuration. It leaves no trace in a running proxy's store."""
-    client = RotatingClient(settings=settings.model_copy(update={"redis_url": None, "state_dir": None}))
+    """Returns a finding for each key, and notes. It reads the store for keys that are spent, and creates none."""
+    has_file = settings.state_dir is not None and await asyncio.to_thread(
+        os.path.exists, settings.state_dir / FILE_NAME
+    )
+    if not has_file:
+        settings = settings.model_copy(update={"state_dir": None})
+    client = RotatingClient(settings=settings)
     try:
         services = await client.open()
         rows, unlisted = await asyncio.gather(client.operations.check(), services.catalog.unlisted_notes())
-        return rows, [*client.operations.notices, *unlisted]
+        unread = (
+            ["The state store cannot be read, so a key that works may be spent."] if services.store.degraded else []
+        )
+        return rows, [*client.operations.notices, *unlisted, *unread]
     finally:
         await client.aclose()

@@ -8,14 +8,15 @@ from rotator.errors import BadRequestError
 from rotator.failures.rules import Kind
 from rotator.history.usage import usage_report
 from rotator.model.key import Key
+from rotator.operations.checks import ask_providers, with_known_state
 from rotator.operations.clients import Clients
 from rotator.operations.sharing import is_shared, notes_on_reach, synchronise
 from rotator.operations.survey import KeyQuery, Survey
+from rotator.pipeline.catalog import Finding
 from rotator.pipeline.services import Services
 from rotator.pool.status import STATES, Row
 from rotator.routing.provider import Provider
 
-CHECKS_AT_ONCE = 64
 LONGEST_DETAIL = 300
 SWITCHES = ("pause", "resume", "reset")
 _FAULTS = {"rejected": Kind.BAD_KEY, "out of credit": Kind.NO_CREDIT}
@@ -82,7 +83,7 @@ class Operations:
             return await self._check_now(provider, key)
         self.switch(label, action)
         await synchronise(self.store)
-        notes, row = notes_on_reach(self.store), await self.survey.look_at(provider, key)
+        notes, [row] = notes_on_reach(self.store), await self.survey.look_at([(provider, key)])
         if action == "reset" and any(part["reason"] for part in [row, *row["models"]]):
             notes.append("It is still held: counts against declared limits stay, and so do calls in flight.")
         return row | {"notes": notes}
@@ -102,29 +103,28 @@ class Operations:
         return await asyncio.to_thread((await usage_report(self._services, days)).served)
 
     async def check(self) -> list[dict[str, str]]:
-        """Test every key, where that is free."""
-        turns = asyncio.Semaphore(CHECKS_AT_ONCE)
-
-        async def one(provider: Provider, key: Key) -> dict[str, str]:
-            async with turns:
-                return await self._check(provider, key)
-
-        return list(await asyncio.gather(*(one(*entry) for entry in self._pool.snapshot.keys.values())))
+        """Returns a finding for every key. It costs nothing, and changes no key's state."""
+        entries = list(self._pool.snapshot.keys.values())
+        findings, states = await ask_providers(self._catalog, entries), await self.survey.look_at(entries)
+        return [_finding_row(found, state) for found, state in zip(findings, states, strict=True)]
 
     async def _check_now(self, provider: Provider, key: Key) -> Row:
-        result: Row = await self._check(provider, key)
-        await synchronise(self.store)
-        state = (await self.survey.look_at(provider, key))["state"]
-        still_aside = result["finding"] == "works" and state == "set_aside"
-        notes = ["It stays set aside until its rest ends, or it is reset."] if still_aside else []
-        return result | {"state": state, "notes": notes}
+        """Checks one key, and records what its provider said.
 
-    async def _check(self, provider: Provider, key: Key) -> dict[str, str]:
-        """A key that may not list models can still chat, so a failure is noted and rests nothing."""
-        faults = self._pool.state.faults
-        finding, reason = await self._catalog.check(provider, key)
-        if kind := _FAULTS.get(finding):
-            faults.note(key, "", kind, reason[:LONGEST_DETAIL], self.now())
-        elif finding == "works" and (fault := faults.last(key)) and fault.kind is Kind.BAD_KEY:
+        A key that may not list models can still chat, so a failure is noted and starts no cooldown.
+        """
+        faults, [found] = self._pool.state.faults, await ask_providers(self._catalog, [(provider, key)])
+        if kind := _FAULTS.get(found.name):
+            faults.note(key, "", kind, found.reason[:LONGEST_DETAIL], self.now())
+        elif found.name == "works" and (fault := faults.last(key)) and fault.kind is Kind.BAD_KEY:
             faults.clear(key, self.now())
-        return {"key": key.label, "provider": provider.name, "finding": finding, "reason": reason}
+        [state] = await self.survey.look_at([(provider, key)])
+        result = _finding_row(found, state)
+        still_aside = found.name == "works" and state["state"] == "set_aside"
+        notes = ["It stays set aside until its cooldown ends, or it is reset."] if still_aside else []
+        return {**result, "state": state["state"], "notes": notes}
+
+
+def _finding_row(found: Finding, state: Row) -> dict[str, str]:
+    finding, reason, _ = with_known_state(found, state)
+    return {"key": state["label"], "provider": state["provider"], "finding": finding, "reason": reason}

@@ -76,10 +76,11 @@ class Survey:
             "providers": [self._provider_row(report, counts[name]) for name, report in reports.items()],
         }
 
-    async def look_at(self, provider: Provider, key: Key) -> Row:
+    async def look_at(self, entries: list[tuple[Provider, Key]]) -> list[Row]:
+        """Returns the state of these keys, as all processes on the store know it."""
         await self._learn_models()
-        [row] = await self._describe_afresh([(self._report(provider), key)])
-        return row
+        reports = {provider: self._report(provider) for provider in {provider for provider, _ in entries}}
+        return await self._describe_afresh([(reports[provider], key) for provider, key in entries])
 
     def describe(self, entries: list[tuple[Provider, Key]]) -> list[Row]:
         """As this process knows them, without asking the store."""

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -36,9 +36,17 @@ LIST_TIMEOUT = 5
 MOST_LISTED = 20_000
 MOST_FACTS = 4096
 _VERSION = re.compile(r"(:latest|-\d{4,8}|-\d{4}-\d\d-\d\d)$")
-_FINDINGS = {Kind.BAD_KEY: "rejected", Kind.NO_CREDIT: "out of credit", Kind.RATE: "limited", Kind.QUOTA: "limited"}
+FINDINGS = {Kind.BAD_KEY: "rejected", Kind.NO_CREDIT: "out of credit", Kind.RATE: "limited", Kind.QUOTA: "spent"}
 
 Lists = dict[Provider, dict[str, Listed]]
+
+
+class Finding(NamedTuple):
+    """The result of checking a key."""
+
+    name: str  # "works", "cannot be told", or one of FINDINGS
+    reason: str = ""
+    status: int | None = None  # of the provider's error
 
 
 @dataclass
@@ -102,26 +110,26 @@ class Catalog:
             self._facts[name] = facts
         return self._facts[name]
 
-    async def check(self, provider: Provider, key: Key) -> tuple[str, str]:
-        """A finding and its reason. It costs nothing, so it shows that a key exists and seldom that it has credit."""
+    async def check(self, provider: Provider, key: Key) -> Finding:
+        """Returns how one free call with the key ends. Here "works" means only that the call was answered."""
         route = provider.profile.key_check
         if route and route != "models" and provider.base != provider.profile.base:
             route = "models" if route in provider.profile.paths else route
         if not route or not provider.base:
-            return "cannot be told", "This provider has no free check."
+            return Finding("cannot be told", "This provider has no free check.")
         try:
             async with asyncio.timeout(3 * LIST_TIMEOUT):
                 answer = json_object(await self._http.get(provider, key, route, {}))
         except TimeoutError:
-            return "cannot be told", "No answer in time."
+            return Finding("cannot be told", "No answer in time.")
         except Failure as failure:
             verdict = judge(failure, time.time(), secret=key.secret)
-            return _FINDINGS.get(verdict.kind, "cannot be told"), verdict.message
+            return Finding(FINDINGS.get(verdict.kind, "cannot be told"), verdict.message, verdict.status)
         if answer.get("api_key_blocked") or answer.get("api_key_disabled"):
-            return "rejected", "The key is blocked or disabled."
+            return Finding("rejected", "The key is blocked or disabled.")
         if answer.get("team_blocked") or as_dict(answer.get("data")).get("limit_remaining") == 0:
-            return "out of credit", "Its spending limit is reached."
-        return "works", ""
+            return Finding("out of credit", "Its spending limit is reached.")
+        return Finding("works")
 
     def forget(self) -> None:
         for listing in self._listings.values():

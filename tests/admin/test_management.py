@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.harness import until
-from tests.provider import REVOKED
+from tests.provider import REVOKED, answer
 
 SECRET = "sk-added-0123456789abcdef"
 KEYS = {"PROXY_API_KEY": "proxy-key", "ROTATOR_ADMIN_KEY": "admin-key"}
@@ -59,7 +59,7 @@ async def test_a_key_from_the_environment_is_said_to_be_there(serve, monkeypatch
 
 
 async def test_a_key_is_checked_on_the_spot(serve, provider):
-    provider.script = {"a": REVOKED}
+    provider.script = {"b": answer, "*": REVOKED}
     proxy = await serve("a b")
     findings = [(await proxy.post(f"/admin/keys/mock-{name}/check")).json["finding"] for name in "ab"]
     assert findings == ["rejected", "works"]

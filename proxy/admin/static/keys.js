@@ -12,6 +12,7 @@ const FINDINGS = {
   works: ["works.", "good"],
   rejected: ["is rejected.", "bad"],
   "out of credit": ["is out of credit.", "bad"],
+  spent: ["is spent for now.", "warn"],
   limited: ["is rate limited.", "warn"],
   "cannot be told": ["could not be checked.", "warn"],
 };
