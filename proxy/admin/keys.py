@@ -16,6 +16,7 @@ from proxy.api.bodies import read_json
 from proxy.api.exchange import Exchange
 from rotator import BadRequestError, ConfigError
 from rotator.config import key_file
+from rotator.config.pasted_keys import read_keys
 from rotator.hosting import Operations
 from rotator.model.key import fingerprint
 from rotator.operations.survey import KeyQuery
@@ -48,10 +49,12 @@ class KeyHandlers:
             try:
                 configured = self._operations.providers()
                 provider = await asyncio.to_thread(key_file.parse_provider, body["provider"], configured)
-                secrets = await asyncio.to_thread(key_file.parse_keys, body["keys"])
+                in_use = {key.secret for key in self._operations.all_keys() if key.secret}
+                pasted = await asyncio.to_thread(read_keys, body["keys"], provider, in_use)
             except ConfigError as error:
                 raise BadRequestError(str(error)) from None
-            reply = await self._add(provider, secrets)
+            reply = await self._add(provider, pasted.keys)
+            reply["notes"] += pasted.notes
         return exchange.json(await self._once_in_force(reply))
 
     async def remove(self, exchange: Exchange) -> web.Response:

@@ -3,10 +3,8 @@
 import argparse
 import asyncio
 import contextlib
-import getpass
 import os
 import stat
-import sys
 from pathlib import Path
 
 import orjson
@@ -14,16 +12,16 @@ from pydantic import SecretStr
 
 from proxy.admin.sources import Source, find_sources, why_not_removable
 from proxy.cli.check import NO_KEYS, check
+from proxy.cli.secret_input import read_secrets
 from proxy.cli.table import print_notes, print_table
 from rotator import ConfigError, RotatorError, Settings
 from rotator.config import key_file
 from rotator.config.load import key_files, load_settings, user_folder
+from rotator.config.pasted_keys import MAX_TEXT_BYTES, read_keys
 from rotator.config.settings import ProviderSettings
 from rotator.model.key import Key, fingerprint
 from rotator.routing.provider import Provider, build_provider
 from rotator.routing.snapshot import Snapshot
-
-MOST_INPUT = 4 * 2**20  # bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,9 +50,9 @@ def _add(args: argparse.Namespace) -> int:
     # A key for the user's folder is checked at no address that the working folder chose.
     settings = load_settings(args.env_file, working_folder=path.parent != user_folder(), missing_ok=True)
     name = key_file.parse_provider(args.provider, settings.providers)
-    given = key_file.parse_keys(_secret_input(name))
-
     present = {key.secret: key.label for _, key in Snapshot(settings).keys.values()}
+    given, skipped = read_keys(read_secrets(f"Keys for {name} (they are not shown): ", MAX_TEXT_BYTES), name, present)
+
     in_file = key_file.find_keys(path)
     rows = [[present.get(key, name), "there already", ""] for key in given if fingerprint(name, key) in in_file]
     new = [key for key in given if fingerprint(name, key) not in in_file]
@@ -69,24 +67,11 @@ def _add(args: argparse.Namespace) -> int:
     if accepted:
         key_file.add_keys(path, name, accepted)
     print_table(["KEY", "RESULT", "CHECK"], rows)
+    print_notes(skipped)
     if accepted:
         print(f"Wrote {path}.")
         print_notes([*_keep_private(path), *_notes_on(name, args.env_file)])
     return int(len(accepted) < len(new))
-
-
-def _secret_input(provider: str) -> str:
-    try:
-        if sys.stdin.isatty():
-            return getpass.getpass(f"Key for {provider} (it is not shown): ")
-        content = sys.stdin.buffer.read(MOST_INPUT + 1)
-        if len(content) > MOST_INPUT:
-            raise ConfigError(f"The input is larger than {MOST_INPUT // 2**20} MB. It should hold only keys.")
-        return content.decode("utf-8-sig")
-    except EOFError:
-        return ""
-    except UnicodeDecodeError:
-        raise ConfigError("The input is not UTF-8 text. Save it again as UTF-8.") from None
 
 
 def _provider_with(name: str, settings: Settings, keys: list[str]) -> Provider:

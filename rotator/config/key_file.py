@@ -15,26 +15,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dotenv import dotenv_values
-from dotenv.parser import parse_stream
 from filelock import SoftFileLock, Timeout
 
 from rotator.config.settings import split_list
-from rotator.config.variables import PLACEHOLDER, normalised, provider_of_key
+from rotator.config.variables import normalised, provider_of_key
 from rotator.errors import ConfigError
 from rotator.model.key import fingerprint
 from rotator.providers.bundled import litellm_providers
 from rotator.providers.profiles import PROFILES, canonical
 
-MOST_KEYS = 10_000  # in one edit
-LONGEST_KEY = 4096
 LOCK_WAIT = 5  # seconds
 
 _BOM = "\ufeff"
 _PLAIN = re.compile(r"[\w.:/+=@-]+")  # means the same to dotenv, a shell and a list of keys
-_ASSIGNMENT = re.compile(
-    r"""(?P<blank>(?:\s*[\r\n])?) (?P<name>[^=]*=[ \t]*)
-        (?:'(?:\\.|[^'\\])*' | "(?:\\.|[^"\\])*" | .*?(?=\s+\#|\s*$))
-        (?P<gap>[^\S\r\n]*) (?P<comment>\#[^\r\n]*)? (?P<end>\s*)""",
+_NEWLINE = re.compile(r"\r\n|\r|\n")
+# An assignment, which runs over several lines if its quotes do, or else any one line.
+_STATEMENT = re.compile(
+    r"""(?P<start> [^\S\r\n]*+ (?:export[^\S\r\n]++)? '?(?P<name>[^=\#\s']++)'? [^\S\r\n]*+ = [^\S\r\n]*+ )
+        (?: '(?:\\.|[^'\\])*+' | "(?:\\.|[^"\\])*+" | (?:[^\S\r\n]*+ (?!(?<=\s)\#) \S++)*+ )
+        (?P<gap>[^\S\r\n]*+) (?P<comment>\#[^\r\n]*+)? (?P<end>\r\n|\r|\n|\Z)
+      | [^\r\n]*+ (?:\r\n|\r|\n|\Z)""",
     re.VERBOSE | re.DOTALL,
 )
 
@@ -48,31 +48,14 @@ class Place(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    """One setting or comment of a file, with the blank lines before it."""
+    """One setting, comment or blank line of a file."""
 
-    source: str
+    statement: re.Match[str]
     line: int
     variable: str
     provider: str | None  # if the variable holds keys
     keys: list[str]
     indirect: bool  # its value refers to another variable
-
-
-def parse_keys(given: object) -> list[str]:
-    """The distinct keys in a list, or in a text that separates them as a key file does. Raises ConfigError."""
-    try:
-        listed = split_list(given.removeprefix(_BOM) if isinstance(given, str) else given)
-    except ValueError:
-        listed = None
-    if not isinstance(listed, list) or not all(isinstance(key, str) for key in listed):
-        raise ConfigError("The keys must be a list of strings, or one string.")
-    keys = [key.strip() for key in listed if key.strip()]
-    if not 0 < len(keys) <= MOST_KEYS:
-        raise ConfigError(f"Give between 1 and {MOST_KEYS:,} keys.")
-    for number, key in enumerate(keys, 1):
-        if fault := _fault(key):
-            raise ConfigError(f"Key {number} {fault}.")
-    return list(dict.fromkeys(keys))
 
 
 def parse_provider(given: object, configured: Collection[str] = ()) -> str:
@@ -116,7 +99,7 @@ def file_for_new_keys(key_files: list[Path], otherwise: Path) -> Path:
 
 
 def add_keys(path: Path, provider: str, keys: list[str], taken: Collection[str] = ()) -> None:
-    """Append a line for each key that lacks its own. Takes what `parse_provider` and `parse_keys` gave.
+    """Append a line for each key that lacks its own. Takes what `parse_provider` and `read_keys` gave.
 
     A variable is named after its key's fingerprint, so that it hides none in another place. Where two keys' short
     names agree, or one is `taken` elsewhere, the whole fingerprint is used.
@@ -124,7 +107,7 @@ def add_keys(path: Path, provider: str, keys: list[str], taken: Collection[str] 
     with _locked(path) as real:
         text, lines = _read(real), []
         present = {entry.variable: entry.keys for entry in _entries(text)}
-        newline = found[0] if (found := re.search(r"\r\n|\r|\n", text)) else os.linesep
+        newline = found[0] if (found := _NEWLINE.search(text)) else os.linesep
         for key in keys:
             mark = fingerprint(provider, key)
             variable = f"{provider}_API_KEY_{mark[:8]}".upper()
@@ -149,7 +132,7 @@ def remove_key(path: Path, provider: str, key: str) -> bool:
             if entry.provider == provider and key in entry.keys:
                 pieces.append(_without(entry, key, hides_another=entry.variable in set_above))
             else:
-                pieces.append(entry.source)
+                pieces.append(entry.statement[0])
                 set_above.add(entry.variable)
         edited = "".join(pieces)
         if edited != text:
@@ -157,31 +140,19 @@ def remove_key(path: Path, provider: str, key: str) -> bool:
     return edited != text
 
 
-def _fault(key: str) -> str | None:
-    if len(key) > LONGEST_KEY:
-        return f"is longer than {LONGEST_KEY:,} characters"
-    if not re.fullmatch(r"[!-~]+", key):
-        return "has a space, a curly quote or another character that no key has"
-    if PLACEHOLDER.fullmatch(key):
-        return "is a placeholder, or is cut short"
-    if "=" in key and _provider_of(key.partition("=")[0]):
-        return "begins with a variable's name. Give only what follows the ="
-    return None
-
-
 def _entries(text: str) -> list[_Entry]:
+    """Splits a file into its statements. python-dotenv reads their values, but does not say where each stands."""
     text = text.removeprefix(_BOM)
-    bindings = list(parse_stream(io.StringIO(text, newline="")))
     resolved = dotenv_values(stream=io.StringIO(text)) if "${" in text else {}
-    entries = []
-    for binding in bindings:
-        source, variable, value = binding.original.string, (binding.key or "").upper(), binding.value or ""
-        line = binding.original.line + source[: len(source) - len(source.lstrip())].count("\n")
-        provider, indirect = _provider_of(variable), "${" in value
-        if indirect:
-            value = resolved.get(binding.key or "") or ""
-        keys = _listed(value) if provider else []
-        entries.append(_Entry(source, line, variable, provider, keys, indirect))
+    entries, line = [], 1
+    for statement in _STATEMENT.finditer(text):
+        name, keys, indirect = statement["name"] or "", [], False
+        if provider := _provider_of(name.upper()):
+            value = dotenv_values(stream=io.StringIO(statement[0]), interpolate=False).get(name) or ""
+            indirect = "${" in value
+            keys = _listed(resolved.get(name) or "" if indirect else value)
+        entries.append(_Entry(statement, line, name.upper(), provider, keys, indirect))
+        line += len(_NEWLINE.findall(statement[0]))
     return entries
 
 
@@ -208,15 +179,15 @@ def _in_force(entries: list[_Entry]) -> list[_Entry]:
 
 def _without(entry: _Entry, key: str, *, hides_another: bool) -> str:
     others = [other for other in entry.keys if other != key]
-    parts = _ASSIGNMENT.fullmatch(entry.source)
-    if parts is None or (others and entry.indirect):
+    parts = entry.statement
+    if others and entry.indirect:
         raise ConfigError(f"Line {entry.line} builds its list from other variables. Edit it by hand.")
     comment = parts["comment"] or ""
     # An empty value keeps an earlier line for the same variable from coming back into force.
     if others or hides_another:
         gap = parts["gap"] or (" " if comment else "")
-        return parts["blank"] + parts["name"] + _as_value(others) + gap + comment + parts["end"]
-    return parts["blank"] + (comment + parts["end"] if comment else "")
+        return parts["start"] + _as_value(others) + gap + comment + parts["end"]
+    return comment + parts["end"] if comment else ""
 
 
 def _as_value(keys: list[str]) -> str:

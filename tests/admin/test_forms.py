@@ -30,7 +30,7 @@ async def test_a_key_is_added_checked_and_removed_by_keyboard(serve_file, provid
     await page.get_by_role("button", name="Add keys").press("Enter")
     await type_and_go_on(page, "mock", "“curly”", "")
     await page.keyboard.press("Enter")
-    await expect(dialog.get_by_role("alert")).to_contain_text("character")
+    await expect(dialog.get_by_role("alert")).to_contain_text("line 1: nothing that looks like a key")
     assert await dialog_fits(page)
     await dialog.get_by_label("Keys").fill(SECRET)
     await dialog.get_by_role("button", name="Add").press("Enter")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rotator import ConfigError
-from rotator.config.key_file import Place, add_keys, find_keys, parse_keys, parse_provider, remove_key
+from rotator.config.key_file import Place, add_keys, find_keys, parse_provider, remove_key
 from rotator.config.load import load_settings
 from rotator.model.key import fingerprint
 from rotator.routing.snapshot import Snapshot
@@ -44,7 +44,7 @@ def test_any_key_stays_text():
     keys = ["${HOME}", "a,b", "#a", "'", '"a"', "[1]", "a\\", "$(id)"]
     keys += ["".join(chance.choices(string.punctuation + "ab", k=8)) + "z" for _ in range(100)]
     FILE.write_text("GROQ_API_KEY=last-line-has-no-end")
-    add_keys(FILE, "groq", parse_keys(keys))
+    add_keys(FILE, "groq", keys)
     assert loaded() == {*keys, "last-line-has-no-end"}
     assert all(remove_key(FILE, "groq", key) for key in keys[:12])
     assert loaded() == {*keys[12:], "last-line-has-no-end"}
@@ -58,13 +58,17 @@ def test_any_key_stays_text():
         ('groq_api_keys=["gone", "not-gone"]', "groq_api_keys=not-gone"),
         ("GROQ_API_KEY_1='gone' # Ann's\nGROQ_API_KEY_2=gone\nXAI_API_KEY=gone\n", "# Ann's\nXAI_API_KEY=gone\n"),
         ("GROQ_API_KEY=stale\nGROQ_API_KEY=gone\n", "GROQ_API_KEY=stale\nGROQ_API_KEY=''\n"),
+        (
+            "NOTE='\nGROQ_API_KEY=gone\n'\rGROQ_API_KEYS=a gone #2\r",
+            "NOTE='\nGROQ_API_KEY=gone\n'\rGROQ_API_KEYS=a #2\r",
+        ),
         ("MINE=gone\nGROQ_API_KEY=${MINE}\n", "MINE=gone\n"),
     ],
 )
 def test_a_key_is_removed_however_it_was_written(before, after):
-    FILE.write_text(before)
+    FILE.write_bytes(before.encode())
     assert remove_key(FILE, "groq", "gone")
-    assert FILE.read_text() == after
+    assert FILE.read_bytes().decode() == after
 
 
 def test_a_key_is_found_by_line_and_place_in_its_list():
@@ -79,15 +83,6 @@ def test_simultaneous_edits_all_land():
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda key: add_keys(FILE, "groq", [key]), keys))
     assert loaded() == set(keys)
-
-
-@pytest.mark.parametrize(
-    "given", [["sec\nPROXY_API_KEY=ret"], "“secret”", ["secret..."], "GROQ_API_KEY=secret", "secret" * 999, [], [1], 7]
-)
-def test_what_is_no_key_is_refused_without_being_quoted(given):
-    with pytest.raises(ConfigError) as refusal:
-        parse_keys(given)
-    assert "sec" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("given", ["proxy", "rotator_admin", "local", "grok\nX=1", "nobody", None])

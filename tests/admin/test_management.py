@@ -36,7 +36,7 @@ async def test_a_key_is_in_use_once_added_and_out_of_use_once_removed(serve_file
 @pytest.mark.parametrize(
     "body",
     [
-        {"provider": "mock", "keys": [f"{SECRET}\nPROXY_API_KEY=“mine”"]},
+        {"provider": "mock", "keys": [f"PROXY_API_KEY={SECRET}", f"# {SECRET}"]},
         {"provider": "mock\nPROXY", "keys": [SECRET]},
         {"provider": "proxy", "keys": [SECRET]},
         {"provider": "mock", "keys": []},

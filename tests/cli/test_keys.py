@@ -65,7 +65,7 @@ async def test_input_as_people_paste_it(rotator, key_file, text):
     [
         (["add", "mock"], b"\n", "Give between 1"),
         (["add", "mock"], ONE.encode("utf-16"), "not UTF-8"),
-        (["add", "mock"], f"MOCK_API_KEY={ONE}".encode(), "begins with a variable's name"),
+        (["add", "mock"], f"\n# {ONE}".encode(), "line 2: a key that is commented out"),
         (["add", "mock"], b"k" * 5_000_000, "larger than 4 MB"),
         (["add", "mock", ONE], b"", "shell's history"),
         (["add", ONE], b"", "No such provider"),
@@ -96,7 +96,7 @@ async def test_a_key_in_the_environment_is_said_to_stay(rotator, monkeypatch):
     assert refused.status == 1 and "the environment (GROQ_API_KEY_WORK)" in refused.said
 
 
-async def test_at_a_terminal_the_key_is_not_echoed(key_file, tmp_path):
+async def test_at_a_terminal_a_paste_is_read_whole_and_not_echoed(key_file, tmp_path):
     ours, theirs = pty.openpty()
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "proxy", "keys", "add", "mock"),
@@ -113,8 +113,8 @@ async def test_at_a_terminal_the_key_is_not_echoed(key_file, tmp_path):
         return screen.decode()
 
     await asyncio.to_thread(read_until, b"not shown")
-    os.write(ours, f"{ONE}\n".encode())
+    os.write(ours, f"{ONE}\nKEY={TWO}".encode())
     screen = await asyncio.to_thread(read_until, b"Wrote")
-    assert await process.wait() == 0 and ONE not in screen and ONE in key_file.read_text()
+    assert await process.wait() == 0 and "0123456789" not in screen and set(in_force()) == {ONE, TWO}
     os.close(ours)
     os.close(theirs)
