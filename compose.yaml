@@ -13,9 +13,11 @@ services:
   one:
     <<: *replica
     ports: ["127.0.0.1:8000:7860"]
+    volumes: [one:/home/user] # keeps the keys that are added on its dashboard
   two:
     <<: *replica
     ports: ["127.0.0.1:8001:7860"]
+    volumes: [two:/home/user]
   redis:
     image: redis:7-alpine
     command: [redis-server, --appendonly, "yes"]
@@ -23,4 +25,6 @@ services:
     restart: unless-stopped
 
 volumes:
+  one:
+  two:
   redis:
