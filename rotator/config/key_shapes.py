@@ -20,7 +20,7 @@ _EXAMPLE = re.compile(
     r"|^(?:changeme|todo|none|null|bearer)$",
     re.IGNORECASE,
 )
-_OTHER_ID = re.compile(r"org[-_]|proj_|\d{4}-\d\d-\d\d|(?i:\w*api_?key\w*$)|[A-Z][A-Z0-9]*(?:_[A-Z0-9]{1,16})+$")
+_OTHER_ID = re.compile(r"org[-_]|proj_|\d{4}-\d\d-\d\d|(?=\w++$)(?i:\w*api_?key)|[A-Z][A-Z0-9]*(?:_[A-Z0-9]{1,16})+$")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{28}")
 _CHANGE_OF_CLASS = re.compile(r"[a-z](?=[A-Z])|[A-Za-z](?=\d)|\d(?=[A-Za-z])")

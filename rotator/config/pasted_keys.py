@@ -17,6 +17,7 @@ from rotator.errors import ConfigError
 
 MAX_KEYS = 10_000  # in one edit
 MAX_TEXT_BYTES = 4 * 2**20
+MAX_LINES = 5 * MAX_KEYS
 MAX_LINES_NAMED = 20  # in one note
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200c\u200d\u200e\u200f\u2060\u00ad"))
@@ -55,6 +56,8 @@ def read_keys(given: object, provider: str, in_use: Collection[str] = ()) -> Pas
     A key that is `in_use` already is recognised whatever it looks like.
     """
     unit, texts = _lines(given)
+    if len(texts) > MAX_LINES:
+        raise ConfigError(f"The input has more than {MAX_LINES:,} {unit}s. It should hold only keys.")
     lines = {number: _split(text, in_use) for number, text in enumerate(texts, 1) if text.strip()}
     every_word = [word for words, _ in lines.values() for word in words]
     named = {provider_of_key(name) for name in {word.name for word in every_word}}
