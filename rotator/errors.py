@@ -8,6 +8,7 @@ class RotatorError(Exception):
 
     status = 500
     code = "internal_error"
+    content_refused = False  # the provider refused what the request holds, as under its content policy
 
     def __init__(
         self,
@@ -83,7 +84,7 @@ class ProviderError(RotatorError):
 
 
 class StreamError(ProviderError):
-    """A stream broke after its first output."""
+    """A stream broke after its first output. The status is 400 if the request itself is at fault."""
 
     code = "stream_interrupted"
 

@@ -8,7 +8,7 @@ import orjson
 from aiohttp import web
 
 from proxy.api.memory import Memory
-from rotator import RotatorError
+from rotator import BadRequestError, RotatorError
 from rotator.hosting import DIALECTS, Context, Request
 
 # The Node SDK does not honour a longer wait, and would retry at once.
@@ -54,7 +54,8 @@ class Exchange:
         wait = error.retry_after
         if wait is not None:
             self.headers |= {"Retry-After": str(math.ceil(wait)), "retry-after-ms": str(math.ceil(wait * 1000))}
-        if (wait or 0) > LONGEST_SDK_WAIT or error.code in ("no_usable_key", "timeout", "blocked", "rotator_loop"):
+        is_lasting = error.code in ("no_usable_key", "timeout", "blocked", "rotator_loop")
+        if (wait or 0) > LONGEST_SDK_WAIT or is_lasting or isinstance(error, BadRequestError):
             self.headers["x-should-retry"] = "false"
         return self.reply(orjson.dumps(DIALECTS[self.dialect].error_body(error)), status=error.status)
 

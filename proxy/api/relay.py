@@ -5,6 +5,7 @@ import contextlib
 
 from aiohttp import web
 
+from proxy.api.audiences import Audience, audience_of
 from proxy.api.bodies import read_form, read_json
 from proxy.api.exchange import Exchange
 from rotator import RotatorError
@@ -55,21 +56,21 @@ async def whole(exchange: Exchange, request: Request) -> web.StreamResponse:
 
 async def streamed(exchange: Exchange, request: Request, events: Events) -> web.StreamResponse:
     """The status waits for the first output, so that failover is unseen and a failure has its true status."""
-    signals = SIGNALS[request.route]
+    signals, audience = SIGNALS[request.route], audience_of(request)
     exchange.headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     try:
         with _KeepAlive(events, signals.keep_alive, exchange.settings.keepalive):
             stream = await serve(exchange.context, request)
     except RotatorError as error:
-        if not exchange.started and not _is_codexs_overflow(exchange, error):
+        if not exchange.started and not audience.needs_event(error):
             raise
         exchange.record.error = error.code
-        await events.write(signals.error_event(error, {}, {}))
+        await events.write(audience.error_events(error, lambda told: signals.error_event(told, {}, {})))
         return await events.end()
     assert isinstance(stream, Stream)
     exchange.record.first_output = exchange.context.elapsed
     try:
-        await _relay_events(exchange, stream, events)
+        await _relay_events(exchange, stream, events, audience)
         return await events.end()
     finally:
         stream.close()
@@ -77,20 +78,16 @@ async def streamed(exchange: Exchange, request: Request, events: Events) -> web.
             exchange.record.status = 200  # even if the caller hangs up on the last event, as the SDKs do
 
 
-def _is_codexs_overflow(exchange: Exchange, error: RotatorError) -> bool:
-    """Codex compacts its history on this code only if it comes as an event, which is how OpenAI sends it."""
-    return error.code == "context_length_exceeded" and exchange.http.headers.get("originator", "").startswith("codex")
-
-
-async def _relay_events(exchange: Exchange, stream: Stream, events: Events) -> None:
+async def _relay_events(exchange: Exchange, stream: Stream, events: Events, audience: Audience) -> None:
     await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
     try:
         # `write` waits while the caller's socket is full, and meanwhile nothing is read upstream.
         while block := await stream.read():
-            await events.write(block)
+            await events.write(audience.adapt(block))
     except RotatorError as error:
         exchange.record.error = error.code
-        await events.write(stream.error_event(error))  # the SDKs take a clean close for success
+        # The SDKs take a clean close for success.
+        await events.write(audience.error_events(error, stream.error_event))
 
 
 class _KeepAlive:

@@ -16,8 +16,8 @@ The modules here are what the four share:
     for reading requests  reading, which raises UnfitError for content that cannot cross
     for writing           writing; tools (custom and namespaced tools as functions), media, schemas, effort
     for fitting           fitting (the target, and what was dropped), edits (drop, rename and set fields),
-                          amendments (the cure that a refusal names)
-    for reading replies   reply_reader, usage
+                          amendments (the cure that a refusal names), tuning (the fields that may be dropped)
+    for reading replies   reply_reader, stops (what each stop reason means), usage
     opaque state          seals (how it travels through a client), state (finding it in relayed bytes)
     following a stream    sse, signals, progress; deltas (the library's `assemble_stream`)
     others' JSON          fields, lenient

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from rotator.dialects.fields import as_count, as_dict, camel_case, dicts_in
 from rotator.dialects.form import Json
+from rotator.dialects.tuning import only_tunes
 from rotator.model.request import CHAT
 from rotator.providers.facts import ModelFacts
 from rotator.providers.rules import FieldEdits
@@ -32,24 +33,9 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 
-# Without these, the answer would be to another question. They are never dropped.
-_CONTENT = frozenset(
-    {"model", "stream", "messages", "input", "prompt", "suffix", "contents", "system", "instructions"}
-    | {"systemInstruction", "tools", "functions", "tool_choice", "function_call", "n", "candidateCount"}
-    | {"max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "responseMimeType"}
-    | {"previous_response_id", "conversation", "background", "container", "cachedContent", "type", "budget_tokens"}
-    | {"guided_regex", "guided_grammar", "guided_json", "grammar"}
-)
-# The objects and lists that only tune. So does any other field that holds a number, a flag or a word.
-_TUNING = frozenset(
-    {"stop", "stop_sequences", "stopSequences", "stream_options", "metadata", "logit_bias", "include", "prediction"}
-    | {"reasoning", "thinking", "thinkingConfig", "context_management", "cache_control", "client_metadata", "labels"}
-    | {"safetySettings", "prompt_cache_options", "chat_template_kwargs", "provider", "usage"}
-)
 _GROUPS = ("generationConfig", "reasoning", "text", "output_config")
 _TURN_FIELDS = ("reasoning_content", "reasoning_details", "thinking_blocks", "provider_specific_fields", "reasoning")
-_LONGEST_WORD = 128
-_MOST_FIELDS = 200
+MAX_FIELDS = 200
 # How providers refer to a field without giving its name.
 _DESCRIBED = {
     re.compile(r"\b(thinking|reasoning)\b", re.I): ("reasoning_effort", "reasoning", "thinking", "thinkingConfig"),
@@ -90,7 +76,7 @@ def as_edits(amendments: list[Amendment], body: Json) -> FieldEdits:
     dropped, renamed, lowered = set(), {}, dict[str, int]()
     for amendment in amendments:
         name, held = amendment.name, _value_at(body, amendment.name)
-        if amendment.kind == "drop" and amendment.value in ("", held):
+        if amendment.kind == "drop" and amendment.value in ("", held) and _may_drop(name, held, body):
             dropped.add(name)
         elif amendment.kind == "rename":
             renamed[name] = str(amendment.value)
@@ -173,17 +159,14 @@ def _dropping(path: str, value: object, message: str, words: set[str]) -> Amendm
 
 def _tuning_paths(body: Json) -> list[str]:
     groups = [("", body), *((f"{name}.", as_dict(body.get(name))) for name in _GROUPS)]
-    paths = [prefix + name for prefix, fields in groups for name, value in fields.items() if _tunes(name, value)]
-    return paths[:_MOST_FIELDS]
+    held = ((prefix + name, value) for prefix, fields in groups for name, value in fields.items() if "." not in name)
+    return [path for path, value in held if _may_drop(path, value, body)][:MAX_FIELDS]
 
 
-def _tunes(name: str, value: object) -> bool:
-    if name in _TUNING:
-        return True
-    is_simple = (
-        value is None or isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _LONGEST_WORD)
-    )
-    return is_simple and name not in _CONTENT and len(name) <= _LONGEST_WORD and name.isidentifier()
+def _may_drop(path: str, value: object, body: Json) -> bool:
+    """Chat stores nothing unless it is asked to, so there `store` may go whatever it holds."""
+    group, _, name = path.rpartition(".")
+    return group == "messages" or only_tunes(name, value) or (path == "store" and "messages" in body)
 
 
 def _is_named(path: str, message: str, words: set[str]) -> bool:

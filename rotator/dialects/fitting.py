@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rotator.dialects import effort, schemas, seals
+from rotator.dialects.edits import DESTINATION_FIELDS
 from rotator.dialects.form import HostedTool, Json, Media, Prompt, Thinking
-from rotator.dialects.reading import UnfitError
+from rotator.dialects.reading import UnfitError, undroppable
 from rotator.dialects.seals import Seal
 from rotator.providers.facts import UNKNOWN, ModelFacts
 from rotator.providers.rules import RequestRules
@@ -32,11 +33,24 @@ class Fitting:
     prompt_caching: bool = True
     issuer_of: Callable[[str], str | None] = _unknown_issuer  # of state that reached the client as relayed bytes
     stateless: bool = False  # the target has refused this request's opaque state, so none is sent
+    users_drops: frozenset[str] = frozenset()  # the fields that the user has chosen to drop for this target
     dropped: list[str] = field(default_factory=list)
 
     def drop(self, name: str) -> None:
         if len(self.dropped) < MOST_DROPPED and name not in self.dropped:
             self.dropped.append(name)
+
+    def required_fields(self, prompt: Prompt) -> Json:
+        """The fields that go to the target as they came. Raises UnfitError for one that the target does not know."""
+        kept = {}
+        for where, value in prompt.required.items():
+            if where in self.users_drops or where in DESTINATION_FIELDS:
+                self.drop(where)
+            elif where in self.rules.own_fields:
+                kept[where] = value
+            else:
+                raise undroppable(where, self.provider)
+        return kept
 
     def owns(self, seal: Seal, dialect: str) -> bool:
         """Whether the seal may go to this target. State of unknown issuer may, if it is in the target's format."""

@@ -165,6 +165,7 @@ class Prompt:
     asks_for_caching: bool = False  # the client placed cache markers, or could have
     echoes_reasoning: bool = False  # the client will send the reply's reasoning back
     dropped: list[str] = field(default_factory=list)  # tuning fields that no other dialect has
+    required: Json = field(default_factory=dict)  # by place, the fields with no neutral form that must not be dropped
 
     def media(self) -> Iterator[Media]:
         for turn in self.turns:

@@ -8,6 +8,7 @@ import orjson
 from rotator.dialects import seals
 from rotator.dialects.form import Json, Part, Prompt, Reasoning, Setting, Text, ToolCall
 from rotator.dialects.seals import Seal
+from rotator.dialects.tuning import only_tunes
 from rotator.errors import BadRequestError
 
 # Values that ask for nothing. They are left out unsaid, since some providers refuse the field whatever it holds.
@@ -50,6 +51,11 @@ class UnfitError(BadRequestError):
 
 def malformed(where: str, expected: str) -> BadRequestError:
     return BadRequestError(f"'{where}' must be {expected}.", param=where)
+
+
+def undroppable(where: str, provider: str) -> UnfitError:
+    advice = f"To go without it, leave it out or add it to {provider.upper()}_DROP_FIELDS."
+    return UnfitError(where[:128], "its API lacks the field, which may do more than tune the answer", advice)
 
 
 def unknown_type(item: Json, where: str) -> UnfitError:
@@ -115,15 +121,17 @@ def json_text(value: Any, where: str) -> str:
 def read_settings(
     prompt: Prompt, fields: Json, names: Mapping[str, str], handled: Collection[str], where: str = ""
 ) -> None:
-    """Take the tuning fields in `names`. Any other field that the reader has not `handled` is dropped."""
+    """Take the tuning fields in `names`. Of the rest that is not `handled`, only what is known to tune is dropped."""
     for name, value in fields.items():
         if name in handled or value in (None, "", [], {}):
             continue
         neutral = names.get(name)
         if value == _NEUTRAL.get(neutral or name):
             continue
-        if neutral is None:
+        if neutral is None and only_tunes(name, value):
             prompt.dropped.append(_place(where, name))
+        elif neutral is None:
+            prompt.required[_place(where, name)] = value
         elif not isinstance(value, _SETTING_TYPES[neutral]):
             raise malformed(_place(where, name), f"of type {_SETTING_TYPES[neutral][-1].__name__}")
         else:

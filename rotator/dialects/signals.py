@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from rotator.dialects import sse
 from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.form import Json
+from rotator.dialects.stops import outcome_of
 from rotator.errors import RotatorError
 
 # The text that an event adds, found without parsing it. Each pattern begins with a literal, which keeps it fast.
@@ -21,11 +22,7 @@ class Signals(ABC):
     closing = b""  # what a complete stream ends with
     keep_alive = b": keep-alive\n\n"
     delta_text = IN_DELTA
-    # The reasons for which an answer may be empty: the model chose to stop, reached a limit, or was blocked.
-    explained = frozenset(
-        {"stop", "eos", "eos_token", "end_turn", "stop_sequence", "length", "max_tokens", "model_length"}
-        | {"content_filter", "sensitive", "refusal", "safety", "recitation", "prohibited_content", "blocklist", "spii"}
-    )
+    pending: tuple[str, ...] = ()  # finish reasons which say that the answer is to be fetched later
 
     @abstractmethod
     def says(self, event: Json) -> bool:
@@ -61,9 +58,12 @@ class Signals(ABC):
 
     def unexplained(self, event: Json) -> str:
         """A finish reason that makes a failure of an empty answer, such as a malformed function call."""
-        # Gemini's chat route adds its own word, as in "content_filter: OTHER".
-        reasons = self.finish_reasons(event)
-        return next((reason for reason in reasons if reason.partition(":")[0].lower() not in self.explained), "")
+        reasons = (reason for reason in self.finish_reasons(event) if reason not in self.pending)
+        return next((reason for reason in reasons if outcome_of(reason) in ("failed", "tool_calls")), "")
+
+    def is_filtered(self, event: Json) -> bool:
+        """Whether it says that the provider's content filter ended the reply."""
+        return any(outcome_of(reason) == "filtered" for reason in self.finish_reasons(event))
 
 
 def is_error(event: Json) -> bool:

@@ -18,7 +18,7 @@ def reference(issued: str) -> str:
 
 def stored(body: Json) -> list[str]:
     """What a Responses request needs its provider to have kept."""
-    items = (item.get("id") for item in reversed(dicts_in(body.get("input"))) if _is_reference(item))
+    items = (item.get("id") for item in reversed(dicts_in(body.get("input"))) if is_reference(item))
     return _texts([body.get("previous_response_id"), *items])
 
 
@@ -32,7 +32,7 @@ def maybe_stored(body: Json) -> list[str]:
     return _texts([*reasoning, *containers, conversation, as_dict(conversation).get("id")])
 
 
-def _is_reference(item: Json) -> bool:
+def is_reference(item: Json) -> bool:
     """OpenAI takes an item that has only an id as a reference too."""
     return item.get("type") == "item_reference" or not (item.get("type") or item.get("role"))
 

@@ -6,6 +6,7 @@ from rotator.dialects.events import CallStart, Event, Finish, Start, assemble
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Prompt, Tool
 from rotator.dialects.lenient import json_object
+from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.dialects.seals import Seal
 from rotator.dialects.writing import Recipient
 from rotator.errors import RotatorError
@@ -19,7 +20,7 @@ class Translation:
         for name in prompt.dropped:
             fitting.drop(name)
         plain, self._changed_tools = tools.as_functions(prompt)
-        self.body = wire.fit(wire.write_request(plain, fitting), fitting)
+        self.body = wire.fit(fitting.required_fields(prompt) | wire.write_request(plain, fitting), fitting)
 
     def reply(self, now: int, estimated_input: int = 0) -> "ReplyTranslator":
         """A translator for the reply to one call."""
@@ -45,9 +46,12 @@ class ReplyTranslator:
         self._restorer = tools.CallRestorer(changed_tools) if changed_tools else None
         self._estimated_input = estimated_input
         self._riding: list[Seal] = []  # for the next call's id
+        self.keep_alive = client.signals.keep_alive
         self.finished = False
+        self.error: UntranslatableReplyError | None = None  # why a stream must end with `fail`
 
     def whole(self, reply: Json) -> Json:
+        """Raises UntranslatableReplyError if the reply is no answer in the client's dialect."""
         self._reader.read_whole(reply)
         return self._client.write_reply(assemble(self._adapt(self._reader.finish())), self._recipient)
 
@@ -60,7 +64,7 @@ class ReplyTranslator:
             if data == b"[DONE]":
                 return self.finish()
             reader.read_event(json_object(data))
-            if reader.ended:
+            if reader.ended or reader.error:
                 return self.finish()
         return self._write(reader.take())
 
@@ -69,7 +73,11 @@ class ReplyTranslator:
         if self.finished:
             return b""
         self.finished = True
-        return self._write(self._reader.finish())
+        try:
+            return self._write(self._reader.finish())
+        except UntranslatableReplyError as error:
+            self.error = error
+            return self._write(self._reader.take())
 
     def fail(self, error: RotatorError) -> bytes:
         return self._writer.fail(error)

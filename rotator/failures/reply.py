@@ -8,7 +8,9 @@ import orjson
 
 from rotator.dialects import sse
 from rotator.dialects.fields import as_dict, dicts_in
-from rotator.failures.rules import CALLER_FAULTS, CODE_STATUS, CODES
+from rotator.failures.rules import CALLER_FAULTS, CODE_STATUS, CODES, OBJECTION_CODES, Objection
+
+MAX_FIELD_BYTES = 8192
 
 
 class ErrorReply:
@@ -24,6 +26,23 @@ class ErrorReply:
         self.status = status if status >= 300 else _status_within(self.fields, self.codes)
         self.quota_ids: list[str] = re.findall(r'quotaId\\?": ?\\?"([\w-]+)', self.text)  # Google's
 
+    @property
+    def policy_code(self) -> str | None:
+        """The code that marks a refusal on policy, whether it is the provider's own or one that a gateway quotes."""
+        raw = as_dict(self.fields.get("metadata")).get("raw")
+        quoted = _error_in(raw.encode() if isinstance(raw, str) else orjson.dumps(raw))
+        codes = [*self.codes, *_codes(quoted), *_codes(as_dict(self.fields.get("innererror")))]
+        return next((code for code in codes if OBJECTION_CODES.get(code) is Objection.POLICY), None)
+
+
+def error_alone(body: bytes) -> bytes:
+    """The error without the bulk around it. A failed response repeats the request's instructions and tools."""
+    fields = _error_in(body)
+    if not fields:
+        return body
+    small = {name: value for name, value in fields.items() if len(orjson.dumps(value)) <= MAX_FIELD_BYTES}
+    return orjson.dumps({"error": {"message": _message(fields)[:MAX_FIELD_BYTES]} | small})
+
 
 def _error_in(body: bytes) -> dict[str, Any]:
     try:
@@ -31,7 +50,12 @@ def _error_in(body: bytes) -> dict[str, Any]:
     except orjson.JSONDecodeError:
         data = [event for event in map(sse.parse, sse.events(body.replace(b"\r", b""))) if event.get("error")]
     outer = next(iter(dicts_in(data)), as_dict(data))
-    for holder in (as_dict(outer.get("response")), as_dict(outer.get("x_groq")), outer):
+    for holder in (
+        as_dict(outer.get("response")),
+        as_dict(outer.get("x_groq")),
+        outer,
+        *dicts_in(outer.get("choices")),
+    ):
         if inner := holder.get("error"):
             return outer | (inner if isinstance(inner, dict) else {"message": inner})
     return outer
@@ -51,6 +75,7 @@ def _plain(text: str) -> str:
 def _codes(error: dict[str, Any]) -> list[str]:
     metadata, details = as_dict(error.get("metadata")), error.get("details")
     found = [metadata.get("limit_source"), metadata.get("error_type"), as_dict(details).get("error_code")]
+    found += [metadata.get("provider_code"), error.get("error_type")]
     found += [detail.get("reason") for detail in dicts_in(details)]
     found += [error.get(field) for field in ("code", "type", "status", "name")]
     if metadata.get("reasons") or metadata.get("patterns"):

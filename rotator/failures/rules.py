@@ -78,12 +78,28 @@ class Phrase(NamedTuple):
 
 OBJECTION_CODES = _codes(
     {
-        Objection.POLICY: """content_filter content_policy_violation refusal moderated data_inspection_failed
-            responsibleaipolicyviolation""",
-        Objection.MALFORMED: "invalid_type invalid_json missing_required_parameter empty_array",
+        # Refusals of what the request says, and then of the images that it holds.
+        Objection.POLICY: """content_filter content_policy_violation refusal moderated moderation_blocked
+            cyber_policy bio_policy misalignment_policy_violation image_content_policy_violation
+            responsibleaipolicyviolation data_inspection_failed datainspectionfailed prohibited_content
+            sensitive_words_detected sensitivecontentdetected 1301
+            invalid_image invalid_image_format invalid_base64_image invalid_image_url invalid_image_mode
+            image_too_large image_too_small image_file_too_large image_parse_error unsupported_image_media_type
+            empty_image_file failed_to_download_image image_file_not_found""",
+        Objection.MALFORMED: "invalid_type invalid_json missing_required_parameter empty_array data_residency_mismatch",
         Objection.UNSUITED: """context_length_exceeded exceed_context_size_error input_token_limit_exceeded
             unsupported_parameter unsupported_value unknown_parameter tool_use_failed""",
     }
+)
+
+# A refusal on policy, in words that can only be about the request. Like its codes, they count under any status.
+CONTENT_REFUSED = re.compile(
+    r"\b(prompt|content|input|request|message|image|output|response)s? ((was|were|is|has been|have been) )?"
+    r"(flagged|(blocked|rejected|refused|filtered) (by|due to|as a result of|for) [\w' ]{0,60}?"
+    r"(safety|moderation|content (\w+ )?(polic|filter)|usage polic))"
+    r"|\b(prompt|content|input|message|image)s? (may )?violates? [\w' ]{0,30}?(polic|guidelines)"
+    r"|content exists risk|contains? inappropriate content",
+    re.I,
 )
 
 # 1. Structured codes that settle the matter.
@@ -149,7 +165,7 @@ PHRASES = [
             r"|batch size (is too|limit|exceeds)|tokens per submitted batch|array length must be",
         ),
         (Kind.CALLER, (403, 500), r"input validation error|too large to process|context (length|size)"),
-        (Kind.CALLER, (400, 403, 451), POLICY.pattern),
+        (Kind.CALLER, (400, 403, 422, 451), POLICY.pattern),
         (
             Kind.NO_ACCESS,
             (400, 401, 403, 404),
@@ -170,9 +186,10 @@ CODE_STATUS = {
         401: "authentication_error unauthenticated",
         403: "permission_error permission_denied",
         404: "not_found_error not_found model_not_found",
+        409: "conflict_error memory_path_conflict_error memory_precondition_failed_error",
         413: "request_too_large",
         429: "rate_limit_error rate_limit_exceeded rate_limited resource_exhausted token_quota_exceeded",
-        504: "timeout_error deadline_exceeded",
+        504: "timeout_error deadline_exceeded vector_store_timeout",
     }.items()
     for code in codes.split()
 }

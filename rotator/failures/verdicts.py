@@ -3,20 +3,21 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import orjson
 
 from rotator.failures import rules
 from rotator.failures.echo import Echo
-from rotator.failures.reply import ErrorReply
+from rotator.failures.reply import ErrorReply, error_alone
 from rotator.failures.retry_after import next_midnight, next_month, reset_wait, stated_wait
 from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, LIMITS, Certainty, Kind, Objection
 from rotator.model.redaction import redact
 
 SHORT_WAIT = 120  # seconds; no daily quota is back so soon, unless it refills steadily
 LEAST_QUOTA_REST = 3600
-PASSED_ON = ("failed_generation",)  # Groq's, for a tool call that it could not parse
+# Groq's tool call that it could not parse, OpenAI's account of a block, and Azure's filter results.
+PASSED_ON = ("failed_generation", "misalignment", "innererror")
 ERROR_BYTES = 65536
 
 
@@ -27,15 +28,17 @@ class Failure(Exception):
         self, status: int, body: bytes, headers: Mapping[str, str] | None = None, kind: Kind | None = None
     ) -> None:
         super().__init__(status)
+        if len(body) > ERROR_BYTES:
+            body = error_alone(bytes(body))
         self.status, self.body, self.kind = status, bytes(body[:ERROR_BYTES]), kind
         self.headers = {name.lower(): value for name, value in (headers or {}).items()}
 
     @classmethod
-    def of(cls, kind: Kind, message: str) -> "Failure":
+    def of(cls, kind: Kind, message: str, code: str | None = None) -> "Failure":
         status = 400 if kind in CALLER_FAULTS else 502
         if kind is Kind.TIMEOUT:
             status = 504
-        return cls(status, orjson.dumps({"message": message}), kind=kind)
+        return cls(status, orjson.dumps({"message": message, "code": code}), kind=kind)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +58,12 @@ class Verdict:
     until_reset: bool = False  # the wait is until the limit is whole again, so it may be too long
     unit: Literal["tokens", "requests"] | None = None  # of the limit that was met
     room: int | None = None  # the tokens that are left, by the reply's own figures
-    extra: dict[str, str] | None = None  # fields that are passed on to the caller
+    extra: dict[str, Any] | None = None  # fields that are passed on to the caller
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the request's content was refused beyond doubt, so that it must not be sent anywhere again."""
+        return self.objection is Objection.POLICY and self.certainty is Certainty.CERTAIN
 
     def is_like(self, other: "Verdict") -> bool:
         """The same refusal, but for ids and figures."""
@@ -91,22 +99,38 @@ def judge(
 
     message = redact(reply.message, secret)[:2000]
     unit = _unit(reply, words) if kind in LIMITS else None
+    objection = _objection(reply, failure) if kind in CALLER_FAULTS else None
+    code = _field(reply, "code", secret)
+    if objection is Objection.POLICY:
+        code = code if (code or "").lower() == reply.policy_code else reply.policy_code or code
     return Verdict(
         kind,
         reply.status,
         message,
         wait,
-        code=_field(reply, "code", secret),
+        code=code,
         param=_field(reply, "param", secret),
         summary=echo.without_quotes(message[:300]) if kind in KEY_FAULTS else "",
         certainty=certainty,
-        objection=_objection(reply, failure) if kind in CALLER_FAULTS else None,
+        objection=objection,
         replied=failure.kind is None,
         until_reset=stated is None and wait is not None,
         unit=unit,
         room=_room(words) if unit == "tokens" else None,
-        extra={name: redact(text, secret) for name in PASSED_ON if isinstance(text := reply.fields.get(name), str)},
+        extra=_passed_on(reply, secret),
     )
+
+
+def _passed_on(reply: ErrorReply, secret: str) -> dict[str, Any]:
+    return {name: _redacted(reply.fields[name], secret) for name in PASSED_ON if reply.fields.get(name)}
+
+
+def _redacted(value: Any, secret: str, depth: int = 8) -> Any:
+    if isinstance(value, str):
+        return redact(value, secret)
+    if isinstance(value, dict) and depth:
+        return {redact(name, secret): _redacted(item, secret, depth - 1) for name, item in value.items()}
+    return value if isinstance(value, int | float) else None
 
 
 def _field(reply: ErrorReply, name: str, secret: str) -> str | None:
@@ -115,12 +139,16 @@ def _field(reply: ErrorReply, name: str, secret: str) -> str | None:
 
 
 def _first_guess(reply: ErrorReply, words: str, echo: Echo) -> tuple[Kind, Certainty]:
+    if reply.policy_code:
+        return Kind.CALLER, Certainty.CERTAIN
     for code in reply.codes:
         if kind := rules.CODES.get(code):
             # A request can name a model, so no code about one can only mean the key.
             return kind, Certainty.LIKELY if kind is Kind.NO_MODEL else Certainty.CERTAIN
     if reply.status == 403 and not reply.fields and "<" in reply.text:
         return Kind.BLOCKED, Certainty.LIKELY
+    if rules.CONTENT_REFUSED.search(reply.message):  # a caller who puts these words there harms only itself
+        return Kind.CALLER, Certainty.CERTAIN
     if reply.status == 429 and reply.headers.get("x-ratelimit-limit-req-minute") == "0":
         return Kind.NO_ACCESS, Certainty.CERTAIN
     return _by_phrase(reply.status, words, echo) or _by_status(reply)
@@ -179,12 +207,16 @@ def _quota_wait(reply: ErrorReply, words: str, stated: float | None, now: float,
 
 def _objection(reply: ErrorReply, failure: Failure) -> Objection | None:
     """None if the words could as well be those of a broken key."""
+    if reply.policy_code or rules.CONTENT_REFUSED.search(reply.message):
+        return Objection.POLICY
     if objection := next(filter(None, map(rules.OBJECTION_CODES.get, reply.codes)), None):
         return objection
     if rules.POLICY.search(reply.message):
         return Objection.POLICY
     if failure.kind or rules.UNSUITED.search(reply.message):
         return Objection.UNSUITED
+    if "invalid_prompt" in reply.codes:
+        return Objection.MALFORMED
     param = reply.fields.get("param")
     names_a_field = (isinstance(param, str) and param) or rules.REQUEST_FIELD.search(reply.message)
     if rules.MALFORMED.search(reply.message) and (names_a_field or "invalid_request_error" in reply.codes):

@@ -12,8 +12,9 @@ from rotator.dialects.base import Dialect
 from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Prompt
-from rotator.dialects.reading import UnfitError
+from rotator.dialects.reading import UnfitError, undroppable
 from rotator.dialects.translation import Translation
+from rotator.dialects.tuning import only_tunes
 from rotator.errors import BadRequestError
 from rotator.model.request import CHAT, COMPLETIONS, COUNT_CONTENT, Request
 from rotator.pipeline.context import Context
@@ -141,7 +142,9 @@ class Planner:
         facts, stateless = self._facts[target], STATELESS in learned
         if learned:
             facts = amendments.corrected(facts, learned)
-        return Fitting(provider.name, target.model, provider.rules, facts, caching, self.issuers.provider_of, stateless)
+        drops = provider.field_edits(target.model).drop if provider.has_field_edits else frozenset()
+        issuer_of = self.issuers.provider_of
+        return Fitting(provider.name, target.model, provider.rules, facts, caching, issuer_of, stateless, drops)
 
     def _read(self, client: Dialect) -> Prompt:
         if self._prompt is None:
@@ -182,7 +185,10 @@ class Planner:
         if provider.has_field_edits:
             plan.dropped += edits.apply(provider.field_edits(plan.target.model), body)
         if provider.wire == "litellm" and route in LITELLM_FIELDS:
-            plan.dropped += sorted(body.keys() - LITELLM_FIELDS[route] - {"model"})
+            for name in sorted(body.keys() - LITELLM_FIELDS[route] - {"model"}):
+                if not (only_tunes(name, body[name]) or name == "store" or name in edits.DESTINATION_FIELDS):
+                    raise undroppable(name, provider.name)
+                plan.dropped.append(name)
         if plan.extra_usage and "stream_options" in plan.dropped:
             plan.dropped.remove("stream_options")  # it was ours
 

@@ -2,7 +2,10 @@
 
 from collections import Counter
 from math import inf
+from typing import TypeVar
 
+from rotator.dialects.amendments import is_overflow
+from rotator.dialects.reply_reader import UnknownBlockError, UntranslatableReplyError
 from rotator.errors import (
     BadRequestError,
     ModelNotFoundError,
@@ -10,11 +13,14 @@ from rotator.errors import (
     ProviderError,
     RateLimitError,
     RotatorError,
+    StreamError,
 )
-from rotator.failures.rules import PROVIDER_FAULTS, Kind
-from rotator.failures.verdicts import Verdict
+from rotator.failures.rules import CALLER_FAULTS, PROVIDER_FAULTS, Kind, Objection
+from rotator.failures.verdicts import Failure, Verdict
 from rotator.pool.demand import Unavailable
 from rotator.routing.provider import Target
+
+E = TypeVar("E", bound=RotatorError)
 
 _WORDS = {
     Kind.RATE: "rate limited",
@@ -60,10 +66,38 @@ def from_verdict(verdict: Verdict, target: Target) -> RotatorError:
         return BadRequestError("", status=413, code="request_too_large", detail=detail)
     if kind is Kind.UNAFFORDABLE:
         return BadRequestError("", status=402, code=kind.value, detail=detail)
+    if verdict.objection is Objection.POLICY:  # always a 400: Codex sends a request again after any other status
+        return _as_content_refusal(BadRequestError("", detail=detail), verdict)
     status = verdict.status if verdict.status in (403, 404, 409, 413, 415, 422) else 400
     return BadRequestError(
         "", status=status, code=verdict.code, param=verdict.param, detail=detail, extra=verdict.extra
     )
+
+
+def untranslatable(error: UntranslatableReplyError) -> Failure:
+    """The failure of a call whose reply cannot be given to the caller as an answer."""
+    if isinstance(error, UnknownBlockError):  # another key would send the same, but another target may not
+        return Failure.of(Kind.CALLER, str(error), code="unsupported_content")
+    return Failure.of(Kind.EMPTY, str(error))
+
+
+def broken_off(verdict: Verdict | None) -> StreamError:
+    """The error for a stream that fails after its first output. Clients act on the provider's code, so it is kept."""
+    error = StreamError("The provider broke off its answer.", detail=verdict.message if verdict else "")
+    if verdict and verdict.objection is Objection.POLICY:
+        return _as_content_refusal(error, verdict)
+    if verdict and (verdict.status == 400 or verdict.kind in CALLER_FAULTS):
+        error.code = "context_length_exceeded" if is_overflow(verdict.message) else verdict.code or error.code
+        error.extra = dict(verdict.extra or {})
+        if verdict.objection and not verdict.extra:  # a call that Groq could not parse may come out right next time
+            error.status = 400
+    return error
+
+
+def _as_content_refusal(error: E, verdict: Verdict) -> E:
+    error.status, error.code, error.content_refused = 400, verdict.code or "content_policy_violation", True
+    error.param, error.extra = verdict.param, dict(verdict.extra or {})
+    return error
 
 
 def unknown_price(target: Target) -> RotatorError:

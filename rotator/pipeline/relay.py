@@ -7,6 +7,7 @@ import orjson
 from rotator.dialects import amendments, lenient, state
 from rotator.dialects.amendments import AVOID_ROUTE, STATELESS, Amendment
 from rotator.dialects.apis import BY_ROUTE, COUNTING, SIGNALS
+from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.dialects.signals import Signals, is_error
 from rotator.dialects.usage import BYTES_PER_TOKEN, usage_in
 from rotator.failures.rules import Kind
@@ -14,6 +15,7 @@ from rotator.failures.verdicts import Verdict
 from rotator.model.redaction import redact, scrub
 from rotator.model.request import RESPONSES, Reply, Request
 from rotator.model.usage import Usage
+from rotator.pipeline import refusals
 from rotator.pipeline.attempt import Attempt, Call
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuer, is_shared
@@ -68,8 +70,10 @@ class Relay(Call[Reply | Stream]):
         return self._request.json() + b" ".join(part.content[:1000] for part in self._request.form or [])
 
     def failed(self, verdict: Verdict | None) -> None:
-        """Raises Amended if the refusal names a cure that changes what is sent."""
+        """Raises the caller's error if the content was refused, or Amended if a change to the request may cure it."""
         plan = self._plan
+        if verdict and verdict.is_final:
+            raise refusals.from_verdict(verdict, plan.target)
         if not verdict or not verdict.replied or plan.request.route not in SIGNALS:
             return
         for cure in filter(None, self._cures(verdict)):
@@ -128,5 +132,8 @@ class Relay(Call[Reply | Stream]):
             issuer.note_reply(body)
         if translation := self._plan.translation:
             translator = translation.reply(int(self._context.services.clock.now()), self._estimate)
-            body = orjson.dumps(translator.whole(answer))
+            try:
+                body = orjson.dumps(translator.whole(answer))
+            except UntranslatableReplyError as error:
+                raise refusals.untranslatable(error) from None
         return Reply({"Content-Type": "application/json"}, body)

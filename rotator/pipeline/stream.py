@@ -4,7 +4,6 @@ import asyncio
 from typing import Any
 
 from rotator.dialects import sse
-from rotator.dialects.amendments import is_overflow
 from rotator.dialects.apis import SIGNALS
 from rotator.dialects.chat.signals import without_usage_chunk
 from rotator.dialects.progress import Progress
@@ -14,6 +13,7 @@ from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Failure, Verdict
 from rotator.model.redaction import StreamScrubber
 from rotator.model.request import Reply
+from rotator.pipeline import refusals
 from rotator.pipeline.attempt import Attempt
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuer
@@ -79,9 +79,12 @@ class Stream:
             return b""
         self._reading = True
         try:
+            began = self._loop.time()
             while not (block := await self._next()) and not self._drained:
-                if self._translator:  # it may be holding a call until that is whole
+                if self._translator:  # it may be holding tool calls until the reply ends
                     self._active = self._loop.time()
+                    if self._active - began > self._context.settings.keepalive:
+                        return self._translator.keep_alive
             if block:
                 self._active = self._loop.time()
                 return block
@@ -132,18 +135,25 @@ class Stream:
             return without_usage_chunk(block) if self._extra_usage else block
         if self._bytes > self._context.settings.max_reply_mb * 2**20:  # a translator keeps some of what it reads
             raise Failure.of(Kind.BLOCKED, "The reply is larger than ROTATOR_MAX_REPLY_MB.")
-        return self._translator.feed(block)
+        translated = self._translator.feed(block)
+        if self._translator.error:
+            self._failure, self._drained = refusals.untranslatable(self._translator.error), False
+        return translated
 
     def _last_block(self, failure: Failure) -> bytes:
         """Nothing more will come. That is `failure` unless the answer is complete, and no error followed it."""
         progress, self._failure = self._progress, None
         progress.conclude()
-        if not (progress.complete and (failure.kind or progress.was_closed)) or progress.unexplained:
+        is_whole = progress.complete and (failure.kind or progress.was_closed) and not progress.unexplained
+        last = self._translator.finish() if self._translator and is_whole else b""
+        if self._translator and self._translator.error:
+            is_whole, failure = False, refusals.untranslatable(self._translator.error)
+        if not is_whole:
             progress.complete = False
-            raise _broken_off(self._end(failure))
+            raise refusals.broken_off(self._end(failure))
         self._end(None)
         if self._translator:
-            return self._translator.finish()
+            return last
         return b"" if progress.was_closed else self._signals.closing
 
     def _end(self, failure: Failure | None) -> Verdict | None:
@@ -173,12 +183,3 @@ class Stream:
         else:
             self.close()
             self._context.abandon()
-
-
-def _broken_off(verdict: Verdict | None) -> StreamError:
-    """Where the request is at fault, the provider's code is kept, since clients act on it."""
-    error = StreamError("The provider broke off its answer.", detail=verdict.message if verdict else "")
-    if verdict and verdict.status == 400:
-        error.code = "context_length_exceeded" if is_overflow(verdict.message) else verdict.code or error.code
-        error.extra = dict(verdict.extra or {})
-    return error

@@ -33,7 +33,7 @@ class Profile:
 _RESPONSES = ("responses",)
 _BOTH = ("responses", "messages")
 _IMAGES = frozenset({"image"})
-_OPENAI_ONLY = frozenset({"store", "metadata", "safety_identifier", "prompt_cache_retention", "verbosity"})
+_OPENAI_ONLY = frozenset({"store", "metadata", "safety_identifier", "verbosity"})
 _TURN_FIELDS = frozenset({"role", "content", "tool_calls", "tool_call_id"})
 _OLD_CAP = {"max_completion_tokens": "max_tokens"}
 
@@ -46,6 +46,7 @@ _OPENAI_RULES = RequestRules(
         renames_cap=True,
     ),
     hosted_tools=frozenset({"web_search", "code_execution"}),
+    own_fields=frozenset({"moderation", "prompt_cache_retention"}),
     reasons_on_responses=True,
 )
 _ALL_HOSTED_TOOLS = frozenset({"web_search", "web_fetch", "code_execution"})
@@ -110,6 +111,7 @@ PROFILES = {
         rules=RequestRules(
             ChatRules(fetches_documents=True, cache_markers=True, web_search=True),
             hosted_tools=frozenset({"web_search"}),
+            own_fields=frozenset({"provider", "models", "route", "preset", "plugins", "transforms"}),
             stores_responses=False,
         ),
     ),
@@ -257,13 +259,14 @@ CUSTOM = Profile(also=("custom_openai",), stream_usage=True)  # one that refuses
 NATIVE_RULES = RequestRules(hosted_tools=_ALL_HOSTED_TOOLS)
 # litellm is given chat, and fits it to the provider itself.
 LITELLM_RULES = RequestRules(
-    ChatRules(fetches_documents=True, cache_markers=True, signatures="provider_specific_fields")
+    ChatRules(fetches_documents=True, cache_markers=True, signatures="provider_specific_fields"),
+    own_fields=frozenset({"guardrailConfig"}),
 )
 _GENERATION = """stream stream_options temperature top_p max_tokens n stop seed presence_penalty frequency_penalty
     logit_bias logprobs user"""
 _CHAT = """messages max_completion_tokens top_logprobs top_k response_format tools tool_choice parallel_tool_calls
     functions function_call reasoning_effort thinking modalities audio prediction verbosity service_tier
-    web_search_options safety_settings"""
+    web_search_options safety_settings guardrailConfig"""
 # The only fields that litellm is given: it takes hundreds more, and some of them choose where the key is sent.
 LITELLM_FIELDS = {
     CHAT: frozenset(f"{_GENERATION} {_CHAT}".split()),

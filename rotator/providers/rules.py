@@ -47,6 +47,7 @@ class RequestRules:
     chat: ChatRules = ChatRules()
     edits: Mapping[str, FieldEdits] = field(default_factory=dict)  # by route
     hosted_tools: frozenset[str] = frozenset()  # of web_search, web_fetch and code_execution
+    own_fields: frozenset[str] = frozenset()  # its own additions, which it takes alike in each of its dialects
     stores_responses: bool = True
     reasons_on_responses: bool = False  # only there do its models keep their reasoning from one tool call to the next
     signs_thinking: bool = False  # and so refuses a thinking block that has no signature

@@ -23,7 +23,7 @@ class Transport(Protocol):
 
 def unusable(content: bytes, headers: Mapping[str, str], finish_reason: str = "") -> Failure:
     """The failure that a 200 without an answer stands for."""
-    if b'error"' in content[:65536]:
+    if b'error"' in content:
         return Failure(200, content, headers)
     reason = f" Its finish reason was {finish_reason[:100]}." if finish_reason else ""
     return Failure.of(Kind.EMPTY, f"The reply was a 200 with no answer in it.{reason}")

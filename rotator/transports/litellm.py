@@ -16,6 +16,7 @@ from rotator.dialects.apis import SIGNALS
 from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.lenient import json_object
 from rotator.dialects.signals import is_error
+from rotator.dialects.stops import outcome_of
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Failure
 from rotator.model.key import Key
@@ -36,6 +37,16 @@ from rotator.transports.connections import Connections
 from rotator.transports.http import HttpTransport
 
 _FUNCTIONS = {CHAT: "acompletion", COMPLETIONS: "atext_completion", EMBEDDINGS: "aembedding"}
+# Fields that do more than tune, each with a value that asks for nothing.
+_SHAPING_FIELDS = {
+    "tools": None,
+    "functions": None,
+    "tool_choice": "auto",
+    "response_format": {"type": "text"},
+    "n": 1,
+    "modalities": ["text"],
+    "web_search_options": None,
+}
 _OWN_HEADERS = frozenset({"host", "content-length", "accept-encoding", "connection", "transfer-encoding"})
 
 
@@ -82,11 +93,24 @@ class LitellmTransport:
         arguments |= _address(provider, request.route, model, key)
 
         with _tapped(line):
+            if request.route == CHAT:
+                self._check_support(arguments)
             result = await getattr(self._litellm, function)(**arguments, max_retries=0, drop_params=True, timeout=86400)
             if not streamed:
-                return Reply(line.headers or {}, orjson.dumps(_plain(result)))
+                return Reply(line.headers or {}, orjson.dumps(_plain(result, line)))
         chunks = _Chunks(aiter(result), line)
         return Reply(chunks.headers, source=chunks)
+
+    def _check_support(self, arguments: dict[str, Any]) -> None:
+        """Raises Failure for a field that shapes the answer, if litellm would leave it out for this model."""
+        asked = [name for name, neutral in _SHAPING_FIELDS.items() if arguments.get(name) not in (None, [], neutral)]
+        if not asked:
+            return
+        provider, _, model = arguments["model"].partition("/")
+        supported = self._litellm.get_supported_openai_params(model=model, custom_llm_provider=provider)
+        if lacking := [name for name in asked if supported is not None and name not in supported]:
+            message = f"'{lacking[0]}' cannot be sent to this model (litellm does not support it there)."
+            raise Failure.of(Kind.CALLER, message, code="unsupported_content")
 
     async def _carry(self, request: Request, streamed: bool, outgoing: httpx.Request) -> Reply:
         headers = {name: value for name, value in outgoing.headers.items() if name not in _OWN_HEADERS}
@@ -127,7 +151,7 @@ def _tapped(line: tap.Tap) -> Iterator[None]:
             raise line.failure
     except BaseException as error:
         line.close()
-        if not isinstance(error, Exception):
+        if isinstance(error, Failure) or not isinstance(error, Exception):
             raise
         raise line.failure or _explain(error, sent=line.headers is not None) from None
     finally:
@@ -138,19 +162,31 @@ def _explain(error: Exception, *, sent: bool) -> Failure:
     """A failure that did not pass the tap: litellm could not build the request, or read the reply."""
     message = str(error).split("Traceback")[0].strip()[:500]
     status = getattr(error, "status_code", None)
-    if status in (401, 402, 403, 429):
+    if status in (401, 402, 403, 429) or (status == 400 and sent):
         return Failure(status, orjson.dumps({"message": message}))
     return Failure.of(Kind.EMPTY if sent else Kind.CALLER, f"Translation failed: {message}")
 
 
-def _plain(value: Any) -> dict[str, Any]:
+def _plain(value: Any, line: tap.Tap) -> dict[str, Any]:
     if isinstance(value, dict):
         return dict(orjson.loads(to_json(value)))
     data: dict[str, Any] = value.model_dump(mode="json", exclude_none=True, warnings=False)
     for choice in dicts_in(data.get("choices")):
         choice.setdefault("finish_reason", None)
+        native = as_dict(choice.get("provider_specific_fields")).get("native_finish_reason")
+        _restore_reason(choice, native or (line.stop_reason if len(data["choices"]) == 1 else None))
         as_dict(choice.get("message")).setdefault("content", None)
     return data
+
+
+def _restore_reason(choice: dict[str, Any], native: object) -> None:
+    """Puts back the provider's reason for an unclean stop. litellm reports any that it does not know as "stop"."""
+    if choice["finish_reason"] in ("stop", "tool_calls") and isinstance(native, str) and native:
+        outcome = outcome_of(native)
+        if outcome == "failed":
+            raise Failure.of(Kind.EMPTY, f"The answer is unfinished. Its stop reason was {native[:100]}.")
+        if outcome in ("length", "filtered"):
+            choice["finish_reason"] = "length" if outcome == "length" else "content_filter"
 
 
 class _Chunks:
@@ -168,7 +204,7 @@ class _Chunks:
             self.headers.update({name.lower(): value for name, value in (self._line.headers or {}).items()})
         if chunk is None:
             return b""
-        event = _plain(chunk)
+        event = _plain(chunk, self._line)
         if event.get("usage") and event.get("choices") and not SIGNALS[CHAT].is_output(event):
             event["choices"] = []  # as in OpenAI's own usage chunk
         return sse.encode(event)

@@ -12,6 +12,7 @@ import httpx
 
 from rotator.dialects.signals import split_at_error
 from rotator.dialects.sse import Framer
+from rotator.dialects.stops import OUTCOMES
 from rotator.failures.rules import Kind
 from rotator.failures.verdicts import Failure
 from rotator.model.request import Reply, Source
@@ -21,6 +22,7 @@ _ENDED = re.compile(
     rb'data: ?\[DONE\]|"finish_?[rR]eason": ?"|"type": ?"(message_stop|response\.(completed|incomplete))"'
     rb'|"blockReason"|messageStop|invocationMetrics'
 )
+_STOP_REASON = re.compile(rb'(?:"finish_?[rR]eason|"stop_?[rR]eason)": ?"(\w{1,64})"')
 
 
 class Tap:
@@ -31,6 +33,7 @@ class Tap:
         self._sources: list[Source] = []
         self.headers: Mapping[str, str] | None = None
         self.failure: Failure | None = None
+        self.stop_reason = ""  # in the provider's own words, which litellm does not always keep
 
     async def carry(self, request: httpx.Request) -> httpx.Response:
         try:
@@ -44,6 +47,7 @@ class Tap:
         self.headers = reply.headers
         kind = reply.headers.get("Content-Type", "")
         if reply.source is None:
+            self._note_stop(reply.body)
             return httpx.Response(200, headers={"Content-Type": kind}, content=bytes(reply.body), request=request)
         self._sources.append(reply.source)
         content = self._watch(
@@ -55,6 +59,12 @@ class Tap:
         for source in self._sources:
             source.close()
 
+    def _note_stop(self, content: bytes) -> None:
+        """Only a listed reason counts, since a tool's arguments may have a field of the same name."""
+        for reason in map(bytes.decode, _STOP_REASON.findall(content)):
+            if reason.lower() in OUTCOMES:
+                self.stop_reason = reason
+
     async def _watch(self, source: Source, *, events: bool, must_end: bool) -> AsyncIterator[bytes]:
         framer, ended, error = Framer(), False, b""
         try:
@@ -63,6 +73,7 @@ class Tap:
                 if events:
                     block, error = split_at_error(framer.feed(data) if data else framer.finish())
                 ended = ended or bool(_ENDED.search(block))
+                self._note_stop(block)
                 yield block
                 if error:
                     raise Failure(200, error, self.headers)

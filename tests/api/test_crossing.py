@@ -87,8 +87,9 @@ async def test_a_conversation_goes_on_without_state_that_is_refused(serve_wire, 
 
 async def test_a_context_overflow_comes_as_each_agent_knows_it(serve, provider):
     provider.script = {"*": error(400, "The input token count (9) exceeds the maximum number of tokens allowed (8).")}
-    proxy, request = await serve(), {"model": "mock/m", "input": "hi", "messages": HI, "stream": True}
+    proxy, request = await serve(), {"model": "mock/m", "messages": HI, "stream": True}
     assert (await proxy.post("/v1/messages", request)).json["error"]["message"].startswith("prompt is too long")
+    request = {"model": "mock/m", "input": "hi", "stream": True}
     assert (await proxy.post("/v1/responses", request)).json["error"]["code"] == "context_length_exceeded"
     failed = events_of((await proxy.post("/v1/responses", request, headers={"originator": "codex_exec"})).text)[-1]
     assert (failed["type"], failed["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
@@ -148,4 +149,4 @@ async def test_messages_stream_from_bedrock_and_what_litellm_is_not_given_is_nam
     async with proxy.anthropic.messages.stream(model=model, messages=HI, max_tokens=9) as streaming:
         message = await streaming.get_final_message()
     assert (message.content[0].text, message.usage.output_tokens) == (TEXT, 3)
-    assert (await proxy.chat(model, stream=True, novel=1)).headers["x-rotator-dropped"] == "novel"
+    assert (await proxy.chat(model, stream=True, min_p=1)).headers["x-rotator-dropped"] == "min_p"

@@ -68,9 +68,9 @@ async def test_with_no_target_left_the_part_is_named_and_no_call_is_made(serve_a
 
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_what_is_dropped_is_named_in_a_header_whatever_its_name(serve_as, streamed):
-    proxy = await serve_as("anthropic")
-    answer = await proxy.chat("anthropic/m", stream=streamed, seed=1, **{"é\r\nx: y": 1})
-    assert answer.headers["x-rotator-dropped"] == "%C3%A9%0D%0Ax%3A%20y, seed"
+    proxy = await serve_as("anthropic", ANTHROPIC_WIRE="litellm")
+    answer = await proxy.chat("anthropic/m", stream=streamed, min_p=1, **{"é\r\nx: y": None})
+    assert answer.headers["x-rotator-dropped"] == "min_p, %C3%A9%0D%0Ax%3A%20y"
     assert "x-rotator-dropped" not in (await proxy.chat("anthropic/m", stream=streamed)).headers
 
 
@@ -85,7 +85,7 @@ async def test_what_is_dropped_is_named_in_a_header_whatever_its_name(serve_as, 
         ("gemini/m", "chat/completions", "/v1/chat/completions"),
         ("deepseek/m", "messages", "/anthropic/v1/messages"),
         *((f"{name}/m", "responses", "/v1/responses") for name in ("groq", "deepseek", "mistral")),
-        *((f"{name}/m", "messages", "/v1/messages") for name in ("ollama", "huggingface", "fireworks")),
+        *((f"{name}/m", "messages", "/v1/messages") for name in ("huggingface", "fireworks")),
     ],
 )
 async def test_a_request_takes_the_shortest_way_and_else_the_fullest(serve_as, provider, model, route, path):
@@ -96,7 +96,7 @@ async def test_a_request_takes_the_shortest_way_and_else_the_fullest(serve_as, p
 
 
 async def test_an_imitation_of_responses_gets_no_custom_tools_and_no_follow_ups(serve_as, provider):
-    proxy, request = await serve_as("ollama"), {"model": "ollama/m", "input": "hi"}
+    proxy, request = await serve_as("deepseek"), {"model": "deepseek/m", "input": "hi"}
     await proxy.post(
         "/v1/responses", request | {"tools": [{"type": "custom", "name": "patch"}], "max_output_tokens": 9}
     )
@@ -106,9 +106,9 @@ async def test_an_imitation_of_responses_gets_no_custom_tools_and_no_follow_ups(
 
 
 async def test_a_server_that_lacks_a_route_is_reached_through_chat(serve_as, provider):
-    proxy, provider.script = await serve_as("ollama"), {"*": [reply("404 page not found", 404)]}
+    proxy, provider.script = await serve_as("fireworks"), {"*": [reply("404 page not found", 404)]}
     for _ in range(2):
-        assert (await proxy.post("/v1/messages", {"model": "ollama/m", "messages": HI})).status == 200
+        assert (await proxy.post("/v1/messages", {"model": "fireworks/m", "messages": HI})).status == 200
     assert [call.path for call in provider.calls] == ["/v1/messages", *["/v1/chat/completions"] * 2]
 
 
@@ -117,7 +117,7 @@ async def test_a_server_that_lacks_a_route_is_reached_through_chat(serve_as, pro
     [
         ("openai/gpt-5", {"max_tokens": 9}, {"max_completion_tokens": 9}),
         ("azure/deployment", {"max_tokens": 9}, {"max_completion_tokens": 9}),
-        ("ollama/m", {"max_completion_tokens": 9}, {"max_tokens": 9}),
+        ("deepseek/m", {"max_completion_tokens": 9}, {"max_tokens": 9}),
         ("gemini/m", {"frequency_penalty": 0}, {}),
         ("cerebras/m", {"store": False}, {}),
         ("cohere/m", {"parallel_tool_calls": True}, {}),
@@ -168,8 +168,9 @@ async def test_nothing_is_learned_from_a_repeat_that_fails_and_repeats_are_few(s
     async def refusing_all(call):
         return await error(400, f"Unknown parameter: '{list(call.body)[-1]}'.")(call)
 
-    proxy, provider.script, knobs = await serve("a"), {"*": refusing_all}, {f"knob_{n}": n for n in range(50)}
-    assert (await proxy.chat(**knobs)).status == 400 and len(provider.calls) < 10
+    names = "temperature top_p top_k top_a min_p typical_p seed frequency_penalty presence_penalty min_tokens"
+    proxy, provider.script, knobs = await serve("a"), {"*": refusing_all}, dict.fromkeys(names.split(), 1)
+    assert (await proxy.chat(**knobs)).status == 400 and len(provider.calls) == 7
     provider.script = {}
     assert "x-rotator-dropped" not in (await proxy.chat(**knobs)).headers
 
@@ -196,9 +197,9 @@ async def test_a_base_url_may_be_given_as_its_sdk_takes_it(serve, provider, wire
 
 
 async def test_a_large_request_can_still_be_amended(serve_as, provider):
-    proxy, provider.script = await serve_as("ollama"), {"*": [reply("", 404)]}
+    proxy, provider.script = await serve_as("fireworks"), {"*": [reply("", 404)]}
     long = [{"role": "user", "content": "word " * 300_000}]
-    assert (await proxy.post("/v1/messages", {"model": "ollama/m", "messages": long})).status == 200
+    assert (await proxy.post("/v1/messages", {"model": "fireworks/m", "messages": long})).status == 200
     assert [call.body["messages"] == long for call in provider.calls] == [True, True]
 
 

@@ -1,5 +1,6 @@
 """What holds for any conversation and any reply, between any two dialects."""
 
+import contextlib
 import copy
 import json
 import random
@@ -13,6 +14,7 @@ from rotator.dialects.apis import BY_NAME
 from rotator.dialects.events import assemble
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Reasoning, Text, ToolCall, ToolResult
+from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.dialects.seals import plain_id
 from rotator.dialects.translation import Translation
 from rotator.errors import BadRequestError
@@ -127,14 +129,16 @@ def test_a_damaged_request_is_translated_or_refused_by_name(client):
 
 
 @pytest.mark.parametrize("wire", NAMES)
-def test_a_damaged_reply_is_still_well_formed_when_translated(wire):
+def test_a_damaged_reply_is_well_formed_or_refused_when_translated(wire):
     chance = random.Random(7)
     for _ in range(150):
         events, client = reply_events(chance), chance.choice([name for name in NAMES if name != wire])
-        whole = translator(wire, client).whole(damaged(chance, as_whole(events, wire)))
+        with contextlib.suppress(UntranslatableReplyError):
+            whole = translator(wire, client).whole(damaged(chance, as_whole(events, wire)))
+            assert hear(client, json.dumps(whole)).stop
         chunks = damaged(chance, [sse.parse(event) for event in sse.events(as_stream(events, wire))])
         streaming = translator(wire, client)
         stream = (
             streaming.feed(b"".join(b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks)) + streaming.finish()
         )
-        assert hear(client, json.dumps(whole)).stop and hear(client, stream.decode()).stop
+        assert bool(hear(client, stream.decode()).stop) != bool(streaming.error)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import orjson
 
+from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.errors import BadRequestError
 from rotator.providers.profiles import PROFILES
 from tests.replay.crossing import HOMES, cross_reply, cross_request, fitting_for
@@ -41,11 +42,14 @@ def check_request(providers, exchange, wire):
 
 
 def check_reply(exchange, client):
-    """An outcome (kept, changed, or an error that was never an answer) and its cause."""
+    """An outcome (kept, changed, refused by name, or an error that was never an answer) and its cause."""
     before = hear(exchange["dialect"], exchange["body"])
     if before.failed:
         return "an error", ""
-    after = hear(client, cross_reply(exchange["body"], exchange["dialect"], client))
+    try:
+        after = hear(client, cross_reply(exchange["body"], exchange["dialect"], client))
+    except UntranslatableReplyError as error:
+        return "refused", str(error)
     before.stop = before.stop or ("tool_calls" if before.calls else "stop")  # a stream may end with only [DONE]
     changed = [name for name in ("text", "calls", "stop") if getattr(before, name) != getattr(after, name)]
     return ("changed", ", ".join(changed)) if changed else ("kept", "")

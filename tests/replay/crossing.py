@@ -30,4 +30,7 @@ def cross_reply(body, wire, client, translation=None):
     if events_in(body) is None:
         return json.dumps(translator.whole(json.loads(body)))
     framer = Framer()
-    return (translator.feed(framer.feed(body.encode()) + framer.finish()) + translator.finish()).decode()
+    written = translator.feed(framer.feed(body.encode()) + framer.finish()) + translator.finish()
+    if translator.error:
+        raise translator.error
+    return written.decode()

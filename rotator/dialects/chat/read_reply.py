@@ -5,7 +5,7 @@ import orjson
 from rotator.dialects import media, seals
 from rotator.dialects.chat.read_request import thinking_seal, thought_signature
 from rotator.dialects.deltas import assemble_stream
-from rotator.dialects.events import Citation, Event, ReasoningDelta, Start, Stop, TextDelta
+from rotator.dialects.events import Citation, Event, ReasoningDelta, Start, TextDelta
 from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Media
@@ -13,14 +13,8 @@ from rotator.dialects.reply_reader import OpenCall, ReplyReader
 from rotator.dialects.seals import Seal
 from rotator.dialects.usage import chat_tokens
 
-STOPS: dict[str, Stop] = {
-    "length": "length",
-    "max_tokens": "length",
-    "model_length": "length",
-    "content_filter": "filtered",
-    "sensitive": "filtered",
-    "refusal": "filtered",
-}
+# The types of the parts of `content`. A reference is Mistral's footnote mark.
+_PARTS = (None, "text", "thinking", "reference")
 
 
 class ChatReader(ReplyReader):
@@ -54,13 +48,15 @@ class ChatReader(ReplyReader):
                 self._read_message(said, is_whole="delta" not in choice)
         if reason := choice.get("finish_reason"):
             self._seal_reasoning()
-            self._stop = STOPS.get(as_text(reason).lower(), self._stop)
+            self._note_reason(str(reason))
 
     def _read_message(self, said: Json, *, is_whole: bool) -> None:
         self._read_reasoning(said)
         content = said.get("content")
         self._say(as_text(content) or as_text(as_dict(said.get("audio")).get("transcript")))
         for part in dicts_in(content):  # Mistral
+            if part.get("type") not in _PARTS:
+                self._refuse_block(part["type"])
             self._think("".join(as_text(piece.get("text")) for piece in dicts_in(part.get("thinking"))), "content")
             self._say(as_text(part.get("text")))
         self._say(as_text(said.get("refusal")), refusal=True)
@@ -71,7 +67,8 @@ class ChatReader(ReplyReader):
         for annotation in dicts_in(said.get("annotations")):
             if cited := read_citation(as_dict(annotation.get("url_citation"))):
                 self._citations.append(cited)
-        for piece in dicts_in(said.get("tool_calls")):
+        retired_form = [{"function": function}] if (function := as_dict(said.get("function_call"))) else []
+        for piece in dicts_in(said.get("tool_calls")) or retired_form:
             self._seal_reasoning()
             self._add_to_call(self._open_call(OpenCall()) if is_whole else self._call_for(piece), piece)
 

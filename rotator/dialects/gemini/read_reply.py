@@ -6,19 +6,15 @@ from typing import Any
 import orjson
 
 from rotator.dialects import media
-from rotator.dialects.events import Citation, Event, ReasoningDelta, Start, Stop, TextDelta
+from rotator.dialects.events import Citation, Event, ReasoningDelta, Start, TextDelta
 from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Media
+from rotator.dialects.gemini.read_request import HOSTED_STEPS, PART_NOTES
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
 from rotator.dialects.seals import Seal
 from rotator.dialects.usage import gemini_tokens
 
-_BLOCKED = (
-    *("SAFETY", "RECITATION", "LANGUAGE", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"),
-    *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION"),
-)
-STOPS: dict[str, Stop] = {"MAX_TOKENS": "length", **dict.fromkeys(_BLOCKED, "filtered")}
 _PATH_STEP = re.compile(r"\.([^.\[]+)|\[(\d{1,6})\]")
 
 
@@ -42,12 +38,12 @@ class GeminiReader(ReplyReader):
             start.input_tokens = gemini_tokens(as_dict(self._usage)).input
             self._start(start)
         if "promptFeedback" in event and as_dict(event["promptFeedback"]).get("blockReason"):
-            self._stop = "filtered"
+            self._note_reason("SAFETY")
         for candidate in dicts_in(event.get("candidates"))[:1]:
             for part in dicts_in(as_dict(candidate.get("content")).get("parts")):
                 self._read_part(part)
             if "finishReason" in candidate:
-                self._stop = STOPS.get(as_text(candidate["finishReason"]), self._stop)
+                self._note_reason(as_text(candidate["finishReason"]))
             if "groundingMetadata" in candidate:
                 self._read_sources(as_dict(candidate["groundingMetadata"]))
 
@@ -68,7 +64,10 @@ class GeminiReader(ReplyReader):
             mime = as_text(blob.get("mimeType"))
             self._emit(Media(media.kind_of(mime), "", mime, as_text(blob.get("data"))))
         elif "text" not in part:
-            return  # a step of one of Google's own tools
+            for name in part.keys() - HOSTED_STEPS - PART_NOTES:
+                if part[name]:
+                    self._refuse_block(name)
+            return
         if signature:
             self._text_seal = Seal("gemini", signature, self._issuer, "text")
 
@@ -92,7 +91,6 @@ class GeminiReader(ReplyReader):
     def _end_call(self) -> None:
         if self._call:
             self._call.pieces.append(orjson.dumps(self._arguments).decode())
-            self._call.closed = True
             self._call = None
 
     def _read_sources(self, grounding: Json) -> None:

@@ -51,7 +51,10 @@ _HANDLED_CONFIG = frozenset(
     | {"responseJsonSchema"}
 )
 _ROLES: dict[str, Role] = {"": "user", "user": "user", "function": "user", "tool": "user", "model": "assistant"}
-_HOSTED_STEPS = frozenset({"executableCode", "codeExecutionResult", "toolCall", "toolResponse"})
+HOSTED_STEPS = frozenset({"executableCode", "codeExecutionResult", "toolCall", "toolResponse"})
+# Fields of a part that add nothing to its content.
+PART_NOTES = frozenset({"thought", "thoughtSignature", "partMetadata", "mediaResolution"})
+_PART_FIELDS = frozenset({"text", "inlineData", "fileData"}) | HOSTED_STEPS | PART_NOTES
 _FILES_API = "https://generativelanguage.googleapis.com/"
 
 
@@ -138,6 +141,8 @@ class _History:
 
 
 def _part(part: Json, where: str) -> Text | Media:
+    if unknown := [name for name, value in part.items() if value and name not in _PART_FIELDS]:
+        raise UnfitError(where, f"{unknown[0][:64]}, which other APIs lack")
     if blob := _member(part, "inlineData", where):
         mime, data = required(blob, "mimeType", f"{where}.inlineData"), required(blob, "data", f"{where}.inlineData")
         return media.inline(mime, data, where, string(blob, "displayName", where))
@@ -147,11 +152,8 @@ def _part(part: Json, where: str) -> Text | Media:
             raise media.stored_file(where)
         mime = string(file, "mimeType", where) or media.guess_mime(address)
         return Media(media.kind_of(mime), where, mime, url=address)
-    if steps := _HOSTED_STEPS.intersection(part):
+    if steps := HOSTED_STEPS.intersection(part):
         return hosted_trace({name: part[name] for name in sorted(steps)}, where)
-    unknown = [name for name, value in part.items() if value and name != "thoughtSignature"]
-    if unknown and "text" not in part:
-        raise UnfitError(where, f"{unknown[0][:64]}, which other APIs lack")
     return Text(string(part, "text", where))
 
 

@@ -3,7 +3,6 @@
 from rotator.dialects import sse
 from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.dialects.form import Json
-from rotator.dialects.gemini.read_reply import STOPS
 from rotator.dialects.gemini.write_reply import error_body
 from rotator.dialects.signals import IN_TEXT, Signals
 from rotator.errors import RotatorError
@@ -14,7 +13,6 @@ class GeminiSignals(Signals):
 
     keep_alive = b"\n"  # Google's SDKs do not know comments
     delta_text = IN_TEXT
-    explained = Signals.explained | {reason.lower() for reason in STOPS}
 
     def says(self, event: Json) -> bool:
         spoken = (part for part in _parts(event) if not part.get("thought"))

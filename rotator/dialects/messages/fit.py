@@ -7,12 +7,21 @@ from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.dialects.fitting import CallIds, Fitting
 from rotator.dialects.form import Json
 from rotator.dialects.messages.generations import convert_thinking, without_system_turns
+from rotator.dialects.messages.read_request import needs_anthropic
 
 CALL_IDS = r"[A-Za-z0-9_-]+"
 _THINKING_BLOCKS = ("thinking", "redacted_thinking")
+_PLAIN_BLOCKS = ("text", "image", "tool_use", "tool_result", *_THINKING_BLOCKS)
 
 
 def is_plain(request: Json) -> bool:
+    """Whether a provider that only imitates the API takes all of the request. It may ignore what it does not know."""
+    if needs_anthropic(request):
+        return False
+    blocks = [block for message in dicts_in(request.get("messages")) for block in dicts_in(message.get("content"))]
+    blocks += [inner for block in blocks for inner in dicts_in(block.get("content"))]
+    if any(block.get("type") not in _PLAIN_BLOCKS for block in blocks):
+        return False
     if any(tool.get("type") not in (None, "custom") for tool in dicts_in(request.get("tools"))):
         return False
     return all(message.get("role") != "system" for message in dicts_in(request.get("messages")))

@@ -2,7 +2,7 @@
 
 import orjson
 
-from rotator.dialects.events import Citation, ReasoningDelta, Start, Stop, TextDelta
+from rotator.dialects.events import Citation, ReasoningDelta, Start, TextDelta
 from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json
@@ -10,12 +10,8 @@ from rotator.dialects.reply_reader import OpenCall, ReplyReader
 from rotator.dialects.seals import Seal
 from rotator.dialects.usage import messages_tokens
 
-STOPS: dict[str, Stop] = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "pause_turn": "length",  # the answer is unfinished, and no other dialect can resume it
-    "refusal": "filtered",
-}
+# Blocks that record what Anthropic did on its side. They are no part of the answer.
+_STEPS = ("server_tool_use", "mcp_tool_use", "mcp_tool_listing", "compaction", "fallback")
 
 
 class MessagesReader(ReplyReader):
@@ -56,7 +52,7 @@ class MessagesReader(ReplyReader):
                 self.ended = True
 
     def _read_outcome(self, stopped: Json, counted: Json) -> None:
-        self._stop = STOPS.get(as_text(stopped.get("stop_reason")), self._stop)
+        self._note_reason(as_text(stopped.get("stop_reason")))
         self._usage |= {name: count for name, count in as_dict(counted.get("usage")).items() if count}
         self._tokens = messages_tokens(self._usage)
 
@@ -72,6 +68,8 @@ class MessagesReader(ReplyReader):
                 self._emit(Seal("messages", as_text(block.get("data")), self._issuer, "redacted"))
             case "tool_use":
                 self._call = self._open_call(OpenCall(as_text(block.get("id")), as_text(block.get("name"))))
+            case kind if kind not in _STEPS and not as_text(kind).endswith("_tool_result"):
+                self._refuse_block(kind)
 
     def _read_delta(self, delta: Json) -> None:
         if text := as_text(delta.get("text")):
@@ -88,10 +86,8 @@ class MessagesReader(ReplyReader):
             self._signature += as_text(delta["signature"])
 
     def _close(self) -> None:
-        if self._call:
-            if not self._call.pieces and self._block.get("input"):
-                self._call.pieces.append(orjson.dumps(self._block["input"]).decode())
-            self._call.closed = True
+        if self._call and not self._call.pieces and self._block.get("input"):
+            self._call.pieces.append(orjson.dumps(self._block["input"]).decode())
         if self._signature or self._thoughts:  # providers that sign nothing still want their thoughts back
             self._emit(Seal("messages", self._signature, self._issuer, text="".join(self._thoughts)))
         for cited in self._cited:

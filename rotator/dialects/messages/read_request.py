@@ -36,6 +36,7 @@ from rotator.dialects.reading import (
     strings,
     unknown_type,
 )
+from rotator.dialects.tuning import only_tunes
 
 LONGEST_USER = 64  # OpenAI's limit, and Claude Code's ids are longer
 _SETTINGS = {"stop_sequences": "stop"} | {name: name for name in ("max_tokens", "temperature", "top_p", "top_k")}
@@ -43,13 +44,24 @@ _HANDLED = frozenset(
     {"model", "messages", "system", "stream", "tools", "tool_choice", "thinking", "cache_control", "metadata"}
     | {"output_config", "output_format"}
 )
-_HELD_BY_ANTHROPIC = {"container": "a container at Anthropic", "mcp_servers": "servers for Anthropic to call"}
+_HELD_BY_ANTHROPIC = {
+    "container": "a container at Anthropic",
+    "mcp_servers": "servers for Anthropic to call",
+    "thread": "a conversation that is stored with Anthropic",
+    "resumption": "an unfinished turn that is stored with Anthropic",
+    "compaction": "a summary for Anthropic to make",
+    "inference_geo": "a choice among Anthropic's regions",
+}
+
+
+def needs_anthropic(body: Json) -> list[str]:
+    """The fields of a request that only Anthropic can honour."""
+    return [name for name in _HELD_BY_ANTHROPIC if body.get(name) and not only_tunes(name, body[name])]
 
 
 def read_request(body: Json) -> Prompt:
-    for name, what in _HELD_BY_ANTHROPIC.items():
-        if body.get(name):
-            raise UnfitError(name, what)
+    if names := needs_anthropic(body):
+        raise UnfitError(names[0], _HELD_BY_ANTHROPIC[names[0]])
     prompt = Prompt(stream=bool(body.get("stream")), asks_for_caching=True)
     _read_content(prompt, "system", body.get("system"), "system")
     for message, where in objects(body.get("messages"), "messages"):
@@ -125,16 +137,26 @@ def _parts(prompt: Prompt, block: Json, where: str) -> list[Text | Media]:
         case "tool_reference":
             parts = [Text(f"The tool {string(block, 'tool_name', where)} is now available.")]
         case "tool_addition":
-            parts = [Text(f"The tool {string(member(block, 'tool', where), 'name', where)} is now available.")]
+            parts = [Text(f"The tool {_added_tool(prompt, block, where)} is now available.")]
         case "tool_removal":
             parts = [Text(f"The tool {string(member(block, 'tool', where), 'name', where)} is no longer available.")]
         case "compaction":
+            for change, place in objects(block.get("tool_changes"), f"{where}.tool_changes"):
+                _added_tool(prompt, change, place)
             parts = [Text(string(block, "content", where))]
         case _:
             raise unknown_type(block, where)
     if parts:
         parts[-1].cache = cache_marker(prompt, block, where)
     return parts
+
+
+def _added_tool(prompt: Prompt, block: Json, where: str) -> str:
+    """Returns the name of a tool that joins in mid-conversation. If it is defined there, it is added to the tools."""
+    tool, place = member(block, "tool", where), f"{where}.tool"
+    if definition := member(tool, "definition", place):
+        _read_tool(prompt, definition, f"{place}.definition")
+    return string(definition or tool, "name", place)
 
 
 def _source(block: Json, where: str) -> list[Text | Media]:

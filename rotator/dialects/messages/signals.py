@@ -11,8 +11,6 @@ from rotator.errors import RotatorError
 class MessagesSignals(Signals):
     """A reply has blocks and one stop reason, and a stream has a closing event."""
 
-    explained = Signals.explained | {"model_context_window_exceeded", "pause_turn", "compaction"}
-
     def says(self, event: Json) -> bool:
         blocks = [*dicts_in(event.get("content")), as_dict(event.get("content_block"))]
         if any(block.get("type") not in (None, "text", "thinking", "redacted_thinking") for block in blocks):

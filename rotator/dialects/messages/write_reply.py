@@ -24,6 +24,8 @@ from rotator.dialects.writing import Recipient, arguments_object, new_id
 from rotator.errors import RotatorError
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "filtered": "refusal"}
+# Anthropic's words for a refusal. After a 400 without them, Claude Code sends the request up to three more times.
+_BLOCKED = "Output blocked by content filtering policy"
 _ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -69,7 +71,9 @@ def error_body(error: RotatorError) -> Json:
     message = str(error)
     if error.code == "context_length_exceeded" and "prompt is too long" not in message:
         message = f"prompt is too long: {message}"  # the words on which Claude Code compacts
-    details = {"details": {"error_code": error.code, **error.extra}} if error.extra else {}
+    elif error.content_refused and _BLOCKED not in message:
+        message = f"{_BLOCKED}: {message} ({error.code})"
+    details = {"details": {"error_code": error.code, **error.extra}} if error.extra or error.content_refused else {}
     return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
 

@@ -10,11 +10,25 @@ from rotator.dialects.responses.read_request import refuse_stored_state
 from rotator.dialects.responses.write_reply import ITEM_MARK
 
 CALL_IDS = r".{1,64}"
+_PLAIN_ITEMS = (
+    None,
+    "message",
+    "reasoning",
+    "function_call",
+    "function_call_output",
+    "mcp_call",
+    "mcp_list_tools",
+    "mcp_approval_request",
+    "mcp_approval_response",
+)
 
 
 def is_plain(request: Json) -> bool:
-    kinds = (as_text(item.get("type")) for item in (*dicts_in(request.get("tools")), *dicts_in(request.get("input"))))
-    return not any(kind.startswith(("custom", "namespace", "web_search", "tool_search")) for kind in kinds)
+    """Whether a provider that only imitates the API takes all of the request. It may ignore what it does not know."""
+    kinds = (as_text(tool.get("type")) for tool in dicts_in(request.get("tools")))
+    if any(kind.startswith(("custom", "namespace", "web_search", "tool_search")) for kind in kinds):
+        return False
+    return all(item.get("type") in _PLAIN_ITEMS for item in dicts_in(request.get("input")))
 
 
 def fit(request: Json, fitting: Fitting) -> Json:

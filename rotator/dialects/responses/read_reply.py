@@ -13,6 +13,14 @@ from rotator.dialects.usage import responses_tokens
 
 # Calls of the tools that OpenAI defines and the client runs, and the field that holds their arguments.
 _BUILT_IN_CALLS = {"local_shell_call": "action", "computer_call": "action", "apply_patch_call": "operation"}
+# Items that record what the provider did on its side. They are no part of the answer.
+_STEPS = frozenset(
+    {"web_search_call", "x_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"}
+    | {"mcp_call", "mcp_list_tools", "tool_search_call", "tool_search_output", "additional_tools", "compaction"}
+    | {"shell_call", "shell_call_output", "program", "program_output", "clock_call", "clock_call_output"}
+    | {"video_metadata_call", "video_metadata_call_output", "video_read_call", "video_read_call_output"}
+    | {"configuration_update", "current_time_reminder", "reasoning_deadline"}
+)
 
 
 class ResponsesReader(ReplyReader):
@@ -33,9 +41,7 @@ class ResponsesReader(ReplyReader):
         for index, item in enumerate(dicts_in(reply.get("output"))):
             self._finish_item(index, item)
         self._tokens = responses_tokens(as_dict(reply.get("usage")))
-        if reply.get("status") == "incomplete":
-            reason = as_dict(reply.get("incomplete_details")).get("reason")
-            self._stop = "filtered" if reason == "content_filter" else "length"
+        self._note_reason(as_text(as_dict(reply.get("incomplete_details")).get("reason") or reply.get("status")))
 
     def read_event(self, event: Json) -> None:
         if not self._started:
@@ -51,6 +57,7 @@ class ResponsesReader(ReplyReader):
             self._finish_item(index, as_dict(event.get("item")))
         elif kind in ("response.completed", "response.incomplete"):
             self.read_whole(as_dict(event.get("response")))
+            self._note_reason(kind.removeprefix("response."))
             self.ended = True
 
     def _begin(self, response: Json) -> None:
@@ -93,6 +100,8 @@ class ResponsesReader(ReplyReader):
                 self._finish_call(index, item | {"name": kind.removesuffix("_call")}, arguments)
             case "image_generation_call" if image := as_text(item.get("result")):
                 self._emit(Media("image", "", f"image/{item.get('output_format') or 'png'}", image))
+            case kind if kind not in _STEPS and not kind.startswith("openrouter:"):
+                self._refuse_block(kind)
 
     def _finish_message(self, item: Json, *, streamed: bool) -> None:
         for part in dicts_in(item.get("content")):
@@ -113,4 +122,3 @@ class ResponsesReader(ReplyReader):
         call = self._call(index, item)
         if arguments and not call.pieces:
             call.pieces.append(arguments)
-        call.closed = True

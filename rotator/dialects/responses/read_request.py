@@ -33,6 +33,7 @@ from rotator.dialects.reading import (
     strings,
     unknown_type,
 )
+from rotator.dialects.state import is_reference
 
 TOOL_SEARCH = "tool_search"
 NEEDS_STORAGE = ("previous_response_id", "conversation", "prompt")
@@ -55,6 +56,9 @@ def refuse_stored_state(body: Json) -> None:
     for name in NEEDS_STORAGE:
         if body.get(name):
             raise UnfitError(name, "it needs a provider that stores responses", "Send the whole history.")
+    for position, item in enumerate(dicts_in(body.get("input"))):
+        if item.get("id") and is_reference(item):
+            raise UnfitError(f"input[{position}]", "an item_reference to a stored item", "Send the whole history.")
 
 
 def read_request(body: Json) -> Prompt:

@@ -11,7 +11,7 @@ from rotator.errors import RotatorError
 class ResponsesSignals(Signals):
     """A response has items and a status, and a stream ends with the whole response."""
 
-    explained = Signals.explained | {"completed", "complete", "max_output_tokens", "queued", "in_progress"}
+    pending = ("queued", "in_progress")
 
     def says(self, event: Json) -> bool:
         if event.get("delta"):

@@ -50,7 +50,7 @@ def failure(error: RotatorError) -> Json:
     """The fields of a response that has failed."""
     code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
     is_providers = isinstance(error, StreamError) and error.code != StreamError.code
-    if is_providers or error.code in _FINAL_CODES:
+    if is_providers or error.content_refused or error.code in _FINAL_CODES:
         code = error.code
     return {"status": "failed", "error": {**error.extra, "code": code, "message": str(error)}}
 
