@@ -23,5 +23,6 @@ The modules here are what the four share:
     others' JSON          fields, lenient
 
 Beside them, `requests` measures a request for the scheduler, and `vectors`, `native_vectors` and `rerank` serve the
-routes that generate no text. `rotator.pipeline.plan` chooses among the dialects for each target.
+routes that generate no text. `ollama` converts chat for Ollama's own routes.
+`rotator.pipeline.plan` chooses among the dialects for each target.
 """

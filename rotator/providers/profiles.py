@@ -26,6 +26,7 @@ class Profile:
     day_zone: str = "UTC"
     reserved_tokens: int | None = None  # max_tokens counts on admission; this many if it is absent
     stream_usage: bool = False  # takes stream_options.include_usage
+    ollama_routes: bool = False  # chat and completions go to /api/chat and /api/generate
     rerank_texts: bool = False  # its rerank takes `texts` in place of `documents`
     rules: RequestRules = field(default_factory=RequestRules)
 
@@ -232,9 +233,9 @@ PROFILES = {
     "ollama": Profile(
         "http://localhost:11434/v1",
         ("custom_openai",),
-        dialects=_BOTH,
         base_path="/v1",
         stream_usage=True,
+        ollama_routes=True,
         rules=replace(
             _IMITATION,
             chat=ChatRules(media=_IMAGES, reasoning_field="reasoning"),

@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 import orjson
 
-from rotator.dialects import edits, rerank
+from rotator.dialects import edits, ollama, rerank
 from rotator.dialects.apis import COUNTING, SIGNALS
 from rotator.dialects.chat import mend
 from rotator.dialects.lenient import json_object
@@ -33,6 +33,7 @@ from rotator.routing.provider import Provider, Target
 from rotator.transports.addresses import credentials, gemini_url, url_of
 from rotator.transports.base import unusable
 from rotator.transports.connections import Body, Connections
+from rotator.transports.ollama import send_natively
 
 _PASSED_ON = ("anthropic-version", "anthropic-beta", "openai-beta", "http-referer", "x-title")
 
@@ -52,6 +53,9 @@ class HttpTransport:
             return Reply(body.headers, await body.read_all(self._connections.reply_limit))
 
         fields = _fields(request, target)
+        is_ollamas = provider.profile.ollama_routes and route in ollama.ROUTES
+        if is_ollamas and (reply := await send_natively(self._connections, provider.base, route, fields, headers)):
+            return reply
         streamed = bool(fields.get("stream")) and route in SIGNALS
         if route in (GENERATE_CONTENT, COUNT_CONTENT):
             url = gemini_url(provider, fields.pop("model"), route, streamed=bool(fields.pop("stream", False)))

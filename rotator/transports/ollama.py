@@ -1,0 +1,66 @@
+"""Chat and legacy completions on Ollama's own routes, which can refuse a prompt that does not fit."""
+
+import time
+from collections.abc import Mapping
+
+import orjson
+from yarl import URL
+
+from rotator.dialects import ollama
+from rotator.dialects.form import Json
+from rotator.dialects.lenient import json_object
+from rotator.errors import BadRequestError
+from rotator.failures.rules import Kind
+from rotator.failures.verdicts import Failure
+from rotator.model.request import Reply, to_json
+from rotator.transports.connections import Body, Connections
+
+MAX_LINE_BYTES = 64 * 2**20
+
+
+async def send_natively(
+    connections: Connections, base: str, route: str, fields: Json, headers: Mapping[str, str]
+) -> Reply | None:
+    """The reply in the route's dialect, or None if the address serves only `/v1`, as a gateway before Ollama may."""
+    try:
+        # The round trip turns long strings that were encoded ahead back into strings.
+        sent = to_json(ollama.write_request(route, orjson.loads(to_json(fields))))
+    except BadRequestError as error:
+        raise Failure.of(Kind.CALLER, str(error), error.code) from None
+    address = URL(base)
+    url = address.with_path(f"{address.path.rstrip('/').removesuffix('/v1')}/{ollama.ROUTES[route]}", keep_query=True)
+    try:
+        body = await connections.open("POST", url, headers, sent)
+    except Failure as failure:
+        if failure.status in (404, 405) and b"model" not in failure.body:
+            return None
+        raise
+    converter = ollama.ReplyConverter(route, fields, int(time.time()))
+    if fields.get("stream"):
+        return Reply(body.headers, source=_ConvertedLines(body, converter))
+    content = await body.read_all(connections.reply_limit)
+    return Reply(body.headers, orjson.dumps(converter.whole(json_object(content))))
+
+
+class _ConvertedLines:
+    """Ollama's stream of JSON lines, as server-sent events."""
+
+    def __init__(self, body: Body, converter: ollama.ReplyConverter) -> None:
+        self._body, self._converter = body, converter
+        self._unfinished = bytearray()
+        self.close = body.close
+
+    async def read(self) -> bytes:
+        while data := await self._body.read():
+            self._unfinished += data
+            if b"\n" in data:
+                *lines, self._unfinished = self._unfinished.split(b"\n")
+                if events := self._convert(lines):
+                    return events
+            if len(self._unfinished) > MAX_LINE_BYTES:
+                raise Failure.of(Kind.EMPTY, "An event in the stream has no end.")
+        last, self._unfinished = self._unfinished, bytearray()
+        return self._convert([last])
+
+    def _convert(self, lines: list[bytearray]) -> bytes:
+        return b"".join(self._converter.events(parsed) for line in lines if (parsed := json_object(bytes(line))))
