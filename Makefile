@@ -12,6 +12,7 @@ test: .venv/.dev
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation $(ARGS)
+	$(BIN)/python -m tests.baseline $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

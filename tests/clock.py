@@ -16,10 +16,18 @@ class _Jumping(selectors.DefaultSelector):
         return []
 
 
+def _run_at_once(executor, work, *arguments):
+    """Work for a thread takes no time, since the clock would jump on while the thread ran."""
+    future = asyncio.get_running_loop().create_future()
+    future.set_result(work(*arguments))
+    return future
+
+
 def run(main):
     selector = _Jumping()
     loop = asyncio.SelectorEventLoop(selector)
     loop.time = lambda: selector.now
+    loop.run_in_executor = _run_at_once
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         return runner.run(main)
 

@@ -1,6 +1,7 @@
 """The whole pipeline on the virtual clock, with a provider that is only a function."""
 
 import asyncio
+import contextlib
 import json
 
 from rotator import Settings
@@ -22,6 +23,27 @@ def refusal(status, wait=None, message="no", **fields):
     return Failure(status, body, {"retry-after": str(wait)} if wait else {})
 
 
+CUT = {"cut": "after one word"}  # returned in place of a reply's headers, it makes a stream break off
+STORE_DELAY = (0.002, 0.015)  # seconds for a change to reach the other replicas
+
+
+class FakeStream:
+    """One word, and a moment later either the finish or the end of the connection."""
+
+    def __init__(self, word, is_cut):
+        deltas = [{"delta": {"content": word}}, *([] if is_cut else [{"delta": {}, "finish_reason": "stop"}])]
+        self._events = [b"data: %s\n\n" % json.dumps({"choices": [{"index": 0, **delta}]}).encode() for delta in deltas]
+        self._pause = 0
+
+    async def read(self):
+        await asyncio.sleep(self._pause)
+        self._pause = 0.01
+        return self._events.pop(0) if self._events else b""
+
+    def close(self):
+        self._events = []
+
+
 class FakeTransports:
     """Every request goes to `answer(request, target, key)`, which returns the reply's headers or raises Failure."""
 
@@ -35,24 +57,46 @@ class FakeTransports:
 
     async def send(self, request, target, key):
         headers = await self._answer(request, target, key)
+        if request.body.get("stream"):
+            return Reply(headers or {}, source=FakeStream(key.secret, headers is CUT))
         choice = {"message": {"content": key.secret}, "finish_reason": "stop"}
         usage = {"prompt_tokens": request.size // 4, "completion_tokens": 0}
         return Reply(headers or {}, json.dumps({"choices": [choice], "usage": usage}).encode())
 
 
-def services_for(settings, answer):
-    return Services(Pool(State(Clock(clock.now)), Snapshot(settings)), FakeTransports(answer))
+def services_for(settings, answer, skew=0):
+    """One replica, whose clock is `skew` seconds ahead."""
+    return Services(Pool(State(Clock(lambda: clock.now() + skew)), Snapshot(settings)), FakeTransports(answer))
 
 
-async def ask(services, model, text="hi", tokens=1, client="default", max_wait=None):
+async def gossip(replicas, chance):
+    """Do what a store does with changes, until cancelled: every replica hears them, their author too."""
+
+    async def carry(journal):
+        while await journal.urgent.wait():
+            await asyncio.sleep(chance.uniform(*STORE_DELAY))
+            facts = json.loads(json.dumps(list(journal.take().facts.values())))
+            for listener in replicas:
+                listener.pool.take_in(facts)
+
+    await asyncio.gather(*(carry(replica.pool.state.journal) for replica in replicas))
+
+
+async def ask(services, model, text="hi", tokens=1, client="default", max_wait=None, **fields):
     """The key that answered."""
     with Context(services, Record(route=CHAT)) as context:
         context.identify(context.snapshot.callers[client])
         if max_wait is not None:
             context.settings = context.settings.model_copy(update={"max_wait": max_wait})
-        body = {"model": model, "messages": [{"role": "user", "content": text}]}
+        body = {"model": model, "messages": [{"role": "user", "content": text}], **fields}
         reply = await serve(context, Request(CHAT, body, size=4 * tokens))
-    return json.loads(reply.body)["choices"][0]["message"]["content"]
+        if isinstance(reply, Reply):
+            return json.loads(reply.body)["choices"][0]["message"]["content"]
+        with contextlib.closing(reply):
+            opening = await reply.read()
+            while await reply.read():
+                pass
+        return json.loads(opening.removeprefix(b"data: "))["choices"][0]["delta"]["content"]
 
 
 def provider(names, **section):
@@ -71,7 +115,8 @@ class World:
 
     async def _answer(self, request, target, key):
         self.calls.append((clock.now(), key.secret, request.size // 4))
-        self.asking = request.body["messages"][0]["content"]  # true until `upstream` first waits
+        # These are true until `upstream` first waits.
+        self.asking, self.body, self.tokens = request.body["messages"][0]["content"], request.body, request.size // 4
         return await self.upstream(key.secret)
 
     async def ask(self, tokens=1, model="m", **options):

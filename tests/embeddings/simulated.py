@@ -40,10 +40,10 @@ class Simulated:
 
     http = None
 
-    def __init__(self, upstream=None, keys="ab", batch=None, **settings):
+    def __init__(self, upstream=None, keys="ab", batch=None, limits=(), **settings):
         section = {"api_base": "http://127.0.0.1:1", "named_keys": {key: key for key in keys}, "embed_batch": batch}
         clients = {name: {"key": f"key-{name}"} for name in ("one", "two")}
-        snapshot = Snapshot(Settings(providers={"p": section}, clients=clients, **settings))
+        snapshot = Snapshot(Settings(providers={"p": section | dict(limits)}, clients=clients, **settings))
         self.services = Services(Pool(State(Clock(clock.now)), snapshot), self)
         self.batcher, self.upstream, self.calls = EmbeddingBatcher(), upstream, []
 

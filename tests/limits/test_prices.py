@@ -24,10 +24,15 @@ def cost(target, *usage, **units):
 def test_every_row_of_a_provider_is_found_and_read(table):
     rows = {name: row for name, row in table.items() if name.startswith(f"{row.get('litellm_provider')}/")}
     assert len(rows) > 1000
+    priced = 0
     for name, row in list(rows.items())[::7]:
         provider, model = name.split("/", 1)
         assert model_row(provider, model) == row or provider.startswith("text-completion"), name
-        assert (cost(name, 1000, 1000) or 0) >= 0
+        if row.get("mode") == "chat" and row.get("input_cost_per_token") and "output_cost_per_token" in row:
+            expected = 100 * row["input_cost_per_token"] + 10 * row["output_cost_per_token"]
+            assert cost(name, 100, 10) == pytest.approx(expected) or "tiered_pricing" in row, name
+            priced += 1
+    assert priced > 100
 
 
 def test_a_long_prompt_makes_the_whole_call_dearer():

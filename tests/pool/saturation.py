@@ -15,12 +15,12 @@ from statistics import median
 
 from rotator import RotatorError, Settings
 from rotator.failures.verdicts import Failure
+from rotator.operations import Operations
 from tests import clock, world
 from tests.pool.limiters import AtOnce, Bucket, Fixed, Limiter, Provider, Sliding
 
 LEAST_YIELD, MOST_REFUSALS = 0.85, 0.25
 CALLERS = 30
-STORE_DELAY = (0.002, 0.015)  # seconds for a fact to reach the other replicas
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Saturation:
     async def run(self, seconds=150):
         tasks = [asyncio.create_task(self._caller(number)) for number in range(CALLERS)]
         if len(self.replicas) > 1:
-            tasks += [asyncio.create_task(self._gossip(replica)) for replica in self.replicas]
+            tasks.append(asyncio.create_task(world.gossip(self.replicas, self.chance)))
         done, _ = await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
         for task in tasks:
             task.cancel()
@@ -113,6 +113,11 @@ class Saturation:
         # A place at the provider stands empty while an answer travels back and the next call travels out.
         call_seconds = self.case.call_seconds + 2 * self.latency
         return self.provider.share_used(seconds, call_seconds), self.provider.refusals_per_answer()
+
+    def learned(self, key):
+        """What the first replica's admin API says of the key's pace and account."""
+        [row] = [row for row in Operations(self.replicas[0]).keys()[0] if row["label"] == key.label]
+        return {name: model[name] for model in row["models"] for name in ("pace", "shared_account") if name in model}
 
     async def _caller(self, number):
         await asyncio.sleep(self.chance.uniform(0, 0.02))
@@ -140,15 +145,6 @@ class Saturation:
 
     async def _travel(self):
         await asyncio.sleep(self.latency * self.chance.uniform(1, 4 / 3))
-
-    async def _gossip(self, replica):
-        """What a store does with facts: every replica hears them, their author too."""
-        journal = replica.pool.state.journal
-        while await journal.urgent.wait():
-            await asyncio.sleep(self.chance.uniform(*STORE_DELAY))
-            facts = json.loads(json.dumps(list(journal.take().facts.values())))
-            for listener in self.replicas:
-                listener.pool.take_in(facts)
 
 
 def saturate(case, seconds=150, **options):

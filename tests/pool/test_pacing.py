@@ -58,9 +58,7 @@ async def test_a_limit_that_is_raised_is_found_out():
 
 
 def accounts_shown(run):
-    pool = run.replicas[0].pool
-    pacer, now = pool.state.pacing.of("p", "m"), pool.state.now()
-    return {pacer.describe(key.group, now).get("shared_account") for key in pool.snapshot.providers["p"].keys}
+    return {run.learned(key).get("shared_account") for key in run.replicas[0].pool.snapshot.providers["p"].keys}
 
 
 @pytest.mark.parametrize(("accounts", "is_shared"), [(1, True), (3, False)])
