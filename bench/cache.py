@@ -7,9 +7,9 @@ import time
 
 from bench.results import Figure
 from bench.rig import Rig
-from rotator.embeddings.cache.disk import DiskCache
-from rotator.embeddings.cache.entry import SPACE_BYTES, Cached
-from rotator.embeddings.cache.file import FILE_NAME
+from rotator.cache.disk import DiskCache
+from rotator.cache.entry import SPACE_BYTES, Cached
+from rotator.cache.file import FILE_NAME
 
 SIZES = (100_000, 1_000_000)
 WIDTH = 384  # a million of these take 2 GB

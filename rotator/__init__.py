@@ -1,7 +1,5 @@
 """Chat and embeddings through a rotating pool of API keys. These names are the whole public interface."""
 
-from rotator.batcher import EmbeddingBatcher
-from rotator.client import RotatingClient
 from rotator.config.settings import Settings
 from rotator.dialects.deltas import assemble_stream
 from rotator.errors import (
@@ -14,6 +12,8 @@ from rotator.errors import (
     RotatorError,
     StreamError,
 )
+from rotator.library.batcher import EmbeddingBatcher
+from rotator.library.client import RotatingClient
 
 __all__ = [
     "BadRequestError",

@@ -26,7 +26,7 @@ from statistics import median
 from typing import NamedTuple
 
 from rotator import RotatorError, Settings
-from rotator.failures.verdicts import Failure
+from rotator.failures.classify import Failure
 from tests import clock, world
 from tests.pool.limiters import AtOnce, Limiter, Provider
 from tests.pool.saturation import Case, draw_case

@@ -6,7 +6,7 @@ import json
 
 from rotator import Settings
 from rotator.clock import Clock
-from rotator.failures.verdicts import Failure
+from rotator.failures.classify import Failure
 from rotator.model.record import Record
 from rotator.model.request import CHAT, Reply, Request
 from rotator.pipeline.context import Context

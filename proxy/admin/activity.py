@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from rotator.history.description import described
 from rotator.hosting import Ended, Observer, Record
+from rotator.usage.description import described
 
 STEP = 10  # seconds in a point of a chart
 POINTS = 90

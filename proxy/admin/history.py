@@ -14,9 +14,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from proxy.admin.queries import read_query
 from proxy.api.exchange import Exchange
 from rotator import BadRequestError, RotatorError
-from rotator.history.requests import Filters, find_request, find_requests
-from rotator.history.usage import GROUPINGS, UsageReport, usage_report
 from rotator.hosting import USAGE_DAYS, Services
+from rotator.operations.history import Filters, find_request, find_requests
+from rotator.operations.usage import GROUPINGS, UsageReport, usage_report
 
 MOST_ON_A_PAGE = 1000
 

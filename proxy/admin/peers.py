@@ -7,7 +7,7 @@ from collections.abc import Callable
 from proxy.admin.activity import Activity, Report
 from proxy.admin.sources import Configuration
 from rotator.hosting import Operations
-from rotator.store.reports import Roll
+from rotator.replication.members import Roll
 
 KEYS_REPORTED = 200  # of each provider
 # All in seconds.

@@ -10,8 +10,8 @@ import orjson
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
-from proxy.api.census import Census
 from proxy.api.exchange import Exchange
+from proxy.api.json_size import Census
 from rotator import BadRequestError
 from rotator.hosting import Request, Upload
 

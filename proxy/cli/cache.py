@@ -7,8 +7,8 @@ import sqlite3
 import orjson
 
 from rotator import RotatorError
-from rotator.embeddings.cache.file import VectorFile, explain
-from rotator.embeddings.cache.tiers import disk_capacity
+from rotator.cache.file import VectorFile, explain
+from rotator.cache.tiers import disk_capacity
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from functools import lru_cache
 
 import orjson
 
-from rotator.history.description import described
 from rotator.hosting import Ended, Observer, Record
+from rotator.usage.description import described
 
 MOST_UNWRITTEN = 20_000  # lines; beyond that the oldest are dropped
 MOST_ATTEMPTS = 8  # in a line of text; the last are shown

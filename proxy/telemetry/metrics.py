@@ -11,8 +11,8 @@ from typing import Literal
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
 
 from rotator.hosting import Ended, Observer, Operations, Record
-from rotator.pool.accounts import COST_UNITS, OTHER, Names, Totals
 from rotator.pool.status import STATES
+from rotator.usage.totals import COST_UNITS, OTHER, Names, Totals
 
 MOST_MODELS = 200  # and only those that have answered
 MOST_CLIENTS = 1000

@@ -15,7 +15,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 
 from rotator.hosting import AttemptRecord, Record
 from rotator.model.record import NO_FAILURE
-from rotator.pool.segments import MOST_ATTEMPTS
+from rotator.usage.segments import MOST_ATTEMPTS
 
 LAST_EXPORT = 3.0  # seconds, at shutdown
 
@@ -103,7 +103,7 @@ def _of_request(record: Record) -> dict[str, Any]:
         "gen_ai.response.time_to_first_chunk": record.first_output,
         "http.response.status_code": record.status,
         "rotator.request.id": record.id,
-        "rotator.client": record.caller,
+        "rotator.library.client": record.caller,
         "rotator.wait_seconds": record.waited,
         "rotator.cost": record.cost,
     }

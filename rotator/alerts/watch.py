@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from math import inf
 
-from rotator.alerts.troubles import HOUR, Trouble, find_troubles
+from rotator.alerts.conditions import HOUR, Trouble, find_troubles
 from rotator.alerts.webhook import post
-from rotator.limits.budget import Budget
 from rotator.limits.declared import Limit, Unit
+from rotator.limits.retry_budget import Budget
 from rotator.limits.windows import Debit
 from rotator.model.key import fingerprint
 from rotator.pipeline.services import Services

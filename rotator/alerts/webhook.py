@@ -9,8 +9,8 @@ import orjson
 from pydantic import SecretStr
 from yarl import URL
 
+from rotator.failures.classify import Failure
 from rotator.failures.retry_after import stated_wait
-from rotator.failures.verdicts import Failure
 from rotator.transports.connections import Connections
 
 log = logging.getLogger("rotator")

@@ -24,5 +24,5 @@ The modules here are what the four share:
 
 Beside them, `requests` measures a request for the scheduler, and `vectors`, `native_vectors` and `rerank` serve the
 routes that generate no text. `ollama` converts chat for Ollama's own routes.
-`rotator.pipeline.plan` chooses among the dialects for each target.
+`rotator.planning.planner` chooses among the dialects for each target.
 """

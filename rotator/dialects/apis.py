@@ -1,7 +1,7 @@
 """The four dialects, by name and by route."""
 
 from rotator.dialects.chat import dialect as chat
-from rotator.dialects.chat.signals import CompletionSignals
+from rotator.dialects.chat.inspector import CompletionSignals
 from rotator.dialects.gemini import dialect as gemini
 from rotator.dialects.messages import dialect as messages
 from rotator.dialects.responses import dialect as responses

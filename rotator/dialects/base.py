@@ -7,8 +7,8 @@ from typing import Protocol
 from rotator.dialects.events import Answer, Event
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Prompt
+from rotator.dialects.inspector import Signals
 from rotator.dialects.reply_reader import ReplyReader
-from rotator.dialects.signals import Signals
 from rotator.dialects.writing import Recipient
 from rotator.errors import RotatorError
 

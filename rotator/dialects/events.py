@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rotator.dialects.form import Media, Reasoning, Text, ToolCall, ToolKind
-from rotator.dialects.seals import Seal
+from rotator.dialects.opaque import Seal
 
 Stop = Literal["stop", "length", "tool_calls", "filtered"]
 

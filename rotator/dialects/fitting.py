@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rotator.dialects import effort, schemas, seals
+from rotator.dialects import effort, opaque, schemas
 from rotator.dialects.edits import DESTINATION_FIELDS
 from rotator.dialects.form import HostedTool, Json, Media, Prompt, Thinking
+from rotator.dialects.opaque import Seal
 from rotator.dialects.reading import UnfitError, undroppable
-from rotator.dialects.seals import Seal
 from rotator.providers.facts import UNKNOWN, ModelFacts
 from rotator.providers.rules import RequestRules
 
@@ -64,7 +64,7 @@ class Fitting:
 
     def owns_state(self, state: Any, dialect: str) -> bool:
         """The same for a field of a relayed request. A token there was made for this client from another dialect."""
-        if not isinstance(state, str) or not state or state.startswith(seals.PREFIX):
+        if not isinstance(state, str) or not state or state.startswith(opaque.PREFIX):
             return False
         return self.owns(Seal(dialect, state), dialect)
 
@@ -136,7 +136,7 @@ class CallIds:
         self._unanswered: dict[str, deque[str]] = {}
 
     def of_call(self, given: str) -> str:
-        fitted = plain = seals.plain_id(given)
+        fitted = plain = opaque.plain_id(given)
         if self._pattern:
             fitted = self._matching(plain)
             if fitted in self._used:
@@ -146,7 +146,7 @@ class CallIds:
         return fitted
 
     def of_result(self, given: str) -> str:
-        plain = seals.plain_id(given)
+        plain = opaque.plain_id(given)
         waiting = self._unanswered.get(plain)
         return waiting.popleft() if waiting else self._matching(plain)
 

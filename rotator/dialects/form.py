@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rotator.dialects.seals import Seal
+from rotator.dialects.opaque import Seal
 
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant"]

@@ -5,7 +5,7 @@ from collections import deque
 
 from rotator.dialects import sse
 from rotator.dialects.form import Json
-from rotator.dialects.signals import Signals
+from rotator.dialects.inspector import Signals
 from rotator.dialects.usage import BYTES_PER_TOKEN, usage_in
 from rotator.model.usage import Usage
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import orjson
 
-from rotator.dialects import seals
+from rotator.dialects import opaque
 from rotator.dialects.form import Json, Part, Prompt, Reasoning, Setting, Text, ToolCall
-from rotator.dialects.seals import Seal
+from rotator.dialects.opaque import Seal
 from rotator.dialects.tuning import only_tunes
 from rotator.errors import BadRequestError
 
@@ -155,7 +155,7 @@ def reasoning(text: str, found: list[Seal]) -> list[Part]:
 
 def add_call(prompt: Prompt, call: ToolCall) -> None:
     """Add a call to the conversation, with the reasoning that its id carries back where it stood."""
-    call.id, carried = seals.split_id(call.id)
+    call.id, carried = opaque.split_id(call.id)
     prompt.add("assistant", [call])
     restore_seals(prompt, carried)
 

@@ -8,7 +8,7 @@ import orjson
 from rotator.dialects.events import ArgumentsDelta, CallStart, Citation, Event, Finish, Start, Tokens
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json
-from rotator.dialects.seals import Seal
+from rotator.dialects.opaque import Seal
 from rotator.dialects.stops import outcome_of
 from rotator.dialects.writing import new_id
 

@@ -2,7 +2,7 @@
 
 import re
 
-from rotator.dialects import seals
+from rotator.dialects import opaque
 from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.form import Json
 from rotator.dialects.requests import digest
@@ -58,7 +58,7 @@ def _newest(found: list[object]) -> list[str]:
 
 
 def _texts(found: list[object]) -> list[str]:
-    return [text for text in found if isinstance(text, str) and text and not text.startswith(seals.PREFIX)]
+    return [text for text in found if isinstance(text, str) and text and not text.startswith(opaque.PREFIX)]
 
 
 def issued_by_response(event: Json) -> list[str]:

@@ -1,13 +1,13 @@
 """One call across two dialects: its request on the way out, and its reply on the way back."""
 
-from rotator.dialects import seals, sse, tools
+from rotator.dialects import opaque, sse, tools
 from rotator.dialects.base import Dialect
 from rotator.dialects.events import CallStart, Event, Finish, Start, assemble
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Prompt, Tool
 from rotator.dialects.lenient import json_object
+from rotator.dialects.opaque import Seal
 from rotator.dialects.reply_reader import UntranslatableReplyError
-from rotator.dialects.seals import Seal
 from rotator.dialects.writing import Recipient
 from rotator.errors import RotatorError
 
@@ -93,7 +93,7 @@ class ReplyTranslator:
                 if event.holds_state and not self._recipient.prompt.echoes_reasoning:
                     self._riding.append(event)
             elif isinstance(event, CallStart):
-                event.id, self._riding = seals.join_id(event.id, self._riding), []
+                event.id, self._riding = opaque.join_id(event.id, self._riding), []
             elif isinstance(event, Start):
                 event.input_tokens = event.input_tokens or self._estimated_input
             elif isinstance(event, Finish):

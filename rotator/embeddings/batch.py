@@ -13,8 +13,8 @@ from rotator.embeddings.body import may_ask_for_base64, profile_of, upstream_bod
 from rotator.embeddings.caps import Lessons
 from rotator.embeddings.queue import Entry, Queue, Submission, tokens_in
 from rotator.errors import BadRequestError
+from rotator.failures.classify import Failure, Verdict
 from rotator.failures.rules import Kind
-from rotator.failures.verdicts import Failure, Verdict
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.request import EMBEDDINGS, Reply, Request, to_json
 from rotator.pipeline.attempt import Attempt, Call

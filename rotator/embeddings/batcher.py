@@ -3,9 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
+from rotator.cache.entry import Cached
+from rotator.cache.tiers import Cache, CacheQuery
 from rotator.dialects.vectors import Embeddings
-from rotator.embeddings.cache.entry import Cached
-from rotator.embeddings.cache.tiers import Cache, CacheQuery
 from rotator.embeddings.cut_texts import maybe_cut
 from rotator.embeddings.inputs import Text, read_request, read_texts, take_prefix
 from rotator.embeddings.lanes import Lanes, Resolved

@@ -3,10 +3,10 @@
 import asyncio
 from math import inf
 
+from rotator.cache.tiers import Cache
 from rotator.embeddings.batch import Batch, BatchSpec
+from rotator.embeddings.bisector import Isolation
 from rotator.embeddings.body import profile_of
-from rotator.embeddings.cache.tiers import Cache
-from rotator.embeddings.isolation import Isolation
 from rotator.embeddings.queue import Queue, Submission
 from rotator.embeddings.sender import Sender
 from rotator.errors import RotatorError

@@ -6,9 +6,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
+from rotator.cache.tiers import Cache
 from rotator.embeddings.batch import BatchSpec
 from rotator.embeddings.body import profile_of
-from rotator.embeddings.cache.tiers import Cache
 from rotator.embeddings.caps import Lessons
 from rotator.embeddings.inputs import MOST_INPUTS, EmbeddingRequest
 from rotator.embeddings.lane import Lane

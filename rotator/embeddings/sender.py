@@ -2,9 +2,9 @@
 
 import asyncio
 
+from rotator.cache.tiers import Cache, Purchase
 from rotator.dialects.vectors import Vectors
 from rotator.embeddings.batch import Batch, BatchSpec, Refill
-from rotator.embeddings.cache.tiers import Cache, Purchase
 from rotator.embeddings.queue import Queue
 from rotator.model.usage import Usage
 from rotator.pipeline.retry import retry

@@ -5,8 +5,8 @@ import logging
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from rotator.cache.entry import SPACE_BYTES
 from rotator.embeddings.body import profile_of
-from rotator.embeddings.cache.entry import SPACE_BYTES
 from rotator.errors import ModelNotFoundError
 from rotator.model.caller import Caller
 from rotator.model.request import to_json

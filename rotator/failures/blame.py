@@ -7,8 +7,8 @@ it said. A request that is refused alike by two keys which have been answering i
 from enum import Enum, auto
 from typing import NamedTuple
 
+from rotator.failures.classify import Verdict
 from rotator.failures.rules import KEY_FAULTS, PROVIDER_FAULTS, Certainty, Kind
-from rotator.failures.verdicts import Verdict
 
 
 class Credit(Enum):

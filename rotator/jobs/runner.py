@@ -10,11 +10,11 @@ from math import inf
 from rotator.embeddings.batcher import EmbeddingBatcher
 from rotator.errors import RateLimitError, RotatorError
 from rotator.failures.rules import Kind
-from rotator.jobs.gate import LONGEST_PAUSE, Gate
 from rotator.jobs.ledger import Ledger
+from rotator.jobs.patience import LONGEST_PAUSE, Gate
+from rotator.jobs.row_window import Window
 from rotator.jobs.rows import Task
 from rotator.jobs.saver import Saver
-from rotator.jobs.window import Window
 from rotator.jobs.work import JobError, Watcher, Work
 from rotator.model.record import Record
 from rotator.pipeline.context import Context

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from rotator.errors import RotatorError
 from rotator.jobs.ledger import Ledger, Outcomes
+from rotator.jobs.row_window import Window
 from rotator.jobs.rows import Task
-from rotator.jobs.window import Window
 from rotator.jobs.work import Watcher
 from rotator.model.record import Record
 

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from rotator.failures.retry_after import next_midnight, next_month
-from rotator.limits.outlay import Outlay
+from rotator.limits.estimate import Outlay
 from rotator.model.caller import Caller
 from rotator.model.price import MICRODOLLARS
 

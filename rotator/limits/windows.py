@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import inf
 
 from rotator.limits.declared import Limit
-from rotator.limits.outlay import Outlay
+from rotator.limits.estimate import Outlay
 
 MOST_WINDOWS = 200_000
 RECHECK_RESERVED = 1.0  # seconds

@@ -4,15 +4,15 @@ import asyncio
 from collections import Counter
 from typing import Any
 
+from rotator.catalog.models import Finding
 from rotator.errors import BadRequestError
 from rotator.failures.rules import Kind
-from rotator.history.usage import usage_report
 from rotator.model.key import Key
 from rotator.operations.checks import ask_providers, with_known_state
 from rotator.operations.clients import Clients
 from rotator.operations.sharing import is_shared, notes_on_reach, synchronise
 from rotator.operations.survey import KeyQuery, Survey
-from rotator.pipeline.catalog import Finding
+from rotator.operations.usage import usage_report
 from rotator.pipeline.services import Services
 from rotator.pool.status import STATES, Row
 from rotator.routing.provider import Provider

@@ -8,9 +8,9 @@ import string
 from dataclasses import replace
 from datetime import timedelta
 
+from rotator.catalog.models import FINDINGS, Catalog, Finding
 from rotator.failures.rules import Kind
 from rotator.model.key import Key
-from rotator.pipeline.catalog import FINDINGS, Catalog, Finding
 from rotator.pool.status import Row
 from rotator.routing.provider import Provider
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from rotator.clients.issued import IssuedClient, hash_of
 from rotator.config.settings import ClientPolicy, Name, Section
 from rotator.errors import BadRequestError, RotatorError
 from rotator.limits.declared import caller_limits, limits_of
@@ -12,7 +13,6 @@ from rotator.model.caller import Caller
 from rotator.operations.paging import Paging, in_turns
 from rotator.operations.sharing import notes_on_reach, read_windows, synchronise
 from rotator.pipeline.services import Services
-from rotator.pool.clients import IssuedClient, hash_of
 from rotator.pool.report import quota
 from rotator.pool.status import Row
 

@@ -2,7 +2,7 @@
 
 from rotator.limits.declared import Limit
 from rotator.limits.windows import Debit
-from rotator.store.sync import Sync
+from rotator.replication.replicator import Sync
 
 LIMITS_AT_ONCE = 250  # in one commit, which calls may be waiting behind
 

@@ -9,11 +9,11 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from rotator.config.settings import split_list
-from rotator.history.usage import usage_report
 from rotator.limits.declared import Limit
 from rotator.model.key import Key
 from rotator.operations.paging import LARGEST_PAGE, Lower, Paging, in_turns
 from rotator.operations.sharing import is_shared, read_windows, synchronise
+from rotator.operations.usage import usage_report
 from rotator.pipeline.services import Services
 from rotator.pool.report import ProviderReport
 from rotator.pool.status import STATES, Row, Status

@@ -5,11 +5,11 @@ from math import inf
 
 from rotator.errors import BadRequestError, RateLimitError, RotatorError
 from rotator.limits.declared import Limit, Unit, caller_limits
-from rotator.limits.outlay import Outlay, Span, outlay_of
+from rotator.limits.estimate import Outlay, Span, outlay_of
 from rotator.model.price import FREE, Tariff
 from rotator.model.usage import Size
 from rotator.pipeline.context import Context
-from rotator.pipeline.refusals import unknown_price
+from rotator.pipeline.errors import unknown_price
 from rotator.routing.provider import Target
 from rotator.routing.tariffs import tariff_of
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from rotator.config.settings import Settings
+from rotator.failures.classify import Failure, Verdict, judge
 from rotator.failures.echo import Echo
 from rotator.failures.reply import ErrorReply
 from rotator.failures.rules import Kind, Objection
-from rotator.failures.verdicts import Failure, Verdict, judge
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.redaction import redact
 from rotator.model.request import EMBEDDINGS, Reply, Request

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from rotator.limits.outlay import microdollars
+from rotator.limits.estimate import microdollars
 from rotator.limits.windows import Debit
 from rotator.model.caller import DEFAULT_CALLER, Caller
 from rotator.model.price import FREE, Price

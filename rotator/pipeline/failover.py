@@ -6,9 +6,9 @@ from typing import Any
 
 from rotator.errors import RotatorError
 from rotator.failures import blame
+from rotator.failures.classify import Verdict
 from rotator.failures.rules import Kind, Objection
-from rotator.failures.verdicts import Verdict
-from rotator.pipeline import refusals
+from rotator.pipeline import errors
 from rotator.pipeline.attempt import Call
 from rotator.pipeline.inquiry import Inquiry
 from rotator.pipeline.trial import MISSES, Trial
@@ -73,7 +73,7 @@ class Failover:
             self._trials[candidate] = Trial(candidate, inquiry, self.deadline)
         known_bad_key = candidate.upstream.health.is_suspect(lease.key.fingerprint) and candidate in self._errors
         if (verdict.kind in MISSES or not blame.blames_the_key(verdict)) and not known_bad_key:
-            self._errors[candidate] = refusals.from_verdict(verdict, candidate.target)
+            self._errors[candidate] = errors.from_verdict(verdict, candidate.target)
         if self._trials[candidate].refused(lease, verdict, now, divisible=call.divisible, suspected=call.suspected):
             if candidate.demand.refusals > KEEPS_ITS_PLACE and verdict.unit != "requests":
                 self._pool.to_the_back([candidate])
@@ -81,14 +81,14 @@ class Failover:
         # A fallback may call a history malformed that the first choice accepts.
         malformed = verdict.objection is Objection.MALFORMED and candidate is self._first
         if malformed or verdict.objection is Objection.POLICY:
-            raise refusals.from_verdict(verdict, candidate.target)
+            raise errors.from_verdict(verdict, candidate.target)
         self._open.remove(candidate)
         if not self._open:
             raise self._most_telling()
 
     def give_up(self, now: float) -> RotatorError:
         """The error for a request that no key can take in time."""
-        refusal = refusals.without_a_key({one.target: self._unavailable(one) for one in self._open}, now, self._last)
+        refusal = errors.without_a_key({one.target: self._unavailable(one) for one in self._open}, now, self._last)
         if refusal.status == 429 or not self._errors:
             return refusal  # a key that could answer is only limited
         return self._most_telling()

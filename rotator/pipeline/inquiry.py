@@ -2,11 +2,11 @@
 
 from rotator.failures import blame
 from rotator.failures.blame import Refusal
+from rotator.failures.classify import Verdict
 from rotator.failures.rules import KEY_FAULTS, LIMITS, Certainty, Kind
-from rotator.failures.verdicts import Verdict
 from rotator.pool.cooldowns import Cause, Cooldowns
 from rotator.pool.lease import Lease
-from rotator.pool.pacing.sizes import SMALL
+from rotator.pool.ratelimit.sizes import SMALL
 from rotator.pool.upstream import Candidate
 
 

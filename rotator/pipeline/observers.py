@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.request import EMBEDDINGS
-from rotator.pool.accounts import Tally, Totals, UsageRow, make_storable
 from rotator.pool.pool import Pool
+from rotator.usage.totals import Tally, Totals, UsageRow, make_storable
 
 log = logging.getLogger("rotator")
 

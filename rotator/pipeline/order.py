@@ -6,8 +6,8 @@ from rotator.errors import BadRequestError
 from rotator.model.request import RESPONSES, Request
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuers
-from rotator.pipeline.plan import Plan
 from rotator.pipeline.sizes import size_of
+from rotator.planning.planner import Plan
 from rotator.pool.demand import Demand
 from rotator.pool.lease import Lease
 from rotator.pool.rotation import UNMETERED

@@ -4,25 +4,25 @@ from typing import Any
 
 import orjson
 
-from rotator.dialects import amendments, lenient, state
-from rotator.dialects.amendments import AVOID_ROUTE, STATELESS, Amendment
+from rotator.dialects import lenient, rewrites, state
 from rotator.dialects.apis import BY_ROUTE, COUNTING, SIGNALS
+from rotator.dialects.inspector import Signals, is_error
 from rotator.dialects.reply_reader import UntranslatableReplyError
-from rotator.dialects.signals import Signals, is_error
+from rotator.dialects.rewrites import AVOID_ROUTE, STATELESS, Amendment
 from rotator.dialects.usage import BYTES_PER_TOKEN, usage_in
+from rotator.failures.classify import Verdict
 from rotator.failures.rules import Kind
-from rotator.failures.verdicts import Verdict
 from rotator.model.redaction import redact, scrub
 from rotator.model.request import RESPONSES, Reply, Request
 from rotator.model.usage import Usage
-from rotator.pipeline import refusals
+from rotator.pipeline import errors
 from rotator.pipeline.attempt import Attempt, Call
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuer, is_shared
-from rotator.pipeline.plan import Plan, Planner
 from rotator.pipeline.sizes import units_of
 from rotator.pipeline.stream import Stream
 from rotator.pipeline.trial import MISSES
+from rotator.planning.planner import Plan, Planner
 from rotator.pool.lease import Lease
 from rotator.transports.base import unusable
 
@@ -73,7 +73,7 @@ class Relay(Call[Reply | Stream]):
         """Raises the caller's error if the content was refused, or Amended if a change to the request may cure it."""
         plan = self._plan
         if verdict and verdict.is_final:
-            raise refusals.from_verdict(verdict, plan.target)
+            raise errors.from_verdict(verdict, plan.target)
         if not verdict or not verdict.replied or plan.request.route not in SIGNALS:
             return
         for cure in filter(None, self._cures(verdict)):
@@ -86,7 +86,7 @@ class Relay(Call[Reply | Stream]):
     def _cures(self, verdict: Verdict) -> list[list[Amendment]]:
         """The ways to read a refusal, the likeliest first."""
         plan = self._plan
-        if plan.has_fallback and amendments.lacks_route(plan.request.route, verdict.status, verdict.message):
+        if plan.has_fallback and rewrites.lacks_route(plan.request.route, verdict.status, verdict.message):
             return [[AVOID_ROUTE]]
         if verdict.status not in (400, 404, 422):
             return []
@@ -98,10 +98,10 @@ class Relay(Call[Reply | Stream]):
             return [] if keep_asking or state.stored(plan.request.body) else [[STATELESS]]
         body, message = plan.request.body, verdict.message
         return [
-            amendments.lacking(message),
-            amendments.unknown_fields(message, verdict.param, body),
-            amendments.stated_cap(message, body),
-            [STATELESS] if amendments.refuses_state(message) else [],
+            rewrites.lacking(message),
+            rewrites.unknown_fields(message, verdict.param, body),
+            rewrites.stated_cap(message, body),
+            [STATELESS] if rewrites.refuses_state(message) else [],
         ]
 
     def _issuer(self, attempt: Attempt[Any]) -> Issuer | None:
@@ -135,5 +135,5 @@ class Relay(Call[Reply | Stream]):
             try:
                 body = orjson.dumps(translator.whole(answer))
             except UntranslatableReplyError as error:
-                raise refusals.untranslatable(error) from None
+                raise errors.untranslatable(error) from None
         return Reply({"Content-Type": "application/json"}, body)

@@ -4,7 +4,7 @@ import asyncio
 
 import orjson
 
-from rotator.dialects import amendments, requests
+from rotator.dialects import requests, rewrites
 from rotator.dialects.apis import COUNTING, SIGNALS
 from rotator.errors import BadRequestError
 from rotator.failures.rules import Kind
@@ -13,12 +13,12 @@ from rotator.model.usage import Usage
 from rotator.pipeline.admit import admit
 from rotator.pipeline.context import Context
 from rotator.pipeline.order import keep_conversation, order
-from rotator.pipeline.plan import Plan, Planner
 from rotator.pipeline.relay import Amended, Relay
 from rotator.pipeline.resolve import resolve
 from rotator.pipeline.retry import retry
 from rotator.pipeline.sizes import size_of
 from rotator.pipeline.stream import Stream
+from rotator.planning.planner import Plan, Planner
 from rotator.routing.provider import Provider
 
 
@@ -54,7 +54,7 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
     except BadRequestError as error:
         if request.route in COUNTING and error.code == Kind.NO_ROUTE:
             return _estimated_count(request, estimate)
-        if request.route in SIGNALS and amendments.is_overflow(error.detail):
+        if request.route in SIGNALS and rewrites.is_overflow(error.detail):
             error.code = "context_length_exceeded"  # whatever the provider calls it: agents compact on this
         raise
 

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Iterable
 from functools import partial
 
-from rotator.pipeline.catalog import Catalog
+from rotator.catalog.models import Catalog
 from rotator.pipeline.deadlines import Deadlines
 from rotator.pipeline.observers import Bookkeeper, Observer, Observers
 from rotator.pool.pool import Pool
 from rotator.providers.bundled import model_table
-from rotator.store.sync import make_sync
+from rotator.replication.replicator import make_sync
 from rotator.tasks import Supervisor
 from rotator.transports.registry import Transports
 

@@ -5,19 +5,19 @@ from typing import Any
 
 from rotator.dialects import sse
 from rotator.dialects.apis import SIGNALS
-from rotator.dialects.chat.signals import without_usage_chunk
+from rotator.dialects.chat.inspector import without_usage_chunk
+from rotator.dialects.inspector import split_at_error
 from rotator.dialects.progress import Progress
-from rotator.dialects.signals import split_at_error
 from rotator.errors import RotatorError, StreamError
+from rotator.failures.classify import Failure, Verdict
 from rotator.failures.rules import Kind
-from rotator.failures.verdicts import Failure, Verdict
 from rotator.model.redaction import StreamScrubber
 from rotator.model.request import Reply
-from rotator.pipeline import refusals
+from rotator.pipeline import errors
 from rotator.pipeline.attempt import Attempt
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuer
-from rotator.pipeline.plan import Plan
+from rotator.planning.planner import Plan
 from rotator.transports.base import unusable
 
 MOST_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first output
@@ -137,7 +137,7 @@ class Stream:
             raise Failure.of(Kind.BLOCKED, "The reply is larger than ROTATOR_MAX_REPLY_MB.")
         translated = self._translator.feed(block)
         if self._translator.error:
-            self._failure, self._drained = refusals.untranslatable(self._translator.error), False
+            self._failure, self._drained = errors.untranslatable(self._translator.error), False
         return translated
 
     def _last_block(self, failure: Failure) -> bytes:
@@ -147,10 +147,10 @@ class Stream:
         is_whole = progress.complete and (failure.kind or progress.was_closed) and not progress.unexplained
         last = self._translator.finish() if self._translator and is_whole else b""
         if self._translator and self._translator.error:
-            is_whole, failure = False, refusals.untranslatable(self._translator.error)
+            is_whole, failure = False, errors.untranslatable(self._translator.error)
         if not is_whole:
             progress.complete = False
-            raise refusals.broken_off(self._end(failure))
+            raise errors.broken_off(self._end(failure))
         self._end(None)
         if self._translator:
             return last

@@ -5,8 +5,8 @@ from collections import Counter
 from math import inf
 
 from rotator.failures import blame
+from rotator.failures.classify import Verdict
 from rotator.failures.rules import KEY_FAULTS, PROVIDER_FAULTS, Certainty, Kind
-from rotator.failures.verdicts import Verdict
 from rotator.pipeline.inquiry import Inquiry
 from rotator.pool.lease import Lease
 from rotator.pool.upstream import Candidate

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
+from rotator.failures.classify import Verdict
 from rotator.failures.rules import SET_ASIDE, Kind
-from rotator.failures.verdicts import Verdict
 from rotator.model.key import Key
-from rotator.pool.journal import Fact, Journal
+from rotator.replication.journal import Fact, Journal
 
 MOST_COOLDOWNS = 100_000
 MOST_UNDONE = 1000

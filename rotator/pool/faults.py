@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rotator.failures.rules import Kind
 from rotator.model.key import Key
-from rotator.pool.journal import Fact, Journal
+from rotator.replication.journal import Fact, Journal
 
 VERSION = 1
 REMEMBER = 30 * 86400

@@ -5,10 +5,10 @@ from math import inf
 from typing import Protocol
 
 from rotator.failures.blame import blames_the_key
+from rotator.failures.classify import Verdict
 from rotator.failures.rules import LIMITS, PROVIDER_FAULTS, Certainty, Kind
-from rotator.failures.verdicts import Verdict
 from rotator.limits.declared import Unit
-from rotator.limits.outlay import microdollars
+from rotator.limits.estimate import microdollars
 from rotator.limits.windows import Debit
 from rotator.model.key import Key
 from rotator.model.price import MICRODOLLARS

@@ -7,11 +7,11 @@ from collections import OrderedDict
 
 from rotator.errors import RateLimitError, RotatorError, shutting_down
 from rotator.model.key import Key
-from rotator.pool.journal import Fact
 from rotator.pool.lease import Lease
 from rotator.pool.queue import Place, Queue, Waiter
 from rotator.pool.state import State
 from rotator.pool.upstream import Candidate, Upstream
+from rotator.replication.journal import Fact
 from rotator.routing.provider import Provider
 from rotator.routing.snapshot import Snapshot
 

@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.limits.declared import Limit, Unit, limits_of
-from rotator.limits.outlay import Outlay, outlay_of
+from rotator.limits.estimate import Outlay, outlay_of
 from rotator.limits.windows import RECHECK_RESERVED
 from rotator.model.key import Key
 from rotator.model.usage import Size
 from rotator.pool.demand import Barred, Demand, Unavailable
 from rotator.pool.health import Health, Standing
-from rotator.pool.pacing import Pacer
+from rotator.pool.ratelimit import Pacer
 from rotator.pool.state import State
 from rotator.routing.provider import Provider
 from rotator.routing.tariffs import budgets_of, has_budget, tariff_of

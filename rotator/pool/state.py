@@ -4,15 +4,15 @@ import asyncio
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
+from rotator.clients.issued import IssuedClients
 from rotator.clock import Clock
 from rotator.limits.declared import Unit
 from rotator.limits.windows import Debit, Windows
-from rotator.pool.clients import IssuedClients
 from rotator.pool.cooldowns import Cooldowns
 from rotator.pool.faults import Faults
-from rotator.pool.journal import Fact, Journal
-from rotator.pool.pacing import Pacing
-from rotator.pool.refunds import Refunds
+from rotator.pool.ratelimit import Pacing
+from rotator.replication.journal import Fact, Journal
+from rotator.replication.refunds import Refunds
 
 MOST_PINS = 50_000
 SWEEP_EVERY = 60  # seconds

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from rotator.failures.rules import Kind
-from rotator.limits.budget import EARNED_BY_SUCCESS, Budget
+from rotator.limits.retry_budget import EARNED_BY_SUCCESS, Budget
 from rotator.model.key import Key
 from rotator.pool.demand import Barred, Demand, Unavailable
 from rotator.pool.health import Health

@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from rotator.pool.accounts import Totals, UsageRow
-from rotator.pool.journal import Bucket, Changes, Fact
+from rotator.replication.journal import Bucket, Changes, Fact
+from rotator.usage.totals import Totals, UsageRow
 
 T = TypeVar("T")
 Report = dict[str, Any]

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rotator.pool.accounts import Totals, UsageRow
-from rotator.pool.journal import Bucket, Changes
+from rotator.replication.journal import Bucket, Changes
+from rotator.usage.totals import Totals, UsageRow
 
 log = logging.getLogger("rotator")
 

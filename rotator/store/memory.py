@@ -5,9 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import takewhile
 
-from rotator.pool.accounts import Totals, UsageRow, add_usage, row_with_room
-from rotator.pool.journal import MOST_CHANGES, Changes, Fact
-from rotator.pool.segments import Segment
+from rotator.replication.journal import MOST_CHANGES, Changes, Fact
 from rotator.store.base import (
     MOST_NEWS,
     REPORT_AFTERLIFE,
@@ -24,6 +22,8 @@ from rotator.store.base import (
     has_missed_news,
 )
 from rotator.store.counters import Buckets, Counters, windows_of
+from rotator.usage.segments import Segment
+from rotator.usage.totals import Totals, UsageRow, add_usage, row_with_room
 
 SWEEP_EVERY = 60
 

@@ -16,8 +16,7 @@ from redis.backoff import NoBackoff
 
 from rotator.clock import SLEW, carried_on, uptime
 from rotator.errors import ConfigError
-from rotator.pool.accounts import MOST_USAGE_ROWS, OTHER, Totals, UsageRow
-from rotator.pool.journal import Bucket, Fact
+from rotator.replication.journal import Bucket, Fact
 from rotator.store.base import (
     MOST_NEWS,
     OWNER_SECONDS,
@@ -37,6 +36,7 @@ from rotator.store.base import (
     within,
 )
 from rotator.store.redis_usage import rows_of_day
+from rotator.usage.totals import MOST_USAGE_ROWS, OTHER, Totals, UsageRow
 
 log = logging.getLogger("rotator")
 T = TypeVar("T")

@@ -8,7 +8,7 @@ the first holds beyond the second was counted by the first release.
 
 import orjson
 
-from rotator.pool.accounts import FIRST_RELEASE, Totals, UsageRow, add_usage
+from rotator.usage.totals import FIRST_RELEASE, Totals, UsageRow, add_usage
 
 Hash = dict[bytes, bytes]
 

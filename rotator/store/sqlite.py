@@ -11,11 +11,11 @@ from typing import TypeVar
 
 import orjson
 
-from rotator.pool.accounts import Totals, UsageRow
-from rotator.pool.journal import Fact
+from rotator.replication.journal import Fact
 from rotator.store.base import Batch, Holdings, Position, Posted, Receipt, Store, StoreError, UnusableStoreError, within
 from rotator.store.legacy import read_state_json
 from rotator.store.tables import VERSION, Tables
+from rotator.usage.totals import Totals, UsageRow
 
 T = TypeVar("T")
 

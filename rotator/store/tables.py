@@ -6,9 +6,7 @@ import sqlite3
 import orjson
 
 from rotator.clock import carried_on, uptime
-from rotator.pool.accounts import Totals, UsageRow, row_with_room
-from rotator.pool.journal import Bucket, Changes, Fact
-from rotator.pool.segments import Segment
+from rotator.replication.journal import Bucket, Changes, Fact
 from rotator.store.base import (
     MOST_NEWS,
     OWNER_SECONDS,
@@ -25,6 +23,8 @@ from rotator.store.base import (
     has_missed_news,
 )
 from rotator.store.counters import Buckets, Counters, windows_of
+from rotator.usage.segments import Segment
+from rotator.usage.totals import Totals, UsageRow, row_with_room
 
 VERSION = 1
 SWEEP_EVERY = 60

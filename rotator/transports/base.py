@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+from rotator.failures.classify import Failure
 from rotator.failures.rules import Kind
-from rotator.failures.verdicts import Failure
 from rotator.model.key import Key
 from rotator.model.request import Reply, Request
 from rotator.routing.provider import Target

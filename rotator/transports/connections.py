@@ -14,8 +14,8 @@ from yarl import URL
 
 from rotator.config.settings import Settings
 from rotator.errors import ConfigError
+from rotator.failures.classify import ERROR_BYTES, Failure
 from rotator.failures.rules import Kind
-from rotator.failures.verdicts import ERROR_BYTES, Failure
 from rotator.model.request import VIA_HEADER
 from rotator.transports import network
 from rotator.transports.exchanges import SMALL, Response, exchange, post_small

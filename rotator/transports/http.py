@@ -9,12 +9,12 @@ import orjson
 
 from rotator.dialects import edits, ollama, rerank
 from rotator.dialects.apis import COUNTING, SIGNALS
-from rotator.dialects.chat import mend
+from rotator.dialects.chat import repair
+from rotator.dialects.inspector import is_error
 from rotator.dialects.lenient import json_object
-from rotator.dialects.signals import is_error
 from rotator.dialects.sse import Framer
+from rotator.failures.classify import Failure
 from rotator.failures.rules import Kind
-from rotator.failures.verdicts import Failure
 from rotator.model.key import Key
 from rotator.model.request import (
     CHAT,
@@ -68,7 +68,7 @@ class HttpTransport:
             return Reply(body.headers, source=_Mended(body, provider.name) if mends else body)
         content = await body.read_all(self._connections.reply_limit)
         if mends and b'"tool_calls"' in content and (parsed := json_object(content)):
-            content = orjson.dumps(mend.mend_reply(parsed, provider.name))
+            content = orjson.dumps(repair.mend_reply(parsed, provider.name))
         elif route == "rerank":
             content = rerank.with_results(content, request.body)
         if not streamed:
@@ -76,7 +76,7 @@ class HttpTransport:
         whole = json_object(content)
         if is_error(whole) or route not in (CHAT, COMPLETIONS) or not SIGNALS[route].is_output(whole):
             raise unusable(content, body.headers)
-        return Reply(body.headers, source=_Ready(mend.as_stream(whole)))
+        return Reply(body.headers, source=_Ready(repair.as_stream(whole)))
 
     async def get(self, provider: Provider, key: Key, route: str, headers: Mapping[str, str]) -> bytes:
         url = url_of(provider, route)
@@ -125,7 +125,7 @@ class _Mended:
     """A stream whose tool calls are mended as it is read."""
 
     def __init__(self, body: Body, issuer: str) -> None:
-        self._body, self._framer, self._mender = body, Framer(), mend.ToolCallMender(issuer)
+        self._body, self._framer, self._mender = body, Framer(), repair.ToolCallMender(issuer)
         self.close = body.close
 
     async def read(self) -> bytes:

@@ -14,11 +14,11 @@ from yarl import URL
 from rotator.dialects import sse
 from rotator.dialects.apis import SIGNALS
 from rotator.dialects.fields import as_dict, dicts_in
+from rotator.dialects.inspector import is_error
 from rotator.dialects.lenient import json_object
-from rotator.dialects.signals import is_error
 from rotator.dialects.stops import outcome_of
+from rotator.failures.classify import Failure
 from rotator.failures.rules import Kind
-from rotator.failures.verdicts import Failure
 from rotator.model.key import Key
 from rotator.model.request import (
     CHAT,

@@ -10,8 +10,8 @@ from rotator.dialects import ollama
 from rotator.dialects.form import Json
 from rotator.dialects.lenient import json_object
 from rotator.errors import BadRequestError
+from rotator.failures.classify import Failure
 from rotator.failures.rules import Kind
-from rotator.failures.verdicts import Failure
 from rotator.model.request import Reply, to_json
 from rotator.transports.connections import Body, Connections
 

@@ -10,11 +10,11 @@ from contextvars import ContextVar
 
 import httpx
 
-from rotator.dialects.signals import split_at_error
+from rotator.dialects.inspector import split_at_error
 from rotator.dialects.sse import Framer
 from rotator.dialects.stops import OUTCOMES
+from rotator.failures.classify import Failure
 from rotator.failures.rules import Kind
-from rotator.failures.verdicts import Failure
 from rotator.model.request import Reply, Source
 
 # How a finished stream ends at OpenAI, Anthropic, Gemini, Bedrock and Cohere.

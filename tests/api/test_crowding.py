@@ -8,7 +8,7 @@ import random
 import pytest
 
 from proxy import listener
-from proxy.api.census import Census
+from proxy.api.json_size import Census
 from tests.harness import HI, until
 from tests.provider import after
 

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 import pytest
 
 from rotator.dialects import sse
-from rotator.dialects.signals import IN_DELTA
+from rotator.dialects.inspector import IN_DELTA
 from rotator.model.redaction import STRETCH, StreamScrubber, scrub
 from tests.harness import HI, events_of
 from tests.provider import DONE, anthropic_events, chunk, completion, reply, stream

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from rotator.pipeline import catalog
-from rotator.pipeline.lessons import REMEMBERED
+from rotator.planning.overrides import REMEMBERED
 from rotator.providers.facts import ModelFacts
 from tests.harness import HI
 from tests.provider import error, reply

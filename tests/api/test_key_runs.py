@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 import pytest
 
 from rotator.dialects import sse
-from rotator.dialects.signals import IN_DELTA
+from rotator.dialects.inspector import IN_DELTA
 from rotator.model.redaction import StreamScrubber, redact, scrub
 from tests.harness import HI, events_of, until
 from tests.provider import chunk, completion, error, reply, stream

@@ -14,8 +14,8 @@ from rotator.dialects.apis import BY_NAME
 from rotator.dialects.events import assemble
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Reasoning, Text, ToolCall, ToolResult
+from rotator.dialects.opaque import plain_id
 from rotator.dialects.reply_reader import UntranslatableReplyError
-from rotator.dialects.seals import plain_id
 from rotator.dialects.translation import Translation
 from rotator.errors import BadRequestError
 from tests.dialects.samples import NAMES, PAIRS, as_request, as_stream, as_whole, conversation, recipient, reply_events

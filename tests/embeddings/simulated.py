@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from rotator import Settings
 from rotator.clock import Clock
 from rotator.embeddings.batcher import EmbeddingBatcher
-from rotator.failures.verdicts import Failure
+from rotator.failures.classify import Failure
 from rotator.model.record import Record
 from rotator.model.request import EMBEDDINGS, Reply, Request
 from rotator.pipeline.context import Context

@@ -10,8 +10,8 @@ import stat
 
 import pytest
 
-from rotator.embeddings.cache.entry import Cached
-from rotator.embeddings.cache.file import DAY, VERSION, VectorFile
+from rotator.cache.entry import Cached
+from rotator.cache.file import DAY, VERSION, VectorFile
 from tests.embeddings.checks import SPOT, as_model, numbered, right, sent, together
 from tests.embeddings.simulated import Simulated, virtual
 from tests.harness import until

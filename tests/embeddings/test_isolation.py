@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from rotator import BadRequestError, ProviderError
-from rotator.failures.verdicts import Failure
+from rotator.failures.classify import Failure
 from tests import clock
 from tests.embeddings.checks import numbered
 from tests.embeddings.simulated import Simulated, refusal, virtual

@@ -7,7 +7,7 @@ import sqlite3
 import numpy as np
 import pytest
 
-from rotator.embeddings.cache.file import VERSION, VectorFile
+from rotator.cache.file import VERSION, VectorFile
 from tests.embeddings.checks import SPOT
 from tests.formats.record_vectors import AFTER, BEFORE, FIXTURE, GOOD, LONG, SHORT, ZERO, WithDisk, shouting
 from tests.provider import vector

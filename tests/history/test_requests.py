@@ -6,7 +6,7 @@ import time
 import pytest
 
 from rotator.model.record import AttemptRecord, Record
-from rotator.pool.segments import RECORD_BYTES, Segment
+from rotator.usage.segments import RECORD_BYTES, Segment
 from tests.harness import until
 from tests.provider import OPENING, REVOKED, chunk, error, reply, stream
 from tests.store.support import health_becomes

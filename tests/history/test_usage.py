@@ -9,7 +9,7 @@ from redis.asyncio import Redis
 
 from rotator.model.record import Record
 from rotator.model.usage import Usage
-from rotator.pool.accounts import MOST_UNSERVED_MODELS
+from rotator.usage.totals import MOST_UNSERVED_MODELS
 from tests.provider import REVOKED, embedded, error, reply
 
 

@@ -13,7 +13,7 @@ from openai.types import CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
 from rotator import NoUsableKeyError, ProviderError, RateLimitError
-from rotator.jobs import gate, runner
+from rotator.jobs import patience, runner
 from tests.harness import TEXT
 from tests.jobs.files import Till, read_json_lines, replies, request, write_lines
 from tests.provider import REVOKED, after, error, limited, vector
@@ -169,7 +169,11 @@ def test_with_a_limit_on_waiting_it_writes_what_it_has(batch, upstream):
 
 
 def test_a_gate_waits_for_a_quota_only_as_long_as_it_may():
-    patient, hasty, spent = gate.Gate(float("inf")), gate.Gate(300), RateLimitError("Spent.", retry_after=80_000)
+    patient, hasty, spent = (
+        patience.Gate(float("inf")),
+        patience.Gate(300),
+        RateLimitError("Spent.", retry_after=80_000),
+    )
     patient.limited(spent, 10)
     hasty.limited(spent, 10)
     assert (patient.opens_at, patient.final_error, hasty.final_error) == (80_010, None, spent)
@@ -177,12 +181,14 @@ def test_a_gate_waits_for_a_quota_only_as_long_as_it_may():
     assert patient.final_error is dead
 
 
-@pytest.mark.parametrize(("has_answered", "patience"), [(True, gate.LONGEST_OUTAGE), (False, gate.LONGEST_FALSE_START)])
+@pytest.mark.parametrize(
+    ("has_answered", "patience"), [(True, patience.LONGEST_OUTAGE), (False, patience.LONGEST_FALSE_START)]
+)
 def test_a_gate_probes_an_outage_ever_less_often_and_then_gives_up(has_answered, patience):
-    shut, now, tries = gate.Gate(float("inf")), 0, 0
+    shut, now, tries = patience.Gate(float("inf")), 0, 0
     if has_answered:
         shut.answered()
     while not shut.final_error:
         now, tries = max(now, shut.opens_at), tries + 1
         shut.failed(ProviderError("Down."), now, now)
-    assert patience - gate.LONGEST_PAUSE <= now <= patience and tries < 50
+    assert patience - patience.LONGEST_PAUSE <= now <= patience and tries < 50

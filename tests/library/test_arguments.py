@@ -13,7 +13,8 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletionMessage
 
-from rotator import BadRequestError, ProviderError, RateLimitError, RotatingClient, arguments
+from rotator import BadRequestError, ProviderError, RateLimitError, RotatingClient
+from rotator.library import arguments
 from tests.harness import HI, TEXT, until
 from tests.provider import after, chunk, completion, error, limited, reply, stream, vector
 

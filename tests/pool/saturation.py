@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from rotator import RotatorError, Settings
-from rotator.failures.verdicts import Failure
+from rotator.failures.classify import Failure
 from rotator.operations import Operations
 from tests import clock, world
 from tests.pool.limiters import AtOnce, Bucket, Fixed, Limiter, Provider, Sliding

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from rotator.pool.pacing.accounts import KINSHIP_LASTS
+from rotator.pool.ratelimit.accounts import KINSHIP_LASTS
 from tests import clock
 from tests.clock import virtual
 from tests.pool.limiters import Bucket, Sliding

@@ -9,8 +9,8 @@ from rotator.clock import Clock
 from rotator.limits.declared import limits_of
 from rotator.pool.pool import Pool
 from rotator.pool.state import State
+from rotator.replication.replicator import make_sync
 from rotator.routing.snapshot import Snapshot
-from rotator.store.sync import make_sync
 from tests.harness import until
 
 

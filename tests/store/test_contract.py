@@ -11,15 +11,14 @@ import pytest
 
 from rotator.limits.declared import limits_of
 from rotator.limits.windows import Windows
-from rotator.pool import accounts
-from rotator.pool.accounts import Totals, UsageRow
-from rotator.pool.journal import Bucket, Changes
-from rotator.pool.segments import Segment
+from rotator.replication.journal import Bucket, Changes
 from rotator.store import base, memory, tables
 from rotator.store import redis as redis_store
 from rotator.store.base import Batch, Claim, Level, Position, Posted, Retention, Ruling
 from rotator.store.memory import MemoryStore
 from rotator.store.sqlite import SqliteStore
+from rotator.usage.segments import Segment
+from rotator.usage.totals import Totals, UsageRow
 
 NOW = int(time.time())
 SOON, LATER, TODAY = NOW + 3600, NOW + 7200, NOW // 86400

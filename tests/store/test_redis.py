@@ -10,9 +10,9 @@ import pytest
 from redis.asyncio import Redis
 
 from rotator.alerts.watch import ELDERS_EVERY
-from rotator.pool.accounts import Totals, UsageRow
-from rotator.store import link, reports
+from rotator.replication import link
 from rotator.store.redis import RedisStore
+from rotator.usage.totals import Totals, UsageRow
 from tests.harness import until
 from tests.provider import REVOKED, limited
 from tests.store.support import Process, Wire, health_becomes, requests_counted, sees, warnings

@@ -9,7 +9,7 @@ import pytest
 
 from rotator import RotatorError, Settings
 from rotator.dialects import sse
-from rotator.failures.verdicts import Failure
+from rotator.failures.classify import Failure
 from rotator.model.request import CHAT, EMBEDDINGS, Request
 from rotator.routing.snapshot import Snapshot
 from rotator.transports.registry import Transports

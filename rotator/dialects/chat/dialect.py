@@ -2,9 +2,9 @@
 
 from rotator.dialects.base import Dialect
 from rotator.dialects.chat.fit import fit
+from rotator.dialects.chat.inspector import ChatSignals
 from rotator.dialects.chat.read_reply import ChatReader
 from rotator.dialects.chat.read_request import read_request
-from rotator.dialects.chat.signals import ChatSignals
 from rotator.dialects.chat.write_reply import ChatWriter, error_body, write_reply
 from rotator.dialects.chat.write_request import write_request
 from rotator.model.request import CHAT

@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from rotator.dialects import seals
+from rotator.dialects import opaque
 from rotator.dialects.chat.read_request import thought_signature
 from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import CallIds, Fitting
 from rotator.dialects.form import Json
-from rotator.dialects.seals import Seal
+from rotator.dialects.opaque import Seal
 
 _CALL_FIELDS = frozenset({"id", "type", "function", "custom"})
 _OPAQUE_FIELDS = ("reasoning_details", "thinking_blocks")
@@ -121,14 +121,14 @@ def _call(original: Json, ids: CallIds, fitting: Fitting, *, is_first: bool) -> 
     if rules.turn_fields is not None and not _CALL_FIELDS.issuperset(call):
         call = {name: value for name, value in call.items() if name in _CALL_FIELDS}
     if not rules.signatures:
-        if seals.plain_id(given) != given:  # the signature beside such an id is another provider's
+        if opaque.plain_id(given) != given:  # the signature beside such an id is another provider's
             call.pop("extra_content", None)
         return call
-    found = seals.split_id(given)[1] or [Seal("gemini", thought_signature(original))]
+    found = opaque.split_id(given)[1] or [Seal("gemini", thought_signature(original))]
     signature = next((seal.data for seal in found if fitting.owns(seal, "gemini")), "")
     if rules.signatures == "provider_specific_fields":
         return call | {"provider_specific_fields": {"thought_signature": signature}} if signature else call
     call.pop("extra_content", None)
     if signature or is_first:
-        call["extra_content"] = {"google": {"thought_signature": signature or seals.NO_SIGNATURE}}
+        call["extra_content"] = {"google": {"thought_signature": signature or opaque.NO_SIGNATURE}}
     return call

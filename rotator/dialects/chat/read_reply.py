@@ -2,15 +2,15 @@
 
 import orjson
 
-from rotator.dialects import media, seals
+from rotator.dialects import media, opaque
 from rotator.dialects.chat.read_request import thinking_seal, thought_signature
 from rotator.dialects.deltas import assemble_stream
 from rotator.dialects.events import Citation, Event, ReasoningDelta, Start, TextDelta
 from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Media
+from rotator.dialects.opaque import Seal
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
-from rotator.dialects.seals import Seal
 from rotator.dialects.usage import chat_tokens
 
 # The types of the parts of `content`. A reference is Mistral's footnote mark.
@@ -125,7 +125,7 @@ class ChatReader(ReplyReader):
 
     def _add_to_call(self, call: OpenCall, piece: Json) -> None:
         function = _function(piece)
-        call_id, carried = seals.split_id(as_text(piece.get("id")))
+        call_id, carried = opaque.split_id(as_text(piece.get("id")))
         call.id = call.id or call_id
         call.name = call.name or as_text(function.get("name"))
         if arguments := function.get("arguments"):

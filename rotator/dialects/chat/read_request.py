@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rotator.dialects import media, seals
+from rotator.dialects import media, opaque
 from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
 from rotator.dialects.form import (
     HostedTool,
@@ -18,6 +18,7 @@ from rotator.dialects.form import (
     ToolChoice,
     ToolResult,
 )
+from rotator.dialects.opaque import Seal
 from rotator.dialects.reading import (
     UnfitError,
     add_call,
@@ -34,7 +35,6 @@ from rotator.dialects.reading import (
     strings,
     unknown_type,
 )
-from rotator.dialects.seals import Seal
 
 _SETTINGS = {"max_completion_tokens": "max_tokens", "random_seed": "seed", "safety_identifier": "user"} | {
     name: name
@@ -85,7 +85,7 @@ def _read_message(prompt: Prompt, message: Json, where: str) -> None:
     if role == "assistant":
         _read_assistant(prompt, message, parts, where)
     elif role == "tool":
-        result = ToolResult(seals.plain_id(string(message, "tool_call_id", where)), parts)
+        result = ToolResult(opaque.plain_id(string(message, "tool_call_id", where)), parts)
         for part in parts:
             result.cache, part.cache = part.cache or result.cache, None
         prompt.add("user", [result])

@@ -21,7 +21,7 @@ from rotator.dialects.form import (
     ToolResult,
 )
 from rotator.dialects.messages.write_request import thinking_block
-from rotator.dialects.seals import Seal, join_id
+from rotator.dialects.opaque import Seal, join_id
 from rotator.dialects.writing import (
     callable_tools,
     forced_tool,

@@ -2,9 +2,9 @@
 
 from rotator.dialects.base import Dialect
 from rotator.dialects.gemini.fit import fit
+from rotator.dialects.gemini.inspector import GeminiSignals
 from rotator.dialects.gemini.read_reply import GeminiReader
 from rotator.dialects.gemini.read_request import read_request
-from rotator.dialects.gemini.signals import GeminiSignals
 from rotator.dialects.gemini.write_reply import GeminiWriter, error_body, write_reply
 from rotator.dialects.gemini.write_request import write_request
 from rotator.model.request import GENERATE_CONTENT

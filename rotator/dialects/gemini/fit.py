@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rotator.dialects import seals
+from rotator.dialects import opaque
 from rotator.dialects.fields import as_dict
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json
@@ -36,6 +36,6 @@ def _content(content: Any, fitting: Fitting) -> Any:
                     continue
             if not called and (part.get("functionCall") or part.get("function_call")):
                 called = True  # Gemini 3 wants a signature on the first call of each step
-                part = part if signature else part | {"thoughtSignature": seals.NO_SIGNATURE}
+                part = part if signature else part | {"thoughtSignature": opaque.NO_SIGNATURE}
         parts.append(part)
     return content | {"parts": parts} if parts else None

@@ -11,8 +11,8 @@ from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Media
 from rotator.dialects.gemini.read_request import HOSTED_STEPS, PART_NOTES
+from rotator.dialects.opaque import Seal
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
-from rotator.dialects.seals import Seal
 from rotator.dialects.usage import gemini_tokens
 
 _PATH_STEP = re.compile(r"\.([^.\[]+)|\[(\d{1,6})\]")

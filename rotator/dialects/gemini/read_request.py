@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Any
 
-from rotator.dialects import media, schemas, seals
+from rotator.dialects import media, opaque, schemas
 from rotator.dialects.fields import as_count, camel_keys
 from rotator.dialects.form import (
     HostedTool,
@@ -105,26 +105,26 @@ class _History:
             signature = string(part, "thoughtSignature", place)
             if part.get("functionCall") is not None:
                 add_call(self._prompt, self._call(_member(part, "functionCall", place), f"{place}.functionCall"))
-                restore_seals(self._prompt, seals.read(signature, "gemini", label="call"))
+                restore_seals(self._prompt, opaque.read(signature, "gemini", label="call"))
             elif part.get("functionResponse") is not None:
                 response = _member(part, "functionResponse", place)
                 self._prompt.add("user", [self._result(response, f"{place}.functionResponse")])
             elif part.get("thought"):
-                found = seals.read(signature, "gemini", label="text")
+                found = opaque.read(signature, "gemini", label="text")
                 self._prompt.add("assistant", reasoning(string(part, "text", place), found))
             else:
                 self._prompt.add(role, [_part(part, place)])
                 if role == "assistant":
-                    restore_seals(self._prompt, seals.read(signature, "gemini", label="text"))
+                    restore_seals(self._prompt, opaque.read(signature, "gemini", label="text"))
 
     def _call(self, call: Json, where: str) -> ToolCall:
         self._call_count += 1
         name, call_id = required(call, "name", where), string(call, "id", where) or f"call_{self._call_count}"
-        self._unanswered.setdefault(name, OrderedDict())[seals.plain_id(call_id)] = None
+        self._unanswered.setdefault(name, OrderedDict())[opaque.plain_id(call_id)] = None
         return ToolCall(call_id, name, json_text(member(call, "args", where), where))
 
     def _result(self, result: Json, where: str) -> ToolResult:
-        call_id = seals.plain_id(string(result, "id", where))
+        call_id = opaque.plain_id(string(result, "id", where))
         waiting = self._unanswered.get(string(result, "name", where))
         if waiting and call_id in waiting:
             del waiting[call_id]

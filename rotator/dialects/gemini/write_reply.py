@@ -6,7 +6,7 @@ next function call, or else on the reply's last part.
 
 import math
 
-from rotator.dialects import seals, sse
+from rotator.dialects import opaque, sse
 from rotator.dialects.events import (
     Answer,
     ArgumentsDelta,
@@ -21,7 +21,7 @@ from rotator.dialects.events import (
 from rotator.dialects.fields import present
 from rotator.dialects.form import Json, Media, Reasoning, Text, ToolCall
 from rotator.dialects.gemini.write_request import media_part
-from rotator.dialects.seals import Seal
+from rotator.dialects.opaque import Seal
 from rotator.dialects.writing import Recipient, arguments_object, new_id
 from rotator.errors import RotatorError
 
@@ -121,7 +121,7 @@ def _shows_thoughts(recipient: Recipient) -> bool:
 
 def _signature(pending: list[Seal]) -> Json:
     needed = [seal for seal in pending if seal.holds_state]
-    return {"thoughtSignature": seals.pack(needed, url_safe=False)} if needed else {}
+    return {"thoughtSignature": opaque.pack(needed, url_safe=False)} if needed else {}
 
 
 def _call(call_id: str, name: str, arguments: str) -> Json:

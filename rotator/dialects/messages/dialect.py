@@ -2,9 +2,9 @@
 
 from rotator.dialects.base import Dialect
 from rotator.dialects.messages.fit import fit, is_plain
+from rotator.dialects.messages.inspector import MessagesSignals
 from rotator.dialects.messages.read_reply import MessagesReader
 from rotator.dialects.messages.read_request import read_request
-from rotator.dialects.messages.signals import MessagesSignals
 from rotator.dialects.messages.write_reply import MessagesWriter, error_body, write_reply
 from rotator.dialects.messages.write_request import write_request
 from rotator.model.request import MESSAGES

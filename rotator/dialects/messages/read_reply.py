@@ -6,8 +6,8 @@ from rotator.dialects.events import Citation, ReasoningDelta, Start, TextDelta
 from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json
+from rotator.dialects.opaque import Seal
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
-from rotator.dialects.seals import Seal
 from rotator.dialects.usage import messages_tokens
 
 # Blocks that record what Anthropic did on its side. They are no part of the answer.

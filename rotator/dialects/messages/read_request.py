@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rotator.dialects import media, seals
+from rotator.dialects import media, opaque
 from rotator.dialects.fields import as_count, as_text, dicts_in
 from rotator.dialects.form import (
     HostedTool,
@@ -98,10 +98,10 @@ def _read_content(prompt: Prompt, role: Role, content: Any, where: str) -> None:
                 prompt.add("user", [_result(prompt, block, place)])
             case "thinking":
                 text = string(block, "thinking", place)
-                found = seals.read(string(block, "signature", place), "messages", text=text)
+                found = opaque.read(string(block, "signature", place), "messages", text=text)
                 prompt.add("assistant", reasoning(text, found))
             case "redacted_thinking":
-                found = seals.read(string(block, "data", place), "messages", label="redacted")
+                found = opaque.read(string(block, "data", place), "messages", label="redacted")
                 prompt.add("assistant", reasoning("", found))
             case "tool_search_tool_result" | "fallback":
                 pass  # Anthropic's own bookkeeping: other targets are given every tool from the start
@@ -114,7 +114,7 @@ def _read_content(prompt: Prompt, role: Role, content: Any, where: str) -> None:
 
 
 def _result(prompt: Prompt, block: Json, where: str) -> ToolResult:
-    call_id, content = seals.plain_id(string(block, "tool_use_id", where)), block.get("content")
+    call_id, content = opaque.plain_id(string(block, "tool_use_id", where)), block.get("content")
     result = ToolResult(call_id, [], bool(block.get("is_error")), cache_marker(prompt, block, where))
     if isinstance(content, str):
         result.parts.append(Text(content))

@@ -5,7 +5,7 @@ Reasoning with no text becomes a redacted block, for a client that asked for thi
 answer, since clients take the last block for the result.
 """
 
-from rotator.dialects import media, seals, sse
+from rotator.dialects import media, opaque, sse
 from rotator.dialects.events import (
     Answer,
     ArgumentsDelta,
@@ -19,7 +19,7 @@ from rotator.dialects.events import (
     Tokens,
 )
 from rotator.dialects.form import Json, Media, Reasoning, Text, ToolCall
-from rotator.dialects.seals import Seal
+from rotator.dialects.opaque import Seal
 from rotator.dialects.writing import Recipient, arguments_object, new_id
 from rotator.errors import RotatorError
 
@@ -52,7 +52,7 @@ def write_reply(answer: Answer, recipient: Recipient) -> Json:
             case Text():
                 blocks.append(_text(part.text))
             case Reasoning():
-                signature = seals.pack([part.seal] if part.seal else [])
+                signature = opaque.pack([part.seal] if part.seal else [])
                 blocks.append({"type": "thinking", "thinking": part.text, "signature": signature})
             case ToolCall():
                 blocks.append(_tool_use(part.id, part.name, arguments_object(part.arguments)))
@@ -135,7 +135,7 @@ class MessagesWriter:
         stop = _event({"type": "content_block_stop", "index": self._index})
         if kind != "thinking":
             return stop
-        return self._delta({"type": "signature_delta", "signature": seals.pack(signed_with or [])}) + stop
+        return self._delta({"type": "signature_delta", "signature": opaque.pack(signed_with or [])}) + stop
 
     def _finish(self, finish: Finish) -> bytes:
         cited = finish.citations if self._open == "text" else []
@@ -171,7 +171,7 @@ def _tool_use(call_id: str, name: str, arguments: Json) -> Json:
 
 
 def _redacted(hidden: list[Seal]) -> Json:
-    return {"type": "redacted_thinking", "data": seals.pack(hidden)}
+    return {"type": "redacted_thinking", "data": opaque.pack(hidden)}
 
 
 def _markdown(part: Media) -> str:

@@ -19,8 +19,8 @@ from rotator.dialects.form import (
     ToolCall,
     ToolResult,
 )
+from rotator.dialects.opaque import Seal
 from rotator.dialects.reading import UnfitError
-from rotator.dialects.seals import Seal
 from rotator.dialects.writing import alternate, arguments_object, callable_tools, forced_tool, split_system
 
 DEFAULT_MAX_TOKENS = 8192  # the field is required; this is for a model whose own cap is not known

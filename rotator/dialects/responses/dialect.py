@@ -2,9 +2,9 @@
 
 from rotator.dialects.base import Dialect
 from rotator.dialects.responses.fit import fit, is_plain
+from rotator.dialects.responses.inspector import ResponsesSignals
 from rotator.dialects.responses.read_reply import ResponsesReader
 from rotator.dialects.responses.read_request import read_request
-from rotator.dialects.responses.signals import ResponsesSignals
 from rotator.dialects.responses.write_reply import ResponsesWriter, error_body, write_reply
 from rotator.dialects.responses.write_request import write_request
 from rotator.model.request import RESPONSES

@@ -7,8 +7,8 @@ from rotator.dialects.events import ReasoningDelta, Start, TextDelta
 from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Media
+from rotator.dialects.opaque import Seal
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
-from rotator.dialects.seals import Seal
 from rotator.dialects.usage import responses_tokens
 
 # Calls of the tools that OpenAI defines and the client runs, and the field that holds their arguments.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rotator.dialects import media, seals
+from rotator.dialects import media, opaque
 from rotator.dialects.chat.read_request import read_output_format
 from rotator.dialects.fields import as_text, dicts_in
 from rotator.dialects.form import (
@@ -102,11 +102,11 @@ def _read_item(prompt: Prompt, item: Json, where: str) -> None:
             add_call(prompt, call)
         case "function_call_output" | "custom_tool_call_output":
             parts = _content(item.get("output"), f"{where}.output")
-            prompt.add("user", [ToolResult(seals.plain_id(string(item, "call_id", where)), parts)])
+            prompt.add("user", [ToolResult(opaque.plain_id(string(item, "call_id", where)), parts)])
         case "reasoning":
             pieces = dicts_in(item.get("summary")) or dicts_in(item.get("content"))
             text = "\n\n".join(as_text(piece.get("text")) for piece in pieces)
-            found = seals.read(string(item, "encrypted_content", where), "responses", label=as_text(item.get("id")))
+            found = opaque.read(string(item, "encrypted_content", where), "responses", label=as_text(item.get("id")))
             prompt.add("assistant", reasoning(text, found))
         case "tool_search_call":
             if item.get("execution") == "client":
@@ -132,7 +132,7 @@ def _read_found_tools(prompt: Prompt, item: Json, where: str) -> None:
         _read_tool(prompt, tool, place)
     if item.get("execution") == "client":
         names = ", ".join(tool.name for tool in prompt.tools[known:]) or "none"
-        call_id = seals.plain_id(string(item, "call_id", where))
+        call_id = opaque.plain_id(string(item, "call_id", where))
         prompt.add("user", [ToolResult(call_id, [Text(f"Tools now available: {names}.")])])
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rotator.dialects import media, seals, sse
+from rotator.dialects import media, opaque, sse
 from rotator.dialects.chat.write_reply import citation_fields
 from rotator.dialects.events import (
     Answer,
@@ -19,7 +19,7 @@ from rotator.dialects.events import (
 )
 from rotator.dialects.fields import as_dict, dicts_in, present
 from rotator.dialects.form import Json, Media, Reasoning, Text, ToolCall
-from rotator.dialects.seals import Seal
+from rotator.dialects.opaque import Seal
 from rotator.dialects.writing import Recipient, arguments_object, new_id
 from rotator.errors import RotatorError, StreamError
 
@@ -190,7 +190,7 @@ def _item(part: AnswerPart, item_id: str, finish: Finish | None = None) -> Json:
             return {"type": "message", **head, "role": "assistant", "content": content}
         case Reasoning():
             summary = [_summary_part(part.text)] if part.text else []
-            token = seals.pack([part.seal] if part.seal else [])
+            token = opaque.pack([part.seal] if part.seal else [])
             return {"type": "reasoning", "id": item_id, "summary": summary, "encrypted_content": token}
         case Media():
             return {"type": "image_generation_call", **head, "result": media.standard_base64(part)}

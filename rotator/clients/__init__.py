@@ -1,0 +1,1 @@
+"""Keeps the clients that were issued through the admin API."""

@@ -1,0 +1,67 @@
+"""Progress in the replies of chat and of legacy completions."""
+
+from rotator.dialects import sse
+from rotator.dialects.fields import as_count, as_dict, dicts_in
+from rotator.dialects.form import Json
+from rotator.dialects.inspector import IN_TEXT, Signals
+from rotator.errors import RotatorError
+
+_REASONING = ("reasoning", "reasoning_content", "reasoning_details", "thinking_blocks")
+_NOT_ANSWER = frozenset({"role", "index", "channel", "extra_content", "provider_specific_fields", *_REASONING})
+
+
+class ChatSignals(Signals):
+    """A reply has choices, and each finishes by itself."""
+
+    closing = sse.DONE
+
+    def says(self, event: Json) -> bool:
+        return any(map(_says, dicts_in(event.get("choices")))) or bool(event.get("promptFeedback"))
+
+    def thinks(self, event: Json) -> bool:
+        said = (as_dict(choice.get("delta") or choice.get("message")) for choice in dicts_in(event.get("choices")))
+        return any(fields.get(name) for fields in said for name in (*_REASONING, "content"))
+
+    def finish_reasons(self, event: Json) -> list[str]:
+        return [str(reason) for choice in dicts_in(event.get("choices")) if (reason := choice.get("finish_reason"))]
+
+    def choices_asked(self, body: Json) -> int:
+        prompts = body.get("prompt")
+        is_batch = isinstance(prompts, list) and prompts and not isinstance(prompts[0], int)
+        return (as_count(body.get("n")) or 1) * (len(body["prompt"]) if is_batch else 1)
+
+    def choices_finished(self, event: Json) -> set[int]:
+        return {
+            as_count(choice.get("index")) for choice in dicts_in(event.get("choices")) if choice.get("finish_reason")
+        }
+
+    def error_event(self, error: RotatorError, first: Json, last: Json) -> bytes:
+        return sse.encode(error.body())
+
+
+class CompletionSignals(ChatSignals):
+    """Legacy completions have text where chat has a delta."""
+
+    delta_text = IN_TEXT
+
+
+def _says(choice: Json) -> bool:
+    if choice.get("text"):
+        return True
+    for name, value in as_dict(choice.get("delta") or choice.get("message")).items():
+        if name == "content" and isinstance(value, list):  # Mistral's parts
+            value = any(part.get("type") != "thinking" for part in dicts_in(value))
+        elif isinstance(value, dict):  # some hosts fill unused fields with blanks
+            value = any(value.values())
+        if value and name not in _NOT_ANSWER:
+            return True
+    return False
+
+
+def without_usage_chunk(block: bytes) -> bytes:
+    """Some clients fail on a chunk with no choices, so one that they did not ask for is taken out."""
+    if (last_count := block.rfind(b'_tokens"')) < 0:
+        return block
+    start, end = block.rfind(b"\n\n", 0, last_count), block.index(b"\n\n", last_count) + 2
+    start = start + 2 if start >= 0 else 0
+    return block[:start] + block[end:] if sse.parse(block[start:end]).get("choices") == [] else block

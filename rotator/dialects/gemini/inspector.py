@@ -1,0 +1,42 @@
+"""Progress in Gemini's replies."""
+
+from rotator.dialects import sse
+from rotator.dialects.fields import as_count, as_dict, dicts_in
+from rotator.dialects.form import Json
+from rotator.dialects.gemini.write_reply import error_body
+from rotator.dialects.inspector import IN_TEXT, Signals
+from rotator.errors import RotatorError
+
+
+class GeminiSignals(Signals):
+    """A reply has candidates, and each finishes by itself. A blocked prompt has none."""
+
+    keep_alive = b"\n"  # Google's SDKs do not know comments
+    delta_text = IN_TEXT
+
+    def says(self, event: Json) -> bool:
+        spoken = (part for part in _parts(event) if not part.get("thought"))
+        return any(value for part in spoken for name, value in part.items() if name != "thoughtSignature")
+
+    def thinks(self, event: Json) -> bool:
+        return any(part.get("text") for part in _parts(event))
+
+    def finish_reasons(self, event: Json) -> list[str]:
+        if as_dict(event.get("promptFeedback")).get("blockReason"):
+            return ["SAFETY"]
+        return [str(reason) for item in dicts_in(event.get("candidates")) if (reason := item.get("finishReason"))]
+
+    def choices_asked(self, body: Json) -> int:
+        config = as_dict(body.get("generationConfig") or body.get("generation_config"))
+        return as_count(config.get("candidateCount") or config.get("candidate_count")) or 1
+
+    def choices_finished(self, event: Json) -> set[int]:
+        return {as_count(item.get("index")) for item in dicts_in(event.get("candidates")) if item.get("finishReason")}
+
+    def error_event(self, error: RotatorError, first: Json, last: Json) -> bytes:
+        return sse.encode(error_body(error))
+
+
+def _parts(event: Json) -> list[Json]:
+    contents = (as_dict(candidate.get("content")) for candidate in dicts_in(event.get("candidates")))
+    return [part for content in contents for part in dicts_in(content.get("parts"))]

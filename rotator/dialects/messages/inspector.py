@@ -1,0 +1,32 @@
+"""Progress in Messages replies."""
+
+from rotator.dialects import sse
+from rotator.dialects.fields import as_dict, dicts_in
+from rotator.dialects.form import Json
+from rotator.dialects.inspector import Signals
+from rotator.dialects.messages.write_reply import error_body
+from rotator.errors import RotatorError
+
+
+class MessagesSignals(Signals):
+    """A reply has blocks and one stop reason, and a stream has a closing event."""
+
+    def says(self, event: Json) -> bool:
+        blocks = [*dicts_in(event.get("content")), as_dict(event.get("content_block"))]
+        if any(block.get("type") not in (None, "text", "thinking", "redacted_thinking") for block in blocks):
+            return True
+        return any(block.get("text") for block in (*blocks, as_dict(event.get("delta"))))
+
+    def thinks(self, event: Json) -> bool:
+        blocks = (*dicts_in(event.get("content")), as_dict(event.get("content_block")), as_dict(event.get("delta")))
+        return any(block.get("thinking") or block.get("signature") or block.get("data") for block in blocks)
+
+    def finish_reasons(self, event: Json) -> list[str]:
+        reason = event.get("stop_reason") or as_dict(event.get("delta")).get("stop_reason")
+        return [str(reason)] if reason else []
+
+    def is_end(self, event: Json) -> bool:
+        return event.get("type") == "message_stop"
+
+    def error_event(self, error: RotatorError, first: Json, last: Json) -> bytes:
+        return sse.encode(error_body(error), named=True)

@@ -1,1 +1,0 @@
-"""Reading what past requests left in the store: each request, and the totals."""

@@ -1,0 +1,125 @@
+"""A stream as the library's users read it."""
+
+import contextlib
+from collections import deque
+from typing import Protocol, Self
+
+from rotator.dialects import sse
+from rotator.errors import RotatorError, shutting_down
+from rotator.library.arguments import Options
+from rotator.library.loop_thread import Home
+from rotator.library.objects import Chunk, wrap
+from rotator.pipeline.context import Context
+from rotator.pipeline.stream import Stream
+
+
+class Owner(Protocol):
+    """A stream's client, which would close if the stream did not hold on to it."""
+
+    home: Home
+
+
+class Feed:
+    """The side of a stream that is on its client's loop. It owns the request."""
+
+    def __init__(self, context: Context, stream: Stream, options: Options) -> None:
+        self._context, self._stream, self._options = context, stream, options
+        self.closed = False
+
+    async def read(self) -> bytes:
+        """The next whole events, or none at the end."""
+        events = b""
+        try:
+            events = await self._options.in_time(self._stream.read)
+        finally:
+            if not events:
+                self.close()
+        return events
+
+    def close(self) -> None:
+        self.closed = True
+        self._stream.close()
+        self._context.close()
+
+    async def aclose(self) -> None:
+        self.close()
+
+
+class Chunks:
+    """A streamed completion. It holds its key until it is read to the end, closed or dropped."""
+
+    def __init__(self, feed: Feed, owner: Owner) -> None:
+        self._feed, self._owner = feed, owner
+        self._unread: deque[bytes] = deque()
+        self._ended = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        while self._unread or await self._read():
+            if chunk := sse.parse(self._unread.popleft()):
+                return Chunk(wrap(chunk))
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        self._ended = True
+        self._unread.clear()
+        with contextlib.suppress(RotatorError):  # the client has closed, and the feed with it
+            await self._owner.home.run(self._feed.aclose)
+
+    close = aclose  # the OpenAI SDK's name for it
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    def __del__(self) -> None:
+        # A finaliser may run in any thread and in the middle of anything.
+        if not self._feed.closed:
+            self._owner.home.call_soon(self._feed.close)
+
+    async def _read(self) -> bool:
+        """False at the end."""
+        if self._ended:
+            return False
+        if self._owner.home.closed:
+            raise shutting_down()  # so that half a reply is not taken for the whole
+        try:
+            self._unread.extend(sse.events(await self._owner.home.run(self._feed.read)))
+        finally:
+            if not self._unread:
+                self._ended = True
+                self._owner.home.call_soon(self._feed.close)
+        return bool(self._unread)
+
+
+class BlockingChunks:
+    """The same for a `for` loop."""
+
+    def __init__(self, chunks: Chunks, home: Home) -> None:
+        self._chunks, self._home = chunks, home
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        chunk = self._home.block(self._next)
+        if chunk is None:
+            raise StopIteration
+        return chunk
+
+    def close(self) -> None:
+        with contextlib.suppress(RotatorError):
+            self._home.block(self._chunks.aclose)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def _next(self) -> Chunk | None:
+        return await anext(self._chunks, None)

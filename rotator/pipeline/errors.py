@@ -1,0 +1,137 @@
+"""Turning the end of the road into an error that says what happened and what to do."""
+
+from collections import Counter
+from math import inf
+from typing import TypeVar
+
+from rotator.dialects.reply_reader import UnknownBlockError, UntranslatableReplyError
+from rotator.dialects.rewrites import is_overflow
+from rotator.errors import (
+    BadRequestError,
+    ModelNotFoundError,
+    NoUsableKeyError,
+    ProviderError,
+    RateLimitError,
+    RotatorError,
+    StreamError,
+)
+from rotator.failures.classify import Failure, Verdict
+from rotator.failures.rules import CALLER_FAULTS, PROVIDER_FAULTS, Kind, Objection
+from rotator.pool.demand import Unavailable
+from rotator.routing.provider import Target
+
+E = TypeVar("E", bound=RotatorError)
+
+_WORDS = {
+    Kind.RATE: "rate limited",
+    Kind.QUOTA: "out of daily or monthly quota or budget",
+    Kind.BUSY: "busy",
+    Kind.NO_CREDIT: "out of credit",
+    Kind.BAD_KEY: "rejected",
+    Kind.NO_ACCESS: "without access to the model",
+    Kind.NO_MODEL: "without such a model",
+    Kind.FAILING: "failing",
+    Kind.HANGING: "not answering",
+    Kind.PAUSED: "paused",
+    Kind.TOO_BIG: "with a token limit below this request's size",
+    Kind.UNAFFORDABLE: "with a budget below what this request may cost",
+    Kind.UNPRICED: "with a budget",
+}
+
+
+def from_verdict(verdict: Verdict, target: Target) -> RotatorError:
+    """The error for a failure that ends the request. A provider's 401 or 429 is never ours."""
+    kind, detail = verdict.kind, verdict.message
+    if verdict.code == "rotator_loop":
+        advice = f"{target.provider.name.upper()}_API_BASE leads back to this proxy. Unset it where the proxy runs."
+        return ProviderError(advice, status=508, code="rotator_loop")
+    if kind in PROVIDER_FAULTS or kind is Kind.STALE:
+        status = _outage_status(verdict)
+        return ProviderError(
+            f"{target} failed.", status=status, code=kind.value, detail=detail, retry_after=verdict.wait
+        )
+    if kind is Kind.NO_MODEL:
+        return ModelNotFoundError(
+            f"{target} was not found; GET /v1/models lists the names.", param="model", detail=detail
+        )
+    if kind is Kind.FOREIGN:
+        advice = "The request refers to a response or reasoning that no configured key issued. Send the whole history."
+        return BadRequestError(advice, code=verdict.code, detail=detail)
+    if kind is Kind.NO_ROUTE:
+        advice = (
+            f"{target.provider.name} has no such route. If it should, check {target.provider.name.upper()}_API_BASE."
+        )
+        return BadRequestError(advice, status=404, code=kind.value, detail=detail)
+    if kind is Kind.TOO_BIG:
+        return BadRequestError("", status=413, code="request_too_large", detail=detail)
+    if kind is Kind.UNAFFORDABLE:
+        return BadRequestError("", status=402, code=kind.value, detail=detail)
+    if verdict.objection is Objection.POLICY:  # always a 400: Codex sends a request again after any other status
+        return _as_content_refusal(BadRequestError("", detail=detail), verdict)
+    status = verdict.status if verdict.status in (403, 404, 409, 413, 415, 422) else 400
+    return BadRequestError(
+        "", status=status, code=verdict.code, param=verdict.param, detail=detail, extra=verdict.extra
+    )
+
+
+def untranslatable(error: UntranslatableReplyError) -> Failure:
+    """The failure of a call whose reply cannot be given to the caller as an answer."""
+    if isinstance(error, UnknownBlockError):  # another key would send the same, but another target may not
+        return Failure.of(Kind.CALLER, str(error), code="unsupported_content")
+    return Failure.of(Kind.EMPTY, str(error))
+
+
+def broken_off(verdict: Verdict | None) -> StreamError:
+    """The error for a stream that fails after its first output. Clients act on the provider's code, so it is kept."""
+    error = StreamError("The provider broke off its answer.", detail=verdict.message if verdict else "")
+    if verdict and verdict.objection is Objection.POLICY:
+        return _as_content_refusal(error, verdict)
+    if verdict and (verdict.status == 400 or verdict.kind in CALLER_FAULTS):
+        error.code = "context_length_exceeded" if is_overflow(verdict.message) else verdict.code or error.code
+        error.extra = dict(verdict.extra or {})
+        if verdict.objection and not verdict.extra:  # a call that Groq could not parse may come out right next time
+            error.status = 400
+    return error
+
+
+def _as_content_refusal(error: E, verdict: Verdict) -> E:
+    error.status, error.code, error.content_refused = 400, verdict.code or "content_policy_violation", True
+    error.param, error.extra = verdict.param, dict(verdict.extra or {})
+    return error
+
+
+def unknown_price(target: Target) -> RotatorError:
+    section = f'[providers.{target.provider.name}.models."{target.model}"]'
+    message = f"The price of {target} is unknown, so a budget cannot count it. Set price = {{ input, output }}"
+    return BadRequestError(f"{message} under {section}.", code=Kind.UNPRICED.value, param="model")
+
+
+def _outage_status(verdict: Verdict) -> int:
+    if verdict.kind is Kind.TIMEOUT:
+        return 504
+    return 503 if verdict.status in (429, 503, 529) else 502
+
+
+def without_a_key(targets: dict[Target, Unavailable], now: float, last: Verdict | None) -> RotatorError:
+    """The error for a request that no key can take in time."""
+    reasons: Counter[Kind] = Counter()
+    soonest, accounts = inf, []
+    for target, (until, own, _) in targets.items():
+        reasons += own
+        soonest = min(soonest, until, now + 1 if own[Kind.BUSY] else inf)
+        counted = ", ".join(f"{keys} {_WORDS[kind]}" for kind, keys in own.items() if keys)
+        accounts.append(f"{target}: {counted or 'none left'}")
+    account, detail = "; ".join(accounts), f"Last reply: {last.message}" if last else ""
+    if soonest < inf:
+        wait = max(soonest - now, 0.001)
+        message = f"No key is free ({account}). Try again in {wait:.1f} s, or add keys."
+        return RateLimitError(message, retry_after=wait, detail=detail)
+    if reasons[Kind.UNPRICED]:
+        return unknown_price(next(target for target, why in targets.items() if why.reasons[Kind.UNPRICED]))
+    if reasons[Kind.TOO_BIG] or reasons[Kind.UNAFFORDABLE]:
+        message = f"No key can ever take this request ({account}). Shorten it or lower max_tokens."
+        return BadRequestError(message, status=413, code="request_too_large")
+    if reasons[Kind.NO_MODEL] or set(reasons) == {Kind.NO_ACCESS}:
+        message = f"No key has this model ({account}). GET /v1/models lists the names."
+        return ModelNotFoundError(message, param="model", detail=detail)
+    return NoUsableKeyError(f"No key is usable ({account}). Run `rotator check`, then fix or add keys.", detail=detail)

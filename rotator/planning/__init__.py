@@ -1,0 +1,1 @@
+"""Decides which dialect and which rewrites each target of a request gets."""

@@ -1,0 +1,194 @@
+"""Finding the limiter that would have taken the calls that were taken, and refused the others.
+
+A history is runs of taken calls and runs of refused ones. A limiter explains a run of the first sort if the highest
+load in it is within the limit, and one of the second if the lowest is above it. Several hundred limiters are tried,
+and the one that leaves the fewest runs unexplained wins, recent and long runs counting most.
+
+Many tie while little is known. Among those of one shape the middle one is chosen, so that whatever happens next halves
+them. Among shapes the most generous is chosen: if that is wrong, a refusal will say so, but unused quota is silent.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from math import log, sqrt
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from rotator.pool.ratelimit.history import LONGEST_FITTED, Call, History
+from rotator.pool.ratelimit.rules import AtOnce, Bucket, Rule, Window
+from rotator.pool.ratelimit.samples import Floats, Record
+
+USUAL_SPANS = (1, 2, 4, 6, 10, 15, 20, 30, 45, 60, 65, 120)  # seconds
+SPANS = np.concatenate([np.arange(0.5, 6, 0.5), np.arange(6, 31), np.arange(35, 61, 5), [65, 90, 120]])
+DRAINS = np.geomspace(1 / 120, 1000, 80)  # calls a second
+NEARBY = np.geomspace(0.88, 1.12, 25)  # times the last rule's rate
+FADING = 0.85  # what a run counts for, against the next
+RARE = 0.01  # counted against the rarer shapes, to break ties
+FORGETFUL = 0.5  # counted against a limiter that would not have stated so long a wait
+FAR_FETCHED = 2.0
+WORSE_JITTERS = (0.015, 0.03, 0.06, 0.12)  # seconds
+UNSTEADY = 0.4  # counted against a spacing for each of them that it needs
+STOCK_WAIT = 10  # seconds; a whole number up to this may be what the provider always says
+WIDE_GAP = 1.1  # between the load that was taken and the load that was refused: worth a refusal to halve
+CLOSE_ENOUGH = 1.06  # rates this close are not
+MINUTE = 60  # most windows are so long
+PHASES = np.arange(1, 20) / 20
+TINY = 1e-6
+
+
+R = TypeVar("R", bound=Rule)
+
+
+@dataclass
+class Family(Generic[R]):
+    """Limiters of one shape."""
+
+    loads: Floats  # a row for each
+    rule: Callable[[int, float, float], R]  # from a row, and the loads that it took and refused
+    to_try: Callable[[list[R]], R]  # of those that explain as much
+    handicap: float = 0.0
+    drains: Floats | None = None  # of each row, if they are buckets
+
+
+class Fit(NamedTuple):
+    """The choice from one family."""
+
+    errors: float
+    calls_a_second: float
+    rule: Rule
+
+
+def best_rule(history: History, said: str | None, before: Rule | None, now: float) -> Rule | None:
+    """None if no limiter does much better than having none: the refusals are strays.
+
+    `said` is the unit that the refusals named.
+    """
+    if not (sizes := [call.tokens for call in history.calls]):
+        return None  # a rule that was adopted from another replica may come without its calls
+    units = [said] if said else ["requests", "tokens"] if max(sizes) >= 2 * min(sizes) else ["requests"]
+    fits = []
+    for unit in units:
+        record = Record(history, unit, said, now)
+        if len(record.runs) < 2:
+            continue
+        families: list[Family[Any]] = [*_windows(record), _buckets(record, before)]
+        if unit == "requests":
+            families += [_at_once(record, now), *_unsteady_spacings(record, before)]
+        for family in families:
+            if fit := _choose(family, record):
+                fits.append(fit._replace(errors=fit.errors + RARE * (unit != units[0])))
+    best = min(fits, key=lambda fit: (fit.errors, -fit.calls_a_second), default=None)
+    return best.rule if best else None
+
+
+def _windows(record: Record) -> Iterator[Family[Window]]:
+    def family(spans: Floats, edges: Floats | None, counts_refusals: bool, handicap: float) -> Family[Window]:
+        def rule(row: int, taken: float, refused: float) -> Window:
+            span, edge = float(spans[row]), None if edges is None else float(edges[row])
+            slack = min(2 * record.jitter, span / 10) + span / 100
+            return Window(record.unit, int(_halfway(taken, refused)), span, edge, counts_refusals, slack)
+
+        loads = record.window_loads(spans, edges, counts_refusals=counts_refusals)
+        return Family(loads, rule, partial(_window_to_try, refusal=record.last_refusal), handicap)
+
+    yield family(SPANS, None, False, 0)
+    yield family(SPANS, None, True, RARE)
+    # A fixed window begins on the clock's own minute, or not long before a call was taken again. A short one is easily
+    # overslept, so every phase of it is tried.
+    fixed = [(span, edge) for edge in (0.0, *record.reopenings()[:-4:-1]) for span in SPANS]
+    fixed += [(span, span * phase) for span in (1, 2) for phase in PHASES]
+    spans, edges = np.array(fixed).T
+    yield family(spans, edges, False, 2 * RARE)
+
+
+def _buckets(record: Record, before: Rule | None) -> Family[Bucket]:
+    call, jitter = float(record.amounts.mean()), record.jitter
+    nearby = NEARBY * before.rate if before and before.unit == record.unit else np.empty(0)
+    drains = np.concatenate([DRAINS * call, nearby, record.rates_between_refusals()])
+    drains = drains[drains > 0]
+
+    def rule(row: int, taken: float, refused: float) -> Bucket:
+        # Nothing is lost by keeping clear of the brim, since what is not taken now can be taken later.
+        limit = _halfway(taken, refused) if record.unit == "tokens" else taken - min(taken - 1, 1) / 2
+        drain, is_costly = float(drains[row]), record.last_refusal and record.last_refusal.wait > jitter
+        return Bucket(record.unit, limit, drain, min(2 * jitter, call / drain / 50) if is_costly else 0.0)
+
+    return Family(record.bucket_loads(drains), rule, _bucket_to_try, drains=drains)
+
+
+def _unsteady_spacings(record: Record, before: Rule | None) -> Iterator[Family[Bucket]]:
+    """A call that is held up on its way leaves the next too close behind it, and we cannot see that happen."""
+    if before is None or before.unit != "requests" or before.limit >= 2:
+        return
+    drains = NEARBY * before.rate
+
+    def rule(row: int, taken: float, refused: float) -> Bucket:
+        return Bucket("requests", 1, float(drains[row]), 0)
+
+    for step, jitter in enumerate(WORSE_JITTERS, 1):
+        yield Family(record.spacing_loads(drains, jitter), rule, _bucket_to_try, step * UNSTEADY)
+
+
+def _at_once(record: Record, now: float) -> Family[AtOnce]:
+    def rule(row: int, taken: float, refused: float) -> AtOnce:
+        return AtOnce("requests", int(_halfway(taken, refused)), record.usual_seconds(now))
+
+    return Family(record.at_once_loads(), rule, lambda rules: rules[0])
+
+
+def _halfway(taken: float, refused: float) -> float:
+    return (taken + refused) / 2 if refused > WIDE_GAP * taken else taken
+
+
+def _choose(family: Family[R], record: Record) -> Fit | None:
+    refused = record.refused[record.runs]
+    lengths = np.diff(record.runs, append=len(record.refused))
+    weights = FADING ** np.arange(len(refused))[::-1] * (1 + np.log(lengths))
+    peaks = np.maximum.reduceat(family.loads, record.runs, axis=1)[:, ~refused]
+    troughs = np.minimum.reduceat(family.loads, record.runs, axis=1)[:, refused]
+
+    # The best limit is the peak of some run, so each is tried. One that was far exceeded is the more surely wrong.
+    limits = peaks[:, :, None] + TINY
+    excess = peaks[:, None, :] / limits
+    too_low = np.where(excess > 1, 1 + np.log(np.maximum(excess, 1)), 0)
+    by_limit = too_low @ weights[~refused] + (troughs[:, None, :] <= limits) @ weights[refused]
+    if family.drains is not None:  # a deep enough bucket that hardly drains explains any last refusal
+        by_limit += FAR_FETCHED * (peaks > family.drains[:, None] * LONGEST_FITTED * 1.25)
+    errors = by_limit.min(axis=1) + family.handicap
+    if errors.min() > weights[refused].sum() / 2:
+        return None
+
+    rules = []
+    for row in np.flatnonzero(errors <= errors.min() + TINY):
+        taken = peaks[row, by_limit[row].argmin()]
+        rules.append(family.rule(int(row), float(taken), float(troughs[row][troughs[row] > taken + TINY].min())))
+    mindful = [rule for rule in rules if _accounts_for_wait(rule, record.last_refusal)]
+    rule = family.to_try(mindful or rules)
+    return Fit(round(float(errors.min()), 6) + FORGETFUL * (not mindful), rule.rate / record.amounts.mean(), rule)
+
+
+def _accounts_for_wait(rule: Rule, refusal: Call | None) -> bool:
+    if refusal is None or (refusal.wait <= STOCK_WAIT and refusal.wait == int(refusal.wait)):
+        return True
+    longest = rule.memory if refusal.until_reset else rule.longest_wait(refusal.amount(rule.unit))
+    return longest >= 0.85 * refusal.wait
+
+
+def _window_to_try(windows: list[Window], refusal: Call | None) -> Window:
+    spans = {window.span for window in windows}
+    if refusal and refusal.wait == max(spans):  # it reopened just when the provider said
+        wanted = refusal.wait
+    elif max(spans) == SPANS[-1]:  # it has not been seen to reopen
+        wanted = min(spans.intersection(USUAL_SPANS))
+    else:
+        wanted = MINUTE if MINUTE in spans else (min(spans) + max(spans)) / 2
+    return min(windows, key=lambda window: abs(window.span - wanted))
+
+
+def _bucket_to_try(buckets: list[Bucket]) -> Bucket:
+    buckets = [bucket for bucket in buckets if bucket.limit < 1 + TINY] or buckets  # no burst has been seen
+    slowest, fastest = min(bucket.drain for bucket in buckets), max(bucket.drain for bucket in buckets)
+    wanted = slowest if fastest < CLOSE_ENOUGH * slowest else sqrt(slowest * fastest)
+    return min(buckets, key=lambda bucket: abs(log(bucket.drain / wanted)))

@@ -1,0 +1,145 @@
+"""What providers say is left, in the rate-limit headers of their answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+from rotator.failures.retry_after import provider_time, seconds
+from rotator.pool.ratelimit.history import Call, Mark
+
+# A reset this short is mostly rounding and travel time. A key that keeps meeting one is better paced by refusals.
+SHORT_RESET, MOST_SHORT_WAITS = 2.0, 3
+LONG_RESET = 200.0
+ROUNDING = 1.5
+TRAVEL = 0.05  # a provider counts a call about this long after it is sent, however long its answer takes
+
+# The `remaining` header, what it counts, and the window where no reset header is sent.
+HEADERS = {
+    "x-ratelimit-remaining": ("requests", 1.0),
+    "x-ratelimit-remaining-requests": ("requests", 1.0),
+    "x-ratelimit-remaining-tokens": ("tokens", 1.0),
+    "x-ratelimit-remaining-requests-day": ("requests", 60.0),
+    "x-ratelimit-remaining-tokens-minute": ("tokens", 60.0),
+    "x-ratelimit-remaining-req-minute": ("requests", 60.0),
+    "anthropic-ratelimit-requests-remaining": ("requests", 60.0),
+    "anthropic-ratelimit-tokens-remaining": ("tokens", 60.0),
+    "anthropic-ratelimit-input-tokens-remaining": ("tokens", 60.0),
+}
+
+
+@dataclass(slots=True)
+class Allowance:
+    """What one header last said was left, less what was sent since."""
+
+    unit: str
+    limit: int  # 0 if it is not stated
+    left: int
+    seen: float
+    reset: float  # seconds from `seen` until all is back
+    refill: float = 0.0  # each second, if it comes back steadily rather than at the reset
+    drift: float = 0.0  # how far the moment of the reset has moved over the latest answers
+
+    def follow(self, before: "Allowance | None") -> None:
+        """A window's reset only draws nearer. A bucket's moves off as the bucket is drained."""
+        if before is None or not self.reset or self.left >= self.limit:
+            return
+        same_run = self.seen < before.seen + before.reset / 2
+        if same_run:
+            self.drift = before.drift + self.seen + self.reset - before.seen - before.reset
+        moved_off = same_run and (self.reset > 1.05 * before.reset or self.drift > ROUNDING)
+        if before.refill or moved_off:
+            self.refill = (self.limit - self.left) / self.reset
+
+    def charge(self, amount: int, now: float) -> None:
+        if self.limit and self.room(now) >= self.limit > self.left:
+            self.left, self.seen = self.limit, now
+        self.left -= amount
+
+    def free_at(self, need: int) -> float:
+        if need <= self.left:
+            return -inf
+        if self.refill:
+            return self.seen + (min(need, self.limit) - self.left) / self.refill
+        return self.seen + self.reset
+
+    def room(self, now: float) -> float:
+        if self.refill:
+            return min(self.left + self.refill * (now - self.seen), self.limit)
+        return self.left if now < self.seen + self.reset else self.limit or inf
+
+
+class Allowances:
+    """One quota group's allowances. The answer to its latest call overrules earlier ones."""
+
+    __slots__ = ("_burst_began", "_latest", "_sent", "_settled", "_short_waits", "belied", "by_header")
+
+    def __init__(self) -> None:
+        self.by_header: dict[str, Allowance] = {}
+        self.belied = False  # a call that they allowed was refused
+        self._sent = self._settled = {"requests": 0, "tokens": 0}  # to tell what a header cannot have counted
+        self._latest = self._burst_began = 0.0
+        self._short_waits = 0
+
+    def charge(self, requests: int, tokens: int, now: float) -> Mark:
+        if now > self._burst_began + TRAVEL:
+            self._burst_began, self._settled = now, self._sent
+        self._sent = {"requests": self._sent["requests"] + requests, "tokens": self._sent["tokens"] + tokens}
+        for allowance in self.by_header.values():
+            allowance.charge(tokens if allowance.unit == "tokens" else requests, now)
+        return Mark(self._sent, self._settled)
+
+    def free_at(self, requests: int, tokens: int, paced: bool) -> float:
+        """A group that is `paced` goes by a fitted rule, and only its headers' long limits still hold."""
+        shortest = LONG_RESET if paced else SHORT_RESET if self._short_waits > MOST_SHORT_WAITS else 0
+        until = -inf
+        for allowance in self.by_header.values():
+            if allowance.reset > shortest:
+                until = max(until, allowance.free_at(tokens if allowance.unit == "tokens" else requests))
+        return until
+
+    def last_until(self) -> float:
+        return max((allowance.seen + allowance.reset for allowance in self.by_header.values()), default=-inf)
+
+    def describe(self, now: float) -> list[dict[str, Any]]:
+        return [
+            {"name": _short(header), "limit": seen.limit, "left": max(seen.left, 0), "learned": True}
+            for header, seen in self.by_header.items()
+            if now < seen.seen + seen.reset
+        ]
+
+    def read(self, headers: Mapping[str, str], call: Call, now: float) -> None:
+        if call.sent < self._latest:
+            return
+        self._latest = call.sent
+        for name in HEADERS:
+            if allowance := _allowance(name, headers, min(call.sent + TRAVEL, now), now):
+                before, unit = self.by_header.get(name), allowance.unit
+                self._short_waits += allowance.left == 0 and allowance.reset <= SHORT_RESET
+                allowance.follow(before)
+                allowance.left -= self._sent[unit] - (call.mark.through[unit] if call.mark else 0)
+                if before and call.mark:
+                    # It may have overtaken the calls sent just before it, so our own count is believed that far.
+                    overtaken = call.mark.through[unit] - call.mark.settled[unit] - call.amount(unit)
+                    allowance.left = int(max(min(allowance.left, before.room(now)), allowance.left - overtaken))
+                self.by_header[name] = allowance
+
+
+def _allowance(name: str, headers: Mapping[str, str], seen: float, now: float) -> Allowance | None:
+    if (left := _number(headers.get(name))) is None:
+        return None
+    unit, window = HEADERS[name]
+    limit = _number(headers.get(name.replace("remaining", "limit"))) or 0
+    text = headers.get(name.replace("remaining", "reset"), "")
+    if len(text) > 9 and not text.endswith("s"):  # a moment rather than a duration
+        seen, now = now, provider_time(headers, now)
+    reset = seconds(text, now) if text else None
+    return Allowance(unit, limit, left, seen, window if reset is None else reset)
+
+
+def _short(header: str) -> str:
+    return header.partition("-ratelimit-")[2].replace("remaining", "").strip("-") or "requests"
+
+
+def _number(text: str | None) -> int | None:
+    return int(text) if text and text.isdecimal() and len(text) < 16 else None

@@ -1,0 +1,1 @@
+"""Keeps this process's state in step with the other processes that share its store."""

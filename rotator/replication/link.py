@@ -1,0 +1,195 @@
+"""Keeps the pool's state and the store in step. When the store fails, requests go on from local state."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Iterator
+from math import inf
+
+from rotator.pool.pool import Pool
+from rotator.replication.committer import Replica
+from rotator.store.base import Store, StoreError, UnusableStoreError, within
+from rotator.tasks import Supervisor
+
+log = logging.getLogger("rotator")
+
+# All in seconds.
+TICK = 0.25
+QUICK_TICK = 0.02  # while processes take turns at a learned limit, each waits for the others' news
+GATHER = 0.01  # urgent changes that no call waits for go out together
+FLUSH_EVERY = 0.5  # the others, such as usage
+SNAPSHOT_EVERY = 120  # a pushed fact can be lost, and the first release's replicas add nothing to the news
+FIRST_RETRY, LONGEST_RETRY = 0.25, 4.0
+WARN_EVERY = 60  # at most, should the store come and go
+LAST_TRY = 4.0  # at shutdown, for a store that was away
+
+
+class Link:
+    """The connection to the store: when to commit, when to poll, and when to try again.
+
+    While connected, one task commits: at once for a call that awaits confirmation or an urgent change,
+    and twice a second for other changes. Each receipt brings the news. With nothing to commit, it only
+    polls, as seldom as the store asks. A second task takes in the facts that the store pushes.
+
+    Any failure disconnects. Calls are then confirmed on this process's own count, the journal keeps
+    what happens, and the first task tries to open the store again, unless that cannot help.
+    """
+
+    def __init__(self, store: Store, pool: Pool) -> None:
+        self.store, self.replica, self._pool, self._state = store, Replica(store, pool), pool, pool.state
+        self.connected = False
+        self.problem: str | None = None  # why the store is not in use
+        self.degraded = False  # what was shared no longer is; a file that never opened shared nothing
+        self.fresh_starts = 0  # how often the store may have lost what it was sent: each opening, and each new epoch
+        self._tasks = Supervisor()
+        self._turn = asyncio.Lock()  # for the replica
+        self._tried = asyncio.Event()
+        self._flush_at = self._poll_at = self._snapshot_at = 0.0
+        self._warned, self._warned_at = False, -inf
+
+    async def start(self) -> None:
+        """Returns once the store has opened, or has failed to."""
+        self._tasks.keep_running("store sync", self._stay_connected)
+        await self._tried.wait()
+        self._tasks.keep_running("store feed", self._listen)
+
+    async def stop(self) -> bool:
+        """Save what is left. Returns whether the store has answered that. It stays open."""
+        was_connected = self.connected
+        self.replica.confirmations.close()
+        await self._tasks.aclose()
+        self.connected = False
+        async with self._turn:
+            with contextlib.suppress(StoreError):
+                if was_connected or self.replica.unsaved():
+                    await (self.replica.commit() if was_connected else within(LAST_TRY, self.replica.open()))
+                    return True
+        return False
+
+    async def commit(self, *, usage: bool) -> None:
+        if usage:
+            self._flush_at = loop_time() + FLUSH_EVERY
+        before = self.replica.position
+        await self.replica.commit(usage=usage)
+        if before and self.replica.position and before.epoch != self.replica.position.epoch:
+            self.fresh_starts += 1
+
+    async def poll(self) -> None:
+        if self.connected and await self.store.position() != self.replica.position:
+            await self.commit(usage=True)
+
+    def put_off_poll(self) -> None:
+        self._poll_at = loop_time() + self.store.poll_every
+
+    @contextlib.asynccontextmanager
+    async def turn_if_connected(self) -> AsyncIterator[None]:
+        """While the store is away the turn is taken by tries to open it, which nobody should wait for."""
+        async with self._turn if self.connected else contextlib.nullcontext():
+            with self.disconnecting_on_failure():
+                yield
+
+    @contextlib.contextmanager
+    def disconnecting_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            self._disconnect(error)
+
+    async def _stay_connected(self) -> None:
+        pause = FIRST_RETRY
+        while True:
+            try:
+                await self._connect()
+                pause = FIRST_RETRY
+                await self._keep_in_step()
+            except StoreError as error:
+                self._disconnect(error)
+                if isinstance(error, UnusableStoreError):
+                    return
+            finally:
+                self.connected = False
+                self.replica.do_without_store()
+                self._tried.set()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_RETRY)
+
+    async def _connect(self) -> None:
+        async with self._turn:
+            await self.replica.open()
+        if self._warned:
+            log.warning("%s is back.", self.store.place)
+        self.connected, self.degraded, self.problem, self._warned = True, False, None, False
+        self.fresh_starts += 1
+        self._poll_at, self._snapshot_at = loop_time() + self.store.poll_every, loop_time() + SNAPSHOT_EVERY
+        self._tried.set()
+
+    async def _keep_in_step(self) -> None:
+        journal, confirmations = self._state.journal, self.replica.confirmations
+        while self.connected:
+            tick = QUICK_TICK if self._state.pacing.is_shared(self._state.now()) else TICK
+            if await _is_set_within(journal.urgent, tick):
+                await _is_set_within(confirmations.wanted, GATHER)
+            async with self._turn:
+                if self.connected:
+                    await self._step()
+
+    async def _step(self) -> None:
+        journal, now = self._state.journal, loop_time()
+        flush_due = bool(journal.changes) and now >= self._flush_at
+        if journal.urgent.is_set() or flush_due:
+            await self.commit(usage=flush_due)
+            if now >= self._snapshot_at:
+                await self._load_snapshot()
+        elif now < self._poll_at:
+            return
+        elif now >= self._snapshot_at:
+            await self._load_snapshot()
+        else:
+            await self.poll()
+        self.put_off_poll()
+
+    async def _load_snapshot(self) -> None:
+        self._snapshot_at = loop_time() + SNAPSHOT_EVERY
+        await self.replica.load_snapshot()
+
+    async def _listen(self) -> None:
+        pause = FIRST_RETRY
+        while True:
+            try:
+                async for facts in self.store.listen():
+                    if facts:
+                        self._pool.take_in(facts)
+                    else:  # it has begun, and what was announced before must be fetched
+                        pause, self._snapshot_at = FIRST_RETRY, 0
+                        self._state.journal.hurry()
+                return
+            except StoreError:
+                if pause == FIRST_RETRY:
+                    self._state.journal.hurry()  # a commit will tell whether the store itself has gone
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, LONGEST_RETRY if self.degraded else SNAPSHOT_EVERY)
+
+    def _disconnect(self, error: StoreError) -> None:
+        is_news = self.problem is None
+        self.problem = f"{self.store.place} cannot be used ({error})"
+        self.connected = False
+        self.degraded = self.store.remote or self.replica.position is not None
+        self.replica.do_without_store()
+        if is_news and loop_time() > self._warned_at + WARN_EVERY:
+            self._warned, self._warned_at = True, loop_time()
+            if self.store.remote:
+                log.warning("%s is unavailable (%s). Serving from local state.", self.store.place, error)
+            else:
+                log.warning("%s. State is kept in memory: it is not shared, and is lost at exit.", self.problem)
+
+
+def loop_time() -> float:
+    return asyncio.get_running_loop().time()
+
+
+async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    if not event.is_set():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await event.wait()
+    return event.is_set()

@@ -1,0 +1,75 @@
+"""What each process tells the others' dashboards of itself."""
+
+import contextlib
+from typing import NamedTuple
+
+from rotator.clock import Clock
+from rotator.replication.committer import NAME_MARK
+from rotator.replication.link import Link, loop_time
+from rotator.store.base import Posted, Report, StoreError
+
+BUSY_LIFE = 6  # seconds; calls under way must leave the dashboard soon after their process dies
+RENEW_AFTER = 0.75  # of a report's life
+
+
+class Roll(NamedTuple):
+    """The reports of the processes that are alive, and of those that have lately ended."""
+
+    live: list[Report]
+    ended: list[Report]
+
+
+class Reports:
+    """Posts this process's report, and reads the others'. While the store is away, this process seems alone."""
+
+    def __init__(self, link: Link, clock: Clock) -> None:
+        self._link, self._store, self._name, self._clock = link, link.store, link.replica.name, clock
+        self._posted: Report | None = None
+        self._posted_after, self._renew_at = 0, 0.0  # the link's fresh starts, and the loop's time
+
+    async def publish(self, report: Report) -> None:
+        """Post it if it has changed, is about to lapse, or may have been lost."""
+        starts = self._link.fresh_starts
+        stands = report == self._posted and starts == self._posted_after and loop_time() < self._renew_at
+        if stands or not self._link.connected:
+            return
+        life = BUSY_LIFE if report.get("in_flight") or report.get("waiting") else self._store.report_life
+        with self._link.disconnecting_on_failure():
+            await self._store.post_report(self._name, Posted(report, self._clock.now() + life))
+            self._posted, self._posted_after, self._renew_at = report, starts, loop_time() + RENEW_AFTER * life
+            if self._store.remote:
+                self._link.put_off_poll()
+
+    async def exchange(self, report: Report) -> Roll:
+        """Post it, catch up with the news, and read every process's."""
+        await self.publish(report)
+        async with self._link.turn_if_connected():
+            await self._link.poll()
+        others, now = (await self._read() or {}).values(), self._clock.now()
+        live = [posted.report for posted in others if posted.until > now]
+        return Roll([*live, report], [posted.report for posted in others if posted.until <= now])
+
+    async def others(self) -> list[Report]:
+        """Of the other live processes."""
+        return [posted.report for posted in (await self._read() or {}).values() if posted.until > self._clock.now()]
+
+    async def elders(self) -> int | None:
+        """How many live processes began before this one. None while the store is away."""
+        if (others := await self._read()) is None:
+            return None
+        now = self._clock.now()
+        return sum(NAME_MARK < name < self._name and posted.until > now for name, posted in others.items())
+
+    async def withdraw(self) -> None:
+        """Say that this process has ended."""
+        if self._posted is not None:
+            with contextlib.suppress(StoreError):
+                await self._store.post_report(self._name, Posted(self._posted, until=self._clock.now() - 1))
+
+    async def _read(self) -> dict[str, Posted] | None:
+        """All but our own, by name."""
+        if self._link.connected:
+            with self._link.disconnecting_on_failure():
+                posts = await self._store.reports(self._clock.now())
+                return {name: posted for name, posted in posts.items() if name != self._name}
+        return None

@@ -1,0 +1,1 @@
+"""Adds up what requests used, and describes each request for the history."""

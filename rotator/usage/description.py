@@ -1,0 +1,48 @@
+"""A request as the admin API and the JSON log show it."""
+
+from typing import Any
+
+from rotator.model.record import AttemptRecord, Record
+from rotator.usage.segments import MOST_ATTEMPTS
+
+
+def described(record: Record) -> dict[str, Any]:
+    return {
+        "id": record.id,
+        "time": round(record.ended, 3),
+        "route": record.route,
+        "client": record.caller,
+        "model": record.model,
+        "target": record.target or None,
+        "key": record.attempts[-1].key if record.attempts else None,
+        "status": record.status,
+        "error": record.error,
+        "ms": _ms(record.seconds),
+        "first_output_ms": None if record.first_output is None else _ms(record.first_output),
+        "wait_ms": _ms(record.waited),
+        "input_tokens": record.usage.input,
+        "output_tokens": record.usage.output,
+        "cached_tokens": record.usage.cached,
+        "cost": None if record.cost is None else round(record.cost, 9),
+        "estimated": record.estimated,
+        "dropped": record.dropped,
+        "attempts": [_described_attempt(attempt) for attempt in record.attempts[-MOST_ATTEMPTS:]],
+    }
+
+
+def _described_attempt(attempt: AttemptRecord) -> dict[str, Any]:
+    return {
+        "provider": attempt.provider,
+        "key": attempt.key,
+        "model": attempt.model,
+        "outcome": attempt.outcome,
+        "status": attempt.status,
+        "code": attempt.code,
+        "reason": attempt.reason,
+        "ms": _ms(attempt.seconds),
+        "wait_ms": _ms(attempt.waited),
+    }
+
+
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 1)
