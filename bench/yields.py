@@ -11,7 +11,7 @@ from bench import calls, gateways
 from bench.limited import TOLD, Row
 from bench.results import Figure
 from bench.rig import CORES, Rig, Server
-from tests.pool.saturation import CASES, LEAST_YIELD, MOST_REFUSALS
+from tests.pool.saturation import CASES, MAX_REFUSALS, MIN_YIELD
 
 SECONDS, CALLERS = 150, 16  # for each limiter; all of them run at once
 KEYS = [f"sk-limited-key-{index:05}" for index in range(10)]
@@ -63,7 +63,7 @@ async def saturate(rig: Rig, setup: Setup) -> None:
 
 
 async def figures(rig: Rig, setup: Setup, *, targets: bool) -> list[Figure]:
-    least, most = (100 * LEAST_YIELD, 100 * MOST_REFUSALS) if targets else (None, None)
+    least, most = (100 * MIN_YIELD, 100 * MAX_REFUSALS) if targets else (None, None)
     yields, refusals = [], []
     for row in setup.rows:
         stats, name = await rig.get(setup.upstream, f"/stats/{row.model}"), f"{setup.name}; {row.limiter}; {row.told}"

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from proxy.api.exchange import Exchange
 from proxy.api.memory import Memory
-from proxy.auth import Gate, issued_key
+from proxy.auth import KeyRing, issued_key
 from proxy.routes import Route, Routes
 from rotator import BadRequestError, RotatorError
 from rotator.hosting import VIA_HEADER, Context, Operations, Record, Services
@@ -33,7 +33,7 @@ class App:
         self,
         services: Services,
         operations: Operations,
-        gate: Gate,
+        gate: KeyRing,
         routes: Routes,
         instance: str,
         trace: Trace | None = None,

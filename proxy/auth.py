@@ -25,7 +25,7 @@ def require_key(settings: Settings, listener: socket.socket) -> None:
         raise ConfigError(f"Serving on {host} needs PROXY_API_KEY, or anyone could spend your keys.")
 
 
-class Gate:
+class KeyRing:
     """The keys that the configuration accepts."""
 
     def __init__(self, settings: Settings) -> None:

@@ -17,7 +17,7 @@ from proxy.admin.activity import Activity
 from proxy.admin.api import Admin
 from proxy.admin.peers import Peers
 from proxy.app import App
-from proxy.auth import Gate
+from proxy.auth import KeyRing
 from proxy.listener import Listener
 from proxy.reload import Reloader
 from proxy.routes import Routes
@@ -37,7 +37,7 @@ LAST_WORDS = 1.0  # seconds for the errors of a shutdown to reach their callers
 
 
 @dataclass
-class Plan:
+class ServePlan:
     """What a serving process is told by the command that starts it."""
 
     listener: socket.socket
@@ -77,7 +77,7 @@ class Proxy:
     async def __aenter__(self) -> Self:
         services = self._services = await self.client.open()
         operations = self.client.operations
-        gate, peers = Gate(self.client.settings), Peers(operations, self.reloader, self._activity)
+        gate, peers = KeyRing(self.client.settings), Peers(operations, self.reloader, self._activity)
         self._peers = peers
         admin = Admin(services, self.client, self.reloader, gate, peers, self._metrics)
         routes = Routes(self.client.batcher, admin)
@@ -129,7 +129,7 @@ class Proxy:
             await self._spans.aclose()
 
 
-async def serve(plan: Plan, settings: Settings) -> None:
+async def serve(plan: ServePlan, settings: Settings) -> None:
     stop, proxy = _stop_on_signal(), Proxy(settings, plan.instance, plan.env_file, plan.listener)
     async with proxy.listening(plan.listener, debug=plan.debug) as server:
         if plan.announce:
@@ -167,7 +167,7 @@ async def _stop_with_parent(stop: asyncio.Event) -> None:
         stop.set()
 
 
-def _announce(client: RotatingClient, plan: Plan, log: Log) -> None:
+def _announce(client: RotatingClient, plan: ServePlan, log: Log) -> None:
     host, port = plan.listener.getsockname()[:2]
     root = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     operations, settings = client.operations, client.settings

@@ -13,12 +13,12 @@ from prometheus_client import multiprocess
 
 from proxy.auth import require_key
 from proxy.reload import require_auth_kept
-from proxy.server import Plan, run_loop, serve
+from proxy.server import ServePlan, run_loop, serve
 from rotator import ConfigError, Settings
 from rotator.hosting import load_settings
 
 
-def supervise(plan: Plan, settings: Settings, count: int) -> None:
+def supervise(plan: ServePlan, settings: Settings, count: int) -> None:
     context, stopping = multiprocessing.get_context("spawn"), []
 
     def start(announce: bool) -> BaseProcess:
@@ -46,7 +46,7 @@ def supervise(plan: Plan, settings: Settings, count: int) -> None:
             worker.join()
 
 
-def _work(plan: Plan, settings: Settings) -> None:
+def _work(plan: ServePlan, settings: Settings) -> None:
     # A replacement takes up the files as they are now, unless an edit has broken them.
     try:
         current = load_settings(plan.env_file)

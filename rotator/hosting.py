@@ -3,7 +3,7 @@
 from rotator.config.load import config_files, key_files, load_settings
 from rotator.dialects import sse
 from rotator.dialects.apis import BY_NAME as DIALECTS
-from rotator.dialects.apis import SIGNALS
+from rotator.dialects.apis import INSPECTORS
 from rotator.dialects.gemini.embedding import embedding_request as gemini_embedding_request
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.request import VIA_HEADER, Request, Upload
@@ -18,7 +18,7 @@ from rotator.tasks import Supervisor
 
 __all__ = [
     "DIALECTS",
-    "SIGNALS",
+    "INSPECTORS",
     "USAGE_DAYS",
     "VIA_HEADER",
     "AttemptRecord",

@@ -7,8 +7,8 @@ from typing import Any
 
 log = logging.getLogger("rotator")
 
-FIRST_PAUSE = 0.5  # seconds before a failed task is restarted
-LONGEST_PAUSE = 60.0
+INITIAL_PAUSE = 0.5  # seconds before a failed task is restarted
+MAX_PAUSE_SECONDS = 60.0
 
 
 class Supervisor:
@@ -41,14 +41,14 @@ class Supervisor:
 
 
 async def _restarting(name: str, work: Callable[[], Awaitable[None]]) -> None:
-    loop, pause = asyncio.get_running_loop(), FIRST_PAUSE
+    loop, pause = asyncio.get_running_loop(), INITIAL_PAUSE
     while True:
         began = loop.time()
         try:
             return await work()
         except Exception:
-            if loop.time() - began > LONGEST_PAUSE:
-                pause = FIRST_PAUSE  # it had been running well
+            if loop.time() - began > MAX_PAUSE_SECONDS:
+                pause = INITIAL_PAUSE  # it had been running well
             log.exception("The background task '%s' failed, and restarts in %g s.", name, pause)
         await asyncio.sleep(pause)
-        pause = min(2 * pause, LONGEST_PAUSE)
+        pause = min(2 * pause, MAX_PAUSE_SECONDS)

@@ -14,7 +14,7 @@ from proxy.admin.peers import Peers
 from proxy.admin.queries import read_query
 from proxy.admin.sources import Configuration, Sources
 from proxy.api.exchange import Exchange
-from proxy.auth import Gate
+from proxy.auth import KeyRing
 from proxy.telemetry.metrics import Metrics
 from rotator import BadRequestError, RotatingClient
 from rotator.hosting import Services
@@ -40,7 +40,7 @@ class Admin:
         services: Services,
         client: RotatingClient,
         configuration: Configuration,
-        gate: Gate,
+        gate: KeyRing,
         peers: Peers,
         metrics: Metrics,
     ) -> None:

@@ -6,9 +6,9 @@ from proxy.admin.peers import Peers
 from proxy.admin.queries import read_query
 from proxy.api.bodies import read_json
 from proxy.api.exchange import Exchange
-from proxy.auth import Gate
+from proxy.auth import KeyRing
 from rotator.operations.clients import Clients
-from rotator.operations.paging import LARGEST_PAGE, Paging
+from rotator.operations.paging import MAX_PAGE, Paging
 from rotator.pool.status import Row
 
 KEYLESS = "This proxy also answers programs on its machine that send no key. Set PROXY_API_KEY to stop that."
@@ -17,11 +17,11 @@ KEYLESS = "This proxy also answers programs on its machine that send no key. Set
 class ClientHandlers:
     """A client made here does not close a proxy that needs no key, so the first one cannot lock its maker out."""
 
-    def __init__(self, clients: Clients, gate: Gate, peers: Peers) -> None:
+    def __init__(self, clients: Clients, gate: KeyRing, peers: Peers) -> None:
         self._clients, self._gate, self._peers = clients, gate, peers
 
     async def list(self, exchange: Exchange) -> web.Response:
-        page = await self._clients.find(read_query(exchange, Paging, limit=str(LARGEST_PAGE)))
+        page = await self._clients.find(read_query(exchange, Paging, limit=str(MAX_PAGE)))
         return exchange.json(page | {"keyless": self._gate.is_open})
 
     async def create(self, exchange: Exchange) -> web.Response:

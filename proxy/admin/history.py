@@ -18,7 +18,7 @@ from rotator.hosting import USAGE_DAYS, Services
 from rotator.operations.history import Filters, find_request, find_requests
 from rotator.operations.usage import GROUPINGS, UsageReport, usage_report
 
-MOST_ON_A_PAGE = 1000
+MAX_ON_A_PAGE = 1000
 
 
 def _epoch_seconds(moment: datetime) -> float:
@@ -39,7 +39,7 @@ class _RequestsQuery(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    limit: Annotated[int, Field(ge=1, le=MOST_ON_A_PAGE)] = 50
+    limit: Annotated[int, Field(ge=1, le=MAX_ON_A_PAGE)] = 50
     cursor: Annotated[int, Field(ge=1, lt=2**53)] | None = None
     q: Annotated[str, Field(max_length=200), _Lower] = ""
     id: str = ""
@@ -67,7 +67,7 @@ class _UsageQuery(BaseModel):
 
 
 class History:
-    """The handlers. Each reply says whether it is `complete`, which it is not while the store is away."""
+    """The handlers. Each reply says whether it is `complete`, which it is not while the store is unreachable."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
@@ -85,7 +85,7 @@ class History:
         if request := await find_request(self._services, exchange.tail):
             return exchange.json(request)
         if not self._complete:
-            message = "The store is away, and this process holds no such request. Try again when it is back."
+            message = "The store is unreachable, and this process holds no such request. Try again when it is back."
             raise RotatorError(message, status=503, code="store_unavailable")
         raise BadRequestError("The history holds no request with this id.", status=404, code="no_such_request")
 

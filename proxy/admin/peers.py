@@ -7,13 +7,13 @@ from collections.abc import Callable
 from proxy.admin.activity import Activity, Report
 from proxy.admin.sources import Configuration
 from rotator.hosting import Operations
-from rotator.replication.members import Roll
+from rotator.replication.members import Membership
 
 KEYS_REPORTED = 200  # of each provider
 # All in seconds.
 REPORT_EVERY = 1.0  # a report that has not changed is not sent
 LOOK_EVERY = 0.1
-LONGEST_WAIT = 4.0  # a process that was killed leaves a report that never changes
+MAX_WAIT_SECONDS = 4.0  # a process that was killed leaves a report that never changes
 
 
 class Peers:
@@ -43,7 +43,7 @@ class Peers:
         """One for each live process, this one among them."""
         return (await self.roll()).live
 
-    async def roll(self) -> Roll:
+    async def roll(self) -> Membership:
         return await self._operations.store.reports.exchange(self._report())
 
     async def wait_for_files(self) -> list[str]:
@@ -62,12 +62,12 @@ class Peers:
 
     async def _wait_for(self, field: str, concerned: Callable[[Report], bool]) -> list[str]:
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + LONGEST_WAIT
+        deadline = loop.time() + MAX_WAIT_SECONDS
         while behind := sum(
             report[field] != self._in_force()[field] for report in filter(concerned, await self.reports())
         ):
             if loop.time() > deadline:
-                return [f"{behind} of the other processes did not confirm this within {LONGEST_WAIT:g} s."]
+                return [f"{behind} of the other processes did not confirm this within {MAX_WAIT_SECONDS:g} s."]
             await asyncio.sleep(LOOK_EVERY)
         return []
 

@@ -6,7 +6,7 @@ Once the 200 has gone out, each agent stops for a different kind of event.
 from collections.abc import Callable
 
 from rotator import BadRequestError, RotatorError
-from rotator.hosting import SIGNALS, Request, sse
+from rotator.hosting import INSPECTORS, Request, sse
 
 ErrorWriter = Callable[[RotatorError], bytes]
 _FILTERED = "The provider's content filter stopped this answer."
@@ -47,7 +47,7 @@ class Codex(Audience):
         return write(error)
 
     def _failed_if_filtered(self, text: bytes) -> bytes:
-        if not SIGNALS["responses"].is_filtered(event := sse.parse(text)):
+        if not INSPECTORS["responses"].is_filtered(event := sse.parse(text)):
             return text
         failure = {"status": "failed", "error": {"code": "invalid_prompt", "message": f"{_FILTERED} (content_filter)"}}
         return sse.encode(event | {"type": "response.failed", "response": event["response"] | failure}, named=True)
@@ -60,14 +60,14 @@ class ClaudeCode(Audience):
     _block_count = 0
 
     def adapt(self, block: bytes) -> bytes:
-        signals, events = SIGNALS["messages"], sse.events(block) if b'"refusal"' in block else []
+        inspector, events = INSPECTORS["messages"], sse.events(block) if b'"refusal"' in block else []
         for position, event in enumerate(map(sse.parse, events)):
             # Anthropic's own refusals have details, which Claude Code acts on.
-            if signals.is_filtered(event) and not event.get("delta", {}).get("stop_details"):
+            if inspector.is_filtered(event) and not event.get("delta", {}).get("stop_details"):
                 error = BadRequestError(_FILTERED, code="content_filter")
                 error.content_refused = True
                 before = self._noted(b"".join(events[:position]))
-                return before + self.error_events(error, lambda told: signals.error_event(told, {}, {}))
+                return before + self.error_events(error, lambda told: inspector.error_event(told, {}, {}))
         return self._noted(block)
 
     def error_events(self, error: RotatorError, write: ErrorWriter) -> bytes:
@@ -95,7 +95,7 @@ class GeminiCli(Audience):
     def adapt(self, block: bytes) -> bytes:
         if b'Reason"' not in block:
             return block
-        is_filtered = any(SIGNALS["generateContent"].is_filtered(sse.parse(event)) for event in sse.events(block))
+        is_filtered = any(INSPECTORS["generateContent"].is_filtered(sse.parse(event)) for event in sse.events(block))
         return block + _last_words(_FILTERED, "SAFETY") if is_filtered else block
 
     def error_events(self, error: RotatorError, write: ErrorWriter) -> bytes:

@@ -11,12 +11,12 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
 from proxy.api.exchange import Exchange
-from proxy.api.json_size import Census
+from proxy.api.json_size import JsonSize
 from rotator import BadRequestError
 from rotator.hosting import Request, Upload
 
 DEEPEST = 254  # orjson writes nothing deeper
-MOST_PARTS = 64
+MAX_PARTS = 64
 UPLOAD_SECONDS = 300
 _SMALL = 2**18  # bytes; such a body is parsed in a moment, whatever it holds
 _LARGE = 2**20
@@ -30,9 +30,9 @@ async def read_json(exchange: Exchange) -> Request:
     content: bytes | bytearray
     if stream.is_eof() and not stream.exception() and stream.total_bytes <= min(_SMALL, limit):
         content = stream.read_nowait()
-        census = Census.at_most(content)
+        census = JsonSize.at_most(content)
     else:
-        content, census = bytearray(), Census()
+        content, census = bytearray(), JsonSize()
         async with _receiving(exchange):
             async for piece in _pieces(exchange, partial(stream.read, _SMALL), limit):
                 census.add(piece)
@@ -44,7 +44,7 @@ async def read_json(exchange: Exchange) -> Request:
     return exchange.request(body, len(content))
 
 
-async def _parse(content: bytes | bytearray, census: Census) -> Any:
+async def _parse(content: bytes | bytearray, census: JsonSize) -> Any:
     try:
         body = orjson.loads(content.removeprefix(_BOM) if content.startswith(_BOM) else content)
         if census.size > _LARGE:
@@ -66,8 +66,8 @@ async def read_form(exchange: Exchange) -> Request:
     parts: list[Upload] = []
     async with _receiving(exchange):
         async for part in await exchange.http.multipart():
-            if not isinstance(part, BodyPartReader) or not part.name or len(parts) == MOST_PARTS:
-                raise BadRequestError(f"The form must have at most {MOST_PARTS} parts, each with a name.")
+            if not isinstance(part, BodyPartReader) or not part.name or len(parts) == MAX_PARTS:
+                raise BadRequestError(f"The form must have at most {MAX_PARTS} parts, each with a name.")
             content_type = part.headers.get("Content-Type")
             if not f"{part.name}{part.filename}{content_type}".isprintable():
                 raise BadRequestError("A part's name, file name or type has a control character.")

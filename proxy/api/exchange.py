@@ -12,8 +12,8 @@ from rotator import BadRequestError, RotatorError
 from rotator.hosting import DIALECTS, Context, Request
 
 # The Node SDK does not honour a longer wait, and would retry at once.
-LONGEST_SDK_WAIT = 60
-MOST_DROPPED = 32  # fields that the header names
+MAX_SDK_WAIT_SECONDS = 60
+MAX_DROPPED = 32  # fields that the header names
 
 
 class Exchange:
@@ -55,7 +55,7 @@ class Exchange:
         if wait is not None:
             self.headers |= {"Retry-After": str(math.ceil(wait)), "retry-after-ms": str(math.ceil(wait * 1000))}
         is_lasting = error.code in ("no_usable_key", "timeout", "blocked", "rotator_loop")
-        if (wait or 0) > LONGEST_SDK_WAIT or is_lasting or isinstance(error, BadRequestError):
+        if (wait or 0) > MAX_SDK_WAIT_SECONDS or is_lasting or isinstance(error, BadRequestError):
             self.headers["x-should-retry"] = "false"
         return self.reply(orjson.dumps(DIALECTS[self.dialect].error_body(error)), status=error.status)
 
@@ -76,6 +76,6 @@ class Exchange:
         if attempts:
             headers["x-rotator-provider"], headers["x-rotator-key"] = attempts[-1].provider, attempts[-1].key
         if self.record.dropped:  # the names are the caller's text
-            names = (quote(name[:64], safe="[]", errors="replace") for name in self.record.dropped[:MOST_DROPPED])
+            names = (quote(name[:64], safe="[]", errors="replace") for name in self.record.dropped[:MAX_DROPPED])
             headers["x-rotator-dropped"] = ", ".join(names)
         return headers

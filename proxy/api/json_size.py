@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from rotator import BadRequestError
 
-MOST_CONTAINERS = 250_000
-MOST_STRINGS = 1_000_000
-MOST_VALUES = 5_000_000  # there is room for long lists of token ids
+MAX_CONTAINERS = 250_000
+MAX_STRINGS = 1_000_000
+MAX_VALUES = 5_000_000  # there is room for long lists of token ids
 
 # Roughly what CPython spends on each, in bytes.
 _CONTAINER, _STRING, _VALUE = 150, 50, 40
@@ -20,7 +20,7 @@ _WIDE_ESCAPE = re.compile(rb"\\u(?!00)")
 
 
 @dataclass(slots=True)
-class Census:
+class JsonSize:
     """Counts the parts of a JSON text as its pieces arrive."""
 
     size: int = 0
@@ -32,7 +32,7 @@ class Census:
     _escaping: bool = False  # the last piece ended with the backslash of an escape
 
     @classmethod
-    def at_most(cls, content: bytes) -> "Census":
+    def at_most(cls, content: bytes) -> "JsonSize":
         """A quick count for a small body, which takes punctuation in its strings for structure."""
         containers = content.count(b"{") + content.count(b"[")
         return cls(len(content), containers, 0, content.count(b","), _is_wide(content))
@@ -62,9 +62,9 @@ class Census:
 
     def _check(self) -> None:
         for counted, most, what in (
-            (self.containers, MOST_CONTAINERS, "objects and lists"),
-            (self.strings, MOST_STRINGS, "strings"),
-            (self.values, MOST_VALUES, "values"),
+            (self.containers, MAX_CONTAINERS, "objects and lists"),
+            (self.strings, MAX_STRINGS, "strings"),
+            (self.values, MAX_VALUES, "values"),
         ):
             if counted > most:
                 raise BadRequestError(f"The body has more than {most:,} {what}.", status=413, code="request_too_large")

@@ -9,7 +9,7 @@ from proxy.api.audiences import Audience, audience_of
 from proxy.api.bodies import read_form, read_json
 from proxy.api.exchange import Exchange
 from rotator import RotatorError
-from rotator.hosting import SIGNALS, Request, Stream, serve
+from rotator.hosting import INSPECTORS, Request, Stream, serve
 
 JSON_ROUTES = (
     *("chat/completions", "completions", "responses", "messages", "messages/count_tokens"),
@@ -37,7 +37,7 @@ class Events:
 
 async def relay(exchange: Exchange) -> web.StreamResponse:
     request = await (read_form(exchange) if exchange.record.route in FORM_ROUTES else read_json(exchange))
-    if request.body.get("stream") is True and request.route in SIGNALS:
+    if request.body.get("stream") is True and request.route in INSPECTORS:
         return await streamed(exchange, request, Events(exchange))
     return await whole(exchange, request)
 
@@ -56,16 +56,16 @@ async def whole(exchange: Exchange, request: Request) -> web.StreamResponse:
 
 async def streamed(exchange: Exchange, request: Request, events: Events) -> web.StreamResponse:
     """The status waits for the first output, so that failover is unseen and a failure has its true status."""
-    signals, audience = SIGNALS[request.route], audience_of(request)
+    inspector, audience = INSPECTORS[request.route], audience_of(request)
     exchange.headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     try:
-        with _KeepAlive(events, signals.keep_alive, exchange.settings.keepalive):
+        with _KeepAlive(events, inspector.keep_alive, exchange.settings.keepalive):
             stream = await serve(exchange.context, request)
     except RotatorError as error:
         if not exchange.started and not audience.needs_event(error):
             raise
         exchange.record.error = error.code
-        await events.write(audience.error_events(error, lambda told: signals.error_event(told, {}, {})))
+        await events.write(audience.error_events(error, lambda told: inspector.error_event(told, {}, {})))
         return await events.end()
     assert isinstance(stream, Stream)
     exchange.record.first_output = exchange.context.elapsed

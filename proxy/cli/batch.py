@@ -13,7 +13,7 @@ from rotator.jobs.ledger import Ledger
 from rotator.jobs.readers.streams import name_of
 from rotator.jobs.writers import write_json_lines
 
-MOST_CONCURRENCY = 10_000
+MAX_CONCURRENCY = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """0 once every row is answered or refused, and 1 if none was answered or running it again could answer more."""
-    if not 1 <= args.concurrency <= MOST_CONCURRENCY:
-        raise ConfigError(f"--concurrency must be from 1 to {MOST_CONCURRENCY}.")
+    if not 1 <= args.concurrency <= MAX_CONCURRENCY:
+        raise ConfigError(f"--concurrency must be from 1 to {MAX_CONCURRENCY}.")
     settings = args.settings
     with job.locked(args.out), job.open_ledger(args.out, {"job": "batch"}) as ledger:
         ledger.take_in(counted(read_requests(args.file, args.encoding, int(settings.max_body_mb * 2**20))))

@@ -16,7 +16,9 @@ from rotator.jobs.readers.texts import FORMATS, is_folder, is_pipe, read_texts, 
 from rotator.jobs.rows import Row
 from rotator.jobs.upgrade import upgrade
 
-LONGEST_QUEUE = 3600  # seconds. Texts that wait in the pool's queue leave in full calls, which spares a scarce quota.
+MAX_QUEUE_SECONDS = (
+    3600  # seconds. Texts that wait in the pool's queue leave in full calls, which spares a scarce quota.
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
                 max_wait=args.max_wait,
                 drain_timeout=args.settings.drain_timeout,
             )
-            ending = job.run_job(ledger, work, args.settings, min(args.max_wait, LONGEST_QUEUE))
+            ending = job.run_job(ledger, work, args.settings, min(args.max_wait, MAX_QUEUE_SECONDS))
             if ending.signal:
                 return job.interrupted(ledger, ending.signal)
             if error := _failure(ending, ledger, name_of(args.file)):

@@ -14,7 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from proxy.cli.progress import Progress, cost, printable
+from proxy.cli.progress import ProgressBar, cost, printable
 from rotator import ConfigError, RotatingClient, RotatorError, Settings
 from rotator.jobs.ledger import Ledger
 from rotator.jobs.readers.streams import STANDARD_INPUT
@@ -94,7 +94,7 @@ def run_job(ledger: Ledger, work: Work, settings: Settings, queue_wait: float) -
     for notice in settings.notices:
         print(printable(f"rotator: {notice}"), file=sys.stderr)
     total, settings = ledger.count_rows(), settings.model_copy(update={"max_wait": queue_wait})
-    with contextlib.closing(Progress(total, total - ledger.count_left(), ledger.spent())) as progress:
+    with contextlib.closing(ProgressBar(total, total - ledger.count_left(), ledger.spent())) as progress:
         return asyncio.run(_run(ledger, work, settings, progress))
 
 
@@ -108,7 +108,7 @@ def interrupted(ledger: Ledger, number: int) -> int:
     return 128 + number
 
 
-async def _run(ledger: Ledger, work: Work, settings: Settings, progress: Progress) -> Ending:
+async def _run(ledger: Ledger, work: Work, settings: Settings, progress: ProgressBar) -> Ending:
     ending, signalled_at = Ending(), 0.0
     async with contextlib.aclosing(RotatingClient(settings=settings)) as client:
         runner = Runner(ledger, work, await client.open(), client.batcher, progress)

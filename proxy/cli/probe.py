@@ -12,11 +12,11 @@ import aiohttp
 from yarl import URL
 
 from proxy.cli.probe_checks import (
-    Endpoint,
     FailedError,
     Json,
+    ProbeReply,
+    ProbeTarget,
     RefusedError,
-    Reply,
     UnsupportedError,
     checks,
     speed,
@@ -54,7 +54,7 @@ async def run(args: argparse.Namespace) -> int:
         headers={"Authorization": f"Bearer {key}"} if key else None,
         timeout=aiohttp.ClientTimeout(total=args.timeout),
     ) as session:
-        endpoint = Endpoint(partial(_send, session, url), args.model, args.embedding_model, args.chat_fields)
+        endpoint = ProbeTarget(partial(_send, session, url), args.model, args.embedding_model, args.chat_fields)
         rows = []
         for name, check in checks(endpoint).items():
             try:
@@ -84,7 +84,7 @@ async def run(args: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
-async def _send(session: aiohttp.ClientSession, url: URL, route: str, body: Json) -> Reply:
+async def _send(session: aiohttp.ClientSession, url: URL, route: str, body: Json) -> ProbeReply:
     started = time.perf_counter()
     headers = {"Cache-Control": "no-cache"}  # a cached vector would agree with itself
     reads, size = [], 0
@@ -107,13 +107,13 @@ async def _send(session: aiohttp.ClientSession, url: URL, route: str, body: Json
     if response.content_type != wanted:
         raise FailedError(f"Content-Type is not {wanted}")
     if not body.get("stream"):
-        return Reply(json.loads(text))
+        return ProbeReply(json.loads(text))
     framer = sse.Framer()
     events = [(at, event) for at, data in reads for event in sse.payloads(framer.feed(data))]
     # The SDKs stop reading at [DONE], so whatever follows it is lost to them.
     end = next((i for i, (_, event) in enumerate(events) if event == b"[DONE]"), None)
     chunks = [(at, json.loads(event)) for at, event in events[:end]]
-    return Reply(assemble_stream((chunk for _, chunk in chunks), done=end is not None), chunks)
+    return ProbeReply(assemble_stream((chunk for _, chunk in chunks), done=end is not None), chunks)
 
 
 def _refusal(route: str, status: int, text: str) -> Exception:

@@ -50,20 +50,20 @@ class RefusedError(FailedError):
 
 
 @dataclass
-class Reply:
+class ProbeReply:
     body: Json  # assembled, if it was streamed
     chunks: list[tuple[float, Json]] = field(default_factory=list)  # with seconds since the request
 
 
 @dataclass
-class Endpoint:
-    send: Callable[[str, Json], Awaitable[Reply]]
+class ProbeTarget:
+    send: Callable[[str, Json], Awaitable[ProbeReply]]
     model: str
     embedding_model: str | None
     chat_fields: Json
-    _calls: dict[str, asyncio.Future[Reply]] = field(default_factory=dict)
+    _calls: dict[str, asyncio.Future[ProbeReply]] = field(default_factory=dict)
 
-    async def post(self, route: str, body: Json, *, again: bool = False) -> Reply:
+    async def post(self, route: str, body: Json, *, again: bool = False) -> ProbeReply:
         """Requests cost money, so each is sent once however many checks read its outcome."""
         name = json.dumps([route, body, again], sort_keys=True)
         if name not in self._calls:
@@ -71,7 +71,7 @@ class Endpoint:
         return await self._calls[name]
 
 
-def checks(endpoint: Endpoint) -> dict[str, Callable[[], Awaitable[object]]]:
+def checks(endpoint: ProbeTarget) -> dict[str, Callable[[], Awaitable[object]]]:
     table: dict[str, Callable[[], Awaitable[object]]] = {}
     for name, route in (("chat", CHAT), ("completions", LEGACY)):
         for suffix, check in _GENERATION.items():
@@ -79,7 +79,7 @@ def checks(endpoint: Endpoint) -> dict[str, Callable[[], Awaitable[object]]]:
     return table | {name: partial(other, endpoint) for name, other in _OTHERS.items()}
 
 
-async def speed(endpoint: Endpoint) -> tuple[float, float | None]:
+async def speed(endpoint: ProbeTarget) -> tuple[float, float | None]:
     """Seconds to the first output of a sound chat stream, and tokens a second from then on."""
     reply = await _stream(endpoint, CHAT)
     times = [at for at, chunk in reply.chunks if any(map(_output, chunk.get("choices") or ()))]
@@ -93,7 +93,7 @@ def _expect(condition: object, otherwise: str) -> None:
         raise FailedError(otherwise)
 
 
-def _choice(reply: Reply) -> Any:
+def _choice(reply: ProbeReply) -> Any:
     return reply.body["choices"][0]
 
 
@@ -103,14 +103,14 @@ def _output(choice: Json) -> Any:
     return next(filter(None, map(message.get, ("content", "text", "reasoning_content", "reasoning"))), "")
 
 
-async def _optional(call: Awaitable[Reply]) -> Reply:
+async def _optional(call: Awaitable[ProbeReply]) -> ProbeReply:
     try:
         return await call
     except RefusedError as error:
         raise UnsupportedError(str(error)) from None
 
 
-async def _ask(endpoint: Endpoint, route: str, *, again: bool = False, **fields: Any) -> Reply:
+async def _ask(endpoint: ProbeTarget, route: str, *, again: bool = False, **fields: Any) -> ProbeReply:
     body = {"model": endpoint.model, "temperature": 0, "max_tokens": 24} | COUNT[route] | fields
     if route == LEGACY:
         return await _optional(endpoint.post(route, body, again=again))
@@ -118,14 +118,14 @@ async def _ask(endpoint: Endpoint, route: str, *, again: bool = False, **fields:
     return await endpoint.post(route, body, again=again)
 
 
-async def _whole(endpoint: Endpoint, route: str) -> Reply:
+async def _whole(endpoint: ProbeTarget, route: str) -> ProbeReply:
     reply = await _ask(endpoint, route)
     _expect(_output(_choice(reply)), "the reply has no text")
     _expect(route == LEGACY or _choice(reply)["message"].get("role") == "assistant", "no assistant role")
     return reply
 
 
-async def _stream(endpoint: Endpoint, route: str) -> Reply:
+async def _stream(endpoint: ProbeTarget, route: str) -> ProbeReply:
     try:
         reply = await _optional(_ask(endpoint, route, **WITH_USAGE))
     except UnsupportedError:  # some hosts stream, but refuse stream_options
@@ -137,7 +137,7 @@ async def _stream(endpoint: Endpoint, route: str) -> Reply:
     return reply
 
 
-async def _same(endpoint: Endpoint, route: str) -> None:
+async def _same(endpoint: ProbeTarget, route: str) -> None:
     replies = await _whole(endpoint, route), await _stream(endpoint, route)
     # Servers often trim a whole reply, and cannot trim a stream.
     whole, streamed = (str(_output(_choice(reply))).strip() for reply in replies)
@@ -147,7 +147,7 @@ async def _same(endpoint: Endpoint, route: str) -> None:
         raise FailedError(f'whole "{whole}", streamed "{streamed}"')
 
 
-def _tokens(reply: Reply) -> tuple[int, int]:
+def _tokens(reply: ProbeReply) -> tuple[int, int]:
     usage = reply.body.get("usage") or {}
     counts: list[Any] = [usage.get(f"{kind}_tokens") for kind in ("prompt", "completion", "total")]
     _expect(all(type(n) is int and n > 0 for n in counts), f"token counts are missing or zero: {counts}")
@@ -156,11 +156,11 @@ def _tokens(reply: Reply) -> tuple[int, int]:
     return counts[0], counts[1]
 
 
-async def _usage(endpoint: Endpoint, route: str) -> None:
+async def _usage(endpoint: ProbeTarget, route: str) -> None:
     _tokens(await _ask(endpoint, route))
 
 
-async def _stream_usage(endpoint: Endpoint, route: str) -> None:
+async def _stream_usage(endpoint: ProbeTarget, route: str) -> None:
     whole = await _ask(endpoint, route)
     streamed = await _optional(_ask(endpoint, route, **WITH_USAGE))
     ours, theirs = _tokens(whole), _tokens(streamed)
@@ -168,29 +168,29 @@ async def _stream_usage(endpoint: Endpoint, route: str) -> None:
     _expect(ours == theirs if same_text else ours[0] == theirs[0], f"whole {ours}, streamed {theirs}")
 
 
-def _finished(reply: Reply, wanted: str) -> None:
+def _finished(reply: ProbeReply, wanted: str) -> None:
     got, kind = _choice(reply).get("finish_reason"), "streamed" if reply.chunks else "whole"
     _expect(got == wanted, f"the {kind} reply's finish_reason is {got}, not {wanted}")
 
 
-async def _length(endpoint: Endpoint, route: str) -> None:
+async def _length(endpoint: ProbeTarget, route: str) -> None:
     _finished(await _ask(endpoint, route), "length")
     _finished(await _stream(endpoint, route), "length")
 
 
-def _not_cut_short(reply: Reply) -> None:
+def _not_cut_short(reply: ProbeReply) -> None:
     if _choice(reply).get("finish_reason") == "length" and _tokens(reply)[1] >= ROOMY:
         raise UnsupportedError("the model used all its tokens before it finished")
 
 
-async def _stop(endpoint: Endpoint) -> None:
+async def _stop(endpoint: ProbeTarget) -> None:
     whole = await _ask(endpoint, CHAT, **SHORT)
     _not_cut_short(whole)
     _finished(whole, "stop")
     _finished(await _ask(endpoint, CHAT, stream=True, **SHORT), "stop")
 
 
-def _calls(reply: Reply) -> Any:
+def _calls(reply: ProbeReply) -> Any:
     calls = _choice(reply)["message"].get("tool_calls")
     _expect(calls, "the reply holds no tool call")
     for call in calls:
@@ -200,7 +200,7 @@ def _calls(reply: Reply) -> Any:
     return calls
 
 
-async def _tool_reply(endpoint: Endpoint) -> Reply:
+async def _tool_reply(endpoint: ProbeTarget) -> ProbeReply:
     await _ask(endpoint, CHAT)  # a refusal is about tools only if plain chat works
     reply = await _optional(_ask(endpoint, CHAT, **WEATHER))
     if not _choice(reply)["message"].get("tool_calls") and _choice(reply)["finish_reason"] != "tool_calls":
@@ -209,13 +209,13 @@ async def _tool_reply(endpoint: Endpoint) -> Reply:
     return reply
 
 
-async def _tool_call(endpoint: Endpoint) -> None:
+async def _tool_call(endpoint: ProbeTarget) -> None:
     reply = await _tool_reply(endpoint)
     _calls(reply)
     _finished(reply, "tool_calls")
 
 
-async def _tool_stream(endpoint: Endpoint) -> None:
+async def _tool_stream(endpoint: ProbeTarget) -> None:
     await _tool_reply(endpoint)
     reply = await _optional(_ask(endpoint, CHAT, stream=True, **WEATHER))
     _calls(reply)
@@ -225,7 +225,7 @@ async def _tool_stream(endpoint: Endpoint) -> None:
     _finished(reply, "tool_calls")
 
 
-async def _tool_result(endpoint: Endpoint) -> None:
+async def _tool_result(endpoint: ProbeTarget) -> None:
     reply = await _tool_reply(endpoint)
     results = [{"role": "tool", "tool_call_id": call["id"], "content": "Sunny"} for call in _calls(reply)]
     # The message goes back untouched, with any reasoning and signatures in it.
@@ -234,7 +234,7 @@ async def _tool_result(endpoint: Endpoint) -> None:
     _expect(_output(answer) or answer["message"].get("tool_calls"), "no answer to the tool's result")
 
 
-async def _embed(endpoint: Endpoint, texts: list[str], packed: bool = False) -> NDArray[np.float64]:
+async def _embed(endpoint: ProbeTarget, texts: list[str], packed: bool = False) -> NDArray[np.float64]:
     if not endpoint.embedding_model:
         raise UnsupportedError("no --embedding-model was given")
     body = {"model": endpoint.embedding_model, "input": texts}
@@ -262,20 +262,20 @@ def _agree(ours: NDArray[np.float64], theirs: NDArray[np.float64]) -> None:
     _expect(gap <= TOLERANCE, f"a text's two vectors differ by {gap:.0%} of their length")
 
 
-async def _embeddings(endpoint: Endpoint) -> None:
+async def _embeddings(endpoint: ProbeTarget) -> None:
     vectors = await _embed(endpoint, TEXTS)
     _expect(len(np.unique(vectors, axis=0)) == len(TEXTS), "different texts have the same vector")
 
 
-async def _batched(endpoint: Endpoint) -> None:
+async def _batched(endpoint: ProbeTarget) -> None:
     _agree(await _embed(endpoint, TEXTS), np.vstack([await _embed(endpoint, [text]) for text in TEXTS]))
 
 
-async def _base64(endpoint: Endpoint) -> None:
+async def _base64(endpoint: ProbeTarget) -> None:
     _agree(await _embed(endpoint, TEXTS), await _embed(endpoint, TEXTS, packed=True))
 
 
-_GENERATION: dict[str, Callable[[Endpoint, str], Awaitable[object]]] = {
+_GENERATION: dict[str, Callable[[ProbeTarget, str], Awaitable[object]]] = {
     "": _whole,
     "stream": _stream,
     "same text": _same,

@@ -18,7 +18,7 @@ LONG_WAIT = 65  # a shorter one may come every minute, and is told of only once
 BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} rows, {remaining} left{postfix}"
 
 
-class Progress:
+class ProgressBar:
     """A bar with the time left and the cost so far or, in a log, the same as a line now and then."""
 
     def __init__(self, total: int, done: int, spent: Spent) -> None:

@@ -10,7 +10,7 @@ import sys
 
 from proxy.auth import require_key
 from proxy.cli.running import registered
-from proxy.server import BACKLOG, Plan, run_loop, serve
+from proxy.server import BACKLOG, ServePlan, run_loop, serve
 from proxy.workers import supervise
 from rotator import ConfigError, RotatingClient, Settings
 
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if args.workers > 1:
         run_loop(_check_for_workers(args.settings))
     _allow_many_sockets()
-    plan = Plan(_bind(args), args.env_file, secrets.token_hex(8), args.debug)
+    plan = ServePlan(_bind(args), args.env_file, secrets.token_hex(8), args.debug)
     with registered(plan.listener, args.env_file):
         if args.workers == 1:
             run_loop(serve(plan, args.settings))

@@ -11,7 +11,7 @@ from proxy.cli.running import Endpoint, root_of, running_proxies
 from proxy.cli.table import print_notes, print_table
 from rotator import RotatorError
 
-MOST_KEYS = 1000  # that the admin API gives at once; those that need attention come first
+MAX_KEYS = 1000  # that the admin API gives at once; those that need attention come first
 _FIGURES = ["REQUESTS", "ERRORS", "TOKENS IN", "TOKENS OUT", "COST"]
 
 Row = dict[str, Any]
@@ -59,7 +59,7 @@ async def _overview(args: argparse.Namespace) -> tuple[Endpoint, Row]:
         [Endpoint(root_of(args.url), key)] if args.url else running_proxies(args.env_file, key, of_agents=True)
     ):
         try:
-            return proxy, await proxy.get(f"/admin/overview?limit={MOST_KEYS}")
+            return proxy, await proxy.get(f"/admin/overview?limit={MAX_KEYS}")
         except RotatorError as error:
             refusals.append(error)
     refusals.append(RotatorError("No proxy is running. Start one with `rotator serve`, or name one with --url."))

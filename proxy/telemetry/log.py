@@ -13,8 +13,8 @@ import orjson
 from rotator.hosting import Ended, Observer, Record
 from rotator.usage.description import described
 
-MOST_UNWRITTEN = 20_000  # lines; beyond that the oldest are dropped
-MOST_ATTEMPTS = 8  # in a line of text; the last are shown
+MAX_UNWRITTEN = 20_000  # lines; beyond that the oldest are dropped
+MAX_ATTEMPTS = 8  # in a line of text; the last are shown
 _CONTROLS = {code: f"\\x{code:02x}" for code in [*range(32), *range(127, 160), 0x2028, 0x2029]}
 
 
@@ -24,7 +24,7 @@ class Log(logging.Handler, Observer):
     def __init__(self, style: str) -> None:
         super().__init__(logging.WARNING)
         self.style = style
-        self._lines: deque[str] = deque(maxlen=MOST_UNWRITTEN)
+        self._lines: deque[str] = deque(maxlen=MAX_UNWRITTEN)
         self._has_work, self._stopping = threading.Event(), False
         self._writer = threading.Thread(target=self._keep_writing, daemon=True)
         self._writer.start()
@@ -69,7 +69,7 @@ class Log(logging.Handler, Observer):
 
 def _line(record: Record) -> str:
     """Model names, request ids and error codes were checked to be printable on their way here."""
-    tried = " ".join([f"{attempt.key}:{attempt.outcome}" for attempt in record.attempts[-MOST_ATTEMPTS:]])
+    tried = " ".join([f"{attempt.key}:{attempt.outcome}" for attempt in record.attempts[-MAX_ATTEMPTS:]])
     line = (
         f"{_clock(int(record.ended))} {record.status} {record.route} {record.model or '-'} "
         f"{int(record.seconds * 1000)}ms tokens={record.usage.input}+{record.usage.output} "

@@ -14,8 +14,8 @@ from rotator.hosting import Ended, Observer, Operations, Record
 from rotator.pool.status import STATES
 from rotator.usage.totals import COST_UNITS, OTHER, Names, Totals
 
-MOST_MODELS = 200  # and only those that have answered
-MOST_CLIENTS = 1000
+MAX_MODELS = 200  # and only those that have answered
+MAX_CLIENTS = 1000
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _Mode = Literal["livesum", "livemax", "mostrecent"]  # how the workers' values become one
 _labels_of = attrgetter("route", "status", "caller")
@@ -66,7 +66,7 @@ class Metrics(Observer):
         self._waiting = gauge("waiting", "Requests waiting for a key")
         self._in_flight = gauge("in_flight", "Upstream calls under way")
         self._tasks = gauge("tasks", "asyncio tasks")
-        self._models, self._clients = Names(MOST_MODELS), Names(MOST_CLIENTS)
+        self._models, self._clients = Names(MAX_MODELS), Names(MAX_CLIENTS)
         self._providers: set[str] = set()
 
     def observe(self, ended: Ended) -> None:

@@ -15,7 +15,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 
 from rotator.hosting import AttemptRecord, Record
 from rotator.model.record import NO_FAILURE
-from rotator.usage.segments import MOST_ATTEMPTS
+from rotator.usage.segments import MAX_ATTEMPTS
 
 LAST_EXPORT = 3.0  # seconds, at shutdown
 
@@ -55,7 +55,7 @@ class Spans:
         span = self._start(operation, record.model, propagate.extract(headers), SpanKind.SERVER, began)
         if span.is_recording():
             _describe(span, _of_request(record) | _of_usage(record), record.plain_error)
-            for attempt in record.attempts[-MOST_ATTEMPTS:]:
+            for attempt in record.attempts[-MAX_ATTEMPTS:]:
                 self._add_attempt(operation, attempt, record, set_span_in_context(span))
         span.end(_nanoseconds(record.ended))
 

@@ -1,1 +1,1 @@
-"""Telling an operator's chat room of trouble: finding it, agreeing who speaks, and posting."""
+"""Finds what an operator should hear of, elects one process to say it, and posts it to a chat room."""

@@ -25,7 +25,7 @@ _DEATHS = {Kind.BAD_KEY: "rejected", Kind.NO_CREDIT: "out of credit"}
 _SPENT = _DEATHS | {Kind.QUOTA: "out of quota", Kind.RATE: "rate limited"}
 
 
-class Trouble(NamedTuple):
+class Alert(NamedTuple):
     """Something that an operator should hear of, once."""
 
     name: str  # the same in every process
@@ -34,35 +34,35 @@ class Trouble(NamedTuple):
     provisional: bool = False  # a call that is under way may yet undo it
 
 
-async def find_troubles(pool: Pool) -> list[Trouble]:
-    troubles: list[Trouble] = []
+async def find_alerts(pool: Pool) -> list[Alert]:
+    alerts: list[Alert] = []
     for count, (provider, key) in enumerate(pool.snapshot.keys.values(), 1):
-        troubles += _dead_key(pool, provider, key)
+        alerts += _dead_key(pool, provider, key)
         if count % AT_ONCE == 0:
             await asyncio.sleep(0)
     for upstream in list(pool.upstreams.values()):
-        troubles += await _spent_pool(pool, upstream)
+        alerts += await _spent_pool(pool, upstream)
         await asyncio.sleep(0)
     for count, (owner, limit) in enumerate(_budgets(pool), 1):
-        troubles += _nearly_spent(pool, owner, limit)
+        alerts += _nearly_spent(pool, owner, limit)
         if count % AT_ONCE == 0:
             await asyncio.sleep(0)
-    return troubles
+    return alerts
 
 
-def _dead_key(pool: Pool, provider: Provider, key: Key) -> Iterator[Trouble]:
+def _dead_key(pool: Pool, provider: Provider, key: Key) -> Iterator[Alert]:
     now = pool.state.now()
     _, kind = pool.state.cooldowns.blocking(key, "", now)
     if kind in _DEATHS:
         text = f"The key {key.label} of {provider.name} is {_DEATHS[kind]}, and is set aside."
-        yield Trouble(f"key|{key.fingerprint}", text, now + DAY, _is_in_doubt(pool, key, ""))
+        yield Alert(f"key|{key.fingerprint}", text, now + DAY, _is_in_doubt(pool, key, ""))
 
 
 def _is_in_doubt(pool: Pool, key: Key, model: str) -> bool:
     return any(cooldown.doubt for cooldown in pool.state.cooldowns.covering(key, model))
 
 
-async def _spent_pool(pool: Pool, upstream: Upstream) -> list[Trouble]:
+async def _spent_pool(pool: Pool, upstream: Upstream) -> list[Alert]:
     now, soonest, in_doubt = pool.state.now(), inf, False
     reasons: Counter[Kind] = Counter()
     for count, key in enumerate(list(upstream.rotation.all_keys()), 1):
@@ -79,14 +79,14 @@ async def _spent_pool(pool: Pool, upstream: Upstream) -> list[Trouble]:
             await asyncio.sleep(0)
     if not reasons.keys() & _SPENT.keys():
         return []  # paused on purpose, say, or a mistyped model
-    # Dead keys are dead for every model, which is one trouble and not many.
+    # Dead keys are dead for every model, which is one alert and not many.
     name = upstream.rotation.provider.name + (f"/{upstream.model}" if soonest < inf else "")
     counted = ", ".join(f"{keys} {_SPENT.get(kind, kind.value.replace('_', ' '))}" for kind, keys in reasons.items())
     text = f"The pool for {name} is spent: no key is left ({counted})."
     if soonest == inf:
-        return [Trouble(f"pool|{name}", text, now + DAY, in_doubt)]
+        return [Alert(f"pool|{name}", text, now + DAY, in_doubt)]
     text += f" The first is back at {_time(soonest)}."
-    return [Trouble(f"pool|{name}", text, max(soonest, now + HOUR), in_doubt)]
+    return [Alert(f"pool|{name}", text, max(soonest, now + HOUR), in_doubt)]
 
 
 def _budgets(pool: Pool) -> Iterator[tuple[str, Limit]]:
@@ -104,7 +104,7 @@ def _budgets(pool: Pool) -> Iterator[tuple[str, Limit]]:
                 yield from ((f"The key {key.label}", limit) for limit in limits)
 
 
-def _nearly_spent(pool: Pool, owner: str, limit: Limit) -> Iterator[Trouble]:
+def _nearly_spent(pool: Pool, owner: str, limit: Limit) -> Iterator[Alert]:
     """What is reserved for output does not count. Other processes' reservations cannot be told from spending."""
     now, window = pool.state.now(), pool.state.windows.by_name.get(limit.window)
     used = window.used(now) - window.for_output if window else 0
@@ -112,7 +112,7 @@ def _nearly_spent(pool: Pool, owner: str, limit: Limit) -> Iterator[Trouble]:
         renewed, figures = limit.expiry(now), f"{limit.shown(used)} of {limit.shown(limit.amount)}"
         text = f"{owner} has used {used / limit.amount:.0%} of its {limit.name} budget ({figures})."
         text += f" It renews at {_time(renewed)}."
-        yield Trouble(f"budget|{limit.window}|{limit.amount}", text, renewed, limit.unit is not Unit.REQUESTS)
+        yield Alert(f"budget|{limit.window}|{limit.amount}", text, renewed, limit.unit is not Unit.REQUESTS)
 
 
 def _time(moment: float) -> str:

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from math import inf
 
-from rotator.alerts.conditions import HOUR, Trouble, find_troubles
+from rotator.alerts.conditions import HOUR, Alert, find_alerts
 from rotator.alerts.webhook import post
 from rotator.limits.declared import Limit, Unit
-from rotator.limits.retry_budget import Budget
+from rotator.limits.retry_budget import RetryBudget
 from rotator.limits.windows import Debit
 from rotator.model.key import fingerprint
 from rotator.pipeline.services import Services
@@ -16,23 +16,23 @@ from rotator.pipeline.services import Services
 # All in seconds.
 LOOK_EVERY = 1.0
 LOOKING_SHARE = 0.01  # of the time at most, however large the pool
-LONGEST_PAUSE = 15.0
+MAX_PAUSE_SECONDS = 15.0
 STORE_GRACE = 2.0  # a store that is back within this is no news
 PROVISIONAL_WAIT = 1.5  # for other processes to report the calls that they have under way
-LONGEST_PROVISIONAL_WAIT = 120  # for those to end
+MAX_PROVISIONAL_WAIT_SECONDS = 120  # for those to end
 ELDERS_EVERY = 120
 ELDER_SETTLES = 10.0  # after an outage, for an elder's claims to reach the store
 WAIT_FOR_EACH_ELDER = 900
 
-MOST_MESSAGES = 10  # in a burst; after that, one a minute
-MOST_PENDING = 1000
+MAX_MESSAGES = 10  # in a burst; after that, one a minute
+MAX_PENDING = 1000
 
 
 class Watch:
-    """Looks for trouble once a second, away from any request, and posts all that is new as one message.
+    """Looks for alerts once a second, away from any request, and posts all that is new as one message.
 
-    Every process finds the same troubles. Each has a window in the store with a limit of one, and the
-    process that is granted it speaks. While the store is away nothing can be granted, so the oldest
+    Every process finds the same alerts. Each has a window in the store with a limit of one, and the
+    process that is granted it speaks. While the store is unreachable nothing can be granted, so the oldest
     process speaks at once. The others wait for the store, or else so long that theirs is a reminder.
     """
 
@@ -40,9 +40,9 @@ class Watch:
         """`elders` is how many older processes there are known to be, until the store says."""
         self._services, self._state, self._refused_edit = services, services.pool.state, refused_edit
         self._elders, self._count_elders_at = elders, 0.0
-        self._pending: dict[str, Trouble] = {}
+        self._pending: dict[str, Alert] = {}
         self._provisional_since: dict[str, float] = {}
-        self._messages = Budget(MOST_MESSAGES, 1 / 60)
+        self._messages = RetryBudget(MAX_MESSAGES, 1 / 60)
         self._last_refusal: str | None = None
         self._away_since, self._last_away = inf, -inf  # of the store
 
@@ -56,11 +56,11 @@ class Watch:
                 continue
             await self._count_elders(loop.time() - started)
             worked = time.thread_time()
-            found = [*self._store_trouble(), *self._reload_trouble(), *await find_troubles(self._services.pool)]
-            pause = min(max(pause, (time.thread_time() - worked) / LOOKING_SHARE), LONGEST_PAUSE)
-            for trouble in await self._established([*filter(self._is_untold, found)]):
-                if len(self._pending) < MOST_PENDING:
-                    self._pending[trouble.name] = trouble
+            found = [*self._store_alert(), *self._reload_alert(), *await find_alerts(self._services.pool)]
+            pause = min(max(pause, (time.thread_time() - worked) / LOOKING_SHARE), MAX_PAUSE_SECONDS)
+            for alert in await self._established([*filter(self._is_untold, found)]):
+                if len(self._pending) < MAX_PENDING:
+                    self._pending[alert.name] = alert
             if lines := await self._claim_pending():
                 await post(self._services.transports.connections, url, lines)
 
@@ -70,16 +70,16 @@ class Watch:
             self._elders = elders
             self._count_elders_at = age + ELDERS_EVERY if age >= LOOK_EVERY else 0
 
-    async def _established(self, troubles: list[Trouble]) -> list[Trouble]:
-        """A provisional trouble has to outlast other processes' calls, whose reservations may be all there is to it."""
+    async def _established(self, alerts: list[Alert]) -> list[Alert]:
+        """A provisional alert has to outlast other processes' calls, whose reservations may be all there is to it."""
         now, before = self._state.now(), self._provisional_since
-        since = {trouble.name: before.get(trouble.name, now) for trouble in troubles if trouble.provisional}
+        since = {alert.name: before.get(alert.name, now) for alert in alerts if alert.provisional}
         self._provisional_since, wait = since, PROVISIONAL_WAIT
         if since and any(report.get("in_flight") for report in await self._services.store.reports.others()):
-            wait = LONGEST_PROVISIONAL_WAIT
-        return [trouble for trouble in troubles if since.get(trouble.name, -inf) + wait <= now]
+            wait = MAX_PROVISIONAL_WAIT_SECONDS
+        return [alert for alert in alerts if since.get(alert.name, -inf) + wait <= now]
 
-    def _store_trouble(self) -> list[Trouble]:
+    def _store_alert(self) -> list[Alert]:
         store, now = self._services.store, self._state.now()
         if not store.degraded:
             self._away_since = inf
@@ -88,24 +88,24 @@ class Watch:
         if not STORE_GRACE <= now - self._away_since < HOUR:
             return []
         text = f"{store.problem}. Requests go on, but limits are counted by each process alone until it is back."
-        return [Trouble("store", text, self._away_since + HOUR)]
+        return [Alert("store", text, self._away_since + HOUR)]
 
-    def _reload_trouble(self) -> list[Trouble]:
+    def _reload_alert(self) -> list[Alert]:
         refusal, before = self._refused_edit(), self._last_refusal
         self._last_refusal = refusal
         if refusal is None or refusal == before:
             return []
         text = f"A reload failed, so the old configuration stays: {refusal}"
-        return [Trouble(f"reload|{refusal}", text, self._state.now() + HOUR)]
+        return [Alert(f"reload|{refusal}", text, self._state.now() + HOUR)]
 
     async def _claim_pending(self) -> list[str]:
         """The texts that this process is to post."""
         now = self._state.now()
         if not self._pending or self._leaves_it_to_elders(now) or not self._messages.has_any(now):
             return []
-        troubles, self._pending = list(self._pending.values()), {}
-        granted = await asyncio.gather(*map(self._claim, troubles))
-        lines = [trouble.text for trouble, is_ours in zip(troubles, granted, strict=True) if is_ours]
+        alerts, self._pending = list(self._pending.values()), {}
+        granted = await asyncio.gather(*map(self._claim, alerts))
+        lines = [alert.text for alert, is_ours in zip(alerts, granted, strict=True) if is_ours]
         if lines:
             self._messages.take(now)
         return lines
@@ -115,16 +115,16 @@ class Watch:
             return bool(self._elders) and now < self._away_since + self._elders * WAIT_FOR_EACH_ELDER
         return bool(self._elders) and now < self._last_away + ELDER_SETTLES
 
-    def _is_untold(self, trouble: Trouble) -> bool:
-        return self._state.windows.left(_once(trouble), self._state.now()) > 0
+    def _is_untold(self, alert: Alert) -> bool:
+        return self._state.windows.left(_once(alert), self._state.now()) > 0
 
-    async def _claim(self, trouble: Trouble) -> bool:
-        debit = Debit(_once(trouble), int(trouble.quiet_until), 1)
-        if debit.expiry <= self._state.now() or not self._is_untold(trouble):
+    async def _claim(self, alert: Alert) -> bool:
+        debit = Debit(_once(alert), int(alert.quiet_until), 1)
+        if debit.expiry <= self._state.now() or not self._is_untold(alert):
             return False
         self._state.windows.get(debit.limit.window).add(debit.expiry, debit.amount)
         return await self._services.store.confirm([debit])
 
 
-def _once(trouble: Trouble) -> Limit:
-    return Limit(f"alert|{fingerprint(trouble.name)}|", "alert", 1, Unit.REQUESTS, "")
+def _once(alert: Alert) -> Limit:
+    return Limit(f"alert|{fingerprint(alert.name)}|", "alert", 1, Unit.REQUESTS, "")

@@ -15,8 +15,8 @@ from rotator.transports.connections import Connections
 
 log = logging.getLogger("rotator")
 
-MOST_CHARACTERS = 1800  # Discord takes 2,000, of which some go to the frame
-LONGEST_LINE = 400
+MAX_CHARACTERS = 1800  # Discord takes 2,000, of which some go to the frame
+MAX_LINE_LENGTH = 400
 TIMEOUT = 10  # seconds
 PAUSES = (1, 5, 30, 120)  # seconds before each further try
 _SUPPRESS_EMBEDS = 4  # Discord's flag
@@ -26,7 +26,7 @@ def message(lines: list[str]) -> dict[str, object]:
     """Slack reads `text` and Discord `content`. A code block leaves names as they are: no markup, no links."""
     shown: list[str] = []
     for line in map(_inert, lines):
-        if len("\n".join([*shown, line])) > MOST_CHARACTERS:
+        if len("\n".join([*shown, line])) > MAX_CHARACTERS:
             shown.append(f"And {len(lines) - len(shown)} more; see the dashboard.")
             break
         shown.append(line)
@@ -42,7 +42,7 @@ def message(lines: list[str]) -> dict[str, object]:
 
 def _inert(line: str) -> str:
     """Text that cannot end the code block, begin a line of its own or, in any chat, mention somebody."""
-    printable = "".join(character if character.isprintable() else " " for character in line[:LONGEST_LINE])
+    printable = "".join(character if character.isprintable() else " " for character in line[:MAX_LINE_LENGTH])
     return printable.replace("`", "'").replace("@", "@\N{ZERO WIDTH SPACE}").replace("<", "<\N{ZERO WIDTH SPACE}")
 
 

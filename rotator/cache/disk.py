@@ -27,8 +27,8 @@ DISK_WAIT = 10.0  # before the disk is taken to hang
 REST = 30.0  # after a failure, before the file is tried again
 NOTICE_INTERVAL = 0.05  # seconds between two readings of other processes' drop notices
 MAX_NOTICE_SECONDS = 2.0  # that a request waits for its own to be written
-MOST_UNWRITTEN = 256 * 2**20  # bytes
-MOST_UNRENEWED = 2**17  # digests
+MAX_UNWRITTEN = 256 * 2**20  # bytes
+MAX_UNRENEWED = 2**17  # digests
 
 
 class _Lookup(NamedTuple):
@@ -118,7 +118,7 @@ class DiskCache:
         return found
 
     def put(self, digest: bytes, cached: Cached) -> None:
-        if self._unwritten_size > MOST_UNWRITTEN:
+        if self._unwritten_size > MAX_UNWRITTEN:
             self._warn("its disk is too slow to take every vector")
         elif len(cached.vector) < self.capacity:
             self._unqueue(digest)
@@ -182,7 +182,7 @@ class DiskCache:
 
     async def _read(self, digests: list[bytes]) -> dict[bytes, Cached]:
         found = await self._reader.run(lambda file: file.read(digests, time.time())) or Found({}, [])
-        if found.to_renew and len(self._unrenewed) < MOST_UNRENEWED:
+        if found.to_renew and len(self._unrenewed) < MAX_UNRENEWED:
             self._unrenewed += found.to_renew
             self._start_writing()
         return found.vectors

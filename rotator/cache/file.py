@@ -16,7 +16,7 @@ DAY = 86_400
 SAFE_WHEN_NEW = DAY  # for this long, a kept vector does not give way to a new one
 SAFE_WHEN_USED = 7 * DAY
 LOG_SHARE = 1 / 16  # of the capacity, for SQLite's write-ahead log
-LARGEST_LOG = 16 * 2**20
+MAX_LOG = 16 * 2**20
 PAGE = 4096
 MAX_NOTICES = 256  # the latest are kept
 
@@ -89,7 +89,7 @@ class VectorFile:
     def write(self, vectors: dict[bytes, Cached], capacity: float, now: float) -> None:
         """Add a few vectors, which together are a small part of the capacity."""
         size = sum(len(cached.vector) + _ROW_OVERHEAD for cached in vectors.values())
-        log_size = int(min(LOG_SHARE * capacity, LARGEST_LOG))
+        log_size = int(min(LOG_SHARE * capacity, MAX_LOG))
         self._db.execute(f"PRAGMA wal_autocheckpoint = {log_size // PAGE + 1}")
         self._db.execute(f"PRAGMA journal_size_limit = {log_size}")
         room = capacity - log_size

@@ -15,13 +15,12 @@ import orjson
 from rotator.catalog.descriptions import Listed, describe, describe_alias, read_listed
 from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.lenient import json_object
-from rotator.failures.classify import Failure, judge
+from rotator.failures.classify import Failure, classify
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.model.caller import Caller
 from rotator.model.key import Key
 from rotator.model.redaction import scrub
 from rotator.model.request import VIA_HEADER
-from rotator.planning.overrides import Lessons
 from rotator.pool.pool import Pool
 from rotator.providers.facts import UNKNOWN, ModelFacts, model_facts
 from rotator.routing.aliases import Alias
@@ -33,8 +32,8 @@ from rotator.transports.http import HttpTransport
 FRESH = 600  # seconds
 FRESH_AFTER_FAILURE = 15
 LIST_TIMEOUT = 5
-MOST_LISTED = 20_000
-MOST_FACTS = 4096
+MAX_LISTED = 20_000
+MAX_FACTS = 4096
 _VERSION = re.compile(r"(:latest|-\d{4,8}|-\d{4}-\d\d-\d\d)$")
 FINDINGS = {Kind.BAD_KEY: "rejected", Kind.NO_CREDIT: "out of credit", Kind.RATE: "limited", Kind.QUOTA: "spent"}
 
@@ -63,7 +62,6 @@ class Catalog:
 
     def __init__(self, pool: Pool, http: HttpTransport) -> None:
         self._pool, self._http = pool, http
-        self.lessons = Lessons(pool.state.clock)
         self._facts: dict[tuple[str, str], ModelFacts] = {}
         self._listings: dict[tuple[str, str], _Listing] = {}  # by provider and base URL
         self._fetches = Supervisor()
@@ -105,7 +103,7 @@ class Catalog:
         name = target.provider.table_name, target.model
         if name not in self._facts:
             facts = await asyncio.to_thread(model_facts, *name)
-            if len(self._facts) >= MOST_FACTS:
+            if len(self._facts) >= MAX_FACTS:
                 del self._facts[next(iter(self._facts))]
             self._facts[name] = facts
         return self._facts[name]
@@ -123,7 +121,7 @@ class Catalog:
         except TimeoutError:
             return Finding("cannot be told", "No answer in time.")
         except Failure as failure:
-            verdict = judge(failure, time.time(), secret=key.secret)
+            verdict = classify(failure, time.time(), secret=key.secret)
             return Finding(FINDINGS.get(verdict.kind, "cannot be told"), verdict.message, verdict.status)
         if answer.get("api_key_blocked") or answer.get("api_key_disabled"):
             return Finding("rejected", "The key is blocked or disabled.")
@@ -175,7 +173,7 @@ class Catalog:
 
 def _names(answer: Any) -> dict[str, Listed]:
     rows = dicts_in(answer) or dicts_in(as_dict(answer).get("data") or as_dict(answer).get("models"))
-    named = ((row.get("id") or row.get("name"), row) for row in rows[:MOST_LISTED])
+    named = ((row.get("id") or row.get("name"), row) for row in rows[:MAX_LISTED])
     return {name.removeprefix("models/"): read_listed(row) for name, row in named if isinstance(name, str)}
 
 

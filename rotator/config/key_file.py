@@ -39,7 +39,7 @@ _STATEMENT = re.compile(
 )
 
 
-class Place(NamedTuple):
+class KeyLocation(NamedTuple):
     """Where in a file a key stands."""
 
     variable: str
@@ -69,12 +69,12 @@ def parse_provider(given: object, configured: Collection[str] = ()) -> str:
     return name
 
 
-def find_keys(path: Path) -> dict[str, Place]:
+def find_keys(path: Path) -> dict[str, KeyLocation]:
     """The keys in force in a file, by fingerprint. A file that does not exist has none."""
-    places: dict[str, Place] = {}
+    places: dict[str, KeyLocation] = {}
     for entry in _in_force(_entries(_read(path))):
         for position, key in _numbered(entry.keys):
-            places.setdefault(fingerprint(entry.provider or "", key), Place(entry.variable, entry.line, position))
+            places.setdefault(fingerprint(entry.provider or "", key), KeyLocation(entry.variable, entry.line, position))
     return places
 
 

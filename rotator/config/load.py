@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from rotator.config.addresses import Ownership, has_credentials, only_limits, ownership
 from rotator.config.settings import Settings
-from rotator.config.sources import SHARED_FILE, Origin, Source, is_toml, read_source, usable
+from rotator.config.sources import SHARED_FILE, Origin, SettingsSource, is_toml, read_source, usable
 from rotator.config.tables import Table, merge, places_in, table_at
 from rotator.config.trust import LITELLM_CREDENTIALS, Guard
 from rotator.config.variables import Place, misplaced_notices, unknown_key_notices, unused_notices
@@ -139,7 +139,7 @@ class _Loader:
         return projects_own, refused
 
     def _users_values(
-        self, folder: Source, projects_own: Collection[str]
+        self, folder: SettingsSource, projects_own: Collection[str]
     ) -> tuple[Table, dict[Place, Origin], set[Place]]:
         """Returns the user's settings, where each was made, and the places that outrank the project."""
         values, origins = folder.values(self._enabled)

@@ -48,7 +48,7 @@ class Origin(NamedTuple):
 
 
 @dataclass
-class Source:
+class SettingsSource:
     """The tables of a rotator.toml, and the variables that outrank them."""
 
     toml: Path | None = None
@@ -56,7 +56,7 @@ class Source:
     variables: dict[str, str] = field(default_factory=dict)
     file_of: dict[str, Path] = field(default_factory=dict)  # by variable
 
-    def without(self, variables: Iterable[str]) -> "Source":
+    def without(self, variables: Iterable[str]) -> "SettingsSource":
         hidden = set(variables)
         return replace(self, variables={name: value for name, value in self.variables.items() if name not in hidden})
 
@@ -95,9 +95,9 @@ def is_toml(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
 
-def read_source(paths: list[Path], notices: list[str], *, trusted: bool = True) -> Source:
+def read_source(paths: list[Path], notices: list[str], *, trusted: bool = True) -> SettingsSource:
     """Reads files, the weakest first. Only those that are `trusted` may take a value from the environment."""
-    source = Source()
+    source = SettingsSource()
     for path in paths:
         if is_toml(path):
             source.toml = path

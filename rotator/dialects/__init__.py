@@ -7,7 +7,7 @@ No I/O and no clock. Start at `translation`, which joins the steps of one call:
 
 A request in the provider's own dialect takes only the `fit` step, and its reply passes as bytes.
 
-Each dialect is a package with one module for each of those five steps, a `signals` module that tells how far a reply
+Each dialect is a package with one module for each of those five steps, an `inspector` module that tells how far a reply
 has got, and a `dialect` module that gathers them into a `base.Dialect`. `apis` lists the four.
 
 The modules here are what the four share:
@@ -16,10 +16,10 @@ The modules here are what the four share:
     for reading requests  reading, which raises UnfitError for content that cannot cross
     for writing           writing; tools (custom and namespaced tools as functions), media, schemas, effort
     for fitting           fitting (the target, and what was dropped), edits (drop, rename and set fields),
-                          amendments (the cure that a refusal names), tuning (the fields that may be dropped)
+                          rewrites (the change that an error asks for), tuning (the fields that may be dropped)
     for reading replies   reply_reader, stops (what each stop reason means), usage
-    opaque state          seals (how it travels through a client), state (finding it in relayed bytes)
-    following a stream    sse, signals, progress; deltas (the library's `assemble_stream`)
+    opaque state          opaque (how it travels through a client), state (finding it in relayed bytes)
+    following a stream    sse, inspector, progress; deltas (the library's `assemble_stream`)
     others' JSON          fields, lenient
 
 Beside them, `requests` measures a request for the scheduler, and `vectors`, `native_vectors` and `rerank` serve the

@@ -1,7 +1,7 @@
 """The four dialects, by name and by route."""
 
 from rotator.dialects.chat import dialect as chat
-from rotator.dialects.chat.inspector import CompletionSignals
+from rotator.dialects.chat.inspector import CompletionInspector
 from rotator.dialects.gemini import dialect as gemini
 from rotator.dialects.messages import dialect as messages
 from rotator.dialects.responses import dialect as responses
@@ -10,6 +10,6 @@ from rotator.model.request import COMPLETIONS, COUNT_CONTENT, COUNT_TOKENS
 BY_NAME = {module.DIALECT.name: module.DIALECT for module in (chat, responses, messages, gemini)}
 BY_ROUTE = {dialect.route: dialect for dialect in BY_NAME.values()}
 # The routes that generate, and so can stream.
-SIGNALS = {route: dialect.signals for route, dialect in BY_ROUTE.items()} | {COMPLETIONS: CompletionSignals()}
+INSPECTORS = {route: dialect.inspector for route, dialect in BY_ROUTE.items()} | {COMPLETIONS: CompletionInspector()}
 # The routes that count a request's tokens, and the dialect of that request.
 COUNTING = {COUNT_TOKENS: messages.DIALECT, COUNT_CONTENT: gemini.DIALECT}

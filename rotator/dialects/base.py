@@ -7,7 +7,7 @@ from typing import Protocol
 from rotator.dialects.events import Answer, Event
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Prompt
-from rotator.dialects.inspector import Signals
+from rotator.dialects.inspector import Inspector
 from rotator.dialects.reply_reader import ReplyReader
 from rotator.dialects.writing import Recipient
 from rotator.errors import RotatorError
@@ -28,7 +28,7 @@ class Dialect:
 
     name: str
     route: str
-    signals: Signals
+    inspector: Inspector
 
     read_request: Callable[[Json], Prompt]
     write_reply: Callable[[Answer, Recipient], Json]

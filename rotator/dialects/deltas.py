@@ -130,7 +130,7 @@ def _extend(items: list[Any], more: list[Any]) -> None:
             items.append(deepcopy(item))
             continue
         last = items[-1] if items else {}
-        # A signature seals its block: the provider checks it against exactly that text.
+        # A signature covers its block: the provider checks it against exactly that text.
         if last.get("signature") or any(last.get(key) != item.get(key) for key in ("type", "index")):
             items.append({})
         _merge(items[-1], item)

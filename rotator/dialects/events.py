@@ -1,15 +1,15 @@
 """The neutral form of a reply: events, and the answer that they add up to.
 
 A reply is a Start, then one part after another, then a Finish. Parts never overlap: a part ends when
-an event of another kind comes. A Seal ends the reasoning before it, or stands for reasoning that is not shown.
+an event of another kind comes. An OpaqueState ends the reasoning before it, or stands for reasoning that is not shown.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rotator.dialects.form import Media, Reasoning, Text, ToolCall, ToolKind
-from rotator.dialects.opaque import Seal
+from rotator.dialects.form import Media, Reasoning, Text, ToolKind, ToolUse
+from rotator.dialects.opaque import OpaqueState
 
 Stop = Literal["stop", "length", "tool_calls", "filtered"]
 
@@ -85,8 +85,8 @@ class Finish:
     citations: list[Citation] = field(default_factory=list)
 
 
-Event = Start | TextDelta | ReasoningDelta | Seal | CallStart | ArgumentsDelta | Media | Finish
-AnswerPart = Text | Reasoning | ToolCall | Media
+Event = Start | TextDelta | ReasoningDelta | OpaqueState | CallStart | ArgumentsDelta | Media | Finish
+AnswerPart = Text | Reasoning | ToolUse | Media
 
 
 @dataclass(slots=True)
@@ -110,17 +110,17 @@ def assemble(events: Iterable[Event]) -> Answer:
                 last.text += event.text
             case TextDelta():
                 parts.append(Text(event.text, refusal=event.refusal))
-            case ReasoningDelta() if isinstance(last, Reasoning) and not last.seal:
+            case ReasoningDelta() if isinstance(last, Reasoning) and not last.opaque_state:
                 last.text += event.text
             case ReasoningDelta():
                 parts.append(Reasoning(event.text))
-            case Seal() if isinstance(last, Reasoning) and not last.seal:
-                last.seal = event
-            case Seal():
-                parts.append(Reasoning(seal=event))
+            case OpaqueState() if isinstance(last, Reasoning) and not last.opaque_state:
+                last.opaque_state = event
+            case OpaqueState():
+                parts.append(Reasoning(opaque_state=event))
             case CallStart():
-                parts.append(ToolCall(event.id, event.name, "", event.kind, event.namespace))
-            case ArgumentsDelta() if isinstance(last, ToolCall):
+                parts.append(ToolUse(event.id, event.name, "", event.kind, event.namespace))
+            case ArgumentsDelta() if isinstance(last, ToolUse):
                 last.arguments += event.text
             case Media():
                 parts.append(event)

@@ -10,12 +10,12 @@ from typing import Any
 from rotator.dialects import effort, opaque, schemas
 from rotator.dialects.edits import DESTINATION_FIELDS
 from rotator.dialects.form import HostedTool, Json, Media, Prompt, Thinking
-from rotator.dialects.opaque import Seal
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reading import UnfitError, undroppable
 from rotator.providers.facts import UNKNOWN, ModelFacts
 from rotator.providers.rules import RequestRules
 
-MOST_DROPPED = 32  # fields that are named
+MAX_DROPPED = 32  # fields that are named
 
 
 def _unknown_issuer(state: str) -> str | None:
@@ -37,7 +37,7 @@ class Fitting:
     dropped: list[str] = field(default_factory=list)
 
     def drop(self, name: str) -> None:
-        if len(self.dropped) < MOST_DROPPED and name not in self.dropped:
+        if len(self.dropped) < MAX_DROPPED and name not in self.dropped:
             self.dropped.append(name)
 
     def required_fields(self, prompt: Prompt) -> Json:
@@ -52,11 +52,11 @@ class Fitting:
                 raise undroppable(where, self.provider)
         return kept
 
-    def owns(self, seal: Seal, dialect: str) -> bool:
-        """Whether the seal may go to this target. State of unknown issuer may, if it is in the target's format."""
-        if self.stateless or seal.dialect != dialect:
+    def owns(self, opaque_state: OpaqueState, dialect: str) -> bool:
+        """Whether opaque state may go to this target. That of an unknown issuer may, if the format is right."""
+        if self.stateless or opaque_state.dialect != dialect:
             return False
-        return seal.issuer == self.provider if seal.issuer else not self.is_foreign(seal.data)
+        return opaque_state.issuer == self.provider if opaque_state.issuer else not self.is_foreign(opaque_state.data)
 
     def is_foreign(self, state: str) -> bool:
         """Whether another provider is known to have issued it."""
@@ -66,7 +66,7 @@ class Fitting:
         """The same for a field of a relayed request. A token there was made for this client from another dialect."""
         if not isinstance(state, str) or not state or state.startswith(opaque.PREFIX):
             return False
-        return self.owns(Seal(dialect, state), dialect)
+        return self.owns(OpaqueState(dialect, state), dialect)
 
     def settings(self, prompt: Prompt, names: Mapping[str, str]) -> Json:
         """The tuning fields that have a name in the target's dialect."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rotator.dialects.opaque import Seal
+from rotator.dialects.opaque import OpaqueState
 
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant"]
@@ -41,11 +41,11 @@ class Reasoning:
     """A model's thoughts: the text that may be shown, the state that only their issuer can read, or both."""
 
     text: str = ""
-    seal: Seal | None = None
+    opaque_state: OpaqueState | None = None
 
 
 @dataclass(slots=True)
-class ToolCall:
+class ToolUse:
     """A model's call of one of the client's tools."""
 
     id: str
@@ -74,7 +74,7 @@ class ToolResult:
         return [part for part in self.parts if isinstance(part, Media)]
 
 
-Part = Text | Media | Reasoning | ToolCall | ToolResult
+Part = Text | Media | Reasoning | ToolUse | ToolResult
 
 
 @dataclass(slots=True)

@@ -16,7 +16,7 @@ IN_DELTA = re.compile(rb'delta": ?(?:\{[^\n]*?' + _DELTA_FIELDS + rb'": ?)?' + _
 IN_TEXT = re.compile(rb'text": ?' + _STRING)
 
 
-class Signals(ABC):
+class Inspector(ABC):
     """How one dialect's replies show their progress. Each method takes a whole reply or one event of a stream."""
 
     closing = b""  # what a complete stream ends with

@@ -4,7 +4,7 @@ A provider needs such state back on the next turn, and any other provider refuse
 the state and its issuer's name are packed into a token, which goes wherever the client's dialect has a field
 that clients echo. The last resort is a tool call's id, which every client echoes. So any replica can read it.
 
-A token is `rotator1` followed by the base64 of a JSON list of seals. It is itself valid, unpadded base64,
+A token is `rotator1` followed by the base64 of a JSON list of states. It is itself valid, unpadded base64,
 because Gemini's SDKs decode a signature and encode it again, in either alphabet.
 """
 
@@ -23,7 +23,7 @@ NO_SIGNATURE = "skip_thought_signature_validator"
 
 
 @dataclass(frozen=True, slots=True)
-class Seal:
+class OpaqueState:
     """One piece of opaque state."""
 
     dialect: str  # whose format `data` has
@@ -37,31 +37,36 @@ class Seal:
         return bool(self.data or self.text)
 
 
-def pack(seals: list[Seal], *, url_safe: bool = True) -> str:
-    content = orjson.dumps([[seal.dialect, seal.data, seal.issuer, seal.label, seal.text] for seal in seals])
+def pack(states: list[OpaqueState], *, url_safe: bool = True) -> str:
+    content = orjson.dumps(
+        [
+            [opaque_state.dialect, opaque_state.data, opaque_state.issuer, opaque_state.label, opaque_state.text]
+            for opaque_state in states
+        ]
+    )
     content += b" " * (-len(content) % 3)
     encode = base64.urlsafe_b64encode if url_safe else base64.b64encode
     return PREFIX + encode(content).decode()
 
 
-def unpack(token: str) -> list[Seal]:
-    """The seals in a token. One that a client has damaged holds none, and the conversation goes on without."""
+def unpack(token: str) -> list[OpaqueState]:
+    """The states in a token. One that a client has damaged holds none, and the conversation goes on without."""
     try:
         rows = orjson.loads(base64.urlsafe_b64decode(token.removeprefix(PREFIX)))
-        return [Seal(*map(str, row)) for row in rows]
+        return [OpaqueState(*map(str, row)) for row in rows]
     except (ValueError, TypeError):
         return []
 
 
-def read(state: str, dialect: str, *, label: str = "", text: str = "") -> list[Seal]:
-    """The seals in a field that holds either a token or a provider's own state."""
+def read(state: str, dialect: str, *, label: str = "", text: str = "") -> list[OpaqueState]:
+    """The states in a field that holds either a token or a provider's own state."""
     if state.startswith(PREFIX):
         return unpack(state)
-    return [Seal(dialect, state, label=label, text=text)] if state else []
+    return [OpaqueState(dialect, state, label=label, text=text)] if state else []
 
 
-def join_id(call_id: str, seals: list[Seal]) -> str:
-    return f"{call_id}__{pack(seals)}" if seals else call_id
+def join_id(call_id: str, states: list[OpaqueState]) -> str:
+    return f"{call_id}__{pack(states)}" if states else call_id
 
 
 def plain_id(call_id: str) -> str:
@@ -71,8 +76,8 @@ def plain_id(call_id: str) -> str:
     return call_id
 
 
-def split_id(call_id: str) -> tuple[str, list[Seal]]:
-    """A tool call's id as its provider made it, and the seals that it carries."""
+def split_id(call_id: str) -> tuple[str, list[OpaqueState]]:
+    """A tool call's id as its provider made it, and the states that it carries."""
     plain = plain_id(call_id)
     carried = call_id[len(plain) :]
     if carried.startswith(_ID_MARK):
@@ -84,4 +89,4 @@ def split_id(call_id: str) -> tuple[str, list[Seal]]:
             signature = ""
     else:
         signature = carried.removeprefix(LITELLM_ID_MARK)
-    return plain, [Seal("gemini", signature, label="call")] if signature else []
+    return plain, [OpaqueState("gemini", signature, label="call")] if signature else []

@@ -5,23 +5,23 @@ from collections import deque
 
 from rotator.dialects import sse
 from rotator.dialects.form import Json
-from rotator.dialects.inspector import Signals
+from rotator.dialects.inspector import Inspector
 from rotator.dialects.usage import BYTES_PER_TOKEN, usage_in
 from rotator.model.usage import Usage
 
 _TAIL = 4  # the finish reason, the usage and the closing event are among the last few
 
 
-class Progress:
+class StreamProgress:
     """Parses as little as it can: each event until the answer begins, and then only the last few, once it is over."""
 
-    def __init__(self, signals: Signals, choices: int) -> None:
+    def __init__(self, inspector: Inspector, choices: int) -> None:
         self.has_output = False
         self.complete = False  # known after `conclude`
         self.was_closed = False  # by the dialect's own closing event
         self.unexplained = ""  # the reason for which it ended with no answer
         self.first: Json = {}
-        self._signals, self._choices = signals, choices
+        self._inspector, self._choices = inspector, choices
         self._has_answer = False
         self._finished: set[int] = set()
         self._tail: deque[bytes] = deque(maxlen=_TAIL)
@@ -36,8 +36,8 @@ class Progress:
             self._tail.append(block)
         if self._choices > 1:
             for event in sse.events(block):
-                self._finished |= self._signals.choices_finished(sse.parse(event))
-        text = b"".join(self._signals.delta_text.findall(block))
+                self._finished |= self._inspector.choices_finished(sse.parse(event))
+        text = b"".join(self._inspector.delta_text.findall(block))
         self._text_size += len(text)
         return block, text
 
@@ -46,10 +46,10 @@ class Progress:
         all_finished = self._choices == 1 or len(self._finished) >= self._choices
         for text in self._last_events():
             if text.endswith(b"[DONE]"):
-                self.was_closed = self.complete = self.complete or self._signals.closing == sse.DONE
+                self.was_closed = self.complete = self.complete or self._inspector.closing == sse.DONE
             elif event := sse.parse(text):
                 self._note_usage(event)
-                self.complete = self.complete or (all_finished and self._signals.is_end(event))
+                self.complete = self.complete or (all_finished and self._inspector.is_end(event))
 
     @property
     def last(self) -> Json:
@@ -73,11 +73,11 @@ class Progress:
             event = sse.parse(block[start:end])
             self.first = self.first or event
             self._note_usage(event)
-            self._has_answer = self._signals.says(event)
-            if not self._has_answer and (reason := self._signals.unexplained(event)):
+            self._has_answer = self._inspector.says(event)
+            if not self._has_answer and (reason := self._inspector.unexplained(event)):
                 self.unexplained = reason
                 return block[:start]
-            self.has_output = self.has_output or self._has_answer or self._signals.is_output(event)
+            self.has_output = self.has_output or self._has_answer or self._inspector.is_output(event)
             start = end + 2
         return block
 

@@ -6,8 +6,8 @@ from typing import Any
 import orjson
 
 from rotator.dialects import opaque
-from rotator.dialects.form import Json, Part, Prompt, Reasoning, Setting, Text, ToolCall
-from rotator.dialects.opaque import Seal
+from rotator.dialects.form import Json, Part, Prompt, Reasoning, Setting, Text, ToolUse
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.tuning import only_tunes
 from rotator.errors import BadRequestError
 
@@ -22,7 +22,7 @@ _NEUTRAL: dict[str, Any] = {
     "service_tier": "auto",
     "truncation": "disabled",
 }
-_MOST_LOOKED_BACK = 32  # parts; it keeps the work linear
+_MAX_LOOKED_BACK = 32  # parts; it keeps the work linear
 _NUMBER = (int, float)
 _SETTING_TYPES: dict[str, tuple[type, ...]] = {
     "max_tokens": (int,),
@@ -146,33 +146,39 @@ def cache_marker(prompt: Prompt, holder: Json, where: str) -> Json | None:
     return member(holder, "cache_control", where) or None
 
 
-def reasoning(text: str, found: list[Seal]) -> list[Part]:
-    """Thoughts and the seals that came with them. The last seal is the one that ended the text."""
+def reasoning(text: str, found: list[OpaqueState]) -> list[Part]:
+    """Thoughts and the states that came with them. The last state is the one that ended the text."""
     if not found:
         return [Reasoning(text)] if text else []
-    return [*(Reasoning(seal=seal) for seal in found[:-1]), Reasoning(text, found[-1])]
+    return [*(Reasoning(opaque_state=opaque_state) for opaque_state in found[:-1]), Reasoning(text, found[-1])]
 
 
-def add_call(prompt: Prompt, call: ToolCall) -> None:
+def add_call(prompt: Prompt, call: ToolUse) -> None:
     """Add a call to the conversation, with the reasoning that its id carries back where it stood."""
     call.id, carried = opaque.split_id(call.id)
     prompt.add("assistant", [call])
-    restore_seals(prompt, carried)
+    restore_opaque_state(prompt, carried)
 
 
-def restore_seals(prompt: Prompt, carried: list[Seal]) -> None:
-    """Put back the seals that rode on the latest part. A turn's first reasoning comes before its text."""
+def restore_opaque_state(prompt: Prompt, carried: list[OpaqueState]) -> None:
+    """Put back the states that rode on the latest part. A turn's first reasoning comes before its text."""
     if not carried:
         return
     parts = prompt.turns[-1].parts
     place = len(parts) - 1
-    earliest = max(place - _MOST_LOOKED_BACK, 0)
+    earliest = max(place - _MAX_LOOKED_BACK, 0)
     echoed = {
-        (part.seal.data, part.seal.text) for part in parts[earliest:] if isinstance(part, Reasoning) and part.seal
+        (part.opaque_state.data, part.opaque_state.text)
+        for part in parts[earliest:]
+        if isinstance(part, Reasoning) and part.opaque_state
     }
     while place > earliest and isinstance(parts[place - 1], Text):
         place -= 1
-    parts[place:place] = [Reasoning(seal=seal) for seal in carried if (seal.data, seal.text) not in echoed]
+    parts[place:place] = [
+        Reasoning(opaque_state=opaque_state)
+        for opaque_state in carried
+        if (opaque_state.data, opaque_state.text) not in echoed
+    ]
 
 
 def hosted_trace(item: Json, where: str) -> Text:

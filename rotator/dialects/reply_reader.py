@@ -8,7 +8,7 @@ import orjson
 from rotator.dialects.events import ArgumentsDelta, CallStart, Citation, Event, Finish, Start, Tokens
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json
-from rotator.dialects.opaque import Seal
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.stops import outcome_of
 from rotator.dialects.writing import new_id
 
@@ -28,7 +28,7 @@ class OpenCall:
     id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
-    seal: Seal | None = None
+    opaque_state: OpaqueState | None = None
 
     def is_whole(self) -> bool:
         if not self.pieces or not self.pieces[-1].rstrip().endswith("}"):
@@ -117,5 +117,5 @@ class ReplyReader(ABC):
 
 
 def _call_events(call: OpenCall) -> list[Event]:
-    events: list[Event] = [call.seal] if call.seal else []
+    events: list[Event] = [call.opaque_state] if call.opaque_state else []
     return [*events, CallStart(call.id or new_id("call_"), call.name), ArgumentsDelta("".join(call.pieces) or "{}")]

@@ -14,7 +14,7 @@ LONG_PROMPT = 4096  # bytes; providers cache nothing under about 1,024 tokens
 IMAGE_TOKENS = 1000
 SLICE = 2**17
 LARGE = 8 * SLICE  # bytes of a request that is encoded a slice at a time
-_MOST_WALKED = 20_000
+_MAX_WALKED = 20_000
 _MEDIA_URL_FIELDS = ("url", "image_url", "file_data", "audio_url", "video_url")
 _ID_HEADERS = ("x-session-id", "session_id", "x-conversation-id", "session-id", "x-claude-code-session-id")
 _ID_FIELDS = ("prompt_cache_key", "session_id", "user")
@@ -99,7 +99,7 @@ def encode_ahead(body: dict[str, Any]) -> Iterator[None]:
 def _long_strings(body: dict[str, Any], longer_than: int) -> Iterator[tuple[Any, Any, str]]:
     """Each with the dictionary or list that holds it, and its place there."""
     unread: list[Any] = [body]
-    budget = _MOST_WALKED
+    budget = _MAX_WALKED
     while unread and (budget := budget - len(holder := unread.pop())) >= 0:
         for place, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
             if isinstance(value, dict | list):

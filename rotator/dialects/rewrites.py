@@ -1,4 +1,4 @@
-"""Reading a provider's refusal for a change to the request that would cure it."""
+"""Finds, in a provider's error, a rewrite of the request that would get it accepted."""
 
 import re
 from dataclasses import dataclass, replace
@@ -58,7 +58,7 @@ _OTHER_NAMES = {"max_tokens": "max_completion_tokens", "max_completion_tokens": 
 
 
 @dataclass(frozen=True, slots=True)
-class Amendment:
+class Rewrite:
     """A change to make for one target: a field to drop, rename or cap, an ability that its model lacks, a route to
     avoid, or no opaque state."""
 
@@ -68,26 +68,26 @@ class Amendment:
     lasting: bool = True  # or else the refusal was of this request, and says nothing of the next
 
 
-AVOID_ROUTE = Amendment("avoid")
-STATELESS = Amendment("stateless", lasting=False)
+AVOID_ROUTE = Rewrite("avoid")
+STATELESS = Rewrite("stateless", lasting=False)
 
 
-def as_edits(amendments: list[Amendment], body: Json) -> FieldEdits:
+def as_edits(rewrites: list[Rewrite], body: Json) -> FieldEdits:
     dropped, renamed, lowered = set(), {}, dict[str, int]()
-    for amendment in amendments:
-        name, held = amendment.name, _value_at(body, amendment.name)
-        if amendment.kind == "drop" and amendment.value in ("", held) and _may_drop(name, held, body):
+    for rewrite in rewrites:
+        name, held = rewrite.name, _value_at(body, rewrite.name)
+        if rewrite.kind == "drop" and rewrite.value in ("", held) and _may_drop(name, held, body):
             dropped.add(name)
-        elif amendment.kind == "rename":
-            renamed[name] = str(amendment.value)
-        elif amendment.kind == "cap":
+        elif rewrite.kind == "rename":
+            renamed[name] = str(rewrite.value)
+        elif rewrite.kind == "cap":
             for path, asked in _caps_asked(body).items():
-                lowered[path] = min(lowered.get(path, asked), int(amendment.value))
+                lowered[path] = min(lowered.get(path, asked), int(rewrite.value))
     return FieldEdits(frozenset(dropped), renamed, {renamed.get(name, name): cap for name, cap in lowered.items()})
 
 
-def corrected(facts: ModelFacts, amendments: list[Amendment]) -> ModelFacts:
-    lacked: dict[str, Any] = {amendment.name: False for amendment in amendments if amendment.kind == "lacks"}
+def corrected(facts: ModelFacts, rewrites: list[Rewrite]) -> ModelFacts:
+    lacked: dict[str, Any] = {rewrite.name: False for rewrite in rewrites if rewrite.kind == "lacks"}
     return replace(facts, **lacked)
 
 
@@ -114,33 +114,33 @@ def lacks_route(route: str, status: int, message: str) -> bool:
     return is_missing or bool(_OTHER_ROUTE.search(message))
 
 
-def lacking(message: str) -> list[Amendment]:
-    return [Amendment("lacks", ability) for ability, pattern in _LACKS.items() if pattern.search(message)]
+def lacking(message: str) -> list[Rewrite]:
+    return [Rewrite("lacks", ability) for ability, pattern in _LACKS.items() if pattern.search(message)]
 
 
-def stated_cap(message: str, body: Json) -> list[Amendment]:
+def stated_cap(message: str, body: Json) -> list[Rewrite]:
     """Agents ask for more output than most models give, and the refusal says how much is allowed."""
     asked = max(_caps_asked(body).values(), default=0)
     if not _NAMES_CAP.search(message) or _DEPENDS_ON_INPUT.search(message):
         return []
     allowed = [number for number in map(int, re.findall(r"\b\d{4,7}\b", message)) if number < asked]
-    return [Amendment("cap", value=max(allowed))] if allowed else []
+    return [Rewrite("cap", value=max(allowed))] if allowed else []
 
 
-def unknown_fields(message: str, param: str | None, body: Json) -> list[Amendment]:
+def unknown_fields(message: str, param: str | None, body: Json) -> list[Rewrite]:
     """What to do about the tuning fields of `body` that a refusal names as unknown."""
     if "stream_options" in body and re.search("stream_options|include_usage", f"{message} {param}"):
-        return [Amendment("drop", "stream_options")]  # mostly our own addition, so any complaint about it will do
+        return [Rewrite("drop", "stream_options")]  # mostly our own addition, so any complaint about it will do
     if not _UNKNOWN.search(message):
         return []
     words = set(re.findall(r"\w+", f"{message} {param or ''}"))
     if "messages" in words and (named := [name for name in _TURN_FIELDS if name in words]):
         held = {name for turn in dicts_in(body.get("messages")) for name in turn}
-        if refused := [Amendment("drop", f"messages.{name}") for name in named if name in held]:
+        if refused := [Rewrite("drop", f"messages.{name}") for name in named if name in held]:
             return refused
     for old, new in _OTHER_NAMES.items():
         if old in words and old in body and "messages" in body and (new in words or old != "max_tokens"):
-            return [Amendment("rename", old, new)]
+            return [Rewrite("rename", old, new)]
     paths = _tuning_paths(body)
     found = [path for path in paths if path == param] or [path for path in paths if _is_named(path, message, words)]
     if not found:
@@ -151,10 +151,10 @@ def unknown_fields(message: str, param: str | None, body: Json) -> list[Amendmen
     return [_dropping(path, _value_at(body, path), message, words) for path in narrowest]
 
 
-def _dropping(path: str, value: object, message: str, words: set[str]) -> Amendment:
+def _dropping(path: str, value: object, message: str, words: set[str]) -> Rewrite:
     """A refusal may be of one value only, or of the field only beside something else."""
     refused_value = value if isinstance(value, str) and value in words else ""
-    return Amendment("drop", path, refused_value, lasting=not _CONDITIONAL.search(message))
+    return Rewrite("drop", path, refused_value, lasting=not _CONDITIONAL.search(message))
 
 
 def _tuning_paths(body: Json) -> list[str]:

@@ -7,7 +7,7 @@ from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.form import Json
 from rotator.dialects.requests import digest
 
-MOST_REFERENCES = 16  # pieces of opaque state that are looked up; the newest tell which key to use
+MAX_REFERENCES = 16  # pieces of opaque state that are looked up; the newest tell which key to use
 _SIGNATURE = re.compile(rb'(?:ignature|"data)": ?"([\w+/=\\-]{1,262144}+)"')
 
 
@@ -37,7 +37,7 @@ def is_reference(item: Json) -> bool:
     return item.get("type") == "item_reference" or not (item.get("type") or item.get("role"))
 
 
-def sealed(body: Json) -> list[str]:
+def opaque_in(body: Json) -> list[str]:
     """The opaque state in a request of any dialect, as a provider issued it. The newest comes first."""
     found = []
     for turn in reversed(dicts_in(body.get("input") or body.get("messages") or body.get("contents"))):
@@ -54,7 +54,7 @@ def _state_of(part: Json) -> object:
 
 
 def _newest(found: list[object]) -> list[str]:
-    return _texts(found)[:MOST_REFERENCES]
+    return _texts(found)[:MAX_REFERENCES]
 
 
 def _texts(found: list[object]) -> list[str]:

@@ -7,11 +7,11 @@ from dataclasses import replace
 import orjson
 
 from rotator.dialects.events import ArgumentsDelta, CallStart, Event
-from rotator.dialects.form import Part, Prompt, Tool, ToolCall, ToolChoice, Turn
+from rotator.dialects.form import Part, Prompt, Tool, ToolChoice, ToolUse, Turn
 from rotator.dialects.writing import arguments_object
 
-LONGEST_NAME = 64
-_PLAIN_NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{LONGEST_NAME - 1}}}")
+MAX_NAME_LENGTH = 64
+_PLAIN_NAME = re.compile(rf"[A-Za-z_][A-Za-z0-9_-]{{0,{MAX_NAME_LENGTH - 1}}}")
 _TEXT_INPUT = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's whole input, as plain text."}},
@@ -27,7 +27,7 @@ def function_name(name: str, namespace: str = "") -> str:
     if _PLAIN_NAME.fullmatch(name):
         return name
     digest = hashlib.blake2b(name.encode(errors="replace"), digest_size=4).hexdigest()
-    readable = re.sub(r"[^A-Za-z0-9_-]", "_", name)[-(LONGEST_NAME - len(digest) - 2) :]
+    readable = re.sub(r"[^A-Za-z0-9_-]", "_", name)[-(MAX_NAME_LENGTH - len(digest) - 2) :]
     return f"_{readable}_{digest}"
 
 
@@ -62,10 +62,10 @@ def _function(tool: Tool, name: str) -> Tool:
 
 
 def _plain_call(part: Part, functions: dict[str, Tool]) -> Part:
-    if not isinstance(part, ToolCall) or (part.name in functions and part.kind == "function" and not part.namespace):
+    if not isinstance(part, ToolUse) or (part.name in functions and part.kind == "function" and not part.namespace):
         return part
     arguments = orjson.dumps({"input": part.arguments}).decode() if part.kind == "custom" else part.arguments
-    return ToolCall(part.id, function_name(part.name, part.namespace), arguments, cache=part.cache)
+    return ToolUse(part.id, function_name(part.name, part.namespace), arguments, cache=part.cache)
 
 
 class CallRestorer:

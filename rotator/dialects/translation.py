@@ -6,7 +6,7 @@ from rotator.dialects.events import CallStart, Event, Finish, Start, assemble
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Prompt, Tool
 from rotator.dialects.lenient import json_object
-from rotator.dialects.opaque import Seal
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.dialects.writing import Recipient
 from rotator.errors import RotatorError
@@ -45,8 +45,8 @@ class ReplyTranslator:
         self._writer = client.stream_writer(recipient)
         self._restorer = tools.CallRestorer(changed_tools) if changed_tools else None
         self._estimated_input = estimated_input
-        self._riding: list[Seal] = []  # for the next call's id
-        self.keep_alive = client.signals.keep_alive
+        self._riding: list[OpaqueState] = []  # for the next call's id
+        self.keep_alive = client.inspector.keep_alive
         self.finished = False
         self.error: UntranslatableReplyError | None = None  # why a stream must end with `fail`
 
@@ -89,7 +89,7 @@ class ReplyTranslator:
         if self._restorer:
             events = self._restorer.restore(events)
         for event in events:
-            if isinstance(event, Seal):
+            if isinstance(event, OpaqueState):
                 if event.holds_state and not self._recipient.prompt.echoes_reasoning:
                     self._riding.append(event)
             elif isinstance(event, CallStart):

@@ -65,7 +65,7 @@ def write_reply(vectors: list[bytes], counts: list[int]) -> bytes:
     return orjson.dumps({"data": rows, "usage": {"total_tokens": sum(counts)}})
 
 
-class ReplyReader:
+class VectorReader:
     """Reads a provider's reply a slice at a time, so that others can run. Both methods raise BadVectors.
 
     A reply can be tens of megabytes. So each vector is cut out, parsed alone and replaced by its number,

@@ -6,6 +6,6 @@ lane       decides when a batch leaves
 queue      decides which texts are in it
 batch      is one call, within the `caps` that the lane has learned, and in the words of `body`
 sender     takes a batch through the retry loop, and shares out its vectors and its bill
-isolation  halves a refused batch until the text at fault stands alone
+bisector   halves a refused batch until the text at fault stands alone
 blame      decides which callers an error reaches, and in what words
 """

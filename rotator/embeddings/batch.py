@@ -8,12 +8,12 @@ from math import inf
 from typing import Any
 
 from rotator.config.settings import Settings
-from rotator.dialects.vectors import FLOAT_BYTES, BadVectors, ReplyReader, Vectors
+from rotator.dialects.vectors import FLOAT_BYTES, BadVectors, VectorReader, Vectors
 from rotator.embeddings.body import may_ask_for_base64, profile_of, upstream_body
-from rotator.embeddings.caps import Lessons
-from rotator.embeddings.queue import Entry, Queue, Submission, tokens_in
+from rotator.embeddings.caps import LearnedLimits
+from rotator.embeddings.queue import QueuedText, Submission, TextQueue, tokens_in
 from rotator.errors import BadRequestError
-from rotator.failures.classify import Failure, Verdict
+from rotator.failures.classify import ClassifiedError, Failure
 from rotator.failures.rules import Kind
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.request import EMBEDDINGS, Reply, Request, to_json
@@ -25,7 +25,7 @@ from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Target
 from rotator.transports.base import unusable
 
-MOST_RECORDED = 64  # attempts in the record of one request
+MAX_RECORDED = 64  # attempts in the record of one request
 
 # In "batch size 40 > maximum allowed batch size 32", the cap is the number that no ">" follows.
 _STATED_CAP = re.compile(r"(?:at most|batch size(?: limit)?(?: is| of)?|max(?:imum)?(?: of)?|<=) (\d{1,6})\b(?!.* > )")
@@ -43,7 +43,7 @@ class BatchSpec:
     parameters: dict[str, Any]
     headers: dict[str, str]
     space: bytes  # where its vectors are cached
-    lessons: Lessons
+    learned: LearnedLimits
     whole: bool  # the texts affect each other, so they go together or not at all
 
 
@@ -61,20 +61,22 @@ class Batch(Call[Vectors]):
 
     route = EMBEDDINGS
 
-    def __init__(self, spec: BatchSpec, queue: Queue, wake: Callable[[], None], entries: list[Entry] | None = None):
+    def __init__(
+        self, spec: BatchSpec, queue: TextQueue, wake: Callable[[], None], entries: list[QueuedText] | None = None
+    ):
         """`wake` is called when it takes a key or gives its texts back."""
         self._spec, self._queue, self._wake = spec, queue, wake
         self._open = entries is None and not spec.whole
         self._fused = self._base64 = False
         self.record, self.settings = Record(), spec.settings
-        self.entries: list[Entry] = []
+        self.entries: list[QueuedText] = []
         self.submissions: list[Submission] = []  # that want them
-        self.handed_over: list[Entry] = []  # to its parts
+        self.handed_over: list[QueuedText] = []  # to its parts
         loop = asyncio.get_running_loop()
         self.made_at = loop.time()
         self.landed: asyncio.Future[None] = loop.create_future()  # done once its tries end
         self.lease: Lease | None = None  # of its latest attempt, unless it waits empty
-        self.verdict: Verdict | None = None  # on its latest refusal, 429s aside
+        self.error: ClassifiedError | None = None  # on its latest refusal, 429s aside
         self._hold(queue.take(inf, inf) if spec.whole else entries or [])
         self.head = self.entries[0] if self.entries else queue.first()  # the least that a key must have room for
         pool = spec.services.pool
@@ -108,7 +110,7 @@ class Batch(Call[Vectors]):
         self.lease = lease
         self._wake()
         spec, contents = self._spec, [entry.content for entry in self.entries]
-        self._base64 = spec.lessons.encoding.base64(lease.started) and may_ask_for_base64(lease.target, spec.parameters)
+        self._base64 = spec.learned.encoding.base64(lease.started) and may_ask_for_base64(lease.target, spec.parameters)
         body = upstream_body(lease.target, contents, self._parameters(), base64=self._base64)
         return Request(EMBEDDINGS, body, spec.headers)
 
@@ -116,7 +118,7 @@ class Batch(Call[Vectors]):
         super().sending(attempt)
         for submission in self.submissions:
             submission.record.attempts.append(attempt)
-            del submission.record.attempts[:-MOST_RECORDED]
+            del submission.record.attempts[:-MAX_RECORDED]
 
     async def first_output(self, attempt: Attempt[Vectors], reply: Reply) -> Vectors:
         vectors = await self._read(reply.body, reply.headers)
@@ -124,36 +126,36 @@ class Batch(Call[Vectors]):
         if asked and width != asked:
             message = f"{attempt.target} ignores 'dimensions': {asked} were asked for and {width} came."
             raise BadRequestError(f"{message} Leave it out.", param="dimensions")
-        if not self._spec.lessons.width.accepts(width):
+        if not self._spec.learned.width.accepts(width):
             raise Failure.of(Kind.EMPTY, f"Its vectors are now {width} wide, unlike the ones before.")
         if self._base64:
-            self._spec.lessons.encoding.proven = True
+            self._spec.learned.encoding.proven = True
         return vectors
 
     def sent(self) -> bytes:
         return to_json([self._parameters(), self._spec.targets[0].model, [entry.content for entry in self.entries]])
 
-    def failed(self, verdict: Verdict | None) -> None:
-        if verdict is None or verdict.kind in (Kind.RATE, Kind.QUOTA):
-            self._make_way(verdict)
+    def failed(self, error: ClassifiedError | None) -> None:
+        if error is None or error.kind in (Kind.RATE, Kind.QUOTA):
+            self._make_way(error)
             return
-        self.verdict, self._open = verdict, False  # whatever error comes of this is about these very texts
-        if self.divisible and (cap := self._stated_cap(verdict)):
-            self._spec.lessons.inputs.lower(cap)
+        self.error, self._open = error, False  # whatever error comes of this is about these very texts
+        if self.divisible and (cap := self._stated_cap(error)):
+            self._spec.learned.inputs.lower(cap)
             raise Refill
-        if self._base64 and self._turns_to_floats(verdict):
+        if self._base64 and self._turns_to_floats(error):
             raise Refill
 
-    def hand_over(self, entries: list[Entry]) -> None:
+    def hand_over(self, entries: list[QueuedText]) -> None:
         """A smaller batch answers for these from now on."""
         given = set(entries)
         self.handed_over += entries
         self._hold([entry for entry in self.entries if entry not in given])
 
-    def take_back(self, entries: list[Entry]) -> None:
+    def take_back(self, entries: list[QueuedText]) -> None:
         self._hold(entries + self.entries)
 
-    def let_go(self) -> list[Entry]:
+    def let_go(self) -> list[QueuedText]:
         entries = self.entries
         self._hold([])
         return entries
@@ -164,47 +166,47 @@ class Batch(Call[Vectors]):
             self._wake()
 
     def _fill(self, lease: Lease) -> None:
-        lessons, room = self._spec.lessons, lease.room()
-        most_inputs: float = lessons.inputs.allow(self._queue.inputs)
+        learned, room = self._spec.learned, lease.room()
+        most_inputs: float = learned.inputs.allow(self._queue.inputs)
         if profile_of(lease.target).input_is_request:
             most_inputs = min(most_inputs, room.requests)
-        most_tokens = min(lessons.tokens.allow(self._queue.tokens), lessons.search.most, room.tokens)
+        most_tokens = min(learned.tokens.allow(self._queue.tokens), learned.search.most, room.tokens)
         self._hold(self._queue.take(most_inputs, most_tokens))
 
-    def _make_way(self, verdict: Verdict | None) -> None:
+    def _make_way(self, error: ClassifiedError | None) -> None:
         """The key had no room after all, so the wait for another begins empty."""
         if not self._open:
             return
-        if verdict and verdict.unit != "requests" and self.lease and self.divisible:
+        if error and error.unit != "requests" and self.lease and self.divisible:
             now = self._spec.services.clock.now()
-            self._spec.lessons.search.refused(self.lease.key.fingerprint, self.tokens, self.sent_at, now)
+            self._spec.learned.search.refused(self.lease.key.fingerprint, self.tokens, self.sent_at, now)
         # A lone text may be more than any key's bucket holds, and must not keep the others waiting.
-        self.give_back(last=verdict is not None and not self.divisible)
+        self.give_back(last=error is not None and not self.divisible)
         self.lease, self.head = None, self._queue.first()
         self._size_demands()
 
-    def _stated_cap(self, verdict: Verdict) -> int | None:
+    def _stated_cap(self, error: ClassifiedError) -> int | None:
         """The most inputs that a call may hold, if the reply leaves no doubt."""
         if self._fused:
             return 1
-        if verdict.kind is not Kind.OVERFULL or "token" in verdict.message.lower():
+        if error.kind is not Kind.OVERFULL or "token" in error.message.lower():
             return None
-        found = _STATED_CAP.search(verdict.message)
+        found = _STATED_CAP.search(error.message)
         if found and 0 < int(found[1]) < len(self.entries) and found[0].encode() not in self.sent():
             return int(found[1])
         return None
 
-    def _turns_to_floats(self, verdict: Verdict) -> bool:
+    def _turns_to_floats(self, error: ClassifiedError) -> bool:
         """Later calls ask for floats if base64 may be what was refused. True if this one should start again."""
-        encoding = self._spec.lessons.encoding
-        found = _ENCODING.search(f"{verdict.param} {verdict.message}")
+        encoding = self._spec.learned.encoding
+        found = _ENCODING.search(f"{error.param} {error.message}")
         named = found is not None and not (encoding.proven and found[0].encode() in self.sent())
-        if not named and (encoding.proven or verdict.kind is not Kind.CALLER):
+        if not named and (encoding.proven or error.kind is not Kind.CALLER):
             return False
         encoding.refused(self._spec.services.clock.now())
         # Otherwise the next key, or a half, will try them.
         only_chance = not self.divisible and self.lease is not None and len(self.lease.target.provider.keys) == 1
-        return named or (only_chance and verdict.objection is None)
+        return named or (only_chance and error.client_error is None)
 
     def _parameters(self) -> dict[str, Any]:
         """With `user`, if the call is for one user alone."""
@@ -222,7 +224,7 @@ class Batch(Call[Vectors]):
             candidate.demand.requests = self._requests(candidate.target)
             candidate.demand.tokens = self.tokens or least
 
-    def _hold(self, entries: list[Entry]) -> None:
+    def _hold(self, entries: list[QueuedText]) -> None:
         for submission in self.submissions:
             submission.calls.discard(self.landed)
         self.entries, self.tokens = entries, tokens_in(entries)
@@ -232,7 +234,7 @@ class Batch(Call[Vectors]):
             submission.calls.add(self.landed)
 
     async def _read(self, content: bytes, headers: Mapping[str, str]) -> Vectors:
-        reader = ReplyReader(content, len(self.entries))
+        reader = VectorReader(content, len(self.entries))
         try:
             while reader.read_some():
                 await asyncio.sleep(0)

@@ -7,7 +7,7 @@ from rotator.cache.entry import Cached
 from rotator.cache.tiers import Cache, CacheQuery
 from rotator.dialects.vectors import Embeddings
 from rotator.embeddings.cut_texts import maybe_cut
-from rotator.embeddings.inputs import Text, read_request, read_texts, take_prefix
+from rotator.embeddings.inputs import InputText, read_request, read_texts, take_prefix
 from rotator.embeddings.lanes import Lanes, Resolved
 from rotator.embeddings.queue import OnVector, Submission
 from rotator.embeddings.targets import AliasModels, agree_on_task, space_of
@@ -19,7 +19,7 @@ from rotator.pipeline.context import Context
 from rotator.pipeline.resolve import resolve
 
 
-class EmbeddingBatcher:
+class Coalescer:
     """Merges concurrent embedding requests into few upstream calls, and splits large ones."""
 
     def __init__(self, *, batch_size: int | None = None) -> None:
@@ -55,7 +55,7 @@ class EmbeddingBatcher:
         await self._cache.aclose()
 
     async def _vectors(
-        self, resolved: Resolved, texts: dict[bytes, Text], digests: list[bytes], on_vector: OnVector | None
+        self, resolved: Resolved, texts: dict[bytes, InputText], digests: list[bytes], on_vector: OnVector | None
     ) -> dict[bytes, bytes]:
         hits = await self._cached(resolved, texts) if resolved.cached else {}
         missing = {digest: text for digest, text in texts.items() if digest not in hits}
@@ -80,7 +80,7 @@ class EmbeddingBatcher:
                 on_vector(texts[digest].index, cached.vector)
         return vectors
 
-    async def _cached(self, resolved: Resolved, texts: dict[bytes, Text]) -> dict[bytes, Cached]:
+    async def _cached(self, resolved: Resolved, texts: dict[bytes, InputText]) -> dict[bytes, Cached]:
         async def buy_again(sample: list[bytes]) -> dict[bytes, bytes]:
             return await self._buy(resolved, {digest: texts[digest] for digest in sample}, cached=False)
 
@@ -90,7 +90,7 @@ class EmbeddingBatcher:
         )
 
     async def _buy(
-        self, resolved: Resolved, texts: dict[bytes, Text], *, cached: bool, on_vector: OnVector | None = None
+        self, resolved: Resolved, texts: dict[bytes, InputText], *, cached: bool, on_vector: OnVector | None = None
     ) -> dict[bytes, bytes]:
         if not texts:
             return {}

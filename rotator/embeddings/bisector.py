@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rotator.embeddings.batch import Batch, BatchSpec
 from rotator.embeddings.blame import Blame
-from rotator.embeddings.queue import Entry, Queue, Submission, tokens_in
+from rotator.embeddings.queue import QueuedText, Submission, TextQueue, tokens_in
 from rotator.embeddings.sender import Sender
 from rotator.errors import BadRequestError, ProviderError, RateLimitError, RotatorError
 from rotator.failures.rules import KEY_FAULTS, Kind
@@ -14,7 +14,7 @@ CONTROLS = 3  # lone texts that must fail too before a 5xx is taken for an outag
 _NEVER_A_TEXTS_FAULT = KEY_FAULTS | {Kind.UNREACHABLE, Kind.STALE, Kind.BLOCKED}
 
 
-class Isolation:
+class Bisector:
     """Sends a batch and, if a text in it may be why it was refused, its halves, and theirs.
 
     A 4xx is about the call, so halving begins at once. A 5xx may be an outage, which halving would only swell.
@@ -24,7 +24,7 @@ class Isolation:
     When both halves are answered, no text was at fault, and the lane's caps hear that the size may have been.
     """
 
-    def __init__(self, spec: BatchSpec, queue: Queue, sender: Sender, wake: Callable[[], None]) -> None:
+    def __init__(self, spec: BatchSpec, queue: TextQueue, sender: Sender, wake: Callable[[], None]) -> None:
         self._spec, self._queue, self._sender, self._wake = spec, queue, sender, wake
         self._blame = Blame(spec, queue)
 
@@ -42,7 +42,7 @@ class Isolation:
         if not self._a_text_could_cause(error, batch):
             self._blame.everyone(batch, error)
             return
-        if batch.divisible and self._spec.lessons.exceeded_by(len(batch.entries), batch.tokens):
+        if batch.divisible and self._spec.learned.exceeded_by(len(batch.entries), batch.tokens):
             return  # a probe, or the cap has fallen since: the queue will cut it to size
         since = parent.sent_at if parent else batch.sent_at
         may_be_outage = not isinstance(error, BadRequestError) and not _answered_since(batch, since)
@@ -56,7 +56,7 @@ class Isolation:
     def _a_text_could_cause(self, error: RotatorError, batch: Batch) -> bool:
         if isinstance(error, BadRequestError):
             return error.status != 404 and error.param not in ("model", *self._spec.parameters)
-        if batch.verdict is None or batch.verdict.kind in _NEVER_A_TEXTS_FAULT:
+        if batch.error is None or batch.error.kind in _NEVER_A_TEXTS_FAULT:
             return False
         # A 429 here means that one key refused the batch, and the others had no room for a second opinion.
         return isinstance(error, ProviderError) or (isinstance(error, RateLimitError) and batch.divisible)
@@ -91,21 +91,21 @@ class Isolation:
             answered = [await self._resolve_part(batch, half) for half in halves]
         if not all(answered) or sum(map(len, halves)) < inputs:  # a caller who left may have taken the cause along
             return
-        lessons, now = self._spec.lessons, self._spec.services.clock.now()
+        learned, now = self._spec.learned, self._spec.services.clock.now()
         if _speaks_of_length(error):
-            lessons.tokens.suspect(tokens, max(map(tokens_in, halves)), batch.sent_at, now)
+            learned.tokens.suspect(tokens, max(map(tokens_in, halves)), batch.sent_at, now)
         else:
-            lessons.inputs.suspect(inputs, max(map(len, halves)), batch.sent_at, now)
+            learned.inputs.suspect(inputs, max(map(len, halves)), batch.sent_at, now)
 
-    async def _resolve_part(self, batch: Batch, entries: list[Entry]) -> bool:
+    async def _resolve_part(self, batch: Batch, entries: list[QueuedText]) -> bool:
         wanted = [entry for entry in entries if entry.wanted]
-        if not wanted or (len(wanted) > 1 and self._spec.lessons.exceeded_by(len(wanted), tokens_in(wanted))):
+        if not wanted or (len(wanted) > 1 and self._spec.learned.exceeded_by(len(wanted), tokens_in(wanted))):
             return False
         part = self._part(batch, wanted)
         part.suspected = True
         return await self.resolve(part, batch) and wanted == entries
 
-    def _part(self, batch: Batch, entries: list[Entry]) -> Batch:
+    def _part(self, batch: Batch, entries: list[QueuedText]) -> Batch:
         batch.hand_over(entries)
         return Batch(self._spec, self._queue, self._wake, entries)
 
@@ -119,22 +119,22 @@ def _speaks_of_length(error: RotatorError) -> bool:
     return error.status == 413 or "token" in words or "too large" in words
 
 
-def _by_caller(entries: list[Entry]) -> list[list[Entry]]:
-    groups: dict[Submission, list[Entry]] = {}
+def _by_caller(entries: list[QueuedText]) -> list[list[QueuedText]]:
+    groups: dict[Submission, list[QueuedText]] = {}
     for entry in entries:
         if entry.wanted:
             groups.setdefault(next(iter(entry.waiters)), []).append(entry)
     return list(groups.values())
 
 
-def _halves(groups: list[list[Entry]]) -> list[list[Entry]]:
+def _halves(groups: list[list[QueuedText]]) -> list[list[QueuedText]]:
     middle = (len(groups) + 1) // 2
     first = [entry for group in groups[:middle] for entry in group]
     second = [entry for group in groups[middle:] for entry in group]
     return [first, second]
 
 
-def _controls(entries: list[Entry]) -> list[Entry]:
+def _controls(entries: list[QueuedText]) -> list[QueuedText]:
     """Texts from far apart, and of different callers if there are enough."""
     by_caller = _by_caller(entries)
     if len(by_caller) >= CONTROLS:

@@ -3,14 +3,14 @@
 import copy
 
 from rotator.embeddings.batch import Batch, BatchSpec
-from rotator.embeddings.queue import Entry, Queue, Submission
+from rotator.embeddings.queue import QueuedText, Submission, TextQueue
 from rotator.errors import RateLimitError, RotatorError
 
 
 class Blame:
     """Ends submissions with an error. Nobody reads a provider's words about a call that held another's text."""
 
-    def __init__(self, spec: BatchSpec, queue: Queue) -> None:
+    def __init__(self, spec: BatchSpec, queue: TextQueue) -> None:
         self._spec, self._queue = spec, queue
 
     def everyone(self, batch: Batch, error: RotatorError) -> None:
@@ -44,12 +44,12 @@ class Blame:
         return late or stuck[:1]
 
 
-def _waiting_for(entries: list[Entry]) -> list[Submission]:
+def _waiting_for(entries: list[QueuedText]) -> list[Submission]:
     waiters = dict.fromkeys(submission for entry in entries for submission in entry.waiters)
     return [submission for submission in waiters if not submission.over]
 
 
-def _own_copy(error: RotatorError, submission: Submission, sent: list[Entry]) -> RotatorError:
+def _own_copy(error: RotatorError, submission: Submission, sent: list[QueuedText]) -> RotatorError:
     own = copy.copy(error)
     all_its_own = bool(sent) and all(entry.digest in submission.texts for entry in sent)
     if not all_its_own or isinstance(error, RateLimitError):

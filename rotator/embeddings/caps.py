@@ -1,12 +1,12 @@
-"""What a lane learns from its calls. Each lesson needs evidence, and each can be unlearned.
+"""Learns a lane's limits from its calls. Each limit needs evidence, and each can be unlearned.
 
-Lessons are kept apart for each client, model and set of parameters, so nobody can teach them to another.
+They are kept apart for each client, model and set of parameters, so nobody can teach them to another.
 """
 
 from dataclasses import dataclass
 from math import inf
 
-FIRST_PROBE = 16  # full calls before one is allowed past a learned cap
+INITIAL_PROBE = 16  # full calls before one is allowed past a learned cap
 RAREST_PROBE = 256
 PROOF_LIFE = 600.0  # seconds for which an answered call shows that its size can pass
 FLOATS_FOR = 3600.0  # seconds after base64 was refused
@@ -33,7 +33,7 @@ class Cap:
     def __init__(self, configured: int) -> None:
         self.most = self._configured = configured
         self.suspicion: _Suspicion | None = None
-        self._probe_every = self._until_probe = FIRST_PROBE
+        self._probe_every = self._until_probe = INITIAL_PROBE
 
     def allow(self, queued: int) -> int:
         """The cap for the call that is being filled."""
@@ -50,7 +50,7 @@ class Cap:
             self.suspicion = None
         if size > self.most:
             self.most = min(size, self._configured)
-            self._probe_every, self._until_probe = FIRST_PROBE, 1
+            self._probe_every, self._until_probe = INITIAL_PROBE, 1
 
     def suspect(self, refused: int, answered: int, sent_at: float, now: float) -> None:
         if self.suspicion is None:
@@ -124,7 +124,7 @@ class Encoding:
         self.proven, self._floats_until = False, now + FLOATS_FOR
 
 
-class Lessons:
+class LearnedLimits:
     """All that a lane has learned. It outlasts the lane, which ends whenever it is idle."""
 
     def __init__(self, inputs: int, tokens: int) -> None:

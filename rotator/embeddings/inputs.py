@@ -14,8 +14,8 @@ from rotator.model.request import to_json
 from rotator.providers.bundled import vocabulary
 from rotator.routing.provider import Target
 
-MOST_INPUTS = 65_536
-MOST_PARAMETER_BYTES = 65_536  # they are sent again with every call
+MAX_INPUTS = 65_536
+MAX_PARAMETER_BYTES = 65_536  # they are sent again with every call
 
 _TURN = 100_000  # roughly the bytes of input to take in between turns of the event loop
 _DIMENSIONS = ("dimensions", "output_dimension", "outputDimensionality", "output_dimensionality")
@@ -46,7 +46,7 @@ class EmbeddingRequest:
 
 
 @dataclass(slots=True)
-class Text:
+class InputText:
     """One distinct input of a request."""
 
     digest: bytes
@@ -84,12 +84,12 @@ def take_prefix(parameters: dict[str, Any], target: Target) -> str:
 
 async def read_texts(
     request: EmbeddingRequest, targets: list[Target], prefix: str, space: bytes
-) -> tuple[dict[bytes, Text], list[bytes]]:
+) -> tuple[dict[bytes, InputText], list[bytes]]:
     """The distinct texts by their digests, and each input's digest. A digest begins with its `space`."""
     must_decode = request.token_ids and (prefix or not all(map(takes_token_ids, targets)))
     words = await asyncio.to_thread(vocabulary) if must_decode else None
     takes_empty, whole = profile_of(targets[0]).takes_empty, request.whole
-    texts: dict[bytes, Text] = {}
+    texts: dict[bytes, InputText] = {}
     digests, work = [], 0
     for index, given in enumerate(request.inputs):
         content = _checked(given, index, request.token_ids)
@@ -101,7 +101,7 @@ async def read_texts(
             raise _bad_input(index, f"is empty, which {targets[0]} refuses")
         digest = index.to_bytes(4) if whole else space + _hashed(content, index)
         if digest not in texts:
-            texts[digest] = Text(digest, content, index)
+            texts[digest] = InputText(digest, content, index)
         digests.append(digest)
         work += 200 + len(given) * (10 if request.token_ids else 1)
         if work > _TURN:
@@ -118,15 +118,15 @@ def _listed(given: Any) -> list[Any]:
         raise BadRequestError(message, param="input")
     if type(given[0]) is int:
         return [given]
-    if len(given) > MOST_INPUTS:
-        raise BadRequestError(f"'input' has {len(given)} items; the limit is {MOST_INPUTS}.", status=413, param="input")
+    if len(given) > MAX_INPUTS:
+        raise BadRequestError(f"'input' has {len(given)} items; the limit is {MAX_INPUTS}.", status=413, param="input")
     return list(given)
 
 
 def _parameters(body: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in body.items() if name not in _NOT_PARAMETERS and value is not None}
-    if len(to_json(given)) > MOST_PARAMETER_BYTES:
-        message = f"The fields besides 'input' may take {MOST_PARAMETER_BYTES} bytes in all."
+    if len(to_json(given)) > MAX_PARAMETER_BYTES:
+        message = f"The fields besides 'input' may take {MAX_PARAMETER_BYTES} bytes in all."
         raise BadRequestError(message, status=413, code="request_too_large")
     parameters = {_own_name(name): value for name, value in given.items()}
     width = parameters.get("dimensions", 1)

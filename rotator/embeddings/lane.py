@@ -5,20 +5,20 @@ from math import inf
 
 from rotator.cache.tiers import Cache
 from rotator.embeddings.batch import Batch, BatchSpec
-from rotator.embeddings.bisector import Isolation
+from rotator.embeddings.bisector import Bisector
 from rotator.embeddings.body import profile_of
-from rotator.embeddings.queue import Queue, Submission
+from rotator.embeddings.queue import Submission, TextQueue
 from rotator.embeddings.sender import Sender
 from rotator.errors import RotatorError
 from rotator.tasks import Supervisor
 
 LINGER_SHARE = 0.1  # of the latency, for each batch that is out
-LONGEST_LINGER = 0.25  # seconds
-LONGEST_LANDING = 10.0  # that a failed submission waits for the calls that it has paid for
+MAX_LINGER_SECONDS = 0.25  # seconds
+MAX_LANDING_SECONDS = 10.0  # that a failed submission waits for the calls that it has paid for
 HUNG_ALLOWANCE = 8  # with those that hang, a lane may have this many times its parallel calls out
 
 _TURN = 2048  # texts queued in one turn of the event loop
-_SHORTEST_TIMER = 0.001
+_MIN_TIMER_SECONDS = 0.001
 
 
 class Lane:
@@ -31,8 +31,8 @@ class Lane:
 
     def __init__(self, spec: BatchSpec, cache: Cache, tasks: Supervisor) -> None:
         self._spec, self._cache, self._tasks = spec, cache, tasks
-        self._queue = Queue()
-        self._isolation = Isolation(spec, self._queue, Sender(spec, self._queue, cache), self._wake)
+        self._queue = TextQueue()
+        self._bisector = Bisector(spec, self._queue, Sender(spec, self._queue, cache), self._wake)
         self._parallel = min(profile_of(target).parallel for target in spec.targets)
         self._submissions: set[Submission] = set()
         self._batches: dict[asyncio.Task[None], Batch] = {}
@@ -54,7 +54,7 @@ class Lane:
                 self._queue.withdraw(submission)
                 # What it has bought should reach the cache, or a second try would pay again.
                 if under_way := [call for call in submission.calls if not call.done()]:
-                    await asyncio.wait(under_way, timeout=None if submission.on_vector else LONGEST_LANDING)
+                    await asyncio.wait(under_way, timeout=None if submission.on_vector else MAX_LANDING_SECONDS)
                 raise error
         finally:
             self._leave(submission)
@@ -110,7 +110,7 @@ class Lane:
         if any(batch.lease is None for batch in self._batches.values()):
             return  # that one will take what is queued
         delay = self._delay()
-        if delay > _SHORTEST_TIMER:
+        if delay > _MIN_TIMER_SECONDS:
             self._timer = self._loop.call_later(delay, self._consider)
         else:
             self._lingering_since = inf
@@ -120,15 +120,15 @@ class Lane:
         """Seconds until the next batch may start, or until it is worth looking again."""
         busy = sum(not batch.overdue for batch in self._batches.values())
         if busy >= self._parallel or len(self._batches) >= HUNG_ALLOWANCE * self._parallel:
-            return LONGEST_LINGER  # by then a call may be overdue
+            return MAX_LINGER_SECONDS  # by then a call may be overdue
         if self._has_a_full_batch():
             return 0
-        linger = min(LINGER_SHARE * self._spec.lessons.latency * busy, LONGEST_LINGER)
+        linger = min(LINGER_SHARE * self._spec.learned.latency * busy, MAX_LINGER_SECONDS)
         return self._lingering_since + linger - self._loop.time()
 
     def _has_a_full_batch(self) -> bool:
-        lessons = self._spec.lessons
-        return self._queue.inputs >= lessons.inputs.most or self._queue.tokens >= lessons.tokens.most
+        learned = self._spec.learned
+        return self._queue.inputs >= learned.inputs.most or self._queue.tokens >= learned.tokens.most
 
     def _start(self, batch: Batch) -> None:
         task = self._tasks.run_once("embedding batch", self._resolve(batch))
@@ -137,7 +137,7 @@ class Lane:
 
     async def _resolve(self, batch: Batch) -> None:
         try:
-            await self._isolation.resolve(batch)
+            await self._bisector.resolve(batch)
         except Exception:
             self.turn_away(RotatorError("An internal error stopped the batch."))
             raise

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from rotator.cache.tiers import Cache
 from rotator.embeddings.batch import BatchSpec
 from rotator.embeddings.body import profile_of
-from rotator.embeddings.caps import Lessons
-from rotator.embeddings.inputs import MOST_INPUTS, EmbeddingRequest
+from rotator.embeddings.caps import LearnedLimits
+from rotator.embeddings.inputs import MAX_INPUTS, EmbeddingRequest
 from rotator.embeddings.lane import Lane
 from rotator.embeddings.queue import Submission
 from rotator.errors import RateLimitError, shutting_down
@@ -19,8 +19,8 @@ from rotator.pipeline.context import Context
 from rotator.routing.provider import Target
 from rotator.tasks import Supervisor
 
-MOST_HELD_INPUTS = 16 * MOST_INPUTS  # of all the requests under way
-MOST_LESSONS = 64  # sets of them, for each client
+MAX_HELD_INPUTS = 16 * MAX_INPUTS  # of all the requests under way
+MAX_LEARNED = 64  # sets of them, for each client
 SIZE_CLASSES = (48, 1024)  # the most tokens in a query, and in a request of a passage or two
 
 
@@ -37,12 +37,12 @@ class Resolved:
 
 
 class Lanes:
-    """The lanes that have callers. One is made for its first, and nothing of it but its lessons outlasts its last."""
+    """The lanes that have callers. One is made for its first, and only its learned limits outlast its last."""
 
     def __init__(self, cache: Cache, batch_size: int | None) -> None:
-        self._cache, self._batch_size = cache, batch_size or MOST_INPUTS
+        self._cache, self._batch_size = cache, batch_size or MAX_INPUTS
         self._lanes: dict[Hashable, Lane] = {}
-        self._lessons: dict[str, OrderedDict[Hashable, Lessons]] = {}  # by client
+        self._learned: dict[str, OrderedDict[Hashable, LearnedLimits]] = {}  # by client
         self._held: Counter[str] = Counter()  # inputs, by client
         self._tasks = Supervisor()
         self._closed = False
@@ -50,7 +50,7 @@ class Lanes:
     @contextlib.contextmanager
     def room_for(self, client: str, inputs: int) -> Iterator[None]:
         """A client may hold no more than is still free, so those who flood always leave room for the rest."""
-        if self._held[client] + inputs > MOST_HELD_INPUTS - self._held.total():
+        if self._held[client] + inputs > MAX_HELD_INPUTS - self._held.total():
             message = f"This client key already has {self._held[client]} inputs under way."
             raise RateLimitError(message, code="queue_full", retry_after=1)
         self._held[client] += inputs
@@ -88,19 +88,19 @@ class Lanes:
             parameters=request.parameters,
             headers={VIA_HEADER: resolved.via},
             space=resolved.space,
-            lessons=self._lessons_for(resolved),
+            learned=self._learned_for(resolved),
             whole=request.whole,
         )
 
-    def _lessons_for(self, resolved: Resolved) -> Lessons:
+    def _learned_for(self, resolved: Resolved) -> LearnedLimits:
         inputs = min(self._batch_size, *map(_configured_inputs, resolved.targets))
         tokens = min(profile_of(target).tokens for target in resolved.targets)
-        own = self._lessons.setdefault(resolved.context.caller.identity, OrderedDict())
+        own = self._learned.setdefault(resolved.context.caller.identity, OrderedDict())
         name = resolved.space, inputs
         if name not in own:
-            own[name] = Lessons(inputs, tokens)
+            own[name] = LearnedLimits(inputs, tokens)
         own.move_to_end(name)
-        if len(own) > MOST_LESSONS:
+        if len(own) > MAX_LEARNED:
             own.popitem(last=False)
         return own[name]
 

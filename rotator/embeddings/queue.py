@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rotator.embeddings.body import Content
-from rotator.embeddings.inputs import Text
+from rotator.embeddings.inputs import InputText
 from rotator.errors import RotatorError
 from rotator.model.record import Record
 
@@ -17,7 +17,7 @@ OnVector = Callable[[int, bytes], None]  # takes the index of a distinct input, 
 class Submission:
     """The texts that one caller waits for. It is over when it has all their vectors, or an error."""
 
-    def __init__(self, record: Record, texts: dict[bytes, Text], user: Any, on_vector: OnVector | None) -> None:
+    def __init__(self, record: Record, texts: dict[bytes, InputText], user: Any, on_vector: OnVector | None) -> None:
         loop = asyncio.get_running_loop()
         self.record, self.texts, self.user, self.on_vector = record, texts, user, on_vector
         self.vectors: dict[bytes, bytes] = {}
@@ -46,7 +46,7 @@ class Submission:
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class QueuedText:
     """One distinct text, and everyone who waits for it."""
 
     digest: bytes
@@ -60,11 +60,11 @@ class Entry:
         return any(not submission.over for submission in self.waiters)
 
 
-def tokens_in(entries: list[Entry]) -> int:
+def tokens_in(entries: list[QueuedText]) -> int:
     return sum(entry.tokens for entry in entries)
 
 
-class Queue:
+class TextQueue:
     """Forms batches: it takes from each submission in turn, and holds each distinct text once.
 
     An entry stands in the line of every submission that wants it, so a query need not wait for a bulk job
@@ -72,24 +72,24 @@ class Queue:
     """
 
     def __init__(self) -> None:
-        self._entries: dict[bytes, Entry] = {}  # queued, or in a batch
-        self._lines: OrderedDict[Submission, deque[Entry]] = OrderedDict()  # whose turn it is comes first
+        self._entries: dict[bytes, QueuedText] = {}  # queued, or in a batch
+        self._lines: OrderedDict[Submission, deque[QueuedText]] = OrderedDict()  # whose turn it is comes first
         self.inputs = self.tokens = 0  # of those queued
 
     @property
     def submissions(self) -> list[Submission]:
         return [submission for submission in self._lines if not submission.over]
 
-    def add(self, submission: Submission, text: Text) -> None:
+    def add(self, submission: Submission, text: InputText) -> None:
         entry = self._entries.get(text.digest)
         if entry is None:
-            entry = self._entries[text.digest] = Entry(text.digest, text.content, text.estimate_tokens())
+            entry = self._entries[text.digest] = QueuedText(text.digest, text.content, text.estimate_tokens())
             self._count_in(entry)
         entry.waiters[submission] = None
         if entry.queued:
             self._line(submission).append(entry)
 
-    def first(self) -> Entry | None:
+    def first(self) -> QueuedText | None:
         while self._lines:
             submission, line = next(iter(self._lines.items()))
             while line and not line[0].queued:
@@ -99,9 +99,9 @@ class Queue:
             self.withdraw(submission)
         return None
 
-    def take(self, most_inputs: float, most_tokens: float) -> list[Entry]:
+    def take(self, most_inputs: float, most_tokens: float) -> list[QueuedText]:
         """One text from each submission in turn. The first is taken even if it is over the caps."""
-        taken: list[Entry] = []
+        taken: list[QueuedText] = []
         tokens = 0
         while entry := self.first():
             if taken and (len(taken) >= most_inputs or tokens + entry.tokens > most_tokens):
@@ -115,7 +115,7 @@ class Queue:
             tokens += entry.tokens
         return taken
 
-    def put_back(self, entries: list[Entry], *, last: bool = False) -> None:
+    def put_back(self, entries: list[QueuedText], *, last: bool = False) -> None:
         """Their submissions have the next turns, or with `last`, wait for all the others."""
         for entry in reversed(entries):
             if not entry.wanted:
@@ -126,7 +126,7 @@ class Queue:
                 self._line(submission).appendleft(entry)
                 self._lines.move_to_end(submission, last=last)
 
-    def finish(self, entry: Entry) -> None:
+    def finish(self, entry: QueuedText) -> None:
         """The entry is answered, or nobody wants it."""
         entry.waiters.clear()
         del self._entries[entry.digest]
@@ -146,17 +146,17 @@ class Queue:
                 if entry := self._entries.get(digest):
                     entry.waiters.pop(submission, None)
 
-    def _line(self, submission: Submission) -> deque[Entry]:
+    def _line(self, submission: Submission) -> deque[QueuedText]:
         if submission not in self._lines:
             self._lines[submission] = deque()
         return self._lines[submission]
 
-    def _count_in(self, entry: Entry) -> None:
+    def _count_in(self, entry: QueuedText) -> None:
         entry.queued = True
         self.inputs += 1
         self.tokens += entry.tokens
 
-    def _count_out(self, entry: Entry) -> None:
+    def _count_out(self, entry: QueuedText) -> None:
         entry.queued = False
         self.inputs -= 1
         self.tokens -= entry.tokens

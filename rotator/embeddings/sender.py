@@ -5,7 +5,7 @@ import asyncio
 from rotator.cache.tiers import Cache, Purchase
 from rotator.dialects.vectors import Vectors
 from rotator.embeddings.batch import Batch, BatchSpec, Refill
-from rotator.embeddings.queue import Queue
+from rotator.embeddings.queue import TextQueue
 from rotator.model.usage import Usage
 from rotator.pipeline.retry import retry
 from rotator.routing.provider import Target
@@ -14,18 +14,18 @@ from rotator.routing.provider import Target
 class Sender:
     """Sends the batches of one lane."""
 
-    def __init__(self, spec: BatchSpec, queue: Queue, cache: Cache) -> None:
+    def __init__(self, spec: BatchSpec, queue: TextQueue, cache: Cache) -> None:
         self._spec, self._queue, self._cache = spec, queue, cache
 
     async def send(self, batch: Batch) -> bool:
         """Whether its callers got their vectors. If no key would answer, it raises the error."""
-        services, lessons = self._spec.services, self._spec.lessons
+        services, learned = self._spec.services, self._spec.learned
         waiting = batch.submissions or self._queue.submissions
         if not waiting:
             return False
         # The wait limit applies to lack of progress, and not to a submission as a whole.
         max_wait = self._spec.settings.max_wait - max(submission.stalled_for() for submission in waiting)
-        width_before = lessons.width.known
+        width_before = learned.width.known
         try:
             vectors, attempt = await retry(services, batch, batch.candidates, max(max_wait, 0))
         except Refill:
@@ -35,8 +35,8 @@ class Sender:
         weights = vectors.counts or [entry.tokens for entry in batch.entries]
         shares = weights if vectors.billed is None else share_out(vectors.billed, weights)
         attempt.close(Usage(sum(shares)))
-        lessons.answered(len(batch.entries), batch.tokens, batch.sent_at, services.clock.now())
-        self._keep(batch, vectors, attempt.target, new_width=width_before not in (None, lessons.width.known))
+        learned.answered(len(batch.entries), batch.tokens, batch.sent_at, services.clock.now())
+        self._keep(batch, vectors, attempt.target, new_width=width_before not in (None, learned.width.known))
         self._record(batch, attempt.target, estimated=vectors.billed is None and not vectors.counts)
         self._deliver(batch, vectors, shares)
         return True

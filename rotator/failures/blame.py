@@ -7,7 +7,7 @@ it said. A request that is refused alike by two keys which have been answering i
 from enum import Enum, auto
 from typing import NamedTuple
 
-from rotator.failures.classify import Verdict
+from rotator.failures.classify import ClassifiedError
 from rotator.failures.rules import KEY_FAULTS, PROVIDER_FAULTS, Certainty, Kind
 
 
@@ -23,16 +23,16 @@ class Credit(Enum):
 class Refusal(NamedTuple):
     """One failed call of a request."""
 
-    verdict: Verdict
+    verdict: ClassifiedError
     credit: Credit
 
 
-def blames_the_key(verdict: Verdict) -> bool:
+def blames_the_key(verdict: ClassifiedError) -> bool:
     """Whether the words themselves point to the key. Unless they are certain, a rest can be undone."""
     return verdict.kind in KEY_FAULTS and verdict.certainty is not Certainty.GUESS
 
 
-def is_unexplained(verdict: Verdict) -> bool:
+def is_unexplained(verdict: ClassifiedError) -> bool:
     """Whether it could be either the key's fault or the request's."""
     not_the_key = (Kind.UNREACHABLE, Kind.STALE, Kind.TOO_BIG, Kind.FOREIGN, Kind.UNAFFORDABLE)
     return not blames_the_key(verdict) and verdict.kind not in not_the_key
@@ -53,7 +53,7 @@ def request_at_fault(refusals: list[Refusal], suspected: bool) -> bool:
             return True
         # A 5xx is cheap and every key is owed its turn, but a call that timed out may be billed.
         return verdict.kind is Kind.TIMEOUT and not verdict.replied and _refused_alike(refusals)
-    plain = verdict.objection or (verdict.kind is Kind.OVERFULL and verdict.certainty is not Certainty.GUESS)
+    plain = verdict.client_error or (verdict.kind is Kind.OVERFULL and verdict.certainty is not Certainty.GUESS)
     if (plain or suspected) and credit is not Credit.DOUBTED:
         return True
     return credit is Credit.PROVEN or _refused_alike(refusals)

@@ -11,11 +11,11 @@ from rotator.failures import rules
 from rotator.failures.echo import Echo
 from rotator.failures.reply import ErrorReply, error_alone
 from rotator.failures.retry_after import next_midnight, next_month, reset_wait, stated_wait
-from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, LIMITS, Certainty, Kind, Objection
+from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, LIMITS, Certainty, ClientError, Kind
 from rotator.model.redaction import redact
 
 SHORT_WAIT = 120  # seconds; no daily quota is back so soon, unless it refills steadily
-LEAST_QUOTA_REST = 3600
+MIN_QUOTA_REST_SECONDS = 3600
 # Groq's tool call that it could not parse, OpenAI's account of a block, and Azure's filter results.
 PASSED_ON = ("failed_generation", "misalignment", "innererror")
 ERROR_BYTES = 65536
@@ -42,7 +42,7 @@ class Failure(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class ClassifiedError:
     """The first guess at what a failure means."""
 
     kind: Kind
@@ -53,7 +53,7 @@ class Verdict:
     param: str | None = None
     summary: str = ""  # of a key's fault, to store and show: it quotes nothing from the request
     certainty: Certainty = Certainty.CERTAIN
-    objection: Objection | None = None
+    client_error: ClientError | None = None
     replied: bool = True  # or else this is our own account, as of a timeout
     until_reset: bool = False  # the wait is until the limit is whole again, so it may be too long
     unit: Literal["tokens", "requests"] | None = None  # of the limit that was met
@@ -63,9 +63,9 @@ class Verdict:
     @property
     def is_final(self) -> bool:
         """Whether the request's content was refused beyond doubt, so that it must not be sent anywhere again."""
-        return self.objection is Objection.POLICY and self.certainty is Certainty.CERTAIN
+        return self.client_error is ClientError.POLICY and self.certainty is Certainty.CERTAIN
 
-    def is_like(self, other: "Verdict") -> bool:
+    def is_like(self, other: "ClassifiedError") -> bool:
         """The same refusal, but for ids and figures."""
         return self.status == other.status and _wording(self.message) == _wording(other.message)
 
@@ -74,14 +74,14 @@ def _wording(message: str) -> list[str]:
     return [word for word in message[:300].split() if not re.search(r"\d", word)]
 
 
-def judge(
+def classify(
     failure: Failure,
     now: float,
     *,
     secret: str = "",
     day_zone: str = "UTC",
     sent: Callable[[], bytes] = bytes,
-) -> Verdict:
+) -> ClassifiedError:
     """`sent` gives the request, so that words which the provider merely quotes back count for nothing."""
     reply, echo = ErrorReply(failure.status, failure.body, failure.headers), Echo(sent)
     words = " ".join([reply.message, *reply.quota_ids])
@@ -99,11 +99,11 @@ def judge(
 
     message = redact(reply.message, secret)[:2000]
     unit = _unit(reply, words) if kind in LIMITS else None
-    objection = _objection(reply, failure) if kind in CALLER_FAULTS else None
+    client_error = _client_error(reply, failure) if kind in CALLER_FAULTS else None
     code = _field(reply, "code", secret)
-    if objection is Objection.POLICY:
+    if client_error is ClientError.POLICY:
         code = code if (code or "").lower() == reply.policy_code else reply.policy_code or code
-    return Verdict(
+    return ClassifiedError(
         kind,
         reply.status,
         message,
@@ -112,7 +112,7 @@ def judge(
         param=_field(reply, "param", secret),
         summary=echo.without_quotes(message[:300]) if kind in KEY_FAULTS else "",
         certainty=certainty,
-        objection=objection,
+        client_error=client_error,
         replied=failure.kind is None,
         until_reset=stated is None and wait is not None,
         unit=unit,
@@ -201,27 +201,27 @@ def _quota_wait(reply: ErrorReply, words: str, stated: float | None, now: float,
     if "month" in words.lower():
         return next_month(now) - now
     if "week" in words.lower():  # nobody says when theirs begins, so it is tried once a day
-        return max(next_midnight(now, day_zone) - now, LEAST_QUOTA_REST)
+        return max(next_midnight(now, day_zone) - now, MIN_QUOTA_REST_SECONDS)
     return next_midnight(now, day_zone) - now
 
 
-def _objection(reply: ErrorReply, failure: Failure) -> Objection | None:
+def _client_error(reply: ErrorReply, failure: Failure) -> ClientError | None:
     """None if the words could as well be those of a broken key."""
     if reply.policy_code or rules.CONTENT_REFUSED.search(reply.message):
-        return Objection.POLICY
-    if objection := next(filter(None, map(rules.OBJECTION_CODES.get, reply.codes)), None):
-        return objection
+        return ClientError.POLICY
+    if client_error := next(filter(None, map(rules.CLIENT_ERROR_CODES.get, reply.codes)), None):
+        return client_error
     if rules.POLICY.search(reply.message):
-        return Objection.POLICY
+        return ClientError.POLICY
     if failure.kind or rules.UNSUITED.search(reply.message):
-        return Objection.UNSUITED
+        return ClientError.UNSUITED
     if "invalid_prompt" in reply.codes:
-        return Objection.MALFORMED
+        return ClientError.MALFORMED
     param = reply.fields.get("param")
     names_a_field = (isinstance(param, str) and param) or rules.REQUEST_FIELD.search(reply.message)
     if rules.MALFORMED.search(reply.message) and (names_a_field or "invalid_request_error" in reply.codes):
-        return Objection.MALFORMED
-    return Objection.UNSUITED if names_a_field else None
+        return ClientError.MALFORMED
+    return ClientError.UNSUITED if names_a_field else None
 
 
 def _unit(reply: ErrorReply, words: str) -> Literal["tokens", "requests"] | None:

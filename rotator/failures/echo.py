@@ -7,8 +7,8 @@ from functools import cached_property
 
 from rotator.failures.vocabulary import ERROR_WORDS
 
-MOST_SEARCHED = 2**17  # bytes at each end of a request
-SHORTEST_TELLING = 4  # letters or digits; fewer are found in almost any request
+MAX_SEARCHED = 2**17  # bytes at each end of a request
+MIN_TELLING_LENGTH = 4  # letters or digits; fewer are found in almost any request
 
 _NOT_LETTERS = re.compile(r"\\[nrtbf]|\\u00[01][0-9a-f]|[\W_]+?")
 _WORD = re.compile(r"(?:\\+u[0-9a-fA-F]{4}|\\+x[0-9a-fA-F]{2}|%[0-9a-fA-F]{2})+|\w+")
@@ -37,7 +37,7 @@ class Echo:
     @property
     def partial(self) -> bool:
         """Whether the request is too long to be searched whole."""
-        return len(self._request) > 2 * MOST_SEARCHED
+        return len(self._request) > 2 * MAX_SEARCHED
 
     def _cut_at_quote(self, message: str) -> str:
         """The message up to the first three words in a row that are in the request too."""
@@ -74,8 +74,8 @@ class Echo:
         if word.startswith(("\\", "%")):  # escapes could spell anything
             return True
         telling = [part for part in _PART.findall(word.casefold()) if part not in ERROR_WORDS]
-        long_parts = [part for part in telling if len(part) >= SHORTEST_TELLING or not part.isascii()]
-        if not long_parts and (len(telling) < 2 or len(word) < SHORTEST_TELLING):
+        long_parts = [part for part in telling if len(part) >= MIN_TELLING_LENGTH or not part.isascii()]
+        if not long_parts and (len(telling) < 2 or len(word) < MIN_TELLING_LENGTH):
             return False
         if f'"{word}":'.encode() in self._ends:
             return False
@@ -95,7 +95,7 @@ class Echo:
     @cached_property
     def _ends(self) -> bytes:
         request = self._request
-        return request[:MOST_SEARCHED] + request[-MOST_SEARCHED:] if self.partial else request
+        return request[:MAX_SEARCHED] + request[-MAX_SEARCHED:] if self.partial else request
 
     @cached_property
     def _text(self) -> str:

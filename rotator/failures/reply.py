@@ -8,7 +8,7 @@ import orjson
 
 from rotator.dialects import sse
 from rotator.dialects.fields import as_dict, dicts_in
-from rotator.failures.rules import CALLER_FAULTS, CODE_STATUS, CODES, OBJECTION_CODES, Objection
+from rotator.failures.rules import CALLER_FAULTS, CLIENT_ERROR_CODES, CODE_STATUS, CODES, ClientError
 
 MAX_FIELD_BYTES = 8192
 
@@ -32,7 +32,7 @@ class ErrorReply:
         raw = as_dict(self.fields.get("metadata")).get("raw")
         quoted = _error_in(raw.encode() if isinstance(raw, str) else orjson.dumps(raw))
         codes = [*self.codes, *_codes(quoted), *_codes(as_dict(self.fields.get("innererror")))]
-        return next((code for code in codes if OBJECTION_CODES.get(code) is Objection.POLICY), None)
+        return next((code for code in codes if CLIENT_ERROR_CODES.get(code) is ClientError.POLICY), None)
 
 
 def error_alone(body: bytes) -> bytes:

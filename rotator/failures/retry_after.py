@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from zoneinfo import ZoneInfo
 
-LONGEST_WAIT = 32 * 86400.0
+MAX_WAIT_SECONDS = 32 * 86400.0
 
 _UNITS = {"ms": 0.001, "mil": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hou": 3600}
 _UNITS |= {"d": 86400, "day": 86400}
@@ -35,7 +35,7 @@ def seconds(text: str, now: float) -> float | None:
             wait = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - now
     except (ValueError, OverflowError):
         return None
-    return min(max(wait, 0.0), LONGEST_WAIT)
+    return min(max(wait, 0.0), MAX_WAIT_SECONDS)
 
 
 def provider_time(headers: Mapping[str, str], now: float) -> float:

@@ -44,7 +44,7 @@ class Certainty(Enum):
     CERTAIN = auto()  # a code with one meaning, or a plain limit
 
 
-class Objection(Enum):
+class ClientError(Enum):
     """What a provider plainly holds against a request."""
 
     POLICY = auto()  # its content, which is offered to nobody else
@@ -76,18 +76,19 @@ class Phrase(NamedTuple):
     pattern: re.Pattern[str]
 
 
-OBJECTION_CODES = _codes(
+CLIENT_ERROR_CODES = _codes(
     {
         # Refusals of what the request says, and then of the images that it holds.
-        Objection.POLICY: """content_filter content_policy_violation refusal moderated moderation_blocked
+        ClientError.POLICY: """content_filter content_policy_violation refusal moderated moderation_blocked
             cyber_policy bio_policy misalignment_policy_violation image_content_policy_violation
             responsibleaipolicyviolation data_inspection_failed datainspectionfailed prohibited_content
             sensitive_words_detected sensitivecontentdetected 1301
             invalid_image invalid_image_format invalid_base64_image invalid_image_url invalid_image_mode
             image_too_large image_too_small image_file_too_large image_parse_error unsupported_image_media_type
             empty_image_file failed_to_download_image image_file_not_found""",
-        Objection.MALFORMED: "invalid_type invalid_json missing_required_parameter empty_array data_residency_mismatch",
-        Objection.UNSUITED: """context_length_exceeded exceed_context_size_error input_token_limit_exceeded
+        ClientError.MALFORMED: """invalid_type invalid_json missing_required_parameter empty_array
+            data_residency_mismatch""",
+        ClientError.UNSUITED: """context_length_exceeded exceed_context_size_error input_token_limit_exceeded
             unsupported_parameter unsupported_value unknown_parameter tool_use_failed""",
     }
 )
@@ -115,7 +116,7 @@ CODES = _codes(
         Kind.NO_MODEL: "deploymentnotfound input_model_not_found invalid_model model_decommissioned",
         Kind.FOREIGN: "previous_response_not_found invalid_encrypted_content",
         Kind.OVERFULL: "max_tokens_per_request 3210",
-        Kind.CALLER: " ".join(OBJECTION_CODES),
+        Kind.CALLER: " ".join(CLIENT_ERROR_CODES),
         Kind.BLOCKED: "unsupported_country_region_territory rotator_loop",
         Kind.DOWN: "server_is_overloaded overloaded_error queue_exceeded provider_unavailable",
     }

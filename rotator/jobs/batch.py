@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from rotator.embeddings.batcher import EmbeddingBatcher
+from rotator.embeddings.batcher import Coalescer
 from rotator.errors import BadRequestError, RotatorError
 from rotator.jobs.readers.lines import Line, json_object, read_json
 from rotator.jobs.readers.streams import name_of, open_text
@@ -27,7 +27,7 @@ class BatchWork(Work):
     def __init__(self, most_rows: int, max_wait: float) -> None:
         self.most_rows, self.max_wait = most_rows, max_wait
 
-    async def send(self, context: Context, batcher: EmbeddingBatcher, tasks: list[Task], answered: Answered) -> None:
+    async def send(self, context: Context, batcher: Coalescer, tasks: list[Task], answered: Answered) -> None:
         (task,) = tasks
         row = orjson.loads(task.payload)
         request = Request(row["route"], row["body"], size=len(task.payload))

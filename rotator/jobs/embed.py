@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rotator.config.settings import Settings
-from rotator.embeddings.batcher import EmbeddingBatcher
+from rotator.embeddings.batcher import Coalescer
 from rotator.errors import BadRequestError, ProviderError, RotatorError
 from rotator.jobs import parquet
 from rotator.jobs.ledger import Ledger
@@ -18,7 +18,7 @@ from rotator.pipeline.context import Context
 from rotator.routing.aliases import Alias
 from rotator.routing.snapshot import Snapshot
 
-MOST_FIRST_REFUSALS = 100  # with no text ever answered, after which the texts are not the trouble
+MAX_FIRST_REFUSALS = 100  # with no text ever answered, after which the texts are not the trouble
 
 _INPUT = re.compile(r"input\[(\d+)\]")
 
@@ -37,7 +37,7 @@ class EmbedWork(Work):
         self._width, self.max_wait, self.drain_timeout = width, max_wait, drain_timeout
         self._refusals = 0
 
-    async def send(self, context: Context, batcher: EmbeddingBatcher, tasks: list[Task], answered: Answered) -> None:
+    async def send(self, context: Context, batcher: Coalescer, tasks: list[Task], answered: Answered) -> None:
         def on_vector(index: int, vector: bytes) -> None:
             self._width = self._width or _width_of(vector)
             if _width_of(vector) == self._width:
@@ -66,7 +66,7 @@ class EmbedWork(Work):
         self._refusals += 1
         if not self._skip_bad:
             return JobError(error, task.place)
-        if not self._width and self._refusals >= MOST_FIRST_REFUSALS:
+        if not self._width and self._refusals >= MAX_FIRST_REFUSALS:
             return JobError(BadRequestError(f"The first {self._refusals} texts were all refused. The last: {error}"))
         return None
 

@@ -5,12 +5,12 @@ from math import inf
 from rotator.errors import NoUsableKeyError, RateLimitError, RotatorError
 
 OUTAGE_AFTER = 8  # failures with no answer between them
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # seconds
-LONGEST_OUTAGE = 900.0
-LONGEST_FALSE_START = 20.0  # a model that has never answered is more likely set up wrongly than down
+INITIAL_PAUSE, MAX_PAUSE_SECONDS = 1.0, 30.0  # seconds
+MAX_OUTAGE_SECONDS = 900.0
+MAX_FALSE_START_SECONDS = 20.0  # a model that has never answered is more likely set up wrongly than down
 
 
-class Gate:
+class Patience:
     """Lets a job's rows through to one model.
 
     The pool has already tried every key by the time that an error arrives here. A rate limit shuts the gate for
@@ -26,23 +26,23 @@ class Gate:
         self._has_answered = False
         self._trouble_since = inf
         self._failures = 0
-        self._pause = FIRST_PAUSE
+        self._pause = INITIAL_PAUSE
 
     def answered(self) -> None:
         self._has_answered = True
-        self._trouble_since, self._failures, self._pause = inf, 0, FIRST_PAUSE
+        self._trouble_since, self._failures, self._pause = inf, 0, INITIAL_PAUSE
 
     def limited(self, error: RateLimitError, now: float) -> None:
-        self._shut(error, now, error.retry_after or FIRST_PAUSE, self._max_wait)
+        self._shut(error, now, error.retry_after or INITIAL_PAUSE, self._max_wait)
 
     def failed(self, error: RotatorError, sent_at: float, now: float) -> None:
         self._failures += 1
         if isinstance(error, NoUsableKeyError):
             self._shut_for_good(error)  # only a person can mend that
         elif self._failures >= OUTAGE_AFTER and sent_at >= self.opens_at:
-            patience = LONGEST_OUTAGE if self._has_answered else LONGEST_FALSE_START
+            patience = MAX_OUTAGE_SECONDS if self._has_answered else MAX_FALSE_START_SECONDS
             self._shut(error, now, max(self._pause, error.retry_after or 0), min(patience, self._max_wait))
-            self._pause = min(2 * self._pause, LONGEST_PAUSE)
+            self._pause = min(2 * self._pause, MAX_PAUSE_SECONDS)
 
     def _shut(self, error: RotatorError, now: float, seconds: float, patience: float) -> None:
         self._trouble_since = min(self._trouble_since, now)

@@ -4,12 +4,12 @@ import asyncio
 
 from rotator.jobs.rows import Task
 
-FIRST_SIZE = 32
-FEWEST_REQUESTS = 8  # that share a full window, so that one can start while the others are out
-MOST_BYTES = 32 << 20
+INITIAL_SIZE = 32
+MIN_REQUESTS = 8  # that share a full window, so that one can start while the others are out
+MAX_BYTES = 32 << 20
 
 
-class Window:
+class RowWindow:
     """Counts the rows that have been started and not yet saved, which bounds a job's memory and what a crash loses.
 
     It starts small, so that a mistake shows early and cheaply, and doubles with each round of answers. The pool
@@ -18,20 +18,20 @@ class Window:
 
     def __init__(self, most_rows: int) -> None:
         self._most_rows = most_rows
-        self._size = min(FIRST_SIZE, most_rows)
+        self._size = min(INITIAL_SIZE, most_rows)
         self._rows = self._bytes = 0
         self._freed = asyncio.Event()
 
     @property
     def share(self) -> int:
         """The most rows that one request should take."""
-        return max(self._size // FEWEST_REQUESTS, 1)
+        return max(self._size // MIN_REQUESTS, 1)
 
     def grow(self) -> None:
         self._size = min(self._size + 1, self._most_rows)
 
     def shrink(self) -> None:
-        self._size = min(FIRST_SIZE, self._most_rows)
+        self._size = min(INITIAL_SIZE, self._most_rows)
 
     def take(self, tasks: list[Task]) -> None:
         self._rows += len(tasks)
@@ -43,7 +43,7 @@ class Window:
         self._freed.set()
 
     async def wait_for_room(self, rows: int) -> None:
-        while self._rows and (self._rows + rows > self._size or self._bytes >= MOST_BYTES):
+        while self._rows and (self._rows + rows > self._size or self._bytes >= MAX_BYTES):
             await self._next_free()
 
     async def wait_until_empty(self) -> None:

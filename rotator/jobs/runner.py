@@ -7,12 +7,12 @@ from functools import partial
 from itertools import islice
 from math import inf
 
-from rotator.embeddings.batcher import EmbeddingBatcher
+from rotator.embeddings.batcher import Coalescer
 from rotator.errors import RateLimitError, RotatorError
 from rotator.failures.rules import Kind
 from rotator.jobs.ledger import Ledger
-from rotator.jobs.patience import LONGEST_PAUSE, Gate
-from rotator.jobs.row_window import Window
+from rotator.jobs.patience import MAX_PAUSE_SECONDS, Patience
+from rotator.jobs.row_window import RowWindow
 from rotator.jobs.rows import Task
 from rotator.jobs.saver import Saver
 from rotator.jobs.work import JobError, Watcher, Work
@@ -32,21 +32,19 @@ class Runner:
 
     It makes passes over the tasks that are left, always taking those that have failed least. A task that fails is
     thus tried again only when all the others have had their turn, by when an outage may be over. One that is
-    rate limited has not failed, and just waits for the next pass. A model's `Gate` says when to send it nothing: a
+    rate limited has not failed, and just waits for the next pass. A model's `Patience` says when to send it nothing: a
     short wait is sat out, and during a long one the pass goes on to other models' tasks.
 
     To stop, it closes the pool. That turns away the requests that have no key yet, and leaves the calls under
     way to finish.
     """
 
-    def __init__(
-        self, ledger: Ledger, work: Work, services: Services, batcher: EmbeddingBatcher, watcher: Watcher
-    ) -> None:
+    def __init__(self, ledger: Ledger, work: Work, services: Services, batcher: Coalescer, watcher: Watcher) -> None:
         self._ledger, self._work, self._watcher = ledger, work, watcher
         self._services, self._batcher = services, batcher
-        self._window = Window(work.most_rows)
+        self._window = RowWindow(work.most_rows)
         self._saver = Saver(ledger, self._window, watcher)
-        self._gates: defaultdict[str, Gate] = defaultdict(lambda: Gate(work.max_wait))
+        self._patience: defaultdict[str, Patience] = defaultdict(lambda: Patience(work.max_wait))
         self._requests: set[asyncio.Task[None]] = set()
         self._stopping = asyncio.Event()
         self._error: JobError | None = None
@@ -54,7 +52,7 @@ class Runner:
     @property
     def given_up(self) -> dict[str, RotatorError]:
         """The models that it stopped sending to, and why."""
-        return {model: gate.final_error for model, gate in self._gates.items() if gate.final_error}
+        return {model: patience.final_error for model, patience in self._patience.items() if patience.final_error}
 
     async def run(self) -> None:
         """Returns, with every outcome saved, when nothing is left to try or it was stopped. Raises JobError."""
@@ -106,14 +104,14 @@ class Runner:
                 return
             await asyncio.sleep(PAUSES[failures])
             if not await self._make_a_pass(failures):
-                await asyncio.sleep(LONGEST_PAUSE / 2)  # every task left is behind a gate that is shut for longer
+                await asyncio.sleep(MAX_PAUSE_SECONDS / 2)  # every task left is behind a gate that is shut for longer
             await self._window.wait_until_empty()
 
     async def _make_a_pass(self, failures: int) -> bool:
         """Start the tasks that have failed so many times. False if none could be."""
         after, started = -1, False
         while True:
-            skipped = [model for model in self._gates if self._shut_for(model) > LONGEST_PAUSE]
+            skipped = [model for model in self._patience if self._shut_for(model) > MAX_PAUSE_SECONDS]
             tasks = await self._saver.read(partial(self._ledger.next_tasks, after, failures, skipped))
             if not tasks:
                 return started
@@ -128,7 +126,7 @@ class Runner:
         """False if they are passed over, since their model's gate is shut for long."""
         await self._window.wait_for_room(len(tasks))
         while (wait := self._shut_for(tasks[0].model)) > 0:
-            if wait > LONGEST_PAUSE:
+            if wait > MAX_PAUSE_SECONDS:
                 return False
             await asyncio.sleep(wait)
         self._window.take(tasks)
@@ -146,7 +144,7 @@ class Runner:
         def answered(index: int, result: bytes) -> None:
             task = left.pop(index)
             self._saver.answered(task, result)
-            self._gates[task.model].answered()
+            self._patience[task.model].answered()
             self._window.grow()
 
         try:
@@ -170,17 +168,17 @@ class Runner:
             self._refused(left, error)
             return
         model, now = next(iter(left.values())).model, self._services.clock.now()
-        gate = self._gates[model]
+        patience = self._patience[model]
         if isinstance(error, RateLimitError):
             self._window.free(list(left.values()))  # they stay as they are in the ledger
-            gate.limited(error, now)
+            patience.limited(error, now)
         else:
             self._saver.failed(left.values(), error)
-            gate.failed(error, sent_at, now)
-            if gate.opens_at > now:
+            patience.failed(error, sent_at, now)
+            if patience.opens_at > now:
                 self._window.shrink()  # so that few rows spend a try on finding out whether it is over
-        if now < gate.opens_at < inf:
-            self._watcher.waiting(model, gate.opens_at - now, error)
+        if now < patience.opens_at < inf:
+            self._watcher.waiting(model, patience.opens_at - now, error)
 
     def _refused(self, left: dict[int, Task], error: RotatorError) -> None:
         """The tasks that are not known to be at fault go again, each alone, since bad rows come in runs."""
@@ -199,8 +197,8 @@ class Runner:
         self.stop()
 
     def _shut_for(self, model: str) -> float:
-        gate = self._gates.get(model)
-        return gate.opens_at - self._services.clock.now() if gate else 0
+        patience = self._patience.get(model)
+        return patience.opens_at - self._services.clock.now() if patience else 0
 
 
 def _next_free(pool: Pool, now: float) -> float:

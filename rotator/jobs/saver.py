@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from rotator.errors import RotatorError
 from rotator.jobs.ledger import Ledger, Outcomes
-from rotator.jobs.row_window import Window
+from rotator.jobs.row_window import RowWindow
 from rotator.jobs.rows import Task
 from rotator.jobs.work import Watcher
 from rotator.model.record import Record
@@ -19,7 +19,7 @@ T = TypeVar("T")
 class Saver:
     """Saves outcomes as soon as they land. Those that land during one commit share the next."""
 
-    def __init__(self, ledger: Ledger, window: Window, watcher: Watcher) -> None:
+    def __init__(self, ledger: Ledger, window: RowWindow, watcher: Watcher) -> None:
         self._ledger, self._window, self._watcher = ledger, window, watcher
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="rotator-ledger")
         self._spent = ledger.spent()

@@ -17,7 +17,7 @@ from rotator.jobs.rows import Row, Spent, digest_of
 HEADER = 128  # bytes before the first vector
 
 
-class Progress(BaseModel):
+class ProgressFile(BaseModel):
     """OUT.progress."""
 
     version: Literal[1]
@@ -53,9 +53,9 @@ def _is_array(partial: Path) -> bool:
     return not start.strip(b"\0") or start.startswith(np.lib.format.MAGIC_PREFIX)
 
 
-def _read(record: Path, partial: Path, parameters: dict[str, Any]) -> Progress:
+def _read(record: Path, partial: Path, parameters: dict[str, Any]) -> ProgressFile:
     try:
-        done = Progress.model_validate_json(record.read_bytes())
+        done = ProgressFile.model_validate_json(record.read_bytes())
     except ValidationError:
         raise cannot_resume(f"{record} is damaged or from another version", partial) from None
     if done.job != {name: value for name, value in parameters.items() if name != "target"}:  # which it did not record
@@ -65,7 +65,7 @@ def _read(record: Path, partial: Path, parameters: dict[str, Any]) -> Progress:
     return done
 
 
-def _convert(partial: Path, done: Progress, parameters: dict[str, Any], rows: Iterable[Row]) -> None:
+def _convert(partial: Path, done: ProgressFile, parameters: dict[str, Any], rows: Iterable[Row]) -> None:
     draft = Path(f"{partial}.new")
     draft.unlink(missing_ok=True)
     try:
@@ -76,7 +76,7 @@ def _convert(partial: Path, done: Progress, parameters: dict[str, Any], rows: It
         draft.unlink(missing_ok=True)
 
 
-def _results(array: IO[bytes], done: Progress, rows: Iterable[Row], partial: Path) -> Iterator[tuple[bytes, bytes]]:
+def _results(array: IO[bytes], done: ProgressFile, rows: Iterable[Row], partial: Path) -> Iterator[tuple[bytes, bytes]]:
     texts = hashlib.sha256()
     array.seek(HEADER)
     for row in itertools.islice(rows, done.rows):

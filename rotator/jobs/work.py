@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol
 
-from rotator.embeddings.batcher import EmbeddingBatcher
+from rotator.embeddings.batcher import Coalescer
 from rotator.errors import RotatorError
 from rotator.jobs.rows import Spent, Task
 from rotator.pipeline.context import Context
@@ -29,7 +29,7 @@ class Work(ABC):
     drain_timeout: float | None = None  # for the calls under way, once the run is told to stop
 
     @abstractmethod
-    async def send(self, context: Context, batcher: EmbeddingBatcher, tasks: list[Task], answered: Answered) -> None:
+    async def send(self, context: Context, batcher: Coalescer, tasks: list[Task], answered: Answered) -> None:
         """Make one request, and report each result as it lands. Raises RotatorError, or JobError to end the run."""
 
     @abstractmethod

@@ -12,8 +12,8 @@ from rotator.errors import BadRequestError, ProviderError, RateLimitError
 
 T = TypeVar("T")
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 8.0  # seconds between a caller's own retries
-LONGEST_STATED_WAIT = 60.0  # an error that asks for more is raised at once
+INITIAL_PAUSE, MAX_PAUSE_SECONDS = 0.5, 8.0  # seconds between a caller's own retries
+MAX_STATED_WAIT_SECONDS = 60.0  # an error that asks for more is raised at once
 
 _UNSET = ("NotGiven", "Omit")  # the types of the SDKs' markers for an argument that is left out
 
@@ -35,15 +35,15 @@ class Options:
 
     async def apply(self, send: Callable[[], Awaitable[T]]) -> T:
         """Each try goes through the whole pool, and has the whole timeout."""
-        pause = FIRST_PAUSE
+        pause = INITIAL_PAUSE
         for _ in range(self.retries):
             try:
                 return await self.in_time(send)
             except (RateLimitError, ProviderError) as error:
-                if (error.retry_after or 0) > LONGEST_STATED_WAIT:
+                if (error.retry_after or 0) > MAX_STATED_WAIT_SECONDS:
                     raise
                 await asyncio.sleep(error.retry_after or pause)
-                pause = min(2 * pause, LONGEST_PAUSE)
+                pause = min(2 * pause, MAX_PAUSE_SECONDS)
         return await self.in_time(send)
 
     async def in_time(self, work: Callable[[], Awaitable[T]]) -> T:

@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Protocol, Self
 
-from rotator.embeddings import batcher
+from rotator.embeddings.batcher import Coalescer
 from rotator.errors import RotatorError
 from rotator.library.arguments import Options, plain, take_options
-from rotator.library.loop_thread import Home
+from rotator.library.loop_thread import LoopThread
 from rotator.library.objects import EmbeddingList, wrap
 from rotator.model.record import Record
 from rotator.model.request import EMBEDDINGS, Request
@@ -20,12 +20,12 @@ from rotator.pipeline.services import Services
 class Client(Protocol):
     """What this batcher needs of a RotatingClient."""
 
-    home: Home
+    loop_thread: LoopThread
 
     async def open(self) -> Services: ...
 
 
-class EmbeddingBatcher(batcher.EmbeddingBatcher):
+class EmbeddingBatcher(Coalescer):
     """Merges concurrent embedding requests into few upstream calls, and splits large ones.
 
     `RotatingClient.aembedding` already uses one. Another has its own queues and its own cache in memory.
@@ -37,7 +37,7 @@ class EmbeddingBatcher(batcher.EmbeddingBatcher):
         self._owner = client
 
     async def aembedding(self, *, model: str, input: Any, **parameters: Any) -> EmbeddingList:
-        return await self._owner.home.run(self.prepare(model, input, parameters))
+        return await self._owner.loop_thread.run(self.prepare(model, input, parameters))
 
     def prepare(self, model: str, input: Any, parameters: dict[str, Any]) -> Callable[[], Awaitable[EmbeddingList]]:
         """The work to do on the client's loop. The arguments are read here, in their caller's thread."""
@@ -49,7 +49,7 @@ class EmbeddingBatcher(batcher.EmbeddingBatcher):
     async def aclose(self) -> None:
         """Every waiting caller gets an error."""
         with contextlib.suppress(RotatorError):  # the client has closed, and taken its loop along
-            await self._owner.home.run(super().aclose)
+            await self._owner.loop_thread.run(super().aclose)
 
     async def __aenter__(self) -> Self:
         return self

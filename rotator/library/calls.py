@@ -10,7 +10,7 @@ import orjson
 from rotator.errors import ProviderError
 from rotator.library import structured
 from rotator.library.arguments import encode, take_options
-from rotator.library.chunks import Chunks, Feed, Owner
+from rotator.library.chunks import Chunks, Feed, StreamOwner
 from rotator.library.engine import Engine
 from rotator.library.objects import Completion, Fields, Ranking, wrap
 from rotator.model.caller import DEFAULT_CALLER
@@ -24,7 +24,7 @@ from rotator.pipeline.stream import Stream
 RERANK = "rerank"
 
 
-class Call:
+class PreparedCall:
     """A request that is ready to send. It is made in its caller's thread, where the arguments are safe to read."""
 
     def __init__(self, route: str, parameters: Mapping[str, Any]) -> None:
@@ -38,7 +38,7 @@ class Call:
             body.pop("stream", None)
         self._route, self._content = route, encode(body)
 
-    async def complete(self, engine: Engine, owner: Owner) -> Completion | Chunks:
+    async def complete(self, engine: Engine, owner: StreamOwner) -> Completion | Chunks:
         answer = await self._answer(engine)
         if isinstance(answer, Feed):
             engine.feeds.add(answer)

@@ -7,16 +7,16 @@ from typing import Protocol, Self
 from rotator.dialects import sse
 from rotator.errors import RotatorError, shutting_down
 from rotator.library.arguments import Options
-from rotator.library.loop_thread import Home
+from rotator.library.loop_thread import LoopThread
 from rotator.library.objects import Chunk, wrap
 from rotator.pipeline.context import Context
 from rotator.pipeline.stream import Stream
 
 
-class Owner(Protocol):
+class StreamOwner(Protocol):
     """A stream's client, which would close if the stream did not hold on to it."""
 
-    home: Home
+    loop_thread: LoopThread
 
 
 class Feed:
@@ -48,7 +48,7 @@ class Feed:
 class Chunks:
     """A streamed completion. It holds its key until it is read to the end, closed or dropped."""
 
-    def __init__(self, feed: Feed, owner: Owner) -> None:
+    def __init__(self, feed: Feed, owner: StreamOwner) -> None:
         self._feed, self._owner = feed, owner
         self._unread: deque[bytes] = deque()
         self._ended = False
@@ -66,7 +66,7 @@ class Chunks:
         self._ended = True
         self._unread.clear()
         with contextlib.suppress(RotatorError):  # the client has closed, and the feed with it
-            await self._owner.home.run(self._feed.aclose)
+            await self._owner.loop_thread.run(self._feed.aclose)
 
     close = aclose  # the OpenAI SDK's name for it
 
@@ -79,27 +79,27 @@ class Chunks:
     def __del__(self) -> None:
         # A finaliser may run in any thread and in the middle of anything.
         if not self._feed.closed:
-            self._owner.home.call_soon(self._feed.close)
+            self._owner.loop_thread.call_soon(self._feed.close)
 
     async def _read(self) -> bool:
         """False at the end."""
         if self._ended:
             return False
-        if self._owner.home.closed:
+        if self._owner.loop_thread.closed:
             raise shutting_down()  # so that half a reply is not taken for the whole
         try:
-            self._unread.extend(sse.events(await self._owner.home.run(self._feed.read)))
+            self._unread.extend(sse.events(await self._owner.loop_thread.run(self._feed.read)))
         finally:
             if not self._unread:
                 self._ended = True
-                self._owner.home.call_soon(self._feed.close)
+                self._owner.loop_thread.call_soon(self._feed.close)
         return bool(self._unread)
 
 
 class BlockingChunks:
     """The same for a `for` loop."""
 
-    def __init__(self, chunks: Chunks, home: Home) -> None:
+    def __init__(self, chunks: Chunks, home: LoopThread) -> None:
         self._chunks, self._home = chunks, home
 
     def __iter__(self) -> Self:

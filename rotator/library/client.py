@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, overload
 
 from rotator.config.load import load_settings, validate
 from rotator.config.settings import Settings
-from rotator.library.calls import RERANK, Call, list_models
+from rotator.library.calls import RERANK, PreparedCall, list_models
 from rotator.library.chunks import BlockingChunks, Chunks
 from rotator.library.engine import Engine
 from rotator.library.objects import Completion, EmbeddingList, Fields, Ranking
@@ -49,7 +49,7 @@ class RotatingClient:
             providers.setdefault(name, {})["api_base"] = base
         self.instance = instance or secrets.token_hex(8)  # marks our upstream requests, so that a loop shows
         self._engine = Engine(settings or validate({"providers": providers, **options}), self.instance, observers)
-        self.home, self.batcher = self._engine.home, self._engine.batcher
+        self.loop_thread, self.batcher = self._engine.loop_thread, self._engine.batcher
         weakref.finalize(self, self._engine.close)
 
     @classmethod
@@ -80,8 +80,8 @@ class RotatingClient:
         self, *, model: str, messages: Iterable[Any], stream: bool = False, **parameters: Any
     ) -> Completion | Chunks:
         """A chat completion or, with `stream`, an async iterator of its chunks."""
-        call = Call(CHAT, {**parameters, "model": model, "messages": messages, "stream": stream})
-        return await self.home.run(partial(call.complete, self._engine, self))
+        call = PreparedCall(CHAT, {**parameters, "model": model, "messages": messages, "stream": stream})
+        return await self.loop_thread.run(partial(call.complete, self._engine, self))
 
     @overload
     def completion(
@@ -99,9 +99,9 @@ class RotatingClient:
         self, *, model: str, messages: Iterable[Any], stream: bool = False, **parameters: Any
     ) -> Completion | BlockingChunks:
         """A chat completion or, with `stream`, an iterator of its chunks."""
-        call = Call(CHAT, {**parameters, "model": model, "messages": messages, "stream": stream})
-        answer = self.home.block(partial(call.complete, self._engine, self))
-        return BlockingChunks(answer, self.home) if isinstance(answer, Chunks) else answer
+        call = PreparedCall(CHAT, {**parameters, "model": model, "messages": messages, "stream": stream})
+        answer = self.loop_thread.block(partial(call.complete, self._engine, self))
+        return BlockingChunks(answer, self.loop_thread) if isinstance(answer, Chunks) else answer
 
     async def aembedding(self, *, model: str, input: Any, **parameters: Any) -> EmbeddingList:
         """Vectors for a text or a list of them. Calls made at the same time share upstream requests."""
@@ -109,36 +109,36 @@ class RotatingClient:
 
     def embedding(self, *, model: str, input: Any, **parameters: Any) -> EmbeddingList:
         """Vectors for a text or a list of them."""
-        return self.home.block(self.batcher.prepare(model, input, parameters))
+        return self.loop_thread.block(self.batcher.prepare(model, input, parameters))
 
     async def arerank(self, *, model: str, query: str, documents: Iterable[Any], **parameters: Any) -> Ranking:
         """How well each document answers the query."""
-        call = Call(RERANK, {**parameters, "model": model, "query": query, "documents": documents})
-        return await self.home.run(partial(call.rank, self._engine))
+        call = PreparedCall(RERANK, {**parameters, "model": model, "query": query, "documents": documents})
+        return await self.loop_thread.run(partial(call.rank, self._engine))
 
     def rerank(self, *, model: str, query: str, documents: Iterable[Any], **parameters: Any) -> Ranking:
         """How well each document answers the query."""
-        call = Call(RERANK, {**parameters, "model": model, "query": query, "documents": documents})
-        return self.home.block(partial(call.rank, self._engine))
+        call = PreparedCall(RERANK, {**parameters, "model": model, "query": query, "documents": documents})
+        return self.loop_thread.block(partial(call.rank, self._engine))
 
     async def models(self) -> list[Fields]:
         """The aliases and the providers' models."""
-        return await self.home.run(partial(list_models, self._engine))
+        return await self.loop_thread.run(partial(list_models, self._engine))
 
     async def reconfigure(self, settings: Settings) -> None:
         """Requests under way go on, and cooldowns and counts are kept. Raises ConfigError."""
-        await self.home.run(partial(self._engine.reconfigure, settings))
+        await self.loop_thread.run(partial(self._engine.reconfigure, settings))
 
     async def aclose(self) -> None:
         """Calls under way get an error, and usage is saved. A client does this too when dropped, or at exit."""
         await asyncio.shield(asyncio.wrap_future(self._engine.close()))
 
     def close(self) -> None:
-        self.home.check_may_block()
+        self.loop_thread.check_may_block()
         self._engine.close().result()
 
     async def __aenter__(self) -> Self:
-        await self.home.run(self._engine.open)
+        await self.loop_thread.run(self._engine.open)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -154,8 +154,8 @@ class RotatingClient:
 
     async def open(self) -> Services:
         """The running parts. Call it before anything else, and they run on your loop, where you may use them."""
-        self.home.settle_here()
-        return await self.home.run(self._engine.open)
+        self.loop_thread.settle_here()
+        return await self.loop_thread.run(self._engine.open)
 
     @property
     def operations(self) -> Operations:

@@ -12,7 +12,7 @@ from rotator.config.settings import Settings
 from rotator.errors import shutting_down
 from rotator.library.batcher import EmbeddingBatcher
 from rotator.library.chunks import Feed
-from rotator.library.loop_thread import Home
+from rotator.library.loop_thread import LoopThread
 from rotator.operations import Operations
 from rotator.pipeline.observers import Observer
 from rotator.pipeline.services import Services
@@ -21,7 +21,7 @@ from rotator.pool.state import State
 from rotator.routing.snapshot import Snapshot
 from rotator.transports.registry import Transports
 
-LONGEST_EXIT = 15  # seconds that a process waits for its clients to close
+MAX_EXIT_SECONDS = 15  # seconds that a process waits for its clients to close
 
 _running: "set[Engine]" = set()
 
@@ -35,7 +35,7 @@ class Engine:
     operations: Operations
 
     def __init__(self, settings: Settings, instance: str, observers: Sequence[Observer]) -> None:
-        self.home = Home()
+        self.loop_thread = LoopThread()
         self.batcher = EmbeddingBatcher(self)
         self.snapshot = Snapshot(settings)
         self.feeds: WeakSet[Feed] = WeakSet()  # the streams that users hold
@@ -43,7 +43,7 @@ class Engine:
         self._opening: asyncio.Task[Services] | None = None
 
     async def open(self) -> Services:
-        if self.home.closed:
+        if self.loop_thread.closed:
             raise shutting_down()
         self._opening = self._opening or asyncio.create_task(self._start())
         return await asyncio.shield(self._opening)
@@ -57,7 +57,7 @@ class Engine:
 
     def close(self) -> "Future[None]":
         """Begin to close, from any thread."""
-        closing = self.home.close(self._stop)
+        closing = self.loop_thread.close(self._stop)
         closing.add_done_callback(lambda closing: _running.discard(self))
         return closing
 
@@ -79,7 +79,7 @@ class Engine:
 
 
 def _close_all() -> None:
-    concurrent.futures.wait([engine.close() for engine in list(_running)], LONGEST_EXIT)
+    concurrent.futures.wait([engine.close() for engine in list(_running)], MAX_EXIT_SECONDS)
 
 
 # `atexit` would be too late to save usage: by then thread pools, the store's among them, refuse new work.

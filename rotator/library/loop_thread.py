@@ -13,7 +13,7 @@ from rotator.errors import RotatorError, shutting_down
 T = TypeVar("T")
 
 
-class Home:
+class LoopThread:
     """Connections, timers and queues belong to one loop, but a script's loops come and go, and a notebook's is
     busy while a cell runs. So the parts get a loop and a thread of their own, on first use.
 

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from rotator.failures.retry_after import next_midnight, next_month
-from rotator.limits.estimate import Outlay
+from rotator.limits.estimate import CostEstimate
 from rotator.model.caller import Caller
 from rotator.model.price import MICRODOLLARS
 
@@ -60,20 +60,20 @@ class Limit(NamedTuple):
         dollars, _, fraction = f"{amount / MICRODOLLARS:,.6f}".partition(".")
         return f"${dollars}.{fraction.rstrip('0'):0<2}"
 
-    def need(self, requests: int, tokens: int, outlay: Outlay | None) -> "Need":
+    def need(self, requests: int, tokens: int, estimate: CostEstimate | None) -> "Requirement":
         if self.unit is Unit.REQUESTS:
-            return Need(requests, requests, requests)
-        if not (outlay and self.reserves_output):
-            return Need(tokens, tokens, tokens)
-        prompt, most = outlay.money if self.unit is Unit.MONEY else outlay.tokens
+            return Requirement(requests, requests, requests)
+        if not (estimate and self.reserves_output):
+            return Requirement(tokens, tokens, tokens)
+        prompt, most = estimate.money if self.unit is Unit.MONEY else estimate.tokens
         if self.period is Period.MINUTE:
-            return Need(prompt, prompt, most if outlay.capped else prompt)
+            return Requirement(prompt, prompt, most if estimate.capped else prompt)
         # Agents ask for far more output than they use, so a token limit below their cap must not bar them for good.
-        insists = outlay.capped and (self.unit is Unit.MONEY or most <= self.amount)
-        return Need(prompt, most if insists else max(prompt, min(most, 1)), most)
+        insists = estimate.capped and (self.unit is Unit.MONEY or most <= self.amount)
+        return Requirement(prompt, most if insists else max(prompt, min(most, 1)), most)
 
 
-class Need(NamedTuple):
+class Requirement(NamedTuple):
     """What a call asks of one limit."""
 
     certain: float  # it uses this much, however short its answer

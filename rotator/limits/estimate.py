@@ -16,7 +16,7 @@ class Span(NamedTuple):
     most: float
 
 
-class Outlay(NamedTuple):
+class CostEstimate(NamedTuple):
     """What a call may use. Money is in microdollars, and is infinite if the price is unknown."""
 
     tokens: Span
@@ -24,14 +24,14 @@ class Outlay(NamedTuple):
     capped: bool  # the request itself states its most output
 
 
-def outlay_of(size: Size, tariff: Tariff) -> Outlay:
+def estimate_cost(size: Size, tariff: Tariff) -> CostEstimate:
     if size.output is None:
         output = tariff.longest_output or UNKNOWN_OUTPUT
     else:
         output = min(size.output, tariff.longest_output or size.output)
     prompt, most = Usage(size.prompt, units=size.units), Usage(size.prompt, output * size.answers, units=size.units)
     costs = [inf if (cost := microdollars(tariff.price, usage)) is None else cost for usage in (prompt, most)]
-    return Outlay(Span(prompt.total, most.total), Span(*costs), size.output is not None)
+    return CostEstimate(Span(prompt.total, most.total), Span(*costs), size.output is not None)
 
 
 def microdollars(price: Price | None, usage: Usage) -> int | None:

@@ -4,23 +4,23 @@ from collections.abc import Iterable
 
 from rotator.limits.declared import Limit, Unit
 
-MOST_RETRIES = 20.0
+MAX_RETRIES = 20.0
 RETRIES_A_SECOND = 2.0
 EARNED_BY_SUCCESS = 0.2
 QUOTA_SHARE = 0.1  # of a declared limit on requests
 
 
-class Budget:
+class RetryBudget:
     """A token bucket of calls."""
 
-    def __init__(self, most: float = MOST_RETRIES, per_second: float = RETRIES_A_SECOND) -> None:
+    def __init__(self, most: float = MAX_RETRIES, per_second: float = RETRIES_A_SECOND) -> None:
         self.most, self._per_second = most, per_second
         self._left, self._counted_at = most, 0.0
 
     @classmethod
-    def within(cls, limits: Iterable[Limit], keys: int) -> "Budget":
+    def within(cls, limits: Iterable[Limit], keys: int) -> "RetryBudget":
         """The usual budget, cut down to a share of what `keys` keys with these limits may send."""
-        most, per_second = MOST_RETRIES, RETRIES_A_SECOND
+        most, per_second = MAX_RETRIES, RETRIES_A_SECOND
         for limit in limits:
             if limit.unit is Unit.REQUESTS:
                 share = QUOTA_SHARE * limit.amount * keys
@@ -29,7 +29,7 @@ class Budget:
 
     @property
     def scarce(self) -> bool:
-        return self.most < MOST_RETRIES
+        return self.most < MAX_RETRIES
 
     def has_any(self, now: float) -> bool:
         self.add(self._per_second * max(now - self._counted_at, 0))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from math import inf
 
 from rotator.limits.declared import Limit
-from rotator.limits.estimate import Outlay
+from rotator.limits.estimate import CostEstimate
 
-MOST_WINDOWS = 200_000
+MAX_WINDOWS = 200_000
 RECHECK_RESERVED = 1.0  # seconds
 
 
@@ -68,7 +68,7 @@ class Windows:
 
     def get(self, name: str) -> Window:
         if (window := self.by_name.get(name)) is None:
-            if len(self.by_name) >= MOST_WINDOWS:
+            if len(self.by_name) >= MAX_WINDOWS:
                 del self.by_name[next(iter(self.by_name))]
             window = self.by_name[name] = Window()
         return window
@@ -78,7 +78,7 @@ class Windows:
         return max(limit.amount - (window.used(now) if window else 0), 0)
 
     def free_at(
-        self, limits: list[Limit], requests: int, tokens: int, now: float, outlay: Outlay | None = None
+        self, limits: list[Limit], requests: int, tokens: int, now: float, estimate: CostEstimate | None = None
     ) -> tuple[float, Limit | None]:
         """When all the limits have room (never, if one is too small), and the one that is last to.
 
@@ -86,7 +86,7 @@ class Windows:
         """
         latest, tightest = now, None
         for limit in limits:
-            least, at = limit.need(requests, tokens, outlay).least, now
+            least, at = limit.need(requests, tokens, estimate).least, now
             if least > limit.amount:
                 at = inf
             elif least and (window := self.by_name.get(limit.window)):
@@ -99,11 +99,11 @@ class Windows:
         return latest, tightest
 
     def debit(
-        self, limits: list[Limit], requests: int, tokens: int, now: float, outlay: Outlay | None = None
+        self, limits: list[Limit], requests: int, tokens: int, now: float, estimate: CostEstimate | None = None
     ) -> list[Debit]:
         debits = []
         for limit in limits:
-            certain, least, most = limit.need(requests, tokens, outlay)
+            certain, least, most = limit.need(requests, tokens, estimate)
             amount = int(least if least == most else max(least, min(most, self.left(limit, now))))
             debit, window = Debit(limit, limit.expiry(now), amount, amount - int(certain)), self.get(limit.window)
             window.add(debit.expiry, amount)

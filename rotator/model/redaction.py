@@ -16,13 +16,13 @@ from functools import lru_cache
 from itertools import accumulate, chain
 
 # A shorter key is a placeholder such as "ollama", and a model may well say that word.
-SHORTEST_SECRET = 16
+MIN_SECRET_LENGTH = 16
 # So many characters of a key in a row are hidden. Fewer may be a prefix that every key of its provider has.
 STRETCH = 16
 REDACTED = b"[redacted]"
 MAX_CACHED_KEYS = 512  # a key beyond these costs some tens of microseconds a call
 
-_LONGEST_ESCAPE = len(r"\\u002f")
+_MAX_ESCAPE_LENGTH = len(r"\\u002f")
 _ESCAPE = re.compile(rb"(%(?:25){0,3}[0-9a-fA-F]{2}|\\\\?u[0-9a-fA-F]{4}|\\{1,3}/|\\.)")
 _URL_ESCAPE = re.compile(rb"%[2-7][0-9a-fA-F]")
 _PERCENT, _BACKSLASH = b"%\\"  # as numbers, which `in` finds fastest
@@ -136,7 +136,7 @@ def _hidden(content: bytes, spans: list[Span]) -> bytes:
 
 def redact(text: str, secret: str) -> str:
     """An error's text without the key, other things that look like keys, or account ids."""
-    if len(secret) >= SHORTEST_SECRET:
+    if len(secret) >= MIN_SECRET_LENGTH:
         text = scrub(text.encode(errors="replace"), secret).decode(errors="replace")
     elif len(secret) >= 4:
         text = text.replace(secret, REDACTED.decode())
@@ -145,7 +145,7 @@ def redact(text: str, secret: str) -> str:
 
 def scrub(body: bytes, secret: str) -> bytes:
     """A successful reply without the key. Anything else in it is the caller's, and stays."""
-    if len(secret) < SHORTEST_SECRET:
+    if len(secret) < MIN_SECRET_LENGTH:
         return body
     return _hidden(body, _finder(secret).find(body))
 
@@ -154,7 +154,7 @@ def scrub_all(content: bytes, secrets: Iterable[str]) -> bytes:
     """Returns the content without any of many keys. It is searched only for those with which it shares a word."""
     readings = content, b"".join(_unescaped(_ESCAPE.split(content)))
     words = {size: set(chain(*(_words(reading, size) for reading in readings))) for size in (4, 8)}
-    for finder in (_finder(secret) for secret in secrets if len(secret) >= SHORTEST_SECRET):
+    for finder in (_finder(secret) for secret in secrets if len(secret) >= MIN_SECRET_LENGTH):
         if not finder.pieces.isdisjoint(words[finder.word_size]):
             content = _hidden(content, finder.find(content))
     return content
@@ -169,7 +169,7 @@ class StreamScrubber:
 
     def __init__(self, secret: str, delta_text: re.Pattern[bytes]) -> None:
         """The one group of `delta_text` is the text that an event adds, as it stands between its quotes."""
-        self._finder = _finder(secret) if len(secret) >= SHORTEST_SECRET else None
+        self._finder = _finder(secret) if len(secret) >= MIN_SECRET_LENGTH else None
         self._delta_text = delta_text
         self._earlier = b""
         self._hiding = False  # the text so far ends within a key
@@ -181,7 +181,7 @@ class StreamScrubber:
             return block
         if added:
             text = earlier + added
-            self._earlier = text[-_LONGEST_ESCAPE * STRETCH :]
+            self._earlier = text[-_MAX_ESCAPE_LENGTH * STRETCH :]
             spans = finder.find(text)
             if spans:
                 block = self._hide_in_events(block, spans, len(earlier))

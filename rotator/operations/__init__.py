@@ -17,7 +17,7 @@ from rotator.pipeline.services import Services
 from rotator.pool.status import STATES, Row
 from rotator.routing.provider import Provider
 
-LONGEST_DETAIL = 300
+MAX_DETAIL_LENGTH = 300
 SWITCHES = ("pause", "resume", "reset")
 _FAULTS = {"rejected": Kind.BAD_KEY, "out of credit": Kind.NO_CREDIT}
 
@@ -115,7 +115,7 @@ class Operations:
         """
         faults, [found] = self._pool.state.faults, await ask_providers(self._catalog, [(provider, key)])
         if kind := _FAULTS.get(found.name):
-            faults.note(key, "", kind, found.reason[:LONGEST_DETAIL], self.now())
+            faults.note(key, "", kind, found.reason[:MAX_DETAIL_LENGTH], self.now())
         elif found.name == "works" and (fault := faults.last(key)) and fault.kind is Kind.BAD_KEY:
             faults.clear(key, self.now())
         [state] = await self.survey.look_at([(provider, key)])

@@ -19,8 +19,8 @@ from rotator.pool.status import Row
 Shape = TypeVar("Shape", bound=Section)
 
 KEY_PREFIX = "rotator-ck-"  # tells a key of ours that was revoked from the dummy that a keyless proxy is sent
-MOST_CLIENTS = 1000
-MOST_MODELS, LONGEST_MODEL = 100, 256
+MAX_CLIENTS = 1000
+MAX_MODELS, MAX_MODEL_LENGTH = 100, 256
 _RESERVED = ("default", "admin", "other")
 
 
@@ -49,7 +49,7 @@ class Clients:
             await synchronise(self._store)
             client = self._issued.holder(key)
         if client is None and self._store.degraded:
-            message = "This client key is not known here, and the store that may know it is away."
+            message = "This client key is not known here, and the store that may know it is unreachable."
             raise RotatorError(message, status=503, code="store_unavailable", retry_after=5)
         # The configuration has the last word on a name.
         return client.caller if client and client.caller.name not in self._pool.snapshot.callers else None
@@ -69,8 +69,8 @@ class Clients:
         if name in _RESERVED or not name.strip(".-"):
             raise BadRequestError(f"The name '{name}' is reserved.", param="name")
         await self._catch_up()
-        if len(self._issued.by_name) >= MOST_CLIENTS:
-            raise BadRequestError(f"There are already {MOST_CLIENTS:,} clients. Revoke one first.", status=409)
+        if len(self._issued.by_name) >= MAX_CLIENTS:
+            raise BadRequestError(f"There are already {MAX_CLIENTS:,} clients. Revoke one first.", status=409)
         if self._exists(name) or not await self._claim(name) or self._exists(name):
             raise _taken(name)
         key = KEY_PREFIX + secrets.token_urlsafe(32)
@@ -90,7 +90,7 @@ class Clients:
         return self._describe(name) | {"notes": notes_on_reach(self._store)}
 
     async def revoke(self, name: str) -> Row:
-        """Allowed while the store is away, since a leaked key cannot wait."""
+        """Allowed while the store is unreachable, since a leaked key cannot wait."""
         await synchronise(self._store)
         self._editable(name)
         self._issued.revoke(name, self._now())
@@ -101,7 +101,7 @@ class Clients:
     async def _catch_up(self) -> None:
         await synchronise(self._store)
         if self._store.degraded:
-            message = "The store is away, and this could undo what another replica has done. Try again when it is back."
+            message = "The state store is unreachable, so clients cannot be edited safely. Try again when it is back."
             raise RotatorError(message, status=503, code="store_unavailable")
 
     async def _claim(self, name: str) -> bool:
@@ -140,8 +140,8 @@ class Clients:
 
 def _policy(fields: dict[str, Any]) -> ClientPolicy:
     policy = _validated(ClientPolicy, {name: value for name, value in fields.items() if value is not None})
-    if len(policy.models) > MOST_MODELS or any(len(glob) > LONGEST_MODEL for glob in policy.models):
-        message = f"'models' may hold {MOST_MODELS} names or globs, of up to {LONGEST_MODEL} characters."
+    if len(policy.models) > MAX_MODELS or any(len(glob) > MAX_MODEL_LENGTH for glob in policy.models):
+        message = f"'models' may hold {MAX_MODELS} names or globs, of up to {MAX_MODEL_LENGTH} characters."
         raise BadRequestError(message, param="models")
     return policy
 

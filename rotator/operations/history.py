@@ -13,7 +13,7 @@ from rotator.pipeline.services import Services
 from rotator.replication.link import FLUSH_EVERY, TICK
 from rotator.store.base import Archive, Retention
 from rotator.usage.description import described
-from rotator.usage.segments import MOST_RECORDS, records_in
+from rotator.usage.segments import MAX_RECORDS, records_in
 
 READ_AT_ONCE = 500  # requests, which take a few milliseconds to parse
 NOTABLE_WAIT = 0.1  # seconds
@@ -114,7 +114,7 @@ async def _search(
 
 async def _newest_first(archive: Archive, numbers: range, filters: Filters) -> AsyncIterator[tuple[int, Record]]:
     """A segment's last record has the segment's number, and the others count down from it."""
-    for stop in range(numbers.stop + MOST_RECORDS, numbers.start, -READ_AT_ONCE):
+    for stop in range(numbers.stop + MAX_RECORDS, numbers.start, -READ_AT_ONCE):
         segments = await archive.segments(range(max(stop - READ_AT_ONCE, numbers.start), stop))
         for last in sorted(segments, reverse=True):
             records = records_in(segments[last]) if filters.may_admit_any(segments[last]) else []

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 T = TypeVar("T")
 
-LARGEST_PAGE = 1000
+MAX_PAGE = 1000
 TURN = 0.001  # seconds for which it may hold the event loop
 
 Lower = BeforeValidator(str.lower)
@@ -19,7 +19,7 @@ class Paging(BaseModel):
     """Which part of a list is wanted."""
 
     start: Annotated[int, Field(ge=0, le=10**9)] = 0
-    limit: Annotated[int, Field(ge=0, le=LARGEST_PAGE)] = 200
+    limit: Annotated[int, Field(ge=0, le=MAX_PAGE)] = 200
     q: Annotated[str, Field(max_length=200), Lower] = ""  # words, all of which must be found
 
     def finds(self, text: str) -> bool:

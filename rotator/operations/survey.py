@@ -11,17 +11,17 @@ from pydantic import BeforeValidator, Field
 from rotator.config.settings import split_list
 from rotator.limits.declared import Limit
 from rotator.model.key import Key
-from rotator.operations.paging import LARGEST_PAGE, Lower, Paging, in_turns
+from rotator.operations.paging import MAX_PAGE, Lower, Paging, in_turns
 from rotator.operations.sharing import is_shared, read_windows, synchronise
 from rotator.operations.usage import usage_report
 from rotator.pipeline.services import Services
 from rotator.pool.report import ProviderReport
 from rotator.pool.status import STATES, Row, Status
 from rotator.routing.provider import Provider
-from rotator.routing.snapshot import LONGEST_MODEL_NAME
+from rotator.routing.snapshot import MAX_MODEL_NAME_LENGTH
 
 # One look reads this many limits from the store, and more after a pause. A larger pool's are read in turns.
-FEWEST_READ, MOST_READ, READ_A_SECOND = 2000, 25_000, 500
+MIN_READ, MAX_READ, READ_A_SECOND = 2000, 25_000, 500
 ATTENTION = "attention"
 
 _Entry = tuple[ProviderReport, Key]
@@ -32,10 +32,10 @@ class KeyQuery(Paging):
 
     state: Annotated[str, Field(pattern=f"^({'|'.join((*STATES, ATTENTION))})$"), Lower] = ""
     provider: Annotated[str, Lower] = ""
-    model: Annotated[str, Field(max_length=LONGEST_MODEL_NAME)] = ""  # states are then for that model alone
+    model: Annotated[str, Field(max_length=MAX_MODEL_NAME_LENGTH)] = ""  # states are then for that model alone
     order: Annotated[Literal["attention", "configuration"], Lower] = "configuration"
     # Just these keys, in this order, whatever the filters say.
-    labels: Annotated[tuple[str, ...], Field(max_length=LARGEST_PAGE), BeforeValidator(split_list)] = ()
+    labels: Annotated[tuple[str, ...], Field(max_length=MAX_PAGE), BeforeValidator(split_list)] = ()
 
     def takes(self, key: Key, status: Status) -> bool:
         in_state = status.urgency > 0 if self.state == ATTENTION else self.state in ("", status.state)
@@ -140,7 +140,7 @@ class Survey:
     async def _describe_afresh(self, page: list[_Entry]) -> list[Row]:
         if is_shared(self._store):
             limits = {limit: None async for report, key in in_turns(page) for limit in report.limits(key)}
-            await read_windows(self._store, list(islice(limits, MOST_READ)))
+            await read_windows(self._store, list(islice(limits, MAX_READ)))
         return [report.describe(key, self._now()) async for report, key in in_turns(page)]
 
     async def _read_next_limits(self, reports: list[ProviderReport]) -> None:
@@ -148,7 +148,7 @@ class Survey:
         entries = _entries([report for report in reports if report.has_limits])
         if not (entries and is_shared(self._store)):
             return
-        most = min(FEWEST_READ + READ_A_SECOND * (self._now() - self._last_read), MOST_READ)
+        most = min(MIN_READ + READ_A_SECOND * (self._now() - self._last_read), MAX_READ)
         self._last_read, first = self._now(), self._next_key % len(entries)
         # A group's keys share their limits.
         limits: dict[Limit, None] = {limit: None for report in reports for limit in report.shared_budgets}

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from rotator.config.settings import Settings
-from rotator.failures.classify import Failure, Verdict, judge
+from rotator.failures.classify import ClassifiedError, Failure, classify
 from rotator.failures.echo import Echo
 from rotator.failures.reply import ErrorReply
-from rotator.failures.rules import Kind, Objection
+from rotator.failures.rules import ClientError, Kind
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.redaction import redact
 from rotator.model.request import EMBEDDINGS, Reply, Request
@@ -47,7 +47,7 @@ class Call(ABC, Generic[T]):
     def sending(self, attempt: AttemptRecord) -> None:
         self.record.attempts.append(attempt)
 
-    def failed(self, verdict: Verdict | None) -> None:
+    def failed(self, verdict: ClassifiedError | None) -> None:
         """An attempt failed or, with no verdict, was not made. Raising ends the retry loop."""
 
 
@@ -58,7 +58,7 @@ class NotSent(Exception):
 class Refused(Exception):
     """The call was made, and failed."""
 
-    def __init__(self, verdict: Verdict) -> None:
+    def __init__(self, verdict: ClassifiedError) -> None:
         self.verdict = verdict
 
 
@@ -118,7 +118,7 @@ class Attempt(Generic[T]):
             if call.route == EMBEDDINGS:
                 self._services.observers.embedding_call_ended(self.record)
 
-    def fail(self, failure: Failure, used: Usage = NOTHING_USED) -> Verdict:
+    def fail(self, failure: Failure, used: Usage = NOTHING_USED) -> ClassifiedError:
         """Judge a failure, before the first output or after it, and end the lease."""
         verdict = self._judge(failure)
         self.lease.fail(verdict, used)
@@ -133,7 +133,7 @@ class Attempt(Generic[T]):
         self.record.status = failure.status if verdict.replied else 0
         return Refused(verdict)
 
-    def _record_cause(self, failure: Failure, verdict: Verdict) -> None:
+    def _record_cause(self, failure: Failure, verdict: ClassifiedError) -> None:
         record, echo = self.record, Echo(self._call.sent)
         record.outcome, record.reason = verdict.kind.value, verdict.message[:REASON_LENGTH]
         if failure.kind not in (Kind.TIMEOUT, Kind.UNREACHABLE):  # our account of these quotes no reply
@@ -141,13 +141,13 @@ class Attempt(Generic[T]):
         if code := verdict.code or _other_code(failure, self.key.secret):
             record.code = echo.without_quotes(code)
 
-    def _judge(self, failure: Failure) -> Verdict:
+    def _judge(self, failure: Failure) -> ClassifiedError:
         now, zone = self._services.clock.now(), self.target.provider.profile.day_zone
-        verdict = judge(failure, now, secret=self.key.secret, day_zone=zone, sent=self._call.sent)
+        verdict = classify(failure, now, secret=self.key.secret, day_zone=zone, sent=self._call.sent)
         served = self.lease.candidate.upstream.served
         if verdict.kind is Kind.NO_MODEL and served and self._call.route not in served:
             return replace(
-                verdict, kind=Kind.NO_ROUTE, objection=Objection.UNSUITED
+                verdict, kind=Kind.NO_ROUTE, client_error=ClientError.UNSUITED
             )  # the model exists, so other callers must keep it
         return verdict
 

@@ -15,8 +15,8 @@ from rotator.errors import (
     RotatorError,
     StreamError,
 )
-from rotator.failures.classify import Failure, Verdict
-from rotator.failures.rules import CALLER_FAULTS, PROVIDER_FAULTS, Kind, Objection
+from rotator.failures.classify import ClassifiedError, Failure
+from rotator.failures.rules import CALLER_FAULTS, PROVIDER_FAULTS, ClientError, Kind
 from rotator.pool.demand import Unavailable
 from rotator.routing.provider import Target
 
@@ -39,7 +39,7 @@ _WORDS = {
 }
 
 
-def from_verdict(verdict: Verdict, target: Target) -> RotatorError:
+def from_verdict(verdict: ClassifiedError, target: Target) -> RotatorError:
     """The error for a failure that ends the request. A provider's 401 or 429 is never ours."""
     kind, detail = verdict.kind, verdict.message
     if verdict.code == "rotator_loop":
@@ -66,7 +66,7 @@ def from_verdict(verdict: Verdict, target: Target) -> RotatorError:
         return BadRequestError("", status=413, code="request_too_large", detail=detail)
     if kind is Kind.UNAFFORDABLE:
         return BadRequestError("", status=402, code=kind.value, detail=detail)
-    if verdict.objection is Objection.POLICY:  # always a 400: Codex sends a request again after any other status
+    if verdict.client_error is ClientError.POLICY:  # always a 400: Codex sends a request again after any other status
         return _as_content_refusal(BadRequestError("", detail=detail), verdict)
     status = verdict.status if verdict.status in (403, 404, 409, 413, 415, 422) else 400
     return BadRequestError(
@@ -81,20 +81,20 @@ def untranslatable(error: UntranslatableReplyError) -> Failure:
     return Failure.of(Kind.EMPTY, str(error))
 
 
-def broken_off(verdict: Verdict | None) -> StreamError:
+def broken_off(verdict: ClassifiedError | None) -> StreamError:
     """The error for a stream that fails after its first output. Clients act on the provider's code, so it is kept."""
     error = StreamError("The provider broke off its answer.", detail=verdict.message if verdict else "")
-    if verdict and verdict.objection is Objection.POLICY:
+    if verdict and verdict.client_error is ClientError.POLICY:
         return _as_content_refusal(error, verdict)
     if verdict and (verdict.status == 400 or verdict.kind in CALLER_FAULTS):
         error.code = "context_length_exceeded" if is_overflow(verdict.message) else verdict.code or error.code
         error.extra = dict(verdict.extra or {})
-        if verdict.objection and not verdict.extra:  # a call that Groq could not parse may come out right next time
+        if verdict.client_error and not verdict.extra:  # a call that Groq could not parse may come out right next time
             error.status = 400
     return error
 
 
-def _as_content_refusal(error: E, verdict: Verdict) -> E:
+def _as_content_refusal(error: E, verdict: ClassifiedError) -> E:
     error.status, error.code, error.content_refused = 400, verdict.code or "content_policy_violation", True
     error.param, error.extra = verdict.param, dict(verdict.extra or {})
     return error
@@ -106,13 +106,13 @@ def unknown_price(target: Target) -> RotatorError:
     return BadRequestError(f"{message} under {section}.", code=Kind.UNPRICED.value, param="model")
 
 
-def _outage_status(verdict: Verdict) -> int:
+def _outage_status(verdict: ClassifiedError) -> int:
     if verdict.kind is Kind.TIMEOUT:
         return 504
     return 503 if verdict.status in (429, 503, 529) else 502
 
 
-def without_a_key(targets: dict[Target, Unavailable], now: float, last: Verdict | None) -> RotatorError:
+def without_a_key(targets: dict[Target, Unavailable], now: float, last: ClassifiedError | None) -> RotatorError:
     """The error for a request that no key can take in time."""
     reasons: Counter[Kind] = Counter()
     soonest, accounts = inf, []

@@ -6,8 +6,8 @@ from typing import Any
 
 from rotator.errors import RotatorError
 from rotator.failures import blame
-from rotator.failures.classify import Verdict
-from rotator.failures.rules import Kind, Objection
+from rotator.failures.classify import ClassifiedError
+from rotator.failures.rules import ClientError, Kind
 from rotator.pipeline import errors
 from rotator.pipeline.attempt import Call
 from rotator.pipeline.inquiry import Inquiry
@@ -29,7 +29,7 @@ class Failover:
         self._open = list(candidates)
         self._trials: dict[Candidate, Trial] = {}
         self._errors: dict[Candidate, RotatorError] = {}  # what each target's failures come to
-        self._last: Verdict | None = None
+        self._last: ClassifiedError | None = None
         self._appeals_left = APPEALS
 
     def ordered(self, now: float) -> list[Candidate]:
@@ -65,7 +65,7 @@ class Failover:
                 candidate.demand.last_resort = opened = True
         return opened
 
-    def refused(self, lease: Lease, verdict: Verdict, now: float) -> None:
+    def refused(self, lease: Lease, verdict: ClassifiedError, now: float) -> None:
         """Raises the caller's error if nothing is left to try."""
         candidate, call, self._last = lease.candidate, self._call, verdict
         if candidate not in self._trials:
@@ -79,8 +79,8 @@ class Failover:
                 self._pool.to_the_back([candidate])
             return
         # A fallback may call a history malformed that the first choice accepts.
-        malformed = verdict.objection is Objection.MALFORMED and candidate is self._first
-        if malformed or verdict.objection is Objection.POLICY:
+        malformed = verdict.client_error is ClientError.MALFORMED and candidate is self._first
+        if malformed or verdict.client_error is ClientError.POLICY:
             raise errors.from_verdict(verdict, candidate.target)
         self._open.remove(candidate)
         if not self._open:

@@ -2,7 +2,7 @@
 
 from rotator.failures import blame
 from rotator.failures.blame import Refusal
-from rotator.failures.classify import Verdict
+from rotator.failures.classify import ClassifiedError
 from rotator.failures.rules import KEY_FAULTS, LIMITS, Certainty, Kind
 from rotator.pool.cooldowns import Cause, Cooldowns
 from rotator.pool.lease import Lease
@@ -17,20 +17,20 @@ class Inquiry:
         self._upstream, self._health, self._cooldowns = candidate.upstream, candidate.upstream.health, cooldowns
         self._client = candidate.demand.client
         self._unexplained: dict[str, tuple[Lease, Refusal]] = {}  # each key's last, the newest last
-        self._likely: list[tuple[Lease, Verdict]] = []  # whose words point to the key, but not for certain
+        self._likely: list[tuple[Lease, ClassifiedError]] = []  # whose words point to the key, but not for certain
 
     @property
     def witnesses(self) -> int:
         """How many keys have refused for no plain reason."""
         return len(self._unexplained)
 
-    def refused(self, lease: Lease, verdict: Verdict, now: float) -> None:
+    def refused(self, lease: Lease, verdict: ClassifiedError, now: float) -> None:
         key = lease.key.fingerprint
         if blame.is_unexplained(verdict) or _is_small_yet_too_big(lease, verdict):
             self._unexplained.pop(key, None)
             self._unexplained[key] = lease, Refusal(verdict, self._health.credit(key, lease.started))
             first = self._health.refused(key, self._client, now) == 1
-            if first and verdict.objection and self._upstream.served:
+            if first and verdict.client_error and self._upstream.served:
                 self._upstream.rotation.give_next_turn(lease.key)  # the next request shows whether the key is sound
         elif blame.blames_the_key(verdict) and verdict.certainty is Certainty.LIKELY:
             self._likely.append((lease, verdict))
@@ -57,12 +57,12 @@ class Inquiry:
                 lease.note_fault(Cause.of(refusal.verdict))  # it does not rest, but must not be called ready
 
 
-def _is_small_yet_too_big(lease: Lease, verdict: Verdict) -> bool:
+def _is_small_yet_too_big(lease: Lease, verdict: ClassifiedError) -> bool:
     """No hold on size is so low, and the key may have no token quota at all."""
     return verdict.kind is Kind.TOO_BIG and lease.candidate.demand.tokens <= SMALL
 
 
-def _cause(verdict: Verdict) -> Cause:
+def _cause(verdict: ClassifiedError) -> Cause:
     if verdict.kind in KEY_FAULTS:  # the first guess was right
         return Cause.of(verdict)
     how = f"with {verdict.status}" if verdict.replied else f"({verdict.kind.value})"

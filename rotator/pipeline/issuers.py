@@ -14,7 +14,7 @@ from rotator.model.key import Key
 from rotator.model.request import RESPONSES
 from rotator.pipeline.context import Context
 
-MOST_REFERENCES = 4096  # to stored state, in one request
+MAX_REFERENCES = 4096  # to stored state, in one request
 
 
 class Owner(NamedTuple):
@@ -79,8 +79,8 @@ class Issuers:
         An id with no record may be anyone's, so only the holder of the proxy key may ask the provider about it.
         """
         needed, others = state.stored(body), state.maybe_stored(body)
-        if len(needed) + len(others) > MOST_REFERENCES:
-            raise BadRequestError(f"A request may refer to {MOST_REFERENCES:,} stored items at most.", param="input")
+        if len(needed) + len(others) > MAX_REFERENCES:
+            raise BadRequestError(f"A request may refer to {MAX_REFERENCES:,} stored items at most.", param="input")
         owners = await self._owners(needed + others)
         unknown = self._client != DEFAULT_CALLER.identity and any(text not in owners for text in needed)
         if unknown and self._store.degraded:

@@ -1,7 +1,7 @@
 """Order: which of each target's keys a request should or must go to."""
 
 from rotator.dialects import requests, state
-from rotator.dialects.apis import COUNTING, SIGNALS
+from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.errors import BadRequestError
 from rotator.model.request import RESPONSES, Request
 from rotator.pipeline.context import Context
@@ -48,7 +48,7 @@ def keep_conversation(pool_state: State, conversation: str, lease: Lease) -> Non
 
 def _reserved_output(provider: Provider, request: Request) -> int:
     """Some providers charge `max_tokens` against the limit on admission."""
-    if provider.profile.reserved_tokens is None or request.route not in SIGNALS:
+    if provider.profile.reserved_tokens is None or request.route not in INSPECTORS:
         return 0
     return requests.output_tokens(request.body) or provider.profile.reserved_tokens
 
@@ -66,7 +66,7 @@ async def _bind_to_issuer(plan: Plan, demand: Demand, issuers: Issuers) -> bool:
     False if it needs a response that another provider has stored.
     """
     stored = state.stored(plan.request.body)
-    issuer = await issuers.key_of(stored + state.sealed(plan.request.body))
+    issuer = await issuers.key_of(stored + state.opaque_in(plan.request.body))
     if issuer not in plan.target.provider.by_fingerprint:
         return not (stored and issuers.provider_with(issuer))
     if plan.translation:

@@ -5,12 +5,12 @@ from typing import Any
 import orjson
 
 from rotator.dialects import lenient, rewrites, state
-from rotator.dialects.apis import BY_ROUTE, COUNTING, SIGNALS
-from rotator.dialects.inspector import Signals, is_error
+from rotator.dialects.apis import BY_ROUTE, COUNTING, INSPECTORS
+from rotator.dialects.inspector import Inspector, is_error
 from rotator.dialects.reply_reader import UntranslatableReplyError
-from rotator.dialects.rewrites import AVOID_ROUTE, STATELESS, Amendment
+from rotator.dialects.rewrites import AVOID_ROUTE, STATELESS, Rewrite
 from rotator.dialects.usage import BYTES_PER_TOKEN, usage_in
-from rotator.failures.classify import Verdict
+from rotator.failures.classify import ClassifiedError
 from rotator.failures.rules import Kind
 from rotator.model.redaction import redact, scrub
 from rotator.model.request import RESPONSES, Reply, Request
@@ -26,8 +26,8 @@ from rotator.planning.planner import Plan, Planner
 from rotator.pool.lease import Lease
 from rotator.transports.base import unusable
 
-LARGEST_PARSED = 2**20  # bytes of a reply on a route with no dialect, such as an image or speech
-MOST_AMENDMENTS = 6  # for one request; providers name one unknown field at a time
+MAX_PARSED = 2**20  # bytes of a reply on a route with no dialect, such as an image or speech
+MAX_REWRITES = 6  # for one request; providers name one unknown field at a time
 
 
 class Amended(Exception):
@@ -46,7 +46,7 @@ class Relay(Call[Reply | Stream]):
         self._plans = {plan.target: plan for plan in plans}
         self._plan = plans[0]  # of the latest attempt
         self._issuer_known = False
-        self._amendments = self._keys_asked = 0
+        self._rewrites = self._keys_asked = 0
 
     def encode(self, lease: Lease) -> Request:
         self._plan = self._plans[lease.candidate.target]  # the lease's own is as a reload may have left it
@@ -56,34 +56,34 @@ class Relay(Call[Reply | Stream]):
 
     async def first_output(self, attempt: Attempt[Reply | Stream], reply: Reply) -> Reply | Stream:
         context, plan = self._context, self._plan
-        signals, issuer = SIGNALS.get(plan.request.route), self._issuer(attempt)
+        inspector, issuer = INSPECTORS.get(plan.request.route), self._issuer(attempt)
         answer: Reply | Stream
-        if reply.source and signals:
+        if reply.source and inspector:
             answer = Stream(context, attempt, reply, plan, self._estimate, issuer)
             await answer.open()
         else:
-            answer = self._whole(reply, signals, issuer, attempt.key.secret)
+            answer = self._whole(reply, inspector, issuer, attempt.key.secret)
         self._planner.answered(plan.target)
         return answer
 
     def sent(self) -> bytes:
         return self._request.json() + b" ".join(part.content[:1000] for part in self._request.form or [])
 
-    def failed(self, verdict: Verdict | None) -> None:
+    def failed(self, verdict: ClassifiedError | None) -> None:
         """Raises the caller's error if the content was refused, or Amended if a change to the request may cure it."""
         plan = self._plan
         if verdict and verdict.is_final:
             raise errors.from_verdict(verdict, plan.target)
-        if not verdict or not verdict.replied or plan.request.route not in SIGNALS:
+        if not verdict or not verdict.replied or plan.request.route not in INSPECTORS:
             return
         for cure in filter(None, self._cures(verdict)):
-            lessons = {(plan.request.route, amendment) for amendment in cure}
-            if self._amendments < MOST_AMENDMENTS and (amended := self._planner.amend(plan, lessons)):
+            overrides = {(plan.request.route, rewrite) for rewrite in cure}
+            if self._rewrites < MAX_REWRITES and (amended := self._planner.rewrite(plan, overrides)):
                 self._plans[plan.target] = amended
-                self._amendments += 1
+                self._rewrites += 1
                 raise Amended(amended)
 
-    def _cures(self, verdict: Verdict) -> list[list[Amendment]]:
+    def _cures(self, verdict: ClassifiedError) -> list[list[Rewrite]]:
         """The ways to read a refusal, the likeliest first."""
         plan = self._plan
         if plan.has_fallback and rewrites.lacks_route(plan.request.route, verdict.status, verdict.message):
@@ -110,20 +110,20 @@ class Relay(Call[Reply | Stream]):
         may_stray = route in BY_ROUTE and not self._plan.translation and is_shared(self._context, BY_ROUTE[route].name)
         return Issuer(self._context, attempt.key, route) if route == RESPONSES or may_stray else None
 
-    def _whole(self, reply: Reply, signals: Signals | None, issuer: Issuer | None, secret: str) -> Reply:
+    def _whole(self, reply: Reply, inspector: Inspector | None, issuer: Issuer | None, secret: str) -> Reply:
         """Raises Failure if the reply is no answer."""
         body = scrub(reply.body, secret)
-        answer, body = lenient.read(body) if signals or len(body) < LARGEST_PARSED else ({}, body)
+        answer, body = lenient.read(body) if inspector or len(body) < MAX_PARSED else ({}, body)
         if not body or (b'error"' in body and is_error(answer)):
             raise unusable(body, reply.headers)
-        if not signals:
+        if not inspector:
             units = 0 if self.route in COUNTING else units_of(self._request)
             self.record.usage = (usage_in(answer) or Usage())._replace(units=units)
             stated_type = redact(reply.headers.get("Content-Type", ""), secret)
             return Reply({"Content-Type": stated_type or "application/json"}, body)
 
-        if not signals.is_output(answer):
-            raise unusable(b"", reply.headers, signals.unexplained(answer))
+        if not inspector.is_output(answer):
+            raise unusable(b"", reply.headers, inspector.unexplained(answer))
         reported = usage_in(answer)
         usage = reported or Usage(output=len(body) // BYTES_PER_TOKEN)
         self.record.usage = usage if usage.input else usage._replace(input=self._estimate)

@@ -4,22 +4,23 @@ import asyncio
 
 import orjson
 
-from rotator.dialects import requests, rewrites
-from rotator.dialects.apis import COUNTING, SIGNALS
+from rotator.dialects import requests, rewrites, state
+from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.errors import BadRequestError
 from rotator.failures.rules import Kind
 from rotator.model.request import COUNT_TOKENS, RESPONSES, Reply, Request
 from rotator.model.usage import Usage
 from rotator.pipeline.admit import admit
 from rotator.pipeline.context import Context
+from rotator.pipeline.issuers import Issuers, is_shared
 from rotator.pipeline.order import keep_conversation, order
 from rotator.pipeline.relay import Amended, Relay
 from rotator.pipeline.resolve import resolve
 from rotator.pipeline.retry import retry
 from rotator.pipeline.sizes import size_of
 from rotator.pipeline.stream import Stream
-from rotator.planning.planner import Plan, Planner
-from rotator.routing.provider import Provider
+from rotator.planning.planner import Plan, Planner, PlanningInputs, dialect_of
+from rotator.routing.provider import Provider, Target
 
 
 async def serve(context: Context, request: Request) -> Reply | Stream:
@@ -32,10 +33,11 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
         if not _counts(targets[0].provider, request.route):
             return _estimated_count(request, estimate)
         targets = [target for target in targets if _counts(target.provider, request.route)]
-    planner = Planner(context, request, estimate)
+    issuers = Issuers(context)
+    planner = Planner(request, estimate, await _planning_inputs(context, request, targets, issuers))
     plans = await planner.plan(targets)
     if request.route == RESPONSES:
-        await planner.issuers.check_access(request.body)
+        await issuers.check_access(request.body)
 
     if context.caller.limits:
         targets, counts = [plan.target for plan in plans], request.route in COUNTING
@@ -45,7 +47,7 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
         for _ in requests.encode_ahead(plans[0].request.body):
             await asyncio.sleep(0)
     try:
-        return await _send(context, request, planner, plans, estimate)
+        return await _send(context, request, planner, issuers, plans, estimate)
     except asyncio.CancelledError:
         if record.attempts and record.attempts[-1].outcome == "cancelled":
             # A caller who leaves in mid-call has still had the prompt read.
@@ -54,19 +56,33 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
     except BadRequestError as error:
         if request.route in COUNTING and error.code == Kind.NO_ROUTE:
             return _estimated_count(request, estimate)
-        if request.route in SIGNALS and rewrites.is_overflow(error.detail):
+        if request.route in INSPECTORS and rewrites.is_overflow(error.detail):
             error.code = "context_length_exceeded"  # whatever the provider calls it: agents compact on this
         raise
 
 
+async def _planning_inputs(
+    context: Context, request: Request, targets: list[Target], issuers: Issuers
+) -> PlanningInputs:
+    dialect, services = dialect_of(request), context.services
+    if dialect and is_shared(context, dialect.name) and (referred := state.opaque_in(request.body)):
+        await issuers.fetch(referred)
+    facts = {}
+    if request.route in INSPECTORS or request.route in COUNTING:
+        for target in targets:
+            facts[target] = await services.catalog.facts(target)
+    model, client = context.record.model, context.caller.identity
+    return PlanningInputs(context.settings, model, client, facts, services.overrides, issuers.provider_of)
+
+
 async def _send(
-    context: Context, request: Request, planner: Planner, plans: list[Plan], estimate: int
+    context: Context, request: Request, planner: Planner, issuers: Issuers, plans: list[Plan], estimate: int
 ) -> Reply | Stream:
     """Order and retry. A request that has been amended starts afresh, at the target that refused it."""
     record, call = context.record, Relay(context, request, estimate, planner, plans)
-    conversation = requests.conversation(request, context.caller.identity) if request.route in SIGNALS else None
+    conversation = requests.conversation(request, context.caller.identity) if request.route in INSPECTORS else None
     while True:
-        candidates = await order(context, request, plans, planner.issuers, estimate, conversation)
+        candidates = await order(context, request, plans, issuers, estimate, conversation)
         try:
             max_wait = max(context.settings.max_wait - record.waited, 0)
             answer, attempt = await retry(context.services, call, candidates, max_wait)

@@ -7,9 +7,10 @@ from functools import partial
 from rotator.catalog.models import Catalog
 from rotator.pipeline.deadlines import Deadlines
 from rotator.pipeline.observers import Bookkeeper, Observer, Observers
+from rotator.planning.overrides import LearnedOverrides
 from rotator.pool.pool import Pool
 from rotator.providers.bundled import model_table
-from rotator.replication.replicator import make_sync
+from rotator.replication.replicator import make_replicator
 from rotator.tasks import Supervisor
 from rotator.transports.registry import Transports
 
@@ -20,8 +21,9 @@ class Services:
     def __init__(self, pool: Pool, transports: Transports, observers: Iterable[Observer] = ()) -> None:
         self.pool, self.transports = pool, transports
         self.clock = pool.state.clock
-        self.store = make_sync(pool.snapshot.settings, pool)
+        self.store = make_replicator(pool.snapshot.settings, pool)
         self.catalog = Catalog(pool, transports.http)
+        self.overrides = LearnedOverrides(self.clock)
         self.observers = Observers([Bookkeeper(pool), *observers])
         self.deadlines = Deadlines()
         self._tasks = Supervisor()

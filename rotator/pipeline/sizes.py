@@ -3,7 +3,7 @@
 from math import ceil
 
 from rotator.dialects import requests
-from rotator.dialects.apis import SIGNALS
+from rotator.dialects.apis import INSPECTORS
 from rotator.dialects.fields import as_count, as_dict
 from rotator.model.request import Request
 from rotator.model.usage import Size
@@ -13,7 +13,7 @@ DOCUMENTS_IN_A_SEARCH = 100  # as Cohere bills
 
 def size_of(request: Request, prompt: int) -> Size:
     body = request.body
-    if request.route not in SIGNALS:
+    if request.route not in INSPECTORS:
         return Size(prompt, units=units_of(request))
     answers = as_count(body.get("n") or as_dict(body.get("generationConfig")).get("candidateCount"))
     return Size(prompt, requests.output_tokens(body) or None, answers or 1)

@@ -4,12 +4,12 @@ import asyncio
 from typing import Any
 
 from rotator.dialects import sse
-from rotator.dialects.apis import SIGNALS
+from rotator.dialects.apis import INSPECTORS
 from rotator.dialects.chat.inspector import without_usage_chunk
 from rotator.dialects.inspector import split_at_error
-from rotator.dialects.progress import Progress
+from rotator.dialects.progress import StreamProgress
 from rotator.errors import RotatorError, StreamError
-from rotator.failures.classify import Failure, Verdict
+from rotator.failures.classify import ClassifiedError, Failure
 from rotator.failures.rules import Kind
 from rotator.model.redaction import StreamScrubber
 from rotator.model.request import Reply
@@ -20,7 +20,7 @@ from rotator.pipeline.issuers import Issuer
 from rotator.planning.planner import Plan
 from rotator.transports.base import unusable
 
-MOST_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first output
+MAX_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first output
 
 
 class Stream:
@@ -33,12 +33,12 @@ class Stream:
         assert reply.source
         self._context, self._attempt, self._source = context, attempt, reply.source
         self._estimate, self._issuer, self._extra_usage = estimate, issuer, plan.extra_usage
-        self._signals = SIGNALS[plan.request.route]
+        self._inspector = INSPECTORS[plan.request.route]
         self._translator = plan.translation and plan.translation.reply(int(context.services.clock.now()), estimate)
-        self._scrubber = StreamScrubber(attempt.key.secret, self._signals.delta_text)
+        self._scrubber = StreamScrubber(attempt.key.secret, self._inspector.delta_text)
         self._idle = context.settings.idle_timeout
         self._framer = sse.Framer()
-        self._progress = Progress(self._signals, self._signals.choices_asked(plan.request.body))
+        self._progress = StreamProgress(self._inspector, self._inspector.choices_asked(plan.request.body))
         self._opening = b""
         self._bytes = 0
         self._failure: Failure | None = None
@@ -58,7 +58,7 @@ class Stream:
                 blocks.append(await self._next())
                 if self._progress.has_output:
                     break
-                if self._drained or self._bytes > MOST_HELD:
+                if self._drained or self._bytes > MAX_HELD:
                     raise Failure.of(Kind.EMPTY, "The stream ended without any output.")
         except BaseException:
             self._source.close()
@@ -101,7 +101,7 @@ class Stream:
     def error_event(self, error: RotatorError) -> bytes:
         if self._translator:
             return self._translator.fail(error)
-        return self._signals.error_event(error, self._progress.first, self._progress.last)
+        return self._inspector.error_event(error, self._progress.first, self._progress.last)
 
     def close(self) -> None:
         """Drop the upstream request and free the key. Closing twice is harmless."""
@@ -122,7 +122,7 @@ class Stream:
             self._failure, self._drained = unusable(b"", self.headers, self._progress.unexplained), False
         elif error:
             self._failure, self._drained = Failure(200, error, self.headers), False
-        if self._framer.held > MOST_HELD:
+        if self._framer.held > MAX_HELD:
             raise Failure.of(Kind.EMPTY, "An event in the stream has no end.")
         return self._for_caller(block, text) if block else block
 
@@ -154,9 +154,9 @@ class Stream:
         self._end(None)
         if self._translator:
             return last
-        return b"" if progress.was_closed else self._signals.closing
+        return b"" if progress.was_closed else self._inspector.closing
 
-    def _end(self, failure: Failure | None) -> Verdict | None:
+    def _end(self, failure: Failure | None) -> ClassifiedError | None:
         """Drop the upstream request, record what it used, and end the attempt."""
         if self._closed:
             return None

@@ -5,16 +5,16 @@ from collections import Counter
 from math import inf
 
 from rotator.failures import blame
-from rotator.failures.classify import Verdict
+from rotator.failures.classify import ClassifiedError
 from rotator.failures.rules import KEY_FAULTS, PROVIDER_FAULTS, Certainty, Kind
 from rotator.pipeline.inquiry import Inquiry
 from rotator.pool.lease import Lease
 from rotator.pool.upstream import Candidate
 
-MOST_KEYS = 16  # that may fail one request for no plain reason
+MAX_KEYS = 16  # that may fail one request for no plain reason
 FREE_CALLS = 2  # that draw on no budget
-MOST_STALE = 3
-FIRST_STAND_BACK, LONGEST_STAND_BACK = 0.25, 4.0  # seconds
+MAX_STALE = 3
+FIRST_STAND_BACK, MAX_STAND_BACK_SECONDS = 0.25, 4.0  # seconds
 # Seconds before each repeat on a key that has failed, and how many repeats each fault is worth.
 BACKOFF = (0.0, 0.1, 0.4, 1.5, 4.0)
 REPEATS = {Kind.DOWN: 5, Kind.UNREACHABLE: 3, Kind.STALE: 3, Kind.EMPTY: 2, Kind.TIMEOUT: 1, Kind.BLOCKED: 0}
@@ -38,11 +38,11 @@ class Trial:
         self._repeats = self._most_repeats = self._misses = self._stale = self._borrowed = 0
         self._last_key, self._failed_at = "", -inf
 
-    def refused(self, lease: Lease, verdict: Verdict, now: float, *, divisible: bool, suspected: bool) -> bool:
+    def refused(self, lease: Lease, verdict: ClassifiedError, now: float, *, divisible: bool, suspected: bool) -> bool:
         """Whether the target is still worth trying."""
         kind, key = verdict.kind, lease.key.fingerprint
         self.inquiry.refused(lease, verdict, now)
-        if kind is Kind.STALE and self._stale < MOST_STALE:
+        if kind is Kind.STALE and self._stale < MAX_STALE:
             self._stale += 1
             return True
         if kind in (Kind.RATE, Kind.QUOTA):
@@ -108,7 +108,7 @@ class Trial:
         self._ruled_out |= {key}
         self._demand.excluded |= {key}
 
-    def _limited(self, key: str, verdict: Verdict, now: float) -> None:
+    def _limited(self, key: str, verdict: ClassifiedError, now: float) -> None:
         """A request that one key refuses again may be what draws the 429s, so it lets others try that key first."""
         self._demand.refusals += 1
         self._limits[key] += 1
@@ -116,7 +116,7 @@ class Trial:
         if now > self._deadline or verdict.certainty is not Certainty.CERTAIN:
             self._rule_out(key)
         elif self._limits[key] > 1:
-            pause = min(FIRST_STAND_BACK * 2 ** min(self._limits[key] - 2, 8), LONGEST_STAND_BACK)
+            pause = min(FIRST_STAND_BACK * 2 ** min(self._limits[key] - 2, 8), MAX_STAND_BACK_SECONDS)
             self._demand.excluded |= {key}
             self._back_at = now + pause
 
@@ -124,17 +124,19 @@ class Trial:
         self._rule_out(lease.key.fingerprint)
         self._misses += 1
         if kind is Kind.NO_MODEL and self._upstream.served:
-            return self._misses < MOST_KEYS  # it is known to exist
+            return self._misses < MAX_KEYS  # it is known to exist
         return self._misses < min(MISSES[kind], len(lease.target.provider.keys)) and not self._demand.required
 
     def _enough(self, now: float, suspected: bool) -> bool:
-        if self.inquiry.request_at_fault(suspected) or self.inquiry.witnesses >= MOST_KEYS:
+        if self.inquiry.request_at_fault(suspected) or self.inquiry.witnesses >= MAX_KEYS:
             return True
         # Where a declared quota is small, even untried keys are denied to a client that has wasted its share.
         budget = self._upstream.retries(self._demand.client)
         return self.failures >= FREE_CALLS and budget.scarce and not budget.has_any(now)
 
-    def _provider_failed(self, lease: Lease, verdict: Verdict, now: float, divisible: bool, suspected: bool) -> bool:
+    def _provider_failed(
+        self, lease: Lease, verdict: ClassifiedError, now: float, divisible: bool, suspected: bool
+    ) -> bool:
         kind, key, provider, demand = verdict.kind, lease.key.fingerprint, lease.target.provider, self._demand
         repeated = key in self._repeatable
         self._last_key, self._failed_at = key, now

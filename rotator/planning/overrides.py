@@ -1,49 +1,49 @@
-"""Amendments that cured a refusal, kept for a while so that later requests need no second call."""
+"""Remembers the rewrites that got a request accepted, so that later requests need no second call."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 
 from rotator.clock import Clock
-from rotator.dialects.rewrites import Amendment
+from rotator.dialects.rewrites import Rewrite
 from rotator.routing.provider import Target
 
 REMEMBERED = 3600  # seconds
-MOST_TARGETS = 1024
-MOST_PER_TARGET = 64  # pairs of an amendment and a client
+MAX_TARGETS = 1024
+MAX_PER_TARGET = 64  # pairs of an rewrite and a client
 
-Lesson = tuple[str, Amendment]  # and the route that it applies to
+Override = tuple[str, Rewrite]  # and the route that it applies to
 
 
-class Lessons:
-    """A lesson holds for the client that drew the refusal, and for everyone once a second client has drawn it too.
+class LearnedOverrides:
+    """An override applies only to the client whose request caused it, and to all once a second client needs it too.
 
-    So no client can have a field dropped from the requests of others. A lesson is not renewed by being used:
+    So no client can have a field dropped from the requests of others. Using an override does not renew it:
     when it lapses, the provider is asked again.
     """
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._expiries: OrderedDict[tuple[str, str, str], dict[tuple[Lesson, str], float]] = OrderedDict()
+        self._expiries: OrderedDict[tuple[str, str, str], dict[tuple[Override, str], float]] = OrderedDict()
 
-    def recall(self, target: Target, client: str) -> set[Lesson]:
+    def recall(self, target: Target, client: str) -> set[Override]:
         known = self._expiries.get(_name(target))
         if not known:
             return set()
-        now, lessons, seen = self._clock.now(), set(), set()
-        for (lesson, teacher), expires in list(known.items()):  # a large request is planned in a thread
+        now, overrides, seen = self._clock.now(), set(), set()
+        for (override, teacher), expires in list(known.items()):  # a large request is planned in a thread
             if expires > now:
-                if teacher == client or lesson in seen:
-                    lessons.add(lesson)
-                seen.add(lesson)
-        return lessons
+                if teacher == client or override in seen:
+                    overrides.add(override)
+                seen.add(override)
+        return overrides
 
-    def learn(self, target: Target, client: str, lessons: Iterable[Lesson]) -> None:
+    def learn(self, target: Target, client: str, overrides: Iterable[Override]) -> None:
         known = self._expiries.pop(_name(target), {})
-        for lesson in lessons:
-            known.pop((lesson, client), None)
-            known[lesson, client] = self._clock.now() + REMEMBERED
-        self._expiries[_name(target)] = dict(list(known.items())[-MOST_PER_TARGET:])
-        if len(self._expiries) > MOST_TARGETS:
+        for override in overrides:
+            known.pop((override, client), None)
+            known[override, client] = self._clock.now() + REMEMBERED
+        self._expiries[_name(target)] = dict(list(known.items())[-MAX_PER_TARGET:])
+        if len(self._expiries) > MAX_TARGETS:
             self._expiries.popitem(last=False)
 
 

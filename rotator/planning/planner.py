@@ -1,25 +1,26 @@
 """How a request goes to each of its targets: relayed or translated, on which route, and with which changes."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import orjson
 
-from rotator.dialects import edits, requests, rewrites, state
-from rotator.dialects.apis import BY_ROUTE, COUNTING, SIGNALS
+from rotator.config.settings import Settings
+from rotator.dialects import edits, requests, rewrites
+from rotator.dialects.apis import BY_ROUTE, COUNTING, INSPECTORS
 from rotator.dialects.base import Dialect
 from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Prompt
 from rotator.dialects.reading import UnfitError, undroppable
-from rotator.dialects.rewrites import AVOID_ROUTE, STATELESS, Amendment
+from rotator.dialects.rewrites import AVOID_ROUTE, STATELESS, Rewrite
 from rotator.dialects.translation import Translation
 from rotator.dialects.tuning import only_tunes
 from rotator.errors import BadRequestError
 from rotator.model.request import CHAT, COMPLETIONS, COUNT_CONTENT, Request
-from rotator.pipeline.context import Context
-from rotator.pipeline.issuers import Issuers, is_shared
-from rotator.planning.overrides import Lesson
+from rotator.planning.overrides import LearnedOverrides, Override
 from rotator.planning.wires import wires_for
 from rotator.providers.facts import ModelFacts
 from rotator.providers.profiles import LITELLM_FIELDS
@@ -41,27 +42,34 @@ class Plan:
     doubtful: bool = False  # by the table of models it cannot take the request, so it is asked last
 
 
+class PlanningInputs(NamedTuple):
+    """What a request is planned against."""
+
+    settings: Settings
+    model: str  # as the caller named it
+    client: str
+    facts: dict[Target, ModelFacts]
+    overrides: LearnedOverrides
+    issuer_of: Callable[[str], str | None]  # gives the provider that issued a piece of opaque state
+
+
+def dialect_of(request: Request) -> Dialect | None:
+    return BY_ROUTE.get(request.route) or COUNTING.get(request.route)
+
+
 class Planner:
     """Plans one request for each target. If the target speaks the caller's dialect, the request is only fitted.
     Otherwise it is translated, into the first of the provider's dialects that loses none of its content."""
 
-    def __init__(self, context: Context, request: Request, tokens: int) -> None:
-        self._context, self._request, self._tokens = context, request, tokens
-        self._client = BY_ROUTE.get(request.route) or COUNTING.get(request.route)
-        self._facts: dict[Target, ModelFacts] = {}
+    def __init__(self, request: Request, tokens: int, inputs: PlanningInputs) -> None:
+        self._request, self._tokens, self._inputs, self._facts = request, tokens, inputs, inputs.facts
+        self._client = dialect_of(request)
         self._prompt: Prompt | None = None
-        self._amended: dict[Target, set[Lesson]] = {}  # in answer to refusals of this very request
-        self.issuers = Issuers(context)
+        self._rewritten: dict[Target, set[Override]] = {}  # in answer to errors of this very request
 
     async def plan(self, targets: list[Target]) -> list[Plan]:
-        """For the targets that can take the request. With none, the error names what the first could not take."""
-        context, request = self._context, self._request
-        if self._client and is_shared(context, self._client.name) and (referred := state.sealed(request.body)):
-            await self.issuers.fetch(referred)
-        if request.route in SIGNALS or request.route in COUNTING:
-            for target in targets:
-                self._facts[target] = await context.services.catalog.facts(target)
-        if request.size > requests.LARGE:  # it may have so many parts that other requests would stall
+        """Returns a plan for each target that can take the request. With none, raises the first target's error."""
+        if self._request.size > requests.LARGE:  # it may have so many parts that other requests would stall
             return await asyncio.to_thread(self._plan_all, targets)
         return self._plan_all(targets)
 
@@ -78,36 +86,36 @@ class Planner:
             raise refusal
         return [plan for plan in plans if not plan.doubtful] + [plan for plan in plans if plan.doubtful]
 
-    def amend(self, plan: Plan, cures: set[Lesson]) -> Plan | None:
-        """A new plan for the same target, unless the cures change nothing."""
-        amended = self._amended.setdefault(plan.target, set())
+    def rewrite(self, plan: Plan, changes: set[Override]) -> Plan | None:
+        """Returns a new plan for the same target, unless it would be the same."""
+        rewritten = self._rewritten.setdefault(plan.target, set())
         try:
-            changed = self._plan_for(plan.target, amended | cures, alone=True)
+            changed = self._plan_for(plan.target, rewritten | changes, alone=True)
         except BadRequestError:
             return None
         if changed.request == plan.request:
             return None
-        amended |= cures
+        rewritten |= changes
         return changed
 
     def answered(self, target: Target) -> None:
-        """What was amended for the target has worked, so it is remembered."""
-        amended = self._amended.get(target)
-        if amended and (lessons := [(route, change) for route, change in amended if change.lasting]):
-            self._context.services.catalog.lessons.learn(target, self._context.caller.identity, lessons)
+        """Remembers what was rewritten for the target, since it has worked."""
+        rewritten = self._rewritten.get(target)
+        if rewritten and (overrides := [(route, change) for route, change in rewritten if change.lasting]):
+            self._inputs.overrides.learn(target, self._inputs.client, overrides)
 
-    def _plan_for(self, target: Target, amended: set[Lesson], *, alone: bool) -> Plan:
+    def _plan_for(self, target: Target, rewritten: set[Override], *, alone: bool) -> Plan:
         """Raises BadRequestError if the target cannot take the request."""
-        lessons = amended | self._context.services.catalog.lessons.recall(target, self._context.caller.identity)
+        overrides = rewritten | self._inputs.overrides.recall(target, self._inputs.client)
         if self._client and self._request.route in BY_ROUTE:
-            plan = self._on_best_wire(self._client, target, lessons)
+            plan = self._on_best_wire(self._client, target, overrides)
             self._check_abilities(plan, alone=alone)
         elif not serves(target.provider, self._request.route):
             raise self._unserved()
         else:
             plan = self._untranslatable(target)
-        if plan.request.route in SIGNALS:
-            self._edit(plan, lessons)
+        if plan.request.route in INSPECTORS:
+            self._edit(plan, overrides)
         return plan
 
     def _untranslatable(self, target: Target) -> Plan:
@@ -118,13 +126,13 @@ class Planner:
             body["generateContentRequest"] = inner | {"model": f"models/{target.model}"}
         return Plan(target, replace(self._request, body=body))
 
-    def _on_best_wire(self, client: Dialect, target: Target, lessons: set[Lesson]) -> Plan:
+    def _on_best_wire(self, client: Dialect, target: Target, overrides: set[Override]) -> Plan:
         wires = wires_for(target.provider, self._facts[target], client, self._request.body)
-        if lessons:
-            wires = sorted(wires, key=lambda wire: (wire.route, AVOID_ROUTE) in lessons)
+        if overrides:
+            wires = sorted(wires, key=lambda wire: (wire.route, AVOID_ROUTE) in overrides)
         refusal = None
         for wire in wires:
-            fitting = self._fitting(target, _on_route(lessons, wire.route) if lessons else [])
+            fitting = self._fitting(target, _on_route(overrides, wire.route) if overrides else [])
             try:
                 translation = None
                 if wire is not client:
@@ -137,20 +145,20 @@ class Planner:
                 return Plan(target, request, translation, fitting.dropped, has_fallback=len(wires) > 1)
         raise refusal or self._unserved()
 
-    def _fitting(self, target: Target, learned: list[Amendment]) -> Fitting:
-        provider, caching = target.provider, self._context.settings.prompt_caching
+    def _fitting(self, target: Target, learned: list[Rewrite]) -> Fitting:
+        provider, caching = target.provider, self._inputs.settings.prompt_caching
         facts, stateless = self._facts[target], STATELESS in learned
         if learned:
             facts = rewrites.corrected(facts, learned)
         drops = provider.field_edits(target.model).drop if provider.has_field_edits else frozenset()
-        issuer_of = self.issuers.provider_of
+        issuer_of = self._inputs.issuer_of
         return Fitting(provider.name, target.model, provider.rules, facts, caching, issuer_of, stateless, drops)
 
     def _read(self, client: Dialect) -> Prompt:
         if self._prompt is None:
             request = self._request
             # The long strings of a large request may have been encoded ahead by now.
-            was_encoded = self._amended and request.size > requests.LARGE
+            was_encoded = self._rewritten and request.size > requests.LARGE
             self._prompt = client.read_request(orjson.loads(request.json()) if was_encoded else request.body)
         return self._prompt
 
@@ -170,7 +178,7 @@ class Planner:
             if part.kind in lacking:
                 raise UnfitError(part.where, f"{plan.target} takes no {part.kind}")
 
-    def _edit(self, plan: Plan, lessons: set[Lesson]) -> None:
+    def _edit(self, plan: Plan, overrides: set[Override]) -> None:
         """Apply the profile's changes, then those learned from refusals, then the user's."""
         provider, route, body = plan.target.provider, plan.request.route, plan.request.body
         if body.get("stream") and route in (CHAT, COMPLETIONS):
@@ -180,7 +188,7 @@ class Planner:
                 body["stream_options"], plan.extra_usage = options | {"include_usage": True}, True
         if known := provider.rules.edits.get(route):
             plan.dropped += edits.apply(known, body)
-        if lessons and (learned := _on_route(lessons, route)):
+        if overrides and (learned := _on_route(overrides, route)):
             plan.dropped += edits.apply(rewrites.as_edits(learned, body), body)
         if provider.has_field_edits:
             plan.dropped += edits.apply(provider.field_edits(plan.target.model), body)
@@ -193,11 +201,11 @@ class Planner:
             plan.dropped.remove("stream_options")  # it was ours
 
     def _unserved(self) -> BadRequestError:
-        return BadRequestError(f"'{self._context.record.model}' cannot serve /v1/{self._request.route}.", param="model")
+        return BadRequestError(f"'{self._inputs.model}' cannot serve /v1/{self._request.route}.", param="model")
 
 
-def _on_route(lessons: set[Lesson], route: str) -> list[Amendment]:
-    return [amendment for where, amendment in lessons if where == route]
+def _on_route(overrides: set[Override], route: str) -> list[Rewrite]:
+    return [rewrite for where, rewrite in overrides if where == route]
 
 
 def _media_lacking(plan: Plan, facts: ModelFacts) -> set[str]:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from rotator.failures.classify import Verdict
+from rotator.failures.classify import ClassifiedError
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.model.key import Key
 from rotator.replication.journal import Fact, Journal
 
-MOST_COOLDOWNS = 100_000
-MOST_UNDONE = 1000
+MAX_COOLDOWNS = 100_000
+MAX_UNDONE = 1000
 PROBE_HOLD = 2.0  # refusals come quickly, so a probe that takes longer holds nobody back
 FIRST_FAILING_REST = 10.0
 UNKNOWN_MODEL_REST = 30.0
@@ -43,7 +43,7 @@ class Cause(NamedTuple):
     client: str = ""
 
     @classmethod
-    def of(cls, verdict: Verdict) -> "Cause":
+    def of(cls, verdict: ClassifiedError) -> "Cause":
         """Of the faults that set a key aside, only a lack of credit comes with a true time."""
         stated = max(verdict.wait, 1) if verdict.kind is Kind.NO_CREDIT and verdict.wait is not None else None
         return cls(verdict.kind, verdict.summary, stated)
@@ -175,7 +175,7 @@ class Cooldowns:
             del self._by_owner[owner][model]
         self._size -= len(lifted)
         self._undone[doubt] = now
-        if len(self._undone) > MOST_UNDONE:
+        if len(self._undone) > MAX_UNDONE:
             del self._undone[next(iter(self._undone))]
         self._journal.drop([f"cooldown|{owner}|{model}" for owner, model in lifted])
         return bool(lifted)
@@ -211,7 +211,7 @@ class Cooldowns:
 
     def sweep(self, now: float) -> None:
         """Forget what is long over, and if that is not enough, the models that keys do not have."""
-        crowded = self._size >= MOST_COOLDOWNS
+        crowded = self._size >= MAX_COOLDOWNS
         for owner, models in list(self._by_owner.items()):
             for model, cooldown in list(models.items()):
                 spare = crowded and model and (cooldown.kind in SET_ASIDE or cooldown.until < now)
@@ -228,7 +228,7 @@ class Cooldowns:
             return False
         if cooldown.doubt and cooldown.since <= self._undone.get(cooldown.doubt, -inf):
             return False
-        if old is None and model and self._size >= 2 * MOST_COOLDOWNS:
+        if old is None and model and self._size >= 2 * MAX_COOLDOWNS:
             return False
         self._size += old is None
         models[model] = cooldown

@@ -21,9 +21,9 @@ ANSWERING_FOR = 30.0  # seconds after an answer in which words alone do not rest
 SUSPECT_FOR = 60.0  # unless it answers sooner
 AVOIDED_FOR = 10.0  # by a client that has twice found it at fault, where no other client has
 SHUNNED_FOR = 30.0  # after a caller gave up on it; this doubles each time
-LONGEST_SHUN = 300.0
+MAX_SHUN_SECONDS = 300.0
 UNKNOWN_OVERDUE = 30.0  # seconds to first output that are too many for a target that has never answered
-SHORTEST_HANG = 0.4  # a caller who leaves sooner was just impatient
+MIN_HANG_SECONDS = 0.4  # a caller who leaves sooner was just impatient
 CLIENT_MEMORY = 300.0
 DOUBTED_AFTER = 2  # unexplained refusals in a row
 WITNESSES = 16  # how many keys of each sort are looked at for a second opinion
@@ -109,12 +109,12 @@ class Health:
 
     def gave_up(self, key: str, client: str, started: float, now: float) -> bool:
         """A call was dropped before its first output. True if it had hung."""
-        if now - started < SHORTEST_HANG + 2 * (self._usual or 0) or self.answered_after(key, started):
+        if now - started < MIN_HANG_SECONDS + 2 * (self._usual or 0) or self.answered_after(key, started):
             return False
         trouble = self._trouble.setdefault(key, _Trouble(now))
         trouble.accusers.add(client)
         if now >= trouble.shunned_until:
-            trouble.shunned_until = now + min(SHUNNED_FOR * 2**trouble.hangs, LONGEST_SHUN)
+            trouble.shunned_until = now + min(SHUNNED_FOR * 2**trouble.hangs, MAX_SHUN_SECONDS)
             trouble.hangs = min(trouble.hangs + 1, 8)
         return True
 
@@ -188,7 +188,7 @@ class Health:
 
     def overdue(self, started: float, now: float) -> bool:
         """Whether a call with no output yet is far past the usual time."""
-        return now - started > (UNKNOWN_OVERDUE if self._usual is None else SHORTEST_HANG + 4 * self._usual)
+        return now - started > (UNKNOWN_OVERDUE if self._usual is None else MIN_HANG_SECONDS + 4 * self._usual)
 
     def forget(self, key: str) -> None:
         self._trouble.pop(key, None)

@@ -5,7 +5,7 @@ from math import inf
 from typing import Protocol
 
 from rotator.failures.blame import blames_the_key
-from rotator.failures.classify import Verdict
+from rotator.failures.classify import ClassifiedError
 from rotator.failures.rules import LIMITS, PROVIDER_FAULTS, Certainty, Kind
 from rotator.limits.declared import Unit
 from rotator.limits.estimate import microdollars
@@ -103,7 +103,7 @@ class Lease:
         self._share_a_long_hold(now)
         self._pool.wake(self)
 
-    def fail(self, verdict: Verdict, used: Usage = NOTHING_USED) -> None:
+    def fail(self, verdict: ClassifiedError, used: Usage = NOTHING_USED) -> None:
         """Act on what is plain from the reply alone, and release the key."""
         kind, now = verdict.kind, self._state.now()
         certain = verdict.certainty is Certainty.CERTAIN
@@ -163,8 +163,8 @@ class Lease:
 
     def _debit(self, demand: Demand, now: float) -> list[Debit]:
         rotation = self._upstream.rotation
-        limits, outlay = rotation.limits(self.key), rotation.outlay(demand)
-        return self._state.windows.debit(limits, demand.requests, demand.tokens, now, outlay)
+        limits, estimate = rotation.limits(self.key), rotation.estimate(demand)
+        return self._state.windows.debit(limits, demand.requests, demand.tokens, now, estimate)
 
     def _rest_on_words(self, cause: Cause, certain: bool) -> None:
         if not certain:

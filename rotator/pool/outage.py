@@ -5,8 +5,8 @@ from math import inf
 from rotator.pool.health import holds_for
 
 OUTAGE_AFTER = 3  # failures in a row; a hang counts twice
-FIRST_PROBE = 2.0  # seconds
-LONGEST_PROBE = 30.0  # also the first wait after hangs, since such a probe costs its caller dearly
+INITIAL_PROBE = 2.0  # seconds
+MAX_PROBE_SECONDS = 30.0  # also the first wait after hangs, since such a probe costs its caller dearly
 
 
 class Outage:
@@ -22,7 +22,7 @@ class Outage:
         self._keys: set[str] = set()
         self._requests: set[int] = set()
         self._clients: set[str] = set()
-        self._pause, self._probe_at = FIRST_PROBE, 0.0
+        self._pause, self._probe_at = INITIAL_PROBE, 0.0
 
     def avoided(self, client: str, now: float) -> bool:
         """True in an outage, but for the one request that is to be the probe."""
@@ -30,7 +30,7 @@ class Outage:
             return False
         if now < self._probe_at:
             return True
-        self._pause = min(2 * self._pause, LONGEST_PROBE)
+        self._pause = min(2 * self._pause, MAX_PROBE_SECONDS)
         self._probe_at = now + self._pause
         return False
 
@@ -50,6 +50,6 @@ class Outage:
                 self._requests.add(ticket)
             widespread = len(self._keys) >= min(pool_size, 2) and len(self._requests) == 2
             self.active = widespread and self._failures >= OUTAGE_AFTER
-            self._pause, self._probe_at = FIRST_PROBE, now + FIRST_PROBE
+            self._pause, self._probe_at = INITIAL_PROBE, now + INITIAL_PROBE
         if hung:
-            self._pause, self._probe_at = LONGEST_PROBE, now + LONGEST_PROBE
+            self._pause, self._probe_at = MAX_PROBE_SECONDS, now + MAX_PROBE_SECONDS

@@ -8,14 +8,14 @@ from collections import OrderedDict
 from rotator.errors import RateLimitError, RotatorError, shutting_down
 from rotator.model.key import Key
 from rotator.pool.lease import Lease
-from rotator.pool.queue import Place, Queue, Waiter
+from rotator.pool.queue import Place, Waiter, WaitQueue
 from rotator.pool.state import State
 from rotator.pool.upstream import Candidate, Upstream
 from rotator.replication.journal import Fact
 from rotator.routing.provider import Provider
 from rotator.routing.snapshot import Snapshot
 
-MOST_UPSTREAMS = 1024  # model names come from callers
+MAX_UPSTREAMS = 1024  # model names come from callers
 
 
 class Pool:
@@ -26,7 +26,7 @@ class Pool:
         self.upstreams: OrderedDict[tuple[str, str], Upstream] = OrderedDict()  # by provider and model
         self._tickets = itertools.count()
         self.closed = False
-        self._queues: dict[Upstream, Queue] = {}  # only where somebody waits
+        self._queues: dict[Upstream, WaitQueue] = {}  # only where somebody waits
         self._waiters: dict[str, dict[Waiter, None]] = {}  # by client, oldest first
         self._served_at: dict[str, float] = {}  # when each client last got a key after waiting
         self._stalled: set[Upstream] = set()  # where the end of a call may free a parked key
@@ -101,7 +101,7 @@ class Pool:
         if upstream := self.upstreams.get(name):
             self.upstreams.move_to_end(name)
             return upstream
-        if len(self.upstreams) >= MOST_UPSTREAMS:
+        if len(self.upstreams) >= MAX_UPSTREAMS:
             self._forget_one()
         upstream = self.upstreams[name] = Upstream(provider, model, self.state)
         return upstream
@@ -170,7 +170,7 @@ class Pool:
     def _knows(self, client: str) -> bool:
         return client in self.snapshot.callers or self.state.clients.has(client)
 
-    def _precedence(self, queue: Queue) -> tuple[float, int]:
+    def _precedence(self, queue: WaitQueue) -> tuple[float, int]:
         first = queue.first()
         return (self._served_at.get(first.candidate.demand.client, 0), first.ticket) if first else (0, 0)
 
@@ -179,7 +179,7 @@ class Pool:
         for place in places:
             upstream = place.candidate.upstream
             if upstream not in self._queues:
-                self._queues[upstream] = Queue(self.state.clock, self._offer_to_waiter)
+                self._queues[upstream] = WaitQueue(self.state.clock, self._offer_to_waiter)
             self._queues[upstream].join(place)
         for place in places:
             self._queues[place.candidate.upstream].dispatch()

@@ -53,7 +53,7 @@ def _line_of(demand: Demand) -> Hashable:
     return demand.required, demand.excluded, demand.last_resort, demand.tokens.bit_length()
 
 
-class Queue:
+class WaitQueue:
     """The requests that wait for one target."""
 
     def __init__(self, clock: Clock, offer: Callable[[Candidate, float], Lease | None]) -> None:

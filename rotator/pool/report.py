@@ -15,7 +15,7 @@ from rotator.pool.upstream import Upstream
 from rotator.routing.provider import Provider
 from rotator.routing.tariffs import shared_budgets
 
-MOST_MODELS = 20
+MAX_MODELS = 20
 ANY_MODEL = ""  # stands for a model that the key has never been asked for
 
 _BY_LIMIT = {
@@ -87,8 +87,8 @@ class ProviderReport:
             "in_flight": self._state.in_flight[key.fingerprint],
             "limits": self.provider.limits(key, ANY_MODEL),
             "quota": [quota(limit, self._state.windows, now) for limit in self._budgets(key)],
-            "models": rows[:MOST_MODELS],
-            "models_omitted": len(rows[MOST_MODELS:]),
+            "models": rows[:MAX_MODELS],
+            "models_omitted": len(rows[MAX_MODELS:]),
         }
 
     def describe_budgets(self, now: float) -> list[Row]:
@@ -138,7 +138,7 @@ class ProviderReport:
 
     def _resting(self, key: Key, now: float) -> list[str]:
         """The models for which the key has a rest of their own."""
-        return [model for model, rest in self._state.cooldowns.of(key) if model and rest.until > now][: 2 * MOST_MODELS]
+        return [model for model, rest in self._state.cooldowns.of(key) if model and rest.until > now][: 2 * MAX_MODELS]
 
     def _held(self, key: Key, model: str, hold: Hold, now: float) -> Status:
         if hold.kind is Kind.PAUSED:
@@ -176,7 +176,7 @@ class ProviderReport:
 
 
 def _metered(models: Iterable[str]) -> list[str]:
-    return [model for model in dict.fromkeys(models) if model and not model.endswith(UNMETERED)][:MOST_MODELS]
+    return [model for model in dict.fromkeys(models) if model and not model.endswith(UNMETERED)][:MAX_MODELS]
 
 
 def quota(limit: Limit, windows: Windows, now: float) -> Row:

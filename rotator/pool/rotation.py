@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.limits.declared import Limit, Unit, limits_of
-from rotator.limits.estimate import Outlay, outlay_of
+from rotator.limits.estimate import CostEstimate, estimate_cost
 from rotator.limits.windows import RECHECK_RESERVED
 from rotator.model.key import Key
 from rotator.model.usage import Size
@@ -76,8 +76,8 @@ class Rotation:
                 limits += limits_of(owner, models, budgets, "UTC")
         return limits
 
-    def outlay(self, demand: Demand) -> Outlay:
-        return outlay_of(demand.size or Size(demand.tokens, units=1), self.tariff)
+    def estimate(self, demand: Demand) -> CostEstimate:
+        return estimate_cost(demand.size or Size(demand.tokens, units=1), self.tariff)
 
     def minute_totals(self) -> dict[str, int]:
         """What all keys together may send in a minute, in each unit that every key has a limit in."""
@@ -214,7 +214,7 @@ class Rotation:
         spent = None
         if kind not in SET_ASIDE:
             if limits := self.limits(key):
-                free_at, limit = self._state.windows.free_at(limits, requests, tokens, now, self.outlay(demand))
+                free_at, limit = self._state.windows.free_at(limits, requests, tokens, now, self.estimate(demand))
                 if limit and free_at > until:
                     until, kind, spent = free_at, self._limit_kind(limit, demand, free_at - now), limit
             paced_until, paced = self._pacer.blocking(key.group, requests, tokens, now)
@@ -228,7 +228,7 @@ class Rotation:
 
     def _limit_kind(self, limit: Limit, demand: Demand, wait: float) -> Kind:
         if wait == inf and limit.unit is Unit.MONEY:
-            return Kind.UNPRICED if self.outlay(demand).money.prompt == inf else Kind.UNAFFORDABLE
+            return Kind.UNPRICED if self.estimate(demand).money.prompt == inf else Kind.UNAFFORDABLE
         if wait == inf:
             return Kind.TOO_BIG
         if not limit.zone:

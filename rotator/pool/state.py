@@ -14,7 +14,7 @@ from rotator.pool.ratelimit import Pacing
 from rotator.replication.journal import Fact, Journal
 from rotator.replication.refunds import Refunds
 
-MOST_PINS = 50_000
+MAX_PINS = 50_000
 SWEEP_EVERY = 60  # seconds
 
 
@@ -48,7 +48,7 @@ class State:
     def pin(self, reference: str, key: str) -> None:
         self.pins[reference] = key
         self.pins.move_to_end(reference)
-        if len(self.pins) > MOST_PINS:
+        if len(self.pins) > MAX_PINS:
             self.pins.popitem(last=False)
 
     def move(self, conversation: str, key: str) -> None:

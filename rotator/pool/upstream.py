@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from rotator.failures.rules import Kind
-from rotator.limits.retry_budget import EARNED_BY_SUCCESS, Budget
+from rotator.limits.retry_budget import EARNED_BY_SUCCESS, RetryBudget
 from rotator.model.key import Key
 from rotator.pool.demand import Barred, Demand, Unavailable
 from rotator.pool.health import Health
@@ -15,7 +15,7 @@ from rotator.pool.state import State
 from rotator.routing.provider import Provider, Target
 
 # How often one client's requests may cut short a rest that is in doubt.
-MOST_APPEALS = 6
+MAX_APPEALS = 6
 APPEALS_A_SECOND = 0.2
 
 
@@ -29,8 +29,8 @@ class Upstream:
         self.rotation = Rotation(provider, model, state, self.pacer, self.health)
         self.served: set[str] = set()  # the routes on which the model has answered
         self._shares: Shares | None = None
-        self._retries: dict[str, Budget] = {}  # by client, like the appeals
-        self._appeals: dict[str, Budget] = {}
+        self._retries: dict[str, RetryBudget] = {}  # by client, like the appeals
+        self._appeals: dict[str, RetryBudget] = {}
 
     def load(self, provider: Provider | None) -> None:
         """Take up a provider's keys, or none if it has gone."""
@@ -68,15 +68,15 @@ class Upstream:
             budget.add(EARNED_BY_SUCCESS)
         self._appeals.pop(client, None)
 
-    def retries(self, client: str) -> Budget:
+    def retries(self, client: str) -> RetryBudget:
         if client not in self._retries:
             keys = self.rotation.provider.keys
-            self._retries[client] = Budget.within(self.rotation.limits(keys[0]), len({key.group for key in keys}))
+            self._retries[client] = RetryBudget.within(self.rotation.limits(keys[0]), len({key.group for key in keys}))
         return self._retries[client]
 
     def appeal(self, demand: Demand, now: float) -> bool:
         """End the rest of one key that is resting only on suspicion, so that this call can test it."""
-        budget = self._appeals.setdefault(demand.client, Budget(MOST_APPEALS, APPEALS_A_SECOND))
+        budget = self._appeals.setdefault(demand.client, RetryBudget(MAX_APPEALS, APPEALS_A_SECOND))
         if not budget.has_any(now):
             return False
         keys = [key for key in self.rotation.all_keys() if demand.allows(key.fingerprint)]

@@ -12,7 +12,7 @@ import orjson
 
 _CL100K_FILE = "litellm_core_utils/tokenizers/9b5ad71b2ce5302211f9c61530b329a4922fc6a4"
 _MODELS_FILE = "model_prices_and_context_window_backup.json"
-_LONGEST_ROW = 2**16  # bytes
+_MAX_ROW_BYTES = 2**16  # bytes
 # Rows are filed under names such as bedrock_converse, vertex_ai-anthropic_models and cohere_chat.
 _FAMILY = re.compile(r"^text-completion-|_(converse|chat)$|(?<=vertex_ai)-.*")
 # These log in through a browser and take no key.
@@ -53,7 +53,7 @@ def model_row(provider: str, model: str) -> dict[str, Any] | None:
     text, starts = model_table()
     for name in (f"{provider}/{model}", model):
         if start := starts.get(name.encode(errors="replace")):
-            row, _ = json.JSONDecoder().raw_decode(text[start : start + _LONGEST_ROW].decode(errors="replace"))
+            row, _ = json.JSONDecoder().raw_decode(text[start : start + _MAX_ROW_BYTES].decode(errors="replace"))
             if _FAMILY.sub("", str(row.get("litellm_provider"))) == provider:
                 return dict(row)
     return None

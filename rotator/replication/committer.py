@@ -8,19 +8,19 @@ from dataclasses import replace
 
 from rotator.pool.pool import Pool
 from rotator.replication.journal import Bucket, Changes
-from rotator.replication.reservations import Confirmations
-from rotator.store.base import Batch, Position, Receipt, Retention, Store
+from rotator.replication.reservations import Reservations
+from rotator.store.base import Commit, CommitResult, Position, Retention, Store
 from rotator.usage.totals import Totals, UsageRow, add_usage
 
 log = logging.getLogger("rotator")
 
 CLOCK_TOLERANCE = 0.05  # seconds
 NOTABLE_CLOCK_ERROR = 60
-MOST_ROWS_REMEMBERED = 20_000
+MAX_ROWS_REMEMBERED = 20_000
 NAME_MARK = "t"  # the first release's names are random, and lack it
 
 
-class Replica:
+class Committer:
     """Moves the journal into the store and the store's news into the pool. `Sync` decides when.
 
     Only one batch is ever under way. If its receipt does not come, it is sent again under the same
@@ -31,13 +31,13 @@ class Replica:
     def __init__(self, store: Store, pool: Pool) -> None:
         self._store, self._pool, self._state = store, pool, pool.state
         self.name = f"{NAME_MARK}{time.time_ns():016x}{secrets.token_hex(4)}"  # names sort by age
-        self.confirmations = Confirmations(pool.state)
+        self.confirmations = Reservations(pool.state)
         self.position: Position | None = None
         self._serial = 0
-        self._unacknowledged: Batch | None = None
+        self._unacknowledged: Commit | None = None
         self._needs_snapshot = False
         self._needs_restoring = False  # the store has lost its data
-        # By day, as far as we know, for when the store is away.
+        # By day, as far as we know, for when the store is unreachable.
         self._stored_usage: dict[int, dict[UsageRow, Totals]] = {}
 
     @property
@@ -81,16 +81,16 @@ class Replica:
         return [changes for changes in [*under_way, self._state.journal.changes] if changes]
 
     def do_without_store(self) -> None:
-        """Keep the journal small while the store is away, however long that is."""
+        """Keep the journal small while the store is unreachable, however long that is."""
         self._state.journal.forget_expired(self._state.now())
         self.confirmations.grant_waiting()
 
-    def _next_batch(self, *, usage: bool) -> Batch:
+    def _next_batch(self, *, usage: bool) -> Commit:
         self._serial += 1
         changes = self._state.journal.take(usage=usage)
-        return Batch(self.name, self._serial, self._state.now(), changes=changes, calls=self.confirmations.send())
+        return Commit(self.name, self._serial, self._state.now(), changes=changes, calls=self.confirmations.send())
 
-    async def _send(self, batch: Batch) -> None:
+    async def _send(self, batch: Commit) -> None:
         batch.now, batch.since, batch.retention = self._state.now(), self.position, self.retention
         self._unacknowledged = batch
         try:
@@ -104,12 +104,12 @@ class Replica:
         self._remember_usage(batch.changes.usage)
         self._read_news(receipt)
 
-    def _as_spending(self, batch: Batch) -> Batch:
+    def _as_spending(self, batch: Commit) -> Commit:
         """The batch to send again: its calls cannot wait for that, so they go ahead and are only counted."""
         spent = self.confirmations.grant_sent()
         spent.update(batch.changes.spent)
         changes = replace(batch.changes, spent=dict(spent))
-        return Batch(batch.writer, batch.serial, batch.now, changes=changes, floors=batch.floors)
+        return Commit(batch.writer, batch.serial, batch.now, changes=changes, floors=batch.floors)
 
     def _follow_clock(self, theirs: float, asked_at: float) -> None:
         """The store read its clock between our two readings. If that cannot be, ours is off."""
@@ -133,10 +133,10 @@ class Replica:
         self._forget_old_usage()
 
     def _forget_old_usage(self) -> None:
-        while sum(map(len, self._stored_usage.values())) > MOST_ROWS_REMEMBERED:
+        while sum(map(len, self._stored_usage.values())) > MAX_ROWS_REMEMBERED:
             del self._stored_usage[min(self._stored_usage)]
 
-    def _read_news(self, receipt: Receipt) -> None:
+    def _read_news(self, receipt: CommitResult) -> None:
         if self.position and self.position.epoch != receipt.position.epoch:
             self._needs_restoring = True
         self.position = receipt.position

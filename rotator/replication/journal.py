@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rotator.model.record import Record
-from rotator.usage.segments import MOST_RECORDS, Segment
-from rotator.usage.totals import MOST_TOKENS, Totals, UsageRow, add_usage, row_with_room
+from rotator.usage.segments import MAX_RECORDS, Segment
+from rotator.usage.totals import MAX_TOKENS, Totals, UsageRow, add_usage, row_with_room
 
 # A fact has a `name`, a `rank` and a time at which it `expires`. Of two with one name the higher
 # rank wins, so repeats and reordering are harmless. One that expires at 0 is only told to live processes.
 Fact = dict[str, Any]
 
-MOST_CHANGES = 50_000  # of each sort, should the store be away for long
-MOST_UNSAVED_HISTORY = 10_000  # requests, likewise
+MAX_CHANGES = 50_000  # of each sort, should the store be unreachable for long
+MAX_UNSAVED_HISTORY = 10_000  # requests, likewise
 
 
 class Bucket(NamedTuple):
@@ -64,11 +64,11 @@ class Journal:
     def drop(self, names: list[str]) -> None:
         for name in names:
             self.changes.facts.pop(name, None)
-        self.changes.dropped = (self.changes.dropped + names)[-MOST_CHANGES:]
+        self.changes.dropped = (self.changes.dropped + names)[-MAX_CHANGES:]
 
     def spend(self, window: str, expiry: int, amount: int) -> None:
         spent, bucket = _bounded(self.changes.spent), Bucket(window, expiry)
-        spent[bucket] = min(spent.get(bucket, 0) + amount, MOST_TOKENS)
+        spent[bucket] = min(spent.get(bucket, 0) + amount, MAX_TOKENS)
         if not spent[bucket]:
             del spent[bucket]
 
@@ -83,19 +83,19 @@ class Journal:
 
     def remember(self, records: list[Record], most: int) -> None:
         """Add to the history. What a store that keeps `most` requests would drop at once is never built or sent."""
-        history, most = self.changes.history, min(most, MOST_UNSAVED_HISTORY)
-        for start in range(max(len(records) - most, 0), len(records), MOST_RECORDS):
-            history.append(Segment.of(records[start : start + MOST_RECORDS]))
+        history, most = self.changes.history, min(most, MAX_UNSAVED_HISTORY)
+        for start in range(max(len(records) - most, 0), len(records), MAX_RECORDS):
+            history.append(Segment.of(records[start : start + MAX_RECORDS]))
         held = sum(segment.size for segment in history)
         while history and held - history[0].size >= most:
             held -= history.pop(0).size
 
     def forget_expired(self, now: float) -> None:
-        """While the store is away, spending that no longer counts must not crowd out the day's."""
+        """While the store is unreachable, spending that no longer counts must not crowd out the day's."""
         self.changes.spent = {bucket: amount for bucket, amount in self.changes.spent.items() if bucket.expiry > now}
 
 
 def _bounded(changes: dict[Any, Any]) -> dict[Any, Any]:
-    if len(changes) > MOST_CHANGES:
+    if len(changes) > MAX_CHANGES:
         del changes[next(iter(changes))]
     return changes

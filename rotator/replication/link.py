@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from math import inf
 
 from rotator.pool.pool import Pool
-from rotator.replication.committer import Replica
+from rotator.replication.committer import Committer
 from rotator.store.base import Store, StoreError, UnusableStoreError, within
 from rotator.tasks import Supervisor
 
@@ -19,9 +19,9 @@ QUICK_TICK = 0.02  # while processes take turns at a learned limit, each waits f
 GATHER = 0.01  # urgent changes that no call waits for go out together
 FLUSH_EVERY = 0.5  # the others, such as usage
 SNAPSHOT_EVERY = 120  # a pushed fact can be lost, and the first release's replicas add nothing to the news
-FIRST_RETRY, LONGEST_RETRY = 0.25, 4.0
+INITIAL_RETRY, MAX_RETRY_SECONDS = 0.25, 4.0
 WARN_EVERY = 60  # at most, should the store come and go
-LAST_TRY = 4.0  # at shutdown, for a store that was away
+LAST_TRY = 4.0  # at shutdown, for a store that was unreachable
 
 
 class Link:
@@ -36,7 +36,7 @@ class Link:
     """
 
     def __init__(self, store: Store, pool: Pool) -> None:
-        self.store, self.replica, self._pool, self._state = store, Replica(store, pool), pool, pool.state
+        self.store, self.replica, self._pool, self._state = store, Committer(store, pool), pool, pool.state
         self.connected = False
         self.problem: str | None = None  # why the store is not in use
         self.degraded = False  # what was shared no longer is; a file that never opened shared nothing
@@ -83,7 +83,7 @@ class Link:
 
     @contextlib.asynccontextmanager
     async def turn_if_connected(self) -> AsyncIterator[None]:
-        """While the store is away the turn is taken by tries to open it, which nobody should wait for."""
+        """While the store is unreachable the turn is taken by tries to open it, which nobody should wait for."""
         async with self._turn if self.connected else contextlib.nullcontext():
             with self.disconnecting_on_failure():
                 yield
@@ -96,11 +96,11 @@ class Link:
             self._disconnect(error)
 
     async def _stay_connected(self) -> None:
-        pause = FIRST_RETRY
+        pause = INITIAL_RETRY
         while True:
             try:
                 await self._connect()
-                pause = FIRST_RETRY
+                pause = INITIAL_RETRY
                 await self._keep_in_step()
             except StoreError as error:
                 self._disconnect(error)
@@ -111,7 +111,7 @@ class Link:
                 self.replica.do_without_store()
                 self._tried.set()
             await asyncio.sleep(pause)
-            pause = min(2 * pause, LONGEST_RETRY)
+            pause = min(2 * pause, MAX_RETRY_SECONDS)
 
     async def _connect(self) -> None:
         async with self._turn:
@@ -153,21 +153,21 @@ class Link:
         await self.replica.load_snapshot()
 
     async def _listen(self) -> None:
-        pause = FIRST_RETRY
+        pause = INITIAL_RETRY
         while True:
             try:
                 async for facts in self.store.listen():
                     if facts:
                         self._pool.take_in(facts)
                     else:  # it has begun, and what was announced before must be fetched
-                        pause, self._snapshot_at = FIRST_RETRY, 0
+                        pause, self._snapshot_at = INITIAL_RETRY, 0
                         self._state.journal.hurry()
                 return
             except StoreError:
-                if pause == FIRST_RETRY:
+                if pause == INITIAL_RETRY:
                     self._state.journal.hurry()  # a commit will tell whether the store itself has gone
             await asyncio.sleep(pause)
-            pause = min(2 * pause, LONGEST_RETRY if self.degraded else SNAPSHOT_EVERY)
+            pause = min(2 * pause, MAX_RETRY_SECONDS if self.degraded else SNAPSHOT_EVERY)
 
     def _disconnect(self, error: StoreError) -> None:
         is_news = self.problem is None

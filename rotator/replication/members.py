@@ -12,15 +12,15 @@ BUSY_LIFE = 6  # seconds; calls under way must leave the dashboard soon after th
 RENEW_AFTER = 0.75  # of a report's life
 
 
-class Roll(NamedTuple):
+class Membership(NamedTuple):
     """The reports of the processes that are alive, and of those that have lately ended."""
 
     live: list[Report]
     ended: list[Report]
 
 
-class Reports:
-    """Posts this process's report, and reads the others'. While the store is away, this process seems alone."""
+class Members:
+    """Posts this process's report, and reads the others'. While the store is unreachable, this process seems alone."""
 
     def __init__(self, link: Link, clock: Clock) -> None:
         self._link, self._store, self._name, self._clock = link, link.store, link.replica.name, clock
@@ -40,21 +40,21 @@ class Reports:
             if self._store.remote:
                 self._link.put_off_poll()
 
-    async def exchange(self, report: Report) -> Roll:
+    async def exchange(self, report: Report) -> Membership:
         """Post it, catch up with the news, and read every process's."""
         await self.publish(report)
         async with self._link.turn_if_connected():
             await self._link.poll()
         others, now = (await self._read() or {}).values(), self._clock.now()
         live = [posted.report for posted in others if posted.until > now]
-        return Roll([*live, report], [posted.report for posted in others if posted.until <= now])
+        return Membership([*live, report], [posted.report for posted in others if posted.until <= now])
 
     async def others(self) -> list[Report]:
         """Of the other live processes."""
         return [posted.report for posted in (await self._read() or {}).values() if posted.until > self._clock.now()]
 
     async def elders(self) -> int | None:
-        """How many live processes began before this one. None while the store is away."""
+        """How many live processes began before this one. None while the store is unreachable."""
         if (others := await self._read()) is None:
             return None
         now = self._clock.now()

@@ -1,4 +1,4 @@
-"""What the rest of the program asks of the store. Each question has an answer while the store is away, too."""
+"""What the rest of the program asks of the store. Each question has an answer while the store is unreachable, too."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from rotator.errors import shutting_down
 from rotator.limits.windows import Debit
 from rotator.pool.pool import Pool
 from rotator.replication.link import Link
-from rotator.replication.members import Reports
+from rotator.replication.members import Members
 from rotator.store.base import Archive, Retention, Store
 from rotator.store.memory import MemoryArchive, MemoryStore
 from rotator.store.sqlite import SqliteStore
@@ -22,21 +22,21 @@ T = TypeVar("T")
 DAYS_AT_ONCE = 4  # of usage, since calls that await confirmation wait behind a read
 
 
-def make_sync(settings: Settings, pool: Pool) -> "Sync":
+def make_replicator(settings: Settings, pool: Pool) -> "Replicator":
     if settings.redis_url:
         from rotator.store.redis import connect  # importing redis is a tenth of start-up
 
-        return Sync(connect(settings.redis_url.get_secret_value(), settings.redis_timeout), pool)
-    return Sync(SqliteStore(settings.state_dir) if settings.state_dir else MemoryStore(), pool)
+        return Replicator(connect(settings.redis_url.get_secret_value(), settings.redis_timeout), pool)
+    return Replicator(SqliteStore(settings.state_dir) if settings.state_dir else MemoryStore(), pool)
 
 
-class Sync:
+class Replicator:
     """The rest of the program's only way to the store."""
 
     def __init__(self, store: Store, pool: Pool) -> None:
         self._store, self._state, self._link = store, pool.state, Link(store, pool)
         self._replica, self._closed = self._link.replica, False
-        self.reports = Reports(self._link, pool.state.clock)
+        self.reports = Members(self._link, pool.state.clock)
 
     @property
     def kind(self) -> str:
@@ -100,7 +100,7 @@ class Sync:
         return found
 
     async def usage(self, days: range) -> list[tuple[UsageRow, Totals]]:
-        """A row may come more than once. While the store is away, this is as much as this process knows."""
+        """A row may come more than once. While the store is unreachable, this is as much as this process knows."""
         rows = []
         for start in range(0, len(days), DAYS_AT_ONCE):
             some = days[start : start + DAYS_AT_ONCE]
@@ -111,7 +111,7 @@ class Sync:
         return rows
 
     async def read_history(self, read: Callable[[Archive, Retention], Awaitable[T]]) -> T:
-        """`read` gets the store or, while that is away, what this process has yet to save."""
+        """`read` gets the store or, while that is unreachable, what this process has yet to save."""
         async with self._link.turn_if_connected():
             if self._link.connected and self._replica.unsaved():
                 await self._link.commit(usage=True)

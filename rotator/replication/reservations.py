@@ -8,10 +8,10 @@ from rotator.errors import shutting_down
 from rotator.limits.windows import Debit
 from rotator.pool.state import State
 from rotator.replication.journal import Bucket
-from rotator.store.base import Claim, Ruling
+from rotator.store.base import Decision, Reservation
 
-MOST_IN_A_BATCH = 1024
-SHORTEST_REFUSAL = 0.05  # seconds before a window that the store found full is tried again
+MAX_IN_A_BATCH = 1024
+MIN_REFUSAL_SECONDS = 0.05  # seconds before a window that the store found full is tried again
 
 
 @dataclass(slots=True)
@@ -19,11 +19,11 @@ class _Call:
     """One caller's debits. Unless it is told that they are granted, they are refunded."""
 
     debits: list[Debit]
-    claims: list[Claim]  # the debits as they were when it asked
+    claims: list[Reservation]  # the debits as they were when it asked
     answer: asyncio.Future[bool]
 
 
-class Confirmations:
+class Reservations:
     """A call is first waiting, then sent, then answered. All that wait during one commit share the next."""
 
     def __init__(self, state: State) -> None:
@@ -45,9 +45,9 @@ class Confirmations:
             self._state.refund(debits)
             raise
 
-    def send(self) -> list[list[Claim]]:
+    def send(self) -> list[list[Reservation]]:
         """The claims of the calls that go into the next batch."""
-        while self._waiting and len(self._sent) < MOST_IN_A_BATCH:
+        while self._waiting and len(self._sent) < MAX_IN_A_BATCH:
             call = self._waiting.popleft()
             if not call.answer.done():
                 self._sent.append(call)
@@ -57,7 +57,7 @@ class Confirmations:
             self.wanted.clear()
         return [call.claims for call in self._sent]
 
-    def answer(self, rulings: list[Ruling]) -> None:
+    def answer(self, rulings: list[Decision]) -> None:
         """Give the sent calls the store's rulings, and take in how full it found their windows."""
         state, sent, self._sent = self._state, self._sent, []
         for call, ruling in zip(sent, rulings, strict=True):
@@ -98,14 +98,14 @@ class Confirmations:
             self._state.journal.spend(claim.window, claim.expiry, -claim.amount)
             self._state.windows.get(claim.window).shared -= claim.amount
 
-    def _claim(self, debit: Debit) -> Claim:
+    def _claim(self, debit: Debit) -> Reservation:
         limit, known = debit.limit, 0
         window = self._state.windows.get(limit.window)
         if limit.zone and window.shared_until == debit.expiry:
             known = max(window.shared, 0)
-        return Claim(limit.window, limit.amount, debit.amount, debit.expiry, known)
+        return Reservation(limit.window, limit.amount, debit.amount, debit.expiry, known)
 
-    def _note_levels(self, calls: list[_Call], rulings: list[Ruling]) -> None:
+    def _note_levels(self, calls: list[_Call], rulings: list[Decision]) -> None:
         state, now = self._state, self._state.now()
         unsent: Counter[str] = Counter()  # settled here while the batch was away
         for bucket, amount in state.journal.changes.spent.items():
@@ -118,7 +118,7 @@ class Confirmations:
         for name, (debit, level) in last_levels.items():
             window = state.windows.get(name)
             window.shared = level.total + unsent[name]
-            window.shared_until = max(level.first_expiry, now + SHORTEST_REFUSAL)
+            window.shared_until = max(level.first_expiry, now + MIN_REFUSAL_SECONDS)
             if debit.limit.zone and level.first_expiry == debit.expiry:
                 state.windows.raise_to(name, debit.expiry, window.shared)
 

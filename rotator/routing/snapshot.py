@@ -8,7 +8,7 @@ from rotator.routing.aliases import Alias, Aliases
 from rotator.routing.provider import Provider, Target, build_provider
 from rotator.routing.same_model import unused_notes
 
-LONGEST_MODEL_NAME = 256
+MAX_MODEL_NAME_LENGTH = 256
 
 
 class Snapshot:
@@ -73,9 +73,9 @@ class Snapshot:
 
 
 def checked_name(name: object) -> str:
-    if not isinstance(name, str) or not 0 < len(name) <= LONGEST_MODEL_NAME or not name.isprintable():
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_MODEL_NAME_LENGTH or not name.isprintable():
         raise BadRequestError(
-            f"'model' must be a name such as provider/model, of at most {LONGEST_MODEL_NAME} characters.",
+            f"'model' must be a name such as provider/model, of at most {MAX_MODEL_NAME_LENGTH} characters.",
             param="model",
         )
     return name

@@ -20,7 +20,7 @@ USAGE_DAYS = 92
 OWNER_SECONDS = 30 * 86400  # as long as OpenAI keeps a response
 RECEIPT_SECONDS = 86400  # for which a batch that is sent again is known to be a repeat
 REPORT_AFTERLIFE = 900  # seconds for which a lapsed report is kept, so that the charts outlast its process
-MOST_NEWS = 1000  # facts; a process that has missed more takes a snapshot
+MAX_FEED_ENTRIES = 1000  # facts; a process that has missed more takes a snapshot
 
 
 class StoreError(Exception):
@@ -31,7 +31,7 @@ class UnusableStoreError(StoreError):
     """Trying again cannot help."""
 
 
-class Claim(NamedTuple):
+class Reservation(NamedTuple):
     """What one call asks of one window."""
 
     window: str
@@ -48,7 +48,7 @@ class Level(NamedTuple):
     first_expiry: int  # 0 if it is empty
 
 
-class Ruling(NamedTuple):
+class Decision(NamedTuple):
     """Whether a call got all of its claims or none, and the level of each claim's window afterwards."""
 
     granted: bool
@@ -80,7 +80,7 @@ NO_HISTORY = Retention(0, 0)
 
 
 @dataclass
-class Batch:
+class Commit:
     """One process's changes and calls, which a store applies whole, in the order of these fields."""
 
     writer: str
@@ -89,22 +89,22 @@ class Batch:
     since: Position | None = None
     changes: Changes = field(default_factory=Changes)
     floors: dict[Bucket, int] = field(default_factory=dict)  # the least that buckets hold, after a loss of data
-    calls: list[list[Claim]] = field(default_factory=list)
+    calls: list[list[Reservation]] = field(default_factory=list)
     retention: Retention = NO_HISTORY  # applied when the batch adds to the history
 
 
 @dataclass
-class Receipt:
+class CommitResult:
     """A store's answer to a batch."""
 
     now: float  # the store's time, which never steps back
     position: Position
     news: list[Fact] | None  # what was announced after the batch's `since`; None if that cannot be told
-    rulings: list[Ruling]  # one for each call, unless the batch was a repeat
+    rulings: list[Decision]  # one for each call, unless the batch was a repeat
 
 
 @dataclass
-class Holdings:
+class Counts:
     """Counts that a store hands over when it opens, if listing them is cheap."""
 
     buckets: dict[Bucket, int] = field(default_factory=dict)
@@ -134,7 +134,7 @@ class Store(Archive):
     report_life: float  # seconds for which an idle process's report stands
 
     @abstractmethod
-    async def open(self) -> Holdings:
+    async def open(self) -> Counts:
         """Called first, and again after any failure."""
 
     @abstractmethod
@@ -142,7 +142,7 @@ class Store(Archive):
         """Never fails."""
 
     @abstractmethod
-    async def commit(self, batch: Batch) -> Receipt: ...
+    async def commit(self, batch: Commit) -> CommitResult: ...
 
     @abstractmethod
     async def position(self) -> Position:
@@ -173,7 +173,7 @@ class Store(Archive):
 
 
 def has_missed_news(since: Position, position: Position) -> bool:
-    return since.epoch != position.epoch or not 0 <= position.told - since.told <= MOST_NEWS
+    return since.epoch != position.epoch or not 0 <= position.told - since.told <= MAX_FEED_ENTRIES
 
 
 async def within(seconds: float, work: Awaitable[T]) -> T:

@@ -1,11 +1,11 @@
 """What a batch does to the windows, for the stores that count in Python. lua/windows.lua does the same in Redis."""
 
-from rotator.store.base import Batch, Claim, Level, Ruling
+from rotator.store.base import Commit, Decision, Level, Reservation
 
 Buckets = dict[int, int]  # amounts by expiry
 
 
-def windows_of(batch: Batch) -> set[str]:
+def windows_of(batch: Commit) -> set[str]:
     """The windows that a batch reads or changes."""
     changed = {bucket.window for bucket in [*batch.changes.spent, *batch.floors]}
     return changed | {claim.window for claims in batch.calls for claim in claims}
@@ -21,14 +21,14 @@ class Counters:
             for name, buckets in windows.items()
         }
 
-    def apply(self, batch: Batch) -> list[Ruling]:
+    def apply(self, batch: Commit) -> list[Decision]:
         for (window, expiry), amount in batch.changes.spent.items():
             self._add(window, expiry, amount)
         for (window, expiry), floor in batch.floors.items():
             self._add(window, expiry, max(floor - self.windows[window].get(expiry, 0), 0))
         return [self._rule(claims) for claims in batch.calls]
 
-    def _rule(self, claims: list[Claim]) -> Ruling:
+    def _rule(self, claims: list[Reservation]) -> Decision:
         for claim in claims:
             if not self.windows[claim.window]:
                 self._add(claim.window, claim.expiry, claim.known)
@@ -37,7 +37,7 @@ class Counters:
         if granted:
             for claim in claims:
                 self._add(claim.window, claim.expiry, claim.amount)
-        return Ruling(granted, [self._level(claim.window) for claim in claims])
+        return Decision(granted, [self._level(claim.window) for claim in claims])
 
     def _level(self, window: str) -> Level:
         buckets = self.windows[window]

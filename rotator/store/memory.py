@@ -5,19 +5,19 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import takewhile
 
-from rotator.replication.journal import MOST_CHANGES, Changes, Fact
+from rotator.replication.journal import MAX_CHANGES, Changes, Fact
 from rotator.store.base import (
-    MOST_NEWS,
+    MAX_FEED_ENTRIES,
     REPORT_AFTERLIFE,
     USAGE_DAYS,
     Archive,
-    Batch,
-    Holdings,
+    Commit,
+    CommitResult,
+    Counts,
+    Decision,
     Position,
     Posted,
-    Receipt,
     Retention,
-    Ruling,
     Store,
     has_missed_news,
 )
@@ -70,18 +70,18 @@ class MemoryStore(MemoryArchive, Store):
         self._serials: dict[str, int] = {}
         self._windows: dict[str, Buckets] = {}
         self._facts: dict[str, Fact] = {}
-        self._news: deque[Fact] = deque(maxlen=MOST_NEWS)
+        self._news: deque[Fact] = deque(maxlen=MAX_FEED_ENTRIES)
         self._usage: defaultdict[int, dict[UsageRow, Totals]] = defaultdict(dict)  # by day
         self._owners: dict[str, str] = {}
         self._reports: dict[str, Posted] = {}
 
-    async def open(self) -> Holdings:
-        return Holdings()
+    async def open(self) -> Counts:
+        return Counts()
 
     async def aclose(self) -> None:
         pass
 
-    async def commit(self, batch: Batch) -> Receipt:
+    async def commit(self, batch: Commit) -> CommitResult:
         self._now = max(self._now, batch.now)
         rulings = []
         if batch.serial > self._serials.get(batch.writer, 0):
@@ -94,7 +94,7 @@ class MemoryStore(MemoryArchive, Store):
             rulings = self._count(batch)
         if self._now > self._swept_at + SWEEP_EVERY:
             self._sweep()
-        return Receipt(self._now, self._position, self._news_since(batch.since), rulings)
+        return CommitResult(self._now, self._position, self._news_since(batch.since), rulings)
 
     async def position(self) -> Position:
         return self._position
@@ -130,10 +130,10 @@ class MemoryStore(MemoryArchive, Store):
             rows = self._usage[row.day]
             add_usage(rows, row_with_room(row, rows.__contains__, len(rows)), totals)
         self._owners.update(changes.owners)
-        while len(self._owners) > MOST_CHANGES:
+        while len(self._owners) > MAX_CHANGES:
             del self._owners[next(iter(self._owners))]
 
-    def _count(self, batch: Batch) -> list[Ruling]:
+    def _count(self, batch: Commit) -> list[Decision]:
         counters = Counters({name: self._windows.pop(name, {}) for name in windows_of(batch)}, self._now)
         rulings = counters.apply(batch)
         self._windows.update({name: buckets for name, buckets in counters.windows.items() if buckets})

@@ -18,31 +18,31 @@ from rotator.clock import SLEW, carried_on, uptime
 from rotator.errors import ConfigError
 from rotator.replication.journal import Bucket, Fact
 from rotator.store.base import (
-    MOST_NEWS,
+    MAX_FEED_ENTRIES,
     OWNER_SECONDS,
     RECEIPT_SECONDS,
     REPORT_AFTERLIFE,
     USAGE_DAYS,
-    Batch,
-    Holdings,
+    Commit,
+    CommitResult,
+    Counts,
+    Decision,
     Level,
     Position,
     Posted,
-    Receipt,
-    Ruling,
     Store,
     StoreError,
     has_missed_news,
     within,
 )
 from rotator.store.redis_usage import rows_of_day
-from rotator.usage.totals import MOST_USAGE_ROWS, OTHER, Totals, UsageRow
+from rotator.usage.totals import MAX_USAGE_ROWS, OTHER, Totals, UsageRow
 
 log = logging.getLogger("rotator")
 T = TypeVar("T")
 
 PREFIX = "rotator:v1:"
-MOST_CONNECTIONS = 64
+MAX_CONNECTIONS = 64
 CONNECT_WAIT = 6.0  # seconds for a first connection, before the distance is known
 ROUND_TRIPS = 6  # that one command may take, since it may have to connect, shake hands and log in again
 SECONDS_PER_CHANGE = 0.0002  # a batch after a long outage is large
@@ -59,7 +59,7 @@ def connect(url: str, timeout: float) -> "RedisStore":
     try:
         pool = BlockingConnectionPool.from_url(
             url,
-            max_connections=MOST_CONNECTIONS,
+            max_connections=MAX_CONNECTIONS,
             protocol=2,  # its handshake is the shorter
             retry=Retry(NoBackoff(), 0),
             socket_timeout=None,
@@ -96,7 +96,7 @@ class RedisStore(Store):
         parts = [(files(__package__) / "lua" / f"{name}.lua").read_text() for name in _SCRIPT_PARTS]
         self._script = self._redis.register_script("".join(parts))
 
-    async def open(self) -> Holdings:
+    async def open(self) -> Counts:
         wait = max(CONNECT_WAIT, self._timeout)
         await self._within(wait, self._redis.connection_pool.disconnect(inuse_connections=False))
         await self._within(wait, self._redis.script_load(self._script.script))
@@ -104,13 +104,13 @@ class RedisStore(Store):
         await self._within(wait, self._redis.exists(PREFIX + "epoch"))
         self._round_trips.clear()
         self._round_trips.append(uptime() - began)
-        return Holdings()
+        return Counts()
 
     async def aclose(self) -> None:
         with contextlib.suppress(StoreError):
             await self._ask(self._redis.aclose())
 
-    async def commit(self, batch: Batch) -> Receipt:
+    async def commit(self, batch: Commit) -> CommitResult:
         changes = batch.changes
         size = len(changes.facts) + len(changes.spent) + len(changes.usage) + len(changes.owners)
         size += len(batch.floors) + len(batch.calls)
@@ -121,11 +121,11 @@ class RedisStore(Store):
         self._last_time = float(now), uptime()
         position, since = Position(epoch.decode(), told), batch.since
         complete = since and not has_missed_news(since, position) and len(unread) == told - since.told
-        return Receipt(
+        return CommitResult(
             now=float(now),
             position=position,
             news=_facts(unread) if complete else None,
-            rulings=[Ruling(bool(granted), [Level(*level) for level in levels]) for granted, levels in rulings],
+            rulings=[Decision(bool(granted), [Level(*level) for level in levels]) for granted, levels in rulings],
         )
 
     async def position(self) -> Position:
@@ -201,7 +201,7 @@ class RedisStore(Store):
             await self._ask(self._redis.hdel(PREFIX + "reports", *expired))
         return kept
 
-    def _encode(self, batch: Batch) -> bytes:
+    def _encode(self, batch: Commit) -> bytes:
         changes, since = batch.changes, batch.since or Position("", 0)
         message = {
             "writer": batch.writer,
@@ -219,8 +219,8 @@ class RedisStore(Store):
             "calls": [[claim._asdict() for claim in claims] for claims in batch.calls],
             "channel": self._channel,
             "slew": SLEW,
-            "most_news": MOST_NEWS,
-            "most_rows": MOST_USAGE_ROWS,
+            "most_news": MAX_FEED_ENTRIES,
+            "most_rows": MAX_USAGE_ROWS,
             "other": OTHER,
             "history_requests": batch.retention.requests,
             "history_seconds": batch.retention.seconds,

@@ -12,7 +12,17 @@ from typing import TypeVar
 import orjson
 
 from rotator.replication.journal import Fact
-from rotator.store.base import Batch, Holdings, Position, Posted, Receipt, Store, StoreError, UnusableStoreError, within
+from rotator.store.base import (
+    Commit,
+    CommitResult,
+    Counts,
+    Position,
+    Posted,
+    Store,
+    StoreError,
+    UnusableStoreError,
+    within,
+)
 from rotator.store.legacy import read_state_json
 from rotator.store.tables import VERSION, Tables
 from rotator.usage.totals import Totals, UsageRow
@@ -42,7 +52,7 @@ class SqliteStore(Store):
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="rotator-store")
         self.place = str(self._file.path)
 
-    async def open(self) -> Holdings:
+    async def open(self) -> Counts:
         return await self._on_thread(self._file.open, OPENING_LOCK_WAIT)
 
     async def aclose(self) -> None:
@@ -50,7 +60,7 @@ class SqliteStore(Store):
             await self._on_thread(lambda deadline: self._file.close())
         self._thread.shutdown(wait=False)
 
-    async def commit(self, batch: Batch) -> Receipt:
+    async def commit(self, batch: Commit) -> CommitResult:
         return await self._write(lambda tables: tables.commit(batch))
 
     async def position(self) -> Position:
@@ -103,7 +113,7 @@ class _File:
         self._has_looked_for_json = False
         self._inspect_at = 0.0
 
-    def open(self, deadline: float) -> Holdings:
+    def open(self, deadline: float) -> Counts:
         self._connect(deadline)
         return self.read(Tables.holdings, deadline)
 

@@ -8,18 +8,18 @@ import orjson
 from rotator.clock import carried_on, uptime
 from rotator.replication.journal import Bucket, Changes, Fact
 from rotator.store.base import (
-    MOST_NEWS,
+    MAX_FEED_ENTRIES,
     OWNER_SECONDS,
     RECEIPT_SECONDS,
     REPORT_AFTERLIFE,
     USAGE_DAYS,
-    Batch,
-    Holdings,
+    Commit,
+    CommitResult,
+    Counts,
+    Decision,
     Position,
     Posted,
-    Receipt,
     Retention,
-    Ruling,
     has_missed_news,
 )
 from rotator.store.counters import Buckets, Counters, windows_of
@@ -73,25 +73,25 @@ class Tables:
 
     def take_import(self, changes: Changes) -> None:
         # Nothing has expired at time 0, so all is kept until the first sweep.
-        self._apply(Batch("import", 1, now=0, changes=changes), now=0)
+        self._apply(Commit("import", 1, now=0, changes=changes), now=0)
         self._run("UPDATE store SET imported = TRUE")
 
-    def holdings(self) -> Holdings:
+    def holdings(self) -> Counts:
         buckets = {
             Bucket(name, expiry): amount
             for name, text in self._run("SELECT name, buckets FROM windows")
             for expiry, amount in _buckets(text).items()
         }
-        return Holdings(buckets, self.usage(range(2**31)))
+        return Counts(buckets, self.usage(range(2**31)))
 
-    def commit(self, batch: Batch) -> Receipt:
+    def commit(self, batch: Commit) -> CommitResult:
         now, rulings = self._keep_time(batch.now), []
         if self._is_new(batch, now):
             rulings = self._apply(batch, now)
         if now > self._swept_at + SWEEP_EVERY:
             self._sweep(now)
         position = self.position()
-        return Receipt(now, position, self._news(batch.since, position), rulings)
+        return CommitResult(now, position, self._news(batch.since, position), rulings)
 
     def position(self) -> Position:
         return Position(*self._run("SELECT epoch, told FROM store").fetchone())
@@ -129,7 +129,7 @@ class Tables:
         self._run("UPDATE store SET time = ?, uptime = ?", [now, uptime()])
         return now
 
-    def _is_new(self, batch: Batch, now: float) -> bool:
+    def _is_new(self, batch: Commit, now: float) -> bool:
         noted = self._run(
             """INSERT INTO receipts VALUES (?, ?, ?) ON CONFLICT (writer) DO UPDATE
             SET serial = excluded.serial, expires = excluded.expires WHERE excluded.serial > serial""",
@@ -137,7 +137,7 @@ class Tables:
         )
         return noted.rowcount > 0
 
-    def _apply(self, batch: Batch, now: float) -> list[Ruling]:
+    def _apply(self, batch: Commit, now: float) -> list[Decision]:
         changes = batch.changes
         for name in changes.dropped:
             self._run("DELETE FROM facts WHERE name = ?", [name])
@@ -161,7 +161,7 @@ class Tables:
             told += 1
             self._run("INSERT INTO news VALUES (?, ?)", [told, text])
         self._run("UPDATE store SET told = ?", [told])
-        self._run("DELETE FROM news WHERE number <= ?", [told - MOST_NEWS])
+        self._run("DELETE FROM news WHERE number <= ?", [told - MAX_FEED_ENTRIES])
 
     def _add_usage(self, usage: dict[UsageRow, Totals]) -> None:
         for day in {row.day for row in usage}:
@@ -186,7 +186,7 @@ class Tables:
             self._run("INSERT INTO history VALUES (?, ?, ?)", [number, segment.ended + retention.seconds, segment.text])
         self._run("DELETE FROM history WHERE number <= ? OR expires <= ?", [number - retention.requests, now])
 
-    def _count(self, batch: Batch, now: float) -> list[Ruling]:
+    def _count(self, batch: Commit, now: float) -> list[Decision]:
         """Each window is read and written once, however many of the batch's calls claim from it."""
         before = {name: self._window(name) for name in windows_of(batch)}
         counters = Counters(before, now)

@@ -21,7 +21,7 @@ from rotator.transports import network
 from rotator.transports.exchanges import SMALL, Response, exchange, post_small
 from rotator.transports.wiretap import TappedCall, Wiretap
 
-MOST_WAYS = 1024
+MAX_WAYS = 1024
 _BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
@@ -82,7 +82,7 @@ class _TappedBody(Body):
         self._call.ended()
 
 
-class _Way(NamedTuple):
+class _Route(NamedTuple):
     """How one URL is reached."""
 
     connector: aiohttp.TCPConnector
@@ -104,7 +104,7 @@ class Connections:
         self._loop = asyncio.get_running_loop()
         self.wiretap: Wiretap | None = None
         self._connectors: dict[URL | None, aiohttp.TCPConnector] = {}  # by SOCKS proxy
-        self._ways: dict[URL, _Way] = {}
+        self._ways: dict[URL, _Route] = {}
         self._tls: ssl.SSLContext | None = None
         self._loading_tls = asyncio.Lock()
         self._arriving: WeakSet[Response] = WeakSet()
@@ -158,7 +158,7 @@ class Connections:
         if self.wiretap:
             await self.wiretap.aclose()
 
-    async def _find_way(self, url: URL) -> _Way:
+    async def _find_way(self, url: URL) -> _Route:
         try:
             proxy = network.forward_proxy(url)
             if self._tls is None and "https" in (url.scheme, proxy and proxy.scheme):
@@ -170,16 +170,16 @@ class Connections:
         if socks not in self._connectors:
             # The pool bounds concurrency.
             self._connectors[socks] = network.new_connector(socks, limit=0, ttl_dns_cache=60, keepalive_timeout=30)
-        if len(self._ways) >= MOST_WAYS:
+        if len(self._ways) >= MAX_WAYS:
             self._ways.clear()
         through = proxy.host_port_subcomponent if proxy else None
         tls = self._tls if self._tls and (proxy or url.scheme == "https") else True
         is_plain = proxy is None and url.user is None and url.password is None
         post = aiohttp.ClientRequest("POST", url, data=_payload(b""), loop=self._loop, ssl=tls) if is_plain else None
-        way = self._ways[url] = _Way(self._connectors[socks], None if socks else proxy, tls, through, post)
+        way = self._ways[url] = _Route(self._connectors[socks], None if socks else proxy, tls, through, post)
         return way
 
-    async def _connect(self, request: aiohttp.ClientRequest, way: _Way) -> tuple[Connection, bool]:
+    async def _connect(self, request: aiohttp.ClientRequest, way: _Route) -> tuple[Connection, bool]:
         """A connection, and whether it has been used before."""
         while True:
             try:
@@ -204,7 +204,7 @@ def _payload(data: Any) -> Any:
     return aiohttp.BytesIOPayload(io.BytesIO(data), content_type="application/json")
 
 
-def _unreachable(url: URL, way: _Way | None, error: Exception) -> Failure:
+def _unreachable(url: URL, way: _Route | None, error: Exception) -> Failure:
     """An error's own text is not quoted, since it may hold a forward proxy's password."""
     if isinstance(error, ConfigError):
         cause = error.message

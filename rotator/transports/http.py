@@ -8,7 +8,7 @@ import aiohttp
 import orjson
 
 from rotator.dialects import edits, ollama, rerank
-from rotator.dialects.apis import COUNTING, SIGNALS
+from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.dialects.chat import repair
 from rotator.dialects.inspector import is_error
 from rotator.dialects.lenient import json_object
@@ -39,7 +39,7 @@ _PASSED_ON = ("anthropic-version", "anthropic-beta", "openai-beta", "http-refere
 
 
 class HttpTransport:
-    """Sends a request to the provider's address for its route, and mends the few replies that need it."""
+    """Sends a request to the provider's address for its route, and repairs the few replies that need it."""
 
     def __init__(self, connections: Connections, instance: str) -> None:
         self._connections, self._instance = connections, instance
@@ -56,25 +56,25 @@ class HttpTransport:
         is_ollamas = provider.profile.ollama_routes and route in ollama.ROUTES
         if is_ollamas and (reply := await send_natively(self._connections, provider.base, route, fields, headers)):
             return reply
-        streamed = bool(fields.get("stream")) and route in SIGNALS
+        streamed = bool(fields.get("stream")) and route in INSPECTORS
         if route in (GENERATE_CONTENT, COUNT_CONTENT):
             url = gemini_url(provider, fields.pop("model"), route, streamed=bool(fields.pop("stream", False)))
         else:
             url = url_of(provider, route)
         body = await self._connections.open("POST", url, headers, to_json(fields))
 
-        mends = route == CHAT and bool(provider.rules.chat.signatures)
+        repairs = route == CHAT and bool(provider.rules.chat.signatures)
         if streamed and "json" not in body.headers.get("Content-Type", ""):
-            return Reply(body.headers, source=_Mended(body, provider.name) if mends else body)
+            return Reply(body.headers, source=_Repaired(body, provider.name) if repairs else body)
         content = await body.read_all(self._connections.reply_limit)
-        if mends and b'"tool_calls"' in content and (parsed := json_object(content)):
-            content = orjson.dumps(repair.mend_reply(parsed, provider.name))
+        if repairs and b'"tool_calls"' in content and (parsed := json_object(content)):
+            content = orjson.dumps(repair.repair_reply(parsed, provider.name))
         elif route == "rerank":
             content = rerank.with_results(content, request.body)
         if not streamed:
             return Reply(body.headers, content)
         whole = json_object(content)
-        if is_error(whole) or route not in (CHAT, COMPLETIONS) or not SIGNALS[route].is_output(whole):
+        if is_error(whole) or route not in (CHAT, COMPLETIONS) or not INSPECTORS[route].is_output(whole):
             raise unusable(content, body.headers)
         return Reply(body.headers, source=_Ready(repair.as_stream(whole)))
 
@@ -100,7 +100,7 @@ def _fields(request: Request, target: Target) -> dict[str, Any]:
     provider, fields = target.provider, {**request.body, "model": target.model}
     if not edits.DESTINATION_FIELDS.isdisjoint(fields):
         fields = {name: value for name, value in fields.items() if name not in edits.DESTINATION_FIELDS}
-    if request.route in SIGNALS or request.route in COUNTING:
+    if request.route in INSPECTORS or request.route in COUNTING:
         return fields
     if request.route == "rerank" and provider.profile.rerank_texts:
         fields = rerank.with_texts(fields)
@@ -121,20 +121,20 @@ def _form(parts: list[Upload], model: str) -> aiohttp.FormData:
     return form
 
 
-class _Mended:
-    """A stream whose tool calls are mended as it is read."""
+class _Repaired:
+    """A stream whose tool calls are repaired as it is read."""
 
     def __init__(self, body: Body, issuer: str) -> None:
-        self._body, self._framer, self._mender = body, Framer(), repair.ToolCallMender(issuer)
+        self._body, self._framer, self._repairer = body, Framer(), repair.ToolCallRepairer(issuer)
         self.close = body.close
 
     async def read(self) -> bytes:
         while data := await self._body.read():
-            if mended := self._mender.feed(self._framer.feed(data)):
-                return mended
+            if repaired := self._repairer.feed(self._framer.feed(data)):
+                return repaired
             if self._framer.held > 2**26:
                 raise Failure.of(Kind.EMPTY, "An event in the stream has no end.")
-        return self._mender.feed(self._framer.finish())
+        return self._repairer.feed(self._framer.finish())
 
 
 class _Ready(Source):

@@ -12,7 +12,7 @@ import orjson
 from yarl import URL
 
 from rotator.dialects import sse
-from rotator.dialects.apis import SIGNALS
+from rotator.dialects.apis import INSPECTORS
 from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.inspector import is_error
 from rotator.dialects.lenient import json_object
@@ -205,6 +205,6 @@ class _Chunks:
         if chunk is None:
             return b""
         event = _plain(chunk, self._line)
-        if event.get("usage") and event.get("choices") and not SIGNALS[CHAT].is_output(event):
+        if event.get("usage") and event.get("choices") and not INSPECTORS[CHAT].is_output(event):
             event["choices"] = []  # as in OpenAI's own usage chunk
         return sse.encode(event)

@@ -12,9 +12,9 @@ from pydantic import SecretStr
 from rotator.config.settings import Settings
 from rotator.model.redaction import REDACTED, StreamScrubber, redact, scrub_all
 
-MOST_SHOWN = 2**20  # bytes of one body
-MOST_WAITING = 200  # entries; beyond that they are left out, and counted
-SHORTEST_HIDDEN = 8  # characters; a shorter secret could be any word of a prompt
+MAX_SHOWN = 2**20  # bytes of one body
+MAX_WAITING = 200  # entries; beyond that they are left out, and counted
+MIN_HIDDEN_LENGTH = 8  # characters; a shorter secret could be any word of a prompt
 
 _CREDENTIAL = re.compile(r"authorization|cookie|(key|token|secret|password|signature|sig|code)$", re.I)
 _DELTA_TEXT = re.compile(
@@ -42,11 +42,11 @@ class Wiretap:
         else:
             content = await payload.as_bytes() if payload else b""
         url = url.with_query({name: "redacted" if _CREDENTIAL.search(name) else v for name, v in url.query.items()})
-        self.write(call, f"sent {request.method} {url}", headers, content[:MOST_SHOWN], len(content))
+        self.write(call, f"sent {request.method} {url}", headers, content[:MAX_SHOWN], len(content))
         return call
 
     def write(self, call: "TappedCall", title: str, headers: Mapping[str, str], content: bytes, size: int) -> None:
-        if len(self._waiting) >= MOST_WAITING:
+        if len(self._waiting) >= MAX_WAITING:
             self._left_out += 1
             return
         if self._left_out:
@@ -68,7 +68,7 @@ class Wiretap:
         # Any other key may be in the prompt: a coding agent reads files.
         text = scrub_all(entry, _secrets_in(settings.model_dump())).decode(errors="replace")
         for secret in _secrets_in(settings.model_dump()):
-            if len(secret) >= SHORTEST_HIDDEN:
+            if len(secret) >= MIN_HIDDEN_LENGTH:
                 text = text.replace(secret, _HIDDEN)
         for secret in credentials or [""]:
             text = redact(text, secret)
@@ -86,7 +86,7 @@ class TappedCall:
         self._wiretap.write(self, f"got {status}", headers, b"", 0)
 
     def received(self, piece: bytes) -> None:
-        self._content += piece[: MOST_SHOWN - len(self._content)]
+        self._content += piece[: MAX_SHOWN - len(self._content)]
         self._size += len(piece)
 
     def ended(self) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rotator.model.record import AttemptRecord, Record
-from rotator.usage.segments import MOST_ATTEMPTS
+from rotator.usage.segments import MAX_ATTEMPTS
 
 
 def described(record: Record) -> dict[str, Any]:
@@ -26,7 +26,7 @@ def described(record: Record) -> dict[str, Any]:
         "cost": None if record.cost is None else round(record.cost, 9),
         "estimated": record.estimated,
         "dropped": record.dropped,
-        "attempts": [_described_attempt(attempt) for attempt in record.attempts[-MOST_ATTEMPTS:]],
+        "attempts": [_described_attempt(attempt) for attempt in record.attempts[-MAX_ATTEMPTS:]],
     }
 
 

@@ -12,9 +12,9 @@ import orjson
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.usage import Usage
 
-MOST_RECORDS = 256  # in a segment
+MAX_RECORDS = 256  # in a segment
 RECORD_BYTES = 1024  # an ordinary record has under a third of this
-MOST_ATTEMPTS = 100  # of one request; the last are kept
+MAX_ATTEMPTS = 100  # of one request; the last are kept
 
 _REQUEST = (
     *("id", "route", "caller", "model", "target", "status", "error"),
@@ -39,7 +39,7 @@ class Segment(NamedTuple):
                     _request_fields(record),
                     tuple(record.usage),
                     record.dropped,
-                    [*map(_attempt_fields, record.attempts[-MOST_ATTEMPTS:])],
+                    [*map(_attempt_fields, record.attempts[-MAX_ATTEMPTS:])],
                 )
                 for record in records
             ]

@@ -15,14 +15,14 @@ NOTHING = "-"  # the model or key of a request that got no further
 OTHER = "other"  # stands for the models or keys that a day has no room for
 FIRST_RELEASE = ""  # the key in its rows, which have no errors and no cost either
 
-MOST_USAGE_ROWS = 4_000  # in a day, by key; as many again may follow by model alone
-MOST_KEYS = 1_000  # that a process tells apart in a day, since each costs a write at every commit
-MOST_UNSERVED_MODELS = 50  # for each client in a day, since a caller can invent names
+MAX_USAGE_ROWS = 4_000  # in a day, by key; as many again may follow by model alone
+MAX_KEYS = 1_000  # that a process tells apart in a day, since each costs a write at every commit
+MAX_UNSERVED_MODELS = 50  # for each client in a day, since a caller can invent names
 # A provider's wild figure must not overflow a store's counter.
-MOST_TOKENS = 10**12
-MOST_DOLLARS = 10**4  # for one request
+MAX_TOKENS = 10**12
+MAX_DOLLARS = 10**4  # for one request
 COST_UNITS = 10**9  # in a dollar
-MOST_DROPPED, LONGEST_DROPPED = 32, 64  # the names of a request's dropped fields, which are the caller's text
+MAX_DROPPED, MAX_DROPPED_LENGTH = 32, 64  # the names of a request's dropped fields, which are the caller's text
 
 
 class UsageRow(NamedTuple):
@@ -62,10 +62,10 @@ def add_usage(rows: dict[T, Totals], row: T, totals: Totals) -> None:
 
 def row_with_room(row: UsageRow, exists: Callable[[UsageRow], bool], rows_that_day: int) -> UsageRow:
     """Where a row is counted. A day that fills up stops telling keys apart, and later models. See also usage.lua."""
-    if rows_that_day < MOST_USAGE_ROWS or exists(row):
+    if rows_that_day < MAX_USAGE_ROWS or exists(row):
         return row
     row = row._replace(key=OTHER)
-    if rows_that_day < 2 * MOST_USAGE_ROWS or exists(row):
+    if rows_that_day < 2 * MAX_USAGE_ROWS or exists(row):
         return row
     return row._replace(model=OTHER)
 
@@ -112,16 +112,16 @@ class Tally:
         return {UsageRow(*row): Totals.sum(added) for row, added in parts.items()}
 
     def _begin(self, day: int) -> None:
-        self._day, self._keys = day, Names(MOST_KEYS)
-        self._unserved: defaultdict[str, Names] = defaultdict(partial(Names, MOST_UNSERVED_MODELS))  # by client
+        self._day, self._keys = day, Names(MAX_KEYS)
+        self._unserved: defaultdict[str, Names] = defaultdict(partial(Names, MAX_UNSERVED_MODELS))  # by client
 
 
 def make_storable(records: list[Record]) -> None:
     """Take out what a provider or a caller may have made unfit to keep."""
     for record in records:
-        if max(record.usage) > MOST_TOKENS or (record.cost or 0.0) > MOST_DOLLARS:
+        if max(record.usage) > MAX_TOKENS or (record.cost or 0.0) > MAX_DOLLARS:
             record.usage, record.cost = NOTHING_USED, None
         if record.error is not None:
             record.error = record.plain_error
         if record.dropped:
-            record.dropped = [name[:LONGEST_DROPPED] for name in record.dropped[:MOST_DROPPED]]
+            record.dropped = [name[:MAX_DROPPED_LENGTH] for name in record.dropped[:MAX_DROPPED]]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rotator import ConfigError
-from rotator.config.key_file import Place, add_keys, find_keys, parse_provider, remove_key
+from rotator.config.key_file import KeyLocation, add_keys, find_keys, parse_provider, remove_key
 from rotator.config.load import load_settings
 from rotator.model.key import fingerprint
 from rotator.routing.snapshot import Snapshot
@@ -74,8 +74,8 @@ def test_a_key_is_removed_however_it_was_written(before, after):
 def test_a_key_is_found_by_line_and_place_in_its_list():
     FILE.write_text("# mine\n\nGROQ_API_KEYS=a,b\nGOOGLE_API_KEY_LAB=c\n")
     places = find_keys(FILE)
-    assert places[fingerprint("groq", "b")] == Place("GROQ_API_KEYS", 3, 2)
-    assert places[fingerprint(parse_provider("Google"), "c")] == Place("GOOGLE_API_KEY_LAB", 4, None)
+    assert places[fingerprint("groq", "b")] == KeyLocation("GROQ_API_KEYS", 3, 2)
+    assert places[fingerprint(parse_provider("Google"), "c")] == KeyLocation("GOOGLE_API_KEY_LAB", 4, None)
 
 
 def test_simultaneous_edits_all_land():

@@ -8,7 +8,7 @@ import random
 import pytest
 
 from proxy import listener
-from proxy.api.json_size import Census
+from proxy.api.json_size import JsonSize
 from tests.harness import HI, until
 from tests.provider import after
 
@@ -38,7 +38,7 @@ def test_any_split_of_a_body_gives_the_same_census():
     texts = ["".join(chance.choices('\\"{[,a', k=chance.randrange(6))) for _ in range(300)]
     content = json.dumps([{"k": text} for text in texts]).encode()
     for size in (1, 2, 3, 7, len(content)):
-        census = Census()
+        census = JsonSize()
         for start in range(0, len(content), size):
             census.add(content[start : start + size])
         assert (census.containers, census.strings, census.values) == (301, 600, 299)

@@ -11,7 +11,7 @@ from aiohttp.test_utils import TestServer
 from yarl import URL
 
 from proxy.cli import probe
-from proxy.cli.probe_checks import Endpoint, Reply, speed
+from proxy.cli.probe_checks import ProbeReply, ProbeTarget, speed
 
 KEY = "sk-secret/0123456789"
 
@@ -235,9 +235,9 @@ async def test_speed_is_counted_from_the_first_text_to_the_last():
     chunks = [(at, {"choices": [{"delta": delta}]}) for at, delta in pieces]
 
     async def send(route, body):
-        return Reply({"usage": {"completion_tokens": 11}}, chunks)
+        return ProbeReply({"usage": {"completion_tokens": 11}}, chunks)
 
-    assert await speed(Endpoint(send, "m", None, {})) == (0.5, 5.0)
+    assert await speed(ProbeTarget(send, "m", None, {})) == (0.5, 5.0)
 
 
 async def test_the_proxy_key_goes_only_to_the_default_url(host, monkeypatch):

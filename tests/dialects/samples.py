@@ -15,7 +15,7 @@ from rotator.dialects.events import (
     assemble,
 )
 from rotator.dialects.fitting import Fitting
-from rotator.dialects.form import Media, Prompt, Text, Thinking, Tool, ToolCall, ToolResult
+from rotator.dialects.form import Media, Prompt, Text, Thinking, Tool, ToolResult, ToolUse
 from rotator.dialects.writing import Recipient
 
 NAMES = list(BY_NAME)
@@ -59,7 +59,7 @@ def conversation(chance):
     for turn in range(chance.randint(1, 4)):
         prompt.add("user", [Text(words(chance)), *(picture(chance) for _ in range(chance.randint(0, 2)))])
         calls = [
-            ToolCall(f"call_{turn}_{number}", chance.choice(["weather", "clock"]), arguments(chance))
+            ToolUse(f"call_{turn}_{number}", chance.choice(["weather", "clock"]), arguments(chance))
             for number in range(chance.randint(0, 3))
         ]
         prompt.add("assistant", [Text(words(chance)), *calls])

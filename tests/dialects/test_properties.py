@@ -13,7 +13,7 @@ from rotator.dialects import sse
 from rotator.dialects.apis import BY_NAME
 from rotator.dialects.events import assemble
 from rotator.dialects.fitting import Fitting
-from rotator.dialects.form import Reasoning, Text, ToolCall, ToolResult
+from rotator.dialects.form import Reasoning, Text, ToolResult, ToolUse
 from rotator.dialects.opaque import plain_id
 from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.dialects.translation import Translation
@@ -25,13 +25,13 @@ from tests.replay.requests import losses
 
 
 def gist(parts):
-    """What must survive of some parts, whatever their ids and seals."""
+    """What must survive of some parts, whatever their ids and states."""
     described = []
     for part in parts:
         match part:
             case Text() | Reasoning() if part.text:
                 described.append((type(part), part.text))
-            case ToolCall():
+            case ToolUse():
                 described.append((plain_id(part.id), part.name, json.loads(part.arguments)))
             case ToolResult():
                 described.append((part.call_id, part.text))

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from rotator.dialects import tools
-from rotator.dialects.form import Text, ToolCall, Turn
+from rotator.dialects.form import Text, ToolUse, Turn
 from rotator.dialects.reply_reader import ReplyReader
 from tests.dialects.samples import NAMES, as_request, as_stream, as_whole, conversation, reply_events
 from tests.replay.__main__ import main
@@ -28,7 +28,7 @@ def test_a_sound_translation_passes(recordings, capsys):
     assert capsys.readouterr().out == "Requests: 72 whole (100.0%)\nReplies: 72 kept (100.0%)\n"
 
 
-@pytest.mark.parametrize("lost", [Text, ToolCall])
+@pytest.mark.parametrize("lost", [Text, ToolUse])
 def test_a_request_that_loses_a_part_fails(recordings, monkeypatch, lost):
     def lossy(prompt, sound=tools.as_functions):
         prompt.turns = [Turn(t.role, [part for part in t.parts if not isinstance(part, lost)]) for t in prompt.turns]

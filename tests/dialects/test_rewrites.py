@@ -37,15 +37,15 @@ BODY = {
     ],
 )
 def test_only_tuning_that_a_refusal_names_as_unknown_is_given_up(message, cured):
-    assert sorted(amendment.name for amendment in unknown_fields(message, None, BODY)) == sorted(cured)
+    assert sorted(rewrite.name for rewrite in unknown_fields(message, None, BODY)) == sorted(cured)
 
 
 def test_a_refusal_of_one_value_or_of_a_combination_teaches_no_more_than_that():
     lessons = unknown_fields("'reasoning_effort' does not support 'low' with this model.", None, BODY)
     assert as_edits(lessons, BODY).drop == {"reasoning_effort"}
     assert not as_edits(lessons, BODY | {"reasoning_effort": "high"}).drop
-    [amendment] = unknown_fields("'stop' is not allowed when tools are given.", None, BODY)
-    assert not amendment.lasting
+    [rewrite] = unknown_fields("'stop' is not allowed when tools are given.", None, BODY)
+    assert not rewrite.lasting
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from rotator import Settings
 from rotator.clock import Clock
-from rotator.embeddings.batcher import EmbeddingBatcher
+from rotator.embeddings.batcher import Coalescer
 from rotator.failures.classify import Failure
 from rotator.model.record import Record
 from rotator.model.request import EMBEDDINGS, Reply, Request
@@ -45,7 +45,7 @@ class Simulated:
         clients = {name: {"key": f"key-{name}"} for name in ("one", "two")}
         snapshot = Snapshot(Settings(providers={"p": section | dict(limits)}, clients=clients, **settings))
         self.services = Services(Pool(State(Clock(clock.now)), snapshot), self)
-        self.batcher, self.upstream, self.calls = EmbeddingBatcher(), upstream, []
+        self.batcher, self.upstream, self.calls = Coalescer(), upstream, []
 
     async def choose(self, provider, route):
         return self

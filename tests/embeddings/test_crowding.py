@@ -13,7 +13,7 @@ async def test_a_client_that_floods_the_queue_is_refused_alone(monkeypatch):
     async def slow(call):
         await asyncio.sleep(1)
 
-    monkeypatch.setattr(lanes, "MOST_HELD_INPUTS", 16 * 1000)
+    monkeypatch.setattr(lanes, "MAX_HELD_INPUTS", 16 * 1000)
     world = Simulated(slow)
     flood = asyncio.gather(*(world.embed(["x"] * 1000, client="one") for _ in range(20)), return_exceptions=True)
     await asyncio.sleep(0.5)

@@ -8,7 +8,7 @@ import pytest
 
 from rotator import RotatorError, Settings
 from rotator.failures.rules import Kind
-from rotator.pipeline.trial import MOST_KEYS
+from rotator.pipeline.trial import MAX_KEYS
 from rotator.pool.cooldowns import Cause
 from tests import clock
 from tests.clock import virtual
@@ -109,7 +109,7 @@ async def test_a_key_that_calls_every_request_malformed_is_found_out():
 
 @virtual
 async def test_every_key_is_tried_up_to_the_cap_even_with_no_retry_budget_left():
-    names = [f"k{number}" for number in range(MOST_KEYS)]
+    names = [f"k{number}" for number in range(MAX_KEYS)]
     world = scripted(names)
     world.poison = (500,)
     await asyncio.gather(*(world.ask(text="poison") for _ in range(50)), return_exceptions=True)
@@ -119,7 +119,7 @@ async def test_every_key_is_tried_up_to_the_cap_even_with_no_retry_budget_left()
     world = scripted([*names, "z"], **PAID)
     world.poison = (400, None, NONSENSE)
     await failure(world.ask(text="poison"))
-    assert len(world.calls) == MOST_KEYS
+    assert len(world.calls) == MAX_KEYS
 
 
 @pytest.mark.parametrize("status", [400, 500])

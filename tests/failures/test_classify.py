@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from rotator.failures.classify import Failure, judge
+from rotator.failures.classify import Failure, classify
 from rotator.failures.rules import Certainty
 from tests.failures.refusals import SAMPLES, anthropic, google, openai, quota, relayed
 from tests.provider import reply
@@ -13,7 +13,7 @@ HOUR = 3600
 
 
 def verdict(status, body, headers=None, now=NOW, **options):
-    return judge(
+    return classify(
         Failure(status, (body if isinstance(body, str) else json.dumps(body)).encode(), headers), now, **options
     )
 

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import orjson
 import pytest
 
-from rotator.failures.echo import MOST_SEARCHED, Echo
+from rotator.failures.echo import MAX_SEARCHED, Echo
 
 
 def kept(message, prompt):
@@ -15,7 +15,7 @@ def kept(message, prompt):
 
 
 @pytest.mark.parametrize("spell", [str, str.upper, repr, ascii, json.dumps, quote, lambda text: text[2:-2]])
-@pytest.mark.parametrize("padding", [0, 2 * MOST_SEARCHED])
+@pytest.mark.parametrize("padding", [0, 2 * MAX_SEARCHED])
 def test_no_telling_word_of_a_prompt_is_kept_however_it_is_quoted(spell, padding):
     for prompt in ("swordfish", "Zelda has\ndiabetes, PIN: 48213", "x9k2m7q4w1", "我的密码是芝麻开门", "mot de Noël"):
         reason = kept(f"Invalid value: {spell(prompt)}", " " * padding + prompt + " " * padding).lower()

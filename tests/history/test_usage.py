@@ -9,7 +9,7 @@ from redis.asyncio import Redis
 
 from rotator.model.record import Record
 from rotator.model.usage import Usage
-from rotator.usage.totals import MOST_UNSERVED_MODELS
+from rotator.usage.totals import MAX_UNSERVED_MODELS
 from tests.provider import REVOKED, embedded, error, reply
 
 
@@ -75,7 +75,7 @@ async def test_one_clients_invented_models_do_not_fill_the_day(serve):
         note(proxy, caller="careless", model=f"invented-{number}", error="model_not_found")
     note(proxy, caller="app", target="p/m")
     rows = await usage(proxy, "by=client,model", "client", "model")
-    assert len(rows) == MOST_UNSERVED_MODELS + 2 and ("app", "p/m") in rows
+    assert len(rows) == MAX_UNSERVED_MODELS + 2 and ("app", "p/m") in rows
 
 
 async def test_no_cell_of_the_csv_is_a_formula(serve):

@@ -182,7 +182,7 @@ def test_a_gate_waits_for_a_quota_only_as_long_as_it_may():
 
 
 @pytest.mark.parametrize(
-    ("has_answered", "patience"), [(True, patience.LONGEST_OUTAGE), (False, patience.LONGEST_FALSE_START)]
+    ("has_answered", "patience"), [(True, patience.MAX_OUTAGE_SECONDS), (False, patience.MAX_FALSE_START_SECONDS)]
 )
 def test_a_gate_probes_an_outage_ever_less_often_and_then_gives_up(has_answered, patience):
     shut, now, tries = patience.Gate(float("inf")), 0, 0
@@ -191,4 +191,4 @@ def test_a_gate_probes_an_outage_ever_less_often_and_then_gives_up(has_answered,
     while not shut.final_error:
         now, tries = max(now, shut.opens_at), tries + 1
         shut.failed(ProviderError("Down."), now, now)
-    assert patience - patience.LONGEST_PAUSE <= now <= patience and tries < 50
+    assert patience - patience.MAX_PAUSE_SECONDS <= now <= patience and tries < 50

@@ -52,7 +52,7 @@ def test_a_streams_timeout_is_for_each_silence(client, upstream):
 
 
 def test_retries_follow_a_failure_that_may_soon_pass_and_no_other(upstream, monkeypatch):
-    monkeypatch.setattr(arguments, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(arguments, "INITIAL_PAUSE", 0)
     with RotatingClient(api_keys={"mock": "a"}, api_bases={"mock": upstream.url}, max_wait=0) as client:
         upstream.script["*"] = [limited(0.1)]
         assert client.completion(model="mock/m", messages=HI, num_retries=3).choices[0].message.content == TEXT

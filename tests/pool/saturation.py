@@ -19,7 +19,7 @@ from rotator.operations import Operations
 from tests import clock, world
 from tests.pool.limiters import AtOnce, Bucket, Fixed, Limiter, Provider, Sliding
 
-LEAST_YIELD, MOST_REFUSALS = 0.85, 0.25
+MIN_YIELD, MAX_REFUSALS = 0.85, 0.25
 CALLERS = 30
 
 
@@ -176,10 +176,10 @@ def main():
             told = {"headers": headers, "retry_after": retry_after}
             used, refusals = saturate(case, arguments.seconds, seed=arguments.seed + len(results), **told, **options)
             results.append((used, refusals))
-            missed = used < LEAST_YIELD or refusals > MOST_REFUSALS
+            missed = used < MIN_YIELD or refusals > MAX_REFUSALS
             print(f"{used * 100:5.0f}/{refusals * 100:<3.0f}{'*' if missed else ' '}", end="")
         print(flush=True)
-    met = sum(used >= LEAST_YIELD and refusals <= MOST_REFUSALS for used, refusals in results)
+    met = sum(used >= MIN_YIELD and refusals <= MAX_REFUSALS for used, refusals in results)
     yields, refusals = zip(*results, strict=True)
     print(f"{met} of {len(results)} met both targets. Medians: {median(yields):.0%} / {median(refusals):.1%}")
 

@@ -9,7 +9,7 @@ from rotator.pool.ratelimit.accounts import KINSHIP_LASTS
 from tests import clock
 from tests.clock import virtual
 from tests.pool.limiters import Bucket, Sliding
-from tests.pool.saturation import CASES, LEAST_YIELD, MOST_REFUSALS, SETUPS, Case, Saturation, saturate
+from tests.pool.saturation import CASES, MAX_REFUSALS, MIN_YIELD, SETUPS, Case, Saturation, saturate
 
 WAIT, HEADERS = {"retry_after": True}, {"headers": True}
 
@@ -38,7 +38,7 @@ def seeded_rests():
 )
 def test_most_of_an_undeclared_quota_is_used_and_few_calls_are_refused(name, setup, told):
     used, refusals = saturate(CASES[name], **SETUPS[setup], **told)
-    assert used >= LEAST_YIELD and refusals <= MOST_REFUSALS
+    assert used >= MIN_YIELD and refusals <= MAX_REFUSALS
 
 
 @virtual
@@ -46,7 +46,7 @@ async def test_small_requests_pass_while_large_ones_wait_for_a_token_limit():
     run = Saturation(CASES["tokens in a sliding minute, 100 and 20,000"], retry_after=True)
     await run.run()
     windows = 3 * 3  # of each key, with room for one large request and a hundred small ones
-    assert run.answered[20_000] == windows and run.answered[100] >= LEAST_YIELD * 100 * windows
+    assert run.answered[20_000] == windows and run.answered[100] >= MIN_YIELD * 100 * windows
 
 
 @virtual
@@ -54,7 +54,7 @@ async def test_a_limit_that_is_raised_is_found_out():
     run = Saturation(Case(Bucket(1, 1)), keys=1)
     asyncio.get_running_loop().call_later(30, setattr, run.provider.limiters[0], "rate", 4)
     await run.run(150)
-    assert sum(at >= 120 for at, _ in run.provider.taken) >= LEAST_YIELD * 4 * 30
+    assert sum(at >= 120 for at, _ in run.provider.taken) >= MIN_YIELD * 4 * 30
 
 
 def accounts_shown(run):
@@ -79,4 +79,4 @@ async def test_keys_that_stop_sharing_an_account_are_parted_within_the_hour():
     asyncio.get_running_loop().call_later(50, run.provider.limiter_of.update, own_limiters)
     await run.run(120)
     assert accounts_shown(run) == {None}
-    assert sum(at >= 90 for at, _ in run.provider.taken) >= LEAST_YIELD * 3 * 2 * 30
+    assert sum(at >= 90 for at, _ in run.provider.taken) >= MIN_YIELD * 3 * 2 * 30

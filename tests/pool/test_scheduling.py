@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from rotator import RateLimitError, RotatorError
-from rotator.pool.pool import MOST_UPSTREAMS
+from rotator.pool.pool import MAX_UPSTREAMS
 from tests import clock
 from tests.clock import virtual
 from tests.world import World, refusal
@@ -243,6 +243,6 @@ async def test_a_sweep_forgets_what_is_over_and_nothing_else():
 @virtual
 async def test_state_for_models_is_bounded():
     world = World("a")
-    for number in range(MOST_UPSTREAMS + 50):
+    for number in range(MAX_UPSTREAMS + 50):
         await world.ask(model=f"m{number}")
-    assert len(world.pool.upstreams) == MOST_UPSTREAMS
+    assert len(world.pool.upstreams) == MAX_UPSTREAMS

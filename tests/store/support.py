@@ -9,7 +9,7 @@ from rotator.clock import Clock
 from rotator.limits.declared import limits_of
 from rotator.pool.pool import Pool
 from rotator.pool.state import State
-from rotator.replication.replicator import make_sync
+from rotator.replication.replicator import make_replicator
 from rotator.routing.snapshot import Snapshot
 from tests.harness import until
 
@@ -49,7 +49,7 @@ class Process:
     def __init__(self, wrong_by=0, **settings):
         self.wrong_by, settings = wrong_by, Settings(**settings)
         self.state = State(Clock(lambda: time.time() + self.wrong_by))
-        self.sync = make_sync(settings, Pool(self.state, Snapshot(settings)))
+        self.sync = make_replicator(settings, Pool(self.state, Snapshot(settings)))
 
     async def start(self, stack):
         stack.push_async_callback(self.sync.aclose)

@@ -14,9 +14,10 @@ from rotator.limits.windows import Windows
 from rotator.replication.journal import Bucket, Changes
 from rotator.store import base, memory, tables
 from rotator.store import redis as redis_store
-from rotator.store.base import Batch, Claim, Level, Position, Posted, Retention, Ruling
+from rotator.store.base import Commit, Decision, Level, Position, Posted, Reservation, Retention
 from rotator.store.memory import MemoryStore
 from rotator.store.sqlite import SqliteStore
+from rotator.usage import totals as usage_totals
 from rotator.usage.segments import Segment
 from rotator.usage.totals import Totals, UsageRow
 
@@ -54,11 +55,13 @@ serials = itertools.count(1)
 
 
 def commit(store, *calls, since=None, floors=(), writer="me", **changes):
-    return store.commit(Batch(writer, next(serials), time.time(), since, Changes(**changes), dict(floors), list(calls)))
+    return store.commit(
+        Commit(writer, next(serials), time.time(), since, Changes(**changes), dict(floors), list(calls))
+    )
 
 
 async def level(store, window):
-    [ruling] = (await commit(store, [Claim(window, 0, 1, SOON)])).rulings
+    [ruling] = (await commit(store, [Reservation(window, 0, 1, SOON)])).rulings
     return ruling.levels[0]
 
 
@@ -67,25 +70,25 @@ def fact(name, rank, expires=SOON, **fields):
 
 
 async def test_a_call_gets_all_of_its_claims_or_none(store):
-    call = [Claim("rpm", 5, 1, SOON), Claim("tpm", 100, 60, LATER)]
-    receipt = await commit(store, call, call, [Claim("tpm", 100, 40, SOON)])
+    call = [Reservation("rpm", 5, 1, SOON), Reservation("tpm", 100, 60, LATER)]
+    receipt = await commit(store, call, call, [Reservation("tpm", 100, 40, SOON)])
     levels = [Level(1, SOON), Level(60, LATER)]
-    assert receipt.rulings == [Ruling(True, levels), Ruling(False, levels), Ruling(True, [Level(100, SOON)])]
+    assert receipt.rulings == [Decision(True, levels), Decision(False, levels), Decision(True, [Level(100, SOON)])]
 
 
 async def test_racing_processes_are_granted_exactly_the_limit(connect):
     async def race(writer):
         store = await connect()
-        receipts = [await commit(store, [Claim("rpd", 25, 1, SOON)], writer=writer) for _ in range(12)]
+        receipts = [await commit(store, [Reservation("rpd", 25, 1, SOON)], writer=writer) for _ in range(12)]
         return sum(receipt.rulings[0].granted for receipt in receipts)
 
     assert sum(await asyncio.gather(*map(race, "abcd"))) == 25
 
 
 async def test_a_refund_makes_room_for_a_call_in_the_same_batch_and_never_goes_below_nothing(store):
-    await commit(store, [Claim("tpm", 100, 100, SOON)])
-    receipt = await commit(store, [Claim("tpm", 100, 70, LATER)], spent={Bucket("tpm", SOON): -70})
-    assert receipt.rulings == [Ruling(True, [Level(100, SOON)])]
+    await commit(store, [Reservation("tpm", 100, 100, SOON)])
+    receipt = await commit(store, [Reservation("tpm", 100, 70, LATER)], spent={Bucket("tpm", SOON): -70})
+    assert receipt.rulings == [Decision(True, [Level(100, SOON)])]
     await commit(store, spent={Bucket("tpm", SOON): -500, Bucket("unseen", SOON): -1})
     assert [await level(store, "tpm"), await level(store, "unseen")] == [Level(70, LATER), Level(0, 0)]
 
@@ -93,7 +96,7 @@ async def test_a_refund_makes_room_for_a_call_in_the_same_batch_and_never_goes_b
 async def test_lost_counts_are_put_back_but_never_added_to_those_that_are_there(store):
     for _ in range(2):
         await commit(store, floors={Bucket("rpd", SOON): 7})
-        await commit(store, [Claim("tpd", 100, 1, SOON, known=40)])
+        await commit(store, [Reservation("tpd", 100, 1, SOON, known=40)])
     assert [await level(store, "rpd"), await level(store, "tpd")] == [Level(7, SOON), Level(42, SOON)]
 
 
@@ -101,7 +104,7 @@ async def test_a_batch_sent_twice_counts_once(store):
     row = UsageRow(TODAY, "app", "p/m", "k")
     changes = Changes(spent={Bucket("rpd", SOON): 3}, usage={row: Totals(1, 7, 3, 0)})
     for _ in range(2):
-        await store.commit(Batch("other", 1, time.time(), changes=changes, calls=[[Claim("rpd", 9, 1, SOON)]]))
+        await store.commit(Commit("other", 1, time.time(), changes=changes, calls=[[Reservation("rpd", 9, 1, SOON)]]))
     assert await level(store, "rpd") == Level(4, SOON)
     assert await store.usage(range(TODAY, TODAY + 1)) == {row: Totals(1, 7, 3, 0)}
 
@@ -115,7 +118,7 @@ async def test_the_store_and_a_process_count_alike(store):
         spent_at = now - chance.choice([0, 20, 100])
         fits = model.free_at(limits, requests, tokens, now)[1] is None
         debits = Windows().debit(limits, requests, tokens, spent_at)
-        claims = [Claim(debit.limit.window, debit.limit.amount, debit.amount, debit.expiry) for debit in debits]
+        claims = [Reservation(debit.limit.window, debit.limit.amount, debit.amount, debit.expiry) for debit in debits]
         assert (await commit(store, claims)).rulings[0].granted == fits
         if fits:
             model.debit(limits, requests, tokens, spent_at)
@@ -147,7 +150,7 @@ async def test_news_reaches_another_process_once_and_in_order(connect):
 
 async def test_a_process_that_has_missed_news_is_told_so(store, monkeypatch):
     for module in (base, memory, tables, redis_store):
-        monkeypatch.setattr(module, "MOST_NEWS", 2)
+        monkeypatch.setattr(module, "MAX_FEED_ENTRIES", 2)
     first = await commit(store)
     await commit(store, facts=fact("a", 1) | fact("b", 1) | fact("c", 1))
     assert first.news is None
@@ -156,8 +159,8 @@ async def test_a_process_that_has_missed_news_is_told_so(store, monkeypatch):
 
 
 async def test_usage_adds_up_by_day_and_a_full_day_stops_telling_keys_apart_and_then_models(store, monkeypatch):
-    for module in (accounts, redis_store):
-        monkeypatch.setattr(module, "MOST_USAGE_ROWS", 2)
+    for module in (usage_totals, redis_store):
+        monkeypatch.setattr(module, "MAX_USAGE_ROWS", 2)
     one, yesterday = Totals(1, 10**12, 3, 2, 4, 5, 10**15, 6, 7), UsageRow(TODAY - 1, "app", "p/a", "k1")
     for row in ("p/a k1", "p/b|c k1", "p/a k2", "p/d k1", "p/e k1", "p/f k2", "p/a k1", "p/a k3"):
         await commit(store, usage={UsageRow(TODAY, "app", *row.split()): one})
@@ -170,7 +173,7 @@ async def test_usage_adds_up_by_day_and_a_full_day_stops_telling_keys_apart_and_
 
 def add_history(store, *segments, writer="me", serial=None, requests=100):
     changes, retention = Changes(history=list(segments)), Retention(requests, 3600)
-    return store.commit(Batch(writer, serial or next(serials), time.time(), changes=changes, retention=retention))
+    return store.commit(Commit(writer, serial or next(serials), time.time(), changes=changes, retention=retention))
 
 
 async def test_every_writers_segments_are_numbered_in_one_history_and_a_repeat_adds_none(connect):
@@ -206,5 +209,5 @@ async def test_a_writers_last_report_is_kept_for_a_while_after_it_lapses(store):
 
 async def test_the_stores_time_does_not_follow_a_writers_clock_back(store):
     before = (await commit(store)).now
-    after = (await store.commit(Batch("late", 1, time.time() - 3600))).now
+    after = (await store.commit(Commit("late", 1, time.time() - 3600))).now
     assert before <= after <= time.time() + 0.01

@@ -10,7 +10,7 @@ import pytest
 from redis.asyncio import Redis
 
 from rotator.alerts.watch import ELDERS_EVERY
-from rotator.replication import link
+from rotator.replication import link, members
 from rotator.store.redis import RedisStore
 from rotator.usage.totals import Totals, UsageRow
 from tests.harness import until
@@ -62,7 +62,7 @@ async def test_a_user_with_no_channel_rights_keeps_limits_and_cooldowns(serve, p
 async def test_an_idle_process_sends_under_one_command_in_ten_seconds(stack, redis, raw, monkeypatch):
     """Four minutes, on a loop and a clock that are put forward a second at a time."""
     loop, skipped = asyncio.get_running_loop(), 0
-    for module in (link, reports):
+    for module in (link, members):
         monkeypatch.setattr(module, "loop_time", lambda: loop.time() + skipped)
     monkeypatch.setattr(link, "TICK", 0.001)
     process, report = await Process(redis_url=redis.url).start(stack), {"name": "idle"}
@@ -193,7 +193,7 @@ async def test_sigterm_while_redis_is_away_logs_the_loss(spawn, redis):
 
 
 async def test_closing_saves_usage_if_redis_has_only_just_come_back(serve, redis, monkeypatch):
-    monkeypatch.setattr(link, "FIRST_RETRY", 60)
+    monkeypatch.setattr(link, "INITIAL_RETRY", 60)
     redis.stop()
     proxy = await serve(REDIS_URL=redis.url)
     await proxy.chat()

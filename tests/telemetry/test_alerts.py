@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from rotator.alerts.watch import MOST_MESSAGES
+from rotator.alerts.watch import MAX_MESSAGES
 from rotator.alerts.webhook import message
 from tests.harness import free_port, until
 from tests.provider import REVOKED, after, error, limited
@@ -136,12 +136,12 @@ async def test_an_alert_that_is_not_taken_is_logged_without_the_url(serve, provi
 
 async def test_a_run_of_troubles_makes_a_bounded_number_of_messages(serve, hook):
     proxy = await serve("a", ROTATOR_WEBHOOK_URL=hook.url, MOCK_RPD=1)
-    for number in range(MOST_MESSAGES + 5):
+    for number in range(MAX_MESSAGES + 5):
         await proxy.chat(f"mock/m{number}")
-        await until(lambda sent=number: len(hook.bodies) > min(sent, MOST_MESSAGES - 1))
-    assert len(await told(hook)) == MOST_MESSAGES
+        await until(lambda sent=number: len(hook.bodies) > min(sent, MAX_MESSAGES - 1))
+    assert len(await told(hook)) == MAX_MESSAGES
     proxy.skip(61)
-    assert len((await told(hook, MOST_MESSAGES + 1))[-1]) == 5
+    assert len((await told(hook, MAX_MESSAGES + 1))[-1]) == 5
 
 
 def test_a_message_fits_discord_and_a_name_in_it_stays_text():

@@ -91,7 +91,7 @@ async def test_a_batch_of_times_falls_into_the_right_buckets(serve):
 
 
 async def test_labels_are_bounded(serve, monkeypatch):
-    for name in ("MOST_MODELS", "MOST_CLIENTS"):
+    for name in ("MAX_MODELS", "MAX_CLIENTS"):
         monkeypatch.setattr(metrics, name, 1)
     proxy = await serve()
     for name in "xyz":

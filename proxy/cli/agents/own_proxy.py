@@ -16,7 +16,7 @@ from proxy.server import Proxy
 from rotator import Settings
 from rotator.config.load import state_folder
 
-LONGEST_LOG = 5 * 2**20  # bytes, above which the next launch begins it afresh
+MAX_LOG_BYTES = 5 * 2**20  # bytes, above which the next launch begins it afresh
 
 
 def log_file() -> Path:
@@ -53,7 +53,7 @@ def _open_log() -> TextIO:
     path = log_file()
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if path.exists() and path.stat().st_size > LONGEST_LOG:
+        if path.exists() and path.stat().st_size > MAX_LOG_BYTES:
             os.truncate(path, 0)
         return path.open("a")
     except OSError:

@@ -11,7 +11,7 @@ from typing import TextIO
 from rotator import ConfigError, Settings
 from rotator.config.variables import is_known, normalised, provider_of_key
 
-SHORTEST_KEY = 8  # anything shorter could be part of any value by chance
+MIN_KEY_LENGTH = 8  # anything shorter could be part of any value by chance
 # The terminal sends the first kind to the agent as well. The second kind may have been sent to this process alone.
 _FROM_THE_TERMINAL = ("SIGINT", "SIGQUIT", "SIGBREAK")
 _PASSED_ON = ("SIGTERM", "SIGHUP")
@@ -23,7 +23,7 @@ def withheld(environment: Mapping[str, str], settings: Settings) -> list[str]:
         secret
         for provider in settings.providers.values()
         for key in (*provider.api_keys, *provider.named_keys.values())
-        if len(secret := key.get_secret_value()) >= SHORTEST_KEY
+        if len(secret := key.get_secret_value()) >= MIN_KEY_LENGTH
     ]
 
     def is_withheld(name: str, value: str) -> bool:

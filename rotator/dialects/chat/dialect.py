@@ -2,7 +2,7 @@
 
 from rotator.dialects.base import Dialect
 from rotator.dialects.chat.fit import fit
-from rotator.dialects.chat.inspector import ChatSignals
+from rotator.dialects.chat.inspector import ChatInspector
 from rotator.dialects.chat.read_reply import ChatReader
 from rotator.dialects.chat.read_request import read_request
 from rotator.dialects.chat.write_reply import ChatWriter, error_body, write_reply
@@ -12,7 +12,7 @@ from rotator.model.request import CHAT
 DIALECT = Dialect(
     name="chat",
     route=CHAT,
-    signals=ChatSignals(),
+    inspector=ChatInspector(),
     read_request=read_request,
     write_reply=write_reply,
     stream_writer=ChatWriter,

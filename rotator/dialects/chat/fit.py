@@ -8,7 +8,7 @@ from rotator.dialects.chat.read_request import thought_signature
 from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import CallIds, Fitting
 from rotator.dialects.form import Json
-from rotator.dialects.opaque import Seal
+from rotator.dialects.opaque import OpaqueState
 
 _CALL_FIELDS = frozenset({"id", "type", "function", "custom"})
 _OPAQUE_FIELDS = ("reasoning_details", "thinking_blocks")
@@ -124,8 +124,8 @@ def _call(original: Json, ids: CallIds, fitting: Fitting, *, is_first: bool) -> 
         if opaque.plain_id(given) != given:  # the signature beside such an id is another provider's
             call.pop("extra_content", None)
         return call
-    found = opaque.split_id(given)[1] or [Seal("gemini", thought_signature(original))]
-    signature = next((seal.data for seal in found if fitting.owns(seal, "gemini")), "")
+    found = opaque.split_id(given)[1] or [OpaqueState("gemini", thought_signature(original))]
+    signature = next((opaque_state.data for opaque_state in found if fitting.owns(opaque_state, "gemini")), "")
     if rules.signatures == "provider_specific_fields":
         return call | {"provider_specific_fields": {"thought_signature": signature}} if signature else call
     call.pop("extra_content", None)

@@ -3,14 +3,14 @@
 from rotator.dialects import sse
 from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.dialects.form import Json
-from rotator.dialects.inspector import IN_TEXT, Signals
+from rotator.dialects.inspector import IN_TEXT, Inspector
 from rotator.errors import RotatorError
 
 _REASONING = ("reasoning", "reasoning_content", "reasoning_details", "thinking_blocks")
 _NOT_ANSWER = frozenset({"role", "index", "channel", "extra_content", "provider_specific_fields", *_REASONING})
 
 
-class ChatSignals(Signals):
+class ChatInspector(Inspector):
     """A reply has choices, and each finishes by itself."""
 
     closing = sse.DONE
@@ -39,7 +39,7 @@ class ChatSignals(Signals):
         return sse.encode(error.body())
 
 
-class CompletionSignals(ChatSignals):
+class CompletionInspector(ChatInspector):
     """Legacy completions have text where chat has a delta."""
 
     delta_text = IN_TEXT

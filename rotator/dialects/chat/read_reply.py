@@ -3,13 +3,13 @@
 import orjson
 
 from rotator.dialects import media, opaque
-from rotator.dialects.chat.read_request import thinking_seal, thought_signature
+from rotator.dialects.chat.read_request import thinking_state, thought_signature
 from rotator.dialects.deltas import assemble_stream
 from rotator.dialects.events import Citation, Event, ReasoningDelta, Start, TextDelta
 from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Media
-from rotator.dialects.opaque import Seal
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
 from rotator.dialects.usage import chat_tokens
 
@@ -24,7 +24,7 @@ class ChatReader(ReplyReader):
         super().__init__(fitting)
         self._calls: dict[int | str, OpenCall] = {}  # by index and by id
         self._latest_call: OpenCall | None = None
-        self._reasoning_field = ""  # of thoughts that have no seal yet
+        self._reasoning_field = ""  # of thoughts that have no opaque state yet
         self._thoughts: list[str] = []
         self._details: list[Json] = []
 
@@ -80,10 +80,10 @@ class ChatReader(ReplyReader):
             self._reasoning_field = "reasoning_details"
         for block in dicts_in(said.get("thinking_blocks")):
             # In a stream, the signature comes in a block of its own after the text.
-            if seal := thinking_seal(
+            if opaque_state := thinking_state(
                 {**block, "thinking": block.get("thinking") or "".join(self._thoughts)}, self._issuer
             ):
-                self._emit(seal)
+                self._emit(opaque_state)
                 self._reasoning_field, self._thoughts = "", []
 
     def _think(self, text: str, field: str) -> None:
@@ -105,7 +105,7 @@ class ChatReader(ReplyReader):
         if self._details:
             joined = assemble_stream([{"choices": [{"delta": {"reasoning_details": self._details}}]}], done=True)
             data = orjson.dumps(joined["choices"][0]["message"]["reasoning_details"]).decode()
-        self._emit(Seal("chat", data, self._issuer, self._reasoning_field))
+        self._emit(OpaqueState("chat", data, self._issuer, self._reasoning_field))
         self._reasoning_field, self._thoughts, self._details = "", [], []
 
     def _call_for(self, piece: Json) -> OpenCall:
@@ -131,7 +131,7 @@ class ChatReader(ReplyReader):
         if arguments := function.get("arguments"):
             call.pieces.append(arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode())
         if signature := thought_signature(piece) or (carried and carried[0].data):
-            call.seal = Seal("gemini", signature, self._issuer, "call")
+            call.opaque_state = OpaqueState("gemini", signature, self._issuer, "call")
 
     def finish(self) -> list[Event]:
         self._seal_reasoning()

@@ -14,11 +14,11 @@ from rotator.dialects.form import (
     Text,
     Thinking,
     Tool,
-    ToolCall,
     ToolChoice,
     ToolResult,
+    ToolUse,
 )
-from rotator.dialects.opaque import Seal
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reading import (
     UnfitError,
     add_call,
@@ -30,7 +30,7 @@ from rotator.dialects.reading import (
     read_settings,
     reasoning,
     required,
-    restore_seals,
+    restore_opaque_state,
     string,
     strings,
     unknown_type,
@@ -101,7 +101,9 @@ def _read_assistant(prompt: Prompt, message: Json, content: list[Text | Media], 
     if as_dict(message.get("audio")).get("id"):
         raise media.stored_file(f"{where}.audio")
     thoughts = as_text(message.get("reasoning_content")) or as_text(message.get("reasoning"))
-    signed = [seal for block in dicts_in(message.get("thinking_blocks")) if (seal := thinking_seal(block))]
+    signed = [
+        opaque_state for block in dicts_in(message.get("thinking_blocks")) if (opaque_state := thinking_state(block))
+    ]
     parts: list[Part] = [*reasoning(thoughts, signed), *content]
     if refusal := string(message, "refusal", where):
         parts.append(Text(refusal, refusal=True))
@@ -109,30 +111,30 @@ def _read_assistant(prompt: Prompt, message: Json, content: list[Text | Media], 
     for call, place in objects(message.get("tool_calls"), f"{where}.tool_calls"):
         add_call(prompt, _call(call, place))
         if signature := thought_signature(call):
-            restore_seals(prompt, [Seal("gemini", signature, label="call")])
+            restore_opaque_state(prompt, [OpaqueState("gemini", signature, label="call")])
 
 
-def thinking_seal(block: Json, issuer: str = "") -> Seal | None:
+def thinking_state(block: Json, issuer: str = "") -> OpaqueState | None:
     """From one of Anthropic's blocks, which litellm and its users put in `thinking_blocks`."""
     if data := as_text(block.get("data")):
-        return Seal("messages", data, issuer, label="redacted")
+        return OpaqueState("messages", data, issuer, label="redacted")
     signature = as_text(block.get("signature"))
-    return Seal("messages", signature, issuer, text=as_text(block.get("thinking"))) if signature else None
+    return OpaqueState("messages", signature, issuer, text=as_text(block.get("thinking"))) if signature else None
 
 
 def thought_signature(call: Json) -> str:
     return as_text(as_dict(as_dict(call.get("extra_content")).get("google")).get("thought_signature"))
 
 
-def _call(call: Json, where: str) -> ToolCall:
+def _call(call: Json, where: str) -> ToolUse:
     call_id = string(call, "id", where)
     if call.get("type") == "custom":
         custom, where = member(call, "custom", where), f"{where}.custom"
-        return ToolCall(call_id, required(custom, "name", where), string(custom, "input", where), "custom")
+        return ToolUse(call_id, required(custom, "name", where), string(custom, "input", where), "custom")
     function, where = member(call, "function", where), f"{where}.function"
     arguments = function.get("arguments") or "{}"
     text = arguments if isinstance(arguments, str) else json_text(arguments, where)
-    return ToolCall(call_id, required(function, "name", where), text)
+    return ToolUse(call_id, required(function, "name", where), text)
 
 
 def _content(prompt: Prompt, content: Any, where: str) -> list[Text | Media]:

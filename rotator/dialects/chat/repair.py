@@ -4,18 +4,18 @@ from rotator.dialects import sse
 from rotator.dialects.chat.read_request import thought_signature
 from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.form import Json
-from rotator.dialects.opaque import Seal, join_id
+from rotator.dialects.opaque import OpaqueState, join_id
 from rotator.dialects.writing import new_id
 
 
 def _mend_call(call: Json, issuer: str) -> Json:
     """Most clients echo only a call's standard fields, so its signature travels in its id."""
     signature = thought_signature(call)
-    carried = [Seal("gemini", signature, issuer, "call")] if signature else []
+    carried = [OpaqueState("gemini", signature, issuer, "call")] if signature else []
     return {"type": "function", **call, "id": join_id(as_text(call.get("id")) or new_id("call_"), carried)}
 
 
-def mend_reply(reply: Json, issuer: str) -> Json:
+def repair_reply(reply: Json, issuer: str) -> Json:
     for choice in dicts_in(reply.get("choices")):
         if calls := dicts_in(as_dict(choice.get("message")).get("tool_calls")):
             choice["message"]["tool_calls"] = [_mend_call(call, issuer) for call in calls]
@@ -35,7 +35,7 @@ def as_stream(reply: Json) -> bytes:
     return sse.encode(reply) + sse.DONE
 
 
-class ToolCallMender:
+class ToolCallRepairer:
     """Gives a stream's tool calls their index, id and finish reason.
 
     Calls are held back until their choice finishes, because a signature may follow in a delta of its own.

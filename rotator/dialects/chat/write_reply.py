@@ -14,7 +14,7 @@ from rotator.dialects.events import (
     Tokens,
 )
 from rotator.dialects.fields import as_dict, present
-from rotator.dialects.form import Json, Media, Reasoning, Text, ToolCall, ToolKind
+from rotator.dialects.form import Json, Media, Reasoning, Text, ToolKind, ToolUse
 from rotator.dialects.writing import Recipient, new_id
 from rotator.errors import RotatorError
 
@@ -25,7 +25,7 @@ def write_reply(answer: Answer, recipient: Recipient) -> Json:
     parts, finish = answer.parts, answer.finish
     text = "".join(part.text for part in parts if isinstance(part, Text) and not part.refusal)
     refusal = "".join(part.text for part in parts if isinstance(part, Text) and part.refusal)
-    calls = [_call(part.id, part.name, part.kind, part.arguments) for part in parts if isinstance(part, ToolCall)]
+    calls = [_call(part.id, part.name, part.kind, part.arguments) for part in parts if isinstance(part, ToolUse)]
     content = None if not text and (calls or refusal) else text
     message = {"role": "assistant", "content": content, "refusal": refusal or None} | present(
         reasoning_content="".join(part.text for part in parts if isinstance(part, Reasoning)),
@@ -72,7 +72,7 @@ class ChatWriter:
                 return self._chunk({"role": "assistant", "content": ""})
             case Finish():
                 return self._finish(event)
-        return b""  # a seal rides on the next call's id
+        return b""  # opaque state rides on the next call's id
 
     def fail(self, error: RotatorError) -> bytes:
         return sse.encode(error_body(error))

@@ -17,11 +17,11 @@ from rotator.dialects.form import (
     Reasoning,
     Text,
     Tool,
-    ToolCall,
     ToolResult,
+    ToolUse,
 )
 from rotator.dialects.messages.write_request import thinking_block
-from rotator.dialects.opaque import Seal, join_id
+from rotator.dialects.opaque import OpaqueState, join_id
 from rotator.dialects.writing import (
     callable_tools,
     forced_tool,
@@ -142,19 +142,19 @@ def _results(parts: list[Part], fitting: Fitting) -> list[Json]:
 def _assistant(parts: list[Part], fitting: Fitting) -> list[Json]:
     message: Json = {"role": "assistant"}
     texts, calls = [], []
-    signature: list[Seal] = []
+    signature: list[OpaqueState] = []
     for part in parts:
         if isinstance(part, Text):
             texts.append(part.text)
-        elif isinstance(part, ToolCall):
+        elif isinstance(part, ToolUse):
             function = {"name": part.name, "arguments": part.arguments}
             # The fitter takes the signature from the id to where this provider wants it.
             calls.append({"id": join_id(part.id, signature), "type": "function", "function": function})
             signature = []
         elif isinstance(part, Reasoning):
             _add_reasoning(message, part, fitting)
-            if part.seal and part.seal.dialect == "gemini" and part.seal.label == "call":
-                signature = [part.seal]
+            if part.opaque_state and part.opaque_state.dialect == "gemini" and part.opaque_state.label == "call":
+                signature = [part.opaque_state]
         elif isinstance(part, Media):
             raise media.unfit(part)
     text = "\n\n".join(filter(None, texts))
@@ -165,22 +165,22 @@ def _assistant(parts: list[Part], fitting: Fitting) -> list[Json]:
 
 def _add_reasoning(message: Json, part: Reasoning, fitting: Fitting) -> None:
     """Thoughts go in the provider's field for them, or else back in the field that it sent them in."""
-    field, seal = fitting.rules.chat.reasoning_field, part.seal
-    if seal and fitting.owns(seal, "chat"):
-        if seal.label == "reasoning_details":
-            message.setdefault("reasoning_details", []).extend(_details(seal))
+    field, opaque_state = fitting.rules.chat.reasoning_field, part.opaque_state
+    if opaque_state and fitting.owns(opaque_state, "chat"):
+        if opaque_state.label == "reasoning_details":
+            message.setdefault("reasoning_details", []).extend(_details(opaque_state))
             return
-        field = field or (seal.label if seal.label in _REASONING_FIELDS else "")
-    elif seal and seal.issuer and fitting.owns(seal, "messages"):
-        message.setdefault("thinking_blocks", []).append(thinking_block(seal))
+        field = field or (opaque_state.label if opaque_state.label in _REASONING_FIELDS else "")
+    elif opaque_state and opaque_state.issuer and fitting.owns(opaque_state, "messages"):
+        message.setdefault("thinking_blocks", []).append(thinking_block(opaque_state))
         return
     if field and part.text:
         message[field] = message.get(field, "") + part.text
 
 
-def _details(seal: Seal) -> list[Any]:
+def _details(opaque_state: OpaqueState) -> list[Any]:
     try:
-        details = orjson.loads(seal.data)
+        details = orjson.loads(opaque_state.data)
     except orjson.JSONDecodeError:
         return []
     return details if isinstance(details, list) else []

@@ -2,7 +2,7 @@
 
 from rotator.dialects.base import Dialect
 from rotator.dialects.gemini.fit import fit
-from rotator.dialects.gemini.inspector import GeminiSignals
+from rotator.dialects.gemini.inspector import GeminiInspector
 from rotator.dialects.gemini.read_reply import GeminiReader
 from rotator.dialects.gemini.read_request import read_request
 from rotator.dialects.gemini.write_reply import GeminiWriter, error_body, write_reply
@@ -12,7 +12,7 @@ from rotator.model.request import GENERATE_CONTENT
 DIALECT = Dialect(
     name="gemini",
     route=GENERATE_CONTENT,
-    signals=GeminiSignals(),
+    inspector=GeminiInspector(),
     read_request=read_request,
     write_reply=write_reply,
     stream_writer=GeminiWriter,

@@ -4,11 +4,11 @@ from rotator.dialects import sse
 from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.dialects.form import Json
 from rotator.dialects.gemini.write_reply import error_body
-from rotator.dialects.inspector import IN_TEXT, Signals
+from rotator.dialects.inspector import IN_TEXT, Inspector
 from rotator.errors import RotatorError
 
 
-class GeminiSignals(Signals):
+class GeminiInspector(Inspector):
     """A reply has candidates, and each finishes by itself. A blocked prompt has none."""
 
     keep_alive = b"\n"  # Google's SDKs do not know comments

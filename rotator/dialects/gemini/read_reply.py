@@ -11,7 +11,7 @@ from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Media
 from rotator.dialects.gemini.read_request import HOSTED_STEPS, PART_NOTES
-from rotator.dialects.opaque import Seal
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
 from rotator.dialects.usage import gemini_tokens
 
@@ -24,7 +24,7 @@ class GeminiReader(ReplyReader):
     def __init__(self, fitting: Fitting) -> None:
         super().__init__(fitting)
         self._usage: Any = None
-        self._text_seal: Seal | None = None  # held until the text ends, so that it does not cut the text in two
+        self._text_state: OpaqueState | None = None  # held until the text ends, so that it does not cut the text in two
         self._call: OpenCall | None = None  # whose arguments come in pieces
         self._arguments: Json = {}
 
@@ -69,19 +69,19 @@ class GeminiReader(ReplyReader):
                     self._refuse_block(name)
             return
         if signature:
-            self._text_seal = Seal("gemini", signature, self._issuer, "text")
+            self._text_state = OpaqueState("gemini", signature, self._issuer, "text")
 
     def _end_text(self) -> None:
-        if self._text_seal:
-            self._emit(self._text_seal)
-            self._text_seal = None
+        if self._text_state:
+            self._emit(self._text_state)
+            self._text_state = None
 
     def _read_call(self, call: Json, signature: str) -> None:
         if name := as_text(call.get("name")):
             self._end_text()
             self._end_call()
-            seal = Seal("gemini", signature, self._issuer, "call") if signature else None
-            self._call = self._open_call(OpenCall(as_text(call.get("id")), name, seal=seal))
+            opaque_state = OpaqueState("gemini", signature, self._issuer, "call") if signature else None
+            self._call = self._open_call(OpenCall(as_text(call.get("id")), name, opaque_state=opaque_state))
             self._arguments = dict(as_dict(call.get("args")))
         for piece in dicts_in(call.get("partialArgs")):
             _add_argument(self._arguments, piece)

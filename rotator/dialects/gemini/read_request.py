@@ -15,9 +15,9 @@ from rotator.dialects.form import (
     Text,
     Thinking,
     Tool,
-    ToolCall,
     ToolChoice,
     ToolResult,
+    ToolUse,
 )
 from rotator.dialects.reading import (
     UnfitError,
@@ -30,7 +30,7 @@ from rotator.dialects.reading import (
     read_settings,
     reasoning,
     required,
-    restore_seals,
+    restore_opaque_state,
     string,
     strings,
 )
@@ -105,7 +105,7 @@ class _History:
             signature = string(part, "thoughtSignature", place)
             if part.get("functionCall") is not None:
                 add_call(self._prompt, self._call(_member(part, "functionCall", place), f"{place}.functionCall"))
-                restore_seals(self._prompt, opaque.read(signature, "gemini", label="call"))
+                restore_opaque_state(self._prompt, opaque.read(signature, "gemini", label="call"))
             elif part.get("functionResponse") is not None:
                 response = _member(part, "functionResponse", place)
                 self._prompt.add("user", [self._result(response, f"{place}.functionResponse")])
@@ -115,13 +115,13 @@ class _History:
             else:
                 self._prompt.add(role, [_part(part, place)])
                 if role == "assistant":
-                    restore_seals(self._prompt, opaque.read(signature, "gemini", label="text"))
+                    restore_opaque_state(self._prompt, opaque.read(signature, "gemini", label="text"))
 
-    def _call(self, call: Json, where: str) -> ToolCall:
+    def _call(self, call: Json, where: str) -> ToolUse:
         self._call_count += 1
         name, call_id = required(call, "name", where), string(call, "id", where) or f"call_{self._call_count}"
         self._unanswered.setdefault(name, OrderedDict())[opaque.plain_id(call_id)] = None
-        return ToolCall(call_id, name, json_text(member(call, "args", where), where))
+        return ToolUse(call_id, name, json_text(member(call, "args", where), where))
 
     def _result(self, result: Json, where: str) -> ToolResult:
         call_id = opaque.plain_id(string(result, "id", where))

@@ -1,6 +1,6 @@
 """Neutral events, as a Gemini reply or its stream.
 
-Gemini's clients drop thoughts from their history and keep the signatures on other parts. So seals ride on the
+Gemini's clients drop thoughts from their history and keep the signatures on other parts. So states ride on the
 next function call, or else on the reply's last part.
 """
 
@@ -19,9 +19,9 @@ from rotator.dialects.events import (
     Tokens,
 )
 from rotator.dialects.fields import present
-from rotator.dialects.form import Json, Media, Reasoning, Text, ToolCall
+from rotator.dialects.form import Json, Media, Reasoning, Text, ToolUse
 from rotator.dialects.gemini.write_request import media_part
-from rotator.dialects.opaque import Seal
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.writing import Recipient, arguments_object, new_id
 from rotator.errors import RotatorError
 
@@ -40,16 +40,16 @@ _STATUSES = {
 
 def write_reply(answer: Answer, recipient: Recipient) -> Json:
     parts: list[Json] = []
-    pending: list[Seal] = []
+    pending: list[OpaqueState] = []
     for part in answer.parts:
         match part:
             case Text():
                 parts.append({"text": part.text})
             case Reasoning():
-                pending += [part.seal] if part.seal else []
+                pending += [part.opaque_state] if part.opaque_state else []
                 if part.text and _shows_thoughts(recipient):
                     parts.append({"text": part.text, "thought": True})
-            case ToolCall():
+            case ToolUse():
                 parts.append(_call(part.id, part.name, part.arguments) | _signature(pending))
                 pending = []
             case Media():
@@ -76,7 +76,7 @@ class GeminiWriter:
     def __init__(self, recipient: Recipient) -> None:
         self._recipient = recipient
         self._envelope: Json = {}
-        self._pending: list[Seal] = []
+        self._pending: list[OpaqueState] = []
         self._call: CallStart | None = None
         self._arguments: list[str] = []
 
@@ -92,7 +92,7 @@ class GeminiWriter:
                 written += self._event({"text": event.text, "thought": True})
             case CallStart():
                 self._call = event
-            case Seal():
+            case OpaqueState():
                 self._pending.append(event)
             case Media():
                 written += self._event(media_part(event))
@@ -119,8 +119,8 @@ def _shows_thoughts(recipient: Recipient) -> bool:
     return bool(recipient.prompt.thinking and recipient.prompt.thinking.shown)
 
 
-def _signature(pending: list[Seal]) -> Json:
-    needed = [seal for seal in pending if seal.holds_state]
+def _signature(pending: list[OpaqueState]) -> Json:
+    needed = [opaque_state for opaque_state in pending if opaque_state.holds_state]
     return {"thoughtSignature": opaque.pack(needed, url_safe=False)} if needed else {}
 
 

@@ -5,11 +5,11 @@ import re
 from rotator.dialects import effort, media, schemas
 from rotator.dialects.fields import present
 from rotator.dialects.fitting import Fitting
-from rotator.dialects.form import Json, Media, Part, Prompt, Reasoning, Text, Thinking, Tool, ToolCall, ToolResult
+from rotator.dialects.form import Json, Media, Part, Prompt, Reasoning, Text, Thinking, Tool, ToolResult, ToolUse
 from rotator.dialects.gemini.read_request import SETTINGS
 from rotator.dialects.writing import alternate, arguments_object, callable_tools, has_cache_markers, split_system
 
-LARGEST_BUDGET = 24576  # the most that every model with a budget takes
+MAX_BUDGET = 24576  # the most that every model with a budget takes
 _SETTINGS = {neutral: name for name, neutral in SETTINGS.items()}
 _HOSTED_NAMES = {"web_search": "googleSearch", "web_fetch": "urlContext", "code_execution": "codeExecution"}
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
@@ -52,9 +52,9 @@ def _parts(parts: list[Part], names: dict[str, str], fitting: Fitting) -> list[J
             case Media():
                 written.append(media_part(part))
                 fitting.drop_detail(part)
-            case Reasoning(seal=seal) if seal and fitting.owns(seal, "gemini"):
-                signatures[seal.label] = seal.data
-            case ToolCall():
+            case Reasoning(opaque_state=opaque_state) if opaque_state and fitting.owns(opaque_state, "gemini"):
+                signatures[opaque_state.label] = opaque_state.data
+            case ToolUse():
                 names[part.id] = part.name
                 call = {"id": part.id, "name": part.name, "args": arguments_object(part.arguments)}
                 written.append({"functionCall": call} | present(thoughtSignature=signatures.pop("call", "")))
@@ -126,5 +126,5 @@ def _thinking_config(thinking: Thinking, fitting: Fitting) -> Json:
     if takes_levels:
         return config | present(thinkingLevel=fitting.effort(thinking).upper())
     if thinking.effort or thinking.budget:
-        config["thinkingBudget"] = min(effort.budget(thinking), LARGEST_BUDGET)
+        config["thinkingBudget"] = min(effort.budget(thinking), MAX_BUDGET)
     return config

@@ -2,7 +2,7 @@
 
 from rotator.dialects.base import Dialect
 from rotator.dialects.messages.fit import fit, is_plain
-from rotator.dialects.messages.inspector import MessagesSignals
+from rotator.dialects.messages.inspector import MessagesInspector
 from rotator.dialects.messages.read_reply import MessagesReader
 from rotator.dialects.messages.read_request import read_request
 from rotator.dialects.messages.write_reply import MessagesWriter, error_body, write_reply
@@ -12,7 +12,7 @@ from rotator.model.request import MESSAGES
 DIALECT = Dialect(
     name="messages",
     route=MESSAGES,
-    signals=MessagesSignals(),
+    inspector=MessagesInspector(),
     read_request=read_request,
     write_reply=write_reply,
     stream_writer=MessagesWriter,

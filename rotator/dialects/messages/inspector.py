@@ -3,12 +3,12 @@
 from rotator.dialects import sse
 from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.form import Json
-from rotator.dialects.inspector import Signals
+from rotator.dialects.inspector import Inspector
 from rotator.dialects.messages.write_reply import error_body
 from rotator.errors import RotatorError
 
 
-class MessagesSignals(Signals):
+class MessagesInspector(Inspector):
     """A reply has blocks and one stop reason, and a stream has a closing event."""
 
     def says(self, event: Json) -> bool:

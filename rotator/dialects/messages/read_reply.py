@@ -6,7 +6,7 @@ from rotator.dialects.events import Citation, ReasoningDelta, Start, TextDelta
 from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json
-from rotator.dialects.opaque import Seal
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
 from rotator.dialects.usage import messages_tokens
 
@@ -65,7 +65,7 @@ class MessagesReader(ReplyReader):
                 self._read_delta(block)
                 self._cited = dicts_in(block.get("citations"))
             case "redacted_thinking":
-                self._emit(Seal("messages", as_text(block.get("data")), self._issuer, "redacted"))
+                self._emit(OpaqueState("messages", as_text(block.get("data")), self._issuer, "redacted"))
             case "tool_use":
                 self._call = self._open_call(OpenCall(as_text(block.get("id")), as_text(block.get("name"))))
             case kind if kind not in _STEPS and not as_text(kind).endswith("_tool_result"):
@@ -89,7 +89,7 @@ class MessagesReader(ReplyReader):
         if self._call and not self._call.pieces and self._block.get("input"):
             self._call.pieces.append(orjson.dumps(self._block["input"]).decode())
         if self._signature or self._thoughts:  # providers that sign nothing still want their thoughts back
-            self._emit(Seal("messages", self._signature, self._issuer, text="".join(self._thoughts)))
+            self._emit(OpaqueState("messages", self._signature, self._issuer, text="".join(self._thoughts)))
         for cited in self._cited:
             if url := as_text(cited.get("url")):
                 self._citations.append(Citation(url, as_text(cited.get("title")), self._block_start, self._text_length))

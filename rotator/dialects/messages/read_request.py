@@ -15,9 +15,9 @@ from rotator.dialects.form import (
     Text,
     Thinking,
     Tool,
-    ToolCall,
     ToolChoice,
     ToolResult,
+    ToolUse,
 )
 from rotator.dialects.messages.defined_tools import defined_tool
 from rotator.dialects.reading import (
@@ -38,7 +38,7 @@ from rotator.dialects.reading import (
 )
 from rotator.dialects.tuning import only_tunes
 
-LONGEST_USER = 64  # OpenAI's limit, and Claude Code's ids are longer
+MAX_USER_LENGTH = 64  # OpenAI's limit, and Claude Code's ids are longer
 _SETTINGS = {"stop_sequences": "stop"} | {name: name for name in ("max_tokens", "temperature", "top_p", "top_k")}
 _HANDLED = frozenset(
     {"model", "messages", "system", "stream", "tools", "tool_choice", "thinking", "cache_control", "metadata"}
@@ -76,7 +76,7 @@ def read_request(body: Json) -> Prompt:
     prompt.cache = cache_marker(prompt, body, "")
     read_settings(prompt, body, _SETTINGS, _HANDLED)
     if user := string(member(body, "metadata", ""), "user_id", "metadata"):
-        if len(user) <= LONGEST_USER:
+        if len(user) <= MAX_USER_LENGTH:
             prompt.settings["user"] = Setting(user, "metadata.user_id")
         else:
             prompt.dropped.append("metadata.user_id")
@@ -91,7 +91,7 @@ def _read_content(prompt: Prompt, role: Role, content: Any, where: str) -> None:
         match string(block, "type", place):
             case "tool_use":
                 arguments = json_text(member(block, "input", place), place)
-                call = ToolCall(string(block, "id", place), required(block, "name", place), arguments)
+                call = ToolUse(string(block, "id", place), required(block, "name", place), arguments)
                 call.cache = cache_marker(prompt, block, place)
                 add_call(prompt, call)
             case "tool_result":

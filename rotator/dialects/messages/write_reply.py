@@ -18,8 +18,8 @@ from rotator.dialects.events import (
     TextDelta,
     Tokens,
 )
-from rotator.dialects.form import Json, Media, Reasoning, Text, ToolCall
-from rotator.dialects.opaque import Seal
+from rotator.dialects.form import Json, Media, Reasoning, Text, ToolUse
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.writing import Recipient, arguments_object, new_id
 from rotator.errors import RotatorError
 
@@ -40,10 +40,10 @@ _ERROR_TYPES = {
 
 def write_reply(answer: Answer, recipient: Recipient) -> Json:
     blocks: list[Json] = []
-    hidden: list[Seal] = []
+    hidden: list[OpaqueState] = []
     for part in answer.parts:
         if isinstance(part, Reasoning) and not part.text:
-            hidden += [part.seal] if part.seal and recipient.prompt.echoes_reasoning else []
+            hidden += [part.opaque_state] if part.opaque_state and recipient.prompt.echoes_reasoning else []
             continue
         if hidden:
             blocks.append(_redacted(hidden))
@@ -52,9 +52,9 @@ def write_reply(answer: Answer, recipient: Recipient) -> Json:
             case Text():
                 blocks.append(_text(part.text))
             case Reasoning():
-                signature = opaque.pack([part.seal] if part.seal else [])
+                signature = opaque.pack([part.opaque_state] if part.opaque_state else [])
                 blocks.append({"type": "thinking", "thinking": part.text, "signature": signature})
-            case ToolCall():
+            case ToolUse():
                 blocks.append(_tool_use(part.id, part.name, arguments_object(part.arguments)))
             case Media():
                 blocks.append(_text(_markdown(part)))
@@ -84,7 +84,7 @@ class MessagesWriter:
         self._recipient = recipient
         self._index = -1
         self._open = ""  # the type of the block that is being filled
-        self._hidden: list[Seal] = []
+        self._hidden: list[OpaqueState] = []
 
     def write(self, event: Event) -> bytes:
         match event:
@@ -99,9 +99,9 @@ class MessagesWriter:
                 return self._delta({"type": "input_json_delta", "partial_json": event.text})
             case CallStart():
                 return self._begin(_tool_use(event.id, event.name, {}))
-            case Seal() if self._open == "thinking":
+            case OpaqueState() if self._open == "thinking":
                 return self._end([event])
-            case Seal():
+            case OpaqueState():
                 self._hidden += [event] if self._recipient.prompt.echoes_reasoning else []
                 return b""
             case Media():
@@ -128,7 +128,7 @@ class MessagesWriter:
     def _delta(self, delta: Json) -> bytes:
         return _event({"type": "content_block_delta", "index": self._index, "delta": delta})
 
-    def _end(self, signed_with: list[Seal] | None = None) -> bytes:
+    def _end(self, signed_with: list[OpaqueState] | None = None) -> bytes:
         kind, self._open = self._open, ""
         if not kind:
             return b""
@@ -170,7 +170,7 @@ def _tool_use(call_id: str, name: str, arguments: Json) -> Json:
     return {"type": "tool_use", "id": call_id, "name": name, "input": arguments, "caller": {"type": "direct"}}
 
 
-def _redacted(hidden: list[Seal]) -> Json:
+def _redacted(hidden: list[OpaqueState]) -> Json:
     return {"type": "redacted_thinking", "data": opaque.pack(hidden)}
 
 

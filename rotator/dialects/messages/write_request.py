@@ -16,10 +16,10 @@ from rotator.dialects.form import (
     Text,
     Thinking,
     Tool,
-    ToolCall,
     ToolResult,
+    ToolUse,
 )
-from rotator.dialects.opaque import Seal
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reading import UnfitError
 from rotator.dialects.writing import alternate, arguments_object, callable_tools, forced_tool, split_system
 
@@ -83,7 +83,7 @@ def _blocks(parts: list[Part], fitting: Fitting) -> list[Json]:
                 if not part.text or part.text.isspace():
                     continue
                 block = {"type": "text", "text": part.text}
-            case ToolCall():
+            case ToolUse():
                 arguments = arguments_object(part.arguments)
                 block = {"type": "tool_use", "id": part.id, "name": part.name, "input": arguments}
             case ToolResult():
@@ -93,8 +93,8 @@ def _blocks(parts: list[Part], fitting: Fitting) -> list[Json]:
                 block = _media(part)
                 fitting.drop_detail(part)
             case Reasoning():
-                if part.seal and part.seal.holds_state and fitting.owns(part.seal, "messages"):
-                    blocks.append(thinking_block(part.seal))
+                if part.opaque_state and part.opaque_state.holds_state and fitting.owns(part.opaque_state, "messages"):
+                    blocks.append(thinking_block(part.opaque_state))
                 continue
         if part.cache:
             block["cache_control"] = part.cache
@@ -102,10 +102,10 @@ def _blocks(parts: list[Part], fitting: Fitting) -> list[Json]:
     return blocks
 
 
-def thinking_block(seal: Seal) -> Json:
-    if seal.label == "redacted":
-        return {"type": "redacted_thinking", "data": seal.data}
-    return {"type": "thinking", "thinking": seal.text, "signature": seal.data}
+def thinking_block(opaque_state: OpaqueState) -> Json:
+    if opaque_state.label == "redacted":
+        return {"type": "redacted_thinking", "data": opaque_state.data}
+    return {"type": "thinking", "thinking": opaque_state.text, "signature": opaque_state.data}
 
 
 def _media(part: Media) -> Json:

@@ -2,7 +2,7 @@
 
 from rotator.dialects.base import Dialect
 from rotator.dialects.responses.fit import fit, is_plain
-from rotator.dialects.responses.inspector import ResponsesSignals
+from rotator.dialects.responses.inspector import ResponsesInspector
 from rotator.dialects.responses.read_reply import ResponsesReader
 from rotator.dialects.responses.read_request import read_request
 from rotator.dialects.responses.write_reply import ResponsesWriter, error_body, write_reply
@@ -12,7 +12,7 @@ from rotator.model.request import RESPONSES
 DIALECT = Dialect(
     name="responses",
     route=RESPONSES,
-    signals=ResponsesSignals(),
+    inspector=ResponsesInspector(),
     read_request=read_request,
     write_reply=write_reply,
     stream_writer=ResponsesWriter,

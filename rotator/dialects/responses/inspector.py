@@ -3,12 +3,12 @@
 from rotator.dialects import sse
 from rotator.dialects.fields import as_count, as_dict, dicts_in
 from rotator.dialects.form import Json
-from rotator.dialects.inspector import Signals
+from rotator.dialects.inspector import Inspector
 from rotator.dialects.responses.write_reply import failure
 from rotator.errors import RotatorError
 
 
-class ResponsesSignals(Signals):
+class ResponsesInspector(Inspector):
     """A response has items and a status, and a stream ends with the whole response."""
 
     pending = ("queued", "in_progress")

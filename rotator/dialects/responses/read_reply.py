@@ -7,7 +7,7 @@ from rotator.dialects.events import ReasoningDelta, Start, TextDelta
 from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Media
-from rotator.dialects.opaque import Seal
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
 from rotator.dialects.usage import responses_tokens
 
@@ -116,7 +116,7 @@ class ResponsesReader(ReplyReader):
             self._emit(ReasoningDelta(thoughts or summary))
         state = as_text(item.get("encrypted_content"))
         if state or thoughts:
-            self._emit(Seal("responses", state, self._issuer, as_text(item.get("id")), thoughts))
+            self._emit(OpaqueState("responses", state, self._issuer, as_text(item.get("id")), thoughts))
 
     def _finish_call(self, index: int, item: Json, arguments: str) -> None:
         call = self._call(index, item)

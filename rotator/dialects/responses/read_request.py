@@ -14,9 +14,9 @@ from rotator.dialects.form import (
     Text,
     Thinking,
     Tool,
-    ToolCall,
     ToolChoice,
     ToolResult,
+    ToolUse,
 )
 from rotator.dialects.reading import (
     UnfitError,
@@ -111,7 +111,7 @@ def _read_item(prompt: Prompt, item: Json, where: str) -> None:
         case "tool_search_call":
             if item.get("execution") == "client":
                 arguments = json_text(item.get("arguments") or {}, where)
-                add_call(prompt, ToolCall(string(item, "call_id", where), TOOL_SEARCH, arguments, "search"))
+                add_call(prompt, ToolUse(string(item, "call_id", where), TOOL_SEARCH, arguments, "search"))
         case "tool_search_output" | "additional_tools":
             _read_found_tools(prompt, item, where)
         case kind if kind in _HOSTED_STEPS:
@@ -120,9 +120,9 @@ def _read_item(prompt: Prompt, item: Json, where: str) -> None:
             raise unknown_type(item, where)
 
 
-def _call(item: Json, arguments: str, where: str) -> ToolCall:
+def _call(item: Json, arguments: str, where: str) -> ToolUse:
     name, namespace = required(item, "name", where), string(item, "namespace", where)
-    return ToolCall(string(item, "call_id", where), name, arguments, namespace=namespace)
+    return ToolUse(string(item, "call_id", where), name, arguments, namespace=namespace)
 
 
 def _read_found_tools(prompt: Prompt, item: Json, where: str) -> None:
@@ -203,7 +203,7 @@ def _mark_optional_search(prompt: Prompt) -> None:
     """Codex offers a search on every turn, beside tools of its own. A search that stands alone is the task itself."""
     if not prompt.hosted_tools or (prompt.tool_choice and prompt.tool_choice.mode == "required"):
         return
-    has_own_tools = bool(prompt.tools) or any(isinstance(part, ToolCall) for t in prompt.turns for part in t.parts)
+    has_own_tools = bool(prompt.tools) or any(isinstance(part, ToolUse) for t in prompt.turns for part in t.parts)
     for tool in prompt.hosted_tools:
         tool.optional = has_own_tools and tool.kind == "web_search"
 

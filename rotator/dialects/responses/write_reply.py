@@ -18,8 +18,8 @@ from rotator.dialects.events import (
     Tokens,
 )
 from rotator.dialects.fields import as_dict, dicts_in, present
-from rotator.dialects.form import Json, Media, Reasoning, Text, ToolCall
-from rotator.dialects.opaque import Seal
+from rotator.dialects.form import Json, Media, Reasoning, Text, ToolUse
+from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.writing import Recipient, arguments_object, new_id
 from rotator.errors import RotatorError, StreamError
 
@@ -86,12 +86,12 @@ class ResponsesWriter:
             case ArgumentsDelta():
                 return self._delta(event.text)
             case CallStart():
-                return self._begin(ToolCall(event.id, event.name, "", event.kind, event.namespace))
-            case Seal() if isinstance(part, Reasoning):
-                part.seal = event
+                return self._begin(ToolUse(event.id, event.name, "", event.kind, event.namespace))
+            case OpaqueState() if isinstance(part, Reasoning):
+                part.opaque_state = event
                 return self._end()
-            case Seal():
-                return self._begin(Reasoning(seal=event)) + self._end()
+            case OpaqueState():
+                return self._begin(Reasoning(opaque_state=event)) + self._end()
             case Media():
                 return self._begin(event) + self._end()
             case Start():
@@ -121,7 +121,7 @@ class ResponsesWriter:
             place["content_index"] = 0
             written += self._event("response.content_part.added", **place, part=_content_part(part, []))
             place |= {} if part.refusal else {"logprobs": []}
-        elif isinstance(part, Reasoning) and not part.seal:
+        elif isinstance(part, Reasoning) and not part.opaque_state:
             place["summary_index"] = 0
             written += self._event("response.reasoning_summary_part.added", **place, part=_summary_part(""))
         self._open = _OpenItem(part, place, _delta_type(part))
@@ -149,7 +149,7 @@ class ResponsesWriter:
             part.text = text
             written = self._event(done, **place, text=text)
             written += self._event("response.reasoning_summary_part.done", **place, part=_summary_part(text))
-        elif isinstance(part, ToolCall):
+        elif isinstance(part, ToolUse):
             part.arguments = text
             if part.kind == "function":
                 written = self._event(done, **place, name=part.name, arguments=text)
@@ -169,15 +169,15 @@ def _delta_type(part: AnswerPart) -> str:
             return "response.refusal" if part.refusal else "response.output_text"
         case Reasoning():
             return "response.reasoning_summary_text"
-        case ToolCall(kind="function"):
+        case ToolUse(kind="function"):
             return "response.function_call_arguments"
-        case ToolCall(kind="custom"):
+        case ToolUse(kind="custom"):
             return "response.custom_tool_call_input"
     return ""
 
 
 def _item_id(part: AnswerPart) -> str:
-    prefix = {Text: "msg", Reasoning: "rs", ToolCall: "fc", Media: "ig"}[type(part)]
+    prefix = {Text: "msg", Reasoning: "rs", ToolUse: "fc", Media: "ig"}[type(part)]
     return new_id(prefix + ITEM_MARK)
 
 
@@ -190,14 +190,14 @@ def _item(part: AnswerPart, item_id: str, finish: Finish | None = None) -> Json:
             return {"type": "message", **head, "role": "assistant", "content": content}
         case Reasoning():
             summary = [_summary_part(part.text)] if part.text else []
-            token = opaque.pack([part.seal] if part.seal else [])
+            token = opaque.pack([part.opaque_state] if part.opaque_state else [])
             return {"type": "reasoning", "id": item_id, "summary": summary, "encrypted_content": token}
         case Media():
             return {"type": "image_generation_call", **head, "result": media.standard_base64(part)}
-        case ToolCall(kind="search"):
+        case ToolUse(kind="search"):
             search = {"call_id": part.id, "execution": "client", "arguments": arguments_object(part.arguments)}
             return {"type": "tool_search_call", **head, **search}
-        case ToolCall():
+        case ToolUse():
             call = {**head, "call_id": part.id, "name": part.name, **present(namespace=part.namespace)}
             if part.kind == "custom":
                 return {"type": "custom_tool_call", **call, "input": part.arguments}

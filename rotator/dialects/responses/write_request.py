@@ -4,7 +4,7 @@ from rotator.dialects import media, schemas
 from rotator.dialects.chat.write_request import write_json_schema
 from rotator.dialects.fields import present
 from rotator.dialects.fitting import Fitting
-from rotator.dialects.form import HostedTool, Json, Media, Prompt, Reasoning, Text, Tool, ToolCall, ToolResult, Turn
+from rotator.dialects.form import HostedTool, Json, Media, Prompt, Reasoning, Text, Tool, ToolResult, ToolUse, Turn
 from rotator.dialects.reading import UnfitError
 from rotator.dialects.writing import (
     callable_tools,
@@ -46,7 +46,7 @@ def _items(turn: Turn, fitting: Fitting) -> list[Json]:
     items: list[Json] = []
     for part in turn.parts:
         match part:
-            case ToolCall():
+            case ToolUse():
                 call = {"call_id": part.id, "name": part.name, "arguments": part.arguments}
                 items.append({"type": "function_call", **call})
             case ToolResult():
@@ -89,12 +89,12 @@ def _input(part: Text | Media) -> Json:
 
 
 def _reasoning(part: Reasoning, fitting: Fitting) -> list[Json]:
-    seal = part.seal
-    if not seal or not seal.holds_state or not fitting.owns(seal, "responses"):
+    opaque_state = part.opaque_state
+    if not opaque_state or not opaque_state.holds_state or not fitting.owns(opaque_state, "responses"):
         return []
-    summary = [{"type": "summary_text", "text": part.text}] if part.text and not seal.text else []
-    content = [{"type": "reasoning_text", "text": seal.text}] if seal.text else []
-    state = present(id=seal.label, encrypted_content=seal.data, content=content)
+    summary = [{"type": "summary_text", "text": part.text}] if part.text and not opaque_state.text else []
+    content = [{"type": "reasoning_text", "text": opaque_state.text}] if opaque_state.text else []
+    state = present(id=opaque_state.label, encrypted_content=opaque_state.data, content=content)
     return [{"type": "reasoning", "summary": summary, **state}]
 
 

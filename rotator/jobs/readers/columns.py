@@ -10,12 +10,12 @@ from typing import IO
 
 from rotator.errors import ConfigError
 from rotator.jobs.parquet import load_pyarrow
-from rotator.jobs.readers.records import Entry, Reading, column
+from rotator.jobs.readers.records import RawRecord, Reading, column
 
 ROWS_AT_ONCE = 1024
 
 
-def parquet_entries(file: IO[bytes], name: str, reading: Reading) -> Iterator[Entry]:
+def parquet_entries(file: IO[bytes], name: str, reading: Reading) -> Iterator[RawRecord]:
     pyarrow = load_pyarrow()
     try:
         with _seekable(file) as source:
@@ -25,7 +25,7 @@ def parquet_entries(file: IO[bytes], name: str, reading: Reading) -> Iterator[En
             id_column = column(names, reading.id_field, "--id-field", name) if reading.id_field else None
             blocks = table.iter_batches(ROWS_AT_ONCE, columns=list({text, id_column or text}))
             for number, record in enumerate(itertools.chain.from_iterable(block.to_pylist() for block in blocks), 1):
-                yield Entry(f"row {number}", record[text], record.get(id_column))
+                yield RawRecord(f"row {number}", record[text], record.get(id_column))
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise ConfigError(f"{name} cannot be read as Parquet: {error}") from None
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rotator.errors import ConfigError
-from rotator.jobs.readers.records import LONGEST_TEXT, Entry, Reading
+from rotator.jobs.readers.records import MAX_TEXT_LENGTH, RawRecord, Reading
 from rotator.jobs.readers.streams import flaw_in, open_text
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 
 
-def folder_entries(folder: Path, reading: Reading, out: Path) -> Iterator[Entry]:
+def folder_entries(folder: Path, reading: Reading, out: Path) -> Iterator[RawRecord]:
     """In order of path, which is also the id. Hidden files are left out, and so are the job's own."""
     own_folder = out.resolve().parent
     for path in _files(folder):
@@ -21,11 +21,11 @@ def folder_entries(folder: Path, reading: Reading, out: Path) -> Iterator[Entry]
         try:
             text = _read(path, reading.encoding)
         except (ConfigError, ValueError) as error:
-            yield Entry(name, id=name, problem=str(error))
+            yield RawRecord(name, id=name, problem=str(error))
         except OSError as error:
-            yield Entry(name, id=name, problem=f"it cannot be read: {error.strerror}.")
+            yield RawRecord(name, id=name, problem=f"it cannot be read: {error.strerror}.")
         else:
-            yield Entry(name, text, name)
+            yield RawRecord(name, text, name)
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -44,9 +44,9 @@ def _read(path: Path, encoding: str) -> str:
         raise ValueError("it is not a file, or a link to one.")
     with open_text(path, encoding) as file:
         file.reconfigure(newline=None)
-        text = file.read(LONGEST_TEXT).removeprefix("\ufeff")
+        text = file.read(MAX_TEXT_LENGTH).removeprefix("\ufeff")
         if file.read(1):
-            raise ValueError(f"it is longer than {LONGEST_TEXT >> 20} MB.")
+            raise ValueError(f"it is longer than {MAX_TEXT_LENGTH >> 20} MB.")
     if flaw := flaw_in(text, encoding):
         raise ValueError(flaw)
     if not text.strip():

@@ -8,7 +8,7 @@ import orjson
 
 from rotator.errors import ConfigError
 from rotator.jobs.readers.lists import list_items
-from rotator.jobs.readers.records import BLANK, LONGEST_TEXT, Entry, Reading, matching, shown
+from rotator.jobs.readers.records import BLANK, MAX_TEXT_LENGTH, RawRecord, Reading, matching, shown
 from rotator.jobs.readers.streams import first_text, flaw_in
 
 
@@ -20,7 +20,7 @@ class Line(NamedTuple):
     problem: str | None
 
 
-def read_lines(file: IO[str], encoding: str, longest: int = LONGEST_TEXT) -> Iterator[Line]:
+def read_lines(file: IO[str], encoding: str, longest: int = MAX_TEXT_LENGTH) -> Iterator[Line]:
     for number, line in enumerate(iter(lambda: file.readline(longest), ""), 1):
         if len(line) == longest:
             while line and not line.endswith("\n"):
@@ -31,7 +31,7 @@ def read_lines(file: IO[str], encoding: str, longest: int = LONGEST_TEXT) -> Ite
             yield Line(f"line {number}", text, flaw_in(text, encoding) or _misshapen(text))
 
 
-def read_json(file: io.TextIOWrapper, name: str, longest: int = LONGEST_TEXT) -> Iterator[Line]:
+def read_json(file: io.TextIOWrapper, name: str, longest: int = MAX_TEXT_LENGTH) -> Iterator[Line]:
     """Yields the text of each record of a JSON list or of JSON Lines, in which a blank line is no record."""
     file.reconfigure(newline=None)  # no JSON string holds a bare CR, so one ends a line
     if not first_text(cast(IO[bytes], file.buffer), file.encoding).lstrip().startswith("["):
@@ -62,24 +62,24 @@ def json_object(line: Line) -> dict[str, Any]:
     return record
 
 
-def plain_entries(file: IO[str], reading: Reading) -> Iterator[Entry]:
+def plain_entries(file: IO[str], reading: Reading) -> Iterator[RawRecord]:
     for line in read_lines(file, reading.encoding):
-        yield Entry(line.place, line.text, problem=line.problem)
+        yield RawRecord(line.place, line.text, problem=line.problem)
 
 
-def json_entries(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterator[Entry]:
+def json_entries(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterator[RawRecord]:
     for line in read_json(file, name):
         record_id = None
         try:
             if line.text.startswith('"') and not (line.problem or reading.field or reading.id_field):
-                yield Entry(line.place, orjson.loads(line.text))  # a list of strings has no fields
+                yield RawRecord(line.place, orjson.loads(line.text))  # a list of strings has no fields
                 continue
             record = json_object(line)
             if reading.id_field:
                 record_id = _field(record, reading.id_field, "--id-field")
-            yield Entry(line.place, _field(record, reading.text_field, "--field"), record_id)
+            yield RawRecord(line.place, _field(record, reading.text_field, "--field"), record_id)
         except ValueError as error:
-            yield Entry(line.place, id=record_id, problem=str(error))
+            yield RawRecord(line.place, id=record_id, problem=str(error))
 
 
 def _field(record: dict[str, Any], name: str, flag: str) -> Any:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from rotator.errors import ConfigError
 
-LONGEST_TEXT = 16 << 20  # characters
-MOST_BLANKS = 2**20  # at the end of a file; a spreadsheet has this many rows
+MAX_TEXT_LENGTH = 16 << 20  # characters
+MAX_BLANKS = 2**20  # at the end of a file; a spreadsheet has this many rows
 BLANK = "it is blank, and every record needs a row. Remove it."
 
 
@@ -27,7 +27,7 @@ class Reading:
         return self.field or "text"
 
 
-class Entry(NamedTuple):
+class RawRecord(NamedTuple):
     """A record's text and id as the file has them, not yet checked."""
 
     place: str
@@ -36,12 +36,12 @@ class Entry(NamedTuple):
     problem: str | None = None
 
 
-def without_blank_end(entries: Iterable[Entry]) -> Iterator[Entry]:
+def without_blank_end(entries: Iterable[RawRecord]) -> Iterator[RawRecord]:
     """Blank records at the end of a file are no records. Dropping any other would shift the rows after it."""
-    held: list[Entry] = []
+    held: list[RawRecord] = []
     for entry in entries:
         held.append(entry)
-        if entry.problem != BLANK or len(held) > MOST_BLANKS:
+        if entry.problem != BLANK or len(held) > MAX_BLANKS:
             yield from held
             held.clear()
 

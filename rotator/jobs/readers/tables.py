@@ -9,16 +9,16 @@ from typing import Any
 
 from rotator.errors import ConfigError
 from rotator.jobs.readers.layout import NO_HEADER_ADVICE, find_layout
-from rotator.jobs.readers.records import BLANK, LONGEST_TEXT, Entry, Reading, column
+from rotator.jobs.readers.records import BLANK, MAX_TEXT_LENGTH, RawRecord, Reading, column
 from rotator.jobs.readers.streams import flaw_in
 
 MAX_SAMPLE_LINES = 200  # from which the layout is worked out
 
 
-def table_entries(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterator[Entry]:
+def table_entries(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterator[RawRecord]:
     """Yields a table's records. Its columns go by their names in the header, or else by their numbers."""
     file.reconfigure(newline=None)  # so that a cell of several lines is the same text on every system
-    csv.field_size_limit(LONGEST_TEXT)
+    csv.field_size_limit(MAX_TEXT_LENGTH)
     lines = _lines(file, name)
     sample = list(itertools.islice(lines, MAX_SAMPLE_LINES))
     layout = find_layout(sample, name, reading)
@@ -47,19 +47,21 @@ class _Table:
     def __init__(self, width: int, text: int, record_id: int | None, encoding: str) -> None:
         self.width, self._text, self._id, self._encoding = width, text, record_id, encoding
 
-    def entry(self, place: str, cells: list[str]) -> Entry:
+    def entry(self, place: str, cells: list[str]) -> RawRecord:
         if not "".join(cells).strip():
-            return Entry(place, problem=BLANK)
+            return RawRecord(place, problem=BLANK)
         # Spreadsheets may leave out empty cells at the end, but a lone cell is a piece of a broken row.
         if "".join(cells[self.width :]).strip() or len(cells) == 1 < self.width:
             problem = f"the table has {self.width} cells, and this row {len(cells)}."
-            return Entry(place, problem=f"{problem} Put quotes round a cell that holds a separator or a line break.")
+            return RawRecord(
+                place, problem=f"{problem} Put quotes round a cell that holds a separator or a line break."
+            )
         cells += [""] * (self.width - len(cells))
         text = cells[self._text]
         record_id = None if self._id is None else cells[self._id].strip()
         if flaw := flaw_in(text + (record_id or ""), self._encoding):
-            return Entry(place, id=record_id, problem=flaw)
-        return Entry(place, text, record_id)
+            return RawRecord(place, id=record_id, problem=flaw)
+        return RawRecord(place, text, record_id)
 
 
 def _by_name(header: list[str], name: str, reading: Reading) -> _Table:
@@ -86,9 +88,9 @@ def _by_number(rows: list[list[str]], name: str, reading: Reading) -> _Table:
 
 
 def _lines(file: io.TextIOWrapper, name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(LONGEST_TEXT), ""), 1):
-        if len(line) == LONGEST_TEXT:
-            raise ConfigError(f"{name}, line {number}: it is longer than {LONGEST_TEXT >> 20} MB.")
+    for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT_LENGTH), ""), 1):
+        if len(line) == MAX_TEXT_LENGTH:
+            raise ConfigError(f"{name}, line {number}: it is longer than {MAX_TEXT_LENGTH >> 20} MB.")
         yield line.removeprefix("\ufeff") if number == 1 else line
 
 

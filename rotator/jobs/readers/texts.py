@@ -13,7 +13,7 @@ from rotator.jobs.readers.columns import parquet_entries
 from rotator.jobs.readers.folders import folder_entries
 from rotator.jobs.readers.layout import NO_HEADER_ADVICE, begins_as_table, has_columns
 from rotator.jobs.readers.lines import json_entries, plain_entries
-from rotator.jobs.readers.records import LONGEST_TEXT, Entry, Reading, without_blank_end
+from rotator.jobs.readers.records import MAX_TEXT_LENGTH, RawRecord, Reading, without_blank_end
 from rotator.jobs.readers.streams import STANDARD_INPUT, decoded, first_text, name_of, open_bytes, peek
 from rotator.jobs.readers.tables import table_entries
 from rotator.jobs.rows import Id, Row
@@ -59,7 +59,7 @@ def is_pipe(path: Path) -> bool:
     return path == STANDARD_INPUT or path.is_fifo()
 
 
-def _entries(path: Path, reading: Reading, out: Path) -> Iterator[Entry]:
+def _entries(path: Path, reading: Reading, out: Path) -> Iterator[RawRecord]:
     name, suffix = name_of(path), _suffix(path)
     if is_folder(path):
         if reading.format or reading.field:
@@ -79,7 +79,7 @@ def _entries(path: Path, reading: Reading, out: Path) -> Iterator[Entry]:
                 yield from _text_entries(file, name, kind, reading)
 
 
-def _text_entries(file: io.TextIOWrapper, name: str, kind: str, reading: Reading) -> Iterator[Entry]:
+def _text_entries(file: io.TextIOWrapper, name: str, kind: str, reading: Reading) -> Iterator[RawRecord]:
     if kind == "jsonl":
         return json_entries(file, name, reading)
     if kind in ("csv", "tsv"):
@@ -117,8 +117,8 @@ def _format_by_content(content: IO[bytes], path: Path, reading: Reading) -> str:
 def _problem(text: Any, record_id: Id, reading: Reading) -> str | None:
     if not isinstance(text, str) or not text.strip():
         return f"field {reading.text_field!r} is empty or not a string."
-    if len(text) > LONGEST_TEXT:
-        return f"it is longer than {LONGEST_TEXT >> 20} MB."
+    if len(text) > MAX_TEXT_LENGTH:
+        return f"it is longer than {MAX_TEXT_LENGTH >> 20} MB."
     if reading.id_field and record_id is None:
         return f"field {reading.id_field!r} holds no id."
     return None

@@ -26,7 +26,7 @@ from rotator.replication.journal import Fact, Journal
 
 __all__ = ["Pacer", "Pacing"]
 
-MOST_PACERS = 2048  # model names come from callers
+MAX_PACERS = 2048  # model names come from callers
 
 
 class Pacing:
@@ -39,7 +39,7 @@ class Pacing:
 
     def of(self, provider: str, model: str) -> Pacer:
         if (provider, model) not in self._pacers:
-            if len(self._pacers) >= MOST_PACERS:
+            if len(self._pacers) >= MAX_PACERS:
                 del self._pacers[min(self._pacers, key=lambda name: self._pacers[name].is_pacing())]
             publisher = sharing.Publisher(self._journal, self._replica, provider, model)
             self._pacers[provider, model] = Pacer(f"{provider}/{model}", publisher)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from math import inf
 
 from rotator.failures.rules import Kind
-from rotator.pool.ratelimit.history import Call, History
-from rotator.pool.ratelimit.members import Members
+from rotator.pool.ratelimit.history import CallHistory, CallSample
+from rotator.pool.ratelimit.members import AccountMembers
 from rotator.pool.ratelimit.pace import Pace, Terms
 from rotator.pool.ratelimit.sharing import Lesson
 from rotator.pool.ratelimit.turns import Turns, better_claim
@@ -26,16 +26,16 @@ class Account:
     Any rule may be wrong, so after a refusal calls go one at a time, and then more and more together.
     """
 
-    def __init__(self, members: Members, calls: Iterable[Call], since: float, turns: Turns) -> None:
-        self.members, self.history, self._turns = members, History(calls), turns
+    def __init__(self, members: AccountMembers, calls: Iterable[CallSample], since: float, turns: Turns) -> None:
+        self.members, self.history, self._turns = members, CallHistory(calls), turns
         self.name, self.since = min(members.all), since
         self.paces: dict[str | None, Pace] = {}  # by what the refusals said had run out
-        self.last_refusal: Call | None = None
+        self.last_refusal: CallSample | None = None
         self.concluded_at, self._concluded_here = -inf, False
-        self._unlearned: dict[str | None, Call] = {}
+        self._unlearned: dict[str | None, CallSample] = {}
         self._learn_at, self._streak = inf, 0
         self._changed = -inf  # when a call last began or ended
-        self._claim: Call | None = None
+        self._claim: CallSample | None = None
         self._stated_until: dict[str, float] = {}  # by the group that was told
         for call in self.history.calls:
             if call.refused:
@@ -88,7 +88,7 @@ class Account:
             give_way += STAND_ASIDE + self._turns.round_trip * len(self._turns.peers)
         return opening + give_way if give_way else until, Kind.RATE
 
-    def admit(self, call: Call, now: float) -> None:
+    def admit(self, call: CallSample, now: float) -> None:
         if self._turns.peers and not call.replica:
             call.in_turn = not self._has_room_for_all_replicas(call.requests, call.tokens, now)
         if call.in_turn:
@@ -105,11 +105,11 @@ class Account:
         self.history.add(call)
         self._changed = max(self._changed, call.sent)
 
-    def ended(self, call: Call) -> None:
+    def ended(self, call: CallSample) -> None:
         self.history.open.discard(call)
         self._changed = max(self._changed, call.ended)
 
-    def refused(self, call: Call) -> None:
+    def refused(self, call: CallSample) -> None:
         self.ended(call)
         if not call.replica:
             self.members.refused(call, self._busy(call))
@@ -146,7 +146,7 @@ class Account:
         roomy = all(pace.has_room(calls * requests, calls * tokens, now) for pace in self.paces.values())
         return roomy and self._streak >= calls * CALLS_PER_RISK
 
-    def _busy(self, refused: Call) -> set[str]:
+    def _busy(self, refused: CallSample) -> set[str]:
         """The groups that might be refused now even if each had its own limiter. None, if this refusal is no news."""
         since = self.last_refusal.heard if self.last_refusal else -inf
         busy = {call.group for call in self.history.since(since) if not call.refused and call.sent < refused.sent}
@@ -159,12 +159,12 @@ class Account:
             return {group for group in spent if spent[group] + refused.tokens > spent[refused.group]}
         return busy | {call.group for call in self.history.open}
 
-    def _note_refusal(self, call: Call) -> None:
+    def _note_refusal(self, call: CallSample) -> None:
         if self.last_refusal is None or call.heard >= self.last_refusal.heard:
             self.last_refusal, self._streak = call, 0
         self.history.time_refusal(call)
         if call.wait and not call.by_size and not call.has_loose_wait:
             self._stated_until[call.group] = max(call.heard + call.wait, self._stated_until.get(call.group, -inf))
 
-    def _plan_to_learn(self, refusal: Call, at: float) -> None:
+    def _plan_to_learn(self, refusal: CallSample, at: float) -> None:
         self._unlearned[refusal.unit], self._learn_at = refusal, min(self._learn_at, at)

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Iterable
 
 from rotator.pool.ratelimit.account import Account
-from rotator.pool.ratelimit.history import MEMORY, Call
-from rotator.pool.ratelimit.members import Members
+from rotator.pool.ratelimit.history import MEMORY, CallSample
+from rotator.pool.ratelimit.members import AccountMembers
 from rotator.pool.ratelimit.sharing import Conclusion, Lesson
 from rotator.pool.ratelimit.turns import Turns
 
-MOST_PACED = 20_000
-MOST_MEMBERS = 64
+MAX_PACED = 20_000
+MAX_MEMBERS = 64
 KINSHIP_LASTS = 3600  # seconds. It lapses on the clock's hour, so that all replicas look afresh together.
 
 
@@ -40,10 +40,10 @@ class Accounts:
             return None
         return account
 
-    def open(self, group: str, calls: Iterable[Call], now: float) -> None:
-        if len(self.by_group) < MOST_PACED:
+    def open(self, group: str, calls: Iterable[CallSample], now: float) -> None:
+        if len(self.by_group) < MAX_PACED:
             own = [call for call in calls if call.group == group]
-            self.by_group[group] = Account(Members({group}, set()), own, now, self._turns)
+            self.by_group[group] = Account(AccountMembers({group}, set()), own, now, self._turns)
 
     def conclusion(self, account: Account) -> Conclusion:
         members = account.members
@@ -51,11 +51,11 @@ class Accounts:
         apart = account.name in self._apart
         return Conclusion(account.concluded_at, sorted(members.suspects), sorted(members.proven), apart, lessons)
 
-    def adopt(self, conclusion: Conclusion, calls: Iterable[Call]) -> Account | None:
+    def adopt(self, conclusion: Conclusion, calls: Iterable[CallSample]) -> Account | None:
         """Another replica's, unless a later one is known."""
-        members = Members(set(conclusion.suspects), set(conclusion.proven))
+        members = AccountMembers(set(conclusion.suspects), set(conclusion.proven))
         known = {self.by_group[group] for group in members.all if group in self.by_group}
-        if any(account.concluded_at >= conclusion.at for account in known) or len(self.by_group) >= MOST_PACED:
+        if any(account.concluded_at >= conclusion.at for account in known) or len(self.by_group) >= MAX_PACED:
             return None
         account = next(iter(known), None)
         if account is None or account.members.all != members.all:
@@ -86,7 +86,7 @@ class Accounts:
             other = self.by_group.get(name)
             if other and other is not account and name not in self._apart and _may_join(account, other):
                 proven = max(account.members.proven, other.members.proven, key=len)
-                members = Members((account.members.all | other.members.all) - proven, proven)
+                members = AccountMembers((account.members.all | other.members.all) - proven, proven)
                 self._form(members, account.history.calls + other.history.calls, min(account.since, other.since))
                 return
         if group not in self._lately_refused:
@@ -109,13 +109,15 @@ class Accounts:
     def _part(self, account: Account) -> list[Account]:
         suspects, proven = account.members.suspects, account.members.proven
         self._apart |= account.members.apart - proven
-        parts = [Members({group}, set()) for group in suspects] + ([Members(set(), proven)] if proven else [])
+        parts = [AccountMembers({group}, set()) for group in suspects] + (
+            [AccountMembers(set(), proven)] if proven else []
+        )
         return [
             self._form(members, [call for call in account.history.calls if call.group in members.all], account.since)
             for members in parts
         ]
 
-    def _form(self, members: Members, calls: list[Call], since: float) -> Account:
+    def _form(self, members: AccountMembers, calls: list[CallSample], since: float) -> Account:
         account = Account(members, calls, since, self._turns)
         self.regrouped |= members.all
         self.by_group.update(dict.fromkeys(members.all, account))
@@ -123,7 +125,7 @@ class Accounts:
 
 
 def _may_join(one: Account, other: Account) -> bool:
-    if len(one.members.all) + len(other.members.all) > MOST_MEMBERS or not one.was_refused_with(other):
+    if len(one.members.all) + len(other.members.all) > MAX_MEMBERS or not one.was_refused_with(other):
         return False
     # Keys that take nothing may be dead for reasons of their own, and each must get its own second chance.
     return any(not call.refused for call in one.history.calls + other.history.calls)

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Reversible
 
-from rotator.pool.ratelimit.history import Call
+from rotator.pool.ratelimit.history import CallSample
 
 STRETCH, DENSE = 12, 3  # so many calls in a row, of which so many were refused
 
 
-def dense_refusals(calls: Reversible[Call], latest: Call) -> list[Call]:
+def dense_refusals(calls: Reversible[CallSample], latest: CallSample) -> list[CallSample]:
     """The refusals in the stretch of calls that ends with `latest`, if they call for pacing; else none."""
     backwards = itertools.dropwhile(lambda call: call is not latest, reversed(calls))
     stretch = list(itertools.islice(backwards, STRETCH))

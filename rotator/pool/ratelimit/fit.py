@@ -16,9 +16,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from rotator.pool.ratelimit.history import LONGEST_FITTED, Call, History
-from rotator.pool.ratelimit.rules import AtOnce, Bucket, Rule, Window
-from rotator.pool.ratelimit.samples import Floats, Record
+from rotator.pool.ratelimit.history import MAX_FITTED_SECONDS, CallHistory, CallSample
+from rotator.pool.ratelimit.rules import BucketRule, ConcurrencyRule, Rule, WindowRule
+from rotator.pool.ratelimit.samples import Floats, SampleArrays
 
 USUAL_SPANS = (1, 2, 4, 6, 10, 15, 20, 30, 45, 60, 65, 120)  # seconds
 SPANS = np.concatenate([np.arange(0.5, 6, 0.5), np.arange(6, 31), np.arange(35, 61, 5), [65, 90, 120]])
@@ -60,7 +60,7 @@ class Fit(NamedTuple):
     rule: Rule
 
 
-def best_rule(history: History, said: str | None, before: Rule | None, now: float) -> Rule | None:
+def best_rule(history: CallHistory, said: str | None, before: Rule | None, now: float) -> Rule | None:
     """None if no limiter does much better than having none: the refusals are strays.
 
     `said` is the unit that the refusals named.
@@ -70,7 +70,7 @@ def best_rule(history: History, said: str | None, before: Rule | None, now: floa
     units = [said] if said else ["requests", "tokens"] if max(sizes) >= 2 * min(sizes) else ["requests"]
     fits = []
     for unit in units:
-        record = Record(history, unit, said, now)
+        record = SampleArrays(history, unit, said, now)
         if len(record.runs) < 2:
             continue
         families: list[Family[Any]] = [*_windows(record), _buckets(record, before)]
@@ -83,12 +83,12 @@ def best_rule(history: History, said: str | None, before: Rule | None, now: floa
     return best.rule if best else None
 
 
-def _windows(record: Record) -> Iterator[Family[Window]]:
-    def family(spans: Floats, edges: Floats | None, counts_refusals: bool, handicap: float) -> Family[Window]:
-        def rule(row: int, taken: float, refused: float) -> Window:
+def _windows(record: SampleArrays) -> Iterator[Family[WindowRule]]:
+    def family(spans: Floats, edges: Floats | None, counts_refusals: bool, handicap: float) -> Family[WindowRule]:
+        def rule(row: int, taken: float, refused: float) -> WindowRule:
             span, edge = float(spans[row]), None if edges is None else float(edges[row])
             slack = min(2 * record.jitter, span / 10) + span / 100
-            return Window(record.unit, int(_halfway(taken, refused)), span, edge, counts_refusals, slack)
+            return WindowRule(record.unit, int(_halfway(taken, refused)), span, edge, counts_refusals, slack)
 
         loads = record.window_loads(spans, edges, counts_refusals=counts_refusals)
         return Family(loads, rule, partial(_window_to_try, refusal=record.last_refusal), handicap)
@@ -103,37 +103,37 @@ def _windows(record: Record) -> Iterator[Family[Window]]:
     yield family(spans, edges, False, 2 * RARE)
 
 
-def _buckets(record: Record, before: Rule | None) -> Family[Bucket]:
+def _buckets(record: SampleArrays, before: Rule | None) -> Family[BucketRule]:
     call, jitter = float(record.amounts.mean()), record.jitter
     nearby = NEARBY * before.rate if before and before.unit == record.unit else np.empty(0)
     drains = np.concatenate([DRAINS * call, nearby, record.rates_between_refusals()])
     drains = drains[drains > 0]
 
-    def rule(row: int, taken: float, refused: float) -> Bucket:
+    def rule(row: int, taken: float, refused: float) -> BucketRule:
         # Nothing is lost by keeping clear of the brim, since what is not taken now can be taken later.
         limit = _halfway(taken, refused) if record.unit == "tokens" else taken - min(taken - 1, 1) / 2
         drain, is_costly = float(drains[row]), record.last_refusal and record.last_refusal.wait > jitter
-        return Bucket(record.unit, limit, drain, min(2 * jitter, call / drain / 50) if is_costly else 0.0)
+        return BucketRule(record.unit, limit, drain, min(2 * jitter, call / drain / 50) if is_costly else 0.0)
 
     return Family(record.bucket_loads(drains), rule, _bucket_to_try, drains=drains)
 
 
-def _unsteady_spacings(record: Record, before: Rule | None) -> Iterator[Family[Bucket]]:
+def _unsteady_spacings(record: SampleArrays, before: Rule | None) -> Iterator[Family[BucketRule]]:
     """A call that is held up on its way leaves the next too close behind it, and we cannot see that happen."""
     if before is None or before.unit != "requests" or before.limit >= 2:
         return
     drains = NEARBY * before.rate
 
-    def rule(row: int, taken: float, refused: float) -> Bucket:
-        return Bucket("requests", 1, float(drains[row]), 0)
+    def rule(row: int, taken: float, refused: float) -> BucketRule:
+        return BucketRule("requests", 1, float(drains[row]), 0)
 
     for step, jitter in enumerate(WORSE_JITTERS, 1):
         yield Family(record.spacing_loads(drains, jitter), rule, _bucket_to_try, step * UNSTEADY)
 
 
-def _at_once(record: Record, now: float) -> Family[AtOnce]:
-    def rule(row: int, taken: float, refused: float) -> AtOnce:
-        return AtOnce("requests", int(_halfway(taken, refused)), record.usual_seconds(now))
+def _at_once(record: SampleArrays, now: float) -> Family[ConcurrencyRule]:
+    def rule(row: int, taken: float, refused: float) -> ConcurrencyRule:
+        return ConcurrencyRule("requests", int(_halfway(taken, refused)), record.usual_seconds(now))
 
     return Family(record.at_once_loads(), rule, lambda rules: rules[0])
 
@@ -142,7 +142,7 @@ def _halfway(taken: float, refused: float) -> float:
     return (taken + refused) / 2 if refused > WIDE_GAP * taken else taken
 
 
-def _choose(family: Family[R], record: Record) -> Fit | None:
+def _choose(family: Family[R], record: SampleArrays) -> Fit | None:
     refused = record.refused[record.runs]
     lengths = np.diff(record.runs, append=len(record.refused))
     weights = FADING ** np.arange(len(refused))[::-1] * (1 + np.log(lengths))
@@ -155,7 +155,7 @@ def _choose(family: Family[R], record: Record) -> Fit | None:
     too_low = np.where(excess > 1, 1 + np.log(np.maximum(excess, 1)), 0)
     by_limit = too_low @ weights[~refused] + (troughs[:, None, :] <= limits) @ weights[refused]
     if family.drains is not None:  # a deep enough bucket that hardly drains explains any last refusal
-        by_limit += FAR_FETCHED * (peaks > family.drains[:, None] * LONGEST_FITTED * 1.25)
+        by_limit += FAR_FETCHED * (peaks > family.drains[:, None] * MAX_FITTED_SECONDS * 1.25)
     errors = by_limit.min(axis=1) + family.handicap
     if errors.min() > weights[refused].sum() / 2:
         return None
@@ -169,14 +169,14 @@ def _choose(family: Family[R], record: Record) -> Fit | None:
     return Fit(round(float(errors.min()), 6) + FORGETFUL * (not mindful), rule.rate / record.amounts.mean(), rule)
 
 
-def _accounts_for_wait(rule: Rule, refusal: Call | None) -> bool:
+def _accounts_for_wait(rule: Rule, refusal: CallSample | None) -> bool:
     if refusal is None or (refusal.wait <= STOCK_WAIT and refusal.wait == int(refusal.wait)):
         return True
     longest = rule.memory if refusal.until_reset else rule.longest_wait(refusal.amount(rule.unit))
     return longest >= 0.85 * refusal.wait
 
 
-def _window_to_try(windows: list[Window], refusal: Call | None) -> Window:
+def _window_to_try(windows: list[WindowRule], refusal: CallSample | None) -> WindowRule:
     spans = {window.span for window in windows}
     if refusal and refusal.wait == max(spans):  # it reopened just when the provider said
         wanted = refusal.wait
@@ -187,7 +187,7 @@ def _window_to_try(windows: list[Window], refusal: Call | None) -> Window:
     return min(windows, key=lambda window: abs(window.span - wanted))
 
 
-def _bucket_to_try(buckets: list[Bucket]) -> Bucket:
+def _bucket_to_try(buckets: list[BucketRule]) -> BucketRule:
     buckets = [bucket for bucket in buckets if bucket.limit < 1 + TINY] or buckets  # no burst has been seen
     slowest, fastest = min(bucket.drain for bucket in buckets), max(bucket.drain for bucket in buckets)
     wanted = slowest if fastest < CLOSE_ENOUGH * slowest else sqrt(slowest * fastest)

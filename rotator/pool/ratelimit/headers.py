@@ -6,10 +6,10 @@ from math import inf
 from typing import Any
 
 from rotator.failures.retry_after import provider_time, seconds
-from rotator.pool.ratelimit.history import Call, Mark
+from rotator.pool.ratelimit.history import CallSample, Mark
 
 # A reset this short is mostly rounding and travel time. A key that keeps meeting one is better paced by refusals.
-SHORT_RESET, MOST_SHORT_WAITS = 2.0, 3
+SHORT_RESET, MAX_SHORT_WAITS = 2.0, 3
 LONG_RESET = 200.0
 ROUNDING = 1.5
 TRAVEL = 0.05  # a provider counts a call about this long after it is sent, however long its answer takes
@@ -91,7 +91,7 @@ class Allowances:
 
     def free_at(self, requests: int, tokens: int, paced: bool) -> float:
         """A group that is `paced` goes by a fitted rule, and only its headers' long limits still hold."""
-        shortest = LONG_RESET if paced else SHORT_RESET if self._short_waits > MOST_SHORT_WAITS else 0
+        shortest = LONG_RESET if paced else SHORT_RESET if self._short_waits > MAX_SHORT_WAITS else 0
         until = -inf
         for allowance in self.by_header.values():
             if allowance.reset > shortest:
@@ -108,7 +108,7 @@ class Allowances:
             if now < seen.seen + seen.reset
         ]
 
-    def read(self, headers: Mapping[str, str], call: Call, now: float) -> None:
+    def read(self, headers: Mapping[str, str], call: CallSample, now: float) -> None:
         if call.sent < self._latest:
             return
         self._latest = call.sent

@@ -9,9 +9,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 MEMORY = 600.0  # seconds
-MOST_CALLS = 4096
-LONGEST_LAG = 2.0
-LONGEST_FITTED = 120  # seconds; no longer window is looked for
+MAX_CALLS = 4096
+MAX_LAG_SECONDS = 2.0
+MAX_FITTED_SECONDS = 120  # seconds; no longer window is looked for
 
 by_sent = attrgetter("sent")
 
@@ -24,7 +24,7 @@ class Mark(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class CallSample:
     """One upstream call, by this process or another. It counts as taken unless it is refused."""
 
     group: str
@@ -57,54 +57,54 @@ class Call:
     @property
     def has_loose_wait(self) -> bool:
         """Whether a rule may send a call before the stated wait is over."""
-        return self.until_reset and self.wait <= LONGEST_FITTED
+        return self.until_reset and self.wait <= MAX_FITTED_SECONDS
 
     def amount(self, unit: str) -> int:
         return self.tokens if unit == "tokens" else self.requests
 
 
-class History:
+class CallHistory:
     """An account's recent calls, in the order in which they were sent."""
 
-    def __init__(self, calls: Iterable[Call]) -> None:
-        self.calls = sorted(calls, key=by_sent)[-MOST_CALLS:]
+    def __init__(self, calls: Iterable[CallSample]) -> None:
+        self.calls = sorted(calls, key=by_sent)[-MAX_CALLS:]
         self.open = {call for call in self.calls if call.ended == inf}
-        self.lag = LONGEST_LAG  # a refusal comes within so many seconds of its call
+        self.lag = MAX_LAG_SECONDS  # a refusal comes within so many seconds of its call
         self.jitter = 0.0  # by how much the way to the provider varies
         self._round_trips: deque[float] = deque(maxlen=8)
 
-    def add(self, call: Call) -> None:
+    def add(self, call: CallSample) -> None:
         bisect.insort(self.calls, call, key=by_sent)
         self.open.add(call)
-        if len(self.calls) > MOST_CALLS:
+        if len(self.calls) > MAX_CALLS:
             del self.calls[0]
 
-    def remove(self, call: Call) -> None:
+    def remove(self, call: CallSample) -> None:
         self.open.discard(call)
         if call in self.since(call.sent):
             self.calls.remove(call)
 
-    def since(self, moment: float) -> list[Call]:
+    def since(self, moment: float) -> list[CallSample]:
         return self.calls[bisect.bisect_left(self.calls, moment, key=by_sent) :]
 
     def forget_old(self, now: float) -> None:
         self.calls = self.since(now - MEMORY)
 
-    def is_taken(self, call: Call, now: float) -> bool:
+    def is_taken(self, call: CallSample, now: float) -> bool:
         """A long call is known to be taken well before it is answered: a refusal would have come by now."""
         return not call.refused and min(call.heard, call.departed + self.lag) <= now
 
-    def time_refusal(self, refused: Call) -> None:
+    def time_refusal(self, refused: CallSample) -> None:
         self._round_trips.append(refused.heard - refused.departed)
         trips = sorted(self._round_trips)
         usual = trips[len(trips) // 2]
-        self.lag = min(1.5 * usual + 0.01, LONGEST_LAG)
+        self.lag = min(1.5 * usual + 0.01, MAX_LAG_SECONDS)
         self.jitter = max(usual - trips[0], usual / 12, 0.002)
 
     def last_taken(self) -> float:
         return next((call.sent for call in reversed(self.calls) if not call.refused), -inf)
 
-    def refusals_in_a_row(self) -> list[Call]:
+    def refusals_in_a_row(self) -> list[CallSample]:
         """Those since the last call that was taken, the latest first."""
         found = []
         for call in reversed(self.calls):

@@ -2,13 +2,13 @@
 
 from math import inf
 
-from rotator.pool.ratelimit.history import Call, History
+from rotator.pool.ratelimit.history import CallHistory, CallSample
 
 ASKING = 0.5  # seconds after a refusal in which another key's fate says something about it
 ENOUGH = 2  # witnesses that must agree: one may have been lucky, or not yet rested
 
 
-class Members:
+class AccountMembers:
     """The quota groups that are paced as one account.
 
     Separate keys with equal limits are refused together too, so at first members are only suspects.
@@ -20,10 +20,10 @@ class Members:
     def __init__(self, suspects: set[str], proven: set[str]) -> None:
         self.suspects, self.proven, self.all = suspects, proven, suspects | proven
         self.apart: set[str] = set()  # the witnesses taken since the last refusal, and the group that drew it
-        self._refusal: Call | None = None
+        self._refusal: CallSample | None = None
         self._rested: set[str] = set()
         self._ask_until = -inf
-        self._witness: Call | None = None
+        self._witness: CallSample | None = None
         self._agreed: list[set[str]] = []  # each refused witness, with the group that it followed
         self._unwitnessed, self._telling = 0, False
 
@@ -32,11 +32,11 @@ class Members:
             return False
         return self._refusal.unit != "tokens" or tokens >= self._refusal.tokens
 
-    def asking_until(self, history: History) -> float:
+    def asking_until(self, history: CallHistory) -> float:
         """When the witness's fate will be known."""
         return self._witness.sent + history.lag if self._witness else -inf
 
-    def stands_aside(self, group: str, history: History) -> bool:
+    def stands_aside(self, group: str, history: CallHistory) -> bool:
         """Whether the group should leave the next call to another, if another will take it."""
         if group not in self.suspects or len(self.all) == 1 or not history.calls:
             return False
@@ -45,12 +45,12 @@ class Members:
         carries = group != last.group if last.refused else group == last.group
         return bool(self.proven) or not carries
 
-    def admit(self, call: Call) -> None:
+    def admit(self, call: CallSample) -> None:
         if not call.replica and self.is_asked(call.group, call.tokens, call.sent):
             self._witness = call
             self._rested.remove(call.group)
 
-    def refused(self, call: Call, busy: set[str]) -> None:
+    def refused(self, call: CallSample, busy: set[str]) -> None:
         """`busy` are the groups that have not rested, and would prove nothing by being refused."""
         if call is self._witness and self._refusal:
             if self._telling:
@@ -65,7 +65,7 @@ class Members:
             self._rested, self._telling = others - busy or others, bool(others - busy)
             self._unwitnessed += 1
 
-    def should_part(self, history: History, now: float) -> bool:
+    def should_part(self, history: CallHistory, now: float) -> bool:
         if self._witness is None:
             # With no witness to be had, a suspicion must not last.
             return self._unwitnessed >= ENOUGH and now >= self._ask_until

@@ -7,7 +7,7 @@ from itertools import takewhile
 from math import inf
 from typing import Any
 
-from rotator.failures.classify import Verdict
+from rotator.failures.classify import ClassifiedError
 from rotator.failures.rules import Kind
 from rotator.pool.demand import Demand, Room
 from rotator.pool.ratelimit import sharing
@@ -15,7 +15,7 @@ from rotator.pool.ratelimit.account import Account
 from rotator.pool.ratelimit.accounts import Accounts
 from rotator.pool.ratelimit.evidence import dense_refusals
 from rotator.pool.ratelimit.headers import HEADERS, Allowances
-from rotator.pool.ratelimit.history import LONGEST_FITTED, LONGEST_LAG, MEMORY, MOST_CALLS, Call
+from rotator.pool.ratelimit.history import MAX_CALLS, MAX_FITTED_SECONDS, MAX_LAG_SECONDS, MEMORY, CallSample
 from rotator.pool.ratelimit.strikes import Strikes
 from rotator.pool.ratelimit.turns import Turns
 
@@ -29,13 +29,13 @@ class Pacer:
 
     def __init__(self, target: str, publisher: sharing.Publisher) -> None:
         self._target, self._publisher = target, publisher
-        self._recent: deque[Call] = deque(maxlen=MOST_CALLS)  # of all groups: the history of one that is refused
+        self._recent: deque[CallSample] = deque(maxlen=MAX_CALLS)  # of all groups: the history of one that is refused
         self._allowances: dict[str, Allowances] = {}
         self._strikes: dict[str, Strikes] = {}
         self._turns = Turns(publisher.replica)
         self._accounts = Accounts(self._turns)
         self.stirred = self._accounts.regrouped  # groups that may be free sooner than was said; the pool empties it
-        self._remote: dict[str, Call] = {}  # by the names of their facts
+        self._remote: dict[str, CallSample] = {}  # by the names of their facts
 
     def sharing_with(self, group: str) -> Iterable[str]:
         """The groups that a call on this one may hold back, itself included."""
@@ -56,8 +56,8 @@ class Pacer:
             return until, Kind.TOO_BIG
         return until, kind
 
-    def admit(self, group: str, demand: Demand, now: float) -> Call:
-        call = Call(group, now, demand.requests, demand.tokens, demand.client, demand.refusals > 0)
+    def admit(self, group: str, demand: Demand, now: float) -> CallSample:
+        call = CallSample(group, now, demand.requests, demand.tokens, demand.client, demand.refusals > 0)
         self._recent.append(call)
         if account := self._accounts.by_group.get(group):
             account.admit(call, now)
@@ -77,7 +77,7 @@ class Pacer:
                 fields["shared_account"] = min(account.members.proven)
         return fields
 
-    def room(self, call: Call, now: float) -> Room:
+    def room(self, call: CallSample, now: float) -> Room:
         left = {"requests": inf, "tokens": inf}
         if allowances := self._allowances.get(call.group):
             for allowance in allowances.by_header.values():
@@ -90,20 +90,20 @@ class Pacer:
             tokens = max(min(tokens, strikes.holds.room(now)), call.tokens)
         return Room(call.requests + max(left["requests"], 0), tokens)
 
-    def resize(self, call: Call, requests: int, tokens: int) -> None:
+    def resize(self, call: CallSample, requests: int, tokens: int) -> None:
         if allowances := self._allowances.get(call.group):
             call.mark = allowances.charge(requests - call.requests, tokens - call.tokens, call.sent)
         self._recount(call, requests, tokens)
         self._share(call)
 
-    def departed(self, call: Call, now: float) -> None:
+    def departed(self, call: CallSample, now: float) -> None:
         """A busy loop or a slow store has held it up, and the next call must not come too close behind it."""
         call.late = now - call.sent
         if account := self._accounts.by_group.get(call.group):
             for pace in account.paces.values():
                 pace.departed(call)
 
-    def answered(self, call: Call, headers: Mapping[str, str], now: float) -> None:
+    def answered(self, call: CallSample, headers: Mapping[str, str], now: float) -> None:
         call.heard = now
         if strikes := self._strikes.get(call.group):
             strikes.answered(call)
@@ -111,7 +111,7 @@ class Pacer:
             allowances = self._allowances.get(call.group) or self._allowances.setdefault(call.group, Allowances())
             allowances.read(headers, call, now)
 
-    def refused(self, call: Call, demand: Demand, verdict: Verdict, now: float) -> float | None:
+    def refused(self, call: CallSample, demand: Demand, verdict: ClassifiedError, now: float) -> float | None:
         """Learn from a limit's refusal. Returns the seconds for which the group must rest, if it must."""
         group, account = call.group, self._accounts.by_group.get(call.group)
         own_calls = account.history.calls if account else [other for other in self._recent if other.group == group]
@@ -133,7 +133,7 @@ class Pacer:
             call.tokens, verdict, now
         )
 
-        outlasts_any_rule = call.wait > LONGEST_FITTED and not call.until_reset
+        outlasts_any_rule = call.wait > MAX_FITTED_SECONDS and not call.until_reset
         if verdict.kind is not Kind.RATE or outlasts_any_rule or (own_fault and not account):
             self._withdraw(call)
         elif account:
@@ -147,7 +147,7 @@ class Pacer:
             return None
         return strikes.rest(verdict.wait)
 
-    def ended(self, call: Call, tokens: int | None, now: float) -> None:
+    def ended(self, call: CallSample, tokens: int | None, now: float) -> None:
         if call.ended < inf:
             return
         call.ended = now
@@ -159,12 +159,12 @@ class Pacer:
             account.ended(call)
             self._share(call)
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: CallSample) -> None:
         call.ended = call.sent
         self.resize(call, 0, 0)
         self._withdraw(call)
 
-    def hear_call(self, name: str, news: Call, now: float) -> None:
+    def hear_call(self, name: str, news: CallSample, now: float) -> None:
         call = self._remote.get(name)
         if news.sent < now - MEMORY or (call and sharing.stage(call) >= sharing.stage(news)):
             return
@@ -172,7 +172,7 @@ class Pacer:
         account = self._accounts.by_group.get(news.group)
         if call is None:
             call = self._remote[name] = news
-            if len(self._remote) > MOST_CALLS:
+            if len(self._remote) > MAX_CALLS:
                 del self._remote[next(iter(self._remote))]
             self._recent.append(call)
             if account:
@@ -200,7 +200,7 @@ class Pacer:
         self._allowances.pop(group, None)
         self._strikes.pop(group, None)
         self._accounts.close(group)
-        self._recent = deque((call for call in self._recent if call.group != group), maxlen=MOST_CALLS)
+        self._recent = deque((call for call in self._recent if call.group != group), maxlen=MAX_CALLS)
 
     def sweep(self, now: float) -> None:
         while self._recent and self._recent[0].sent < now - MEMORY:
@@ -237,13 +237,13 @@ class Pacer:
 
     def _begin_pacing(self, since: float, now: float) -> None:
         """A limiter has shown itself, so every group that was refused since then is paced."""
-        lately = takewhile(lambda call: call.sent > since - LONGEST_LAG, reversed(self._recent))
+        lately = takewhile(lambda call: call.sent > since - MAX_LAG_SECONDS, reversed(self._recent))
         for group in sorted({call.group for call in lately if call.refused and not call.replica}):
             if group not in self._accounts.by_group:
                 self._accounts.open(group, self._recent, now)
                 self._accounts.look_for_kin(group)
 
-    def _take_refusal(self, call: Call) -> None:
+    def _take_refusal(self, call: CallSample) -> None:
         account = self._accounts.by_group[call.group]
         known = len(account.members.proven)
         account.refused(call)
@@ -256,13 +256,13 @@ class Pacer:
         self._accounts.look_for_kin(call.group)
         self._share(call)
 
-    def _recount(self, call: Call, requests: int, tokens: int) -> None:
+    def _recount(self, call: CallSample, requests: int, tokens: int) -> None:
         if account := self._accounts.by_group.get(call.group):
             for pace in account.paces.values():
                 pace.grow(requests - call.requests, tokens - call.tokens, call.sent)
         call.requests, call.tokens = requests, tokens
 
-    def _withdraw(self, call: Call) -> None:
+    def _withdraw(self, call: CallSample) -> None:
         """The call says nothing about the limiter."""
         call.requests = 0
         if call in self._recent:
@@ -271,7 +271,7 @@ class Pacer:
             account.history.remove(call)
             self._share(call)
 
-    def _share(self, call: Call) -> None:
+    def _share(self, call: CallSample) -> None:
         """Calls are told only for a paced account, and once another replica is known to use the target."""
         if self._turns.peers and not call.replica and call.group in self._accounts.by_group:
             self._publisher.tell_call(call)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from math import inf
 
-from rotator.pool.ratelimit.history import Call, History
+from rotator.pool.ratelimit.history import CallHistory, CallSample
 
 
 @dataclass
@@ -42,10 +42,10 @@ class Rule(ABC):
     @abstractmethod
     def describe(self) -> str: ...
 
-    def weight(self, call: Call) -> int:
+    def weight(self, call: CallSample) -> int:
         return 0 if call.refused else call.amount(self.unit)
 
-    def loaded(self, history: History) -> "Rule":
+    def loaded(self, history: CallHistory) -> "Rule":
         """A copy that bears the load of these calls, and no other."""
         rule = replace(self)
         for call in history.calls:
@@ -55,17 +55,17 @@ class Rule(ABC):
 
 
 @dataclass
-class AtOnce(Rule):
+class ConcurrencyRule(Rule):
     """A cap on calls under way."""
 
     usual_seconds: float
-    _under_way: set[Call] = field(default_factory=set, init=False)
+    _under_way: set[CallSample] = field(default_factory=set, init=False)
 
     @property
     def rate(self) -> float:
         return self.limit / self.usual_seconds
 
-    def loaded(self, history: History) -> Rule:
+    def loaded(self, history: CallHistory) -> Rule:
         rule = replace(self)
         rule._under_way = history.open
         return rule
@@ -84,7 +84,7 @@ class AtOnce(Rule):
 
 
 @dataclass
-class Bucket(Rule):
+class BucketRule(Rule):
     """The load drains steadily (GCRA). With a limit of one call, that is even spacing."""
 
     drain: float  # each second
@@ -116,7 +116,7 @@ class Bucket(Rule):
 
 
 @dataclass
-class Window(Rule):
+class WindowRule(Rule):
     """So much in a span of time, which slides unless `edge` gives a moment at which it starts afresh."""
 
     span: float
@@ -130,7 +130,7 @@ class Window(Rule):
     def rate(self) -> float:
         return self.limit / self.span
 
-    def weight(self, call: Call) -> int:
+    def weight(self, call: CallSample) -> int:
         return call.amount(self.unit) if self.counts_refusals else super().weight(call)
 
     def charge(self, amount: int, now: float) -> None:

@@ -10,18 +10,18 @@ from math import inf
 import numpy as np
 from numpy.typing import NDArray
 
-from rotator.pool.ratelimit.history import Call, History
+from rotator.pool.ratelimit.history import CallHistory, CallSample
 
 Floats = NDArray[np.float64]
 
-MOST_JUDGED = 1000
-MOST_RUNS = 24
+MAX_JUDGED = 1000
+MAX_RUNS = 24
 
 
-class Record:
+class SampleArrays:
     """The calls of a history in one unit. The latest are judged; the earlier ones only add to the load."""
 
-    def __init__(self, history: History, unit: str, said: str | None, now: float) -> None:
+    def __init__(self, history: CallHistory, unit: str, said: str | None, now: float) -> None:
         """Only refusals that `said` the same thing had run out are judged."""
         # Of calls that were under way together, the refused one was most likely the last to arrive.
         calls = sorted(history.calls, key=_arrival)
@@ -32,8 +32,8 @@ class Record:
         self._refused = np.array([call.refused for call in calls])
 
         known = [call.unit == said if call.refused else history.is_taken(call, now) for call in calls]
-        judged = np.flatnonzero(known)[-MOST_JUDGED:]
-        starts = np.flatnonzero(np.diff(self._refused[judged], prepend=~self._refused[judged[:1]]))[-MOST_RUNS:]
+        judged = np.flatnonzero(known)[-MAX_JUDGED:]
+        starts = np.flatnonzero(np.diff(self._refused[judged], prepend=~self._refused[judged[:1]]))[-MAX_RUNS:]
         self._judged = judged[starts[0] :] if len(starts) else judged
         self.runs = starts - starts[:1]  # where each run of taken calls, or of refused ones, begins
         self.refused = self._refused[self._judged]
@@ -101,5 +101,5 @@ class Record:
         return np.concatenate([[0], np.cumsum(self._amounts if counts_refusals else self._amounts * ~self._refused)])
 
 
-def _arrival(call: Call) -> float:
+def _arrival(call: CallSample) -> float:
     return call.heard if call.refused else call.departed

@@ -9,13 +9,13 @@ from dataclasses import fields
 from math import inf
 from typing import Any, NamedTuple
 
-from rotator.pool.ratelimit.history import Call
+from rotator.pool.ratelimit.history import CallSample
 from rotator.pool.ratelimit.pace import Terms
-from rotator.pool.ratelimit.rules import AtOnce, Bucket, Rule, Window
+from rotator.pool.ratelimit.rules import BucketRule, ConcurrencyRule, Rule, WindowRule
 from rotator.replication.journal import Fact, Journal
 
 VERSION = 1
-_SHAPES: dict[str, type[Rule]] = {shape.__name__: shape for shape in (AtOnce, Bucket, Window)}
+_SHAPES: dict[str, type[Rule]] = {shape.__name__: shape for shape in (ConcurrencyRule, BucketRule, WindowRule)}
 _NEVER = 1e12  # JSON has no infinity
 
 
@@ -44,7 +44,7 @@ class Publisher:
         self._journal, self.replica = journal, replica
         self._common = {"version": VERSION, "expires": 0, "replica": replica, "provider": provider, "model": model}
 
-    def tell_call(self, call: Call) -> None:
+    def tell_call(self, call: CallSample) -> None:
         call.shared = True
         self._journal.share(
             {
@@ -78,14 +78,14 @@ def new_replica() -> str:
     return secrets.token_hex(6)
 
 
-def stage(call: Call) -> int:
+def stage(call: CallSample) -> int:
     """How much is known of a call. News of an earlier stage is stale."""
     return 2 if call.ended < inf else 1 if call.heard < inf else 0
 
 
-def read_call(fact: Fact) -> Call:
+def read_call(fact: Fact) -> CallSample:
     """Like `read_conclusion`, it raises KeyError, TypeError or ValueError if the fact is malformed."""
-    return Call(
+    return CallSample(
         group=fact["name"].split("|")[1],
         sent=float(fact["sent"]),
         requests=int(fact["requests"]),

@@ -3,8 +3,8 @@
 from math import inf
 
 SMALL = 256  # tokens; when so little is refused, the limit is spent for everyone
-MOST_HOLDS = 16
-LONGEST_GUESS = 60.0  # seconds, for any hold that the provider did not state
+MAX_HOLDS = 16
+MAX_GUESS_SECONDS = 60.0  # seconds, for any hold that the provider did not state
 
 
 class SizeHolds:
@@ -20,15 +20,15 @@ class SizeHolds:
         if not wait:
             wait = self._pause
             if self.free_at(size, now) <= now:
-                self._pause, self._paused_size = min(2 * wait, LONGEST_GUESS), size
+                self._pause, self._paused_size = min(2 * wait, MAX_GUESS_SECONDS), size
         self._until = {held: until for held, until in self._until.items() if until > now}
         self._until[size] = max(now + wait, self._until.get(size, now))
-        if len(self._until) > MOST_HOLDS:
+        if len(self._until) > MAX_HOLDS:
             del self._until[max(self._until)]
 
     def bar(self, size: int, now: float) -> None:
         """The size is above the whole limit, so waiting will not help."""
-        self._never_fits, self._never_fits_until = size, now + LONGEST_GUESS
+        self._never_fits, self._never_fits_until = size, now + MAX_GUESS_SECONDS
 
     def answered(self, size: int) -> None:
         if size >= self._paused_size:

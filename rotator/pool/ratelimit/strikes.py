@@ -2,14 +2,14 @@
 
 import random
 
-from rotator.failures.classify import Verdict
+from rotator.failures.classify import ClassifiedError
 from rotator.failures.rules import Kind
-from rotator.pool.ratelimit.history import Call
-from rotator.pool.ratelimit.sizes import LONGEST_GUESS, SMALL, SizeHolds
+from rotator.pool.ratelimit.history import CallSample
+from rotator.pool.ratelimit.sizes import MAX_GUESS_SECONDS, SMALL, SizeHolds
 
 FIRST_REST = 1.0
 FIRST_REST_IF_ANSWERING = 0.125
-MOST_DOUBLINGS = 6
+MAX_DOUBLINGS = 6
 
 
 class Strikes:
@@ -20,16 +20,16 @@ class Strikes:
         self.holds = SizeHolds()
         self._answering = answering
 
-    def answered(self, call: Call) -> None:
+    def answered(self, call: CallSample) -> None:
         """Any answer counts, even to a call sent before the refusal: a key that answers is not shut."""
         self.count, self._answering = 0, True
         self.holds.answered(call.tokens)
 
-    def strike(self, call: Call) -> None:
+    def strike(self, call: CallSample) -> None:
         if call.sent > self.struck or not self.count:  # fifty calls that were refused together are one strike
             self.count, self.struck = self.count + 1, call.heard
 
-    def hold_size(self, size: int, verdict: Verdict, now: float) -> bool:
+    def hold_size(self, size: int, verdict: ClassifiedError, now: float) -> bool:
         """Hold back what is as large, if a token limit may still have room for less."""
         if verdict.kind is Kind.TOO_BIG:
             if size > SMALL:
@@ -41,12 +41,12 @@ class Strikes:
             return False
         self.holds.hold(size, verdict.wait, now)
         if verdict.wait and fits + 1 < size:
-            self.holds.hold(fits + 1, min(verdict.wait, LONGEST_GUESS), now)
+            self.holds.hold(fits + 1, min(verdict.wait, MAX_GUESS_SECONDS), now)
         return True
 
     def rest(self, stated: float | None) -> float:
         doublings = max(self.count - 1, 0)
         if stated is not None:
-            return max(stated, 0.05 * 2.0 ** min(doublings, MOST_DOUBLINGS))  # a stated 0 must not make a spin
+            return max(stated, 0.05 * 2.0 ** min(doublings, MAX_DOUBLINGS))  # a stated 0 must not make a spin
         first = FIRST_REST_IF_ANSWERING if self._answering else FIRST_REST
-        return min(first * 2.0 ** min(doublings, 20), FIRST_REST * 2**MOST_DOUBLINGS) * random.uniform(1, 1.25)
+        return min(first * 2.0 ** min(doublings, 20), FIRST_REST * 2**MAX_DOUBLINGS) * random.uniform(1, 1.25)

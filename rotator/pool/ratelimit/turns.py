@@ -2,10 +2,10 @@
 
 from math import inf
 
-from rotator.pool.ratelimit.history import Call
+from rotator.pool.ratelimit.history import CallSample
 
 TURN = 2.0  # seconds
-LEAST_DELAY, LONGEST_DELAY = 0.01, 0.5
+MIN_DELAY_SECONDS, MAX_DELAY_SECONDS = 0.01, 0.5
 SILENCE = 60.0  # after which a replica is taken to have gone
 
 
@@ -13,7 +13,7 @@ def turn_at(moment: float) -> int:
     return int(moment / TURN)
 
 
-def better_claim(claim: Call | None, call: Call) -> Call:
+def better_claim(claim: CallSample | None, call: CallSample) -> CallSample:
     """The first call of the latest turn."""
     return min(claim or call, call, key=lambda call: (-turn_at(call.sent), call.sent))
 
@@ -27,7 +27,7 @@ class Turns:
     def __init__(self, replica: str) -> None:
         self._replica = replica
         self.peers: dict[str, float] = {}  # when each was last heard of
-        self._delay = LEAST_DELAY  # for news to arrive: it rises at once, and sinks slowly
+        self._delay = MIN_DELAY_SECONDS  # for news to arrive: it rises at once, and sinks slowly
 
     @property
     def round_trip(self) -> float:
@@ -36,10 +36,10 @@ class Turns:
 
     def heard_of(self, replica: str, happened: float, now: float) -> None:
         self.peers[replica] = now
-        if (age := now - happened) < LONGEST_DELAY:  # or else it is told as history
-            self._delay = max(1.25 * age, 0.97 * self._delay, LEAST_DELAY)
+        if (age := now - happened) < MAX_DELAY_SECONDS:  # or else it is told as history
+            self._delay = max(1.25 * age, 0.97 * self._delay, MIN_DELAY_SECONDS)
 
-    def give_way(self, opening: float, claim: Call | None) -> float:
+    def give_way(self, opening: float, claim: CallSample | None) -> float:
         """The seconds that this replica waits once a call could go. `claim` is the call that last took a turn."""
         if not self.peers or abs(opening) == inf:
             return 0.0
