@@ -5,6 +5,8 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
+from rotator.backoff import backoff
+
 log = logging.getLogger("rotator")
 
 INITIAL_PAUSE = 0.5  # seconds before a failed task is restarted
@@ -41,14 +43,14 @@ class Supervisor:
 
 
 async def _restarting(name: str, work: Callable[[], Awaitable[None]]) -> None:
-    loop, pause = asyncio.get_running_loop(), INITIAL_PAUSE
+    loop, failures = asyncio.get_running_loop(), 0
     while True:
         began = loop.time()
         try:
             return await work()
         except Exception:
-            if loop.time() - began > MAX_PAUSE_SECONDS:
-                pause = INITIAL_PAUSE  # it had been running well
+            ran_well = loop.time() - began > MAX_PAUSE_SECONDS
+            failures = 1 if ran_well else failures + 1
+            pause = backoff(failures, INITIAL_PAUSE, MAX_PAUSE_SECONDS)
             log.exception("The background task '%s' failed, and restarts in %g s.", name, pause)
         await asyncio.sleep(pause)
-        pause = min(2 * pause, MAX_PAUSE_SECONDS)

@@ -15,6 +15,7 @@ from rotator.pipeline.services import Services
 from rotator.pool.pool import Pool
 from rotator.pool.state import State
 from rotator.routing.snapshot import Snapshot
+from rotator.store.changes import decode_entries
 from tests import clock
 
 
@@ -75,9 +76,9 @@ async def gossip(replicas, chance):
     async def carry(journal):
         while await journal.urgent.wait():
             await asyncio.sleep(chance.uniform(*STORE_DELAY))
-            facts = json.loads(json.dumps(list(journal.take().facts.values())))
+            texts = [entry.encode() for entry in journal.take().entries.values()]
             for listener in replicas:
-                listener.pool.take_in(facts)
+                listener.pool.state.receive(decode_entries(texts))
 
     await asyncio.gather(*(carry(replica.pool.state.journal) for replica in replicas))
 

@@ -8,11 +8,9 @@ from itertools import groupby
 from typing import Any
 
 from rotator.hosting import Ended, Observer, Record
-from rotator.usage.description import described
 
 STEP = 10  # seconds in a point of a chart
 POINTS = 90
-RECENT = 50  # requests in a report; the first release's dashboard has no other history
 _BINS_PER_DOUBLING = 4  # latency is kept as a histogram, since percentiles cannot be merged
 
 Report = dict[str, Any]
@@ -60,11 +58,10 @@ class Point:
 
 
 class Activity(Observer):
-    """This process's last minutes of traffic, and its last few requests."""
+    """This process's last minutes of traffic."""
 
     def __init__(self) -> None:
         self._points: deque[Point] = deque(maxlen=POINTS)
-        self._recent: deque[Record] = deque(maxlen=RECENT)
         self._embeddings: Counter[str] = Counter()
 
     def observe(self, ended: Ended) -> None:
@@ -72,7 +69,6 @@ class Activity(Observer):
             if not self._points or self._points[-1].start != start:
                 self._points.append(Point(int(start)))
             self._points[-1].count(list(records))
-        self._recent.extend(ended.records[-RECENT:])
         self._count_embeddings(ended)
 
     def _count_embeddings(self, ended: Ended) -> None:
@@ -89,7 +85,6 @@ class Activity(Observer):
     def report(self) -> Report:
         return {
             "points": [point.as_row() for point in self._points],
-            "recent": [described(record) for record in self._recent],
             "embeddings": dict(self._embeddings),
         }
 
@@ -105,7 +100,6 @@ def merge(reports: list[Report], ended: Sequence[Report], now: float) -> Report:
         for theirs in map(Point.from_row, report["points"]):
             if theirs.start in points:
                 points[theirs.start].add(theirs)
-    recent = sorted((entry for report in reports for entry in report["recent"]), key=lambda entry: entry["time"])
     whole = Point(min(points))
     for point in points.values():
         whole.add(point)
@@ -116,7 +110,6 @@ def merge(reports: list[Report], ended: Sequence[Report], now: float) -> Report:
         "series": [point.figures() for point in points.values()],
         "period": whole.figures(),
         "embeddings": dict(embeddings),
-        "recent": recent[::-1][:RECENT],
     }
 
 

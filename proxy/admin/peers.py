@@ -1,7 +1,6 @@
 """The processes that share a store, as their reports show them."""
 
 import asyncio
-import os
 from collections.abc import Callable
 
 from proxy.admin.activity import Activity, Report
@@ -17,14 +16,11 @@ MAX_WAIT_SECONDS = 4.0  # a process that was killed leaves a report that never c
 
 
 class Peers:
-    """Publishes this process's report, and reads the others'.
-
-    Replicas of the first release read and write the same reports, so a report may gain fields but not lose any.
-    """
+    """Publishes this process's report, and reads the others'."""
 
     def __init__(self, operations: Operations, configuration: Configuration, activity: Activity) -> None:
         self._operations, self._configuration, self._activity = operations, configuration, activity
-        self.name = os.urandom(8).hex()
+        self.name = operations.process_id
 
     async def keep_reporting(self) -> None:
         """Out of turn when an edit has come into force here, since its author is waiting to hear so."""
@@ -37,14 +33,14 @@ class Peers:
 
     async def publish(self) -> None:
         if self._operations.store.kind != "memory":
-            await self._operations.store.reports.publish(self._report())
+            await self._operations.store.members.publish(self._report())
 
     async def reports(self) -> list[Report]:
         """One for each live process, this one among them."""
         return (await self.roll()).live
 
     async def roll(self) -> Membership:
-        return await self._operations.store.reports.exchange(self._report())
+        return await self._operations.store.members.exchange(self._report())
 
     async def wait_for_files(self) -> list[str]:
         """Until every process that reads the same files has loaded them. Returns notes on those that have not."""

@@ -1,4 +1,4 @@
-"""What is wrong now, read from the state that the scheduler itself uses. No message quotes a provider."""
+"""Finds what is wrong now, from the state that the pool itself uses. No message quotes a provider."""
 
 import asyncio
 from collections import Counter
@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from math import inf
 from typing import NamedTuple
 
+from rotator.failures.demand import Demand
 from rotator.failures.rules import Kind
 from rotator.limits.declared import Limit, Period, Unit, caller_limits, limits_of
 from rotator.model.key import Key
-from rotator.pool.demand import Barred
+from rotator.pool.hold import LastResort
 from rotator.pool.pool import Pool
 from rotator.pool.upstream import Upstream
 from rotator.routing.provider import Provider
@@ -18,7 +19,7 @@ from rotator.routing.tariffs import has_budget, shared_budgets
 
 HOUR, DAY = 3600, 86400
 NEARLY_SPENT = 0.8  # of a budget
-SHORT_REST = 120  # seconds; a pool that is back so soon is only busy
+SHORT_COOLDOWN = 120  # seconds; a pool that is back so soon is only busy
 AT_ONCE = 200  # keys or budgets, before requests get a turn
 
 _DEATHS = {Kind.BAD_KEY: "rejected", Kind.NO_CREDIT: "out of credit"}
@@ -52,29 +53,25 @@ async def find_alerts(pool: Pool) -> list[Alert]:
 
 def _dead_key(pool: Pool, provider: Provider, key: Key) -> Iterator[Alert]:
     now = pool.state.now()
-    _, kind = pool.state.cooldowns.blocking(key, "", now)
-    if kind in _DEATHS:
-        text = f"The key {key.label} of {provider.name} is {_DEATHS[kind]}, and is set aside."
-        yield Alert(f"key|{key.fingerprint}", text, now + DAY, _is_in_doubt(pool, key, ""))
-
-
-def _is_in_doubt(pool: Pool, key: Key, model: str) -> bool:
-    return any(cooldown.doubt for cooldown in pool.state.cooldowns.covering(key, model))
+    for hold in pool.state.health.holds(key, "", Demand(client=""), now):
+        if hold.kind in _DEATHS:
+            text = f"The key {key.label} of {provider.name} is {_DEATHS[hold.kind]}, and is set aside."
+            yield Alert(f"key|{key.fingerprint}", text, now + DAY, hold.last_resort is LastResort.PROBE)
 
 
 async def _spent_pool(pool: Pool, upstream: Upstream) -> list[Alert]:
-    now, soonest, in_doubt = pool.state.now(), inf, False
+    now, soonest, provisional = pool.state.now(), inf, False
     reasons: Counter[Kind] = Counter()
-    for count, key in enumerate(list(upstream.rotation.all_keys()), 1):
-        hold = upstream.holds(key, now)
-        if hold is None or hold.barred is not Barred.EVERYONE:
+    for count, key in enumerate(list(upstream.rotation.keys.values()), 1):
+        hold = upstream.hold(key, now)
+        if hold is None or hold.scope.client or hold.kind is Kind.HANGING:
             return []
         if hold.kind in (Kind.QUOTA, Kind.RATE, Kind.BUSY):
             soonest = min(soonest, hold.until)
-        if hold.kind is Kind.BUSY or soonest < now + SHORT_REST:
+        if hold.kind is Kind.BUSY or soonest < now + SHORT_COOLDOWN:
             return []
         reasons[hold.kind] += 1
-        in_doubt = in_doubt or _is_in_doubt(pool, key, upstream.model)
+        provisional = provisional or hold.last_resort is LastResort.PROBE
         if count % AT_ONCE == 0:
             await asyncio.sleep(0)
     if not reasons.keys() & _SPENT.keys():
@@ -84,9 +81,9 @@ async def _spent_pool(pool: Pool, upstream: Upstream) -> list[Alert]:
     counted = ", ".join(f"{keys} {_SPENT.get(kind, kind.value.replace('_', ' '))}" for kind, keys in reasons.items())
     text = f"The pool for {name} is spent: no key is left ({counted})."
     if soonest == inf:
-        return [Alert(f"pool|{name}", text, now + DAY, in_doubt)]
+        return [Alert(f"pool|{name}", text, now + DAY, provisional)]
     text += f" The first is back at {_time(soonest)}."
-    return [Alert(f"pool|{name}", text, max(soonest, now + HOUR), in_doubt)]
+    return [Alert(f"pool|{name}", text, max(soonest, now + HOUR), provisional)]
 
 
 def _budgets(pool: Pool) -> Iterator[tuple[str, Limit]]:

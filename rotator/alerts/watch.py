@@ -1,4 +1,4 @@
-"""Deciding what to tell, and which process tells it."""
+"""Posts new alerts, from one process only."""
 
 import asyncio
 import time
@@ -7,9 +7,7 @@ from math import inf
 
 from rotator.alerts.conditions import HOUR, Alert, find_alerts
 from rotator.alerts.webhook import post
-from rotator.limits.declared import Limit, Unit
 from rotator.limits.retry_budget import RetryBudget
-from rotator.limits.windows import Debit
 from rotator.model.key import fingerprint
 from rotator.pipeline.services import Services
 
@@ -20,9 +18,9 @@ MAX_PAUSE_SECONDS = 15.0
 STORE_GRACE = 2.0  # a store that is back within this is no news
 PROVISIONAL_WAIT = 1.5  # for other processes to report the calls that they have under way
 MAX_PROVISIONAL_WAIT_SECONDS = 120  # for those to end
-ELDERS_EVERY = 120
-ELDER_SETTLES = 10.0  # after an outage, for an elder's claims to reach the store
-WAIT_FOR_EACH_ELDER = 900
+COUNT_OLDER_EVERY = 120
+LEADER_SETTLES = 10.0  # after an outage, for the leader's locks to reach the store
+WAIT_FOR_EACH_OLDER = 900
 
 MAX_MESSAGES = 10  # in a burst; after that, one a minute
 MAX_PENDING = 1000
@@ -31,20 +29,20 @@ MAX_PENDING = 1000
 class Watch:
     """Looks for alerts once a second, away from any request, and posts all that is new as one message.
 
-    Every process finds the same alerts. Each has a window in the store with a limit of one, and the
-    process that is granted it speaks. While the store is unreachable nothing can be granted, so the oldest
-    process speaks at once. The others wait for the store, or else so long that theirs is a reminder.
+    Every process finds the same alerts. Each alert has a lock in the store, and the process that gets
+    it posts. While the store is unreachable there are no locks, so the oldest process is the leader, and
+    posts at once. The others wait for the store, or else so long that theirs is a reminder.
     """
 
-    def __init__(self, services: Services, refused_edit: Callable[[], str | None], elders: int = 0) -> None:
-        """`elders` is how many older processes there are known to be, until the store says."""
+    def __init__(self, services: Services, refused_edit: Callable[[], str | None], older: int = 0) -> None:
+        """`older` is how many older processes there are known to be, until the store says."""
         self._services, self._state, self._refused_edit = services, services.pool.state, refused_edit
-        self._elders, self._count_elders_at = elders, 0.0
+        self._older, self._count_older_at = older, 0.0
         self._pending: dict[str, Alert] = {}
         self._provisional_since: dict[str, float] = {}
         self._messages = RetryBudget(MAX_MESSAGES, 1 / 60)
         self._last_refusal: str | None = None
-        self._away_since, self._last_away = inf, -inf  # of the store
+        self._unreachable_since, self._last_unreachable = inf, -inf  # of the store
 
     async def keep_watching(self) -> None:
         loop = asyncio.get_running_loop()
@@ -54,7 +52,7 @@ class Watch:
             pause = LOOK_EVERY
             if not (url := self._services.pool.snapshot.settings.webhook_url):
                 continue
-            await self._count_elders(loop.time() - started)
+            await self._count_older(loop.time() - started)
             worked = time.thread_time()
             found = [*self._store_alert(), *self._reload_alert(), *await find_alerts(self._services.pool)]
             pause = min(max(pause, (time.thread_time() - worked) / LOOKING_SHARE), MAX_PAUSE_SECONDS)
@@ -64,31 +62,31 @@ class Watch:
             if lines := await self._claim_pending():
                 await post(self._services.transports.connections, url, lines)
 
-    async def _count_elders(self, age: float) -> None:
-        """At each look while this process is new, since an elder may be nearly as new; then seldom, as elders leave."""
-        if age >= self._count_elders_at and (elders := await self._services.store.reports.elders()) is not None:
-            self._elders = elders
-            self._count_elders_at = age + ELDERS_EVERY if age >= LOOK_EVERY else 0
+    async def _count_older(self, age: float) -> None:
+        """Counts at each look while this process is new, since an older one may be nearly as new; then seldom."""
+        if age >= self._count_older_at and (older := await self._services.store.members.count_older()) is not None:
+            self._older = older
+            self._count_older_at = age + COUNT_OLDER_EVERY if age >= LOOK_EVERY else 0
 
     async def _established(self, alerts: list[Alert]) -> list[Alert]:
         """A provisional alert has to outlast other processes' calls, whose reservations may be all there is to it."""
         now, before = self._state.now(), self._provisional_since
         since = {alert.name: before.get(alert.name, now) for alert in alerts if alert.provisional}
         self._provisional_since, wait = since, PROVISIONAL_WAIT
-        if since and any(report.get("in_flight") for report in await self._services.store.reports.others()):
+        if since and any(report.get("in_flight") for report in await self._services.store.members.others()):
             wait = MAX_PROVISIONAL_WAIT_SECONDS
         return [alert for alert in alerts if since.get(alert.name, -inf) + wait <= now]
 
     def _store_alert(self) -> list[Alert]:
         store, now = self._services.store, self._state.now()
         if not store.degraded:
-            self._away_since = inf
+            self._unreachable_since = inf
             return []
-        self._away_since, self._last_away = min(self._away_since, now), now
-        if not STORE_GRACE <= now - self._away_since < HOUR:
+        self._unreachable_since, self._last_unreachable = min(self._unreachable_since, now), now
+        if not STORE_GRACE <= now - self._unreachable_since < HOUR:
             return []
         text = f"{store.problem}. Requests go on, but limits are counted by each process alone until it is back."
-        return [Alert("store", text, self._away_since + HOUR)]
+        return [Alert("store", text, self._unreachable_since + HOUR)]
 
     def _reload_alert(self) -> list[Alert]:
         refusal, before = self._refused_edit(), self._last_refusal
@@ -101,30 +99,24 @@ class Watch:
     async def _claim_pending(self) -> list[str]:
         """The texts that this process is to post."""
         now = self._state.now()
-        if not self._pending or self._leaves_it_to_elders(now) or not self._messages.has_any(now):
+        if not self._pending or self._leaves_it_to_leader(now) or not self._messages.has_any(now):
             return []
         alerts, self._pending = list(self._pending.values()), {}
-        granted = await asyncio.gather(*map(self._claim, alerts))
+        lock = self._services.store.lock
+        granted = await asyncio.gather(*(lock(_lock_name(alert), alert.quiet_until) for alert in alerts))
         lines = [alert.text for alert, is_ours in zip(alerts, granted, strict=True) if is_ours]
         if lines:
-            self._messages.take(now)
+            self._messages.add(-1, now)
         return lines
 
-    def _leaves_it_to_elders(self, now: float) -> bool:
+    def _leaves_it_to_leader(self, now: float) -> bool:
         if self._services.store.degraded:
-            return bool(self._elders) and now < self._away_since + self._elders * WAIT_FOR_EACH_ELDER
-        return bool(self._elders) and now < self._last_away + ELDER_SETTLES
+            return bool(self._older) and now < self._unreachable_since + self._older * WAIT_FOR_EACH_OLDER
+        return bool(self._older) and now < self._last_unreachable + LEADER_SETTLES
 
     def _is_untold(self, alert: Alert) -> bool:
-        return self._state.windows.left(_once(alert), self._state.now()) > 0
-
-    async def _claim(self, alert: Alert) -> bool:
-        debit = Debit(_once(alert), int(alert.quiet_until), 1)
-        if debit.expiry <= self._state.now() or not self._is_untold(alert):
-            return False
-        self._state.windows.get(debit.limit.window).add(debit.expiry, debit.amount)
-        return await self._services.store.confirm([debit])
+        return not self._services.store.is_locked(_lock_name(alert))
 
 
-def _once(alert: Alert) -> Limit:
-    return Limit(f"alert|{fingerprint(alert.name)}|", "alert", 1, Unit.REQUESTS, "")
+def _lock_name(alert: Alert) -> str:
+    return f"alert|{fingerprint(alert.name)}|"

@@ -11,11 +11,13 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import orjson
+from cachetools import FIFOCache
 
 from rotator.catalog.descriptions import Listed, describe, describe_alias, read_listed
 from rotator.dialects.fields import as_dict, dicts_in
 from rotator.dialects.lenient import json_object
 from rotator.failures.classify import Failure, classify
+from rotator.failures.demand import Demand
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.model.caller import Caller
 from rotator.model.key import Key
@@ -62,7 +64,7 @@ class Catalog:
 
     def __init__(self, pool: Pool, http: HttpTransport) -> None:
         self._pool, self._http = pool, http
-        self._facts: dict[tuple[str, str], ModelFacts] = {}
+        self._facts: FIFOCache[tuple[str, str], ModelFacts] = FIFOCache(MAX_FACTS)
         self._listings: dict[tuple[str, str], _Listing] = {}  # by provider and base URL
         self._fetches = Supervisor()
 
@@ -102,10 +104,7 @@ class Catalog:
             return UNKNOWN
         name = target.provider.table_name, target.model
         if name not in self._facts:
-            facts = await asyncio.to_thread(model_facts, *name)
-            if len(self._facts) >= MAX_FACTS:
-                del self._facts[next(iter(self._facts))]
-            self._facts[name] = facts
+            self._facts[name] = await asyncio.to_thread(model_facts, *name)
         return self._facts[name]
 
     async def check(self, provider: Provider, key: Key) -> Finding:
@@ -121,8 +120,8 @@ class Catalog:
         except TimeoutError:
             return Finding("cannot be told", "No answer in time.")
         except Failure as failure:
-            verdict = classify(failure, time.time(), secret=key.secret)
-            return Finding(FINDINGS.get(verdict.kind, "cannot be told"), verdict.message, verdict.status)
+            error = classify(failure, time.time(), secret=key.secret)
+            return Finding(FINDINGS.get(error.kind, "cannot be told"), error.message, error.status)
         if answer.get("api_key_blocked") or answer.get("api_key_disabled"):
             return Finding("rejected", "The key is blocked or disabled.")
         if answer.get("team_blocked") or as_dict(answer.get("data")).get("limit_remaining") == 0:
@@ -167,8 +166,8 @@ class Catalog:
 
     def _usable(self, provider: Provider, key: Key) -> bool:
         current, state = self._pool.snapshot.providers.get(provider.name), self._pool.state
-        _, reason = state.cooldowns.blocking(key, "", state.now())
-        return current is not None and key.fingerprint in current.by_fingerprint and reason not in SET_ASIDE
+        is_set_aside = any(hold.kind in SET_ASIDE for hold in state.health.holds(key, "", Demand(), state.now()))
+        return current is not None and key.fingerprint in current.by_fingerprint and not is_set_aside
 
 
 def _names(answer: Any) -> dict[str, Listed]:

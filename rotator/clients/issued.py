@@ -1,19 +1,20 @@
-"""The clients that were made through the admin API. They are facts, so every replica has them."""
+"""Keeps the clients that were made through the admin API, on every replica."""
 
 import hashlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rotator.config.settings import ClientPolicy
 from rotator.model.caller import Caller
-from rotator.replication.journal import Fact, Journal
+from rotator.replication.replicated_map import VERSION_STEP, Codec
+from rotator.replication.shared_state import SharedState
 from rotator.routing.snapshot import caller_of
 
-VERSION = 1
+FORMAT = 1
 FOR_EVER = 100 * 366 * 86400
 REMEMBER_REVOCATIONS = 366 * 86400
-REVOCATION_LEAD = 3600  # seconds by which it outranks an edit that another replica makes before it has heard
+REVOCATION_LEAD = 3600  # seconds by which it wins over an edit that another replica makes before it has heard
 
 
 class IssuedClient(NamedTuple):
@@ -25,25 +26,36 @@ class IssuedClient(NamedTuple):
     created: float
 
 
+class _Grant(NamedTuple):
+    """What is stored for a client that has access."""
+
+    policy: ClientPolicy
+    key_hash: str
+    created: float
+    serial: str
+
+
+class _Revocation(NamedTuple):
+    """What is stored for a client that has lost its access."""
+
+    revoked_hash: str
+
+
 def hash_of(key: str) -> str:
-    """The keys are 256 random bits, so a plain hash is as hard to reverse as a slow one."""
+    """Returns a key's hash. The keys are 256 random bits, so a plain hash is as hard to reverse as a slow one."""
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
 
-def _checksum(client: IssuedClient) -> int:
-    return zlib.crc32(f"{client.key_hash}{client.policy.model_dump_json()}".encode())
-
-
 class IssuedClients:
-    """Each name has one fact. The newest wins, and a revocation is a fact with no policy."""
+    """Each name has one replicated entry: a grant, or its revocation."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._facts: dict[str, Fact] = {}
+    def __init__(self, state: SharedState) -> None:
+        self._map = state.new_map("client", Codec(_encode, _decode), self._index)
         self._by_hash: dict[str, IssuedClient] = {}
         self._revoked: set[str] = set()  # hashes
         self.by_name: dict[str, IssuedClient] = {}
         self.edition = 0  # the same in processes that know the same clients, in whatever order they heard of them
+        self.on_change: Callable[[], None] = lambda: None
 
     def holder(self, key: str) -> IssuedClient | None:
         return self._by_hash.get(hash_of(key))
@@ -55,47 +67,47 @@ class IssuedClients:
     def is_revoked(self, key: str) -> bool:
         return hash_of(key) in self._revoked
 
-    def rank(self, name: str) -> float:
-        """Of the last word on a name."""
-        return self._facts[name]["rank"] if name in self._facts else 0.0
+    def version(self, name: str) -> float:
+        return self._map.version(f"{name}|")
 
     def put(self, name: str, policy: ClientPolicy, key_hash: str, created: float, serial: str, now: float) -> None:
-        fields = {"policy": policy.model_dump(exclude_none=True), "key_hash": key_hash, "created": created}
-        self._share(name, self._next_rank(name, now), now + FOR_EVER, fields | {"serial": serial})
+        self._map.put(f"{name}|", _Grant(policy, key_hash, created, serial), now, now + FOR_EVER)
 
     def revoke(self, name: str, now: float) -> None:
-        fields = {"revoked_hash": self.by_name[name].key_hash}
-        self._share(name, self._next_rank(name, now) + REVOCATION_LEAD, now + REMEMBER_REVOCATIONS, fields)
+        version = max(now, self.version(name) + VERSION_STEP) + REVOCATION_LEAD
+        self._map.put(f"{name}|", _Revocation(self.by_name[name].key_hash), version, now + REMEMBER_REVOCATIONS)
 
-    def apply(self, fact: Fact) -> None:
-        """A fact that this release cannot read leaves its client without access."""
-        name = fact["name"].split("|")[1]
-        if self.rank(name) >= fact["rank"]:
-            return
-        self._facts[name] = fact
-        if old := self.by_name.pop(name, None):
-            del self._by_hash[old.key_hash]
+    def _index(self, key: str, old: _Grant | _Revocation | None, new: _Grant | _Revocation | None) -> None:
+        name = key.removesuffix("|")
+        if isinstance(old, _Grant):
+            del self.by_name[name], self._by_hash[old.key_hash]
             self.edition ^= _checksum(old)
-        if "revoked_hash" in fact:
-            self._revoked.add(fact["revoked_hash"])
-        elif fact["version"] == VERSION:
-            policy = ClientPolicy(**fact["policy"])
-            caller = caller_of(name, policy, fact.get("serial", ""))  # those made by 0.2 have none
-            client = IssuedClient(caller, policy, fact["key_hash"], fact["created"])
-            self.by_name[name] = self._by_hash[client.key_hash] = client
-            self.edition ^= _checksum(client)
+        elif old:
+            self._revoked.discard(old.revoked_hash)
+        if isinstance(new, _Grant):
+            client = IssuedClient(caller_of(name, new.policy, new.serial), new.policy, new.key_hash, new.created)
+            self.by_name[name] = self._by_hash[new.key_hash] = client
+            self.edition ^= _checksum(new)
+        elif new:
+            self._revoked.add(new.revoked_hash)
+        self.on_change()
 
-    def facts(self) -> Iterator[Fact]:
-        return iter(self._facts.values())
 
-    def sweep(self, now: float) -> None:
-        self._facts = {name: fact for name, fact in self._facts.items() if fact["expires"] > now}
-        self._revoked &= {fact.get("revoked_hash") for fact in self._facts.values()}
+def _checksum(grant: _Grant) -> int:
+    return zlib.crc32(f"{grant.key_hash}{grant.policy.model_dump_json()}".encode())
 
-    def _next_rank(self, name: str, now: float) -> float:
-        return max(now, self.rank(name) + 0.001)
 
-    def _share(self, name: str, rank: float, expires: float, fields: dict[str, Any]) -> None:
-        fact = {"name": f"client|{name}|", "rank": rank, "expires": expires, "version": VERSION, **fields}
-        self.apply(fact)
-        self._journal.share(fact)
+def _encode(value: _Grant | _Revocation) -> dict[str, Any]:
+    fields = {"version": FORMAT, **value._asdict()}
+    return fields | {"policy": value.policy.model_dump(exclude_none=True)} if isinstance(value, _Grant) else fields
+
+
+def _decode(fields: dict[str, Any]) -> _Grant | _Revocation:
+    """Reads a stored client. One that this release cannot read has no access."""
+    try:
+        if fields["version"] == FORMAT and "revoked_hash" not in fields:
+            serial = fields.get("serial", "")  # those made by 0.2 have none
+            return _Grant(ClientPolicy(**fields["policy"]), fields["key_hash"], fields["created"], serial)
+    except (LookupError, TypeError, ValueError):
+        pass
+    return _Revocation(fields.get("revoked_hash", ""))

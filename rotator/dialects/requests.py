@@ -1,4 +1,4 @@
-"""What the scheduler needs to know of a request: its size and its conversation."""
+"""Finds what the pool needs to know of a request: its size, its kind and its conversation."""
 
 import hashlib
 from collections.abc import Iterator
@@ -18,6 +18,10 @@ _MAX_WALKED = 20_000
 _MEDIA_URL_FIELDS = ("url", "image_url", "file_data", "audio_url", "video_url")
 _ID_HEADERS = ("x-session-id", "session_id", "x-conversation-id", "session-id", "x-claude-code-session-id")
 _ID_FIELDS = ("prompt_cache_key", "session_id", "user")
+_TIERS = ("flex", "priority", "scale", "fast", "ultrafast")
+_MEDIA_TYPES = ("image", "input_image", "input_audio", "audio", "video", "file", "input_file", "document")
+_MEDIA_FIELDS = frozenset({"inlineData", "inline_data", "fileData", "file_data", *_MEDIA_URL_FIELDS})
+_LAST_TURNS = 16
 _REQUIRED: dict[str, tuple[str, tuple[type, ...]]] = {
     CHAT: ("messages", (list, tuple)),
     MESSAGES: ("messages", (list, tuple)),
@@ -51,6 +55,27 @@ def _is_media(field: object, text: str) -> bool:
     """Going by where it stands, since text too can be long and have no spaces."""
     encoded = field == "data" or (field in _MEDIA_URL_FIELDS and text.startswith("data:"))
     return encoded and " " not in text[:1000]
+
+
+def service_tier(body: dict[str, Any]) -> str:
+    """Returns the tier that the request asks for, if that is one with limits of its own."""
+    asked = body.get("service_tier") or body.get("speed")
+    return asked if asked in _TIERS else ""
+
+
+def features(body: dict[str, Any]) -> frozenset[str]:
+    """Returns what the request uses that some keys may lack. Media counts only in its last turns."""
+    found = [name for name in ("stream", "tools") if body.get(name)]
+    turns = body.get("messages") or body.get("input") or body.get("contents")
+    for turn in turns[-_LAST_TURNS:] if isinstance(turns, list) else ():
+        parts = turn.get("content") or turn.get("parts") if isinstance(turn, dict) else None
+        if isinstance(parts, list) and any(map(_is_media_part, parts[:_LAST_TURNS])):
+            return frozenset([*found, "media"])
+    return frozenset(found)
+
+
+def _is_media_part(part: object) -> bool:
+    return isinstance(part, dict) and (part.get("type") in _MEDIA_TYPES or not _MEDIA_FIELDS.isdisjoint(part))
 
 
 def output_tokens(body: dict[str, Any]) -> int:

@@ -14,12 +14,12 @@ from rotator.embeddings.caps import LearnedLimits
 from rotator.embeddings.queue import QueuedText, Submission, TextQueue, tokens_in
 from rotator.errors import BadRequestError
 from rotator.failures.classify import ClassifiedError, Failure
+from rotator.failures.demand import Demand
 from rotator.failures.rules import Kind
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.request import EMBEDDINGS, Reply, Request, to_json
-from rotator.pipeline.attempt import Attempt, Call
+from rotator.pipeline.attempt import Attempt, Call, NotSent
 from rotator.pipeline.services import Services
-from rotator.pool.demand import Demand
 from rotator.pool.lease import Lease
 from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Target
@@ -45,10 +45,6 @@ class BatchSpec:
     space: bytes  # where its vectors are cached
     learned: LearnedLimits
     whole: bool  # the texts affect each other, so they go together or not at all
-
-
-class Refill(Exception):
-    """Ends the retry loop with nobody failed: what is still wanted goes in a new batch."""
 
 
 class Batch(Call[Vectors]):
@@ -93,7 +89,7 @@ class Batch(Call[Vectors]):
     @property
     def overdue(self) -> bool:
         now = self._spec.services.clock.now()
-        return self.lease is not None and self.lease.candidate.upstream.health.overdue(self.sent_at, now)
+        return self.lease is not None and self.lease.candidate.upstream.health.evidence.is_overdue(self.sent_at, now)
 
     @property
     def abandoned(self) -> bool:
@@ -105,7 +101,8 @@ class Batch(Call[Vectors]):
         if self._open and not self.entries:
             self._fill(lease)
         if not self.entries:
-            raise Refill  # other batches took the texts while this one waited
+            self.is_withdrawn = True  # other batches took the texts while this one waited
+            raise NotSent
         lease.resize(self._requests(lease.target), self.tokens)
         self.lease = lease
         self._wake()
@@ -135,16 +132,18 @@ class Batch(Call[Vectors]):
     def sent(self) -> bytes:
         return to_json([self._parameters(), self._spec.targets[0].model, [entry.content for entry in self.entries]])
 
-    def failed(self, error: ClassifiedError | None) -> None:
+    def failed(self, error: ClassifiedError | None) -> bool:
+        """Learns from the error. A batch that should be cut or asked for differently is withdrawn, and filled again."""
         if error is None or error.kind in (Kind.RATE, Kind.QUOTA):
             self._make_way(error)
-            return
-        self.error, self._open = error, False  # whatever error comes of this is about these very texts
+            return False
+        self.error, self._open = error, False  # whatever comes of this is about these very texts
         if self.divisible and (cap := self._stated_cap(error)):
             self._spec.learned.inputs.lower(cap)
-            raise Refill
-        if self._base64 and self._turns_to_floats(error):
-            raise Refill
+            self.is_withdrawn = True
+        else:
+            self.is_withdrawn = self._base64 and self._turns_to_floats(error)
+        return False
 
     def hand_over(self, entries: list[QueuedText]) -> None:
         """A smaller batch answers for these from now on."""
@@ -220,9 +219,10 @@ class Batch(Call[Vectors]):
 
     def _size_demands(self) -> None:
         least = self.head.tokens if self.head else 1
-        for candidate in self.candidates:
-            candidate.demand.requests = self._requests(candidate.target)
-            candidate.demand.tokens = self.tokens or least
+        self.candidates = [
+            one._replace(demand=Demand(self._requests(one.target), self.tokens or least, self._spec.client))
+            for one in self.candidates
+        ]
 
     def _hold(self, entries: list[QueuedText]) -> None:
         for submission in self.submissions:

@@ -111,7 +111,7 @@ class Bisector:
 
 
 def _answered_since(batch: Batch, time: float) -> bool:
-    return any(candidate.upstream.health.answered_since(time) for candidate in batch.candidates)
+    return any(candidate.upstream.health.evidence.answered_at > time for candidate in batch.candidates)
 
 
 def _speaks_of_length(error: RotatorError) -> bool:

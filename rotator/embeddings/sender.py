@@ -4,7 +4,7 @@ import asyncio
 
 from rotator.cache.tiers import Cache, Purchase
 from rotator.dialects.vectors import Vectors
-from rotator.embeddings.batch import Batch, BatchSpec, Refill
+from rotator.embeddings.batch import Batch, BatchSpec
 from rotator.embeddings.queue import TextQueue
 from rotator.model.usage import Usage
 from rotator.pipeline.retry import retry
@@ -27,11 +27,12 @@ class Sender:
         max_wait = self._spec.settings.max_wait - max(submission.stalled_for() for submission in waiting)
         width_before = learned.width.known
         try:
-            vectors, attempt = await retry(services, batch, batch.candidates, max(max_wait, 0))
-        except Refill:
-            return False
+            won = await retry(services, batch, max(max_wait, 0))
         finally:
             batch.landed.set_result(None)
+        if won is None:
+            return False
+        vectors, attempt = won
         weights = vectors.counts or [entry.tokens for entry in batch.entries]
         shares = weights if vectors.billed is None else share_out(vectors.billed, weights)
         attempt.close(Usage(sum(shares)))

@@ -1,4 +1,4 @@
-"""Judging a failed attempt by what the reply says, whoever sent it."""
+"""Classifies a failed call by what the reply says, whoever sent it."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -15,10 +15,11 @@ from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, LIMITS, Certainty,
 from rotator.model.redaction import redact
 
 SHORT_WAIT = 120  # seconds; no daily quota is back so soon, unless it refills steadily
-MIN_QUOTA_REST_SECONDS = 3600
+MIN_QUOTA_WAIT_SECONDS = 3600
 # Groq's tool call that it could not parse, OpenAI's account of a block, and Azure's filter results.
 PASSED_ON = ("failed_generation", "misalignment", "innererror")
 ERROR_BYTES = 65536
+_NEVER_THE_KEY = (Kind.UNREACHABLE, Kind.STALE, Kind.TOO_BIG, Kind.FOREIGN, Kind.UNAFFORDABLE)
 
 
 class Failure(Exception):
@@ -65,8 +66,32 @@ class ClassifiedError:
         """Whether the request's content was refused beyond doubt, so that it must not be sent anywhere again."""
         return self.client_error is ClientError.POLICY and self.certainty is Certainty.CERTAIN
 
+    @property
+    def blames_the_key(self) -> bool:
+        """Whether the words themselves point to the key."""
+        return self.kind in KEY_FAULTS and self.certainty is not Certainty.GUESS
+
+    @property
+    def is_unexplained(self) -> bool:
+        """Whether it could be either the key's fault or the request's."""
+        return not self.blames_the_key and self.kind not in _NEVER_THE_KEY
+
+    @property
+    def has_hung(self) -> bool:
+        """Whether we stopped waiting for the call."""
+        return self.kind is Kind.TIMEOUT and not self.replied
+
+    @property
+    def may_be_limit(self) -> bool:
+        """Whether it is what a limiter says that does not use 429, such as nginx's."""
+        return self.kind is Kind.DOWN and self.status == 503
+
+    def may_be_the_keys_fault(self, *, is_small: bool) -> bool:
+        """Returns whether only other keys can tell. One that calls a small prompt too large may have no token quota."""
+        return (self.is_unexplained and not self.is_final) or (self.kind is Kind.TOO_BIG and is_small)
+
     def is_like(self, other: "ClassifiedError") -> bool:
-        """The same refusal, but for ids and figures."""
+        """Returns whether it is the same error, but for ids and figures."""
         return self.status == other.status and _wording(self.message) == _wording(other.message)
 
 
@@ -82,7 +107,7 @@ def classify(
     day_zone: str = "UTC",
     sent: Callable[[], bytes] = bytes,
 ) -> ClassifiedError:
-    """`sent` gives the request, so that words which the provider merely quotes back count for nothing."""
+    """Returns what a failure seems to mean. Text that the provider copied from the request, `sent`, is ignored."""
     reply, echo = ErrorReply(failure.status, failure.body, failure.headers), Echo(sent)
     words = " ".join([reply.message, *reply.quota_ids])
     stated = stated_wait(reply.headers, reply.text, now, echo.could_be)
@@ -95,7 +120,7 @@ def classify(
     elif kind is Kind.RATE and wait == 86400 and re.search("(token|call) rate limit", words):
         wait = 60  # Azure names a day for its per-minute limit
     elif kind is Kind.RATE and (wait or 0) > SHORT_WAIT and not rules.LIMIT.search(" ".join([words, *reply.codes])):
-        certainty = Certainty.LIKELY  # a long rest, for a reason that we cannot read
+        certainty = Certainty.LIKELY  # a long cooldown, for a reason that we cannot read
 
     message = redact(reply.message, secret)[:2000]
     unit = _unit(reply, words) if kind in LIMITS else None
@@ -186,7 +211,7 @@ def _by_status(reply: ErrorReply) -> tuple[Kind, Certainty]:
 
 
 def _is_short_limit(kind: Kind, reply: ErrorReply, words: str, wait: float | None) -> bool:
-    """Whether a 429 that speaks of a day or of credit names a per-minute limit too. The shorter rest is tried."""
+    """Whether a 429 that speaks of a day or of credit names a per-minute limit too. The shorter wait is tried."""
     if reply.status != 429 or kind not in (Kind.QUOTA, Kind.NO_CREDIT) or reply.quota_ids:
         return False  # Google lists only the quotas that are spent
     return (wait or 0) <= SHORT_WAIT and bool(rules.SHORT_WINDOW.search(words))
@@ -195,13 +220,16 @@ def _is_short_limit(kind: Kind, reply: ErrorReply, words: str, wait: float | Non
 def _quota_wait(reply: ErrorReply, words: str, stated: float | None, now: float, day_zone: str) -> float:
     if reply.quota_ids:  # Google's stated waits miss its Pacific reset, whether short or long
         return next_midnight(now, "America/Los_Angeles") - now
-    refills_steadily = re.search(r"\([RT]PD\)", words)
+    hours = rules.HOURS.search(words)
+    refills_steadily = hours or re.search(r"\([RT]PD\)", words)
     if stated is not None and (refills_steadily or stated > SHORT_WAIT):
         return stated
+    if hours:  # nobody says when the period began, so this is the longest that the wait can be
+        return 3600 * int(hours[1] or hours[2] or 1)
     if "month" in words.lower():
         return next_month(now) - now
     if "week" in words.lower():  # nobody says when theirs begins, so it is tried once a day
-        return max(next_midnight(now, day_zone) - now, MIN_QUOTA_REST_SECONDS)
+        return max(next_midnight(now, day_zone) - now, MIN_QUOTA_WAIT_SECONDS)
     return next_midnight(now, day_zone) - now
 
 

@@ -1,4 +1,4 @@
-"""Every way in which providers say how long to wait, and when their days and months end."""
+"""Reads every way in which providers say how long to wait, and knows when their days and months end."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -13,8 +13,14 @@ _UNITS = {"ms": 0.001, "mil": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 
 _UNITS |= {"d": 86400, "day": 86400}
 _PART = r"(\d{1,12}(?:\.\d+)?) ?(milliseconds?|seconds?|secs?|minutes?|mins?|hours?|days?|ms|[smhd])(?![a-z])"
 _DURATION = rf"(?:{_PART}[ ,]*(?:and )?)+"
-_IN_TEXT = re.compile(rf"(?:(?:again|retry|resets?) (?:in|after)|wait(?: for)?) ({_DURATION})", re.I)
-_AT_TEXT = re.compile(r"(?:regain access on|resets(?: at| on)?) (\d{4}-\d\d-\d\d)(?:T| at )(\d\d:\d\d)", re.I)
+_IN_TEXT = re.compile(
+    rf"(?:(?:again|retry|resets?|renews?|refresh(?:es)?) (?:in|after)|wait(?: for)?) ({_DURATION})", re.I
+)
+_AT_TEXT = re.compile(
+    r"(?:(?:regain access|again|retry|renews?|resets?)(?: at| on| after| time)?:?|until) "
+    r"(\d{4}-\d\d-\d\d)(?:T| at |,? )(\d\d:\d\d(?::\d\d)?)(?:\.\d+)? ?(?:UTC|GMT)?([+-]\d\d:?\d\d)?",
+    re.I,
+)
 # Gemini's RetryInfo and OpenRouter's metadata.
 _IN_FIELD = re.compile(r'"(?:retryDelay|retry_after(?:_seconds)?|resets_at)\\?": ?\\?"?([^"\\,}]+)')
 
@@ -54,7 +60,7 @@ def stated_wait(headers: Mapping[str, str], body: str, now: float, echoed: Calla
     """
     now = provider_time(headers, now)
     spellings = [headers.get("retry-after-ms", "") + "ms", headers.get("retry-after", "")]
-    for pattern, spelling in ((_IN_TEXT, r"\1"), (_IN_FIELD, r"\1"), (_AT_TEXT, r"\1T\2")):
+    for pattern, spelling in ((_IN_TEXT, r"\1"), (_IN_FIELD, r"\1"), (_AT_TEXT, r"\1T\2\3")):
         if (found := pattern.search(body)) and not echoed(found[0]):
             spellings.append(found.expand(spelling))
     for spelling in spellings:

@@ -1,6 +1,6 @@
 """What providers' failures mean, as tables. They are read in this order, and the first match wins.
 
-The tables give a first guess. blame.py says how far it is believed.
+The tables give a first guess. attribution.py says how far it is believed.
 """
 
 import re
@@ -37,7 +37,7 @@ class Kind(StrEnum):
 
 
 class Certainty(Enum):
-    """How much a verdict rests on."""
+    """How sure a classification is."""
 
     GUESS = auto()  # a status that anything could draw
     LIKELY = auto()  # a known phrase, or a status that is meant for the key
@@ -128,6 +128,13 @@ POLICY = re.compile(
     re.I,
 )
 
+# The period of a limit, as in "5-hour limit", "per hour" or "limit reached for 5 hours"; never a wait.
+HOURS = re.compile(
+    r"\b(\d{1,3})[ -]?h(?:ou)?r?s? (?:\w+ ){0,2}(?:limit|quota|cap|window)|\bhourly (?:\w+ )?(?:limit|quota)"
+    r"|(?:\bper|\bevery|/|(?<!wait )\bfor)[ -]?(?:the )?(?:(\d{1,3})[ -]?)?(?:hour|hr)s?\b",
+    re.I,
+)
+
 # 2. Phrases.
 PHRASES = [
     Phrase(kind, statuses, re.compile(pattern, re.I))
@@ -155,7 +162,8 @@ PHRASES = [
         (
             Kind.QUOTA,
             (429,),
-            r"per[ -]?(day|week|month)|\([RT]PD\)|/ (day|week|month)|(daily|weekly|monthly) (\w+ )?(quota|limit)",
+            r"per[ -]?(day|week|month)|\([RT]PD\)|/ (day|week|month)|(daily|weekly|monthly) (\w+ )?(quota|limit)"
+            rf"|{HOURS.pattern}",
         ),
         (Kind.FOREIGN, (400, 404), r"(item|previous response) with id \S+ not found|encrypted content .{0,80}verified"),
         (

@@ -1,55 +1,58 @@
-"""When a job stops sending to a model, and for how long. It has no I/O and no clock."""
+"""Decides when a job stops sending to a model, and for how long. It has no I/O and no clock."""
 
 from math import inf
 
+from rotator.backoff import backoff
 from rotator.errors import NoUsableKeyError, RateLimitError, RotatorError
 
 OUTAGE_AFTER = 8  # failures with no answer between them
-INITIAL_PAUSE, MAX_PAUSE_SECONDS = 1.0, 30.0  # seconds
+# All in seconds.
+INITIAL_PAUSE, MAX_PAUSE_SECONDS = 1.0, 30.0
 MAX_OUTAGE_SECONDS = 900.0
 MAX_FALSE_START_SECONDS = 20.0  # a model that has never answered is more likely set up wrongly than down
+ASK_AGAIN_AFTER = 120.0  # however long a limit is said to last, since the pool probes only keys that are asked for
 
 
 class Patience:
-    """Lets a job's rows through to one model.
+    """How long a job waits for one model.
 
-    The pool has already tried every key by the time that an error arrives here. A rate limit shuts the gate for
-    as long as the error says. A run of failures is an outage, and shuts it for a pause that doubles each time
-    the rows sent after it fail too. Once the trouble would outlast the job's patience, the gate shuts for good.
-    Any answer ends the trouble.
+    The pool has already tried every key by the time that an error arrives here. A rate limit pauses the job for as
+    long as the error says. A run of failures pauses it for a time that doubles whenever the rows sent afterwards
+    fail too. Once the wait would be longer than the job allows, it gives up on the model. Any answer starts afresh.
     """
 
     def __init__(self, max_wait: float) -> None:
         self._max_wait = max_wait
-        self.opens_at = -inf
-        self.final_error: RotatorError | None = None  # why it has shut for good
+        self.resumes_at = self.expected_at = -inf  # when to send again, and when that should succeed
+        self.final_error: RotatorError | None = None  # why it has given up
         self._has_answered = False
-        self._trouble_since = inf
-        self._failures = 0
-        self._pause = INITIAL_PAUSE
+        self._waiting_since = inf
+        self._failures = self._pauses = 0
 
     def answered(self) -> None:
         self._has_answered = True
-        self._trouble_since, self._failures, self._pause = inf, 0, INITIAL_PAUSE
+        self._waiting_since, self._failures, self._pauses = inf, 0, 0
 
     def limited(self, error: RateLimitError, now: float) -> None:
-        self._shut(error, now, error.retry_after or INITIAL_PAUSE, self._max_wait)
+        self._pause(error, now, error.retry_after or INITIAL_PAUSE, self._max_wait)
 
     def failed(self, error: RotatorError, sent_at: float, now: float) -> None:
         self._failures += 1
         if isinstance(error, NoUsableKeyError):
-            self._shut_for_good(error)  # only a person can mend that
-        elif self._failures >= OUTAGE_AFTER and sent_at >= self.opens_at:
-            patience = MAX_OUTAGE_SECONDS if self._has_answered else MAX_FALSE_START_SECONDS
-            self._shut(error, now, max(self._pause, error.retry_after or 0), min(patience, self._max_wait))
-            self._pause = min(2 * self._pause, MAX_PAUSE_SECONDS)
+            self._give_up(error)  # only a person can fix that
+        elif self._failures >= OUTAGE_AFTER and sent_at >= self.resumes_at:
+            self._pauses += 1
+            seconds = max(backoff(self._pauses, INITIAL_PAUSE, MAX_PAUSE_SECONDS), error.retry_after or 0)
+            allowed = MAX_OUTAGE_SECONDS if self._has_answered else MAX_FALSE_START_SECONDS
+            self._pause(error, now, seconds, min(allowed, self._max_wait))
 
-    def _shut(self, error: RotatorError, now: float, seconds: float, patience: float) -> None:
-        self._trouble_since = min(self._trouble_since, now)
-        if now + seconds > self._trouble_since + patience:
-            self._shut_for_good(error)
+    def _pause(self, error: RotatorError, now: float, seconds: float, allowed: float) -> None:
+        self._waiting_since = min(self._waiting_since, now)
+        if now + seconds > self._waiting_since + allowed:
+            self._give_up(error)
         else:
-            self.opens_at = max(self.opens_at, now + seconds)
+            self.resumes_at = max(self.resumes_at, now + min(seconds, ASK_AGAIN_AFTER))
+            self.expected_at = max(self.resumes_at, now + seconds)
 
-    def _shut_for_good(self, error: RotatorError) -> None:
-        self.opens_at, self.final_error = inf, self.final_error or error
+    def _give_up(self, error: RotatorError) -> None:
+        self.resumes_at, self.final_error = inf, self.final_error or error

@@ -104,14 +104,14 @@ class Runner:
                 return
             await asyncio.sleep(PAUSES[failures])
             if not await self._make_a_pass(failures):
-                await asyncio.sleep(MAX_PAUSE_SECONDS / 2)  # every task left is behind a gate that is shut for longer
+                await asyncio.sleep(MAX_PAUSE_SECONDS / 2)  # every task left is for a model that is paused for longer
             await self._window.wait_until_empty()
 
     async def _make_a_pass(self, failures: int) -> bool:
         """Start the tasks that have failed so many times. False if none could be."""
         after, started = -1, False
         while True:
-            skipped = [model for model in self._patience if self._shut_for(model) > MAX_PAUSE_SECONDS]
+            skipped = [model for model in self._patience if self._paused_for(model) > MAX_PAUSE_SECONDS]
             tasks = await self._saver.read(partial(self._ledger.next_tasks, after, failures, skipped))
             if not tasks:
                 return started
@@ -123,9 +123,9 @@ class Runner:
                 started |= await self._start(group)
 
     async def _start(self, tasks: list[Task]) -> bool:
-        """False if they are passed over, since their model's gate is shut for long."""
+        """False if they are passed over, since their model is paused for long."""
         await self._window.wait_for_room(len(tasks))
-        while (wait := self._shut_for(tasks[0].model)) > 0:
+        while (wait := self._paused_for(tasks[0].model)) > 0:
             if wait > MAX_PAUSE_SECONDS:
                 return False
             await asyncio.sleep(wait)
@@ -175,10 +175,10 @@ class Runner:
         else:
             self._saver.failed(left.values(), error)
             patience.failed(error, sent_at, now)
-            if patience.opens_at > now:
+            if patience.resumes_at > now:
                 self._window.shrink()  # so that few rows spend a try on finding out whether it is over
-        if now < patience.opens_at < inf:
-            self._watcher.waiting(model, patience.opens_at - now, error)
+        if now < patience.resumes_at < inf:
+            self._watcher.waiting(model, patience.expected_at - now, error)
 
     def _refused(self, left: dict[int, Task], error: RotatorError) -> None:
         """The tasks that are not known to be at fault go again, each alone, since bad rows come in runs."""
@@ -196,9 +196,9 @@ class Runner:
         self._error = self._error or error
         self.stop()
 
-    def _shut_for(self, model: str) -> float:
+    def _paused_for(self, model: str) -> float:
         patience = self._patience.get(model)
-        return patience.opens_at - self._services.clock.now() if patience else 0
+        return patience.resumes_at - self._services.clock.now() if patience else 0
 
 
 def _next_free(pool: Pool, now: float) -> float:
@@ -206,7 +206,7 @@ def _next_free(pool: Pool, now: float) -> float:
     soonest = inf
     for upstream in pool.upstreams.values():
         for key in upstream.rotation.provider.keys:
-            hold = upstream.holds(key, now)
+            hold = upstream.hold(key, now)
             if hold is None or hold.kind is Kind.BUSY:
                 return now
             soonest = min(soonest, hold.until)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import orjson
 
+from rotator.backoff import backoff
 from rotator.errors import BadRequestError, ProviderError, RateLimitError
 
 T = TypeVar("T")
@@ -35,15 +36,13 @@ class Options:
 
     async def apply(self, send: Callable[[], Awaitable[T]]) -> T:
         """Each try goes through the whole pool, and has the whole timeout."""
-        pause = INITIAL_PAUSE
-        for _ in range(self.retries):
+        for failures in range(1, self.retries + 1):
             try:
                 return await self.in_time(send)
             except (RateLimitError, ProviderError) as error:
                 if (error.retry_after or 0) > MAX_STATED_WAIT_SECONDS:
                     raise
-                await asyncio.sleep(error.retry_after or pause)
-                pause = min(2 * pause, MAX_PAUSE_SECONDS)
+                await asyncio.sleep(error.retry_after or backoff(failures, INITIAL_PAUSE, MAX_PAUSE_SECONDS))
         return await self.in_time(send)
 
     async def in_time(self, work: Callable[[], Awaitable[T]]) -> T:

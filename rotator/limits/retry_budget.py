@@ -1,4 +1,4 @@
-"""How many calls a client may waste on one target, so that retries can neither swell an outage nor drain a quota."""
+"""Bounds the calls that a client may waste on one target, so that retries neither swell an outage nor drain a quota."""
 
 from collections.abc import Iterable
 
@@ -13,34 +13,32 @@ QUOTA_SHARE = 0.1  # of a declared limit on requests
 class RetryBudget:
     """A token bucket of calls."""
 
-    def __init__(self, most: float = MAX_RETRIES, per_second: float = RETRIES_A_SECOND) -> None:
-        self.most, self._per_second = most, per_second
-        self._left, self._counted_at = most, 0.0
+    def __init__(self, capacity: float = MAX_RETRIES, per_second: float = RETRIES_A_SECOND) -> None:
+        self._capacity, self._per_second = capacity, per_second
+        self._left, self._counted_at = capacity, 0.0
 
     @classmethod
     def within(cls, limits: Iterable[Limit], keys: int) -> "RetryBudget":
-        """The usual budget, cut down to a share of what `keys` keys with these limits may send."""
-        most, per_second = MAX_RETRIES, RETRIES_A_SECOND
+        """Returns the usual budget, cut down to a share of what `keys` keys with these limits may send."""
+        capacity, per_second = MAX_RETRIES, RETRIES_A_SECOND
         for limit in limits:
             if limit.unit is Unit.REQUESTS:
                 share = QUOTA_SHARE * limit.amount * keys
-                most, per_second = min(most, max(share, 1)), min(per_second, share / (86400 if limit.zone else 60))
-        return cls(most, per_second)
+                capacity = min(capacity, max(share, 1))
+                per_second = min(per_second, share / (86400 if limit.zone else 60))
+        return cls(capacity, per_second)
 
     @property
-    def scarce(self) -> bool:
-        return self.most < MAX_RETRIES
+    def is_scarce(self) -> bool:
+        return self._capacity < MAX_RETRIES
 
     def has_any(self, now: float) -> bool:
-        self.add(self._per_second * max(now - self._counted_at, 0))
+        return self._left_at(now) >= 1
+
+    def add(self, calls: float, now: float) -> None:
+        """Adds calls to the budget or, if the number is negative, charges for them."""
+        self._left = max(min(self._left_at(now) + calls, self._capacity), -self._capacity)
         self._counted_at = now
-        return self._left >= 1
 
-    def take(self, now: float) -> bool:
-        if granted := self.has_any(now):
-            self._left -= 1
-        return granted
-
-    def add(self, calls: float) -> None:
-        """Or, if negative, charge for calls that are already made."""
-        self._left = max(min(self._left + calls, self.most), -self.most)
+    def _left_at(self, now: float) -> float:
+        return min(self._left + self._per_second * max(now - self._counted_at, 0), self._capacity)

@@ -6,6 +6,8 @@ Whatever is spent goes into a bucket that expires when it stops counting.
 from dataclasses import dataclass
 from math import inf
 
+from cachetools import FIFOCache
+
 from rotator.limits.declared import Limit
 from rotator.limits.estimate import CostEstimate
 
@@ -21,18 +23,18 @@ class Debit:
     expiry: int
     amount: int
     for_output: int = 0  # the part of a reservation that may well come back
+    recorded: bool = False  # the store has it, or will get it from the journal
 
 
 class Window:
     """What counts against one limit: amounts by expiry, the soonest first."""
 
-    __slots__ = ("buckets", "for_output", "has_refused", "shared", "shared_until", "total")
+    __slots__ = ("buckets", "for_output", "shared", "shared_until", "total")
 
     def __init__(self) -> None:
         self.buckets: dict[int, int] = {}
         self.total = 0
         self.for_output = 0  # reserved by this process's calls under way
-        self.has_refused = False
         # What all processes had spent when the store last said, and until when none of it expires.
         self.shared, self.shared_until = 0, 0.0
 
@@ -64,12 +66,10 @@ class Windows:
     """This process's view of every window. A store that is shared has the last word."""
 
     def __init__(self) -> None:
-        self.by_name: dict[str, Window] = {}
+        self.by_name: FIFOCache[str, Window] = FIFOCache(MAX_WINDOWS)
 
     def get(self, name: str) -> Window:
         if (window := self.by_name.get(name)) is None:
-            if len(self.by_name) >= MAX_WINDOWS:
-                del self.by_name[next(iter(self.by_name))]
             window = self.by_name[name] = Window()
         return window
 
@@ -91,7 +91,6 @@ class Windows:
                 at = inf
             elif least and (window := self.by_name.get(limit.window)):
                 at = window.free_at(limit.amount, least, now)
-                window.has_refused |= at > now
                 if at > now and window.used(now) - window.for_output + least <= limit.amount:
                     at = min(at, now + RECHECK_RESERVED)
             if at > latest:
@@ -111,14 +110,14 @@ class Windows:
             debits.append(debit)
         return debits
 
-    def correct(self, debit: Debit, amount: int, *, recorded: bool = True) -> int:
-        """Make a debit `amount` instead, and return the change. `recorded` is whether the store has the debit."""
+    def correct(self, debit: Debit, amount: int) -> int:
+        """Makes a debit `amount` instead, and returns the change."""
         change, debit.amount = amount - debit.amount, amount
         if window := self.by_name.get(debit.limit.window):
             window.for_output = max(window.for_output - debit.for_output, 0)
             if debit.expiry in window.buckets:
                 window.add(debit.expiry, change)
-                window.shared += change if recorded else 0
+                window.shared += change if debit.recorded else 0
         debit.for_output = 0
         return change
 
@@ -127,14 +126,12 @@ class Windows:
         window = self.get(name)
         window.add(expiry, max(used - window.buckets.get(expiry, 0), 0))
 
-    def lower_to_shared(self, name: str, expiry: int) -> bool:
-        """Take in the store's count of a one-bucket window, if it has given one. True if a refused call may now fit."""
+    def lower_to_shared(self, name: str, expiry: int) -> None:
+        """Takes in the store's count of a one-bucket window, if it has given one and that is lower than ours."""
         window = self.get(name)
-        if not window.shared_until or (excess := window.buckets.get(expiry, 0) - window.shared) <= 0:
-            return False
-        window.add(expiry, -excess)
-        has_refused, window.has_refused = window.has_refused, False
-        return has_refused
+        if window.shared_until and (excess := window.buckets.get(expiry, 0) - window.shared) > 0:
+            window.add(expiry, -excess)
 
     def sweep(self, now: float) -> None:
-        self.by_name = {name: window for name, window in self.by_name.items() if window.used(now) or window.for_output}
+        for name in [name for name, window in self.by_name.items() if not (window.used(now) or window.for_output)]:
+            del self.by_name[name]

@@ -10,10 +10,12 @@ from rotator.failures.rules import Kind
 from rotator.model.key import Key
 from rotator.operations.checks import ask_providers, with_known_state
 from rotator.operations.clients import Clients
-from rotator.operations.sharing import is_shared, notes_on_reach, synchronise
+from rotator.operations.sharing import is_shared, notes_on_reach
 from rotator.operations.survey import KeyQuery, Survey
 from rotator.operations.usage import usage_report
 from rotator.pipeline.services import Services
+from rotator.pool.health.cooldowns import ALL_MODELS, Cause
+from rotator.pool.health.key_health import Event
 from rotator.pool.status import STATES, Row
 from rotator.routing.provider import Provider
 
@@ -45,6 +47,10 @@ class Operations:
     @property
     def is_shared(self) -> bool:
         return is_shared(self.store)
+
+    @property
+    def process_id(self) -> str:
+        return self._pool.state.process_id
 
     def now(self) -> float:
         return self._pool.state.now()
@@ -78,11 +84,11 @@ class Operations:
         if action not in (*SWITCHES, "check"):
             raise BadRequestError("No such action. The actions are pause, resume, reset and check.", status=404)
         provider, key = self.key(label)
-        await synchronise(self.store)
+        await self.store.flush()
         if action == "check":
             return await self._check_now(provider, key)
         self.switch(label, action)
-        await synchronise(self.store)
+        await self.store.flush()
         notes, [row] = notes_on_reach(self.store), await self.survey.look_at([(provider, key)])
         if action == "reset" and any(part["reason"] for part in [row, *row["models"]]):
             notes.append("It is still held: counts against declared limits stay, and so do calls in flight.")
@@ -90,13 +96,9 @@ class Operations:
 
     def switch(self, label: str, action: str) -> None:
         """Pause or resume a key, or reset its cooldowns and what was learned of it, on every replica."""
-        state, (_, key) = self._pool.state, self.key(label)
-        old = state.cooldowns.switches.get(key.fingerprint)
-        paused = action == "pause" or (action == "reset" and old is not None and old.paused)
-        state.cooldowns.switch(key, state.now(), paused=paused, reset=action == "reset")
-        if action == "reset":
-            self._pool.forget(key)
-        self._pool.restart()
+        health, (_, key) = self._pool.state.health, self.key(label)
+        paused = action == "pause" or (action == "reset" and health.is_paused(key))
+        health.switch(key, paused=paused, reset=action == "reset")
 
     async def usage(self, days: int) -> list[dict[str, Any]]:
         """Totals by client and model over the last UTC days, today included."""
@@ -113,11 +115,11 @@ class Operations:
 
         A key that may not list models can still chat, so a failure is noted and starts no cooldown.
         """
-        faults, [found] = self._pool.state.faults, await ask_providers(self._catalog, [(provider, key)])
+        health, [found] = self._pool.state.health, await ask_providers(self._catalog, [(provider, key)])
         if kind := _FAULTS.get(found.name):
-            faults.note(key, "", kind, found.reason[:MAX_DETAIL_LENGTH], self.now())
-        elif found.name == "works" and (fault := faults.last(key)) and fault.kind is Kind.BAD_KEY:
-            faults.clear(key, self.now())
+            health.cool(key, ALL_MODELS, Cause(kind, found.reason[:MAX_DETAIL_LENGTH], seconds=0))
+        elif found.name == "works":
+            health.lift([one for one in health.of(key) if one.kind is Kind.BAD_KEY], Event.ANSWERED, self.now())
         [state] = await self.survey.look_at([(provider, key)])
         result = _finding_row(found, state)
         still_aside = found.name == "works" and state["state"] == "set_aside"

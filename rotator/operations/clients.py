@@ -8,10 +8,10 @@ from pydantic import ValidationError
 from rotator.clients.issued import IssuedClient, hash_of
 from rotator.config.settings import ClientPolicy, Name, Section
 from rotator.errors import BadRequestError, RotatorError
-from rotator.limits.declared import caller_limits, limits_of
+from rotator.limits.declared import caller_limits
 from rotator.model.caller import Caller
 from rotator.operations.paging import Paging, in_turns
-from rotator.operations.sharing import notes_on_reach, read_windows, synchronise
+from rotator.operations.sharing import notes_on_reach
 from rotator.pipeline.services import Services
 from rotator.pool.report import quota
 from rotator.pool.status import Row
@@ -46,7 +46,7 @@ class Clients:
         if (client := self._issued.holder(key)) is None:
             if self._issued.is_revoked(key):
                 return None
-            await synchronise(self._store)
+            await self._store.flush()
             client = self._issued.holder(key)
         if client is None and self._store.degraded:
             message = "This client key is not known here, and the store that may know it is unreachable."
@@ -55,9 +55,9 @@ class Clients:
         return client.caller if client and client.caller.name not in self._pool.snapshot.callers else None
 
     async def find(self, query: Paging) -> Row:
-        await synchronise(self._store)
+        await self._store.flush()
         limits = [limit for name in query.page(self._names(query)) for limit in caller_limits(self._caller(name))]
-        await read_windows(self._store, limits)
+        await self._store.read(limits)
         found = self._names(query)  # they may have changed meanwhile
         rows = [self._describe(name) async for name in in_turns(query.page(found)) if self._exists(name)]
         return {"clients": rows, "total": len(self._names(Paging())), "matching": len(found)}
@@ -76,7 +76,7 @@ class Clients:
         key = KEY_PREFIX + secrets.token_urlsafe(32)
         self._issued.put(name, policy, hash_of(key), self._now(), secrets.token_hex(6), self._now())
         row = self._describe(name)
-        await synchronise(self._store)
+        await self._store.flush()
         return row | {"key": key, "notes": notes_on_reach(self._store)}
 
     async def change(self, name: str, fields: dict[str, Any]) -> Row:
@@ -85,29 +85,27 @@ class Clients:
         client = self._editable(name)
         policy = _policy(client.policy.model_dump() | fields)
         self._issued.put(name, policy, client.key_hash, client.created, client.caller.serial, self._now())
-        await synchronise(self._store)
+        await self._store.flush()
         self._editable(name)  # it may have been revoked meanwhile
         return self._describe(name) | {"notes": notes_on_reach(self._store)}
 
     async def revoke(self, name: str) -> Row:
         """Allowed while the store is unreachable, since a leaked key cannot wait."""
-        await synchronise(self._store)
+        await self._store.flush()
         self._editable(name)
         self._issued.revoke(name, self._now())
-        self._pool.dismiss_revoked()
-        await synchronise(self._store)
+        await self._store.flush()
         return {"name": name, "revoked": True, "notes": notes_on_reach(self._store)}
 
     async def _catch_up(self) -> None:
-        await synchronise(self._store)
+        await self._store.flush()
         if self._store.degraded:
             message = "The state store is unreachable, so clients cannot be edited safely. Try again when it is back."
             raise RotatorError(message, status=503, code="store_unavailable")
 
     async def _claim(self, name: str) -> bool:
-        """Of replicas that want a name in the same moment, one gets it: the store counts a limit of one."""
-        limits = limits_of(f"naming:{name}", str(self._issued.rank(name)), {"rpm": 1}, "")
-        return await self._store.confirm(self._pool.state.windows.debit(limits, 1, 0, self._now()))
+        """Returns True for only one of the replicas that want a name in the same moment."""
+        return await self._store.lock(f"naming|{name}|{self._issued.version(name)}", self._now() + 60)
 
     def _exists(self, name: str) -> bool:
         return name in self._pool.snapshot.settings.clients or name in self._issued.by_name

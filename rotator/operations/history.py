@@ -91,7 +91,7 @@ async def find_requests(services: Services, filters: Filters, limit: int, cursor
 async def find_request(services: Services, id: str) -> dict[str, Any] | None:
     """The newest with this id. One that another process has only just answered is waited for."""
     page = await find_requests(services, Filters(id=id), limit=1)
-    if not page.requests and await services.store.reports.others():
+    if not page.requests and await services.store.members.others():
         await asyncio.sleep(SAVED_WITHIN)
         page = await find_requests(services, Filters(id=id), limit=1)
     return page.requests[0] if page.requests else None

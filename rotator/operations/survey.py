@@ -12,7 +12,7 @@ from rotator.config.settings import split_list
 from rotator.limits.declared import Limit
 from rotator.model.key import Key
 from rotator.operations.paging import MAX_PAGE, Lower, Paging, in_turns
-from rotator.operations.sharing import is_shared, read_windows, synchronise
+from rotator.operations.sharing import is_shared
 from rotator.operations.usage import usage_report
 from rotator.pipeline.services import Services
 from rotator.pool.report import ProviderReport
@@ -129,7 +129,7 @@ class Survey:
 
     async def _learn_models(self) -> None:
         """Those that other processes, and this one's predecessors, have been asked for."""
-        await synchronise(self._store)
+        await self._store.flush()
         on_record: dict[str, dict[str, bool]] = defaultdict(dict)
         # A provider's day may have begun in the UTC day before.
         for row in await asyncio.to_thread((await usage_report(self._services, days=2)).by, "model"):
@@ -140,7 +140,7 @@ class Survey:
     async def _describe_afresh(self, page: list[_Entry]) -> list[Row]:
         if is_shared(self._store):
             limits = {limit: None async for report, key in in_turns(page) for limit in report.limits(key)}
-            await read_windows(self._store, list(islice(limits, MAX_READ)))
+            await self._store.read(list(islice(limits, MAX_READ)))
         return [report.describe(key, self._now()) async for report, key in in_turns(page)]
 
     async def _read_next_limits(self, reports: list[ProviderReport]) -> None:
@@ -157,7 +157,7 @@ class Survey:
             self._next_key += 1
             if len(limits) >= most:
                 break
-        await read_windows(self._store, list(limits))
+        await self._store.read(list(limits))
 
 
 def _entries(reports: list[ProviderReport]) -> list[_Entry]:

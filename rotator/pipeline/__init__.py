@@ -1,5 +1,5 @@
 """A request's life, phase by phase.
 
 identify > resolve > admit > order > [ lease > encode > send > first output ] > relay > settle > report
-                                       on failure: judge > blame > next key, next target, wait, or give up
+                                       on failure: classify > policy: next key, next target, wait, rewrite or fail
 """

@@ -33,7 +33,7 @@ async def admit(context: Context, size: Size, targets: Sequence[Target], *, free
             raise _over_limit(caller.name, full, soonest, estimates[soonest], free_at - now)
         admitted = [target for target, (_, full) in waits.items() if not full]
         debits = state.windows.debit(limits, 1, size.prompt, now, _largest([estimates[target] for target in admitted]))
-        if await store.confirm(debits):
+        if await store.reserve(debits):
             context.reservation = debits
             return admitted
     message = f"The client key '{caller.name}' has reached its limit."

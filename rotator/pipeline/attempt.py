@@ -16,7 +16,8 @@ from rotator.model.redaction import redact
 from rotator.model.request import EMBEDDINGS, Reply, Request
 from rotator.model.usage import NOTHING_USED, Usage
 from rotator.pipeline.services import Services
-from rotator.pool.lease import Lease
+from rotator.pool.lease import UNSENT, Ending, Lease, Outcome
+from rotator.pool.upstream import Candidate
 
 T = TypeVar("T")
 
@@ -29,37 +30,43 @@ class Call(ABC, Generic[T]):
     route: str
     record: Record
     settings: Settings
+    candidates: list[Candidate]  # its targets, and what it needs at each; it may replace them after a failure
+    is_withdrawn = False  # its owner no longer wants it sent as it is
     divisible = False  # whoever made it can halve it, which beats sending it again whole
     suspected = False  # it is a part of a call that was found at fault, so a refusal needs no second opinion
 
     @abstractmethod
     def encode(self, lease: Lease) -> Request:
-        """The request for the lease's target. A call whose size was open fixes it here."""
+        """Returns the request for the lease's target. A call whose size was open fixes it here."""
 
     @abstractmethod
     async def first_output(self, attempt: "Attempt[T]", reply: Reply) -> T:
-        """Read until the reply proves to be an answer. Raises Failure if it is none."""
+        """Reads until the reply proves to be an answer. Raises Failure if it is none."""
 
     @abstractmethod
     def sent(self) -> bytes:
-        """The caller's part of the request, which is never evidence against a key."""
+        """Returns the caller's part of the request, which is never evidence against a key."""
 
     def sending(self, attempt: AttemptRecord) -> None:
         self.record.attempts.append(attempt)
 
-    def failed(self, verdict: ClassifiedError | None) -> None:
-        """An attempt failed or, with no verdict, was not made. Raising ends the retry loop."""
+    @abstractmethod
+    def failed(self, error: ClassifiedError | None) -> bool:
+        """Notes that an attempt failed or, with no error, was not made. Returns True if a rewrite may help."""
+
+    async def rewrite(self) -> None:
+        """Makes the change that `failed` found."""
 
 
 class NotSent(Exception):
-    """The lease came to nothing: another process took the quota, or a reload took the key."""
+    """The lease came to nothing: another process took the quota, a reload took the key, or the call is withdrawn."""
 
 
-class Refused(Exception):
-    """The call was made, and failed."""
+class CallFailed(Exception):
+    """The call was made, and gave no output."""
 
-    def __init__(self, verdict: ClassifiedError) -> None:
-        self.verdict = verdict
+    def __init__(self, error: ClassifiedError) -> None:
+        self.error = error
 
 
 class Attempt(Generic[T]):
@@ -69,25 +76,22 @@ class Attempt(Generic[T]):
         self._services, self._call = services, call
         self.lease, self.target, self.key = lease, lease.target, lease.key
         self.record = AttemptRecord(call.route, self.target.provider.name, self.key.label, self.target.model, waited)
+        call.record.waited += waited
 
     async def run(self) -> T:
-        """Encode, send, and read to the first output. If that fails in any way, the lease has ended."""
-        call = self._call
+        """Encodes, sends, and reads to the first output. If that fails in any way, the lease has ended."""
+        call, services = self._call, self._services
         try:
             request = call.encode(self.lease)
-            transport = await self._services.transports.choose(self.target.provider, request.route)
+            transport = await services.transports.choose(self.target.provider, request.route)
             await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
-            if self.lease.debits and not await self._services.store.confirm(self.lease.debits):
+            if self.lease.debits and not await services.store.reserve(self.lease.debits):
                 raise NotSent
-        except BaseException:
-            self.lease.cancel()
-            raise
-        try:
-            self._services.pool.check_open_to(self.lease.candidate.demand.client)
+            services.pool.check_open_to(self.lease.candidate.demand.client)
             if self.lease.revoked:
                 raise NotSent
-        except Exception:
-            self.lease.release(NOTHING_USED, counted=False)
+        except BaseException:
+            self.lease.finish(UNSENT)
             raise
 
         self.record.began = self._services.clock.now()
@@ -98,20 +102,18 @@ class Attempt(Generic[T]):
             with self._services.deadlines.limit(call.settings.first_output_timeout):
                 reply = await transport.send(request, self.target, self.key)
                 answer = await call.first_output(self, reply)
-            self.lease.succeed(call.route, reply.headers)
+            self.lease.first_output(call.route, reply.headers)
             self.record.outcome, self.record.status = "ok", 200
             return answer
         except TimeoutError:
             message = f"No output within {call.settings.first_output_timeout:g} s (ROTATOR_FIRST_OUTPUT_TIMEOUT)."
-            raise self._refused(Failure.of(Kind.TIMEOUT, message)) from None
+            raise self._failed(Failure.of(Kind.TIMEOUT, message)) from None
         except Failure as failure:
-            raise self._refused(failure) from None
-        except asyncio.CancelledError:
-            self.lease.abandon()
-            raise
-        except BaseException:
-            self.record.outcome = "error"
-            self.lease.release()
+            raise self._failed(failure) from None
+        except BaseException as error:
+            if not isinstance(error, asyncio.CancelledError):
+                self.record.outcome = "error"
+            self.lease.finish(Outcome(Ending.LEFT))
             raise
         finally:
             self.record.seconds = time.perf_counter() - started
@@ -119,37 +121,37 @@ class Attempt(Generic[T]):
                 self._services.observers.embedding_call_ended(self.record)
 
     def fail(self, failure: Failure, used: Usage = NOTHING_USED) -> ClassifiedError:
-        """Judge a failure, before the first output or after it, and end the lease."""
-        verdict = self._judge(failure)
-        self.lease.fail(verdict, used)
-        self._record_cause(failure, verdict)
-        return verdict
+        """Classifies a failure, before the first output or after it, and ends the lease."""
+        error = self._classify(failure)
+        ending = Ending.CUT if self.lease.has_output else Ending.FAILED
+        self.lease.finish(Outcome(ending, used, error, self._call.suspected))
+        self._record_cause(failure, error)
+        return error
 
-    def close(self, used: Usage) -> None:
-        self.lease.release(used)
+    def close(self, used: Usage, *, is_whole: bool = True) -> None:
+        self.lease.finish(Outcome(Ending.ANSWERED if is_whole else Ending.LEFT, used))
 
-    def _refused(self, failure: Failure) -> Refused:
-        verdict = self.fail(failure)
-        self.record.status = failure.status if verdict.replied else 0
-        return Refused(verdict)
+    def _failed(self, failure: Failure) -> CallFailed:
+        error = self.fail(failure)
+        self.record.status = failure.status if error.replied else 0
+        return CallFailed(error)
 
-    def _record_cause(self, failure: Failure, verdict: ClassifiedError) -> None:
+    def _record_cause(self, failure: Failure, error: ClassifiedError) -> None:
         record, echo = self.record, Echo(self._call.sent)
-        record.outcome, record.reason = verdict.kind.value, verdict.message[:REASON_LENGTH]
+        record.outcome, record.reason = error.kind.value, error.message[:REASON_LENGTH]
         if failure.kind not in (Kind.TIMEOUT, Kind.UNREACHABLE):  # our account of these quotes no reply
             record.reason = echo.without_quotes(record.reason, harmless=self.target.model)
-        if code := verdict.code or _other_code(failure, self.key.secret):
+        if code := error.code or _other_code(failure, self.key.secret):
             record.code = echo.without_quotes(code)
 
-    def _judge(self, failure: Failure) -> ClassifiedError:
+    def _classify(self, failure: Failure) -> ClassifiedError:
         now, zone = self._services.clock.now(), self.target.provider.profile.day_zone
-        verdict = classify(failure, now, secret=self.key.secret, day_zone=zone, sent=self._call.sent)
+        error = classify(failure, now, secret=self.key.secret, day_zone=zone, sent=self._call.sent)
         served = self.lease.candidate.upstream.served
-        if verdict.kind is Kind.NO_MODEL and served and self._call.route not in served:
-            return replace(
-                verdict, kind=Kind.NO_ROUTE, client_error=ClientError.UNSUITED
-            )  # the model exists, so other callers must keep it
-        return verdict
+        if error.kind is Kind.NO_MODEL and served and self._call.route not in served:
+            # The model exists, so other callers must keep it.
+            return replace(error, kind=Kind.NO_ROUTE, client_error=ClientError.UNSUITED)
+        return error
 
 
 def _other_code(failure: Failure, secret: str) -> str | None:

@@ -60,7 +60,7 @@ class Context:
         """Replace what was reserved with what was used."""
         record = self.record
         if self.attempt:
-            self.attempt.close(record.usage)
+            self.attempt.close(record.usage, is_whole=False)  # a whole answer has closed it already
             price = self.attempt.lease.price
             self.attempt = None  # it refers back to us, and a cycle would keep the body until a collection
         else:

@@ -1,8 +1,8 @@
-"""Turning the end of the road into an error that says what happened and what to do."""
+"""Builds the error for a request that has failed. It says what happened and what to do."""
 
 from collections import Counter
 from math import inf
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from rotator.dialects.reply_reader import UnknownBlockError, UntranslatableReplyError
 from rotator.dialects.rewrites import is_overflow
@@ -15,9 +15,10 @@ from rotator.errors import (
     RotatorError,
     StreamError,
 )
+from rotator.failures.attempt_log import AttemptLog, FailedCall, NoKey, last_of_each_key
 from rotator.failures.classify import ClassifiedError, Failure
-from rotator.failures.rules import CALLER_FAULTS, PROVIDER_FAULTS, ClientError, Kind
-from rotator.pool.demand import Unavailable
+from rotator.failures.rules import CALLER_FAULTS, PROVIDER_FAULTS, SET_ASIDE, ClientError, Kind
+from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Target
 
 E = TypeVar("E", bound=RotatorError)
@@ -39,24 +40,23 @@ _WORDS = {
 }
 
 
-def from_verdict(verdict: ClassifiedError, target: Target) -> RotatorError:
-    """The error for a failure that ends the request. A provider's 401 or 429 is never ours."""
-    kind, detail = verdict.kind, verdict.message
-    if verdict.code == "rotator_loop":
+def from_call(call: FailedCall[Candidate]) -> RotatorError:
+    """Returns the error for a failure that ends the request. A provider's 401 or 429 is never passed on as ours."""
+    cause, target = call.error, call.view.target
+    kind, detail = cause.kind, cause.message
+    if cause.code == "rotator_loop":
         advice = f"{target.provider.name.upper()}_API_BASE leads back to this proxy. Unset it where the proxy runs."
         return ProviderError(advice, status=508, code="rotator_loop")
     if kind in PROVIDER_FAULTS or kind is Kind.STALE:
-        status = _outage_status(verdict)
-        return ProviderError(
-            f"{target} failed.", status=status, code=kind.value, detail=detail, retry_after=verdict.wait
-        )
+        status = _outage_status(cause)
+        return ProviderError(f"{target} failed.", status=status, code=kind.value, detail=detail, retry_after=cause.wait)
     if kind is Kind.NO_MODEL:
         return ModelNotFoundError(
             f"{target} was not found; GET /v1/models lists the names.", param="model", detail=detail
         )
     if kind is Kind.FOREIGN:
         advice = "The request refers to a response or reasoning that no configured key issued. Send the whole history."
-        return BadRequestError(advice, code=verdict.code, detail=detail)
+        return BadRequestError(advice, code=cause.code, detail=detail)
     if kind is Kind.NO_ROUTE:
         advice = (
             f"{target.provider.name} has no such route. If it should, check {target.provider.name.upper()}_API_BASE."
@@ -66,12 +66,10 @@ def from_verdict(verdict: ClassifiedError, target: Target) -> RotatorError:
         return BadRequestError("", status=413, code="request_too_large", detail=detail)
     if kind is Kind.UNAFFORDABLE:
         return BadRequestError("", status=402, code=kind.value, detail=detail)
-    if verdict.client_error is ClientError.POLICY:  # always a 400: Codex sends a request again after any other status
-        return _as_content_refusal(BadRequestError("", detail=detail), verdict)
-    status = verdict.status if verdict.status in (403, 404, 409, 413, 415, 422) else 400
-    return BadRequestError(
-        "", status=status, code=verdict.code, param=verdict.param, detail=detail, extra=verdict.extra
-    )
+    if cause.client_error is ClientError.POLICY:  # always a 400: Codex sends a request again after any other status
+        return _as_content_refusal(BadRequestError("", detail=detail), cause)
+    status = cause.status if cause.status in (403, 404, 409, 413, 415, 422) else 400
+    return BadRequestError("", status=status, code=cause.code, param=cause.param, detail=detail, extra=cause.extra)
 
 
 def untranslatable(error: UntranslatableReplyError) -> Failure:
@@ -81,22 +79,22 @@ def untranslatable(error: UntranslatableReplyError) -> Failure:
     return Failure.of(Kind.EMPTY, str(error))
 
 
-def broken_off(verdict: ClassifiedError | None) -> StreamError:
+def broken_off(cause: ClassifiedError | None) -> StreamError:
     """The error for a stream that fails after its first output. Clients act on the provider's code, so it is kept."""
-    error = StreamError("The provider broke off its answer.", detail=verdict.message if verdict else "")
-    if verdict and verdict.client_error is ClientError.POLICY:
-        return _as_content_refusal(error, verdict)
-    if verdict and (verdict.status == 400 or verdict.kind in CALLER_FAULTS):
-        error.code = "context_length_exceeded" if is_overflow(verdict.message) else verdict.code or error.code
-        error.extra = dict(verdict.extra or {})
-        if verdict.client_error and not verdict.extra:  # a call that Groq could not parse may come out right next time
+    error = StreamError("The provider broke off its answer.", detail=cause.message if cause else "")
+    if cause and cause.client_error is ClientError.POLICY:
+        return _as_content_refusal(error, cause)
+    if cause and (cause.status == 400 or cause.kind in CALLER_FAULTS):
+        error.code = "context_length_exceeded" if is_overflow(cause.message) else cause.code or error.code
+        error.extra = dict(cause.extra or {})
+        if cause.client_error and not cause.extra:  # a call that Groq could not parse may come out right next time
             error.status = 400
     return error
 
 
-def _as_content_refusal(error: E, verdict: ClassifiedError) -> E:
-    error.status, error.code, error.content_refused = 400, verdict.code or "content_policy_violation", True
-    error.param, error.extra = verdict.param, dict(verdict.extra or {})
+def _as_content_refusal(error: E, cause: ClassifiedError) -> E:
+    error.status, error.code, error.content_refused = 400, cause.code or "content_policy_violation", True
+    error.param, error.extra = cause.param, dict(cause.extra or {})
     return error
 
 
@@ -106,22 +104,27 @@ def unknown_price(target: Target) -> RotatorError:
     return BadRequestError(f"{message} under {section}.", code=Kind.UNPRICED.value, param="model")
 
 
-def _outage_status(verdict: ClassifiedError) -> int:
-    if verdict.kind is Kind.TIMEOUT:
+def _outage_status(cause: ClassifiedError) -> int:
+    if cause.kind is Kind.TIMEOUT:
         return 504
-    return 503 if verdict.status in (429, 503, 529) else 502
+    return 503 if cause.status in (429, 503, 529) else 502
 
 
-def without_a_key(targets: dict[Target, Unavailable], now: float, last: ClassifiedError | None) -> RotatorError:
-    """The error for a request that no key can take in time."""
+def without_a_key(log: AttemptLog[Candidate], now: float) -> RotatorError:
+    """Returns the error for a request that no key can take in time."""
+    last_wait = next(event for event in reversed(log.events) if isinstance(event, NoKey))
+    targets = {cast(Target, target): why for target, why in last_wait.unavailable.items()}
     reasons: Counter[Kind] = Counter()
     soonest, accounts = inf, []
-    for target, (until, own, _) in targets.items():
+    for target, why in targets.items():
+        # A key that was given the benefit of the doubt is not held, but what it said counts.
+        tried = last_of_each_key(log.by_target().get(target, []))
+        own = why.reasons | Counter(call.error.kind for call in tried if call.error.kind in SET_ASIDE)
         reasons += own
-        soonest = min(soonest, until, now + 1 if own[Kind.BUSY] else inf)
+        soonest = min(soonest, why.until, now + 1 if own[Kind.BUSY] else inf)
         counted = ", ".join(f"{keys} {_WORDS[kind]}" for kind, keys in own.items() if keys)
         accounts.append(f"{target}: {counted or 'none left'}")
-    account, detail = "; ".join(accounts), f"Last reply: {last.message}" if last else ""
+    account, detail = "; ".join(accounts), f"Last reply: {log.calls[-1].error.message}" if log.calls else ""
     if soonest < inf:
         wait = max(soonest - now, 0.001)
         message = f"No key is free ({account}). Try again in {wait:.1f} s, or add keys."

@@ -62,7 +62,7 @@ class Issuer:
     def _note(self, issued: list[str]) -> None:
         for reference in map(state.reference, issued):
             if self._state.pins.get(reference) != self._owner:
-                self._state.pin(reference, self._owner)
+                self._state.pins[reference] = self._owner
                 self._state.journal.own(reference, self._owner)
 
 
@@ -102,7 +102,7 @@ class Issuers:
         unseen = [reference for reference in map(state.reference, referred) if reference not in self._state.pins]
         owners = await self._store.owners(unseen)
         for reference in unseen:
-            self._state.pin(reference, owners.get(reference, ""))
+            self._state.pins[reference] = owners.get(reference, "")
 
     def provider_of(self, referred: str) -> str | None:
         return self.provider_with(self._key_seen(referred))

@@ -1,76 +1,81 @@
-"""Order: which of each target's keys a request should or must go to."""
+"""Order: works out what a request needs at each target, and which keys it should or must go to."""
 
 from rotator.dialects import requests, state
 from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.errors import BadRequestError
+from rotator.failures.demand import Demand
 from rotator.model.request import RESPONSES, Request
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuers
 from rotator.pipeline.sizes import size_of
 from rotator.planning.planner import Plan
-from rotator.pool.demand import Demand
+from rotator.pool.key_limits import UNMETERED
 from rotator.pool.lease import Lease
-from rotator.pool.rotation import UNMETERED
-from rotator.pool.state import State
 from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Provider
 
 
-async def order(
-    context: Context, request: Request, plans: list[Plan], issuers: Issuers, tokens: int, conversation: str | None
-) -> list[Candidate]:
-    pool, candidates = context.services.pool, []
-    for plan in plans:
-        provider, model = plan.target
-        if plan.request.route in COUNTING:
-            model += UNMETERED
-        demand = Demand(tokens=tokens + _reserved_output(provider, plan.request), client=context.caller.identity)
-        upstream = pool.upstream(provider, model)
-        if upstream.rotation.limited:
-            demand.size = size_of(request, tokens)
-        if conversation:
-            demand.preferred = _home_key(pool.state, provider, conversation)
-        if plan.request.route != RESPONSES or await _bind_to_issuer(plan, demand, issuers):
-            candidates.append(Candidate(plan.target, upstream, demand))
-    if not candidates:
-        message = f"The request refers to a response from another provider than '{context.record.model}'."
-        field = "previous_response_id" if plans[0].request.body.get("previous_response_id") else "input"
-        raise BadRequestError(f"{message} Send the whole history.", param=field)
-    return candidates
+class Order:
+    """Turns one request's plans into candidates."""
 
+    def __init__(self, context: Context, request: Request, issuers: Issuers, tokens: int) -> None:
+        self._context, self._request, self._issuers, self._tokens = context, request, issuers, tokens
+        is_generation = request.route in INSPECTORS
+        self._conversation = requests.conversation(request, context.caller.identity) if is_generation else None
+        self._tier, self._features = requests.service_tier(request.body), requests.features(request.body)
 
-def keep_conversation(pool_state: State, conversation: str, lease: Lease) -> None:
-    """A conversation that had to move stays where it went, unless that is a paid key."""
-    provider, key = lease.target.provider, lease.key.fingerprint
-    if lease.candidate.demand.preferred not in (None, key) and provider.is_first(key):
-        pool_state.move(f"{conversation}|{provider.name}", key)
+    async def candidates(self, plans: list[Plan]) -> list[Candidate]:
+        context, candidates = self._context, []
+        for plan in plans:
+            provider, model = plan.target
+            upstream = context.services.pool.upstream(provider, model + UNMETERED * (plan.request.route in COUNTING))
+            demand: Demand | None = Demand(
+                1,
+                self._tokens + _reserved_output(provider, plan.request),
+                context.caller.identity,
+                self._tier,
+                self._features,
+                size=size_of(self._request, self._tokens) if upstream.rotation.declared.apply else None,
+                preferred=self._home_key(provider),
+            )
+            if demand and plan.request.route == RESPONSES:
+                demand = await _bound_to_issuer(plan, demand, self._issuers)
+            if demand:
+                candidates.append(Candidate(plan.target, upstream, demand))
+        if not candidates:
+            message = f"The request refers to a response from another provider than '{context.record.model}'."
+            field = "previous_response_id" if plans[0].request.body.get("previous_response_id") else "input"
+            raise BadRequestError(f"{message} Send the whole history.", param=field)
+        return candidates
+
+    def keep_conversation(self, lease: Lease) -> None:
+        """Keeps a conversation that had to move on the key that it went to, unless that is a paid key."""
+        provider, key = lease.target.provider, lease.key.fingerprint
+        if self._conversation and lease.candidate.demand.preferred not in (None, key) and provider.is_first(key):
+            self._context.services.pool.state.move(f"{self._conversation}|{provider.name}", key)
+
+    def _home_key(self, provider: Provider) -> str | None:
+        if not self._conversation or len(provider.keys) == 1 or provider.sequential:
+            return None
+        first_home = provider.homes[int(self._conversation, 16) % len(provider.homes)]
+        return self._context.services.pool.state.pins.get(f"{self._conversation}|{provider.name}", first_home)
 
 
 def _reserved_output(provider: Provider, request: Request) -> int:
-    """Some providers charge `max_tokens` against the limit on admission."""
+    """Returns the output tokens to count ahead: some providers charge `max_tokens` on admission."""
     if provider.profile.reserved_tokens is None or request.route not in INSPECTORS:
         return 0
     return requests.output_tokens(request.body) or provider.profile.reserved_tokens
 
 
-def _home_key(pool_state: State, provider: Provider, conversation: str) -> str | None:
-    if len(provider.keys) == 1 or provider.sequential:
-        return None
-    first_home = provider.homes[int(conversation, 16) % len(provider.homes)]
-    return pool_state.pins.get(f"{conversation}|{provider.name}", first_home)
+async def _bound_to_issuer(plan: Plan, demand: Demand, issuers: Issuers) -> Demand | None:
+    """Binds a follow-up to the key that issued what it refers to. If that is unknown, keys are asked in turn.
 
-
-async def _bind_to_issuer(plan: Plan, demand: Demand, issuers: Issuers) -> bool:
-    """Send a follow-up to the key that issued what it refers to. If that is unknown, keys are asked in turn.
-
-    False if it needs a response that another provider has stored.
+    Returns None if it needs a response that another provider has stored.
     """
     stored = state.stored(plan.request.body)
     issuer = await issuers.key_of(stored + state.opaque_in(plan.request.body))
     if issuer not in plan.target.provider.by_fingerprint:
-        return not (stored and issuers.provider_with(issuer))
-    if plan.translation:
-        demand.preferred = issuer  # on another key it goes on without its reasoning
-    else:
-        demand.required = issuer
-    return True
+        return None if stored and issuers.provider_with(issuer) else demand
+    # On another key, a translated request goes on without its reasoning.
+    return demand._replace(preferred=issuer) if plan.translation else demand._replace(required=issuer)

@@ -11,6 +11,7 @@ from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.dialects.rewrites import AVOID_ROUTE, STATELESS, Rewrite
 from rotator.dialects.usage import BYTES_PER_TOKEN, usage_in
 from rotator.failures.classify import ClassifiedError
+from rotator.failures.policy import RETRIES
 from rotator.failures.rules import Kind
 from rotator.model.redaction import redact, scrub
 from rotator.model.request import RESPONSES, Reply, Request
@@ -19,34 +20,32 @@ from rotator.pipeline import errors
 from rotator.pipeline.attempt import Attempt, Call
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuer, is_shared
+from rotator.pipeline.order import Order
 from rotator.pipeline.sizes import units_of
 from rotator.pipeline.stream import Stream
-from rotator.pipeline.trial import MISSES
 from rotator.planning.planner import Plan, Planner
 from rotator.pool.lease import Lease
 from rotator.transports.base import unusable
 
 MAX_PARSED = 2**20  # bytes of a reply on a route with no dialect, such as an image or speech
-MAX_REWRITES = 6  # for one request; providers name one unknown field at a time
-
-
-class Amended(Exception):
-    """A target refused the request for something that has now been changed, so it is worth sending again."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
 
 
 class Relay(Call[Reply | Stream]):
     """Sends each target the request as planned for it, and checks that the reply is an answer."""
 
-    def __init__(self, context: Context, request: Request, estimate: int, planner: Planner, plans: list[Plan]) -> None:
+    def __init__(self, context: Context, request: Request, estimate: int, planner: Planner, order: Order) -> None:
         self.route, self.record, self.settings = request.route, context.record, context.settings
-        self._context, self._request, self._estimate, self._planner = context, request, estimate, planner
+        self._context, self._request, self._estimate = context, request, estimate
+        self._planner, self._order = planner, order
+        self._rewritten: Plan | None = None  # as the latest error asks
+        self._issuer_known = False
+        self._keys_asked = 0
+
+    async def aim_at(self, plans: list[Plan]) -> None:
+        """Sets what each target is to get."""
         self._plans = {plan.target: plan for plan in plans}
         self._plan = plans[0]  # of the latest attempt
-        self._issuer_known = False
-        self._rewrites = self._keys_asked = 0
+        self.candidates = await self._order.candidates(plans)
 
     def encode(self, lease: Lease) -> Request:
         self._plan = self._plans[lease.candidate.target]  # the lease's own is as a reload may have left it
@@ -63,43 +62,51 @@ class Relay(Call[Reply | Stream]):
             await answer.open()
         else:
             answer = self._whole(reply, inspector, issuer, attempt.key.secret)
-        self._planner.answered(plan.target)
+        self._planner.answered(plan)
         return answer
 
     def sent(self) -> bytes:
         return self._request.json() + b" ".join(part.content[:1000] for part in self._request.form or [])
 
-    def failed(self, verdict: ClassifiedError | None) -> None:
-        """Raises the caller's error if the content was refused, or Amended if a change to the request may cure it."""
-        plan = self._plan
-        if verdict and verdict.is_final:
-            raise errors.from_verdict(verdict, plan.target)
-        if not verdict or not verdict.replied or plan.request.route not in INSPECTORS:
-            return
-        for cure in filter(None, self._cures(verdict)):
-            overrides = {(plan.request.route, rewrite) for rewrite in cure}
-            if self._rewrites < MAX_REWRITES and (amended := self._planner.rewrite(plan, overrides)):
-                self._plans[plan.target] = amended
-                self._rewrites += 1
-                raise Amended(amended)
+    def failed(self, error: ClassifiedError | None) -> bool:
+        plan, self._rewritten = self._plan, None
+        if error and error.room is not None:
+            self._need_more_than(error.room)
+        if error and error.replied and not error.is_final and plan.request.route in INSPECTORS:
+            changed = (self._planner.rewrite(plan, changes) for changes in self._rewrites_for(error) if changes)
+            self._rewritten = next(filter(None, changed), None)
+        return self._rewritten is not None
 
-    def _cures(self, verdict: ClassifiedError) -> list[list[Rewrite]]:
-        """The ways to read a refusal, the likeliest first."""
+    async def rewrite(self) -> None:
+        assert self._rewritten
+        await self.aim_at(list((self._plans | {self._rewritten.target: self._rewritten}).values()))
+
+    def _need_more_than(self, tokens: int) -> None:
+        """Raises the estimate for the latest target, which counts more than we can see, such as the longest answer."""
+        self.candidates = [
+            one._replace(demand=one.demand._replace(tokens=max(one.demand.tokens, tokens + 1)))
+            if one.target == self._plan.target
+            else one
+            for one in self.candidates
+        ]
+
+    def _rewrites_for(self, error: ClassifiedError) -> list[list[Rewrite]]:
+        """Returns the ways to read an error as a request for a change, the likeliest first."""
         plan = self._plan
-        if plan.has_fallback and rewrites.lacks_route(plan.request.route, verdict.status, verdict.message):
+        if plan.has_fallback and rewrites.lacks_route(plan.request.route, error.status, error.message):
             return [[AVOID_ROUTE]]
-        if verdict.status not in (400, 404, 422):
+        if error.status not in (400, 404, 422):
             return []
-        if verdict.kind is Kind.FOREIGN:
+        if error.kind is Kind.FOREIGN:
             # Relayed state whose issuer is unknown is first shown to the other keys.
             self._keys_asked += 1
-            keys_left = self._keys_asked < min(len(plan.target.provider.keys), MISSES[Kind.FOREIGN])
+            keys_left = self._keys_asked < min(len(plan.target.provider.keys), RETRIES[Kind.FOREIGN].keys)
             keep_asking = keys_left and not plan.translation and not self._issuer_known
             return [] if keep_asking or state.stored(plan.request.body) else [[STATELESS]]
-        body, message = plan.request.body, verdict.message
+        body, message = plan.request.body, error.message
         return [
             rewrites.lacking(message),
-            rewrites.unknown_fields(message, verdict.param, body),
+            rewrites.unknown_fields(message, error.param, body),
             rewrites.stated_cap(message, body),
             [STATELESS] if rewrites.refuses_state(message) else [],
         ]

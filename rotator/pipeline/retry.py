@@ -1,11 +1,16 @@
-"""The one attempt loop: lease a key and send, until a call is answered or `Failover` gives up."""
+"""The one attempt loop. It does what the retry policy says, logs what happens, and decides nothing itself."""
 
 import asyncio
-from math import inf
-from typing import TypeVar
+import random
+from typing import Any, TypeVar
 
-from rotator.pipeline.attempt import Attempt, Call, NotSent, Refused
-from rotator.pipeline.failover import Failover
+from rotator.failures.attempt_log import AttemptLog, FailedCall, NoKey, Rewritten
+from rotator.failures.attribution import Winner, attribute
+from rotator.failures.classify import ClassifiedError
+from rotator.failures.policy import Fail, RewriteRequest, Send, Wait, next_step
+from rotator.failures.rules import Kind
+from rotator.pipeline import errors
+from rotator.pipeline.attempt import Attempt, Call, CallFailed, NotSent
 from rotator.pipeline.services import Services
 from rotator.pool.lease import Lease
 from rotator.pool.pool import Pool
@@ -13,49 +18,78 @@ from rotator.pool.upstream import Candidate
 
 T = TypeVar("T")
 
+_CALLER_GAVE_UP = ClassifiedError(Kind.TIMEOUT, 504, "The caller stopped waiting.", replied=False)
 
-async def retry(
-    services: Services, call: Call[T], candidates: list[Candidate], max_wait: float
-) -> tuple[T, Attempt[T]]:
-    """The answer, and the attempt that won it, which the caller must close."""
-    pool, clock = services.pool, services.clock
-    now = clock.now()
-    pool.enter(candidates, now)
-    failover, winner = Failover(pool, call, candidates, now + max_wait), None
+
+async def retry(services: Services, call: Call[T], max_wait: float) -> tuple[T, Attempt[T]] | None:
+    """Returns the answer and the attempt that won it, which the caller must close. None, if the call is withdrawn."""
+    pool, now = services.pool, services.clock.now
+    began = ready_at = now()
+    log: AttemptLog[Candidate] = AttemptLog(next(pool.arrivals), began, deadline=began + max_wait)
+    if pool.state.has_several_clients:
+        call.candidates[0].upstream.expect(call.candidates[0].demand, began)
+    winner = None
     try:
-        while True:
-            granted, waited = await lease(pool, failover)
-            call.record.waited += waited
-            attempt = Attempt(services, call, granted, waited)
-            try:
-                answer, winner = await attempt.run(), granted
-                return answer, attempt
-            except NotSent:
-                call.failed(None)
-            except Refused as refused:
-                call.failed(refused.verdict)
-                failover.refused(granted, refused.verdict, clock.now())
+        while not call.is_withdrawn:
+            match step := next_step(log, call.candidates, now()):
+                case Send():
+                    if not (lease := pool.take(step.options, now()) or await _wait_for_key(pool, step, log)):
+                        continue
+                    attempt = Attempt(services, call, lease, waited=lease.started - ready_at)
+                    if (answer := await _send(call, attempt, log)) is not None:
+                        winner = Winner(lease.candidate.target, lease.key.fingerprint)
+                        return answer, attempt
+                    ready_at = now()
+                case Wait(until):
+                    await asyncio.sleep(until - now())
+                case RewriteRequest(cause):
+                    await call.rewrite()
+                    log.events.append(Rewritten(cause.view.target))
+                case Fail(cause):
+                    raise errors.from_call(cause) if cause else errors.without_a_key(log, now())
+        return None
     finally:
-        failover.conclude(winner)
+        if log.events:
+            for charge in attribute(log, winner):
+                charge.call.view.upstream.charge(charge, winner.key if winner else "", now())
 
 
-async def lease(pool: Pool, failover: Failover) -> tuple[Lease, float]:
-    """The next key to try, and the seconds waited for it. Raises the caller's error if none comes in time.
+async def _wait_for_key(pool: Pool, step: Send[Candidate], log: AttemptLog[Candidate]) -> Lease | None:
+    found = await pool.wait(step.options, (step.queued_at, log.number), min(step.retry_at, log.deadline))
+    if isinstance(found, Lease):
+        return found
+    log.events.append(NoKey(found, step.retry_at, was_last_resort=step.options[0].keys.last_resort))
+    return None
 
-    An untried key that is free comes first; then one that frees before a repeat is due; then a repeat; and
-    last a key that is held back only on suspicion.
-    """
-    began = now = pool.state.now()
-    while True:
-        candidates = failover.ordered(now)
-        if granted := pool.take(candidates, now):
-            return granted, now - began
-        repeat_at = failover.next_repeat()
-        if repeat_at > now and (granted := await pool.wait(candidates, min(failover.deadline, repeat_at))):
-            return granted, pool.state.now() - began
-        if repeat_at < inf:
-            await asyncio.sleep(repeat_at - pool.state.now())
-            failover.allow_repeats(repeat_at, pool.state.now())
-        elif not failover.last_resort(pool.state.now()):
-            raise failover.give_up(pool.state.now())
-        now = pool.state.now()
+
+async def _send(call: Call[T], attempt: Attempt[T], log: AttemptLog[Candidate]) -> T | None:
+    """Makes one attempt. If it gives no answer, the call and the log are told why."""
+    try:
+        return await attempt.run()
+    except NotSent:
+        call.failed(None)
+    except CallFailed as failed:
+        has_rewrite = call.failed(failed.error)
+        log.events.append(_as_failed(call, attempt, failed.error)._replace(has_rewrite=has_rewrite))
+    except asyncio.CancelledError:
+        if attempt.lease.has_hung:
+            log.events.append(_as_failed(call, attempt, _CALLER_GAVE_UP))
+        raise
+    return None
+
+
+def _as_failed(call: Call[Any], attempt: Attempt[Any], error: ClassifiedError) -> FailedCall[Candidate]:
+    lease, key = attempt.lease, attempt.key.fingerprint
+    return FailedCall(
+        lease.candidate,
+        key,
+        error,
+        lease.started,
+        lease.finished,
+        trust=lease.candidate.upstream.health.evidence.trust(key, lease.candidate.demand, error, lease.started),
+        was_probe=lease.is_probe,
+        was_charged=key in lease.choice.charged,
+        is_divisible=call.divisible,
+        is_suspected=call.suspected,
+        jitter=random.uniform(1, 1.25),
+    )

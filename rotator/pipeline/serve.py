@@ -13,8 +13,8 @@ from rotator.model.usage import Usage
 from rotator.pipeline.admit import admit
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuers, is_shared
-from rotator.pipeline.order import keep_conversation, order
-from rotator.pipeline.relay import Amended, Relay
+from rotator.pipeline.order import Order
+from rotator.pipeline.relay import Relay
 from rotator.pipeline.resolve import resolve
 from rotator.pipeline.retry import retry
 from rotator.pipeline.sizes import size_of
@@ -47,7 +47,7 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
         for _ in requests.encode_ahead(plans[0].request.body):
             await asyncio.sleep(0)
     try:
-        return await _send(context, request, planner, issuers, plans, estimate)
+        return await _send(context, request, planner, Order(context, request, issuers, estimate), plans, estimate)
     except asyncio.CancelledError:
         if record.attempts and record.attempts[-1].outcome == "cancelled":
             # A caller who leaves in mid-call has still had the prompt read.
@@ -76,22 +76,15 @@ async def _planning_inputs(
 
 
 async def _send(
-    context: Context, request: Request, planner: Planner, issuers: Issuers, plans: list[Plan], estimate: int
+    context: Context, request: Request, planner: Planner, order: Order, plans: list[Plan], estimate: int
 ) -> Reply | Stream:
-    """Order and retry. A request that has been amended starts afresh, at the target that refused it."""
-    record, call = context.record, Relay(context, request, estimate, planner, plans)
-    conversation = requests.conversation(request, context.caller.identity) if request.route in INSPECTORS else None
-    while True:
-        candidates = await order(context, request, plans, issuers, estimate, conversation)
-        try:
-            max_wait = max(context.settings.max_wait - record.waited, 0)
-            answer, attempt = await retry(context.services, call, candidates, max_wait)
-            break
-        except Amended as amended:
-            plans = [amended.plan, *(plan for plan in plans if plan.target != amended.plan.target)]
+    record, call = context.record, Relay(context, request, estimate, planner, order)
+    await call.aim_at(plans)
+    won = await retry(context.services, call, context.settings.max_wait)
+    assert won, "only a batch is ever withdrawn"
+    answer, attempt = won
     context.attempt, record.target = attempt, str(attempt.target)
-    if conversation:
-        keep_conversation(context.services.pool.state, conversation, attempt.lease)
+    order.keep_conversation(attempt.lease)
     if isinstance(answer, Reply):
         attempt.close(record.usage)  # a slow reader of a whole reply holds no key
     return answer

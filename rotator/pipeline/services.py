@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterable
-from functools import partial
 
 from rotator.catalog.models import Catalog
 from rotator.pipeline.deadlines import Deadlines
@@ -10,7 +9,7 @@ from rotator.pipeline.observers import Bookkeeper, Observer, Observers
 from rotator.planning.overrides import LearnedOverrides
 from rotator.pool.pool import Pool
 from rotator.providers.bundled import model_table
-from rotator.replication.replicator import make_replicator
+from rotator.replication.replicator import Replicator
 from rotator.tasks import Supervisor
 from rotator.transports.registry import Transports
 
@@ -21,7 +20,7 @@ class Services:
     def __init__(self, pool: Pool, transports: Transports, observers: Iterable[Observer] = ()) -> None:
         self.pool, self.transports = pool, transports
         self.clock = pool.state.clock
-        self.store = make_replicator(pool.snapshot.settings, pool)
+        self.store = Replicator(pool.state, lambda: pool.snapshot.settings)
         self.catalog = Catalog(pool, transports.http)
         self.overrides = LearnedOverrides(self.clock)
         self.observers = Observers([Bookkeeper(pool), *observers])
@@ -29,15 +28,14 @@ class Services:
         self._tasks = Supervisor()
 
     async def start(self) -> None:
-        state = self.pool.state
         await asyncio.to_thread(model_table)
         await self.store.start()
-        self._tasks.keep_running("sweep", state.keep_sweeping)
-        self._tasks.keep_running("refunds", partial(state.refunds.keep_reading, self.store.confirm, self.pool.restart))
+        self._tasks.keep_running("sweep", self.pool.keep_sweeping)
 
     async def aclose(self) -> None:
         self.pool.close()
         await self._tasks.aclose()
+        await self.pool.reviewer.aclose()
         await self.catalog.aclose()
         await self.transports.aclose()
         self.observers.flush()

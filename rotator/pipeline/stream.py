@@ -168,7 +168,7 @@ class Stream:
         record.usage, record.estimated = self._progress.usage(self._estimate), self._progress.is_estimated
         if failure:
             return self._attempt.fail(failure, record.usage)
-        self._attempt.close(record.usage)
+        self._attempt.close(record.usage, is_whole=self._progress.complete)
         return None
 
     def _watch(self) -> None:

@@ -1,7 +1,8 @@
 """Remembers the rewrites that got a request accepted, so that later requests need no second call."""
 
-from collections import OrderedDict
 from collections.abc import Iterable
+
+from cachetools import FIFOCache
 
 from rotator.clock import Clock
 from rotator.dialects.rewrites import Rewrite
@@ -23,7 +24,7 @@ class LearnedOverrides:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._expiries: OrderedDict[tuple[str, str, str], dict[tuple[Override, str], float]] = OrderedDict()
+        self._expiries: FIFOCache[tuple[str, str, str], dict[tuple[Override, str], float]] = FIFOCache(MAX_TARGETS)
 
     def recall(self, target: Target, client: str) -> set[Override]:
         known = self._expiries.get(_name(target))
@@ -43,8 +44,6 @@ class LearnedOverrides:
             known.pop((override, client), None)
             known[override, client] = self._clock.now() + REMEMBERED
         self._expiries[_name(target)] = dict(list(known.items())[-MAX_PER_TARGET:])
-        if len(self._expiries) > MAX_TARGETS:
-            self._expiries.popitem(last=False)
 
 
 def _name(target: Target) -> tuple[str, str, str]:

@@ -40,6 +40,7 @@ class Plan:
     extra_usage: bool = False  # its stream will end with a usage chunk that the caller did not ask for
     has_fallback: bool = False  # the provider has another route that could be tried
     doubtful: bool = False  # by the table of models it cannot take the request, so it is asked last
+    rewrites: frozenset[Override] = frozenset()  # made in answer to errors of this very request
 
 
 class PlanningInputs(NamedTuple):
@@ -65,7 +66,7 @@ class Planner:
         self._request, self._tokens, self._inputs, self._facts = request, tokens, inputs, inputs.facts
         self._client = dialect_of(request)
         self._prompt: Prompt | None = None
-        self._rewritten: dict[Target, set[Override]] = {}  # in answer to errors of this very request
+        self._has_rewritten = False
 
     async def plan(self, targets: list[Target]) -> list[Plan]:
         """Returns a plan for each target that can take the request. With none, raises the first target's error."""
@@ -86,23 +87,20 @@ class Planner:
             raise refusal
         return [plan for plan in plans if not plan.doubtful] + [plan for plan in plans if plan.doubtful]
 
-    def rewrite(self, plan: Plan, changes: set[Override]) -> Plan | None:
+    def rewrite(self, plan: Plan, changes: list[Rewrite]) -> Plan | None:
         """Returns a new plan for the same target, unless it would be the same."""
-        rewritten = self._rewritten.setdefault(plan.target, set())
+        self._has_rewritten = True
+        rewritten = plan.rewrites | {(plan.request.route, change) for change in changes}
         try:
-            changed = self._plan_for(plan.target, rewritten | changes, alone=True)
+            changed = self._plan_for(plan.target, set(rewritten), alone=True)
         except BadRequestError:
             return None
-        if changed.request == plan.request:
-            return None
-        rewritten |= changes
-        return changed
+        return None if changed.request == plan.request else replace(changed, rewrites=rewritten)
 
-    def answered(self, target: Target) -> None:
-        """Remembers what was rewritten for the target, since it has worked."""
-        rewritten = self._rewritten.get(target)
-        if rewritten and (overrides := [(route, change) for route, change in rewritten if change.lasting]):
-            self._inputs.overrides.learn(target, self._inputs.client, overrides)
+    def answered(self, plan: Plan) -> None:
+        """Remembers the plan's rewrites, since they have worked."""
+        if plan.rewrites and (lasting := [(route, change) for route, change in plan.rewrites if change.lasting]):
+            self._inputs.overrides.learn(plan.target, self._inputs.client, lasting)
 
     def _plan_for(self, target: Target, rewritten: set[Override], *, alone: bool) -> Plan:
         """Raises BadRequestError if the target cannot take the request."""
@@ -158,7 +156,7 @@ class Planner:
         if self._prompt is None:
             request = self._request
             # The long strings of a large request may have been encoded ahead by now.
-            was_encoded = self._rewritten and request.size > requests.LARGE
+            was_encoded = self._has_rewritten and request.size > requests.LARGE
             self._prompt = client.read_request(orjson.loads(request.json()) if was_encoded else request.body)
         return self._prompt
 

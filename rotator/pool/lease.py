@@ -1,187 +1,173 @@
-"""The right to make one call with one key, and what the pool learns from how the call ends."""
+"""The right to make one call with one key. `Lease.finish` is the one way that a call ends."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
 from math import inf
-from typing import Protocol
+from typing import NamedTuple
 
-from rotator.failures.blame import blames_the_key
 from rotator.failures.classify import ClassifiedError
-from rotator.failures.rules import LIMITS, PROVIDER_FAULTS, Certainty, Kind
-from rotator.limits.declared import Unit
+from rotator.failures.demand import SMALL_PROMPT, KeyChoice, Room
+from rotator.failures.rules import LIMITS, PROVIDER_FAULTS, Kind
 from rotator.limits.estimate import microdollars
-from rotator.limits.windows import Debit
 from rotator.model.key import Key
-from rotator.model.price import MICRODOLLARS
-from rotator.model.usage import NOTHING_USED, Usage
-from rotator.pool.cooldowns import Cause
-from rotator.pool.demand import Demand, Room
+from rotator.model.usage import Usage
+from rotator.pool.health.cooldowns import Cause
 from rotator.pool.state import State
 from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Target
-from rotator.routing.snapshot import Snapshot
-
-LONG_HOLD = 300  # seconds; longer than any pace, so only a provider's own count can call for it
 
 
-class Lessor(Protocol):
-    """The pool, as its leases see it."""
+class Ending(Enum):
+    """How a call ended."""
 
-    state: State
-    snapshot: Snapshot
+    ANSWERED = auto()  # whole: a stream ends when it ends, not at its first output
+    FAILED = auto()  # before its first output
+    CUT = auto()  # after it
+    LEFT = auto()  # by its caller, or for a reason of our own
+    UNSENT = auto()
 
-    @property
-    def has_several_clients(self) -> bool: ...
 
-    def wake(self, lease: "Lease") -> None: ...
+class Outcome(NamedTuple):
+    """How a call ended, and what it used."""
 
-    def restart(self) -> None: ...
+    ending: Ending
+    used: Usage | None = None  # if it is not known, the prompt's estimate stands
+    error: ClassifiedError | None = None
+    was_suspected: bool = False  # the request was already thought to cause errors
+
+
+UNSENT = Outcome(Ending.UNSENT)
 
 
 class Lease:
-    """Holds a call's place on its key and in the key's limits. Releasing it twice is harmless."""
+    """Holds a call's place on its key and in the key's limits. Finishing it twice is harmless."""
 
-    def __init__(self, pool: Lessor, candidate: Candidate, key: Key, now: float) -> None:
-        state, upstream, demand = pool.state, candidate.upstream, candidate.demand
-        self.candidate, self.key, self.started = candidate, key, now
+    def __init__(
+        self,
+        state: State,
+        candidate: Candidate,
+        choice: KeyChoice,
+        key: Key,
+        wake: "Callable[[Lease], None]",
+        now: float,
+    ) -> None:
+        """`wake` is called whenever the lease has done something that may let other calls go."""
+        upstream, demand = candidate.upstream, candidate.demand
+        self.candidate, self.choice, self.key, self.started = candidate, choice, key, now
         # The provider as it is configured now, so that a key goes only to its own base URL.
         self.target = Target(upstream.rotation.provider, candidate.target.model)
-        self._pool, self._state, self._upstream, self._released = pool, state, upstream, False
-        self._call = upstream.pacer.admit(key.group, demand, now)
-        self.price = upstream.rotation.tariff.price
-        self.debits = self._debit(demand, now) if upstream.rotation.limited else []
-        state.cooldowns.admit(key, upstream.model, now)
+        self._state, self._upstream, self._demand, self._wake = state, upstream, demand, wake
+        self._declared, self.finished = upstream.rotation.declared, inf
+        self.price = self._declared.tariff.price
+        self.has_output = self.has_hung = False
+        self.debits = self._declared.debit(key, demand, now)
+        self._sample = upstream.learned.on_sent(key.group, demand, now, is_repeat=choice.rate_limits > 0)
+        self.is_probe = upstream.health.on_sent(key, self, demand, now)
+        upstream.on_leased(key, demand, choice, now, is_probe=self.is_probe)
         state.in_flight[key.fingerprint] += 1
-        upstream.health.sent(key.fingerprint, self, demand.client, now)
 
     @property
     def revoked(self) -> bool:
         """Whether a reload has since removed the key."""
-        return not self._upstream.rotation.has(self.key)
-
-    @property
-    def doubt(self) -> str:
-        """A name for its request, under which the rests that the request causes can be undone."""
-        return f"{id(self._pool):x}.{id(self.candidate):x}.{self.candidate.demand.ticket}"
+        return self.key.fingerprint not in self._upstream.rotation.keys
 
     def room(self) -> Room:
-        now = self._state.now()
-        requests, tokens = self._upstream.pacer.room(self._call, now)
-        for debit in self.debits:
-            left = self._state.windows.left(debit.limit, now) + debit.amount
-            if debit.limit.unit is Unit.REQUESTS:
-                requests = min(requests, left)
-            elif debit.limit.unit is Unit.TOKENS:
-                tokens = min(tokens, left)
-            elif self.price and self.price.rates and self.price.rates.input:
-                tokens = min(tokens, left / MICRODOLLARS / self.price.rates.input)
-        return Room(requests, tokens)
+        """Returns the most that the call could grow to."""
+        now, upstream = self._state.now(), self._upstream
+        room = upstream.learned.room(self._sample, now).within(self._declared.room(self.debits, now))
+        return room.within(upstream.shares.room(self._demand, now)) if upstream.shares else room
 
     def resize(self, requests: int, tokens: int) -> None:
-        """Change the size of a call that has no output, and that the store has not yet confirmed."""
-        self._upstream.pacer.resize(self._call, requests, tokens)
-        if self.debits:
-            self._state.refund(self.debits)
-            self.debits = self._debit(Demand(requests, tokens), self._state.now())
+        """Changes the size of a call that has no output, and that the store has not yet reserved."""
+        now, old, upstream = self._state.now(), self._demand, self._upstream
+        self._demand = old._replace(requests=requests, tokens=tokens)
+        upstream.learned.resize(self._sample, requests, tokens)
+        self._state.refund(self.debits)
+        self.debits = self._declared.debit(self.key, self._demand, now)
+        if upstream.shares:
+            growth = old._replace(requests=requests - old.requests, tokens=tokens - old.tokens)
+            upstream.shares.ask(growth, now)
+            upstream.shares.grant(growth, now)
 
     def depart(self, now: float) -> None:
-        """The call is going out."""
-        self._upstream.pacer.departed(self._call, now)
+        """Notes that the call is going out."""
+        self._upstream.learned.on_departed(self._sample, now)
 
-    def succeed(self, route: str, headers: Mapping[str, str]) -> None:
-        """The call has given its first output."""
-        upstream, client, now = self._upstream, self.candidate.demand.client, self._state.now()
-        upstream.pacer.answered(self._call, headers, now)
-        upstream.health.ended(self.key.fingerprint, self)
-        upstream.health.answered(self.key.fingerprint, client, self.started, now)
-        upstream.answered(route, client, now)
-        # If the key was resting in doubt, the others that rested on the same evidence may be sound too.
-        doubt = self._state.cooldowns.succeed(self.key, upstream.model, self.started)
-        if doubt and self._state.cooldowns.undo(doubt, now):
-            self._state.faults.undo(doubt, now)
-            self._pool.restart()
-        self._state.faults.answered(self.key, upstream.model, self.started, now)
-        self._share_a_long_hold(now)
-        self._pool.wake(self)
+    def first_output(self, route: str, headers: Mapping[str, str]) -> None:
+        """Notes that the provider has taken the call."""
+        upstream, key, now = self._upstream, self.key, self._state.now()
+        self.has_output = True
+        upstream.on_first_output(route, self._demand.client, now)
+        upstream.health.evidence.on_first_output(key.fingerprint, self, self._demand, self.started, now)
+        self._lift_cooldowns(is_whole=False)
+        if seconds := upstream.learned.on_answered(self._sample, headers, now):
+            # What headers teach stays in this process. As a cooldown, it reaches the others and outlives a restart.
+            cause = Cause(Kind.RATE, "The provider's headers said that nothing is left.", seconds)
+            self._state.health.cool(key, upstream.model, cause)
+        self._wake(self)
 
-    def fail(self, verdict: ClassifiedError, used: Usage = NOTHING_USED) -> None:
-        """Act on what is plain from the reply alone, and release the key."""
-        kind, now = verdict.kind, self._state.now()
-        certain = verdict.certainty is Certainty.CERTAIN
-        if kind in LIMITS:
-            if (seconds := self._upstream.pacer.refused(self._call, self.candidate.demand, verdict, now)) is not None:
-                self._rest_on_words(Cause(kind, verdict.summary, seconds), certain)
-        elif blames_the_key(verdict):
-            if certain or not self._upstream.health.answering(self.key.fingerprint, now):
-                self._rest_on_words(Cause.of(verdict), certain)
-        elif kind is Kind.TIMEOUT and not verdict.replied:
-            self._note_hang(now)
-        elif kind in PROVIDER_FAULTS:
-            self._note_outage(now, hung=False)
-        # A model that does not exist has no quota to count against, and callers can invent any number of them.
-        no_such_model = kind in (Kind.NO_MODEL, Kind.NO_ROUTE) and not self._upstream.served
-        never_read = kind in (Kind.UNREACHABLE, Kind.STALE)
-        # A call that timed out may have been billed, so its estimate stands.
-        self.release(
-            None if kind is Kind.TIMEOUT and not used.total else used, counted=not (never_read or no_such_model)
+    def finish(self, outcome: Outcome) -> None:
+        """Ends the call: learns what can be learned from it alone, settles its debits, and frees the key."""
+        if self.finished < inf:
+            return
+        state, upstream, key = self._state, self._upstream, self.key
+        now = self.finished = state.now()
+        upstream.health.on_ended(key, self, self._demand)
+        if outcome.ending is Ending.ANSWERED:
+            upstream.health.record_answer(key, self._demand)
+            self._lift_cooldowns(is_whole=True)
+        elif outcome.error:
+            self._learn_from(outcome.error, now, was_suspected=outcome.was_suspected)
+        elif outcome.ending is Ending.LEFT and not self.has_output:
+            self._note_if_hung(now)
+        self._settle(outcome, now)
+        if others := state.in_flight.pop(key.fingerprint) - 1:
+            state.in_flight[key.fingerprint] = others
+        self._wake(self)
+
+    def _lift_cooldowns(self, *, is_whole: bool) -> None:
+        self._upstream.health.lift_cooldowns(
+            self.target.provider, self.key, self._demand, self.started, is_probe=self.is_probe, is_whole=is_whole
         )
 
-    def rest(self, cause: Cause) -> None:
-        set_aside = self._pool.snapshot.settings.set_aside
-        self._state.cooldowns.rest(self.key, self._upstream.model, cause, self.started, self._state.now(), set_aside)
-        self.note_fault(cause)
+    def _learn_from(self, error: ClassifiedError, now: float, *, was_suspected: bool) -> None:
+        upstream, health, key, demand = self._upstream, self._upstream.health, self.key, self._demand
+        if error.kind in LIMITS:
+            if wait := upstream.learned.on_limited(self._sample, error, self.choice.rate_limits, now):
+                health.record_limit(key, demand, error, wait.seconds, wait.min_tokens)
+        elif error.blames_the_key:
+            health.record_rejection(key, demand, error, now)
+        elif self.has_output:
+            if error.kind in PROVIDER_FAULTS:
+                health.record_cut(self.target.provider, key, demand, self.started, now)
+        elif error.has_hung:
+            self._note_if_hung(now)
+        elif error.may_be_limit and not was_suspected:
+            upstream.learned.on_overloaded(self._sample, error, now)
+        if not self.has_output and error.may_be_the_keys_fault(is_small=demand.tokens <= SMALL_PROMPT):
+            is_first = health.evidence.on_unexplained_error(key.fingerprint, demand.client, now)
+            if is_first and error.client_error and upstream.served:
+                upstream.rotation.give_next_turn(key)  # the next request shows whether the key is sound
 
-    def note_fault(self, cause: Cause) -> None:
-        """For the operator to see. It holds no call back."""
-        state = self._state
-        state.faults.note(self.key, self._upstream.model, cause.kind, cause.detail, state.now(), cause.doubt)
+    def _note_if_hung(self, now: float) -> None:
+        health = self._upstream.health
+        self.has_hung = health.evidence.has_hung(self.key.fingerprint, self.started, now)
+        if self.has_hung:
+            health.record_hang(self.key, self._demand, self.started, now)
 
-    def abandon(self) -> None:
-        """The caller left before the first output."""
-        self._note_hang(self._state.now())
-        self.release()
-
-    def release(self, used: Usage | None = None, *, counted: bool = True) -> None:
-        """If it is not known what was `used`, the prompt's estimate stands."""
-        if self._released:
-            return
-        self._released = True
-        state, tokens = self._state, used and used.input + used.output
-        if self.debits:
-            state.settle(self.debits, tokens, used and microdollars(self.price, used), counted=counted)
-        self._upstream.pacer.ended(self._call, tokens, state.now())
-        self._upstream.health.ended(self.key.fingerprint, self)
-        if others := state.in_flight.pop(self.key.fingerprint) - 1:
-            state.in_flight[self.key.fingerprint] = others
-        self._pool.wake(self)
-
-    def cancel(self) -> None:
-        """Release a lease that was never confirmed or used."""
-        if not self._released:
+    def _settle(self, outcome: Outcome, now: float) -> None:
+        ending, used, error, _ = outcome
+        if ending is Ending.UNSENT:
             self._state.refund(self.debits)
-            self._upstream.pacer.cancel(self._call)
-            self.release()
-
-    def _debit(self, demand: Demand, now: float) -> list[Debit]:
-        rotation = self._upstream.rotation
-        limits, estimate = rotation.limits(self.key), rotation.estimate(demand)
-        return self._state.windows.debit(limits, demand.requests, demand.tokens, now, estimate)
-
-    def _rest_on_words(self, cause: Cause, certain: bool) -> None:
-        if not certain:
-            several_clients = self._pool.has_several_clients
-            cause = cause._replace(doubt=self.doubt, client=self.candidate.demand.client if several_clients else "")
-        self.rest(cause)
-
-    def _share_a_long_hold(self, now: float) -> None:
-        """What headers teach stays in this process. As a rest, it reaches the others and outlives a restart."""
-        until, kind = self._upstream.pacer.blocking(self.key.group, 1, 1, now)
-        if kind is Kind.RATE and now + LONG_HOLD < until < inf:
-            self.rest(Cause(kind, "The provider's headers said that nothing is left.", until - now))
-
-    def _note_hang(self, now: float) -> None:
-        if self._upstream.health.gave_up(self.key.fingerprint, self.candidate.demand.client, self.started, now):
-            self._note_outage(now, hung=True)
-
-    def _note_outage(self, now: float, *, hung: bool) -> None:
-        demand, keys = self.candidate.demand, len(self.target.provider.keys)
-        self._upstream.outage.failed(self.key.fingerprint, keys, demand.ticket, demand.client, now, hung=hung)
+            self._upstream.learned.cancel(self._sample)
+            return
+        kind = error and error.kind
+        if kind is Kind.TIMEOUT and not (used and used.total):
+            used = None  # it may have been billed, so its estimate stands
+        tokens = used and used.total
+        if self.debits:
+            # A model that does not exist has no quota to count against, and callers can invent any number of them.
+            no_such_model = kind in (Kind.NO_MODEL, Kind.NO_ROUTE) and not self._upstream.served
+            counted = not (no_such_model or kind in (Kind.UNREACHABLE, Kind.STALE))
+            self._state.settle(self.debits, tokens, used and microdollars(self.price, used), counted=counted)
+        self._upstream.learned.on_ended(self._sample, tokens, now)

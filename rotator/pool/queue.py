@@ -1,4 +1,4 @@
-"""Waiting for a key: clients take turns, and each client's requests keep their order.
+"""Queues the requests that wait for a key. Clients take turns, and each client's requests keep their order.
 
 Nothing polls, and nothing wakes everyone. Requests that would get the same answer from the pool stand in one
 line, and only the head of each line is ever offered a key.
@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from math import inf
 
 from rotator.clock import Clock
-from rotator.pool.demand import Barred, Demand
+from rotator.failures.demand import Barred, Demand, Unavailable
+from rotator.failures.policy import Option
 from rotator.pool.lease import Lease
 from rotator.pool.upstream import Candidate
 
@@ -21,6 +22,7 @@ from rotator.pool.upstream import Candidate
 class Waiter:
     """A request that waits in the queues of all its candidates at once."""
 
+    ticket: tuple[float, int]  # the lowest goes first
     deadline: float
     future: "asyncio.Future[Lease | None]"
     hopes: int  # the queues in which a key may still free in time
@@ -41,57 +43,59 @@ class Place:
     """A waiter's place in one queue."""
 
     waiter: Waiter
-    candidate: Candidate
+    option: Option[Candidate]
+    unavailable: Unavailable | None = None  # the pool's last answer
     overtaken: int = 0  # the tokens that other clients have sent while room was filling up for it
 
     @property
-    def ticket(self) -> int:
-        return self.candidate.demand.ticket
+    def ticket(self) -> tuple[float, int]:
+        return self.waiter.ticket
 
+    @property
+    def demand(self) -> Demand:
+        return self.option.view.demand
 
-def _line_of(demand: Demand) -> Hashable:
-    return demand.required, demand.excluded, demand.last_resort, demand.tokens.bit_length()
+    @property
+    def line(self) -> Hashable:
+        """What it has in common with the requests that would get the same answer from the pool."""
+        demand, keys = self.demand, self.option.keys
+        kind = demand.tokens.bit_length(), demand.tier, demand.features
+        return kind, demand.required, keys.excluded, keys.may_probe, keys.last_resort
 
 
 class WaitQueue:
     """The requests that wait for one target."""
 
-    def __init__(self, clock: Clock, offer: Callable[[Candidate, float], Lease | None]) -> None:
+    def __init__(self, clock: Clock, offer: Callable[[Option[Candidate], float], Lease | Unavailable]) -> None:
         self._clock, self._offer = clock, offer
         self._clients: OrderedDict[str, dict[Hashable, list[Place]]] = OrderedDict()  # whose turn is next first
         self._timer: asyncio.TimerHandle | None = None
+        self.has_unparked_keys = False  # some key is held for those who wait, though not for every call
 
     def __bool__(self) -> bool:
         return bool(self._clients)
 
-    def first(self) -> Place | None:
-        return next(self._heads(), None)
-
-    def finds_every_key_parked(self) -> bool:
-        """Then only its timer, or a key that is unparked, can move it."""
-        last_answer = first.candidate.unavailable if (first := self.first()) else None
-        return last_answer is not None and last_answer.barred is Barred.EVERYONE
+    def first(self) -> Place:
+        return next(self._heads())
 
     def join(self, place: Place) -> None:
-        demand = place.candidate.demand
-        line = self._clients.setdefault(demand.client, {}).setdefault(_line_of(demand), [])
+        line = self._clients.setdefault(place.demand.client, {}).setdefault(place.line, [])
         bisect.insort(line, place, key=lambda place: place.ticket)
 
     def leave(self, place: Place) -> None:
-        """Leaving twice is harmless."""
-        demand = place.candidate.demand
-        lines = self._clients.get(demand.client, {})
-        line = lines.get(_line_of(demand), [])
+        """Takes a place out of the queue. Leaving twice is harmless."""
+        lines = self._clients.get(place.demand.client, {})
+        line = lines.get(place.line, [])
         position = bisect.bisect_left(line, place.ticket, key=lambda place: place.ticket)
         if position < len(line) and line[position] is place:
             del line[position]
             if not line:
-                del lines[_line_of(demand)]
+                del lines[place.line]
             if not lines:
-                del self._clients[demand.client]
+                del self._clients[place.demand.client]
 
     def dispatch(self) -> None:
-        """Serve whoever can be served, turn away the hopeless, and set one timer."""
+        """Serves whoever can be served, turns away the hopeless, and sets one timer."""
         now, wake_at = self._clock.now(), None
         while wake_at is None:
             wake_at = self._advance(now)
@@ -105,31 +109,33 @@ class WaitQueue:
             yield from sorted((line[0] for line in lines.values()), key=lambda place: place.ticket)
 
     def _advance(self, now: float) -> float | None:
-        """Take one waiter out of the queue, or else return when to look again."""
-        wake_at = inf
+        """Takes one waiter out of the queue, or else returns when to look again."""
+        wake_at, self.has_unparked_keys = inf, False
         too_large: dict[str, Place] = {}  # by client
         for place in self._heads():
-            waiter, candidate, demand = place.waiter, place.candidate, place.candidate.demand
+            waiter, demand = place.waiter, place.demand
             if waiter.future.done():
                 self.leave(place)
                 return None
             if demand.client in too_large:
                 continue
-            if lease := self._offer(candidate, now):
+            found = self._offer(place.option, now)
+            if isinstance(found, Lease):
                 self._clients.move_to_end(demand.client)
                 for passed in too_large.values():
                     passed.overtaken += demand.tokens
-                waiter.resolve(lease)
+                waiter.resolve(found)
                 self.leave(place)
                 return None
-            assert candidate.unavailable
-            if candidate.unavailable.outlasts(waiter.deadline):
+            place.unavailable = found
+            if found.outlasts(waiter.deadline):
                 waiter.give_up_one()
                 self.leave(place)
                 return None
-            wake_at = min(wake_at, candidate.unavailable.until)
-            if candidate.unavailable.barred is Barred.AS_LARGE and place.overtaken < demand.tokens:
+            wake_at = min(wake_at, found.until, found.probe_at)
+            self.has_unparked_keys |= found.barred is not Barred.EVERYONE
+            if found.barred is Barred.AS_LARGE and place.overtaken < demand.tokens:
                 too_large[demand.client] = place  # other clients may pass it, until they have had as much
-            elif candidate.unavailable.barred is not Barred.ONLY_THIS:
+            elif found.barred is not Barred.ONLY_THIS:
                 break
         return wake_at

@@ -1,15 +1,20 @@
-"""The state of each key, for people to read. Whether a key may be used is asked of the scheduler, never worked out."""
+"""Describes each key for people. Whether a key may be used is asked of the rotation, never worked out again."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from math import inf
 
+from rotator.failures.demand import Demand
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.limits.declared import Limit, Period, Unit
 from rotator.limits.windows import Windows
 from rotator.model.key import Key
 from rotator.model.price import MICRODOLLARS
+from rotator.pool.health.cooldowns import Cooldown
+from rotator.pool.health.failure_rates import SUSPECT_ABOVE
+from rotator.pool.health.key_health import KeyState, state_of
+from rotator.pool.hold import Hold, LastResort
+from rotator.pool.key_limits import UNMETERED
 from rotator.pool.pool import Pool
-from rotator.pool.rotation import UNMETERED, Hold
 from rotator.pool.status import READY, Condition, Row, Status
 from rotator.pool.upstream import Upstream
 from rotator.routing.provider import Provider
@@ -18,10 +23,7 @@ from rotator.routing.tariffs import shared_budgets
 MAX_MODELS = 20
 ANY_MODEL = ""  # stands for a model that the key has never been asked for
 
-_BY_LIMIT = {
-    Kind.UNPRICED: "The {} budget cannot count its calls until the model is given a price.",
-    Kind.UNAFFORDABLE: "Its smallest call costs more than the whole {} budget.",
-}
+_FAULTS = SET_ASIDE - {Kind.NO_MODEL, Kind.HANGING}
 
 
 class ProviderReport:
@@ -43,36 +45,52 @@ class ProviderReport:
 
     @property
     def has_limits(self) -> bool:
-        return any(self._upstream(model).rotation.limited for model in [ANY_MODEL, *self.served, *self._unserved])
+        return any(
+            self._upstream(model).rotation.declared.apply for model in [ANY_MODEL, *self.served, *self._unserved]
+        )
 
     def overall(self, key: Key, now: float) -> Status:
-        best, fault = self._best(key, now), self._state.faults.last(key)
-        shows_trouble = best.condition in (Condition.ON_TRIAL, Condition.SET_ASIDE, Condition.PAUSED)
-        if fault and fault.model in (ANY_MODEL, *self.served) and not shows_trouble:
-            condition = Condition.PARTLY_READY if best is READY else best.condition
-            return best._replace(condition=condition, hidden_fault=fault)
-        return best
+        best = self._best(key, now)
+        if best.condition in (Condition.ON_TRIAL, Condition.SET_ASIDE, Condition.PAUSED):
+            return best
+        faults = [fault for fault in self._faults(key, now) if fault.model in (ANY_MODEL, *self.served)]
+        if not faults:
+            return best
+        return best._replace(
+            condition=Condition.PARTLY_READY if best is READY else best.condition, hidden_fault=faults[0]
+        )
 
     def status(self, key: Key, model: str, now: float) -> Status:
         upstream = self._upstream(model)
-        if hold := upstream.holds(key, now):
-            return self._held(key, model, hold, now)
-        if fault := self._state.faults.of(key, model):
-            return Status(Condition.ON_TRIAL, fault.kind, fault.detail)
-        if upstream.health.is_suspect(key.fingerprint):
+        cooldowns = [one for one in self._state.health.on_model(key, model) if state_of(one, now) is not KeyState.READY]
+        if hold := upstream.hold(key, now):
+            return _held(hold, cooldowns, now)
+        # What is left applies only to large prompts or other kinds of request, or is over.
+        for cooldown in cooldowns:
+            if cooldown.scope.covers(Demand(client=cooldown.scope.client)):
+                return Status(Condition.ON_TRIAL, cooldown.kind, cooldown.detail)
+            if cooldown.kind in SET_ASIDE and now < cooldown.until:
+                if upstream.health.evidence.answered_after(key.fingerprint, cooldown.since):
+                    return Status(Condition.PARTLY_READY, cooldown.kind, cooldown.detail, hidden_fault=cooldown)
+                return Status(Condition.SET_ASIDE, cooldown.kind, cooldown.detail, cooldown.until - now)
+        if upstream.health.evidence.failures(key.fingerprint).above(SUSPECT_ABOVE):
             return Status(Condition.SUSPECT, Kind.FAILING)
         return READY
 
     def limits(self, key: Key) -> list[Limit]:
         """The declared limits that its report may show."""
         models = [*self.served, *self._unserved]
-        return self._budgets(key) + [limit for model in models for limit in self._upstream(model).rotation.limits(key)]
+        return self._budgets(key) + [
+            limit for model in models for limit in self._upstream(model).rotation.declared.of(key)
+        ]
 
     def describe(self, key: Key, now: float) -> Row:
         overall, general = self.overall(key, now), self.status(key, ANY_MODEL, now)
         models = [model for model, _ in self._in_use(key, now)]
         if not self._only_model:
-            models += self._resting(key, now) + [name for name in self._unserved if self._upstream(name).outage.active]
+            models += self._cooling(key, now) + [
+                name for name in self._unserved if self._upstream(name).health.breaker.is_tripped
+            ]
         rows = [row for model in dict.fromkeys(models) if (row := self._model_row(key, model, general, now))]
         rows.sort(key=lambda row: row["reason"] is None)
         return {
@@ -98,20 +116,18 @@ class ProviderReport:
 
     def learned(self, key: Key, now: float) -> list[Row]:
         """What providers' headers have told this process, which no store knows."""
-        quotas = {model: self._upstream(model).pacer.describe(key.group, now)["quota"] for model in self.served}
+        quotas = {model: self._upstream(model).learned.describe(key.group, now)["quota"] for model in self.served}
         return [{"model": model, "quota": quota} for model, quota in quotas.items() if quota]
 
     def _upstream(self, model: str) -> Upstream:
         if model not in self._upstreams:
-            # Looking must not count as use, or a model that is only looked at would push out one that is called.
-            known = self._pool.upstreams.get((self.provider.name, model))
             newest = self._pool.snapshot.providers.get(self.provider.name, self.provider)
-            self._upstreams[model] = known or self._pool.upstream(newest, model)
+            self._upstreams[model] = self._pool.peek(newest, model)
         return self._upstreams[model]
 
     def _budgets(self, key: Key) -> list[Limit]:
         """Its own, which cover all models."""
-        limits = self._upstream(ANY_MODEL).rotation.limits(key)
+        limits = self._upstream(ANY_MODEL).rotation.declared.of(key)
         return [limit for limit in limits if limit.unit is Unit.MONEY and limit not in self.shared_budgets]
 
     def _best(self, key: Key, now: float) -> Status:
@@ -127,8 +143,8 @@ class ProviderReport:
             yield model, self.status(key, model, now)
         if self._only_model:
             return
-        fault = self._state.faults.last(key)
-        others = _metered([*self._resting(key, now), fault.model if fault else ANY_MODEL, *self._unserved])
+        faulty = (fault.model for fault in self._faults(key, now))
+        others = _metered([*self._cooling(key, now), *faulty, *self._unserved])
         general = self.status(key, ANY_MODEL, now) if others else READY
         for model in others:
             # A name that no key has answered and that this key does not know is most likely a caller's typing error.
@@ -136,43 +152,41 @@ class ProviderReport:
             if model not in self.served and status != general and status.reason is not Kind.NO_MODEL:
                 yield model, status
 
-    def _resting(self, key: Key, now: float) -> list[str]:
-        """The models for which the key has a rest of their own."""
-        return [model for model, rest in self._state.cooldowns.of(key) if model and rest.until > now][: 2 * MAX_MODELS]
+    def _cooling(self, key: Key, now: float) -> list[str]:
+        """Returns the models for which the key has a cooldown of their own."""
+        return [one.model for one in self._state.health.of(key) if one.model and one.until > now][: 2 * MAX_MODELS]
 
-    def _held(self, key: Key, model: str, hold: Hold, now: float) -> Status:
-        if hold.kind is Kind.PAUSED:
-            fault = self._state.faults.of(key, model)
-            return Status(Condition.PAUSED, fault.kind, fault.detail) if fault else Status(Condition.PAUSED)
-        if hold.kind is Kind.BUSY:
-            return Status(Condition.BUSY, hold.kind)
-        seconds_left = hold.until - now if hold.until < inf else 0
-        condition = Condition.COOLING if seconds_left and hold.kind not in SET_ASIDE else Condition.SET_ASIDE
-        if hold.limit:
-            detail = _BY_LIMIT.get(hold.kind, "Declared {} is used up.").format(hold.limit.name)
-            return Status(condition, hold.kind, detail, seconds_left)
-        for cooldown in self._state.cooldowns.covering(key, model):
-            if cooldown.until == hold.until:
-                only_for, in_doubt = cooldown.client.partition("#")[0] or None, bool(cooldown.doubt)
-                return Status(condition, hold.kind, cooldown.detail, seconds_left, only_for, in_doubt)
-        detail = "It is used only as a last resort." if hold.kind is Kind.HANGING else "Held to its learned limit."
-        return Status(condition, hold.kind, detail, seconds_left)
+    def _faults(self, key: Key, now: float) -> list[Cooldown]:
+        """Returns the key's failures that waiting is unlikely to cure, and that no answer has disproved."""
+        return [one for one in self._state.health.of(key) if one.kind in _FAULTS and now < one.forgotten_at]
 
     def _model_row(self, key: Key, model: str, general: Status, now: float) -> Row | None:
         """None if there is nothing to say of the model that has not been said of the key."""
         upstream, status = self._upstream(model), self.status(key, model, now)
-        learned = upstream.pacer.describe(key.group, now)
-        limits = [limit for limit in upstream.rotation.limits(key) if limit.unit is not Unit.MONEY]
+        learned = upstream.learned.describe(key.group, now)
+        limits = [limit for limit in upstream.rotation.declared.of(key) if limit.unit is not Unit.MONEY]
         quotas = [quota(limit, self._state.windows, now) for limit in limits] + learned.pop("quota")
         if group := learned.get("shared_account"):
             alone = self.provider.by_fingerprint.get(group)
             learned["shared_account"] = alone.label if alone else group.rpartition(":")[2]
-        if upstream.outage.active:
+        if upstream.health.breaker.is_tripped:
             learned["outage"] = True
         if status == general and not quotas and not learned:
             return None
         own = READY if status == general else status
         return {"model": model, **status.standing(), **own.cause(), "quota": quotas, **learned}
+
+
+def _held(hold: Hold, cooldowns: list[Cooldown], now: float) -> Status:
+    if hold.kind is Kind.PAUSED:
+        fault = next((cooldown for cooldown in cooldowns if cooldown.kind in _FAULTS), None)
+        return Status(Condition.PAUSED, fault.kind, fault.detail) if fault else Status(Condition.PAUSED)
+    if hold.kind is Kind.BUSY:
+        return Status(Condition.BUSY, hold.kind)
+    seconds_left = hold.until - now if hold.until < inf else 0
+    condition = Condition.COOLING if seconds_left and hold.kind not in SET_ASIDE else Condition.SET_ASIDE
+    only_for, provisional = hold.scope.client.partition("#")[0] or None, hold.last_resort is LastResort.PROBE
+    return Status(condition, hold.kind, hold.detail, seconds_left, only_for, provisional)
 
 
 def _metered(models: Iterable[str]) -> list[str]:

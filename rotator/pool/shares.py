@@ -1,25 +1,65 @@
-"""Sharing a target's declared per-minute limits between the clients that use it.
+"""Shares a target's declared per-minute limits between the clients that use it.
 
 Turns in the queue are not enough: a flood takes a whole minute's quota in its first second, and everyone
 then waits for the minute to pass. So each client leaves room for what the others have lately asked for, up to
 an equal share each.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import inf
 
+from rotator.failures.demand import Demand, Room
 from rotator.limits.windows import Window
-from rotator.pool.demand import Demand
 
 HEADROOM = 1.5  # enough for a client to catch up on the requests that had to wait
+DIVIDE_EVERY = 1.0  # seconds; dividing goes over every client, so it is not done for each request
 
 
 @dataclass(slots=True)
 class _Use:
-    """One client's last minute, in one unit."""
+    """One client's last minute."""
 
     asked: Window = field(default_factory=Window)
     granted: Window = field(default_factory=Window)
+    kept: float = 0.0  # for it by the others
+
+
+class _Share:
+    """The division of one limit."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._kept, self._divided_at = total, 0.0, -inf
+        self._uses: defaultdict[str, _Use] = defaultdict(_Use)
+
+    def ask(self, client: str, amount: int, now: float) -> None:
+        self._uses[client].asked.add(int(now) + 61, amount)
+        if now >= self._divided_at + DIVIDE_EVERY:
+            self._divide(now)
+
+    def grant(self, client: str, amount: int, now: float) -> None:
+        self._uses[client].granted.add(int(now) + 61, amount)
+
+    def free_at(self, client: str, amount: int, now: float) -> float:
+        own = self._uses.get(client)
+        if own is None or self._kept <= own.kept:
+            return now
+        return own.granted.free_at(max(self._allowed(own), amount), amount, now)
+
+    def left(self, client: str, now: float) -> float:
+        own = self._uses.get(client)
+        return max(self._allowed(own) - own.granted.used(now), 0) if own and self._kept > own.kept else inf
+
+    def _allowed(self, own: _Use) -> int:
+        return int(self._total - self._kept + own.kept)
+
+    def _divide(self, now: float) -> None:
+        for client in [client for client, use in self._uses.items() if not use.asked.used(now) + use.granted.used(now)]:
+            del self._uses[client]
+        for use in self._uses.values():
+            use.kept = min(HEADROOM * use.asked.used(now), self._total / len(self._uses))
+        self._kept, self._divided_at = sum(use.kept for use in self._uses.values()), now
 
 
 class Shares:
@@ -27,29 +67,24 @@ class Shares:
 
     def __init__(self, totals: Mapping[str, int]) -> None:
         """`totals` has rpm and tpm over all keys, where every key has them."""
-        self.totals = totals
-        self._uses: dict[str, dict[str, _Use]] = {name: {} for name in totals}
+        self._shares = {name: _Share(total) for name, total in totals.items()}
 
     def ask(self, demand: Demand, now: float) -> None:
-        for name, uses in self._uses.items():
-            uses.setdefault(demand.client, _Use()).asked.add(int(now) + 61, _amount(name, demand))
-            for client in [client for client, use in uses.items() if use.asked.used(now) + use.granted.used(now) == 0]:
-                del uses[client]
+        for name, share in self._shares.items():
+            share.ask(demand.client, _amount(name, demand), now)
 
     def grant(self, demand: Demand, now: float) -> None:
-        for name, uses in self._uses.items():
-            uses.setdefault(demand.client, _Use()).granted.add(int(now) + 61, _amount(name, demand))
+        for name, share in self._shares.items():
+            share.grant(demand.client, _amount(name, demand), now)
 
     def free_at(self, demand: Demand, now: float) -> float:
-        latest = now
-        for name, uses in self._uses.items():
-            if len(uses) < 2 or not (own := uses.get(demand.client)):
-                continue
-            total, amount = self.totals[name], _amount(name, demand)
-            asked = [use.asked.used(now) for use in uses.values() if use is not own]
-            kept = sum(min(HEADROOM * theirs, total / len(uses)) for theirs in asked)
-            latest = max(latest, own.granted.free_at(max(int(total - kept), amount), amount, now))
-        return latest
+        times = (share.free_at(demand.client, _amount(name, demand), now) for name, share in self._shares.items())
+        return max(times, default=now)
+
+    def room(self, granted: Demand, now: float) -> Room:
+        """Returns the most that a call which has been granted could grow to."""
+        most = {name: _amount(name, granted) + share.left(granted.client, now) for name, share in self._shares.items()}
+        return Room(most.get("rpm", inf), most.get("tpm", inf))
 
 
 def _amount(name: str, demand: Demand) -> int:

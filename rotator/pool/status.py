@@ -1,12 +1,13 @@
-"""The words in which a key's state is told, on the dashboard, in the admin API and in the metrics."""
+"""Defines the words for a key's state, on the dashboard, in the admin API and in the metrics."""
 
 from enum import StrEnum
 from typing import Any, NamedTuple
 
 from rotator.failures.rules import Kind
-from rotator.pool.faults import Fault
+from rotator.pool.health.cooldowns import Cooldown
+from rotator.pool.health.key_health import KeyState
 
-LONG_REST = 300  # seconds, from which a cooling key needs attention
+LONG_COOLDOWN = 300  # seconds, from which a cooling key needs attention
 
 Row = dict[str, Any]
 
@@ -15,16 +16,16 @@ class Condition(StrEnum):
     """How a key is doing, from the best to the worst. Each is part of one state."""
 
     READY = "ready"
-    PARTLY_READY = "partly_ready"  # it failed on one of the models in use
+    PARTLY_READY = "partly_ready"  # it fails on one of the models in use, or on some kinds of request
     SUSPECT = "suspect"  # it has failed where another key answered
-    ON_TRIAL = "on_trial"  # it failed when last tried, and its next call shows whether it has mended
+    ON_TRIAL = "on_trial"  # it failed when last tried, and its next call shows whether it works again
     BUSY = "busy"  # it has as many calls as it may
     COOLING = "cooling"
     SET_ASIDE = "set_aside"
     PAUSED = "paused"
 
 
-STATES = ("ready", "on_trial", "cooling", "set_aside", "paused")  # a key can be leased in just the first two
+STATES = tuple(state.value for state in KeyState)
 _PART_OF = {Condition.PARTLY_READY: "ready", Condition.SUSPECT: "ready", Condition.BUSY: "cooling"}
 _STATE = {condition: _PART_OF.get(condition, condition.value) for condition in Condition}
 _RANK = {condition: rank for rank, condition in enumerate(Condition)}
@@ -39,8 +40,8 @@ class Status(NamedTuple):
     detail: str | None = None
     seconds_left: float = 0  # 0 where no time can be told
     only_for: str | None = None  # a client, if the others may still use the key
-    in_doubt: bool = False  # the rest is cut short if a request finds no other key
-    hidden_fault: Fault | None = None  # one that the condition does not show
+    in_doubt: bool = False  # the cooldown is provisional, and is probed early if a request finds no other key
+    hidden_fault: Cooldown | None = None  # one that the condition does not show
 
     @property
     def state(self) -> str:
@@ -49,7 +50,9 @@ class Status(NamedTuple):
     @property
     def urgency(self) -> int:
         """0 if it needs no attention."""
-        is_long = self.condition is Condition.COOLING and self.seconds_left >= LONG_REST
+        if self.condition is Condition.ON_TRIAL and self.reason is Kind.QUOTA:
+            return 0  # a new day has begun
+        is_long = self.condition is Condition.COOLING and self.seconds_left >= LONG_COOLDOWN
         return _URGENCY.get(self.condition, 2 if self.hidden_fault else int(is_long))
 
     @property
@@ -59,7 +62,8 @@ class Status(NamedTuple):
     @property
     def words(self) -> str:
         """What a search finds it by."""
-        reason, detail = self.hidden_fault[:2] if self.hidden_fault else (self.reason, self.detail)
+        fault = self.hidden_fault
+        reason, detail = (fault.kind, fault.detail) if fault else (self.reason, self.detail)
         return f"{reason or ''} {detail or ''}"
 
     def standing(self) -> Row:

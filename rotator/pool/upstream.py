@@ -1,96 +1,146 @@
-"""What the pool knows of one target, and a request's claim on it."""
+"""Gathers what the pool knows of one target, and gives a request its view of that."""
 
-from collections import Counter
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from math import inf
+from typing import NamedTuple
 
+from rotator.failures.attribution import Charge, ChargeKind
+from rotator.failures.demand import Barred, Demand, KeyChoice, Unavailable
 from rotator.failures.rules import Kind
 from rotator.limits.retry_budget import EARNED_BY_SUCCESS, RetryBudget
 from rotator.model.key import Key
-from rotator.pool.demand import Barred, Demand, Unavailable
-from rotator.pool.health import Health
-from rotator.pool.outage import Outage
-from rotator.pool.rotation import Hold, Rotation
+from rotator.pool.health.evidence import Rank
+from rotator.pool.health.target_health import TargetHealth
+from rotator.pool.hold import Hold, strongest
+from rotator.pool.ratelimit.rate_limits import RateLimits
+from rotator.pool.ratelimit.reviewer import Reviewer
+from rotator.pool.rotation import Rotation
 from rotator.pool.shares import Shares
 from rotator.pool.state import State
 from rotator.routing.provider import Provider, Target
 
-# How often one client's requests may cut short a rest that is in doubt.
-MAX_APPEALS = 6
-APPEALS_A_SECOND = 0.2
+# How often one client's requests may probe a provisional cooldown early, as their last resort.
+MAX_EARLY_PROBES = 6
+EARLY_PROBES_A_SECOND = 0.2
 
 
 class Upstream:
     """The running state of one target. It outlives a reload."""
 
-    def __init__(self, provider: Provider, model: str, state: State) -> None:
-        self.model, self._state = model, state
-        self.health, self.outage = Health(), Outage()
-        self.pacer = state.pacing.of(provider.name, model)
-        self.rotation = Rotation(provider, model, state, self.pacer, self.health)
+    def __init__(self, provider: Provider, model: str, state: State, reviewer: Reviewer) -> None:
+        self.name, self.model, self._state = (provider.name, model), model, state
+        self.health = TargetHealth(model, state)
+        self.learned = RateLimits(provider.name, model, state, reviewer)
+        self.rotation = Rotation(provider, model, state, self.learned, self.health.evidence)
         self.served: set[str] = set()  # the routes on which the model has answered
-        self._shares: Shares | None = None
-        self._retries: dict[str, RetryBudget] = {}  # by client, like the appeals
-        self._appeals: dict[str, RetryBudget] = {}
+        self.shares: Shares | None = None  # where the proxy has several clients
+        self._start_counting()
 
     def load(self, provider: Provider | None) -> None:
-        """Take up a provider's keys, or none if it has gone."""
-        if provider is not self.rotation.provider:
-            self.health.keep_only(provider.by_fingerprint if provider else ())
-            self._shares, self._retries, self._appeals = None, {}, {}
+        """Takes up a provider's keys, or none if it has gone."""
+        is_new = provider is not self.rotation.provider
         self.rotation.load(provider)
+        if is_new:
+            self.health.evidence.keep_only(self.rotation.keys)
+            self._start_counting()
+
+    def hold(self, key: Key, now: float) -> Hold | None:
+        """Returns why the key cannot take a small, plain call now, for everyone or for some client."""
+        evidence, cooldowns = self.health.evidence, self._state.health.on_model(key, self.model)
+        clients = {cooldown.scope.client for cooldown in cooldowns} | evidence.waiting_clients(key.fingerprint)
+        for demand in (Demand(client=client) for client in sorted({"", *clients})):
+            if holds := self.rotation.holds(key, demand, now):
+                return strongest(holds)
+            if evidence.rank(key.fingerprint, demand, now) is Rank.LAST:
+                return Hold(inf, Kind.HANGING, key.fingerprint, "It is used only as a last resort.")
+        return None
+
+    def retry_budget(self, client: str) -> RetryBudget:
+        """Returns the client's budget, to read."""
+        return self._retries.get(client) or self._new_retry_budget()
 
     def expect(self, demand: Demand, now: float) -> None:
-        """A request has come for a proxy that has several clients."""
-        self._shares = self._shares or Shares(self.rotation.minute_totals())
-        self._shares.ask(demand, now)
+        """Notes what a client asks for, so that the others leave room for it."""
+        self.shares = self.shares or Shares(self.rotation.declared.minute_totals())
+        self.shares.ask(demand, now)
 
-    def choose(self, demand: Demand, now: float) -> Key | Unavailable:
-        if self._shares and (until := self._shares.free_at(demand, now)) > now:
-            return Unavailable(until, Counter({Kind.RATE: len(self.rotation.provider.keys)}), Barred.ONLY_THIS)
-        choice = self.rotation.choose(demand, now)
-        if self._shares and isinstance(choice, Key):
-            self._shares.grant(demand, now)
-        return choice
+    def choose(self, demand: Demand, choice: KeyChoice, now: float) -> Key | Unavailable:
+        if self.shares and (until := self.shares.free_at(demand, now)) > now:
+            return Unavailable(until, Counter({Kind.RATE: len(self.rotation.keys)}), Barred.ONLY_THIS)
+        if choice.last_resort and not self._early_probes[demand.client].has_any(now):
+            choice = choice._replace(may_probe=False)
+        return self.rotation.choose(demand, choice, now)
 
-    def holds(self, key: Key, now: float) -> Hold | None:
-        """Why the key cannot take a call now, for everyone or for some client."""
-        return self.rotation.holds(
-            key, {"default", *self.health.accusers(key.fingerprint), *self._resting_for(key)}, now
-        )
+    def on_leased(self, key: Key, demand: Demand, choice: KeyChoice, now: float, *, is_probe: bool) -> None:
+        if self.shares:
+            self.shares.grant(demand, now)
+        if key.fingerprint in choice.charged:
+            self._retries[demand.client].add(-1, now)
+        if is_probe and choice.last_resort:
+            self._early_probes[demand.client].add(-1, now)
 
-    def _resting_for(self, key: Key) -> set[str]:
-        return {cooldown.client for cooldown in self._state.cooldowns.covering(key, self.model) if cooldown.client}
-
-    def answered(self, route: str, client: str, now: float) -> None:
+    def on_first_output(self, route: str, client: str, now: float) -> None:
         self.served.add(route)
-        self.outage.answered(now)
         if budget := self._retries.get(client):
-            budget.add(EARNED_BY_SUCCESS)
-        self._appeals.pop(client, None)
+            budget.add(EARNED_BY_SUCCESS, now)
+        self._early_probes.pop(client, None)
 
-    def retries(self, client: str) -> RetryBudget:
-        if client not in self._retries:
-            keys = self.rotation.provider.keys
-            self._retries[client] = RetryBudget.within(self.rotation.limits(keys[0]), len({key.group for key in keys}))
-        return self._retries[client]
+    def charge(self, charge: "Charge[Candidate]", answering_key: str, now: float) -> None:
+        """Acts on one finding about a request that has ended."""
+        kind, call = charge
+        if kind is ChargeKind.WASTED:
+            self._retries[call.view.demand.client].add(-1, now)
+        elif key := self.rotation.keys.get(call.key):
+            self.health.charge(kind, call, key, answering_key, now)
 
-    def appeal(self, demand: Demand, now: float) -> bool:
-        """End the rest of one key that is resting only on suspicion, so that this call can test it."""
-        budget = self._appeals.setdefault(demand.client, RetryBudget(MAX_APPEALS, APPEALS_A_SECOND))
-        if not budget.has_any(now):
-            return False
-        keys = [key for key in self.rotation.all_keys() if demand.allows(key.fingerprint)]
-        if not (key := self._state.cooldowns.appeal(keys, self.model, now)):
-            return False
-        self.rotation.unpark(key)
-        return budget.take(now)
+    def _start_counting(self) -> None:
+        self.shares = None
+        self._groups = 0  # counted when first needed
+        self._retries: defaultdict[str, RetryBudget] = defaultdict(self._new_retry_budget)  # by client
+        self._early_probes: defaultdict[str, RetryBudget] = defaultdict(_new_probe_budget)
+
+    def _new_retry_budget(self) -> RetryBudget:
+        keys = self.rotation.provider.keys
+        self._groups = self._groups or len({key.group for key in keys})
+        return RetryBudget.within(self.rotation.declared.of(keys[0]), self._groups)
 
 
-@dataclass(slots=True, eq=False)
-class Candidate:
-    """One target that could serve a request, and what the request would ask of a key there."""
+def _new_probe_budget() -> RetryBudget:
+    return RetryBudget(MAX_EARLY_PROBES, EARLY_PROBES_A_SECOND)
+
+
+class Candidate(NamedTuple):
+    """One target that could serve a request, and what the request needs there. It is the policy's `TargetView`."""
 
     target: Target
     upstream: Upstream
     demand: Demand
-    unavailable: Unavailable | None = None  # the pool's last answer, if that was no
+
+    @property
+    def key_count(self) -> int:
+        return len(self.upstream.rotation.keys)
+
+    @property
+    def has_answered(self) -> bool:
+        return bool(self.upstream.served)
+
+    @property
+    def has_scarce_quota(self) -> bool:
+        return self.upstream.retry_budget(self.demand.client).is_scarce
+
+    def is_breaker_open(self, now: float) -> bool:
+        return self.upstream.health.breaker.is_open(self.demand, now)
+
+    def has_retry_budget(self, now: float) -> bool:
+        return self.upstream.retry_budget(self.demand.client).has_any(now)
+
+    def answered_client_since(self, time: float) -> bool:
+        return self.upstream.health.evidence.answered_client_since(self.demand.client, time)
+
+    def control_key(self, excluded: Collection[str], as_cheap_as: str | None) -> str | None:
+        provider = self.upstream.rotation.provider
+        ceiling = provider.by_fingerprint.get(as_cheap_as or "")
+        return self.upstream.health.evidence.control_key(
+            provider, self.demand, excluded, ceiling.priority if ceiling else inf
+        )

@@ -1,41 +1,14 @@
-"""What has changed here and is not yet in the store. Nothing on the request path waits for it."""
+"""Gathers what has changed here and is not yet in the store. Nothing on the request path waits for it."""
 
 import asyncio
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from rotator.model.record import Record
+from rotator.store.changes import MAX_CHANGES, Bucket, Changes, Entry
 from rotator.usage.segments import MAX_RECORDS, Segment
 from rotator.usage.totals import MAX_TOKENS, Totals, UsageRow, add_usage, row_with_room
 
-# A fact has a `name`, a `rank` and a time at which it `expires`. Of two with one name the higher
-# rank wins, so repeats and reordering are harmless. One that expires at 0 is only told to live processes.
-Fact = dict[str, Any]
-
-MAX_CHANGES = 50_000  # of each sort, should the store be unreachable for long
-MAX_UNSAVED_HISTORY = 10_000  # requests, likewise
-
-
-class Bucket(NamedTuple):
-    """The part of a window that stops counting at one moment."""
-
-    window: str
-    expiry: int
-
-
-@dataclass
-class Changes:
-    """What a store is to add to what it holds."""
-
-    facts: dict[str, Fact] = field(default_factory=dict)
-    dropped: list[str] = field(default_factory=list)  # names of facts
-    spent: dict[Bucket, int] = field(default_factory=dict)  # a refund is negative
-    usage: dict[UsageRow, Totals] = field(default_factory=dict)
-    history: list[Segment] = field(default_factory=list)
-    owners: dict[str, str] = field(default_factory=dict)  # a response's reference, to its owner
-
-    def __bool__(self) -> bool:
-        return any(vars(self).values())
+MAX_UNSAVED_HISTORY = 10_000  # requests, should the store be unreachable for long
 
 
 class Journal:
@@ -49,7 +22,7 @@ class Journal:
         self.urgent.set()
 
     def take(self, *, usage: bool = True) -> Changes:
-        """Without `usage`, that and the history stay for a later batch."""
+        """Returns the changes, and begins afresh. Without `usage`, that and the history stay for a later commit."""
         taken, self.changes = self.changes, Changes()
         if not usage:
             self.changes.usage, taken.usage = taken.usage, {}
@@ -57,14 +30,9 @@ class Journal:
         self.urgent.clear()
         return taken
 
-    def share(self, fact: Fact) -> None:
-        _bounded(self.changes.facts)[fact["name"]] = fact
+    def share(self, entry: Entry) -> None:
+        _bounded(self.changes.entries)[entry.name] = entry
         self.hurry()
-
-    def drop(self, names: list[str]) -> None:
-        for name in names:
-            self.changes.facts.pop(name, None)
-        self.changes.dropped = (self.changes.dropped + names)[-MAX_CHANGES:]
 
     def spend(self, window: str, expiry: int, amount: int) -> None:
         spent, bucket = _bounded(self.changes.spent), Bucket(window, expiry)
@@ -91,7 +59,7 @@ class Journal:
             held -= history.pop(0).size
 
     def forget_expired(self, now: float) -> None:
-        """While the store is unreachable, spending that no longer counts must not crowd out the day's."""
+        """Drops spending that no longer counts, so that it cannot crowd out the day's in a long outage."""
         self.changes.spent = {bucket: amount for bucket, amount in self.changes.spent.items() if bucket.expiry > now}
 
 

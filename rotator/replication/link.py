@@ -1,4 +1,4 @@
-"""Keeps the pool's state and the store in step. When the store fails, requests go on from local state."""
+"""Keeps the shared state and the store in step. When the store fails, requests go on from local state."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,9 @@ import logging
 from collections.abc import AsyncIterator, Iterator
 from math import inf
 
-from rotator.pool.pool import Pool
+from rotator.backoff import backoff
 from rotator.replication.committer import Committer
+from rotator.replication.shared_state import SharedState
 from rotator.store.base import Store, StoreError, UnusableStoreError, within
 from rotator.tasks import Supervisor
 
@@ -15,10 +16,10 @@ log = logging.getLogger("rotator")
 
 # All in seconds.
 TICK = 0.25
-QUICK_TICK = 0.02  # while processes take turns at a learned limit, each waits for the others' news
+QUICK_TICK = 0.02  # while processes take turns at a learned limit, each waits for the others' messages
 GATHER = 0.01  # urgent changes that no call waits for go out together
 FLUSH_EVERY = 0.5  # the others, such as usage
-SNAPSHOT_EVERY = 120  # a pushed fact can be lost, and the first release's replicas add nothing to the news
+SNAPSHOT_EVERY = 120  # a pushed entry can be lost
 INITIAL_RETRY, MAX_RETRY_SECONDS = 0.25, 4.0
 WARN_EVERY = 60  # at most, should the store come and go
 LAST_TRY = 4.0  # at shutdown, for a store that was unreachable
@@ -28,21 +29,21 @@ class Link:
     """The connection to the store: when to commit, when to poll, and when to try again.
 
     While connected, one task commits: at once for a call that awaits confirmation or an urgent change,
-    and twice a second for other changes. Each receipt brings the news. With nothing to commit, it only
-    polls, as seldom as the store asks. A second task takes in the facts that the store pushes.
+    and twice a second for other changes. Each result brings the change feed. With nothing to commit, it only
+    polls, as seldom as the store asks. A second task takes in the entries that the store pushes.
 
     Any failure disconnects. Calls are then confirmed on this process's own count, the journal keeps
     what happens, and the first task tries to open the store again, unless that cannot help.
     """
 
-    def __init__(self, store: Store, pool: Pool) -> None:
-        self.store, self.replica, self._pool, self._state = store, Committer(store, pool), pool, pool.state
+    def __init__(self, store: Store, state: SharedState, committer: Committer) -> None:
+        self.store, self.committer, self._state = store, committer, state
         self.connected = False
         self.problem: str | None = None  # why the store is not in use
         self.degraded = False  # what was shared no longer is; a file that never opened shared nothing
         self.fresh_starts = 0  # how often the store may have lost what it was sent: each opening, and each new epoch
         self._tasks = Supervisor()
-        self._turn = asyncio.Lock()  # for the replica
+        self._turn = asyncio.Lock()  # for the committer
         self._tried = asyncio.Event()
         self._flush_at = self._poll_at = self._snapshot_at = 0.0
         self._warned, self._warned_at = False, -inf
@@ -56,26 +57,26 @@ class Link:
     async def stop(self) -> bool:
         """Save what is left. Returns whether the store has answered that. It stays open."""
         was_connected = self.connected
-        self.replica.confirmations.close()
+        self.committer.reservations.close()
         await self._tasks.aclose()
         self.connected = False
         async with self._turn:
             with contextlib.suppress(StoreError):
-                if was_connected or self.replica.unsaved():
-                    await (self.replica.commit() if was_connected else within(LAST_TRY, self.replica.open()))
+                if was_connected or self.committer.unsaved():
+                    await (self.committer.commit() if was_connected else within(LAST_TRY, self.committer.open()))
                     return True
         return False
 
     async def commit(self, *, usage: bool) -> None:
         if usage:
             self._flush_at = loop_time() + FLUSH_EVERY
-        before = self.replica.position
-        await self.replica.commit(usage=usage)
-        if before and self.replica.position and before.epoch != self.replica.position.epoch:
+        before = self.committer.position
+        await self.committer.commit(usage=usage)
+        if before and self.committer.position and before.epoch != self.committer.position.epoch:
             self.fresh_starts += 1
 
     async def poll(self) -> None:
-        if self.connected and await self.store.position() != self.replica.position:
+        if self.connected and await self.store.position() != self.committer.position:
             await self.commit(usage=True)
 
     def put_off_poll(self) -> None:
@@ -96,11 +97,11 @@ class Link:
             self._disconnect(error)
 
     async def _stay_connected(self) -> None:
-        pause = INITIAL_RETRY
+        failures = 0
         while True:
             try:
                 await self._connect()
-                pause = INITIAL_RETRY
+                failures = 0
                 await self._keep_in_step()
             except StoreError as error:
                 self._disconnect(error)
@@ -108,14 +109,14 @@ class Link:
                     return
             finally:
                 self.connected = False
-                self.replica.do_without_store()
+                self.committer.do_without_store()
                 self._tried.set()
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, MAX_RETRY_SECONDS)
+            failures += 1
+            await asyncio.sleep(backoff(failures, INITIAL_RETRY, MAX_RETRY_SECONDS))
 
     async def _connect(self) -> None:
         async with self._turn:
-            await self.replica.open()
+            await self.committer.open()
         if self._warned:
             log.warning("%s is back.", self.store.place)
         self.connected, self.degraded, self.problem, self._warned = True, False, None, False
@@ -124,11 +125,11 @@ class Link:
         self._tried.set()
 
     async def _keep_in_step(self) -> None:
-        journal, confirmations = self._state.journal, self.replica.confirmations
+        journal, reservations = self._state.journal, self.committer.reservations
         while self.connected:
-            tick = QUICK_TICK if self._state.pacing.is_shared(self._state.now()) else TICK
+            tick = QUICK_TICK if self._state.now() < self._state.quick_feed_until else TICK
             if await _is_set_within(journal.urgent, tick):
-                await _is_set_within(confirmations.wanted, GATHER)
+                await _is_set_within(reservations.wanted, GATHER)
             async with self._turn:
                 if self.connected:
                     await self._step()
@@ -150,32 +151,34 @@ class Link:
 
     async def _load_snapshot(self) -> None:
         self._snapshot_at = loop_time() + SNAPSHOT_EVERY
-        await self.replica.load_snapshot()
+        await self.committer.load_snapshot()
 
     async def _listen(self) -> None:
-        pause = INITIAL_RETRY
+        failures = 0
         while True:
             try:
-                async for facts in self.store.listen():
-                    if facts:
-                        self._pool.take_in(facts)
+                async for entries in self.store.listen():
+                    if entries:
+                        self._state.receive(entries)
                     else:  # it has begun, and what was announced before must be fetched
-                        pause, self._snapshot_at = INITIAL_RETRY, 0
+                        failures = self._snapshot_at = 0
                         self._state.journal.hurry()
                 return
             except StoreError:
-                if pause == INITIAL_RETRY:
+                if not failures:
                     self._state.journal.hurry()  # a commit will tell whether the store itself has gone
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, MAX_RETRY_SECONDS if self.degraded else SNAPSHOT_EVERY)
+            failures += 1
+            await asyncio.sleep(
+                backoff(failures, INITIAL_RETRY, MAX_RETRY_SECONDS if self.degraded else SNAPSHOT_EVERY)
+            )
 
     def _disconnect(self, error: StoreError) -> None:
-        is_news = self.problem is None
+        is_feed = self.problem is None
         self.problem = f"{self.store.place} cannot be used ({error})"
         self.connected = False
-        self.degraded = self.store.remote or self.replica.position is not None
-        self.replica.do_without_store()
-        if is_news and loop_time() > self._warned_at + WARN_EVERY:
+        self.degraded = self.store.remote or self.committer.position is not None
+        self.committer.do_without_store()
+        if is_feed and loop_time() > self._warned_at + WARN_EVERY:
             self._warned, self._warned_at = True, loop_time()
             if self.store.remote:
                 log.warning("%s is unavailable (%s). Serving from local state.", self.store.place, error)

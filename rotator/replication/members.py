@@ -1,10 +1,9 @@
-"""What each process tells the others' dashboards of itself."""
+"""Keeps track of the processes on a store, through the report that each one publishes."""
 
 import contextlib
 from typing import NamedTuple
 
 from rotator.clock import Clock
-from rotator.replication.committer import NAME_MARK
 from rotator.replication.link import Link, loop_time
 from rotator.store.base import Posted, Report, StoreError
 
@@ -22,8 +21,8 @@ class Membership(NamedTuple):
 class Members:
     """Posts this process's report, and reads the others'. While the store is unreachable, this process seems alone."""
 
-    def __init__(self, link: Link, clock: Clock) -> None:
-        self._link, self._store, self._name, self._clock = link, link.store, link.replica.name, clock
+    def __init__(self, link: Link, process_id: str, clock: Clock) -> None:
+        self._link, self._store, self._name, self._clock = link, link.store, process_id, clock
         self._posted: Report | None = None
         self._posted_after, self._renew_at = 0, 0.0  # the link's fresh starts, and the loop's time
 
@@ -41,7 +40,7 @@ class Members:
                 self._link.put_off_poll()
 
     async def exchange(self, report: Report) -> Membership:
-        """Post it, catch up with the news, and read every process's."""
+        """Post it, catch up with the change feed, and read every process's."""
         await self.publish(report)
         async with self._link.turn_if_connected():
             await self._link.poll()
@@ -53,12 +52,12 @@ class Members:
         """Of the other live processes."""
         return [posted.report for posted in (await self._read() or {}).values() if posted.until > self._clock.now()]
 
-    async def elders(self) -> int | None:
-        """How many live processes began before this one. None while the store is unreachable."""
+    async def count_older(self) -> int | None:
+        """Returns how many live processes began before this one. None while the store is unreachable."""
         if (others := await self._read()) is None:
             return None
         now = self._clock.now()
-        return sum(NAME_MARK < name < self._name and posted.until > now for name, posted in others.items())
+        return sum(name < self._name and posted.until > now for name, posted in others.items())
 
     async def withdraw(self) -> None:
         """Say that this process has ended."""

@@ -1,12 +1,11 @@
-"""Telling other processes that a reservation has come back."""
+"""Reads a window again when another process says that a reservation has come back."""
 
 import asyncio
-import secrets
 from collections.abc import Awaitable, Callable
 
-from rotator.limits.declared import limits_of
-from rotator.limits.windows import Debit, Windows
-from rotator.replication.journal import Fact, Journal
+from rotator.limits.declared import Limit, limits_of
+from rotator.replication.shared_state import SharedState
+from rotator.store.changes import Entry
 
 PAUSE = 0.1  # seconds between readings
 
@@ -17,36 +16,32 @@ class Refunds:
     A process that has seen it full never asks again, so it must hear of a refund, and then read the count anew.
     """
 
-    def __init__(self, journal: Journal, windows: Windows) -> None:
-        self._journal, self._windows, self._name = journal, windows, secrets.token_hex(4)
+    def __init__(self, state: SharedState, read: Callable[[list[Limit]], Awaitable[None]]) -> None:
+        self._state, self._windows, self._read = state, state.windows, read
         self._outdated: dict[str, int] = {}  # windows, with the expiry of their one bucket
         self._heard = asyncio.Event()
+        state.subscribe("refund", self._receive)
 
-    def announce(self, debit: Debit) -> None:
-        name = f"refund|{debit.limit.window}"
-        self._journal.share({"name": name, "rank": 0, "expires": 0, "bucket": debit.expiry, "by": self._name})
-
-    def apply(self, fact: Fact) -> None:
-        window = fact["name"].removeprefix("refund|")
-        if fact["by"] != self._name and window in self._windows.by_name:
-            self._outdated[window] = int(fact["bucket"])
-            self._heard.set()
-
-    async def keep_reading(self, confirm: Callable[[list[Debit]], Awaitable[bool]], freed: Callable[[], None]) -> None:
-        """`confirm` is the store's. `freed` is called when a window that has refused a call has more room."""
+    async def keep_reading(self) -> None:
         while True:
             await self._heard.wait()
             self._heard.clear()
             outdated, self._outdated = self._outdated, {}
             for window in outdated:
                 self._windows.get(window).shared_until = 0
-            await confirm([_look_at(window, expiry) for window, expiry in outdated.items()])
-            if sum(self._windows.lower_to_shared(window, expiry) for window, expiry in outdated.items()):
-                freed()
+            await self._read([_limit_of(window) for window in outdated])
+            for window, expiry in outdated.items():
+                self._windows.lower_to_shared(window, expiry)
+            self._state.on_room_freed(list(outdated))
             await asyncio.sleep(PAUSE)
 
+    def _receive(self, entry: Entry) -> None:
+        window = entry.name.removeprefix("refund|")
+        if entry.fields["by"] != self._state.process_id and window in self._windows.by_name:
+            self._outdated[window] = int(entry.fields["bucket"])
+            self._heard.set()
 
-def _look_at(window: str, expiry: int) -> Debit:
-    """The store answers a debit of nothing with its count."""
+
+def _limit_of(window: str) -> Limit:
     name, owner, model = window.split("|", 2)
-    return Debit(limits_of(owner, model, {name: 0}, "UTC")[0], expiry, 0)
+    return limits_of(owner, model, {name: 0}, "UTC")[0]

@@ -1,4 +1,4 @@
-"""What the rest of the program asks of the store. Each question has an answer while the store is unreachable, too."""
+"""The rest of the program's way to the store. Each operation has an answer while the store is unreachable, too."""
 
 import asyncio
 import logging
@@ -7,36 +7,52 @@ from typing import TypeVar
 
 from rotator.config.settings import Settings
 from rotator.errors import shutting_down
+from rotator.limits.declared import Limit, Unit
 from rotator.limits.windows import Debit
-from rotator.pool.pool import Pool
+from rotator.replication.committer import Committer
 from rotator.replication.link import Link
 from rotator.replication.members import Members
+from rotator.replication.refunds import Refunds
+from rotator.replication.shared_state import SharedState
 from rotator.store.base import Archive, Retention, Store
 from rotator.store.memory import MemoryArchive, MemoryStore
 from rotator.store.sqlite import SqliteStore
+from rotator.tasks import Supervisor
 from rotator.usage.totals import Totals, UsageRow
 
 log = logging.getLogger("rotator")
 T = TypeVar("T")
 
-DAYS_AT_ONCE = 4  # of usage, since calls that await confirmation wait behind a read
+# Calls that wait for a reservation also wait behind a read, so each read is small.
+DAYS_AT_ONCE = 4
+LIMITS_AT_ONCE = 250
 
 
-def make_replicator(settings: Settings, pool: Pool) -> "Replicator":
+def store_for(settings: Settings) -> Store:
     if settings.redis_url:
         from rotator.store.redis import connect  # importing redis is a tenth of start-up
 
-        return Replicator(connect(settings.redis_url.get_secret_value(), settings.redis_timeout), pool)
-    return Replicator(SqliteStore(settings.state_dir) if settings.state_dir else MemoryStore(), pool)
+        return connect(settings.redis_url.get_secret_value(), settings.redis_timeout)
+    return SqliteStore(settings.state_dir) if settings.state_dir else MemoryStore()
 
 
 class Replicator:
-    """The rest of the program's only way to the store."""
+    """Connects this process's shared state to the store.
 
-    def __init__(self, store: Store, pool: Pool) -> None:
-        self._store, self._state, self._link = store, pool.state, Link(store, pool)
-        self._replica, self._closed = self._link.replica, False
-        self.reports = Members(self._link, pool.state.clock)
+    reserve          records a call's debits if their limits have room, counting every process
+    read             learns what all processes have spent against some limits
+    flush            saves this process's entries, and takes in the others'
+    lock             gives a name to one process only, for a time
+    members.publish  posts this process's report
+    """
+
+    def __init__(self, state: SharedState, settings: Callable[[], Settings]) -> None:
+        """`settings` returns those that are in force."""
+        self._store, self._state, self._settings = store_for(settings()), state, settings
+        self._committer = Committer(self._store, state, self._retention)
+        self._link = Link(self._store, state, self._committer)
+        self._refunds, self._tasks, self._closed = Refunds(state, self.read), Supervisor(), False
+        self.members = Members(self._link, state.process_id, state.clock)
 
     @property
     def kind(self) -> str:
@@ -63,33 +79,58 @@ class Replicator:
     async def start(self) -> None:
         """Returns once the store has opened, or has failed to."""
         await self._link.start()
+        self._tasks.keep_running("refunds", self._refunds.keep_reading)
 
     async def aclose(self) -> None:
         if self._closed:
             return
         self._closed = True
+        await self._tasks.aclose()
         if await self._link.stop():
-            await self.reports.withdraw()
+            await self.members.withdraw()
         await self._store.aclose()
         # A file that failed has been warned of, in words that cover this.
-        if (lost := self._replica.unsaved()) and not self._fell_back:
+        if (lost := self._committer.unsaved()) and not self._fell_back:
             requests = sum(totals.requests for changes in lost for totals in changes.usage.values())
             log.warning(
-                "%s is unavailable at shutdown. The usage of %d requests is lost, with any unsaved counts and rests.",
+                "%s is unavailable at shutdown. The usage of %d requests is lost, with all else that is unsaved.",
                 self._store.place,
                 requests,
             )
 
-    async def confirm(self, debits: list[Debit]) -> bool:
-        """Record all of the debits or, if other processes have taken the room, refund them all."""
+    async def reserve(self, debits: list[Debit]) -> bool:
+        """Records all of the debits or, if other processes have taken the room, refunds them all."""
         if self._closed:
             self._state.refund(debits)
             raise shutting_down()
-        if self._link.connected and self._store.shared:
-            return await self._replica.confirmations.ask(debits)
+        if not (self._link.connected and self._store.shared):
+            for debit in debits:
+                self._state.journal.spend(debit.limit.window, debit.expiry, debit.amount)
+        elif not await self._committer.reservations.ask(debits):
+            return False
         for debit in debits:
-            self._state.journal.spend(debit.limit.window, debit.expiry, debit.amount)
+            debit.recorded = True
         return True
+
+    async def read(self, limits: list[Limit]) -> None:
+        """Learns what all processes have spent. A store says so in its answer to a reservation of nothing."""
+        for start in range(0, len(limits), LIMITS_AT_ONCE):
+            await self.reserve([Debit(limit, expiry=0, amount=0) for limit in limits[start : start + LIMITS_AT_ONCE]])
+
+    async def flush(self) -> None:
+        """Saves this process's entries and takes in the others'. If the store is unreachable, it returns at once."""
+        await self.reserve([])
+
+    async def lock(self, name: str, until: float) -> bool:
+        """Returns True in only one of the processes that ask for this name, until that time."""
+        if until <= self._state.now() or self.is_locked(name):
+            return False
+        self._state.windows.get(name).add(int(until), 1)
+        return await self.reserve([Debit(_lock_limit(name), int(until), 1)])
+
+    def is_locked(self, name: str) -> bool:
+        """Returns whether this process knows the name to be taken."""
+        return not self._state.windows.left(_lock_limit(name), self._state.now())
 
     async def owners(self, references: list[str]) -> dict[str, str]:
         """The recorded owner of each of these references, for those that are known."""
@@ -106,21 +147,21 @@ class Replicator:
             some = days[start : start + DAYS_AT_ONCE]
             async with self._link.turn_if_connected():
                 if self._link.connected:
-                    await self._replica.read_usage(some)
-            rows += self._replica.usage(some)
+                    await self._committer.read_usage(some)
+            rows += self._committer.usage(some)
         return rows
 
     async def read_history(self, read: Callable[[Archive, Retention], Awaitable[T]]) -> T:
         """`read` gets the store or, while that is unreachable, what this process has yet to save."""
         async with self._link.turn_if_connected():
-            if self._link.connected and self._replica.unsaved():
+            if self._link.connected and self._committer.unsaved():
                 await self._link.commit(usage=True)
         if self._link.connected:
             with self._link.disconnecting_on_failure():
-                return await read(self._store, self._replica.retention)
+                return await read(self._store, self._retention())
         unsaved = MemoryArchive()
-        unsaved.add(segment for changes in self._replica.unsaved() for segment in changes.history)
-        return await read(unsaved, self._replica.retention)
+        unsaved.add(segment for changes in self._committer.unsaved() for segment in changes.history)
+        return await read(unsaved, self._retention())
 
     async def _find_owners(self, references: list[str]) -> dict[str, str]:
         found = {reference: owner for reference in references if (owner := self._state.pins.get(reference))}
@@ -128,3 +169,10 @@ class Replicator:
             with self._link.disconnecting_on_failure():
                 found |= await self._store.owners(missing)
         return found
+
+    def _retention(self) -> Retention:
+        return Retention(self._settings().history_requests, self._settings().history_days * 86400)
+
+
+def _lock_limit(name: str) -> Limit:
+    return Limit(name, "lock", 1, Unit.REQUESTS, "")

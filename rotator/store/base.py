@@ -1,6 +1,6 @@
 """The contract that every store meets. A store takes and returns values, and knows nothing of the pool.
 
-It holds counters (the windows of declared limits), facts (cooldowns, pauses and the like), and
+It holds counters (the windows of declared limits), entries (cooldowns, pauses and the like), and
 records (usage, the history, the issuers of responses, and each process's report to the dashboard).
 """
 
@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from rotator.replication.journal import Bucket, Changes, Fact
+from rotator.store.changes import Bucket, Changes, Entry
 from rotator.usage.totals import Totals, UsageRow
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ USAGE_DAYS = 92
 OWNER_SECONDS = 30 * 86400  # as long as OpenAI keeps a response
 RECEIPT_SECONDS = 86400  # for which a batch that is sent again is known to be a repeat
 REPORT_AFTERLIFE = 900  # seconds for which a lapsed report is kept, so that the charts outlast its process
-MAX_FEED_ENTRIES = 1000  # facts; a process that has missed more takes a snapshot
+MAX_FEED_ENTRIES = 1000  # a process that has missed more takes a snapshot
 
 
 class StoreError(Exception):
@@ -49,17 +49,17 @@ class Level(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """Whether a call got all of its claims or none, and the level of each claim's window afterwards."""
+    """Whether a call got all of its reservations or none, and the level of each reservation's window afterwards."""
 
     granted: bool
     levels: list[Level]
 
 
 class Position(NamedTuple):
-    """How far a process has read a store's news."""
+    """How far a process has read a store's change feed."""
 
     epoch: str  # changes whenever the store has lost its data
-    told: int  # how many facts it has announced in this epoch
+    told: int  # how many entries it has announced in this epoch
 
 
 class Posted(NamedTuple):
@@ -91,6 +91,7 @@ class Commit:
     floors: dict[Bucket, int] = field(default_factory=dict)  # the least that buckets hold, after a loss of data
     calls: list[list[Reservation]] = field(default_factory=list)
     retention: Retention = NO_HISTORY  # applied when the batch adds to the history
+    earliest_time: float = 0  # that it can be by now, for a store that has a clock of its own
 
 
 @dataclass
@@ -99,8 +100,8 @@ class CommitResult:
 
     now: float  # the store's time, which never steps back
     position: Position
-    news: list[Fact] | None  # what was announced after the batch's `since`; None if that cannot be told
-    rulings: list[Decision]  # one for each call, unless the batch was a repeat
+    feed: list[Entry] | None  # what was announced after the batch's `since`; None if that cannot be told
+    decisions: list[Decision]  # one for each call, unless the batch was a repeat
 
 
 @dataclass
@@ -146,14 +147,14 @@ class Store(Archive):
 
     @abstractmethod
     async def position(self) -> Position:
-        """The cheapest way to learn whether there is news."""
+        """The cheapest way to learn whether the feed has new entries."""
 
     @abstractmethod
-    async def facts(self) -> list[Fact]:
+    async def entries(self) -> list[Entry]:
         """A snapshot. It may include some that have just expired."""
 
-    async def listen(self) -> AsyncIterator[list[Fact]]:
-        """Facts as they are announced, if the store can push them. An empty list says that it has begun to."""
+    async def listen(self) -> AsyncIterator[list[Entry]]:
+        """Yields entries as they are announced, if the store can push them. An empty list says that it has begun to."""
         return
         yield
 
@@ -172,7 +173,7 @@ class Store(Archive):
         """By writer: those that stand, and those that lapsed less than REPORT_AFTERLIFE ago."""
 
 
-def has_missed_news(since: Position, position: Position) -> bool:
+def has_missed_entries(since: Position, position: Position) -> bool:
     return since.epoch != position.epoch or not 0 <= position.told - since.told <= MAX_FEED_ENTRIES
 
 

@@ -8,7 +8,7 @@ Buckets = dict[int, int]  # amounts by expiry
 def windows_of(batch: Commit) -> set[str]:
     """The windows that a batch reads or changes."""
     changed = {bucket.window for bucket in [*batch.changes.spent, *batch.floors]}
-    return changed | {claim.window for claims in batch.calls for claim in claims}
+    return changed | {reservation.window for reservations in batch.calls for reservation in reservations}
 
 
 class Counters:
@@ -26,18 +26,22 @@ class Counters:
             self._add(window, expiry, amount)
         for (window, expiry), floor in batch.floors.items():
             self._add(window, expiry, max(floor - self.windows[window].get(expiry, 0), 0))
-        return [self._rule(claims) for claims in batch.calls]
+        return [self._rule(reservations) for reservations in batch.calls]
 
-    def _rule(self, claims: list[Reservation]) -> Decision:
-        for claim in claims:
-            if not self.windows[claim.window]:
-                self._add(claim.window, claim.expiry, claim.known)
-        # A claim of nothing fits even a window that is overspent.
-        granted = all(self._level(claim.window).total + claim.amount <= claim.limit for claim in claims if claim.amount)
+    def _rule(self, reservations: list[Reservation]) -> Decision:
+        for reservation in reservations:
+            if not self.windows[reservation.window]:
+                self._add(reservation.window, reservation.expiry, reservation.known)
+        # A reservation of nothing fits even a window that is overspent.
+        granted = all(
+            self._level(reservation.window).total + reservation.amount <= reservation.limit
+            for reservation in reservations
+            if reservation.amount
+        )
         if granted:
-            for claim in claims:
-                self._add(claim.window, claim.expiry, claim.amount)
-        return Decision(granted, [self._level(claim.window) for claim in claims])
+            for reservation in reservations:
+                self._add(reservation.window, reservation.expiry, reservation.amount)
+        return Decision(granted, [self._level(reservation.window) for reservation in reservations])
 
     def _level(self, window: str) -> Level:
         buckets = self.windows[window]

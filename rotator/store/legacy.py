@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rotator.replication.journal import Bucket, Changes
+from rotator.store.changes import Bucket, Changes, Entry
 from rotator.usage.totals import Totals, UsageRow
 
 log = logging.getLogger("rotator")
@@ -21,8 +21,8 @@ class _Versioned(BaseModel):
     version: int
 
 
-class _Fact(BaseModel):
-    """What every sort of fact has."""
+class _StoredEntry(BaseModel):
+    """What every sort of entry has."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
@@ -34,7 +34,7 @@ class _Fact(BaseModel):
 class _Version1(_Versioned):
     """The whole file."""
 
-    facts: dict[str, _Fact] = {}
+    facts: dict[str, _StoredEntry] = {}
     daily: dict[str, tuple[_Count, _Count]] = {}  # by window: expiry, amount
     usage: dict[_Count, dict[_ClientAndModel, tuple[_Count, _Count, _Count, _Count]]] = {}  # by day
 
@@ -58,7 +58,7 @@ def read_state_json(path: Path) -> Changes | None:
 
 def _as_changes(document: _Version1) -> Changes:
     changes = Changes()
-    changes.facts = {fact.name: fact.model_dump() for fact in document.facts.values()}
+    changes.entries = {entry.name: Entry.from_json(entry.model_dump()) for entry in document.facts.values()}
     changes.spent = {Bucket(window, expiry): amount for window, (expiry, amount) in document.daily.items()}
     for day, rows in document.usage.items():
         for name, counts in rows.items():

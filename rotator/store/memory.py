@@ -5,7 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import takewhile
 
-from rotator.replication.journal import MAX_CHANGES, Changes, Fact
+from cachetools import FIFOCache
+
 from rotator.store.base import (
     MAX_FEED_ENTRIES,
     REPORT_AFTERLIFE,
@@ -19,8 +20,9 @@ from rotator.store.base import (
     Posted,
     Retention,
     Store,
-    has_missed_news,
+    has_missed_entries,
 )
+from rotator.store.changes import MAX_CHANGES, Changes, Entry
 from rotator.store.counters import Buckets, Counters, windows_of
 from rotator.usage.segments import Segment
 from rotator.usage.totals import Totals, UsageRow, add_usage, row_with_room
@@ -69,10 +71,10 @@ class MemoryStore(MemoryArchive, Store):
         self._now = self._swept_at = 0.0
         self._serials: dict[str, int] = {}
         self._windows: dict[str, Buckets] = {}
-        self._facts: dict[str, Fact] = {}
-        self._news: deque[Fact] = deque(maxlen=MAX_FEED_ENTRIES)
+        self._entries: dict[str, Entry] = {}
+        self._feed: deque[Entry] = deque(maxlen=MAX_FEED_ENTRIES)
         self._usage: defaultdict[int, dict[UsageRow, Totals]] = defaultdict(dict)  # by day
-        self._owners: dict[str, str] = {}
+        self._owners: FIFOCache[str, str] = FIFOCache(MAX_CHANGES)
         self._reports: dict[str, Posted] = {}
 
     async def open(self) -> Counts:
@@ -83,24 +85,24 @@ class MemoryStore(MemoryArchive, Store):
 
     async def commit(self, batch: Commit) -> CommitResult:
         self._now = max(self._now, batch.now)
-        rulings = []
+        decisions = []
         if batch.serial > self._serials.get(batch.writer, 0):
             self._serials[batch.writer] = batch.serial
-            self._keep_facts(batch.changes)
+            self._keep_entries(batch.changes)
             self._keep_records(batch.changes)
             if batch.changes.history:
                 self.add(batch.changes.history)
                 self.trim(batch.retention, self._now)
-            rulings = self._count(batch)
+            decisions = self._count(batch)
         if self._now > self._swept_at + SWEEP_EVERY:
             self._sweep()
-        return CommitResult(self._now, self._position, self._news_since(batch.since), rulings)
+        return CommitResult(self._now, self._position, self._feed_since(batch.since), decisions)
 
     async def position(self) -> Position:
         return self._position
 
-    async def facts(self) -> list[Fact]:
-        return list(self._facts.values())
+    async def entries(self) -> list[Entry]:
+        return list(self._entries.values())
 
     async def owners(self, references: list[str]) -> dict[str, str]:
         return {name: self._owners[name] for name in references if name in self._owners}
@@ -114,15 +116,13 @@ class MemoryStore(MemoryArchive, Store):
     async def reports(self, now: float) -> dict[str, Posted]:
         return {writer: posted for writer, posted in self._reports.items() if posted.until + REPORT_AFTERLIFE > now}
 
-    def _keep_facts(self, changes: Changes) -> None:
-        for name in changes.dropped:
-            self._facts.pop(name, None)
-        for name, fact in changes.facts.items():
-            if name in self._facts and self._facts[name]["rank"] >= fact["rank"]:
+    def _keep_entries(self, changes: Changes) -> None:
+        for name, entry in changes.entries.items():
+            if name in self._entries and self._entries[name].version >= entry.version:
                 continue
-            if fact["expires"] > self._now:
-                self._facts[name] = fact
-            self._news.append(fact)
+            if entry.expires > self._now:
+                self._entries[name] = entry
+            self._feed.append(entry)
             self._position = Position(self._position.epoch, self._position.told + 1)
 
     def _keep_records(self, changes: Changes) -> None:
@@ -130,24 +130,22 @@ class MemoryStore(MemoryArchive, Store):
             rows = self._usage[row.day]
             add_usage(rows, row_with_room(row, rows.__contains__, len(rows)), totals)
         self._owners.update(changes.owners)
-        while len(self._owners) > MAX_CHANGES:
-            del self._owners[next(iter(self._owners))]
 
     def _count(self, batch: Commit) -> list[Decision]:
         counters = Counters({name: self._windows.pop(name, {}) for name in windows_of(batch)}, self._now)
-        rulings = counters.apply(batch)
+        decisions = counters.apply(batch)
         self._windows.update({name: buckets for name, buckets in counters.windows.items() if buckets})
-        return rulings
+        return decisions
 
-    def _news_since(self, since: Position | None) -> list[Fact] | None:
-        if since is None or has_missed_news(since, self._position):
+    def _feed_since(self, since: Position | None) -> list[Entry] | None:
+        if since is None or has_missed_entries(since, self._position):
             return None
         unread = self._position.told - since.told
-        return list(self._news)[-unread:] if unread else []
+        return list(self._feed)[-unread:] if unread else []
 
     def _sweep(self) -> None:
         now = self._swept_at = self._now
-        self._facts = {name: fact for name, fact in self._facts.items() if fact["expires"] > now}
+        self._entries = {name: entry for name, entry in self._entries.items() if entry.expires > now}
         self._windows = {name: buckets for name, buckets in self._windows.items() if max(buckets) > now}
         for day in [day for day in self._usage if day <= now // 86400 - USAGE_DAYS]:
             del self._usage[day]

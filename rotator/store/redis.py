@@ -1,11 +1,12 @@
-"""State in Redis, shared by replicas on any number of machines, those of the first release among them."""
+"""State in Redis, shared by replicas on any number of machines."""
 
 import asyncio
 import contextlib
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Iterable
+from collections.abc import AsyncIterator, Awaitable
 from importlib.resources import files
+from itertools import islice
 from typing import Any, TypeVar
 
 import orjson
@@ -14,9 +15,8 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from rotator.clock import SLEW, carried_on, uptime
+from rotator.clock import uptime
 from rotator.errors import ConfigError
-from rotator.replication.journal import Bucket, Fact
 from rotator.store.base import (
     MAX_FEED_ENTRIES,
     OWNER_SECONDS,
@@ -32,10 +32,11 @@ from rotator.store.base import (
     Posted,
     Store,
     StoreError,
-    has_missed_news,
+    has_missed_entries,
     within,
 )
-from rotator.store.redis_usage import rows_of_day
+from rotator.store.changes import Bucket, Entry, decode_entries
+from rotator.store.redis_usage import HASHES, rows_of_day
 from rotator.usage.totals import MAX_USAGE_ROWS, OTHER, Totals, UsageRow
 
 log = logging.getLogger("rotator")
@@ -48,8 +49,6 @@ ROUND_TRIPS = 6  # that one command may take, since it may have to connect, shak
 SECONDS_PER_CHANGE = 0.0002  # a batch after a long outage is large
 SECONDS_PER_RECORD = 0.001  # of the history, which may have to cross a slow link
 BACKGROUND_PATIENCE = 3  # times the timeout, when no request has asked for the command
-# A report is stored as [time, report], and stands until this long after that time.
-REPORT_GRACE = 6
 
 _HISTORY = PREFIX + "history:v1"
 _SCRIPT_PARTS = ("clock", "windows", "usage", "commit")
@@ -92,7 +91,6 @@ class RedisStore(Store):
         self._channel = f"{PREFIX}facts:{options.get('db', 0)}"
         self._timeout = timeout
         self._round_trips: deque[float] = deque([0.0], maxlen=16)
-        self._last_time: tuple[float, float] | None = None  # Redis's, and our uptime when we heard it
         parts = [(files(__package__) / "lua" / f"{name}.lua").read_text() for name in _SCRIPT_PARTS]
         self._script = self._redis.register_script("".join(parts))
 
@@ -112,43 +110,42 @@ class RedisStore(Store):
 
     async def commit(self, batch: Commit) -> CommitResult:
         changes = batch.changes
-        size = len(changes.facts) + len(changes.spent) + len(changes.usage) + len(changes.owners)
+        size = len(changes.entries) + len(changes.spent) + len(changes.usage) + len(changes.owners)
         size += len(batch.floors) + len(batch.calls)
         extra = size * SECONDS_PER_CHANGE + sum(segment.size for segment in changes.history) * SECONDS_PER_RECORD
         running = self._script(args=[PREFIX, self._encode(batch), *(segment.text for segment in changes.history)])
         answer = await self._ask(running, urgent=bool(batch.calls), extra=extra)
-        now, epoch, told, unread, rulings = answer
-        self._last_time = float(now), uptime()
+        now, epoch, told, unread, decisions = answer
         position, since = Position(epoch.decode(), told), batch.since
-        complete = since and not has_missed_news(since, position) and len(unread) == told - since.told
+        complete = since and not has_missed_entries(since, position) and len(unread) == told - since.told
         return CommitResult(
             now=float(now),
             position=position,
-            news=_facts(unread) if complete else None,
-            rulings=[Decision(bool(granted), [Level(*level) for level in levels]) for granted, levels in rulings],
+            feed=decode_entries(unread) if complete else None,
+            decisions=[Decision(bool(granted), [Level(*level) for level in levels]) for granted, levels in decisions],
         )
 
     async def position(self) -> Position:
         epoch, told = await self._ask(self._redis.mget(PREFIX + "epoch", PREFIX + "news:count"))
         return Position((epoch or b"").decode(), int(told or 0))
 
-    async def facts(self) -> list[Fact]:
-        facts, cursor = [], 0
+    async def entries(self) -> list[Entry]:
+        entries, cursor = [], 0
         while True:
             cursor, page = await self._ask(self._redis.hscan(PREFIX + "facts", cursor, count=2000))
-            facts += _facts(page.values())
+            entries += decode_entries(page.values())
             if cursor == 0:
-                return facts
+                return entries
 
-    async def listen(self) -> AsyncIterator[list[Fact]]:
+    async def listen(self) -> AsyncIterator[list[Entry]]:
         try:
             async with self._redis.pubsub() as feed:
                 await self._within(CONNECT_WAIT, feed.subscribe(self._channel))
                 async for message in feed.listen():
                     if message["type"] == "subscribe":
                         yield []
-                    elif message["type"] == "message" and (facts := _facts([message["data"]])):
-                        yield facts
+                    elif message["type"] == "message" and (entries := decode_entries([message["data"]])):
+                        yield entries
         except ResponseError as error:
             log.warning(
                 "%s refuses the channel %s (%s). Limits hold, but cooldowns spread more slowly. "
@@ -166,12 +163,13 @@ class RedisStore(Store):
 
     async def usage(self, days: range) -> dict[UsageRow, Totals]:
         reading = self._redis.pipeline(transaction=False)
-        for day in days:  # in this order, a commit that lands between the two is not counted twice
-            reading.hgetall(f"{PREFIX}usage:{day}").hgetall(f"{PREFIX}totals:v1:{day}")
-        hashes = await self._ask(reading.execute(), extra=len(days) * 0.04)
+        for day in days:
+            for name in HASHES:
+                reading.hgetall(f"{PREFIX}{name}:{day}")
+        hashes = iter(await self._ask(reading.execute(), extra=len(days) * 0.04))
         rows: dict[UsageRow, Totals] = {}
-        for day, by_model, by_key in zip(days, hashes[::2], hashes[1::2], strict=True):
-            rows |= rows_of_day(day, by_model, by_key)
+        for day in days:
+            rows |= rows_of_day(day, *islice(hashes, len(HASHES)))
             await asyncio.sleep(0)
         return rows
 
@@ -187,16 +185,16 @@ class RedisStore(Store):
         return {number: text for number, text in zip(kept, texts, strict=True) if text}
 
     async def post_report(self, writer: str, posted: Posted) -> None:
-        text = orjson.dumps([posted.until - REPORT_GRACE, posted.report])
+        text = orjson.dumps([posted.until, posted.report])
         await self._ask(self._redis.hset(PREFIX + "reports", writer, text))
 
     async def reports(self, now: float) -> dict[str, Posted]:
         posts, kept = await self._ask(self._redis.hgetall(PREFIX + "reports")), {}
         for writer, text in posts.items():
             with contextlib.suppress(ValueError, TypeError):
-                time, report = orjson.loads(text)
-                if time + REPORT_GRACE + REPORT_AFTERLIFE > now:
-                    kept[writer.decode()] = Posted(report, time + REPORT_GRACE)
+                until, report = orjson.loads(text)
+                if until + REPORT_AFTERLIFE > now:
+                    kept[writer.decode()] = Posted(report, until)
         if expired := [writer for writer in posts if writer.decode() not in kept]:
             await self._ask(self._redis.hdel(PREFIX + "reports", *expired))
         return kept
@@ -206,19 +204,17 @@ class RedisStore(Store):
         message = {
             "writer": batch.writer,
             "serial": batch.serial,
-            "not_before": self._earliest_time(),
+            "not_before": batch.earliest_time,
             "epoch": since.epoch,
             "told": since.told,
-            "dropped": changes.dropped,
-            "facts": [_fact_for_lua(fact) for fact in changes.facts.values()],
+            "entries": [_entry_for_lua(entry) for entry in changes.entries.values()],
             "usage": [row._asdict() | {"totals": list(totals)} for row, totals in changes.usage.items()],
             "history": [{"size": segment.size, "ended": segment.ended} for segment in changes.history],
             "owners": changes.owners,
             "spent": _buckets_for_lua(changes.spent),
             "floors": _buckets_for_lua(batch.floors),
-            "calls": [[claim._asdict() for claim in claims] for claims in batch.calls],
+            "calls": [[reservation._asdict() for reservation in reservations] for reservations in batch.calls],
             "channel": self._channel,
-            "slew": SLEW,
             "most_news": MAX_FEED_ENTRIES,
             "most_rows": MAX_USAGE_ROWS,
             "other": OTHER,
@@ -229,13 +225,6 @@ class RedisStore(Store):
             "receipt_seconds": RECEIPT_SECONDS,
         }
         return orjson.dumps(message)
-
-    def _earliest_time(self) -> float:
-        """What Redis's time must have reached, whatever has been done to its clock or ours."""
-        if self._last_time is None:
-            return 0
-        time, heard_at = self._last_time
-        return carried_on(time, uptime() - heard_at)
 
     async def _ask(self, command: Awaitable[T], *, urgent: bool = False, extra: float = 0) -> T:
         timeout = self._timeout if urgent else BACKGROUND_PATIENCE * self._timeout
@@ -253,19 +242,10 @@ class RedisStore(Store):
             raise StoreError(str(error).rstrip(".") or type(error).__name__) from error
 
 
-def _fact_for_lua(fact: Fact) -> dict[str, Any]:
-    """The script stores the text as it is, since Lua's JSON would round the times in it."""
-    return {"name": fact["name"], "rank": fact["rank"], "expires": fact["expires"], "text": orjson.dumps(fact).decode()}
+def _entry_for_lua(entry: Entry) -> dict[str, Any]:
+    """Returns the entry with its text, which the script stores as it is: Lua's JSON would round the times in it."""
+    return {"name": entry.name, "rank": entry.version, "expires": entry.expires, "text": entry.encode().decode()}
 
 
 def _buckets_for_lua(amounts: dict[Bucket, int]) -> list[dict[str, Any]]:
     return [bucket._asdict() | {"amount": amount} for bucket, amount in amounts.items()]
-
-
-def _facts(texts: Iterable[bytes]) -> list[Fact]:
-    """Anyone may publish on a channel, so what is not JSON is passed over."""
-    facts = []
-    for text in texts:
-        with contextlib.suppress(ValueError):
-            facts.append(orjson.loads(text))
-    return facts

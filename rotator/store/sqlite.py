@@ -11,7 +11,6 @@ from typing import TypeVar
 
 import orjson
 
-from rotator.replication.journal import Fact
 from rotator.store.base import (
     Commit,
     CommitResult,
@@ -23,6 +22,7 @@ from rotator.store.base import (
     UnusableStoreError,
     within,
 )
+from rotator.store.changes import Entry
 from rotator.store.legacy import read_state_json
 from rotator.store.tables import VERSION, Tables
 from rotator.usage.totals import Totals, UsageRow
@@ -66,8 +66,8 @@ class SqliteStore(Store):
     async def position(self) -> Position:
         return await self._read(Tables.position)
 
-    async def facts(self) -> list[Fact]:
-        return await self._read(Tables.facts)
+    async def entries(self) -> list[Entry]:
+        return await self._read(Tables.entries)
 
     async def owners(self, references: list[str]) -> dict[str, str]:
         return await self._read(lambda tables: tables.owners(references))
@@ -115,7 +115,7 @@ class _File:
 
     def open(self, deadline: float) -> Counts:
         self._connect(deadline)
-        return self.read(Tables.holdings, deadline)
+        return self.read(Tables.counts, deadline)
 
     def close(self) -> None:
         if self._inode is not None:

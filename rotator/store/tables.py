@@ -5,8 +5,6 @@ import sqlite3
 
 import orjson
 
-from rotator.clock import carried_on, uptime
-from rotator.replication.journal import Bucket, Changes, Fact
 from rotator.store.base import (
     MAX_FEED_ENTRIES,
     OWNER_SECONDS,
@@ -20,8 +18,9 @@ from rotator.store.base import (
     Position,
     Posted,
     Retention,
-    has_missed_news,
+    has_missed_entries,
 )
+from rotator.store.changes import Bucket, Changes, Entry, decode_entries
 from rotator.store.counters import Buckets, Counters, windows_of
 from rotator.usage.segments import Segment
 from rotator.usage.totals import Totals, UsageRow, row_with_room
@@ -30,7 +29,7 @@ VERSION = 1
 SWEEP_EVERY = 60
 
 _SCHEMA = (
-    # One row. `time` is the latest that any process has seen, and `uptime` the machine's at that moment.
+    # One row. `time` is the latest that any process has seen; `uptime` is not used.
     "CREATE TABLE store (epoch TEXT, told INTEGER, time REAL, uptime REAL, imported INTEGER)",
     "CREATE TABLE windows (name TEXT PRIMARY KEY, buckets TEXT, expires REAL) WITHOUT ROWID",
     "CREATE TABLE facts (name TEXT PRIMARY KEY, rank REAL, fact TEXT, expires REAL) WITHOUT ROWID",
@@ -76,7 +75,7 @@ class Tables:
         self._apply(Commit("import", 1, now=0, changes=changes), now=0)
         self._run("UPDATE store SET imported = TRUE")
 
-    def holdings(self) -> Counts:
+    def counts(self) -> Counts:
         buckets = {
             Bucket(name, expiry): amount
             for name, text in self._run("SELECT name, buckets FROM windows")
@@ -85,19 +84,19 @@ class Tables:
         return Counts(buckets, self.usage(range(2**31)))
 
     def commit(self, batch: Commit) -> CommitResult:
-        now, rulings = self._keep_time(batch.now), []
+        now, decisions = self._keep_time(batch.now), []
         if self._is_new(batch, now):
-            rulings = self._apply(batch, now)
+            decisions = self._apply(batch, now)
         if now > self._swept_at + SWEEP_EVERY:
             self._sweep(now)
         position = self.position()
-        return CommitResult(now, position, self._news(batch.since, position), rulings)
+        return CommitResult(now, position, self._feed(batch.since, position), decisions)
 
     def position(self) -> Position:
         return Position(*self._run("SELECT epoch, told FROM store").fetchone())
 
-    def facts(self) -> list[Fact]:
-        return [orjson.loads(text) for (text,) in self._run("SELECT fact FROM facts")]
+    def entries(self) -> list[Entry]:
+        return decode_entries(text for (text,) in self._run("SELECT fact FROM facts"))
 
     def owners(self, references: list[str]) -> dict[str, str]:
         query = "SELECT reference, key FROM owners WHERE reference = ?"
@@ -122,12 +121,9 @@ class Tables:
         return {writer: Posted(orjson.loads(text), until) for writer, text, until in rows}
 
     def _keep_time(self, now: float) -> float:
-        """A process that starts after the system's clock has stepped back carries on from the others' time."""
-        latest, latest_uptime = self._run("SELECT time, uptime FROM store").fetchone()
-        if now < latest:
-            now = carried_on(latest, uptime() - latest_uptime)
-        self._run("UPDATE store SET time = ?, uptime = ?", [now, uptime()])
-        return now
+        """Returns the latest time that any process has seen, so that none starts from a clock that was set back."""
+        self._run("UPDATE store SET time = max(time, ?)", [now])
+        return float(self._run("SELECT time FROM store").fetchone()[0])
 
     def _is_new(self, batch: Commit, now: float) -> bool:
         noted = self._run(
@@ -139,10 +135,8 @@ class Tables:
 
     def _apply(self, batch: Commit, now: float) -> list[Decision]:
         changes = batch.changes
-        for name in changes.dropped:
-            self._run("DELETE FROM facts WHERE name = ?", [name])
-        if changes.facts:
-            self._keep_facts(list(changes.facts.values()), now)
+        if changes.entries:
+            self._keep_entries(list(changes.entries.values()), now)
         self._add_usage(changes.usage)
         if changes.history:
             self._add_history(changes.history, batch.retention, now)
@@ -150,14 +144,14 @@ class Tables:
             self._run("REPLACE INTO owners VALUES (?, ?, ?)", [reference, key, now + OWNER_SECONDS])
         return self._count(batch, now)
 
-    def _keep_facts(self, facts: list[Fact], now: float) -> None:
+    def _keep_entries(self, entries: list[Entry], now: float) -> None:
         told = self.position().told
-        for fact in facts:
-            name, rank, text = fact["name"], fact["rank"], orjson.dumps(fact).decode()
-            if self._run("SELECT 1 FROM facts WHERE name = ? AND rank >= ?", [name, rank]).fetchall():
+        for entry in entries:
+            name, text = entry.name, entry.encode().decode()
+            if self._run("SELECT 1 FROM facts WHERE name = ? AND rank >= ?", [name, entry.version]).fetchall():
                 continue
-            if fact["expires"] > now:
-                self._run("REPLACE INTO facts VALUES (?, ?, ?, ?)", [name, rank, text, fact["expires"]])
+            if entry.expires > now:
+                self._run("REPLACE INTO facts VALUES (?, ?, ?, ?)", [name, entry.version, text, entry.expires])
             told += 1
             self._run("INSERT INTO news VALUES (?, ?)", [told, text])
         self._run("UPDATE store SET told = ?", [told])
@@ -190,27 +184,27 @@ class Tables:
         """Each window is read and written once, however many of the batch's calls claim from it."""
         before = {name: self._window(name) for name in windows_of(batch)}
         counters = Counters(before, now)
-        rulings = counters.apply(batch)
+        decisions = counters.apply(batch)
         for name, buckets in counters.windows.items():
             if not buckets:
                 self._run("DELETE FROM windows WHERE name = ?", [name])
             elif buckets != before[name]:
                 text = orjson.dumps(sorted(buckets.items())).decode()
                 self._run("REPLACE INTO windows VALUES (?, ?, ?)", [name, text, max(buckets)])
-        return rulings
+        return decisions
 
     def _window(self, name: str) -> Buckets:
         for (text,) in self._run("SELECT buckets FROM windows WHERE name = ?", [name]).fetchall():
             return _buckets(text)
         return {}
 
-    def _news(self, since: Position | None, position: Position) -> list[Fact] | None:
+    def _feed(self, since: Position | None, position: Position) -> list[Entry] | None:
         if since == position:
             return []
-        if since is None or has_missed_news(since, position):
+        if since is None or has_missed_entries(since, position):
             return None
         rows = self._run("SELECT fact FROM news WHERE number > ? ORDER BY number", [since.told])
-        return [orjson.loads(text) for (text,) in rows]
+        return decode_entries(text for (text,) in rows)
 
     def _sweep(self, now: float) -> None:
         self._swept_at = now

@@ -87,7 +87,7 @@ async def test_the_overview_tells_where_time_and_calls_went(serve, provider):
     for texts in ("abcdefgh", "a", "b"):
         await proxy.embed(list(texts))
     view = (await proxy.get("/admin/overview")).json
-    assert view["recent"][-1]["attempts"][1]["wait_ms"] >= 190
+    assert (await proxy.get("/admin/requests")).json["requests"][-1]["attempts"][1]["wait_ms"] >= 190
     assert view["embeddings"] == {"requests": 3, "inputs": 10, "calls": 4, "calls_saved": 2, "cache_hits": 2}
     [model] = view["keys"][0]["models"]
     assert {quota["name"]: quota["left"] for quota in model["quota"]} == {"requests": 5, "requests-day": 50}

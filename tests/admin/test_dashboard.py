@@ -111,7 +111,7 @@ async def test_keys_show_their_state_and_can_be_switched(serve, provider, visit)
         await poll_now(page)
     await page.mouse.up()
     await expect(a.locator(".badge")).to_have_text("Ready")
-    assert (await proxy.chat()).headers["x-rotator-key"] == "mock-a"
+    assert {(await proxy.chat()).headers["x-rotator-key"] for _ in range(2)} == {"mock-a", "mock-c"}
 
     # The opened row has outlasted those refreshes, and the list moves on once it is closed.
     await expect(request.locator("table")).to_be_visible()

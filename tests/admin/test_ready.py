@@ -9,8 +9,10 @@ import random
 from collections import Counter
 
 from rotator import RotatorError
+from rotator.failures.demand import Demand, KeyChoice
+from rotator.failures.policy import Option
 from rotator.operations import Operations
-from rotator.pool.demand import Demand
+from rotator.pool.lease import UNSENT
 from rotator.pool.report import ProviderReport
 from rotator.pool.status import STATES
 from rotator.pool.upstream import Candidate
@@ -55,10 +57,10 @@ def fickle_provider(chance):
 
 def can_lease(pool, provider, key, model, client):
     """By the pool's usual way, with every other key ruled out."""
-    demand = Demand(client=client, excluded=frozenset(provider.by_fingerprint) - {key.fingerprint})
-    lease = pool.take([Candidate(Target(provider, model), pool.upstream(provider, model), demand)], clock.now())
-    if lease:
-        lease.cancel()
+    keys = KeyChoice(excluded=frozenset(provider.by_fingerprint) - {key.fingerprint}, may_probe=False)
+    candidate = Candidate(Target(provider, model), pool.upstream(provider, model), Demand(client=client))
+    if lease := pool.take([Option(candidate, keys)], clock.now()):
+        lease.finish(UNSENT)
     return lease is not None
 
 

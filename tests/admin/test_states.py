@@ -249,7 +249,7 @@ async def test_replies_keep_the_fields_that_programs_rely_on(serve, provider):
     provider.script, proxy = {"a": limited(600)}, await serve(MOCK_RPD=9)
     await proxy.chat()
     view, page = await overview(proxy), (await proxy.get("/admin/keys")).json
-    overall = "now store keys keys_total usage processes waiting in_flight series embeddings recent"
+    overall = "now store keys keys_total usage processes waiting in_flight series embeddings"
     assert view.keys() >= set(overall.split()) and view["store"].keys() >= {"kind", "degraded"} and page["total"] == 2
     for key in (*view["keys"], *page["keys"], (await proxy.post("/admin/keys/mock-a/pause")).json):
         cause, [model] = {"reason", "detail", "seconds_left"}, key["models"]

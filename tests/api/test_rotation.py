@@ -149,7 +149,7 @@ async def test_in_an_outage_requests_go_straight_to_the_next_provider_until_a_pr
     provider.script, second = {"*": error(503)}, await new_provider()
     proxy = await serve(OTHER_API_BASE=second.url, ROTATOR_ALIASES=json.dumps({"x": ["mock/m", "other/m"]}))
     assert await served_by(proxy, 8, model="x") == ["keyless"] * 8
-    assert len(provider.calls) == 3
+    assert len(provider.calls) == 3 * 2  # three requests, each on both keys
     provider.script = {}
     proxy.skip(3)
     assert set(await served_by(proxy, 4, model="x")) == {"a", "b"}

@@ -7,9 +7,7 @@ from collections import Counter
 import pytest
 
 from rotator import RotatorError, Settings
-from rotator.failures.rules import Kind
-from rotator.pipeline.trial import MAX_KEYS
-from rotator.pool.cooldowns import Cause
+from rotator.failures.policy import MAX_KEYS
 from tests import clock
 from tests.clock import virtual
 from tests.world import World, ask, provider, refusal, services_for
@@ -203,13 +201,15 @@ async def test_refusals_that_come_together_with_a_stated_wait_count_as_one():
 
 
 @virtual
-async def test_a_crowd_that_is_told_a_wait_lengthens_the_next_rest_only_once():
-    pool, began = World("a").services.pool, clock.now()
-    (key,), cooldowns = pool.snapshot.providers["p"].keys, pool.state.cooldowns
-    for late in range(50):
-        cooldowns.rest(key, "m", Cause(Kind.NO_CREDIT, "", 100), began, began + late, set_aside=300)
-    cooldowns.rest(key, "m", Cause(Kind.NO_CREDIT, "", None), began + 200, began + 200, set_aside=300)
-    assert cooldowns.blocking(key, "m", began + 200)[0] == began + 200 + 2 * 300
+async def test_a_crowd_that_fails_together_sets_a_key_aside_once_and_each_later_failure_doubles_the_time():
+    world = scripted("a")
+    world.broken["a"], lengths = (401, None, "Incorrect API key provided"), []
+    for callers in (50, 1, 1, 1):
+        await asyncio.gather(*(failure(world.ask()) for _ in range(callers)))
+        [cooldown] = world.pool.state.health.of(world.pool.snapshot.providers["p"].keys[0])
+        lengths.append(round((cooldown.until - clock.now()) / 60))
+        await asyncio.sleep(cooldown.until - clock.now() + 0.01)
+    assert lengths == [5, 10, 20, 20]
 
 
 @virtual

@@ -29,7 +29,7 @@ async def test_both_transports_give_the_same_verdict_for_one_request(serve, prov
         provider.script = {"a": [reply(body, status)]}
         provider.calls.clear()
         await proxy.chat(f"{name}/m{number}", stream=number % 2 == 0)
-        attempts = (await proxy.get("/admin/overview")).json["recent"][0]["attempts"]
+        attempts = (await proxy.get("/admin/requests?limit=1")).json["requests"][0]["attempts"]
         assert (attempts[0]["outcome"], len(provider.calls)) == (meaning, len(attempts)), body
         proxy.client.operations.switch(f"{name}-a", "reset")
 

@@ -2,11 +2,12 @@
 
 import pytest
 
-from rotator.failures import blame
+from rotator.failures import attribution, policy
+from rotator.failures.classify import ClassifiedError
 from rotator.failures.rules import KEY_FAULTS
-from rotator.pipeline.inquiry import Inquiry
-from rotator.pool import lease
-from rotator.pool.health import Health
+from rotator.pool.health.cooldowns import Cause
+from rotator.pool.health.evidence import Evidence
+from rotator.pool.health.target_health import TargetHealth
 from tests.simulation import simulate
 
 SEEDS = [*range(16), 563]  # the last has two broken keys in a row, ahead of a fallback
@@ -19,22 +20,22 @@ def test_no_request_fails_needlessly_no_client_harms_another_and_waste_is_bounde
 
 
 def believe_words_about_keys(patch):
-    patch.setattr(lease, "blames_the_key", lambda verdict: verdict.kind in KEY_FAULTS)
-    patch.setattr(lease.Lease, "_rest_on_words", lambda self, cause, certain: self.rest(cause))
-    patch.setattr(Health, "answering", lambda *_: False)
+    patch.setattr(ClassifiedError, "blames_the_key", property(lambda error: error.kind in KEY_FAULTS))
+    patch.setattr(TargetHealth, "_cause", lambda self, demand, error: Cause(error.kind, ""))
+    patch.setattr(Evidence, "is_answering", lambda *_: False)
 
 
 def ask_no_second_key(patch):
-    patch.setattr(blame, "request_at_fault", lambda *_: True)
+    patch.setattr(policy, "_is_request_at_fault", lambda *_: True)
 
 
-def convict_no_key(patch):
-    patch.setattr(Inquiry, "answered", lambda *_: None)
+def charge_no_key(patch):
+    patch.setattr(attribution, "_where_answered", lambda *_: [])
 
 
 @pytest.mark.parametrize(
     ("switch_off", "fault"),
-    [(believe_words_about_keys, "needlessly"), (ask_no_second_key, "needlessly"), (convict_no_key, "were wasted")],
+    [(believe_words_about_keys, "needlessly"), (ask_no_second_key, "needlessly"), (charge_no_key, "were wasted")],
 )
 def test_the_oracle_notices_when_an_evidence_rule_is_switched_off(monkeypatch, switch_off, fault):
     switch_off(monkeypatch)

@@ -81,8 +81,6 @@ async def record_redis(release, folder, provider):
     server.stop()
     (FIXTURES / "redis.json").write_text(json.dumps(keys, indent=1) + "\n")
     (FIXTURES / "recorded.json").write_text(json.dumps({"time": int(time.time()), "response": response}) + "\n")
-    for script in ("windows", "confirm", "sync"):
-        shutil.copy(f"{release}/rotator/store/{script}.lua", FIXTURES)
 
 
 async def record_settings(release, folder, provider):

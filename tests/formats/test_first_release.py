@@ -12,9 +12,7 @@ from redis.asyncio import Redis
 from rotator import RotatingClient
 from tests import tiny_model
 from tests.formats.record import CLIENT_KEY, EMBED, EMBED_LOCALLY, FIXTURES, TEXTS, configure, variables
-from tests.harness import until
 from tests.provider import vector
-from tests.store.support import Process
 
 RECORDED = json.loads((FIXTURES / "recorded.json").read_text())
 DAY = 86400
@@ -67,36 +65,12 @@ async def test_redis_keys(serve, provider, redis, raw):
             await {"string": raw.set, "zset": raw.zadd}[stored["type"]](key, stored["value"])
     proxy = await serve("", **variables(provider), REDIS_URL=redis.url)
     overview = (await proxy.get("/admin/overview")).json
-    assert (overview["processes"], len(overview["recent"])) == (2, 3)
     assert sum(point["requests"] for point in overview["series"]) == 3
     assert (await proxy.chat()).status == 429
     await assert_carries_on(proxy, provider)
     follow_up = {"model": "mock/third", "input": "more", "previous_response_id": RECORDED["response"]}
     for _ in range(2):  # `a` is free for this model too
         assert (await proxy.post("/v1/responses", follow_up)).headers["x-rotator-key"] == "mock-d"
-
-
-async def test_the_first_releases_scripts_and_ours_keep_one_count_and_hear_each_other(stack, redis, raw):
-    def theirs(name, message):
-        script = (FIXTURES / "windows.lua").read_text() + (FIXTURES / name).read_text()
-        return raw.eval(script, 0, "rotator:v1:", json.dumps(message))
-
-    ours, granted = await Process(redis_url=redis.url).start(stack), []
-    for _ in range(3):
-        answers = await theirs("confirm.lua", [[["rpm|key|m", 5, 1, int(time.time()) + 61, 0]]])
-        granted += [json.loads(answers)[0][0] == 1, await ours.spend(rpm=5)]
-    assert granted == [True] * 5 + [False]
-
-    channel, fact = "rotator:v1:facts:0", {"name": "move|key|theirs", "rank": 0, "expires": 0}
-    await until(lambda: raw.publish(channel, "{}"))
-    message = {"writer": "them", "serial": 1, "channel": channel, "facts": [json.dumps(fact)]}
-    await theirs("sync.lua", message | {"dropped": [], "spent": [], "usage": [], "owners": []})
-    await until(lambda: "theirs" in ours.state.pins)
-    async with raw.pubsub() as feed:
-        await feed.subscribe(channel)
-        await feed.get_message(timeout=5)
-        ours.state.move("ours", "key")
-        assert json.loads((await feed.get_message(timeout=5))["data"]) == fact | {"name": "move|key|ours"}
 
 
 def test_rotator_toml_and_variables(tmp_path):

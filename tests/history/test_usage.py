@@ -90,14 +90,16 @@ async def test_no_cell_of_the_csv_is_a_formula(serve):
     assert (rows["p/é"]["input_tokens"], rows["p/é"]["cost"]) == ("7", "0.000000500")
 
 
-async def test_the_first_releases_hash_in_redis_is_both_added_to_and_read(serve, redis, stack):
+async def test_what_both_earlier_releases_counted_in_redis_is_read_once_and_left_as_it_is(serve, redis, stack):
+    """0.1 counted two requests. 0.2 counted one, and wrote it to both hashes."""
     raw = await stack.enter_async_context(Redis.from_url(redis.url, decode_responses=True))
-    key, row = f"rotator:v1:usage:{int(time.time() // 86400)}", "default|openai/gpt-4o-mini"
-    await raw.hset(key, mapping={f"1|{row}": 2, f"2|{row}": 10**6, f"3|{row}": 0, f"4|{row}": 0})
+    day, row = int(time.time() // 86400), "default|openai/gpt-4o-mini"
+    first = {f"1|{row}": "3", f"2|{row}": "1000005", f"3|{row}": "0", f"4|{row}": "0"}
+    await raw.hset(f"rotator:v1:usage:{day}", mapping=first)
+    await raw.hset(f"rotator:v1:totals:v1:{day}", "default|-|openai/gpt-4o-mini", "[1,5,0,0,0,0,2000000000,0,0,0]")
     proxy = await serve(REDIS_URL=redis.url)
     note(proxy, target="openai/gpt-4o-mini", usage=Usage(7, 3), cost=1.0)
-    note(proxy, model="refused", error="model_not_found")
     await proxy.client.aclose()
-    assert await raw.hgetall(key) == {f"1|{row}": "3", f"2|{row}": "1000007", f"3|{row}": "3", f"4|{row}": "0"}
+    assert await raw.hgetall(f"rotator:v1:usage:{day}") == first
     rows = await usage(await serve(REDIS_URL=redis.url), "days=2", "requests", "input_tokens", "cost", "estimated")
-    assert rows == [(3, 1000007, pytest.approx(1.15), True)]
+    assert rows == [(4, 1000012, pytest.approx(3.15), True)]

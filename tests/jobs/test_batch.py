@@ -168,27 +168,24 @@ def test_with_a_limit_on_waiting_it_writes_what_it_has(batch, upstream):
     assert {row["response"]["status_code"] for row in read_json_lines("out.jsonl")} == {200, 429}
 
 
-def test_a_gate_waits_for_a_quota_only_as_long_as_it_may():
-    patient, hasty, spent = (
-        patience.Gate(float("inf")),
-        patience.Gate(300),
-        RateLimitError("Spent.", retry_after=80_000),
-    )
-    patient.limited(spent, 10)
+def test_a_job_waits_for_a_quota_only_as_long_as_it_may_and_asks_again_meanwhile():
+    patient, hasty = patience.Patience(float("inf")), patience.Patience(300)
+    patient.limited(spent := RateLimitError("Spent.", retry_after=80_000), 10)
     hasty.limited(spent, 10)
-    assert (patient.opens_at, patient.final_error, hasty.final_error) == (80_010, None, spent)
+    assert (patient.resumes_at, patient.expected_at, patient.final_error) == (130, 80_010, None)
+    assert hasty.final_error is spent
     patient.failed(dead := NoUsableKeyError("Revoked."), 0, 0)
     assert patient.final_error is dead
 
 
 @pytest.mark.parametrize(
-    ("has_answered", "patience"), [(True, patience.MAX_OUTAGE_SECONDS), (False, patience.MAX_FALSE_START_SECONDS)]
+    ("has_answered", "seconds"), [(True, patience.MAX_OUTAGE_SECONDS), (False, patience.MAX_FALSE_START_SECONDS)]
 )
-def test_a_gate_probes_an_outage_ever_less_often_and_then_gives_up(has_answered, patience):
-    shut, now, tries = patience.Gate(float("inf")), 0, 0
+def test_a_job_probes_an_outage_ever_less_often_and_then_gives_up(has_answered, seconds):
+    job, now, tries = patience.Patience(float("inf")), 0, 0
     if has_answered:
-        shut.answered()
-    while not shut.final_error:
-        now, tries = max(now, shut.opens_at), tries + 1
-        shut.failed(ProviderError("Down."), now, now)
-    assert patience - patience.MAX_PAUSE_SECONDS <= now <= patience and tries < 50
+        job.answered()
+    while not job.final_error:
+        now, tries = max(now, job.resumes_at), tries + 1
+        job.failed(ProviderError("Down."), now, now)
+    assert seconds - patience.MAX_PAUSE_SECONDS <= now <= seconds and tries < 50

@@ -129,7 +129,7 @@ def test_after_kill_9_only_the_calls_under_way_are_lost(stalled, rotator, kind):
 
 def test_a_log_gets_lines_in_place_of_a_bar_and_hears_of_each_wait_once(monkeypatch, capsys):
     monkeypatch.setattr(progress, "FIRST_LINE_AFTER", 0)
-    shown = progress.Progress(1000, 100, Spent())
+    shown = progress.ProgressBar(1000, 100, Spent())
     for _ in range(3):
         shown.advanced(50, Spent(tokens=9, dollars=1.5))
         shown.waiting("mock/\x1b[2J", 7200, RateLimitError("Spent."))

@@ -7,7 +7,9 @@ from collections import Counter
 import pytest
 
 from rotator import RotatorError
-from rotator.pool.demand import Demand
+from rotator.failures.demand import ANY_KEY, Demand
+from rotator.failures.policy import Option
+from rotator.pool.lease import UNSENT
 from rotator.pool.upstream import Candidate
 from tests import clock
 from tests.clock import virtual
@@ -114,11 +116,10 @@ async def test_waiters_for_one_key_cost_the_same_each_however_many_they_are(monk
     monkeypatch.setattr(upstream, "choose", lambda *arguments: offers.append(1) or choose(*arguments))
 
     async def follow_up():
-        candidates = [Candidate(target, upstream, Demand(required=target.provider.keys[0].fingerprint))]
-        world.pool.enter(candidates, clock.now())
-        lease = await world.pool.wait(candidates, clock.now() + 1000)
+        candidate = Candidate(target, upstream, Demand(required=target.provider.keys[0].fingerprint))
+        lease = await world.pool.wait([Option(candidate, ANY_KEY)], (0, next(world.pool.arrivals)), clock.now() + 1000)
         await asyncio.sleep(0.1)
-        lease.release()
+        lease.finish(UNSENT)
 
     await asyncio.gather(*(follow_up() for _ in range(1000)))
     assert len(offers) < 6 * 1000

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from rotator.pool.ratelimit.accounts import KINSHIP_LASTS
+from rotator.pool.ratelimit.accounts import SHARING_LASTS
 from tests import clock
 from tests.clock import virtual
 from tests.pool.limiters import Bucket, Sliding
@@ -15,7 +15,7 @@ WAIT, HEADERS = {"retry_after": True}, {"headers": True}
 
 
 @pytest.fixture(autouse=True)
-def seeded_rests():
+def seeded_jitter():
     random.seed(0)
 
 
@@ -73,7 +73,7 @@ def test_only_keys_that_share_a_limiter_are_shown_as_one_account(accounts, is_sh
 
 @virtual
 async def test_keys_that_stop_sharing_an_account_are_parted_within_the_hour():
-    await asyncio.sleep(-clock.now() % KINSHIP_LASTS + KINSHIP_LASTS - 60)
+    await asyncio.sleep(-clock.now() % SHARING_LASTS + SHARING_LASTS - 60)
     run = Saturation(Case(Sliding(10, 5)), accounts=1)
     own_limiters = {key: Sliding(10, 5) for key in run.provider.limiter_of}
     asyncio.get_running_loop().call_later(50, run.provider.limiter_of.update, own_limiters)

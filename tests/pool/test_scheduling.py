@@ -10,6 +10,7 @@ from rotator import RateLimitError, RotatorError
 from rotator.pool.pool import MAX_UPSTREAMS
 from tests import clock
 from tests.clock import virtual
+from tests.pool.saturation import MIN_YIELD
 from tests.world import World, refusal
 
 
@@ -103,7 +104,7 @@ async def test_an_undeclared_limit_is_learned_from_refusals():
 
     world = World("abcd", upstream)
     await world.crowd(15, 8)
-    assert world.elapsed < 11 and len(world.calls) <= 120 + 48
+    assert world.elapsed < 10 / MIN_YIELD and len(world.calls) <= 120 + 48
 
 
 @virtual
@@ -236,7 +237,7 @@ async def test_a_sweep_forgets_what_is_over_and_nothing_else():
     await asyncio.sleep(4000)
     state = world.pool.state
     state.sweep()
-    assert [len(list(state.cooldowns.of(key))) for _, key in world.pool.snapshot.keys.values()] == [0, 1]
+    assert [len(list(state.health.of(key))) for _, key in world.pool.snapshot.keys.values()] == [0, 1]
     assert not state.windows.by_name
 
 

@@ -9,7 +9,7 @@ from rotator.clock import Clock
 from rotator.limits.declared import limits_of
 from rotator.pool.pool import Pool
 from rotator.pool.state import State
-from rotator.replication.replicator import make_replicator
+from rotator.replication.replicator import Replicator
 from rotator.routing.snapshot import Snapshot
 from tests.harness import until
 
@@ -44,12 +44,13 @@ async def requests_counted(proxy):
 
 
 class Process:
-    """A pool's state and its Sync, with a system clock that can be set `wrong_by` some seconds."""
+    """A pool's state and its Replicator, with a system clock that can be set `wrong_by` some seconds."""
 
     def __init__(self, wrong_by=0, **settings):
         self.wrong_by, settings = wrong_by, Settings(**settings)
         self.state = State(Clock(lambda: time.time() + self.wrong_by))
-        self.sync = make_replicator(settings, Pool(self.state, Snapshot(settings)))
+        self.pool = Pool(self.state, Snapshot(settings))
+        self.sync = Replicator(self.state, lambda: settings)
 
     async def start(self, stack):
         stack.push_async_callback(self.sync.aclose)
@@ -60,7 +61,7 @@ class Process:
         return self.state.windows.debit(limits_of("key", model, amounts, "UTC"), 1, tokens, self.state.now())
 
     async def spend(self, **amounts):
-        return await self.sync.confirm(self.debit(**amounts))
+        return await self.sync.reserve(self.debit(**amounts))
 
 
 class Wire:

@@ -65,7 +65,7 @@ async def test_a_step_back_does_not_stretch_a_rest(serve, provider, monkeypatch)
 
 async def assert_full_for_a_minute(process):
     debits = process.debit(rpm=1)
-    assert not await process.sync.confirm(debits)
+    assert not await process.sync.reserve(debits)
     now = process.state.now()
     at, _ = process.state.windows.free_at([debits[0].limit], 1, 1, now)
     assert 50 < at - now < 62

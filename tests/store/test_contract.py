@@ -11,10 +11,10 @@ import pytest
 
 from rotator.limits.declared import limits_of
 from rotator.limits.windows import Windows
-from rotator.replication.journal import Bucket, Changes
 from rotator.store import base, memory, tables
 from rotator.store import redis as redis_store
 from rotator.store.base import Commit, Decision, Level, Position, Posted, Reservation, Retention
+from rotator.store.changes import Bucket, Changes, Entry
 from rotator.store.memory import MemoryStore
 from rotator.store.sqlite import SqliteStore
 from rotator.usage import totals as usage_totals
@@ -61,34 +61,34 @@ def commit(store, *calls, since=None, floors=(), writer="me", **changes):
 
 
 async def level(store, window):
-    [ruling] = (await commit(store, [Reservation(window, 0, 1, SOON)])).rulings
-    return ruling.levels[0]
+    [decision] = (await commit(store, [Reservation(window, 0, 1, SOON)])).decisions
+    return decision.levels[0]
 
 
-def fact(name, rank, expires=SOON, **fields):
-    return {name: {"name": name, "rank": rank, "expires": expires, **fields}}
+def entry(name, version, expires=SOON, **fields):
+    return {name: Entry(name, version, expires, fields)}
 
 
-async def test_a_call_gets_all_of_its_claims_or_none(store):
+async def test_a_call_gets_all_of_its_reservations_or_none(store):
     call = [Reservation("rpm", 5, 1, SOON), Reservation("tpm", 100, 60, LATER)]
-    receipt = await commit(store, call, call, [Reservation("tpm", 100, 40, SOON)])
+    result = await commit(store, call, call, [Reservation("tpm", 100, 40, SOON)])
     levels = [Level(1, SOON), Level(60, LATER)]
-    assert receipt.rulings == [Decision(True, levels), Decision(False, levels), Decision(True, [Level(100, SOON)])]
+    assert result.decisions == [Decision(True, levels), Decision(False, levels), Decision(True, [Level(100, SOON)])]
 
 
 async def test_racing_processes_are_granted_exactly_the_limit(connect):
     async def race(writer):
         store = await connect()
         receipts = [await commit(store, [Reservation("rpd", 25, 1, SOON)], writer=writer) for _ in range(12)]
-        return sum(receipt.rulings[0].granted for receipt in receipts)
+        return sum(result.decisions[0].granted for result in receipts)
 
     assert sum(await asyncio.gather(*map(race, "abcd"))) == 25
 
 
 async def test_a_refund_makes_room_for_a_call_in_the_same_batch_and_never_goes_below_nothing(store):
     await commit(store, [Reservation("tpm", 100, 100, SOON)])
-    receipt = await commit(store, [Reservation("tpm", 100, 70, LATER)], spent={Bucket("tpm", SOON): -70})
-    assert receipt.rulings == [Decision(True, [Level(100, SOON)])]
+    result = await commit(store, [Reservation("tpm", 100, 70, LATER)], spent={Bucket("tpm", SOON): -70})
+    assert result.decisions == [Decision(True, [Level(100, SOON)])]
     await commit(store, spent={Bucket("tpm", SOON): -500, Bucket("unseen", SOON): -1})
     assert [await level(store, "tpm"), await level(store, "unseen")] == [Level(70, LATER), Level(0, 0)]
 
@@ -118,44 +118,45 @@ async def test_the_store_and_a_process_count_alike(store):
         spent_at = now - chance.choice([0, 20, 100])
         fits = model.free_at(limits, requests, tokens, now)[1] is None
         debits = Windows().debit(limits, requests, tokens, spent_at)
-        claims = [Reservation(debit.limit.window, debit.limit.amount, debit.amount, debit.expiry) for debit in debits]
-        assert (await commit(store, claims)).rulings[0].granted == fits
+        reservations = [
+            Reservation(debit.limit.window, debit.limit.amount, debit.amount, debit.expiry) for debit in debits
+        ]
+        assert (await commit(store, reservations)).decisions[0].granted == fits
         if fits:
             model.debit(limits, requests, tokens, spent_at)
         outcomes[fits] += 1
     assert min(outcomes[True], outcomes[False]) > 20
 
 
-async def test_the_higher_rank_wins_in_any_order_and_a_dropped_fact_is_gone(store):
-    best = fact("any|sort|é", 1925000000.123456, detail={"words": ['"quoted"']})
-    for facts in (fact("any|sort|é", 1), best, fact("any|sort|é", 2), fact("gone", 1), fact("past", 1, NOW - 1)):
-        await commit(store, facts=facts)
-    await commit(store, dropped=["gone", "never there"])
-    assert await store.facts() == list(best.values())
+async def test_the_higher_version_wins_in_any_order(store):
+    best = entry("any|sort|é", 1925000000.123456, detail={"words": ['"quoted"']})
+    for entries in (entry("any|sort|é", 1), best, entry("any|sort|é", 2), entry("past", 1, NOW - 1)):
+        await commit(store, entries=entries)
+    assert await store.entries() == list(best.values())
 
 
-async def test_news_reaches_another_process_once_and_in_order(connect):
+async def test_an_entry_reaches_another_process_once_and_in_order(connect):
     one, two = await connect(), await connect()
     start = (await commit(two)).position
     assert await two.position() == start
-    kept, told_only = fact("kept", 2), fact("told only", 0, expires=0)
-    for facts in (kept, fact("kept", 1), told_only):
-        await commit(one, facts=facts)
+    kept, told_only = entry("kept", 2), entry("told only", 0, expires=0)
+    for entries in (kept, entry("kept", 1), told_only):
+        await commit(one, entries=entries)
     assert await two.position() != start
-    receipt = await commit(two, since=start)
-    assert receipt.news == [*kept.values(), *told_only.values()]
-    assert (await commit(two, since=receipt.position)).news == []
-    assert await two.facts() == list(kept.values())
+    result = await commit(two, since=start)
+    assert result.feed == [*kept.values(), *told_only.values()]
+    assert (await commit(two, since=result.position)).feed == []
+    assert await two.entries() == list(kept.values())
 
 
-async def test_a_process_that_has_missed_news_is_told_so(store, monkeypatch):
+async def test_a_process_that_has_missed_entries_is_told_so(store, monkeypatch):
     for module in (base, memory, tables, redis_store):
         monkeypatch.setattr(module, "MAX_FEED_ENTRIES", 2)
     first = await commit(store)
-    await commit(store, facts=fact("a", 1) | fact("b", 1) | fact("c", 1))
-    assert first.news is None
-    assert (await commit(store, since=first.position)).news is None
-    assert (await commit(store, since=Position("an earlier epoch", 3))).news is None
+    await commit(store, entries=entry("a", 1) | entry("b", 1) | entry("c", 1))
+    assert first.feed is None
+    assert (await commit(store, since=first.position)).feed is None
+    assert (await commit(store, since=Position("an earlier epoch", 3))).feed is None
 
 
 async def test_usage_adds_up_by_day_and_a_full_day_stops_telling_keys_apart_and_then_models(store, monkeypatch):

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 from redis.asyncio import Redis
 
-from rotator.alerts.watch import ELDERS_EVERY
+from rotator.alerts.watch import COUNT_OLDER_EVERY
 from rotator.replication import link, members
 from rotator.store.redis import RedisStore
 from rotator.usage.totals import Totals, UsageRow
@@ -27,6 +27,11 @@ async def commands(raw):
     """By name, those inside scripts included."""
     stats = await raw.info("commandstats")
     return Counter({name[8:]: stat["calls"] for name, stat in stats.items() if name != "cmdstat_info"})
+
+
+async def requests_stored(raw):
+    days = [await raw.hvals(key) for key in await raw.keys("rotator:v1:totals:v2:*")]
+    return sum(json.loads(totals)[0] for rows in days for totals in rows)
 
 
 async def test_an_ordinary_success_makes_no_redis_call(serve, redis, raw):
@@ -71,13 +76,13 @@ async def test_an_idle_process_sends_under_one_command_in_ten_seconds(stack, red
         return (await commands(raw))["hscan"] == 2  # on opening, and on subscribing
 
     await until(has_settled)
-    await process.sync.reports.publish(report)
+    await process.sync.members.publish(report)
     before = await commands(raw)
     while skipped < 240:
         skipped += 1
-        await process.sync.reports.publish(report)  # as the proxy does
-        if skipped % ELDERS_EVERY == 0:
-            await process.sync.reports.elders()  # and with a webhook
+        await process.sync.members.publish(report)  # as the proxy does
+        if skipped % COUNT_OLDER_EVERY == 0:
+            await process.sync.members.count_older()  # and with a webhook
         await asyncio.sleep(0.002)
     sent = await commands(raw) - before
     assert sent.total() < 24 and set(sent) == {"mget", "hset", "hscan", "hgetall"}
@@ -107,7 +112,13 @@ async def test_a_fact_whose_message_was_lost_arrives_with_the_next_snapshot(stac
 async def test_other_peoples_messages_are_passed_over(stack, redis, raw, caplog):
     process = await Process(redis_url=redis.url).start(stack)
     await until(lambda: raw.publish("rotator:v1:facts:0", "not JSON"))
-    for message in ("[]", "5", '{"name": 5}', '{"name": "cooldown|a|m"}', '{"name": "move|key|last"}'):
+    for message in (
+        "[]",
+        "5",
+        '{"name": 5}',
+        '{"name": "health|a", "rank": 1, "expires": 9}',
+        '{"name": "move|key|last", "rank": 0, "expires": 0}',
+    ):
         await raw.publish("rotator:v1:facts:0", message)
     await until(lambda: "last" in process.state.pins)
     assert warnings(caplog) == []
@@ -129,8 +140,7 @@ async def test_a_batch_whose_receipt_was_lost_counts_once(stack, redis, raw):
     wire.loses_replies = False
     await until(lambda: not process.sync.degraded)
     await process.sync.aclose()
-    [usage] = await raw.keys("rotator:v1:usage:*")
-    assert [await raw.hget("rotator:v1:window:rpd|key|m", "total"), await raw.hget(usage, "1|app|p/m")] == [b"2", b"1"]
+    assert [await raw.hget("rotator:v1:window:rpd|key|m", "total"), await requests_stored(raw)] == [b"2", 1]
 
 
 async def test_with_redis_frozen_requests_go_on_and_are_counted_later(serve, provider, redis):
@@ -166,7 +176,7 @@ async def test_what_redis_loses_is_put_back_by_an_idle_process(serve, provider, 
     await proxy.chat()
 
     async def has_saved_both():
-        return [await raw.hget(key, "1|default|mock/m") for key in await raw.keys("rotator:v1:usage:*")] == [b"2"]
+        return await requests_stored(raw) == 2
 
     await until(has_saved_both)
     if loss == "flushed":

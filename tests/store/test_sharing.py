@@ -99,17 +99,17 @@ async def test_a_moved_conversation_and_an_issuer_are_known_to_every_process(sta
 
 async def test_reports_cover_every_live_process(stack, settings):
     one, two = [await Process(**settings).start(stack) for _ in range(2)]
-    await one.sync.reports.publish({"name": "one"})
-    assert {report["name"] for report in (await two.sync.reports.exchange({"name": "two"})).live} == {"one", "two"}
+    await one.sync.members.publish({"name": "one"})
+    assert {report["name"] for report in (await two.sync.members.exchange({"name": "two"})).live} == {"one", "two"}
     await one.sync.aclose()
-    assert await two.sync.reports.exchange({"name": "two"}) == ([{"name": "two"}], [{"name": "one"}])
+    assert await two.sync.members.exchange({"name": "two"}) == ([{"name": "two"}], [{"name": "one"}])
 
 
 async def test_a_refusal_leaves_the_debits_refunded(stack, settings):
     one, two = [await Process(**settings).start(stack) for _ in range(2)]
     assert await one.spend(rpm=1)
     debits = two.debit(tokens=40, rpm=1, tpm=100)
-    assert not await two.sync.confirm(debits)
+    assert not await two.sync.reserve(debits)
     assert [two.state.windows.left(debit.limit, two.state.now()) for debit in debits] == [0, 100]
 
 
@@ -117,7 +117,7 @@ async def test_an_estimate_that_was_too_high_is_free_for_the_very_next_call(stac
     process = await Process(**settings).start(stack)
     for _ in range(3):
         debits = process.debit(tokens=90, tpm=100)
-        assert await process.sync.confirm(debits)
+        assert await process.sync.reserve(debits)
         process.state.settle(debits, 2)
 
 
@@ -125,7 +125,7 @@ async def test_an_estimate_that_was_too_high_is_free_for_the_very_next_call(stac
 async def test_a_caller_who_leaves_while_confirming_spends_nothing(stack, settings, turns):
     process = await Process(**settings).start(stack)
     debits = process.debit(rpm=1)
-    asking = asyncio.create_task(process.sync.confirm(debits))
+    asking = asyncio.create_task(process.sync.reserve(debits))
     for _ in range(turns):
         await asyncio.sleep(0)
     if asking.cancel():
@@ -138,7 +138,7 @@ async def test_a_caller_who_leaves_while_confirming_spends_nothing(stack, settin
 async def test_model_names_that_come_to_nothing_leave_nothing_behind(stack, settings):
     process = await Process(**settings).start(stack)
     calls = [process.debit(model=f"unknown-{number}", rpd=50, tpd=1000) for number in range(1500)]
-    assert all(await asyncio.gather(*map(process.sync.confirm, calls)))
+    assert all(await asyncio.gather(*map(process.sync.reserve, calls)))
     assert stored_windows(settings) == 3000
     for debits in calls:
         process.state.settle(debits, 0, counted=False)

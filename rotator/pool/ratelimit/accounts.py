@@ -1,59 +1,110 @@
-"""Which of one target's quota groups are paced, and which of them as one account."""
+"""Decides which of one target's quota groups are paced, and which of them as one account."""
 
+import logging
 from collections import deque
-from collections.abc import Iterable
+from itertools import takewhile
+from math import inf
+from typing import NamedTuple
 
-from rotator.pool.ratelimit.account import Account
-from rotator.pool.ratelimit.history import MEMORY, CallSample
+from rotator.pool.ratelimit.account import Account, LearnedLimit
+from rotator.pool.ratelimit.evidence import dense_refusals
+from rotator.pool.ratelimit.history import MAX_CALLS, MAX_LAG_SECONDS, MEMORY, CallSample
 from rotator.pool.ratelimit.members import AccountMembers
-from rotator.pool.ratelimit.sharing import Conclusion, Lesson
 from rotator.pool.ratelimit.turns import Turns
+
+log = logging.getLogger("rotator")
 
 MAX_PACED = 20_000
 MAX_MEMBERS = 64
-KINSHIP_LASTS = 3600  # seconds. It lapses on the clock's hour, so that all replicas look afresh together.
+SHARING_LASTS = 3600  # seconds. It lapses on the clock's hour, so that all replicas look afresh together.
+
+
+class Conclusion(NamedTuple):
+    """Which groups are paced as one account, and how."""
+
+    at: float
+    presumed: list[str]
+    proven: list[str]
+    apart: bool  # its one group has been found to share with no other
+    limits: list[LearnedLimit]
 
 
 class Accounts:
-    """Opens an account for a group that meets a limiter, joins and parts accounts, and closes them."""
+    """Opens an account for a group that meets a limiter, joins and parts accounts, and closes them.
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
+    A group that is never refused has nothing here but its recent calls, which become its history if it is.
+    """
+
+    def __init__(self, target: str, turns: Turns) -> None:
+        self._target, self._turns = target, turns
         self.by_group: dict[str, Account] = {}
-        self.regrouped: set[str] = set()  # whose holds were those of an account that is no more
-        self.untold: set[Account] = set()  # with a conclusion that other replicas have yet to hear
+        self.changed: dict[Account, None] = {}  # formed or closed since their owner last looked
+        self._recent: deque[CallSample] = deque(maxlen=MAX_CALLS)  # of all groups
         self._lately_refused: deque[str] = deque(maxlen=8)
-        self._apart: set[str] = set()  # found to be so, and not suspected again while they are paced
+        self._apart: set[str] = set()  # found to be so, and not presumed to share again while they are paced
 
-    def current(self, group: str, now: float) -> Account | None:
-        """The group's account, once what has become plain by `now` is acted on."""
-        if (account := self.by_group.get(group)) is None:
-            return None
-        if account.members.should_part(account.history, now):
-            for part in self._part(account):
-                self._catch_up(part, now)
-            account = self.by_group[group]
-        self._catch_up(account, now)
-        has_lapsed = len(account.members.all) > 1 and now // KINSHIP_LASTS > account.since // KINSHIP_LASTS
-        if has_lapsed or account.is_over():
-            self.close(group)
-            return None
-        return account
+    def calls_of(self, group: str) -> list[CallSample]:
+        account = self.by_group.get(group)
+        return account.history.calls if account else [call for call in self._recent if call.group == group]
 
-    def open(self, group: str, calls: Iterable[CallSample], now: float) -> None:
-        if len(self.by_group) < MAX_PACED:
-            own = [call for call in calls if call.group == group]
-            self.by_group[group] = Account(AccountMembers({group}, set()), own, now, self._turns)
+    def is_open(self, account: Account) -> bool:
+        return self.by_group.get(account.name) is account
+
+    def review_at(self, account: Account) -> float:
+        return min(account.review_at, account.members.review_at(account.history), _lapses_at(account))
 
     def conclusion(self, account: Account) -> Conclusion:
-        members = account.members
-        lessons = [Lesson(said, pace.rule, pace.terms) for said, pace in account.paces.items()]
-        apart = account.name in self._apart
-        return Conclusion(account.concluded_at, sorted(members.suspects), sorted(members.proven), apart, lessons)
+        members, apart = account.members, account.name in self._apart
+        limits = [LearnedLimit(unit, one.rule, one.schedule) for unit, one in account.limiters.items()]
+        return Conclusion(account.concluded_at, sorted(members.presumed), sorted(members.proven), apart, limits)
 
-    def adopt(self, conclusion: Conclusion, calls: Iterable[CallSample]) -> Account | None:
-        """Another replica's, unless a later one is known."""
-        members = AccountMembers(set(conclusion.suspects), set(conclusion.proven))
+    def on_sent(self, call: CallSample, now: float) -> None:
+        self._recent.append(call)
+        if account := self.by_group.get(call.group):
+            account.on_sent(call, now)
+
+    def on_refused(self, call: CallSample, now: float) -> None:
+        """Takes in one of this process's refusals. If refusals have become dense, pacing begins."""
+        if account := self.by_group.get(call.group):
+            known = len(account.members.proven)
+            account.on_refused(call)
+            if len(account.members.proven) > known == 0:
+                log.warning(
+                    "Keys of %s share one account's limit, so they are paced as one and more of them add nothing. "
+                    "/admin/keys marks them with shared_account.",
+                    self._target,
+                )
+            self._look_for_sharing(call.group)
+        elif dense := dense_refusals(self.calls_of(call.group), call) or dense_refusals(self._recent, call):
+            self._begin_pacing(dense[-1].sent, now)
+
+    def resize(self, call: CallSample, requests: int, tokens: int) -> None:
+        if account := self.by_group.get(call.group):
+            for limiter in account.limiters.values():
+                limiter.grow(requests - call.requests, tokens - call.tokens, call.sent)
+        call.requests, call.tokens = requests, tokens
+
+    def withdraw(self, call: CallSample) -> None:
+        """Forgets a call that says nothing about the limiter."""
+        call.requests = 0
+        if call in self._recent:
+            self._recent.remove(call)
+        if account := self.by_group.get(call.group):
+            account.history.remove(call)
+
+    async def review(self, account: Account, now: float) -> bool:
+        """Acts on what has become plain by `now`. Returns True if the account has a new conclusion."""
+        if account.members.should_part(account.history, now):
+            self._part(account)
+            return False
+        concluded = await account.review(now)
+        if self.is_open(account) and (now >= _lapses_at(account) or not account.limiters):
+            self.close(account.name)
+        return concluded and self.is_open(account)
+
+    def adopt(self, conclusion: Conclusion, now: float) -> Account | None:
+        """Takes up another replica's conclusion, unless a later one is known."""
+        members = AccountMembers(set(conclusion.presumed), set(conclusion.proven))
         known = {self.by_group[group] for group in members.all if group in self.by_group}
         if any(account.concluded_at >= conclusion.at for account in known) or len(self.by_group) >= MAX_PACED:
             return None
@@ -61,26 +112,51 @@ class Accounts:
         if account is None or account.members.all != members.all:
             for outdated in known:
                 self.close(outdated.name)
-            account = self._form(members, [call for call in calls if call.group in members.all], conclusion.at)
+            account = self._form(members, [call for call in self._recent if call.group in members.all], conclusion.at)
         elif account.members.proven != members.proven:
             account.members = members
         if conclusion.apart:
             self._apart |= members.all
-        account.adopt(conclusion.lessons, conclusion.at)
-        self.regrouped |= members.all
+        account.adopt(conclusion.limits, conclusion.at)
+        self.changed[account] = None
+        self._begin_pacing(now, now)
         return account
 
     def close(self, group: str) -> None:
         if account := self.by_group.get(group):
+            self.changed[account] = None
             for member in account.members.all:
                 del self.by_group[member]
-                self.regrouped.add(member)
                 self._apart.discard(member)
 
-    def look_for_kin(self, group: str) -> None:
-        """The group has just been refused. If another account was too, pace them as one until it is known."""
-        account = self.by_group.get(group)
-        if account is None or group in self._apart:
+    def reset(self, group: str) -> None:
+        self.close(group)
+        self._recent = deque((call for call in self._recent if call.group != group), maxlen=MAX_CALLS)
+
+    def sweep(self, now: float) -> None:
+        while self._recent and self._recent[0].sent < now - MEMORY:
+            self._recent.popleft()
+        for account in set(self.by_group.values()):
+            account.history.forget_old(now)
+            peers = self._turns.peers
+            for call in [call for call in account.history.open if call.replica and call.replica not in peers]:
+                call.ended = now  # its replica may have died
+                account.on_ended(call)
+            if account.last_refusal is None or account.last_refusal.heard < now - MEMORY:
+                self.close(account.name)
+
+    def _begin_pacing(self, since: float, now: float) -> None:
+        """Paces every group that has been refused since a limiter showed itself."""
+        lately = takewhile(lambda call: call.sent > since - MAX_LAG_SECONDS, reversed(self._recent))
+        for group in sorted({call.group for call in lately if call.refused and not call.replica}):
+            if group not in self.by_group and len(self.by_group) < MAX_PACED:
+                self._form(AccountMembers({group}, set()), self.calls_of(group), now)
+                self._look_for_sharing(group)
+
+    def _look_for_sharing(self, group: str) -> None:
+        """Paces a group that has just been refused as one with another that was too, until it is known if they are."""
+        account = self.by_group[group]
+        if group in self._apart:
             return
         for name in self._lately_refused:
             other = self.by_group.get(name)
@@ -92,36 +168,22 @@ class Accounts:
         if group not in self._lately_refused:
             self._lately_refused.append(group)
 
-    def sweep(self, now: float) -> None:
-        for account in set(self.by_group.values()):
-            account.history.forget_old(now)
-            peers = self._turns.peers
-            for call in [call for call in account.history.open if call.replica and call.replica not in peers]:
-                call.ended = now  # its replica may have died
-                account.ended(call)
-            if account.last_refusal is None or account.last_refusal.heard < now - MEMORY:
-                self.close(account.name)
-
-    def _catch_up(self, account: Account, now: float) -> None:
-        if account.catch_up(now):
-            self.untold.add(account)
-
-    def _part(self, account: Account) -> list[Account]:
-        suspects, proven = account.members.suspects, account.members.proven
+    def _part(self, account: Account) -> None:
+        presumed, proven = account.members.presumed, account.members.proven
         self._apart |= account.members.apart - proven
-        parts = [AccountMembers({group}, set()) for group in suspects] + (
-            [AccountMembers(set(), proven)] if proven else []
-        )
-        return [
+        parts = [AccountMembers({group}, set()) for group in sorted(presumed)]
+        for members in [*parts, AccountMembers(set(), proven)] if proven else parts:
             self._form(members, [call for call in account.history.calls if call.group in members.all], account.since)
-            for members in parts
-        ]
 
     def _form(self, members: AccountMembers, calls: list[CallSample], since: float) -> Account:
         account = Account(members, calls, since, self._turns)
-        self.regrouped |= members.all
         self.by_group.update(dict.fromkeys(members.all, account))
+        self.changed[account] = None
         return account
+
+
+def _lapses_at(account: Account) -> float:
+    return (account.since // SHARING_LASTS + 1) * SHARING_LASTS if len(account.members.all) > 1 else inf
 
 
 def _may_join(one: Account, other: Account) -> bool:

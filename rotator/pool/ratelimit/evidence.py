@@ -1,24 +1,52 @@
-"""Whether refusals are the mark of a limiter, or strays, or the doing of one request or client."""
+"""Decides whether refusals are the mark of a limiter, or strays, or the doing of one request or client."""
 
 import itertools
 from collections.abc import Reversible
 
-from rotator.pool.ratelimit.history import CallSample
+from cachetools import FIFOCache
+
+from rotator.pool.ratelimit.history import CallSample, Sender
 
 STRETCH, DENSE = 12, 3  # so many calls in a row, of which so many were refused
+MAX_SENDERS = 4096
+
+
+class Senders:
+    """Remembers which clients, on which service tiers, the target has answered."""
+
+    def __init__(self) -> None:
+        self._was_answered: FIFOCache[Sender, bool] = FIFOCache(MAX_SENDERS)
+
+    def is_believed(self, sender: Sender) -> bool:
+        """Returns whether its refusals say anything about others' calls. One never answered may be the cause."""
+        return self._was_answered.get(sender, False) or len(self._was_answered) == 1
+
+    def on_sent(self, call: CallSample) -> None:
+        if call.sender not in self._was_answered:
+            self._was_answered[call.sender] = False
+
+    def on_answered(self, call: CallSample) -> None:
+        if not self._was_answered.get(call.sender):
+            self._was_answered[call.sender] = True
 
 
 def dense_refusals(calls: Reversible[CallSample], latest: CallSample) -> list[CallSample]:
-    """The refusals in the stretch of calls that ends with `latest`, if they call for pacing; else none."""
+    """Returns the refusals in the stretch of calls that ends with `latest`, if they call for pacing; else none."""
     backwards = itertools.dropwhile(lambda call: call is not latest, reversed(calls))
     stretch = list(itertools.islice(backwards, STRETCH))
-    refusals = [call for call in stretch if call.refused]
+    refusals = [call for call in stretch if call.refused and call.overloaded == latest.overloaded]
     if len(refusals) < DENSE:
         return []
     answered = [call for call in stretch if not call.refused and call.sent > refusals[-1].heard]
-    clients = {call.client for call in refusals}
-    if len(clients) == 1 and any(call.client not in clients for call in answered):
+    senders = {call.sender for call in refusals}
+    if len(senders) == 1 and any(call.sender not in senders for call in answered):
         return []
     if answered and sum(not call.repeat for call in refusals) < 2:
         return []
-    return refusals
+    return refusals if not latest.overloaded or _has_reopened(calls, latest.group) else []
+
+
+def _has_reopened(calls: Reversible[CallSample], group: str) -> bool:
+    """Returns whether the group has answered between 503s, as it would behind a limiter and not in an outage."""
+    known = (call.refused for call in reversed(calls) if call.group == group and (call.refused or call.answered))
+    return len(list(itertools.islice(itertools.groupby(known), 5))) == 5

@@ -1,4 +1,4 @@
-"""Finding the limiter that would have taken the calls that were taken, and refused the others.
+"""Finds the limiter that would have taken the calls that were taken, and refused the others.
 
 A history is runs of taken calls and runs of refused ones. A limiter explains a run of the first sort if the highest
 load in it is within the limit, and one of the second if the lowest is above it. Several hundred limiters are tried,
@@ -61,7 +61,7 @@ class Fit(NamedTuple):
 
 
 def best_rule(history: CallHistory, said: str | None, before: Rule | None, now: float) -> Rule | None:
-    """None if no limiter does much better than having none: the refusals are strays.
+    """Returns the rule that best explains the refusals, or None if none does much better than having no rule.
 
     `said` is the unit that the refusals named.
     """

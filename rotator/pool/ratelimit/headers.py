@@ -1,16 +1,17 @@
-"""What providers say is left, in the rate-limit headers of their answers."""
+"""Counts down what a provider says is left, in the rate-limit headers of their answers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import inf
 from typing import Any
 
+from rotator.failures.demand import Room
 from rotator.failures.retry_after import provider_time, seconds
 from rotator.pool.ratelimit.history import CallSample, Mark
+from rotator.pool.ratelimit.limiter import MAX_HOLD_SECONDS, Limiter
 
 # A reset this short is mostly rounding and travel time. A key that keeps meeting one is better paced by refusals.
 SHORT_RESET, MAX_SHORT_WAITS = 2.0, 3
-LONG_RESET = 200.0
 ROUNDING = 1.5
 TRAVEL = 0.05  # a provider counts a call about this long after it is sent, however long its answer takes
 
@@ -29,7 +30,7 @@ HEADERS = {
 
 
 @dataclass(slots=True)
-class Allowance:
+class HeaderState:
     """What one header last said was left, less what was sent since."""
 
     unit: str
@@ -40,8 +41,8 @@ class Allowance:
     refill: float = 0.0  # each second, if it comes back steadily rather than at the reset
     drift: float = 0.0  # how far the moment of the reset has moved over the latest answers
 
-    def follow(self, before: "Allowance | None") -> None:
-        """A window's reset only draws nearer. A bucket's moves off as the bucket is drained."""
+    def follow(self, before: "HeaderState | None") -> None:
+        """Works out the refill. A window's reset only draws nearer, but a bucket's moves off as it is drained."""
         if before is None or not self.reset or self.left >= self.limit:
             return
         same_run = self.seen < before.seen + before.reset / 2
@@ -69,14 +70,12 @@ class Allowance:
         return self.left if now < self.seen + self.reset else self.limit or inf
 
 
-class Allowances:
-    """One quota group's allowances. The answer to its latest call overrules earlier ones."""
-
-    __slots__ = ("_burst_began", "_latest", "_sent", "_settled", "_short_waits", "belied", "by_header")
+class HeaderLimiter(Limiter):
+    """What one quota group's headers have said. The answer to its latest call overrules earlier ones."""
 
     def __init__(self) -> None:
-        self.by_header: dict[str, Allowance] = {}
-        self.belied = False  # a call that they allowed was refused
+        self.by_header: dict[str, HeaderState] = {}
+        self.is_contradicted = False  # a call that they allowed was refused
         self._sent = self._settled = {"requests": 0, "tokens": 0}  # to tell what a header cannot have counted
         self._latest = self._burst_began = 0.0
         self._short_waits = 0
@@ -85,21 +84,38 @@ class Allowances:
         if now > self._burst_began + TRAVEL:
             self._burst_began, self._settled = now, self._sent
         self._sent = {"requests": self._sent["requests"] + requests, "tokens": self._sent["tokens"] + tokens}
-        for allowance in self.by_header.values():
-            allowance.charge(tokens if allowance.unit == "tokens" else requests, now)
+        for stated in self.by_header.values():
+            stated.charge(tokens if stated.unit == "tokens" else requests, now)
         return Mark(self._sent, self._settled)
 
-    def free_at(self, requests: int, tokens: int, paced: bool) -> float:
-        """A group that is `paced` goes by a fitted rule, and only its headers' long limits still hold."""
-        shortest = LONG_RESET if paced else SHORT_RESET if self._short_waits > MAX_SHORT_WAITS else 0
-        until = -inf
-        for allowance in self.by_header.values():
-            if allowance.reset > shortest:
-                until = max(until, allowance.free_at(tokens if allowance.unit == "tokens" else requests))
+    def free_at(self, requests: int, tokens: int, now: float) -> float:
+        return min(self.stated_free_at(requests, tokens), self._latest + MAX_HOLD_SECONDS)
+
+    def stated_free_at(self, requests: int, tokens: int) -> float:
+        """Returns when the headers say that the call may go, however far off that is."""
+        shortest, until = SHORT_RESET if self._short_waits > MAX_SHORT_WAITS else 0, -inf
+        for stated in self.by_header.values():
+            if stated.reset > shortest:
+                until = max(until, stated.free_at(tokens if stated.unit == "tokens" else requests))
         return until
 
+    def room(self, call: CallSample, now: float) -> Room:
+        room = Room()
+        for stated in self.by_header.values():
+            room = room.within(Room(**{stated.unit: call.amount(stated.unit) + max(stated.room(now), 0)}))
+        return room
+
+    def on_sent(self, call: CallSample) -> None:
+        call.mark = self.charge(call.requests, call.tokens, call.sent)
+
+    def on_result(self, call: CallSample, headers: Mapping[str, str]) -> None:
+        if call.refused:
+            self.is_contradicted |= call.mark is not None
+        elif call.sent >= self._latest:
+            self._read(headers, call, call.heard)
+
     def last_until(self) -> float:
-        return max((allowance.seen + allowance.reset for allowance in self.by_header.values()), default=-inf)
+        return max((stated.seen + stated.reset for stated in self.by_header.values()), default=-inf)
 
     def describe(self, now: float) -> list[dict[str, Any]]:
         return [
@@ -108,24 +124,22 @@ class Allowances:
             if now < seen.seen + seen.reset
         ]
 
-    def read(self, headers: Mapping[str, str], call: CallSample, now: float) -> None:
-        if call.sent < self._latest:
-            return
+    def _read(self, headers: Mapping[str, str], call: CallSample, now: float) -> None:
         self._latest = call.sent
         for name in HEADERS:
-            if allowance := _allowance(name, headers, min(call.sent + TRAVEL, now), now):
-                before, unit = self.by_header.get(name), allowance.unit
-                self._short_waits += allowance.left == 0 and allowance.reset <= SHORT_RESET
-                allowance.follow(before)
-                allowance.left -= self._sent[unit] - (call.mark.through[unit] if call.mark else 0)
+            if stated := _read_header(name, headers, min(call.sent + TRAVEL, now), now):
+                before, unit = self.by_header.get(name), stated.unit
+                self._short_waits += stated.left == 0 and stated.reset <= SHORT_RESET
+                stated.follow(before)
+                stated.left -= self._sent[unit] - (call.mark.through[unit] if call.mark else 0)
                 if before and call.mark:
                     # It may have overtaken the calls sent just before it, so our own count is believed that far.
                     overtaken = call.mark.through[unit] - call.mark.settled[unit] - call.amount(unit)
-                    allowance.left = int(max(min(allowance.left, before.room(now)), allowance.left - overtaken))
-                self.by_header[name] = allowance
+                    stated.left = int(max(min(stated.left, before.room(now)), stated.left - overtaken))
+                self.by_header[name] = stated
 
 
-def _allowance(name: str, headers: Mapping[str, str], seen: float, now: float) -> Allowance | None:
+def _read_header(name: str, headers: Mapping[str, str], seen: float, now: float) -> HeaderState | None:
     if (left := _number(headers.get(name))) is None:
         return None
     unit, window = HEADERS[name]
@@ -134,7 +148,7 @@ def _allowance(name: str, headers: Mapping[str, str], seen: float, now: float) -
     if len(text) > 9 and not text.endswith("s"):  # a moment rather than a duration
         seen, now = now, provider_time(headers, now)
     reset = seconds(text, now) if text else None
-    return Allowance(unit, limit, left, seen, window if reset is None else reset)
+    return HeaderState(unit, limit, left, seen, window if reset is None else reset)
 
 
 def _short(header: str) -> str:

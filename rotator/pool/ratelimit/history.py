@@ -1,12 +1,12 @@
-"""The calls that an account has lately made, which are all that is known of its limiter."""
+"""Keeps the calls that an account has lately made, which are all that is known of its limiter."""
 
 import bisect
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from math import inf
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MEMORY = 600.0  # seconds
 MAX_CALLS = 4096
@@ -14,6 +14,8 @@ MAX_LAG_SECONDS = 2.0
 MAX_FITTED_SECONDS = 120  # seconds; no longer window is looked for
 
 by_sent = attrgetter("sent")
+
+Sender = tuple[str, str]  # a client, and the service tier that it asked for
 
 
 class Mark(NamedTuple):
@@ -31,7 +33,7 @@ class CallSample:
     sent: float
     requests: int
     tokens: int
-    client: str = ""
+    sender: Sender = ("", "")
     repeat: bool = False  # its request has been refused before
     replica: str = ""  # empty for this process
     in_turn: bool = False  # room was short, so its replica waited for its turn
@@ -40,6 +42,7 @@ class CallSample:
     heard: float = inf  # when it was answered or refused
     ended: float = inf
     refused: bool = False
+    overloaded: bool = False  # the refusal was a 503, which may not be a limiter's at all
     wait: float = 0.0  # what the refusal stated
     until_reset: bool = False  # and that was only when the limit would be whole again
     unit: str | None = None  # what the refusal said had run out
@@ -62,6 +65,28 @@ class CallSample:
     def amount(self, unit: str) -> int:
         return self.tokens if unit == "tokens" else self.requests
 
+    def refuse(
+        self, now: float, wait: float, unit: str | None = None, *, until_reset: bool = False, overloaded: bool = False
+    ) -> None:
+        self.heard, self.ended, self.refused, self.overloaded = now, now, True, overloaded
+        self.wait, self.until_reset, self.unit = wait, until_reset, unit
+
+
+_all_fields = attrgetter(*(field.name for field in fields(CallSample)))
+
+
+class HistoryCopy(NamedTuple):
+    """A history as it stood at one moment. Copying is quick, and leaves the slow part to the thread that reads it."""
+
+    rows: list[tuple[Any, ...]]
+    lag: float
+    jitter: float
+
+    def restore(self) -> "CallHistory":
+        history = CallHistory(CallSample(*row) for row in self.rows)
+        history.lag, history.jitter = self.lag, self.jitter
+        return history
+
 
 class CallHistory:
     """An account's recent calls, in the order in which they were sent."""
@@ -72,6 +97,9 @@ class CallHistory:
         self.lag = MAX_LAG_SECONDS  # a refusal comes within so many seconds of its call
         self.jitter = 0.0  # by how much the way to the provider varies
         self._round_trips: deque[float] = deque(maxlen=8)
+
+    def copy(self) -> HistoryCopy:
+        return HistoryCopy(list(map(_all_fields, self.calls)), self.lag, self.jitter)
 
     def add(self, call: CallSample) -> None:
         bisect.insort(self.calls, call, key=by_sent)
@@ -91,7 +119,7 @@ class CallHistory:
         self.calls = self.since(now - MEMORY)
 
     def is_taken(self, call: CallSample, now: float) -> bool:
-        """A long call is known to be taken well before it is answered: a refusal would have come by now."""
+        """Returns whether the call has been answered, or a refusal would have come by now."""
         return not call.refused and min(call.heard, call.departed + self.lag) <= now
 
     def time_refusal(self, refused: CallSample) -> None:
@@ -105,7 +133,7 @@ class CallHistory:
         return next((call.sent for call in reversed(self.calls) if not call.refused), -inf)
 
     def refusals_in_a_row(self) -> list[CallSample]:
-        """Those since the last call that was taken, the latest first."""
+        """Returns the refusals since the last call that was taken, the latest first."""
         found = []
         for call in reversed(self.calls):
             if not call.refused:

@@ -1,4 +1,4 @@
-"""Replicas hear of each other's calls late, so where an account has little room they take turns."""
+"""Lets replicas take turns where an account has little room, since they hear of each other's calls late."""
 
 from math import inf
 
@@ -14,7 +14,7 @@ def turn_at(moment: float) -> int:
 
 
 def better_claim(claim: CallSample | None, call: CallSample) -> CallSample:
-    """The first call of the latest turn."""
+    """Returns the first call of the latest turn."""
     return min(claim or call, call, key=lambda call: (-turn_at(call.sent), call.sent))
 
 
@@ -40,7 +40,7 @@ class Turns:
             self._delay = max(1.25 * age, 0.97 * self._delay, MIN_DELAY_SECONDS)
 
     def give_way(self, opening: float, claim: CallSample | None) -> float:
-        """The seconds that this replica waits once a call could go. `claim` is the call that last took a turn."""
+        """Returns the seconds that this replica waits once a call could go. `claim` last took a turn."""
         if not self.peers or abs(opening) == inf:
             return 0.0
         turn, replicas = turn_at(opening), sorted([self._replica, *self.peers])

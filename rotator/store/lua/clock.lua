@@ -8,22 +8,13 @@ local function whole(number)
   return string.format('%.0f', number)
 end
 
--- Redis's time, plus a `lead` that makes up for any step back of its clock and then wears off. A step
--- shows against the `latest` time given out, or against the least that the sender knows it to be by now.
+-- Returns Redis's time, but never less than it has returned before, or than the sender knows it to be by now.
 local function keep_time()
-  local key = prefix .. 'clock'
-  local time = redis.call('TIME')
+  local key, time = prefix .. 'clock', redis.call('TIME')
   local system = tonumber(time[1]) + tonumber(time[2]) / 1000000
-  local saved = redis.call('HMGET', key, 'latest', 'lead')
-  local latest, lead = tonumber(saved[1]) or 0, tonumber(saved[2]) or 0
-  local least = math.max(latest, batch.not_before)
-  if system + lead < least - 0.25 then
-    lead = least - system
-  else
-    lead = math.max(lead - batch.slew * math.max(system + lead - latest, 0), 0)
-  end
-  redis.call('HSET', key, 'latest', string.format('%.6f', system + lead), 'lead', string.format('%.6f', lead))
-  return system + lead
+  local latest = math.max(system, tonumber(redis.call('HGET', key, 'latest')) or 0, batch.not_before)
+  redis.call('HSET', key, 'latest', string.format('%.6f', latest))
+  return latest
 end
 
 local now = keep_time()

@@ -1,40 +1,39 @@
--- Applies the batch, unless it is a repeat, and returns its receipt.
-local facts, expiries = prefix .. 'facts', prefix .. 'facts:expiry'
+-- Applies the batch, unless it is a repeat, and returns its result.
+local entries, expiries = prefix .. 'facts', prefix .. 'facts:expiry'
 local news, news_count = prefix .. 'news', prefix .. 'news:count'
 
 local function forget(name)
-  redis.call('HDEL', facts, name)
+  redis.call('HDEL', entries, name)
   redis.call('ZREM', expiries, name)
 end
 
-local function outranks_stored(fact)
-  local stored = redis.call('HGET', facts, fact.name)
+local function outranks_stored(entry)
+  local stored = redis.call('HGET', entries, entry.name)
   if not stored then return true end
-  local readable, outranks = pcall(function() return cjson.decode(stored).rank < fact.rank end)
+  local readable, outranks = pcall(function() return cjson.decode(stored).rank < entry.rank end)
   return outranks or not readable
 end
 
-local function keep_facts()
-  for _, name in ipairs(batch.dropped) do forget(name) end
-  for _, fact in ipairs(batch.facts) do
-    if outranks_stored(fact) then
-      if fact.expires > now then
-        redis.call('HSET', facts, fact.name, fact.text)
-        redis.call('ZADD', expiries, whole(fact.expires + 1), fact.name)
+local function keep_entries()
+  for _, entry in ipairs(batch.entries) do
+    if outranks_stored(entry) then
+      if entry.expires > now then
+        redis.call('HSET', entries, entry.name, entry.text)
+        redis.call('ZADD', expiries, whole(entry.expires + 1), entry.name)
       end
-      redis.call('RPUSH', news, fact.text)
+      redis.call('RPUSH', news, entry.text)
       redis.call('INCR', news_count)
-      redis.pcall('PUBLISH', batch.channel, fact.text) -- this user may have no right to the channel
+      redis.pcall('PUBLISH', batch.channel, entry.text) -- this user may have no right to the channel
     end
   end
-  if #batch.facts > 0 then
+  if #batch.entries > 0 then
     redis.call('LTRIM', news, whole(-batch.most_news), -1)
     for _, name in ipairs(redis.call('ZRANGEBYSCORE', expiries, 0, whole(now), 'LIMIT', 0, 500)) do forget(name) end
   end
 end
 
 local function apply()
-  keep_facts()
+  keep_entries()
   for _, row in ipairs(batch.usage) do add_usage(row) end
   if #batch.history > 0 then add_history() end
   for reference, key in pairs(batch.owners) do
@@ -42,16 +41,16 @@ local function apply()
   end
   for _, spent in ipairs(batch.spent) do add(window_named(spent.window), spent.expiry, spent.amount) end
   for _, floor in ipairs(batch.floors) do raise_to(window_named(floor.window), floor.expiry, floor.amount) end
-  local rulings = {}
-  for i, claims in ipairs(batch.calls) do rulings[i] = rule(claims) end
-  return rulings
+  local decisions = {}
+  for i, claims in ipairs(batch.calls) do decisions[i] = rule(claims) end
+  return decisions
 end
 
-local rulings = {}
+local decisions = {}
 local receipt = prefix .. 'receipt:' .. batch.writer
 if batch.serial > (tonumber(redis.call('GET', receipt)) or 0) then
   redis.call('SET', receipt, whole(batch.serial), 'EX', whole(batch.receipt_seconds))
-  rulings = apply()
+  decisions = apply()
 end
 
 local position = redis.call('MGET', prefix .. 'epoch', news_count)
@@ -64,4 +63,4 @@ local unread = {}
 if epoch == batch.epoch and told > batch.told then
   unread = redis.call('LRANGE', news, whole(batch.told - told), -1)
 end
-return {string.format('%.6f', now), epoch, told, unread, rulings}
+return {string.format('%.6f', now), epoch, told, unread, decisions}

@@ -4,7 +4,7 @@ local function field_of(row)
   return row.client .. '|' .. row.key .. '|' .. row.model
 end
 
--- As row_with_room in accounts.py. Returns the totals that the row has so far.
+-- As row_with_room in usage/totals.py. Returns the totals that the row has so far.
 local function find_room(hash, row)
   local held = redis.call('HGET', hash, field_of(row))
   if held then return cjson.decode(held) end
@@ -20,17 +20,12 @@ local function find_room(hash, row)
 end
 
 local function add_usage(row)
-  local by_key, by_model = prefix .. 'totals:v1:' .. whole(row.day), prefix .. 'usage:' .. whole(row.day)
+  local by_key = prefix .. 'totals:v2:' .. whole(row.day)
   local expiry = whole((row.day + batch.usage_days) * 86400)
   local totals = find_room(by_key, row)
   for column, amount in ipairs(row.totals) do totals[column] = whole((totals[column] or 0) + amount) end
   redis.call('HSET', by_key, field_of(row), '[' .. table.concat(totals, ',') .. ']')
   redis.call('EXPIREAT', by_key, expiry)
-  if row.totals[1] + row.totals[2] + row.totals[3] == 0 then return end -- the first release has no row for mere errors
-  for column = 1, 4 do
-    redis.call('HINCRBY', by_model, whole(column) .. '|' .. row.client .. '|' .. row.model, whole(row.totals[column]))
-  end
-  redis.call('EXPIREAT', by_model, expiry)
 end
 
 -- Each segment is a key that expires by itself. A sorted set holds their numbers.

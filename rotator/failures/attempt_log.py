@@ -1,0 +1,120 @@
+"""Records what has happened to one request. It is the request's only retry state."""
+
+from collections.abc import Collection, Hashable, Mapping
+from enum import Enum, auto
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from rotator.failures.classify import ClassifiedError
+from rotator.failures.demand import Demand, Unavailable
+
+
+class TargetView(Protocol):
+    """What the retry policy may ask about one of a request's targets. No question changes anything."""
+
+    @property
+    def target(self) -> Hashable: ...
+
+    @property
+    def demand(self) -> Demand: ...
+
+    @property
+    def key_count(self) -> int: ...
+
+    @property
+    def has_answered(self) -> bool:
+        """Whether the model has ever answered, and so is known to exist."""
+
+    @property
+    def has_scarce_quota(self) -> bool:
+        """Whether a declared limit is so small that even calls to untried keys must be rationed."""
+
+    def is_breaker_open(self, now: float) -> bool: ...
+
+    def has_retry_budget(self, now: float) -> bool: ...
+
+    def answered_client_since(self, time: float) -> bool:
+        """Returns whether any key has since answered another request of the same client."""
+
+    def control_key(self, excluded: Collection[str], as_cheap_as: str | None) -> str | None:
+        """Returns the key whose reply to the request would count most, of no later priority than `as_cheap_as`."""
+
+
+V = TypeVar("V", bound=TargetView)
+
+
+class Trust(Enum):
+    """How much a key's error says about the request, going by how the key has been doing."""
+
+    UNKNOWN = auto()  # it has never answered
+    DOUBTED = auto()  # it fails calls like this one, which other keys answer
+    GOOD = auto()  # it has been answering
+    PROVEN = auto()  # it has answered a call that was sent after this one
+
+
+class FailedCall(NamedTuple, Generic[V]):
+    """An upstream call that gave no output."""
+
+    view: V
+    key: str
+    error: ClassifiedError
+    began: float
+    ended: float
+    trust: Trust = Trust.GOOD
+    was_probe: bool = False
+    was_charged: bool = False  # to the retry budget
+    has_rewrite: bool = False  # the error names a change to the request that may get it accepted
+    is_divisible: bool = False  # whoever made the call can halve it, which beats sending it again whole
+    is_suspected: bool = False  # it is a part of a call that was found at fault
+    jitter: float = 1.0  # a random factor for the pause that follows
+
+
+class NoKey(NamedTuple):
+    """A wait for a key that ended without one."""
+
+    unavailable: Mapping[Hashable, Unavailable]  # by target
+    retry_at: float  # when a key that had failed could be asked again, as it stood when the wait began
+    was_last_resort: bool
+
+
+class Rewritten(NamedTuple):
+    """A change to the request for one target, whose earlier errors then no longer count."""
+
+    target: Hashable
+
+
+class AttemptLog(Generic[V]):
+    """Events are only ever added. Times are by the pool's clock."""
+
+    __slots__ = ("began", "deadline", "events", "number")
+
+    def __init__(self, number: int, began: float, deadline: float) -> None:
+        """`number` is the request's place in the order of arrival."""
+        self.number, self.began, self.deadline = number, began, deadline
+        self.events: list[FailedCall[V] | NoKey | Rewritten] = []
+
+    @property
+    def calls(self) -> list[FailedCall[V]]:
+        return [event for event in self.events if isinstance(event, FailedCall)]
+
+    @property
+    def rewrites(self) -> int:
+        return sum(isinstance(event, Rewritten) for event in self.events)
+
+    def by_target(self) -> dict[Hashable, list[FailedCall[V]]]:
+        """Returns each target's failed calls since the request was last rewritten for it, oldest first."""
+        calls: dict[Hashable, list[FailedCall[V]]] = {}
+        for event in self.events:
+            if isinstance(event, FailedCall):
+                calls.setdefault(event.view.target, []).append(event)
+            elif isinstance(event, Rewritten):
+                del calls[event.target]
+        return calls
+
+
+def last_of_each_key(calls: list[FailedCall[V]]) -> list[FailedCall[V]]:
+    """Returns each key's last call, the newest last."""
+    last: dict[str, FailedCall[V]] = {}
+    for call in calls:
+        last.pop(call.key, None)
+        last[call.key] = call
+    return list(last.values())

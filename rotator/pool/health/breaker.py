@@ -1,0 +1,50 @@
+"""Tells when a whole target is failing, so that an alias goes round it."""
+
+from rotator.backoff import backoff
+from rotator.failures.demand import Demand, Scope
+from rotator.pool.health.failure_rates import FailureRates
+
+OPENS_ABOVE = 0.65  # three failed requests in a row; a hang counts twice
+INITIAL_PROBE_GAP = 2.0
+MAX_PROBE_GAP_SECONDS = 30.0  # also the gap after a hang, since such a probe costs its caller dearly
+
+
+class CircuitBreaker:
+    """It is open for the kinds of request that the target has been failing.
+
+    An open breaker refuses nothing: it only puts the target last among an alias's. At doubling intervals it lets
+    one request go to the target first, as a probe.
+    """
+
+    def __init__(self) -> None:
+        self._rates = FailureRates()
+        self._probes, self._probe_at = 0, 0.0
+
+    @property
+    def is_tripped(self) -> bool:
+        """Whether the target is failing any kind of request."""
+        return bool(self._rates.above(OPENS_ABOVE))
+
+    def is_open(self, demand: Demand, now: float) -> bool:
+        return now < self._probe_at and self._rates.of(demand) > OPENS_ABOVE
+
+    def on_sent(self, demand: Demand, now: float) -> None:
+        """Notes a lease on the target, which claims the probe if one is due."""
+        if self._rates and now >= self._probe_at and self._rates.of(demand) > OPENS_ABOVE:
+            self._schedule_probe(self._probes + 1, now)
+
+    def record_failure(self, scope: Scope, now: float, *, hung: bool) -> None:
+        was_tripped = self.is_tripped
+        for _ in range(2 if hung else 1):
+            self._rates.record_failure(scope, now, now)
+        if not was_tripped:
+            self._schedule_probe(1, now)
+        if hung:
+            self._probe_at = now + MAX_PROBE_GAP_SECONDS
+
+    def record_answer(self, demand: Demand) -> None:
+        if self._rates:
+            self._rates.record_answer(demand)
+
+    def _schedule_probe(self, number: int, now: float) -> None:
+        self._probes, self._probe_at = number, now + backoff(number, INITIAL_PROBE_GAP, MAX_PROBE_GAP_SECONDS)

@@ -1,0 +1,270 @@
+"""The state machine of every key. Its states are those that the admin API shows.
+
+              limited                 time is up               answered
+    ready  ------------>  cooling    ----------->  on_trial  ----------->  ready
+           ------------>  set_aside
+              rejected        '---------------- a probe is answered ------^
+
+`TRANSITIONS` below is the whole table. An event that a state does not list changes nothing, so the late answer to a
+call that was sent before a cooldown began does not end it.
+
+Think of one machine for each cause: a key may be out of quota for one model, and failing large prompts on another.
+A call may go if no machine that covers it holds it. A key on trial carries one call at a time. While a key is
+wanted, one call now and then goes to it in spite of its cooldown, as a probe, since any cooldown may be wrong.
+An operator's pause stands above all of this.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, StrEnum, auto
+from math import inf
+
+from rotator.backoff import backoff_after
+from rotator.failures.demand import Demand, Scope
+from rotator.failures.rules import SET_ASIDE, Kind
+from rotator.model.key import Key
+from rotator.pool.health import cooldowns
+from rotator.pool.health.cooldowns import ALL_MODELS, MAX_PROBE_GAP_SECONDS, Cause, Cooldown, CooldownRule, Switch
+from rotator.pool.hold import Hold, LastResort
+from rotator.replication.replicated_map import Codec
+from rotator.replication.shared_state import SharedState
+
+
+class KeyState(StrEnum):
+    """The state of a key for one model and kind of call. It can be leased freely in just the first two."""
+
+    READY = "ready"
+    ON_TRIAL = "on_trial"
+    COOLING = "cooling"
+    SET_ASIDE = "set_aside"
+    PAUSED = "paused"
+
+
+class Event(Enum):
+    """What can happen to a key."""
+
+    LIMITED = auto()
+    REJECTED = auto()
+    TIME_UP = auto()
+    ANSWERED = auto()
+    PROBE_ANSWERED = auto()
+    FORGOTTEN = auto()
+    RESET = auto()
+
+
+_FAILED = {Event.LIMITED: KeyState.COOLING, Event.REJECTED: KeyState.SET_ASIDE}
+_LIFTED = {Event.PROBE_ANSWERED: KeyState.READY, Event.RESET: KeyState.READY}
+
+TRANSITIONS = {
+    KeyState.READY: _FAILED,
+    KeyState.COOLING: {Event.TIME_UP: KeyState.ON_TRIAL, **_LIFTED},
+    KeyState.SET_ASIDE: {Event.TIME_UP: KeyState.ON_TRIAL, **_LIFTED},
+    KeyState.ON_TRIAL: {Event.ANSWERED: KeyState.READY, Event.FORGOTTEN: KeyState.READY, **_FAILED, **_LIFTED},
+}
+
+TRIAL_SECONDS = 2.0  # errors come quickly, so a trial call that takes longer holds nobody back
+SAME_INCIDENT_SECONDS = 10.0  # cooldowns of one kind that began so close together are lifted together
+MAX_COOLDOWNS_OF_ONE_OWNER = 512  # model names come from callers
+REMEMBER_SWITCHES = 366 * 86400
+
+
+def state_of(cooldown: Cooldown, time: float) -> KeyState:
+    """Returns the state that a cooldown puts its key in at that time."""
+    state = KeyState.READY
+    began = Event.REJECTED if cooldown.kind in SET_ASIDE else Event.LIMITED
+    for at, event in (
+        (cooldown.since, began),
+        (cooldown.until, Event.TIME_UP),
+        (cooldown.forgotten_at, Event.FORGOTTEN),
+    ):
+        if time >= at:
+            state = TRANSITIONS[state].get(event, state)
+    return state
+
+
+class KeyHealth:
+    """Every cooldown and pause. An entry's version is its deadline, so of two cooldowns the later deadline wins."""
+
+    def __init__(self, shared: SharedState, rules: dict[Kind, CooldownRule]) -> None:
+        self.rules, self._now = rules, shared.now
+        self.on_change: Callable[[str], None] = lambda owner: None
+        self.on_reset: Callable[[str, str], None] = lambda fingerprint, group: None
+        self._by_owner: dict[str, dict[str, dict[str, Cooldown]]] = {}  # then by model, and by name
+        self._trials: dict[str, float] = {}  # by name: until when a call under way has the key to itself
+        self._cooldowns = shared.new_map("health", Codec(cooldowns.encode, cooldowns.decode), self._index)
+        self._switches = shared.new_map(
+            "switch", Codec(Switch._asdict, lambda fields: Switch(**fields)), self._switched
+        )
+        for old_sort in ("cooldown", "fault"):
+            shared.subscribe(old_sort, lambda entry: self._cooldowns.merge(cooldowns.upgraded(entry, self.rules)))
+
+    # Queries
+
+    def is_paused(self, key: Key) -> bool:
+        switches = self._switches.values
+        return bool(switches) and (switch := switches.get(f"{key.fingerprint}|")) is not None and switch.paused
+
+    def of(self, key: Key) -> Iterator[Cooldown]:
+        """Yields the key's cooldowns on every model, those that are over included."""
+        for owner in _owners(key):
+            for by_name in self._by_owner.get(owner, {}).values():
+                yield from by_name.values()
+
+    def on_model(self, key: Key, model: str) -> list[Cooldown]:
+        if key.fingerprint not in self._by_owner and key.group not in self._by_owner:
+            return []
+        tables = [self._by_owner.get(owner, {}) for owner in _owners(key)]
+        return [found for table in tables for name in {ALL_MODELS, model} for found in table.get(name, {}).values()]
+
+    def holds(self, key: Key, model: str, demand: Demand, now: float) -> list[Hold]:
+        """Returns what keeps a call from the key."""
+        if self.is_paused(key):
+            return [Hold(inf, Kind.PAUSED, key.fingerprint)]
+        holds = []
+        for cooldown in self.on_model(key, model):
+            if not cooldown.scope.covers(demand):
+                continue
+            if self._trials and now < (busy_until := self._trials.get(cooldown.name, 0)):
+                last_resort = LastResort.PROBE if now < cooldown.until else LastResort.IGNORE
+                holds.append(Hold(busy_until, Kind.BUSY, cooldown.owner, last_resort=last_resort))
+            elif now < cooldown.until:
+                holds.append(_as_hold(cooldown))
+        return holds
+
+    # Events
+
+    def on_sent(self, key: Key, model: str, demand: Demand, now: float) -> bool:
+        """Notes that a call is leased on the key. Returns True if it is a probe, which puts off the next one."""
+        is_probe = False
+        for cooldown in self._covering(key, model, demand):
+            if now < cooldown.until:
+                is_probe, first = True, self.rules[cooldown.kind].first_probe
+                gap = backoff_after(now - cooldown.since, first, MAX_PROBE_GAP_SECONDS)
+                self._put(cooldown._replace(probe_at=now + gap if first < inf else cooldown.until))
+            # The result of a provisional cooldown's probe is worth waiting for, as a trial's is.
+            if state_of(cooldown, now) is KeyState.ON_TRIAL or (cooldown.provisional and now < cooldown.until):
+                self._trials[cooldown.name] = now + TRIAL_SECONDS
+        return is_probe
+
+    def end_trial(self, key: Key, model: str, demand: Demand) -> None:
+        """Lets another call go to a key on trial."""
+        if self._trials:
+            for cooldown in self._covering(key, model, demand):
+                self._trials.pop(cooldown.name, None)
+
+    def cool(self, key: Key, model: str, cause: Cause) -> None:
+        """Begins or lengthens a cooldown. If another of its kind has a different scope, what they share cools too."""
+        owner, model = cooldowns.subject_of(key, model, self.rules[cause.kind])
+        new, now = self._begin(owner, model, cause), self._now()
+        for other in self.on_model(key, model):
+            joined = other.scope.joined(new.scope)
+            if other.kind is new.kind and now < other.until and joined not in (other.scope, new.scope):
+                self._begin(owner, model, cause._replace(seconds=min(other.until, new.until) - now, scope=joined))
+
+    def widen(self, key: Key, model: str, cause: Cause, scope: Scope) -> bool:
+        """Makes the cooldown that `cause` began certain, for a wider scope. Returns False if there is none."""
+        owner, model = cooldowns.subject_of(key, model, self.rules[cause.kind])
+        found = self._cooldowns.values.get(cooldowns.name_of(owner, model, cause.kind, cause.scope))
+        if found is None or found.until <= self._now():
+            return False
+        if found.provisional or scope != found.scope:
+            if scope != found.scope:
+                self._cooldowns.remove(found.name)
+            self._begin(owner, model, Cause(cause.kind, found.detail, found.until - self._now(), scope))
+        return True
+
+    def lift(self, answered: Iterable[Cooldown], event: Event, sent_at: float) -> list[Cooldown]:
+        """Applies an event to cooldowns as they stood at `sent_at`. Returns those that it ended."""
+        ended = [one for one in answered if TRANSITIONS[state_of(one, sent_at)].get(event) is KeyState.READY]
+        for cooldown in ended:
+            self._cooldowns.remove(cooldown.name)
+        return ended
+
+    def lift_alike(self, lifted: Cooldown, keys: Iterable[Key]) -> None:
+        """Ends these keys' cooldowns from the same incident as one that a probe has shown to be over."""
+        for key in keys:
+            alike = [
+                other
+                for other in self.on_model(key, lifted.model)
+                if other.kind is lifted.kind and abs(other.since - lifted.since) <= SAME_INCIDENT_SECONDS
+            ]
+            self.lift(alike, Event.PROBE_ANSWERED, self._now())
+
+    def switch(self, key: Key, *, paused: bool, reset: bool) -> None:
+        """Pauses or resumes a key on every replica, and with `reset` ends its cooldowns and what was learned of it."""
+        now, old = self._now(), self._switches.values.get(f"{key.fingerprint}|")
+        reset_at = now if reset else old.reset_at if old else 0
+        self._switches.put(f"{key.fingerprint}|", Switch(paused, reset_at, key.group), now, now + REMEMBER_SWITCHES)
+
+    def _covering(self, key: Key, model: str, demand: Demand) -> list[Cooldown]:
+        return [cooldown for cooldown in self.on_model(key, model) if cooldown.scope.covers(demand)]
+
+    def _begin(self, owner: str, model: str, cause: Cause) -> Cooldown:
+        rule, now = self.rules[cause.kind], self._now()
+        old = self._cooldowns.values.get(cooldowns.name_of(owner, model, cause.kind, cause.scope))
+        failing_since = old.failing_since if old and now < old.forgotten_at else now
+        usual = backoff_after(now - failing_since, rule.initial, rule.maximum)
+        until = now + (usual if cause.seconds is None else cause.seconds)
+        since, probe_at, provisional = now, min(now + rule.first_probe, until), cause.provisional
+        if old and now < old.until:
+            since, provisional = old.since, old.provisional and provisional
+            probe_at = old.probe_at if old.probe_at < old.until else min(since + rule.first_probe, until)
+            if until <= old.until and provisional == old.provisional:
+                return old
+            until = max(until, old.until)
+        times = (failing_since, since, until, probe_at, until + rule.on_trial_for)
+        new = Cooldown(owner, model, cause.kind, cause.scope, *times, cause.detail, provisional)
+        self._put(new)
+        if not old:
+            self._bound(owner)
+        return new
+
+    def _put(self, cooldown: Cooldown) -> None:
+        # Callers can invent any number of model names, so those are not worth storing.
+        shared = cooldown.kind is not Kind.NO_MODEL
+        self._cooldowns.put(cooldown.name, cooldown, cooldown.until, cooldown.forgotten_at, shared=shared)
+
+    def _bound(self, owner: str) -> None:
+        """Forgets the least useful cooldown of an owner that has too many: one that a caller could have invented."""
+        tables = self._by_owner[owner].values()
+        if sum(map(len, tables)) > MAX_COOLDOWNS_OF_ONE_OWNER:
+            now, found = self._now(), (cooldown for by_name in tables for cooldown in by_name.values())
+            spare = min(found, key=lambda one: (now < one.until, not one.model, one.kind not in SET_ASIDE, one.until))
+            self._cooldowns.forget(spare.name)
+
+    def _index(self, name: str, old: Cooldown | None, new: Cooldown | None) -> None:
+        self._trials.pop(name, None)
+        if new:
+            self._by_owner.setdefault(new.owner, {}).setdefault(new.model, {})[name] = new
+            self.on_change(new.owner)
+        elif old:
+            by_model = self._by_owner[old.owner]
+            del by_model[old.model][name]
+            if not by_model[old.model]:
+                del by_model[old.model]
+            if not by_model:
+                del self._by_owner[old.owner]
+            self.on_change(old.owner)
+
+    def _switched(self, name: str, old: Switch | None, new: Switch | None) -> None:
+        fingerprint = name.removesuffix("|")
+        if new and new.reset_at > (old.reset_at if old else 0):
+            tables = [
+                by_name for owner in {fingerprint, new.group} for by_name in self._by_owner.get(owner, {}).values()
+            ]
+            self.lift([cooldown for by_name in tables for cooldown in by_name.values()], Event.RESET, new.reset_at)
+            self.on_reset(fingerprint, new.group)
+        self.on_change(fingerprint)
+        if new:
+            self.on_change(new.group)
+
+
+def _owners(key: Key) -> tuple[str, ...]:
+    return (key.fingerprint,) if key.group == key.fingerprint else (key.fingerprint, key.group)
+
+
+def _as_hold(cooldown: Cooldown) -> Hold:
+    last_resort = LastResort.PROBE if cooldown.provisional else LastResort.NOTHING
+    if cooldown.kind is Kind.HANGING:
+        last_resort = LastResort.IGNORE
+    fields = (cooldown.until, cooldown.kind, cooldown.owner, cooldown.detail, cooldown.probe_at)
+    return Hold(*fields, last_resort, cooldown.scope, is_cooldown=True)

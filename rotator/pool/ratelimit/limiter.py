@@ -1,0 +1,25 @@
+"""The interface of a limiter: our own copy of one that the provider has."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from rotator.failures.demand import Room
+from rotator.pool.ratelimit.history import CallSample
+
+# A limiter holds a key no longer than this. A longer wait becomes a cooldown, which is stored, shared and probed.
+MAX_HOLD_SECONDS = 120
+
+
+class Limiter(Protocol):
+    """It knows nothing of keys, accounts or replicas. The first two methods change nothing."""
+
+    def free_at(self, requests: int, tokens: int, now: float) -> float:
+        """Returns when a call of this size may go. A time that is not in the future means now."""
+
+    def room(self, call: CallSample, now: float) -> Room:
+        """Returns the most that a call which it has been told of could grow to."""
+
+    def on_sent(self, call: CallSample) -> None: ...
+
+    def on_result(self, call: CallSample, headers: Mapping[str, str]) -> None:
+        """Learns from a call that has been answered or refused."""

@@ -1,0 +1,46 @@
+"""Reviews each paced account when it is due, so that no question about a key has to."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from math import inf
+
+from rotator.clock import Clock
+from rotator.tasks import Supervisor
+
+Review = Callable[[], Awaitable[None]]
+
+
+class Reviewer:
+    """Runs one review at a time. A review's fit takes a thread, so fits never take more than one."""
+
+    def __init__(self, clock: Clock, wake: Callable[[Iterable[Hashable]], None]) -> None:
+        """`wake` looks again at the keys whose holds wait on these."""
+        self._clock, self.wake = clock, wake
+        self._timers: dict[Hashable, tuple[float, asyncio.TimerHandle]] = {}
+        self._due: dict[Hashable, Review] = {}
+        self._tasks = Supervisor()
+        self._task: asyncio.Task[None] | None = None
+
+    def schedule(self, account: Hashable, at: float, review: Review) -> None:
+        """Plans a review, unless the account has one planned as soon."""
+        planned, timer = self._timers.get(account, (inf, None))
+        if at < planned and account not in self._due:
+            if timer:
+                timer.cancel()
+            delay = at - self._clock.now()
+            self._timers[account] = at, asyncio.get_running_loop().call_later(delay, self._start, account, review)
+
+    async def aclose(self) -> None:
+        for _, timer in self._timers.values():
+            timer.cancel()
+        await self._tasks.aclose()
+
+    def _start(self, account: Hashable, review: Review) -> None:
+        del self._timers[account]
+        self._due[account] = review
+        if self._task is None or self._task.done():
+            self._task = self._tasks.run_once("rate limit review", self._review_all())
+
+    async def _review_all(self) -> None:
+        while self._due:
+            await self._due.pop(next(iter(self._due)))()

@@ -1,0 +1,94 @@
+"""Holds this process's copy of the state that it shares with others."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from math import inf
+from typing import Any
+
+from cachetools import FIFOCache
+
+from rotator.clock import Clock
+from rotator.limits.declared import Unit
+from rotator.limits.windows import Debit, Windows
+from rotator.replication.journal import Journal
+from rotator.replication.replicated_map import Codec, OnChange, ReplicatedMap, T
+from rotator.store.changes import Entry
+
+MAX_PINS = 50_000
+
+
+class SharedState:
+    """A change applies here first, and goes to the store through the journal. Others' changes come in by `receive`."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock, self.now = clock, clock.now
+        self.process_id = f"{time.time_ns():016x}{secrets.token_hex(4)}"  # ids sort by age
+        self.journal = Journal()
+        self.windows = Windows()
+        self.pins: FIFOCache[str, str] = FIFOCache(MAX_PINS)  # a conversation or a reference, to its key
+        self.quick_feed_until = -inf  # until then, calls wait on other processes' messages
+        self.on_room_freed: Callable[[list[str]], None] = lambda windows: None  # by another process
+        self._maps: list[ReplicatedMap[Any]] = []
+        self._handlers: dict[str, Callable[[Entry], None]] = {"move": self._receive_move}
+
+    def new_map(self, sort: str, codec: Codec[T], on_change: OnChange[T]) -> ReplicatedMap[T]:
+        """Returns a map whose entries are stored, and reach every process."""
+        made = ReplicatedMap(sort, self.journal, codec, on_change)
+        self._maps.append(made)
+        self.subscribe(sort, made.merge)
+        return made
+
+    def subscribe(self, sort: str, handler: Callable[[Entry], None]) -> None:
+        self._handlers[sort] = handler
+
+    def announce(self, name: str, fields: dict[str, Any], version: float = 0) -> None:
+        """Sends a message to the running processes, this one included. It is not stored."""
+        self.journal.share(Entry(name, version, 0, fields))
+
+    def receive(self, entries: Iterable[Entry]) -> None:
+        """Applies entries from the store. One that cannot be read, as from a later release, is passed over."""
+        for entry in entries:
+            if handler := self._handlers.get(entry.name.partition("|")[0]):
+                with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                    handler(entry)
+
+    def entries(self) -> Iterator[Entry]:
+        """Yields all that this process would put back into a store that has lost its data."""
+        for replicated in self._maps:
+            yield from replicated.entries()
+
+    def sweep(self) -> None:
+        """Forgets what has expired."""
+        self.windows.sweep(self.now())
+        for replicated in self._maps:
+            replicated.sweep(self.now())
+
+    def move(self, conversation: str, key: str) -> None:
+        """Pins a conversation to a key in every running process. It is not stored: losing it costs one cache miss."""
+        self.pins[conversation] = key
+        self.announce(f"move|{key}|{conversation}", {})
+
+    def settle(
+        self, debits: list[Debit], tokens: int | None, money: int | None = None, *, counted: bool = True
+    ) -> None:
+        """Replaces what was reserved with what was used, here and in the store. None leaves the prompt's estimate."""
+        for debit in debits:
+            used = {Unit.REQUESTS: None if counted else 0, Unit.TOKENS: tokens, Unit.MONEY: money}[debit.limit.unit]
+            reserved_output = debit.for_output
+            change = self.windows.correct(debit, debit.amount - reserved_output if used is None else used)
+            if change and debit.recorded:
+                self.journal.spend(debit.limit.window, debit.expiry, change)
+                if debit.limit.zone:
+                    self.journal.hurry()
+                    if change < 0 and reserved_output:
+                        self.announce(f"refund|{debit.limit.window}", {"bucket": debit.expiry, "by": self.process_id})
+
+    def refund(self, debits: list[Debit]) -> None:
+        """Takes back the debits of a call that was never made."""
+        self.settle(debits, 0, 0, counted=False)
+
+    def _receive_move(self, entry: Entry) -> None:
+        _, key, conversation = entry.name.split("|", 2)
+        self.pins[conversation] = key
