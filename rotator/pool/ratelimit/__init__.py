@@ -8,7 +8,8 @@ and taken the others. Then keep to that limiter, and now and then test it.
       headers          counts down what rate-limit headers say is left
       backoff_limiter  backs off after each refusal, and holds back large `sizes`
       fitted           keeps to one of the `rules`, which `fit` finds in the `samples` of an account's `history`
-    evidence         decides whether refusals call for a fitted limiter, and whether it predicts them
+    evidence         decides whether refusals call for a fitted limiter
+    track_record     stops pacing that spares no refusals
     accounts         finds the keys that share a limiter (`account`, `members`)
     peers            tells other replicas of calls and rules, so that they can take `turns`
     reviewer         runs the fits, off the event loop

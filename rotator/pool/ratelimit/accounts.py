@@ -11,6 +11,7 @@ from rotator.pool.ratelimit.evidence import dense_refusals
 from rotator.pool.ratelimit.history import MAX_CALLS, MAX_LAG_SECONDS, MEMORY, CallSample
 from rotator.pool.ratelimit.members import AccountMembers
 from rotator.pool.ratelimit.turns import Turns
+from rotator.pool.ratelimit.track_record import TrackRecord
 
 log = logging.getLogger("rotator")
 
@@ -38,6 +39,7 @@ class Accounts:
     def __init__(self, target: str, turns: Turns) -> None:
         self._target, self._turns = target, turns
         self.by_group: dict[str, Account] = {}
+        self.record = TrackRecord()
         self.changed: dict[Account, None] = {}  # formed or closed since their owner last looked
         self._recent: deque[CallSample] = deque(maxlen=MAX_CALLS)  # of all groups
         self._lately_refused: deque[str] = deque(maxlen=8)
@@ -62,6 +64,8 @@ class Accounts:
         self._recent.append(call)
         if account := self.by_group.get(call.group):
             account.on_sent(call, now)
+        if not call.replica:
+            self.record.on_sent(call, is_paced=account is not None)
 
     def on_refused(self, call: CallSample, now: float) -> None:
         """Takes in one of this process's refusals. If refusals have become dense, pacing begins."""
@@ -75,8 +79,9 @@ class Accounts:
                     self._target,
                 )
             self._look_for_sharing(call.group)
-        elif dense := dense_refusals(self.calls_of(call.group), call) or dense_refusals(self._recent, call):
-            self._begin_pacing(dense[-1].sent, now)
+        elif self.record.allows_pacing(now):
+            if dense := dense_refusals(self.calls_of(call.group), call) or dense_refusals(self._recent, call):
+                self._begin_pacing(dense[-1].sent, now)
 
     def resize(self, call: CallSample, requests: int, tokens: int) -> None:
         if account := self.by_group.get(call.group):
@@ -91,6 +96,8 @@ class Accounts:
             self._recent.remove(call)
         if account := self.by_group.get(call.group):
             account.history.remove(call)
+            for limiter in account.limiters.values():
+                limiter.withdraw(call)
 
     async def review(self, account: Account, now: float) -> bool:
         """Acts on what has become plain by `now`. Returns True if the account has a new conclusion."""
@@ -104,6 +111,8 @@ class Accounts:
 
     def adopt(self, conclusion: Conclusion, now: float) -> Account | None:
         """Takes up another replica's conclusion, unless a later one is known."""
+        if conclusion.at < self.record.suspended_at + MAX_LAG_SECONDS:  # its author had not heard of the suspension
+            return None
         members = AccountMembers(set(conclusion.presumed), set(conclusion.proven))
         known = {self.by_group[group] for group in members.all if group in self.by_group}
         if any(account.concluded_at >= conclusion.at for account in known) or len(self.by_group) >= MAX_PACED:
@@ -129,9 +138,23 @@ class Accounts:
                 del self.by_group[member]
                 self._apart.discard(member)
 
+    def suspend(self, until: float, now: float) -> None:
+        """Stops pacing every group, and does not begin again until then."""
+        if until > self.record.suspended_until:
+            self.record.suspend(until, now)
+            for group in list(self.by_group):
+                self.close(group)
+
     def reset(self, group: str) -> None:
         self.close(group)
         self._recent = deque((call for call in self._recent if call.group != group), maxlen=MAX_CALLS)
+
+    def forget_refusals(self) -> None:
+        """Withdraws every refusal so far, and what was concluded from them."""
+        for group in list(self.by_group):
+            self.close(group)
+        for call in [call for call in self._recent if call.refused]:
+            self.withdraw(call)
 
     def sweep(self, now: float) -> None:
         while self._recent and self._recent[0].sent < now - MEMORY:

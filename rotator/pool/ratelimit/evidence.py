@@ -21,9 +21,13 @@ class Senders:
         """Returns whether its refusals say anything about others' calls. One never answered may be the cause."""
         return self._was_answered.get(sender, False) or len(self._was_answered) == 1
 
-    def on_sent(self, call: CallSample) -> None:
-        if call.sender not in self._was_answered:
-            self._was_answered[call.sender] = False
+    def on_sent(self, call: CallSample) -> bool:
+        """Notes a call. Returns True if it ends the belief in a sender that was believed only for being alone."""
+        if call.sender in self._was_answered:
+            return False
+        was_alone = len(self._was_answered) == 1 and not any(self._was_answered.values())
+        self._was_answered[call.sender] = False
+        return was_alone
 
     def on_answered(self, call: CallSample) -> None:
         if not self._was_answered.get(call.sender):

@@ -83,6 +83,7 @@ class FittedLimiter(Limiter):
         is_beyond = self.rule is None or (early > 0 and call.sent >= min(schedule.ends, schedule.promised_at))
         if is_beyond:
             self.beyond.append(call)
+            call.is_test |= self.rule is not None
         if call.sent >= schedule.promised_at and (is_beyond or call.tokens >= schedule.promised_tokens):
             is_contradicted = self.rule and early > max(CONTRADICTED_BY, self.rule.memory / 4)
             ends = min(schedule.ends, call.sent) if is_contradicted else schedule.ends
@@ -101,6 +102,11 @@ class FittedLimiter(Limiter):
     def on_departed(self, call: CallSample) -> None:
         if isinstance(self.rule, BucketRule):
             self.rule.postpone(call.amount(self.rule.unit), call.departed)
+
+    def withdraw(self, call: CallSample) -> None:
+        """Takes back the charge for a call that has left the history."""
+        self.rule = self.rule and self.rule.loaded(self._history)
+        self.beyond = [other for other in self.beyond if other is not call]
 
     def grow(self, requests: int, tokens: int, now: float) -> None:
         """Charges the amount by which a call has turned out larger."""
@@ -160,7 +166,8 @@ class FittedLimiter(Limiter):
         rule = self.rule
         if rule is None or isinstance(rule, ConcurrencyRule) or rule.limit >= 2:
             return self.schedule.ends
-        return max(self.schedule.ends, self._history.last_taken() + 0.5 ** (len(self.beyond) + 1) / rule.rate)
+        gap = min(0.5 ** (len(self.beyond) + 1) / rule.rate, self.schedule.ends - self.schedule.held_since)
+        return max(self.schedule.ends, self._history.last_taken() + gap)
 
     def _term(self, refusal: CallSample, held_since: float) -> float:
         cost = 0 if refusal.by_size else refusal.wait

@@ -37,6 +37,7 @@ class CallSample:
     repeat: bool = False  # its request has been refused before
     replica: str = ""  # empty for this process
     in_turn: bool = False  # room was short, so its replica waited for its turn
+    is_test: bool = False  # it went beyond a rule, or to a control key
     shared: bool = False  # other replicas have been told of it
     late: float = 0.0  # the seconds from its lease to its leaving, if it is this process's
     heard: float = inf  # when it was answered or refused

@@ -47,7 +47,7 @@ class AccountMembers:
 
     def on_sent(self, call: CallSample) -> None:
         if not call.replica and self.is_asked(call.group, call.tokens, call.sent):
-            self._control = call
+            self._control, call.is_test = call, True
             self._idle.remove(call.group)
 
     def on_refused(self, call: CallSample, busy: set[str]) -> None:

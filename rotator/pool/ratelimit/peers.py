@@ -53,6 +53,10 @@ class Peers:
         told = {"conclusion": conclusion._asdict() | {"limits": limits}}
         self._state.announce(f"pace|{account.name}|{self._state.process_id}", self._common | told, conclusion.at)
 
+    def tell_suspension(self, until: float) -> None:
+        name = f"pace|{self._common['provider']}/{self._common['model']}|{self._state.process_id}"
+        self._state.announce(name, self._common | {"suspended_until": until}, until)
+
     def receive(self, entry: Entry) -> CallSample | None:
         """Takes in a message, any number of times, and returns its call if that is news.
 
@@ -62,6 +66,9 @@ class Peers:
             return None
         replica, now = str(entry.fields["replica"]), self._state.now()
         self._state.quick_feed_until = now + SILENCE
+        if "suspended_until" in entry.fields:
+            self._accounts.suspend(float(entry.fields["suspended_until"]), now)
+            return None
         if "call" in entry.fields:
             return self._receive_call(entry.name, _read_call(entry.fields["call"], replica), now)
         conclusion = _read_conclusion(entry.fields["conclusion"])

@@ -88,7 +88,9 @@ class RateLimits:
 
     def on_sent(self, group: str, demand: Demand, now: float, *, is_repeat: bool) -> CallSample:
         call = CallSample(group, now, demand.requests, demand.tokens, (demand.client, demand.tier), is_repeat)
-        self._senders.on_sent(call)
+        if self._senders.on_sent(call):
+            self._accounts.forget_refusals()
+            self._follow_changes()
         self._accounts.on_sent(call, now)
         if headers := self._headers.get(group):
             headers.on_sent(call)
@@ -232,6 +234,10 @@ class RateLimits:
             if self._follows_headers(call.group):
                 self._headers[call.group].on_result(call, {})
             self._accounts.on_refused(call, now)
+            if self._accounts.by_group and self._accounts.record.has_failed():
+                until = self._accounts.record.next_suspension(now)
+                self._accounts.suspend(until, now)
+                self._peers.tell_suspension(until)
         else:
             self._accounts.withdraw(call)
         self._after(call)
