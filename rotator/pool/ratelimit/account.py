@@ -64,6 +64,8 @@ class Account:
 
     def free_at(self, group: str, requests: int, tokens: int, now: float) -> tuple[float, Kind]:
         """Returns when a call may go. BUSY means that the end of another call may let it go sooner."""
+        if self.history.last_taken() == -inf:  # nothing shows that it is a limiter that refuses, and not the requests
+            return -inf, Kind.RATE
         until = self._stated_until.get(group, -inf)
         if self.members.is_asked(group, tokens, now):
             return until, Kind.BUSY

@@ -79,7 +79,9 @@ class Accounts:
                     self._target,
                 )
             self._look_for_sharing(call.group)
-        elif self.record.allows_pacing(now):
+            return
+        self.record.on_refused(call, now)
+        if not self.record.is_suspended(now):
             if dense := dense_refusals(self.calls_of(call.group), call) or dense_refusals(self._recent, call):
                 self._begin_pacing(dense[-1].sent, now)
 
@@ -92,6 +94,7 @@ class Accounts:
     def withdraw(self, call: CallSample) -> None:
         """Forgets a call that says nothing about the limiter."""
         call.requests = 0
+        self.record.withdraw(call)
         if call in self._recent:
             self._recent.remove(call)
         if account := self.by_group.get(call.group):
@@ -104,7 +107,10 @@ class Accounts:
         if account.members.should_part(account.history, now):
             self._part(account)
             return False
+        refusals = [limiter.refusal for limiter in account.limiters.values() if limiter.refusal]
         concluded = await account.review(now)
+        if any(refusal.is_misfit for refusal in refusals):
+            self.record.on_misfit()
         if self.is_open(account) and (now >= _lapses_at(account) or not account.limiters):
             self.close(account.name)
         return concluded and self.is_open(account)

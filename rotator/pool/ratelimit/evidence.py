@@ -2,13 +2,23 @@
 
 import itertools
 from collections.abc import Reversible
+from typing import NamedTuple
 
 from cachetools import FIFOCache
 
-from rotator.pool.ratelimit.history import CallSample, Sender
+from rotator.pool.ratelimit.history import MEMORY, CallSample, Sender
 
 STRETCH, DENSE = 12, 3  # so many calls in a row, of which so many were refused
+LIMITER_RUNS = 3
 MAX_SENDERS = 4096
+
+
+class _Runs(NamedTuple):
+    """A group's runs of 503s."""
+
+    number: int
+    latest: float
+    has_ended: bool
 
 
 class Senders:
@@ -34,11 +44,30 @@ class Senders:
             self._was_answered[call.sender] = True
 
 
+class Overloads:
+    """Tells a limiter's 503s from an outage's: a limiter lets calls through between them, again and again."""
+
+    def __init__(self) -> None:
+        self._runs: dict[str, _Runs] = {}  # by group
+
+    def is_limiter(self, call: CallSample) -> bool:
+        """Counts a call that got a 503, and returns whether its group's 503s are taken for a limiter's."""
+        runs = self._runs.get(call.group)
+        if runs is None or call.heard > runs.latest + MEMORY:
+            runs = _Runs(0, call.heard, has_ended=True)
+        self._runs[call.group] = _Runs(runs.number + runs.has_ended, call.heard, has_ended=False)
+        return self._runs[call.group].number >= LIMITER_RUNS
+
+    def on_answered(self, call: CallSample) -> None:
+        if (runs := self._runs.get(call.group)) and not runs.has_ended:
+            self._runs[call.group] = runs._replace(has_ended=True)
+
+
 def dense_refusals(calls: Reversible[CallSample], latest: CallSample) -> list[CallSample]:
     """Returns the refusals in the stretch of calls that ends with `latest`, if they call for pacing; else none."""
     backwards = itertools.dropwhile(lambda call: call is not latest, reversed(calls))
     stretch = list(itertools.islice(backwards, STRETCH))
-    refusals = [call for call in stretch if call.refused and call.overloaded == latest.overloaded]
+    refusals = [call for call in stretch if call.refused]
     if len(refusals) < DENSE:
         return []
     answered = [call for call in stretch if not call.refused and call.sent > refusals[-1].heard]
@@ -47,10 +76,4 @@ def dense_refusals(calls: Reversible[CallSample], latest: CallSample) -> list[Ca
         return []
     if answered and sum(not call.repeat for call in refusals) < 2:
         return []
-    return refusals if not latest.overloaded or _has_reopened(calls, latest.group) else []
-
-
-def _has_reopened(calls: Reversible[CallSample], group: str) -> bool:
-    """Returns whether the group has answered between 503s, as it would behind a limiter and not in an outage."""
-    known = (call.refused for call in reversed(calls) if call.group == group and (call.refused or call.answered))
-    return len(list(itertools.islice(itertools.groupby(known), 5))) == 5
+    return refusals

@@ -25,6 +25,7 @@ SPANS = np.concatenate([np.arange(0.5, 6, 0.5), np.arange(6, 31), np.arange(35, 
 DRAINS = np.geomspace(1 / 120, 1000, 80)  # calls a second
 NEARBY = np.geomspace(0.88, 1.12, 25)  # times the last rule's rate
 FADING = 0.85  # what a run counts for, against the next
+NEGLIGIBLE = 0.3  # what a run counts for once eight have followed it
 RARE = 0.01  # counted against the rarer shapes, to break ties
 FORGETFUL = 0.5  # counted against a limiter that would not have stated so long a wait
 FAR_FETCHED = 2.0
@@ -58,9 +59,10 @@ class Fit(NamedTuple):
     errors: float
     calls_a_second: float
     rule: Rule
+    is_exact: bool  # it leaves no recent run unexplained
 
 
-def best_rule(history: CallHistory, said: str | None, before: Rule | None, now: float) -> Rule | None:
+def best_fit(history: CallHistory, said: str | None, before: Rule | None, now: float) -> Fit | None:
     """Returns the rule that best explains the refusals, or None if none does much better than having no rule.
 
     `said` is the unit that the refusals named.
@@ -79,8 +81,7 @@ def best_rule(history: CallHistory, said: str | None, before: Rule | None, now: 
         for family in families:
             if fit := _choose(family, record):
                 fits.append(fit._replace(errors=fit.errors + RARE * (unit != units[0])))
-    best = min(fits, key=lambda fit: (fit.errors, -fit.calls_a_second), default=None)
-    return best.rule if best else None
+    return min(fits, key=lambda fit: (fit.errors, -fit.calls_a_second), default=None)
 
 
 def _windows(record: SampleArrays) -> Iterator[Family[WindowRule]]:
@@ -166,7 +167,8 @@ def _choose(family: Family[R], record: SampleArrays) -> Fit | None:
         rules.append(family.rule(int(row), float(taken), float(troughs[row][troughs[row] > taken + TINY].min())))
     mindful = [rule for rule in rules if _accounts_for_wait(rule, record.last_refusal)]
     rule = family.to_try(mindful or rules)
-    return Fit(round(float(errors.min()), 6) + FORGETFUL * (not mindful), rule.rate / record.amounts.mean(), rule)
+    score, is_exact = round(float(errors.min()), 6), bool(errors.min() - family.handicap < NEGLIGIBLE)
+    return Fit(score + FORGETFUL * (not mindful), rule.rate / record.amounts.mean(), rule, is_exact)
 
 
 def _accounts_for_wait(rule: Rule, refusal: CallSample | None) -> bool:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from rotator.backoff import backoff_after
 from rotator.failures.demand import Room
-from rotator.pool.ratelimit.fit import best_rule
+from rotator.pool.ratelimit.fit import Fit, best_fit
 from rotator.pool.ratelimit.history import CallHistory, CallSample
 from rotator.pool.ratelimit.limiter import Limiter
 from rotator.pool.ratelimit.rules import BucketRule, ConcurrencyRule, Rule
@@ -23,7 +23,8 @@ from rotator.pool.ratelimit.rules import BucketRule, ConcurrencyRule, Rule
 INITIAL_TERM, FULL_TERM, MAX_TERM_SECONDS = 0.5, 10.0, 300.0  # seconds
 TERM_GROWTH = 1.5
 CALLS_PER_TEST = 40  # a full term has at least so many calls, and lasts so many times a stated wait
-WAITS_PER_EARLY_TEST = 10
+import os
+WAITS_PER_EARLY_TEST = float(os.environ.get("W",10))
 OUTGROWN = 3  # calls taken beyond a rule, which show that it was wrong
 FREE_RUN = 30  # and so many show that there is no limit within reach
 INITIAL_PAUSE, MAX_EXPLAINED_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.05, 1.0, 60.0
@@ -83,7 +84,8 @@ class FittedLimiter(Limiter):
         is_beyond = self.rule is None or (early > 0 and call.sent >= min(schedule.ends, schedule.promised_at))
         if is_beyond:
             self.beyond.append(call)
-            call.is_test |= self.rule is not None
+            if self.rule:
+                call.is_test, call.is_first_test = True, len(self.beyond) == 1
         if call.sent >= schedule.promised_at and (is_beyond or call.tokens >= schedule.promised_tokens):
             is_contradicted = self.rule and early > max(CONTRADICTED_BY, self.rule.memory / 4)
             ends = min(schedule.ends, call.sent) if is_contradicted else schedule.ends
@@ -118,7 +120,8 @@ class FittedLimiter(Limiter):
         self.refit_at = inf
         if not self.rule or (self.beyond and now >= self.schedule.ends):
             return False
-        rule = await self._fit(now)
+        fit = await self._fit(now)
+        rule = fit.rule if fit else None
         is_no_gain = rule and not self.beyond and rule.unit == self.rule.unit and rule.rate <= WORTH * self.rule.rate
         if is_no_gain or self.refusal:
             return False
@@ -131,23 +134,27 @@ class FittedLimiter(Limiter):
         shut_for = max(refusal.sent - in_a_row[-1].heard, 0) if in_a_row else 0.0
         taken_beyond = sum(not call.refused for call in self.beyond)
         was_predicted = bool(self.rule and self.beyond and not taken_beyond and not shut_for)
-        fitted = self.rule if was_predicted else await self._fit(now)
+        mistakes = taken_beyond if self.beyond else int(not shut_for)
+        fitted = self.rule
+        if not was_predicted:
+            fit = await self._fit(now)
+            fitted = fit.rule if fit else None
+            refusal.is_misfit = mistakes > 0 and not (fit and fit.is_exact)
         self._adopt(fitted if self.beyond else fitted or self.rule)  # only a test shows that no rule is needed
         self.refit_at, self.refusal = inf, None if self.refusal is refusal else self.refusal
-        self.schedule = self._schedule_after(refusal, shut_for, is_outgrown=taken_beyond >= OUTGROWN)
+        self.schedule = self._schedule_after(refusal, shut_for, mistakes)
         has_kept_its_word = shut_for < refusal.wait / 2
         if has_kept_its_word and not was_predicted and not isinstance(self.rule, ConcurrencyRule):
             size = refusal.tokens if refusal.by_size else 0
             self.schedule = self.schedule._replace(promised_at=refusal.heard + refusal.wait, promised_tokens=size)
 
-    async def _fit(self, now: float) -> Rule | None:
+    async def _fit(self, now: float) -> Fit | None:
         copy, unit, before = self._history.copy(), self._unit, self.rule
-        return await asyncio.to_thread(lambda: best_rule(copy.restore(), unit, before, now))
+        return await asyncio.to_thread(lambda: best_fit(copy.restore(), unit, before, now))
 
-    def _schedule_after(self, refusal: CallSample, shut_for: float, *, is_outgrown: bool) -> ProbeSchedule:
+    def _schedule_after(self, refusal: CallSample, shut_for: float, mistakes: int) -> ProbeSchedule:
         held_since, ends, not_before, *_ = self.schedule
-        if is_outgrown:
-            held_since = refusal.sent - (refusal.sent - held_since) / 4
+        held_since = refusal.sent - (refusal.sent - held_since) / float(os.environ.get("D",2)) ** min(mistakes, int(os.environ.get("M",3)))
         is_explained = self._allowed_at(refusal.requests, refusal.tokens) > refusal.sent
         if refusal.sent >= ends or shut_for or is_explained:
             ends = refusal.heard + self._term(refusal, held_since)

@@ -38,12 +38,13 @@ class CallSample:
     replica: str = ""  # empty for this process
     in_turn: bool = False  # room was short, so its replica waited for its turn
     is_test: bool = False  # it went beyond a rule, or to a control key
+    is_first_test: bool = False  # of a term, so the rule predicts that it is refused
+    is_misfit: bool = False  # the rule did not predict its refusal, and no rule explains that afterwards
     shared: bool = False  # other replicas have been told of it
     late: float = 0.0  # the seconds from its lease to its leaving, if it is this process's
     heard: float = inf  # when it was answered or refused
     ended: float = inf
     refused: bool = False
-    overloaded: bool = False  # the refusal was a 503, which may not be a limiter's at all
     wait: float = 0.0  # what the refusal stated
     until_reset: bool = False  # and that was only when the limit would be whole again
     unit: str | None = None  # what the refusal said had run out
@@ -66,10 +67,8 @@ class CallSample:
     def amount(self, unit: str) -> int:
         return self.tokens if unit == "tokens" else self.requests
 
-    def refuse(
-        self, now: float, wait: float, unit: str | None = None, *, until_reset: bool = False, overloaded: bool = False
-    ) -> None:
-        self.heard, self.ended, self.refused, self.overloaded = now, now, True, overloaded
+    def refuse(self, now: float, wait: float, unit: str | None = None, *, until_reset: bool = False) -> None:
+        self.heard, self.ended, self.refused = now, now, True
         self.wait, self.until_reset, self.unit = wait, until_reset, unit
 
 

@@ -22,7 +22,7 @@ from rotator.store.changes import Entry
 FORMAT = 2
 _RULES: dict[str, type[Rule]] = {rule.__name__: rule for rule in (ConcurrencyRule, BucketRule, WindowRule)}
 _NEVER = 1e12  # JSON has no infinity
-_RESULT = ("refused", "overloaded", "wait", "until_reset", "unit", "by_size")  # fields of a call
+_RESULT = ("refused", "wait", "until_reset", "unit", "by_size")  # fields of a call
 
 
 class Peers:
@@ -126,7 +126,7 @@ def _read_call(told: dict[str, Any], replica: str) -> CallSample:
     call = CallSample(str(told["group"]), float(told["sent"]), int(told["requests"]), int(told["tokens"]))
     call.replica, call.in_turn, call.wait = replica, bool(told["in_turn"]), float(told["wait"])
     call.heard, call.ended = (float(told[name]) if told[name] < _NEVER else inf for name in ("heard", "ended"))
-    call.refused, call.overloaded = bool(told["refused"]), bool(told["overloaded"])
+    call.refused = bool(told["refused"])
     call.until_reset, call.by_size, call.unit = bool(told["until_reset"]), bool(told["by_size"]), _unit(told["unit"])
     return call
 

@@ -12,7 +12,7 @@ from rotator.pool.hold import Hold
 from rotator.pool.ratelimit.account import Account
 from rotator.pool.ratelimit.accounts import Accounts
 from rotator.pool.ratelimit.backoff_limiter import BackoffLimiter
-from rotator.pool.ratelimit.evidence import Senders
+from rotator.pool.ratelimit.evidence import Overloads, Senders
 from rotator.pool.ratelimit.headers import HEADERS, HeaderLimiter
 from rotator.pool.ratelimit.history import MEMORY, CallSample, Sender
 from rotator.pool.ratelimit.limiter import MAX_HOLD_SECONDS, Limiter
@@ -39,7 +39,7 @@ class RateLimits:
         self._name, self._now, self._reviewer = f"{provider}/{model}", state.now, reviewer
         self._headers: dict[str, HeaderLimiter] = {}
         self._backoffs: dict[str, dict[Sender, BackoffLimiter]] = {}
-        self._senders, self._turns = Senders(), Turns(state.process_id)
+        self._senders, self._overloads, self._turns = Senders(), Overloads(), Turns(state.process_id)
         self._accounts = Accounts(self._name, self._turns)
         self._peers = Peers(provider, model, state, self._accounts, self._turns)
 
@@ -114,6 +114,7 @@ class RateLimits:
         """Learns from a first output. Returns the seconds of a cooldown, if the headers leave nothing for long."""
         call.heard = now
         self._senders.on_answered(call)
+        self._overloads.on_answered(call)
         if backoff := self._backoff_of(call.group, call.sender):
             backoff.on_result(call, headers)
         if account := self._accounts.by_group.get(call.group):
@@ -129,10 +130,11 @@ class RateLimits:
         """Learns from a limit that a call met, after its request had met so many `earlier`."""
         group, was_paced = call.group, self.is_paced(call.group)
         is_answering = any(other.answered for other in self._accounts.calls_of(group))
-        is_own_fault = earlier >= OWN_FAULT_AFTER and is_answering and not was_paced
-        is_evidence = self._senders.is_believed(call.sender) and not is_own_fault
         call.refuse(now, error.wait or 0.0, error.unit, until_reset=error.until_reset)
         backoff = self._backoffs.setdefault(group, {}).setdefault(call.sender, BackoffLimiter(is_answering))
+        has_met_limits = was_paced or (backoff.refusals > 0 and self._accounts.record.is_suspended(now))
+        is_own_fault = earlier >= OWN_FAULT_AFTER and is_answering and not has_met_limits
+        is_evidence = self._senders.is_believed(call.sender) and not is_own_fault
         if not is_own_fault:
             backoff.on_result(call, {})
         if error.room is not None:  # the provider may count more than we can see, such as the longest answer
@@ -155,11 +157,10 @@ class RateLimits:
         return CoolingOff(backoff.cooldown_seconds(error.wait))
 
     def on_overloaded(self, call: CallSample, error: ClassifiedError, now: float) -> None:
-        """Learns from a 503, which may be a limiter's. An account that refuses with 429 means something else by it."""
-        account = self._accounts.by_group.get(call.group)
-        says_429 = account is not None and not (account.last_refusal and account.last_refusal.overloaded)
-        call.refuse(now, error.wait or 0.0, overloaded=True)
-        is_evidence = self._senders.is_believed(call.sender) and not says_429 and call.wait <= MAX_HOLD_SECONDS
+        """Learns from a 503, which may be a limiter's."""
+        call.refuse(now, error.wait or 0.0)
+        is_believed = self._senders.is_believed(call.sender) and call.wait <= MAX_HOLD_SECONDS
+        is_evidence = is_believed and self._overloads.is_limiter(call)
         self._take_refusal(call, now, is_evidence=is_evidence)
 
     def on_ended(self, call: CallSample, tokens: int | None, now: float) -> None:
@@ -234,10 +235,6 @@ class RateLimits:
             if self._follows_headers(call.group):
                 self._headers[call.group].on_result(call, {})
             self._accounts.on_refused(call, now)
-            if self._accounts.by_group and self._accounts.record.has_failed():
-                until = self._accounts.record.next_suspension(now)
-                self._accounts.suspend(until, now)
-                self._peers.tell_suspension(until)
         else:
             self._accounts.withdraw(call)
         self._after(call)
@@ -266,6 +263,12 @@ class RateLimits:
         if self._accounts.is_open(account):
             if await self._accounts.review(account, self._now()):
                 self._peers.tell_conclusion(account)
+            if self._accounts.record.has_failed():
+                import os
+                if os.environ.get("LOUD"): print("S%.0f"%(self._now()%1000),end=" ",flush=True)
+                until = self._accounts.record.next_suspension(self._now())
+                self._accounts.suspend(until, self._now())
+                self._peers.tell_suspension(until)
             self._accounts.changed[account] = None
             self._follow_changes()
 

@@ -6,45 +6,59 @@ pacing is suspended. It is tried again later, with a longer history to learn fro
 """
 
 from collections import deque
+from collections.abc import Iterable
 from math import inf
 
 from rotator.backoff import backoff
+from rotator.pool.ratelimit.evidence import DENSE
 from rotator.pool.ratelimit.history import MEMORY, CallSample
 
-MIN_SURPRISES = 4  # refusals of calls that the rules allowed, before they are judged
-MAX_SHARE = 0.5  # of the unpaced calls' rate of refusals
-JUDGED_CALLS = 60
+import os
+MIN_SURPRISES = int(os.environ.get("S",3))  # refusals of calls that the rules allowed, before they are judged
+MAX_SHARE = 0.5  # of the rate of refusals beyond the rules
+MAX_NOISE, PLAINLY_SHUT = 0.6, 0.8  # rates of refusals: noise seldom passes the first, and never the second
+USUAL_NOISE, PRIOR_CALLS = 0.3, 2  # what is supposed while few calls are known
+JUDGED_CALLS, LATEST_CALLS = 60, 30
 INITIAL_SUSPENSION, MAX_SUSPENSION_SECONDS = 60.0, MEMORY
-STRETCH, SHUT = 20, 18  # no noise refuses so many of so many calls in a row
 
 
 class TrackRecord:
-    """The fate of this process's paced calls to one target, and of its unpaced ones."""
+    """The fate of this process's calls to one target: those within the rules, and those beyond or without them."""
 
     def __init__(self) -> None:
         self.suspended_at, self.suspended_until, self._suspensions = -inf, -inf, 0
-        self._paced: deque[CallSample] = deque(maxlen=JUDGED_CALLS)
-        self._unpaced: deque[CallSample] = deque(maxlen=JUDGED_CALLS)
+        self._misfits = self._false_alarms = 0
+        self._within: deque[CallSample] = deque(maxlen=JUDGED_CALLS)
+        self._beyond: deque[CallSample] = deque(maxlen=JUDGED_CALLS)
 
     def on_sent(self, call: CallSample, *, is_paced: bool) -> None:
-        """Notes a call. One that tests a rule is expected to be refused, and says nothing here."""
-        if not is_paced:
-            self._unpaced.append(call)
+        if not is_paced or call.is_first_test:
+            self._beyond.append(call)
         elif not call.is_test:
-            self._paced.append(call)
+            self._within.append(call)
+
+    def withdraw(self, call: CallSample) -> None:
+        for calls in (self._within, self._beyond):
+            if call in calls:
+                calls.remove(call)
 
     def has_failed(self) -> bool:
-        """Returns whether the rules have had their chance, and do not spare refusals."""
-        paced, unpaced = _refusals(self._paced), _refusals(self._unpaced)
-        if sum(paced) < MIN_SURPRISES:
+        """Returns whether the rules have had their chance, and do not predict refusals."""
+        if self._misfits < MIN_SURPRISES * 2**self._false_alarms or not self._within:
             return False
-        # The calls before the first refusal found no limit, so they say nothing about one.
-        at_the_limit = unpaced[unpaced.index(True) :] if any(unpaced) else [True]
-        return sum(paced) / len(paced) >= MAX_SHARE * sum(at_the_limit) / len(at_the_limit)
+        within, beyond = sum(call.refused for call in self._within) / len(self._within), _rate_at_the_limit(self._beyond)
+        return beyond <= MAX_NOISE and within >= MAX_SHARE * beyond
 
-    def allows_pacing(self, now: float) -> bool:
-        """Returns False during a suspension, unless the provider is plainly shut."""
-        return now >= self.suspended_until or sum(_refusals(self._unpaced)[-STRETCH:]) >= SHUT
+    def is_suspended(self, now: float) -> bool:
+        return now < self.suspended_until
+
+    def on_refused(self, call: CallSample, now: float) -> None:
+        """Ends a suspension if the provider is plainly shut. The next one then takes twice the evidence."""
+        if self.is_suspended(now) and _rate_at_the_limit(list(self._beyond)[-LATEST_CALLS:]) >= PLAINLY_SHUT:
+            self.suspended_until, self._false_alarms = now, min(self._false_alarms + 1, 3)
+
+    def on_misfit(self) -> None:
+        self._misfits += 1
 
     def next_suspension(self, now: float) -> float:
         """Returns when a suspension that began now would end. One soon after the last is twice as long."""
@@ -54,8 +68,22 @@ class TrackRecord:
     def suspend(self, until: float, now: float) -> None:
         self._suspensions = self._suspensions + 1 if now < self.suspended_until + MEMORY else 1
         self.suspended_at, self.suspended_until = now, until
-        self._paced.clear()
+        self._within.clear()
+        self._beyond.clear()
+        self._misfits = 0
 
 
-def _refusals(calls: deque[CallSample]) -> list[bool]:
-    return [call.refused for call in calls if call.requests]  # one that was withdrawn has no requests
+def _rate_at_the_limit(calls: Iterable[CallSample]) -> float:
+    """Returns the rate of refusals among the calls that followed a refusal, and were about as large as that one.
+
+    Earlier and smaller calls found no limit, so they say nothing about one.
+    """
+    fates, refused_size = [], inf
+    for call in calls:
+        if 2 * call.tokens >= refused_size:
+            fates.append(call.refused)
+        if call.refused:
+            refused_size = call.tokens
+    # Pacing began because of a few refusals, so those would be there in any case.
+    chosen = min(sum(fates), DENSE - 1)
+    return (sum(fates) - chosen + USUAL_NOISE * PRIOR_CALLS) / (len(fates) - chosen + PRIOR_CALLS)
