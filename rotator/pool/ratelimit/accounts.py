@@ -80,7 +80,7 @@ class Accounts:
                 )
             self._look_for_sharing(call.group)
             return
-        self.record.on_refused(call, now)
+        self.record.on_refused(now)
         if not self.record.is_suspended(now):
             if dense := dense_refusals(self.calls_of(call.group), call) or dense_refusals(self._recent, call):
                 self._begin_pacing(dense[-1].sent, now)
@@ -110,7 +110,7 @@ class Accounts:
         refusals = [limiter.refusal for limiter in account.limiters.values() if limiter.refusal]
         concluded = await account.review(now)
         if any(refusal.is_misfit for refusal in refusals):
-            self.record.on_misfit()
+            self.record.on_misfit(now)
         if self.is_open(account) and (now >= _lapses_at(account) or not account.limiters):
             self.close(account.name)
         return concluded and self.is_open(account)

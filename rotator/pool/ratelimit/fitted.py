@@ -23,10 +23,9 @@ from rotator.pool.ratelimit.rules import BucketRule, ConcurrencyRule, Rule
 INITIAL_TERM, FULL_TERM, MAX_TERM_SECONDS = 0.5, 10.0, 300.0  # seconds
 TERM_GROWTH = 1.5
 CALLS_PER_TEST = 40  # a full term has at least so many calls, and lasts so many times a stated wait
-import os
-WAITS_PER_EARLY_TEST = float(os.environ.get("W",10))
-OUTGROWN = 3  # calls taken beyond a rule, which show that it was wrong
-FREE_RUN = 30  # and so many show that there is no limit within reach
+WAITS_PER_EARLY_TEST = 10
+DISCREDIT, MAX_MISTAKES = 1.6, 3  # each wrong prediction divides the time for which a rule counts as having held
+FREE_RUN = 30  # calls taken beyond a rule, which show that there is no limit within reach
 INITIAL_PAUSE, MAX_EXPLAINED_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.05, 1.0, 60.0
 CONTRADICTED_BY = 1.0  # seconds; a rule that outlasts the provider's own wait by more is tested at once
 LIKELIEST_SPAN = 61.0  # most windows last a minute, so one that stays shut is tried then
@@ -154,7 +153,7 @@ class FittedLimiter(Limiter):
 
     def _schedule_after(self, refusal: CallSample, shut_for: float, mistakes: int) -> ProbeSchedule:
         held_since, ends, not_before, *_ = self.schedule
-        held_since = refusal.sent - (refusal.sent - held_since) / float(os.environ.get("D",2)) ** min(mistakes, int(os.environ.get("M",3)))
+        held_since = refusal.sent - (refusal.sent - held_since) / DISCREDIT ** min(mistakes, MAX_MISTAKES)
         is_explained = self._allowed_at(refusal.requests, refusal.tokens) > refusal.sent
         if refusal.sent >= ends or shut_for or is_explained:
             ends = refusal.heard + self._term(refusal, held_since)

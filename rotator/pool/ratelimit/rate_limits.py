@@ -264,8 +264,6 @@ class RateLimits:
             if await self._accounts.review(account, self._now()):
                 self._peers.tell_conclusion(account)
             if self._accounts.record.has_failed():
-                import os
-                if os.environ.get("LOUD"): print("S%.0f"%(self._now()%1000),end=" ",flush=True)
                 until = self._accounts.record.next_suspension(self._now())
                 self._accounts.suspend(until, self._now())
                 self._peers.tell_suspension(until)

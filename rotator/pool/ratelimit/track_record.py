@@ -13,8 +13,7 @@ from rotator.backoff import backoff
 from rotator.pool.ratelimit.evidence import DENSE
 from rotator.pool.ratelimit.history import MEMORY, CallSample
 
-import os
-MIN_SURPRISES = int(os.environ.get("S",3))  # refusals of calls that the rules allowed, before they are judged
+MIN_MISFITS = 3  # refusals that no rule explains, before the rules are judged
 MAX_SHARE = 0.5  # of the rate of refusals beyond the rules
 MAX_NOISE, PLAINLY_SHUT = 0.6, 0.8  # rates of refusals: noise seldom passes the first, and never the second
 USUAL_NOISE, PRIOR_CALLS = 0.3, 2  # what is supposed while few calls are known
@@ -27,7 +26,8 @@ class TrackRecord:
 
     def __init__(self) -> None:
         self.suspended_at, self.suspended_until, self._suspensions = -inf, -inf, 0
-        self._misfits = self._false_alarms = 0
+        self._misfits: list[float] = []  # their times
+        self._false_alarms = 0
         self._within: deque[CallSample] = deque(maxlen=JUDGED_CALLS)
         self._beyond: deque[CallSample] = deque(maxlen=JUDGED_CALLS)
 
@@ -44,7 +44,7 @@ class TrackRecord:
 
     def has_failed(self) -> bool:
         """Returns whether the rules have had their chance, and do not predict refusals."""
-        if self._misfits < MIN_SURPRISES * 2**self._false_alarms or not self._within:
+        if len(self._misfits) < MIN_MISFITS * 2**self._false_alarms or not self._within:
             return False
         within, beyond = sum(call.refused for call in self._within) / len(self._within), _rate_at_the_limit(self._beyond)
         return beyond <= MAX_NOISE and within >= MAX_SHARE * beyond
@@ -52,13 +52,13 @@ class TrackRecord:
     def is_suspended(self, now: float) -> bool:
         return now < self.suspended_until
 
-    def on_refused(self, call: CallSample, now: float) -> None:
+    def on_refused(self, now: float) -> None:
         """Ends a suspension if the provider is plainly shut. The next one then takes twice the evidence."""
         if self.is_suspended(now) and _rate_at_the_limit(list(self._beyond)[-LATEST_CALLS:]) >= PLAINLY_SHUT:
             self.suspended_until, self._false_alarms = now, min(self._false_alarms + 1, 3)
 
-    def on_misfit(self) -> None:
-        self._misfits += 1
+    def on_misfit(self, now: float) -> None:
+        self._misfits = [at for at in self._misfits[-JUDGED_CALLS:] if at > now - MEMORY] + [now]
 
     def next_suspension(self, now: float) -> float:
         """Returns when a suspension that began now would end. One soon after the last is twice as long."""
@@ -70,7 +70,7 @@ class TrackRecord:
         self.suspended_at, self.suspended_until = now, until
         self._within.clear()
         self._beyond.clear()
-        self._misfits = 0
+        self._misfits = []
 
 
 def _rate_at_the_limit(calls: Iterable[CallSample]) -> float:
