@@ -7,7 +7,8 @@ requests at the same moments. A world may have a limiter or none, random errors,
 short context, several replicas, and a client whose requests always draw a 429. The checks:
 
 - the proxy answers as many requests as the plain gateway, less a margin for chance (see `margin`);
-- where the plain gateway answers nearly all, the proxy's median wait is not much longer;
+- where the plain gateway answers nearly all, and no fewer, the proxy's median wait is not much longer (a gateway
+  that drops requests at a limit has a shorter queue for that reason alone);
 - the client that draws 429s costs the others no answers and little time.
 """
 
@@ -223,10 +224,12 @@ class Result(NamedTuple):
         return f"{self.answered} of {self.requests} in a median {self.median_wait:.2f} s with {self.calls} calls"
 
     def answers_fewer_than(self, other):
-        return self.answered < other.answered - margin(other.requests, other.requests - other.answered)
+        failed = other.requests - (self.answered + other.answered) / 2
+        return self.answered < other.answered - margin(other.requests, failed)
 
     def is_much_slower_than(self, other, allowance):
-        return other.answered >= 0.95 * other.requests and self.median_wait > 2 * other.median_wait + allowance
+        is_comparable = other.answered >= max(0.95 * other.requests, self.answered)
+        return is_comparable and self.median_wait > 2 * other.median_wait + allowance
 
 
 def play(scenario, gateway_class):

@@ -30,6 +30,9 @@ class TargetView(Protocol):
 
     def is_breaker_open(self, now: float) -> bool: ...
 
+    def is_paced(self, key: str) -> bool:
+        """Returns whether the key is held to a limit that was learned from its refusals."""
+
     def has_retry_budget(self, now: float) -> bool: ...
 
     def answered_client_since(self, time: float) -> bool:
@@ -46,6 +49,7 @@ class Trust(Enum):
     """How much a key's error says about the request, going by how the key has been doing."""
 
     UNKNOWN = auto()  # it has never answered
+    UNTESTED = auto()  # it has never answered a call so large, or of this kind, and another key may
     DOUBTED = auto()  # it fails calls like this one, which other keys answer
     GOOD = auto()  # it has been answering
     PROVEN = auto()  # it has answered a call that was sent after this one
@@ -60,6 +64,7 @@ class FailedCall(NamedTuple, Generic[V]):
     began: float
     ended: float
     trust: Trust = Trust.GOOD
+    holds_key: bool = True  # any wait that the error states holds the key, and not just this request
     was_probe: bool = False
     was_charged: bool = False  # to the retry budget
     has_rewrite: bool = False  # the error names a change to the request that may get it accepted

@@ -53,7 +53,7 @@ def _where_answered(calls: list[FailedCall[V]], answering_key: str) -> Iterator[
             continue
         if call.error.blames_the_key:
             yield Charge(ChargeKind.CONFIRMED, call)
-        elif _may_be_the_keys_fault(call):
+        elif _may_be_the_keys_fault(call) and not (call.error.may_be_limit and call.view.is_paced(call.key)):
             yield Charge(ChargeKind.KEY_FAILED, call)
 
 

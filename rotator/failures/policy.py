@@ -205,7 +205,7 @@ def _has_had_enough(view: TargetView, calls: list[FailedCall[V]], now: float) ->
 def _is_request_at_fault(last: FailedCall[V], by_key: list[FailedCall[V]]) -> bool:
     """Returns whether an error that could be the key's fault or the request's is shown to be the request's."""
     error = last.error
-    believed = [call for call in by_key if call.trust in (Trust.GOOD, Trust.PROVEN)]
+    believed = [call for call in by_key if call.trust in (Trust.UNTESTED, Trust.GOOD, Trust.PROVEN)]
     two_keys_agree = sum(call.error.is_like(error) for call in believed) >= 2
     if error.kind in PROVIDER_FAULTS:
         is_our_own_block = error.code == "rotator_loop" or (error.kind is Kind.BLOCKED and not error.replied)
@@ -214,7 +214,7 @@ def _is_request_at_fault(last: FailedCall[V], by_key: list[FailedCall[V]]) -> bo
         # A 5xx is cheap, and keys of one account often fail together. But a call that we timed out may be billed.
         return error.has_hung and two_keys_agree
     is_plain = error.client_error or (error.kind is Kind.OVERFULL and error.certainty is not Certainty.GUESS)
-    if (is_plain or last.is_suspected) and last.trust is not Trust.DOUBTED:
+    if (is_plain or last.is_suspected) and last.trust not in (Trust.UNTESTED, Trust.DOUBTED):
         return True
     return last.trust is Trust.PROVEN or two_keys_agree
 
@@ -239,12 +239,12 @@ def _repeat_at(
     repeats = len(faults) - first_calls
     if last.is_divisible and last.error.is_unexplained:
         retry = retry._replace(repeats=1, billed=True)
-    # A limiter may say 503. It is waited for like any other, as long as it lets some calls through.
-    is_limited = last.error.may_be_limit and _has_recovered(view, since=faults[0].began) and not last.is_divisible
+    # A limiter that says 503 is waited for like any other.
+    is_limited = last.error.may_be_limit and view.is_paced(last.key) and not last.is_divisible
     if (len(faults) - 1 if retry.billed else repeats) >= retry.repeats and not is_limited:
         return inf
     usual = backoff(repeats, INITIAL_REPEAT_PAUSE, MAX_PAUSE_SECONDS, factor=4) * last.jitter if repeats else 0
-    at = last.ended + (last.error.wait or usual)
+    at = last.ended + max(last.error.wait or 0, usual)
     if at > last.ended and at > log.deadline:
         return inf
     if at > now or is_free or view.has_retry_budget(now):
@@ -270,10 +270,16 @@ def _when_keys_may_be_asked(
             case SameKey.WHEN_FREE if call.ended <= log.deadline and call.error.certainty is Certainty.CERTAIN:
                 # A request that one key limits again may be the cause, so it lets other requests try that key first.
                 pause = backoff(times - 1, INITIAL_LIMIT_PAUSE, MAX_PAUSE_SECONDS) if times > 1 else 0
-                free_at[call.key] = call.ended + pause
+                at = call.ended + max(pause, _short_wait(call))
+                free_at[call.key] = at if at <= log.deadline + pause else inf
             case _:
                 free_at[call.key] = inf
     return free_at
+
+
+def _short_wait(call: FailedCall[V]) -> float:
+    """Returns the stated wait, if the request must keep it because the key has no cooldown that would."""
+    return 0 if call.holds_key else (call.error.wait or 0) * call.jitter
 
 
 def _control_key(view: TargetView, last: FailedCall[V], tried: dict[str, float]) -> str | None:

@@ -120,6 +120,9 @@ def without_a_key(log: AttemptLog[Candidate], now: float) -> RotatorError:
         # A key that was given the benefit of the doubt is not held, but what it said counts.
         tried = last_of_each_key(log.by_target().get(target, []))
         own = why.reasons | Counter(call.error.kind for call in tried if call.error.kind in SET_ASIDE)
+        limited = [call for call in tried if call.error.kind is Kind.RATE]
+        if limited and not why.is_temporary:  # the limit held only this request
+            own[Kind.RATE], soonest = len(limited), min(soonest, limited[-1].ended + (limited[-1].error.wait or 1))
         reasons += own
         soonest = min(soonest, why.until, now + 1 if own[Kind.BUSY] else inf)
         counted = ", ".join(f"{keys} {_WORDS[kind]}" for kind, keys in own.items() if keys)

@@ -87,6 +87,7 @@ def _as_failed(call: Call[Any], attempt: Attempt[Any], error: ClassifiedError) -
         lease.started,
         lease.finished,
         trust=lease.candidate.upstream.health.evidence.trust(key, lease.candidate.demand, error, lease.started),
+        holds_key=lease.holds_key,
         was_probe=lease.is_probe,
         was_charged=key in lease.choice.charged,
         is_divisible=call.divisible,

@@ -60,6 +60,7 @@ class Lease:
         self._declared, self.finished = upstream.rotation.declared, inf
         self.price = self._declared.tariff.price
         self.has_output = self.has_hung = False
+        self.holds_key = True  # for any wait that its error states
         self.debits = self._declared.debit(key, demand, now)
         self._sample = upstream.learned.on_sent(key.group, demand, now, is_repeat=choice.rate_limits > 0)
         self.is_probe = upstream.health.on_sent(key, self, demand, now)
@@ -133,6 +134,7 @@ class Lease:
     def _learn_from(self, error: ClassifiedError, now: float, *, was_suspected: bool) -> None:
         upstream, health, key, demand = self._upstream, self._upstream.health, self.key, self._demand
         if error.kind in LIMITS:
+            self.holds_key = not upstream.learned.is_noise(error, now)
             if wait := upstream.learned.on_limited(self._sample, error, self.choice.rate_limits, now):
                 health.record_limit(key, demand, error, wait.seconds, wait.min_tokens)
         elif error.blames_the_key:
@@ -170,4 +172,6 @@ class Lease:
             no_such_model = kind in (Kind.NO_MODEL, Kind.NO_ROUTE) and not self._upstream.served
             counted = not (no_such_model or kind in (Kind.UNREACHABLE, Kind.STALE))
             self._state.settle(self.debits, tokens, used and microdollars(self.price, used), counted=counted)
-        self._upstream.learned.on_ended(self._sample, tokens, now)
+        # A provider may or may not have counted a call that it failed, so that is no evidence of its limit.
+        is_evidence = ending is not Ending.FAILED or kind in (Kind.TIMEOUT, Kind.EMPTY)
+        self._upstream.learned.on_ended(self._sample, tokens, now, is_evidence=is_evidence)

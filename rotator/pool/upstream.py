@@ -132,6 +132,10 @@ class Candidate(NamedTuple):
     def is_breaker_open(self, now: float) -> bool:
         return self.upstream.health.breaker.is_open(self.demand, now)
 
+    def is_paced(self, key: str) -> bool:
+        found = self.upstream.rotation.keys.get(key)
+        return found is not None and self.upstream.learned.is_paced(found.group)
+
     def has_retry_budget(self, now: float) -> bool:
         return self.upstream.retry_budget(self.demand.client).has_any(now)
 

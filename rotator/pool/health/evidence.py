@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rotator.failures.attempt_log import Trust
 from rotator.failures.classify import ClassifiedError
-from rotator.failures.demand import SMALL_PROMPT, Demand
+from rotator.failures.demand import SMALL_PROMPT, Demand, Scope
 from rotator.failures.rules import ClientError
 from rotator.pool.health.failure_rates import SUSPECT_ABOVE, FailureRates
 from rotator.routing.provider import Provider
@@ -65,6 +65,7 @@ class Evidence:
         self._answering: dict[str, None] = {}  # the last few keys that answered, the newest last
         self._clients: dict[str, float] = {}  # when each was last answered
         self.answered_at = -inf  # on any key
+        self._too_large = inf  # the tokens of a call that several keys failed, if none as large has been answered
         self._usual: float | None = None  # seconds to first output: it rises at once, and sinks slowly
 
     # Queries
@@ -85,9 +86,11 @@ class Evidence:
         """Returns what the error of a call begun at `started` says about its request. The error is counted already."""
         record = self._record(key)
         fails_alone = record.unchecked > DOUBTED_AFTER and self.answered_at > record.unchecked_since
-        is_less_able = error.client_error is ClientError.UNSUITED and self._has_abler_key(record, demand)
-        if is_less_able or record.failures.of(demand) > SUSPECT_ABOVE:
+        is_less_able = error.client_error is ClientError.UNSUITED and self._may_have_abler_key(record, demand)
+        if record.failures.of(demand) > SUSPECT_ABOVE:
             return Trust.DOUBTED
+        if is_less_able:
+            return Trust.UNTESTED
         if record.answered > started:
             return Trust.PROVEN
         if fails_alone:
@@ -158,6 +161,8 @@ class Evidence:
         record, seconds = self._keys[key], now - started
         record.pending.pop(call, None)
         record.answered, record.max_tokens = max(record.answered, started), max(record.max_tokens, demand.tokens)
+        if demand.tokens >= self._too_large:
+            self._too_large = inf
         if demand.features:
             record.features |= demand.features
         if record.errors and started >= record.unchecked_since:
@@ -176,9 +181,11 @@ class Evidence:
         record.unchecked, record.unchecked_since = record.unchecked + 1, min(record.unchecked_since, now)
         return record.unchecked == 1
 
-    def clear_unchecked(self, key: str, now: float) -> None:
-        """Notes that the key's last error was the request's fault."""
+    def on_request_at_fault(self, key: str, demand: Demand, now: float) -> None:
+        """Notes that other keys failed the call that this one last failed."""
         self._keys[key].unchecked, self._keys[key].unchecked_since = 0, now
+        if not self._record(key).has_answered_like(demand):
+            self._too_large = min(self._too_large, Scope.like(demand).tokens or inf)
 
     def failures_to_change(self, key: str) -> FailureRates:
         return self._keys[key].failures
@@ -195,10 +202,12 @@ class Evidence:
     def _record(self, key: str) -> _KeyRecord:
         return self._keys.get(key, _UNUSED)
 
-    def _has_abler_key(self, record: _KeyRecord, demand: Demand) -> bool:
-        """Returns whether other keys have answered a call as large and with these features, and this one never has."""
-        others = map(self._record, self._answering)
-        return not record.has_answered_like(demand) and any(other.has_answered_like(demand) for other in others)
+    def _may_have_abler_key(self, record: _KeyRecord, demand: Demand) -> bool:
+        """Returns whether the call is of a size or kind that this key has never answered, and that another may."""
+        if record.has_answered_like(demand):
+            return False
+        is_untried_size = max(record.max_tokens, SMALL_PROMPT) < demand.tokens < self._too_large
+        return is_untried_size or any(self._record(key).has_answered_like(demand) for key in self._answering)
 
     def _clients_of_hung_calls(self, record: _KeyRecord, now: float) -> list[str]:
         """Returns the clients of a few overdue calls, if the key has answered nothing that was sent after them."""

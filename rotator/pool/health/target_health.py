@@ -91,7 +91,7 @@ class TargetHealth:
                 self.evidence.failures_to_change(call.key).record_failure(self._scope(demand), call.began, call.ended)
                 self._set_aside_if_worse(key, answering_key, demand, _as_fault_of_the_key(error))
             case ChargeKind.REQUEST_FAILED:
-                self.evidence.clear_unchecked(call.key, now)
+                self.evidence.on_request_at_fault(call.key, demand, now)
             case ChargeKind.UNPROVEN if self.evidence.only_fails(call.key, now):
                 # It is not held, but must not be called ready.
                 self._keys.cool(key, self._model, Cause(error.kind, error.summary, seconds=0))

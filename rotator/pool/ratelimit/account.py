@@ -124,14 +124,14 @@ class Account:
         if not call.replica:
             self._plan_to_learn(call, call.heard + self.history.lag / 2 + self._turns.round_trip / 2)
 
-    async def review(self, now: float) -> bool:
+    async def review(self, now: float, *, is_proven: bool) -> bool:
         """Fits the rules that are due. Returns True if that is a new conclusion, which other replicas should hear."""
         if now < self.review_at:
             return False
         concluded = self.is_learning
         for unit, limiter in list(self.limiters.items()):
             if limiter.refusal:
-                await limiter.learn(limiter.refusal, now)
+                await limiter.learn(limiter.refusal, now, is_proven=is_proven)
             elif limiter.is_over:
                 self.limiters.pop(unit, None)
             elif now >= limiter.refit_at and not self.is_learning:

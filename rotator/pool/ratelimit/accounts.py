@@ -10,8 +10,8 @@ from rotator.pool.ratelimit.account import Account, LearnedLimit
 from rotator.pool.ratelimit.evidence import dense_refusals
 from rotator.pool.ratelimit.history import MAX_CALLS, MAX_LAG_SECONDS, MEMORY, CallSample
 from rotator.pool.ratelimit.members import AccountMembers
-from rotator.pool.ratelimit.turns import Turns
 from rotator.pool.ratelimit.track_record import TrackRecord
+from rotator.pool.ratelimit.turns import Turns
 
 log = logging.getLogger("rotator")
 
@@ -69,6 +69,7 @@ class Accounts:
 
     def on_refused(self, call: CallSample, now: float) -> None:
         """Takes in one of this process's refusals. If refusals have become dense, pacing begins."""
+        self.record.on_refused(now)
         if account := self.by_group.get(call.group):
             known = len(account.members.proven)
             account.on_refused(call)
@@ -79,10 +80,9 @@ class Accounts:
                     self._target,
                 )
             self._look_for_sharing(call.group)
-            return
-        self.record.on_refused(now)
-        if not self.record.is_suspended(now):
-            if dense := dense_refusals(self.calls_of(call.group), call) or dense_refusals(self._recent, call):
+        elif not self.record.is_suspended(now):
+            dense = dense_refusals(self.calls_of(call.group), call) or dense_refusals(self._recent, call)
+            if dense:
                 self._begin_pacing(dense[-1].sent, now)
 
     def resize(self, call: CallSample, requests: int, tokens: int) -> None:
@@ -95,8 +95,8 @@ class Accounts:
         """Forgets a call that says nothing about the limiter."""
         call.requests = 0
         self.record.withdraw(call)
-        if call in self._recent:
-            self._recent.remove(call)
+        if (age := next((age for age, other in enumerate(reversed(self._recent)) if other is call), None)) is not None:
+            del self._recent[-1 - age]
         if account := self.by_group.get(call.group):
             account.history.remove(call)
             for limiter in account.limiters.values():
@@ -108,7 +108,7 @@ class Accounts:
             self._part(account)
             return False
         refusals = [limiter.refusal for limiter in account.limiters.values() if limiter.refusal]
-        concluded = await account.review(now)
+        concluded = await account.review(now, is_proven=self.record.is_proven)
         if any(refusal.is_misfit for refusal in refusals):
             self.record.on_misfit(now)
         if self.is_open(account) and (now >= _lapses_at(account) or not account.limiters):
@@ -154,13 +154,6 @@ class Accounts:
     def reset(self, group: str) -> None:
         self.close(group)
         self._recent = deque((call for call in self._recent if call.group != group), maxlen=MAX_CALLS)
-
-    def forget_refusals(self) -> None:
-        """Withdraws every refusal so far, and what was concluded from them."""
-        for group in list(self.by_group):
-            self.close(group)
-        for call in [call for call in self._recent if call.refused]:
-            self.withdraw(call)
 
     def sweep(self, now: float) -> None:
         while self._recent and self._recent[0].sent < now - MEMORY:

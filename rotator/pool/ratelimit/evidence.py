@@ -1,7 +1,8 @@
 """Decides whether refusals are the mark of a limiter, or strays, or the doing of one request or client."""
 
 import itertools
-from collections.abc import Reversible
+from collections import deque
+from collections.abc import Callable, Reversible
 from typing import NamedTuple
 
 from cachetools import FIFOCache
@@ -24,43 +25,47 @@ class _Runs(NamedTuple):
 class Senders:
     """Remembers which clients, on which service tiers, the target has answered."""
 
-    def __init__(self) -> None:
-        self._was_answered: FIFOCache[Sender, bool] = FIFOCache(MAX_SENDERS)
+    def __init__(self, has_several_clients: Callable[[], bool]) -> None:
+        self._has_several_clients = has_several_clients
+        self._answered: FIFOCache[Sender, bool] = FIFOCache(MAX_SENDERS)
 
     def is_believed(self, sender: Sender) -> bool:
-        """Returns whether its refusals say anything about others' calls. One never answered may be the cause."""
-        return self._was_answered.get(sender, False) or len(self._was_answered) == 1
-
-    def on_sent(self, call: CallSample) -> bool:
-        """Notes a call. Returns True if it ends the belief in a sender that was believed only for being alone."""
-        if call.sender in self._was_answered:
-            return False
-        was_alone = len(self._was_answered) == 1 and not any(self._was_answered.values())
-        self._was_answered[call.sender] = False
-        return was_alone
+        """Returns whether its refusals say anything about others' calls. One never answered may be their cause."""
+        _, tier = sender
+        return sender in self._answered or not (tier or self._has_several_clients())
 
     def on_answered(self, call: CallSample) -> None:
-        if not self._was_answered.get(call.sender):
-            self._was_answered[call.sender] = True
+        if call.sender not in self._answered:
+            self._answered[call.sender] = True
 
 
-class Overloads:
-    """Tells a limiter's 503s from an outage's: a limiter lets calls through between them, again and again."""
+class LimitStatus:
+    """Finds out whether the limiter refuses with 429 or with 503. The other status then means something else.
+
+    A limiter lets calls through between its 503s, again and again, which an outage does not.
+    """
 
     def __init__(self) -> None:
         self._runs: dict[str, _Runs] = {}  # by group
+        self._were_503: deque[bool] = deque(maxlen=STRETCH)  # the latest refusals before pacing began
 
-    def is_limiter(self, call: CallSample) -> bool:
-        """Counts a call that got a 503, and returns whether its group's 503s are taken for a limiter's."""
-        runs = self._runs.get(call.group)
-        if runs is None or call.heard > runs.latest + MEMORY:
-            runs = _Runs(0, call.heard, has_ended=True)
-        self._runs[call.group] = _Runs(runs.number + runs.has_ended, call.heard, has_ended=False)
-        return self._runs[call.group].number >= LIMITER_RUNS
+    def is_limit(self, call: CallSample, *, is_503: bool, is_pacing: bool) -> bool:
+        """Counts a refused call, and returns whether its status is taken for the limiter's."""
+        if is_503 and self._count_run(call) < LIMITER_RUNS:
+            return False
+        if not is_pacing:
+            self._were_503.append(is_503)
+        return is_503 == (2 * sum(self._were_503) > len(self._were_503))
 
     def on_answered(self, call: CallSample) -> None:
         if (runs := self._runs.get(call.group)) and not runs.has_ended:
             self._runs[call.group] = runs._replace(has_ended=True)
+
+    def _count_run(self, call: CallSample) -> int:
+        runs = self._runs.get(call.group)
+        earlier = runs.number - (not runs.has_ended) if runs and call.heard < runs.latest + MEMORY else 0
+        self._runs[call.group] = _Runs(earlier + 1, call.heard, has_ended=False)
+        return earlier + 1
 
 
 def dense_refusals(calls: Reversible[CallSample], latest: CallSample) -> list[CallSample]:

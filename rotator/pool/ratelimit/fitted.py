@@ -20,10 +20,10 @@ from rotator.pool.ratelimit.history import CallHistory, CallSample
 from rotator.pool.ratelimit.limiter import Limiter
 from rotator.pool.ratelimit.rules import BucketRule, ConcurrencyRule, Rule
 
-INITIAL_TERM, FULL_TERM, MAX_TERM_SECONDS = 0.5, 10.0, 300.0  # seconds
+INITIAL_TERM, UNPROVEN_TERM, FULL_TERM, MAX_TERM_SECONDS = 0.5, 1.0, 10.0, 300.0  # seconds
 TERM_GROWTH = 1.5
 CALLS_PER_TEST = 40  # a full term has at least so many calls, and lasts so many times a stated wait
-WAITS_PER_EARLY_TEST = 10
+WAITS_PER_UNPROVEN_TEST, WAITS_PER_EARLY_TEST = 5, 10
 DISCREDIT, MAX_MISTAKES = 1.6, 3  # each wrong prediction divides the time for which a rule counts as having held
 FREE_RUN = 30  # calls taken beyond a rule, which show that there is no limit within reach
 INITIAL_PAUSE, MAX_EXPLAINED_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.05, 1.0, 60.0
@@ -54,7 +54,8 @@ class FittedLimiter(Limiter):
         self.refusal: CallSample | None = None  # the latest, until it has been learned from
         self.refit_at = inf
         self._calls, self._refit_after = 0, 1  # since the rule was adopted
-        self._adopt(rule)
+        self.rule = rule and rule.loaded(history)
+        self.beyond: list[CallSample] = []  # sent since it was adopted, though it did not allow them
 
     @property
     def is_over(self) -> bool:
@@ -127,7 +128,7 @@ class FittedLimiter(Limiter):
         self._adopt(rule)
         return True
 
-    async def learn(self, refusal: CallSample, now: float) -> None:
+    async def learn(self, refusal: CallSample, now: float, *, is_proven: bool) -> None:
         """Fits a rule after a refusal, once the fate of the calls that were under way with it is known."""
         in_a_row = self._history.refusals_in_a_row()
         shut_for = max(refusal.sent - in_a_row[-1].heard, 0) if in_a_row else 0.0
@@ -142,6 +143,12 @@ class FittedLimiter(Limiter):
         self._adopt(fitted if self.beyond else fitted or self.rule)  # only a test shows that no rule is needed
         self.refit_at, self.refusal = inf, None if self.refusal is refusal else self.refusal
         self.schedule = self._schedule_after(refusal, shut_for, mistakes)
+        if not is_proven or refusal.is_misfit:  # neither a few unlucky refusals nor a stray may earn a long term
+            held_since, ends, not_before, *_ = self.schedule
+            latest = refusal.heard + max(
+                UNPROVEN_TERM, (1 if refusal.is_misfit else WAITS_PER_UNPROVEN_TEST) * refusal.wait
+            )
+            self.schedule = ProbeSchedule(held_since, min(ends, latest), min(not_before, latest))
         has_kept_its_word = shut_for < refusal.wait / 2
         if has_kept_its_word and not was_predicted and not isinstance(self.rule, ConcurrencyRule):
             size = refusal.tokens if refusal.by_size else 0
@@ -182,8 +189,7 @@ class FittedLimiter(Limiter):
         return min(term, max(FULL_TERM, CALLS_PER_TEST * max(gap, cost)), MAX_TERM_SECONDS)
 
     def _adopt(self, rule: Rule | None) -> None:
-        self.rule: Rule | None = rule and rule.loaded(self._history)
-        self.beyond: list[CallSample] = []  # sent since then, though the rule did not allow them
+        self.rule, self.beyond = rule and rule.loaded(self._history), []
         self._calls, self._refit_after = 0, 1
 
     def _allowed_at(self, requests: int, tokens: int) -> float:

@@ -12,14 +12,15 @@ from rotator.pool.hold import Hold
 from rotator.pool.ratelimit.account import Account
 from rotator.pool.ratelimit.accounts import Accounts
 from rotator.pool.ratelimit.backoff_limiter import BackoffLimiter
-from rotator.pool.ratelimit.evidence import Overloads, Senders
+from rotator.pool.ratelimit.evidence import LimitStatus, Senders
+from rotator.pool.ratelimit.fit import STOCK_WAIT
 from rotator.pool.ratelimit.headers import HEADERS, HeaderLimiter
 from rotator.pool.ratelimit.history import MEMORY, CallSample, Sender
 from rotator.pool.ratelimit.limiter import MAX_HOLD_SECONDS, Limiter
 from rotator.pool.ratelimit.peers import Peers
 from rotator.pool.ratelimit.reviewer import Reviewer
 from rotator.pool.ratelimit.turns import Turns
-from rotator.replication.shared_state import SharedState
+from rotator.pool.state import State
 from rotator.store.changes import Entry
 
 OWN_FAULT_AFTER = 2  # refusals of one request, after which more of them say little about a key that answers
@@ -35,11 +36,12 @@ class CoolingOff(NamedTuple):
 class RateLimits:
     """Holds each group's limiters. Headers are followed until they mislead, and then the account's fitted rules."""
 
-    def __init__(self, provider: str, model: str, state: SharedState, reviewer: Reviewer) -> None:
+    def __init__(self, provider: str, model: str, state: State, reviewer: Reviewer) -> None:
         self._name, self._now, self._reviewer = f"{provider}/{model}", state.now, reviewer
         self._headers: dict[str, HeaderLimiter] = {}
         self._backoffs: dict[str, dict[Sender, BackoffLimiter]] = {}
-        self._senders, self._overloads, self._turns = Senders(), Overloads(), Turns(state.process_id)
+        self._senders = Senders(lambda: state.has_several_clients)
+        self._status, self._turns = LimitStatus(), Turns(state.process_id)
         self._accounts = Accounts(self._name, self._turns)
         self._peers = Peers(provider, model, state, self._accounts, self._turns)
 
@@ -63,6 +65,11 @@ class RateLimits:
 
     def is_paced(self, group: str) -> bool:
         return group in self._accounts.by_group
+
+    def is_noise(self, error: ClassifiedError, now: float) -> bool:
+        """Returns whether a short stated wait should hold only the request that got it, as the 429s seem random."""
+        is_short = error.kind is Kind.RATE and 0 < (error.wait or 0) <= STOCK_WAIT
+        return is_short and self._accounts.record.is_suspended(now)
 
     def room(self, call: CallSample, now: float) -> Room:
         """Returns the most that a call could grow to."""
@@ -88,9 +95,6 @@ class RateLimits:
 
     def on_sent(self, group: str, demand: Demand, now: float, *, is_repeat: bool) -> CallSample:
         call = CallSample(group, now, demand.requests, demand.tokens, (demand.client, demand.tier), is_repeat)
-        if self._senders.on_sent(call):
-            self._accounts.forget_refusals()
-            self._follow_changes()
         self._accounts.on_sent(call, now)
         if headers := self._headers.get(group):
             headers.on_sent(call)
@@ -114,7 +118,7 @@ class RateLimits:
         """Learns from a first output. Returns the seconds of a cooldown, if the headers leave nothing for long."""
         call.heard = now
         self._senders.on_answered(call)
-        self._overloads.on_answered(call)
+        self._status.on_answered(call)
         if backoff := self._backoff_of(call.group, call.sender):
             backoff.on_result(call, headers)
         if account := self._accounts.by_group.get(call.group):
@@ -129,12 +133,13 @@ class RateLimits:
     def on_limited(self, call: CallSample, error: ClassifiedError, earlier: int, now: float) -> CoolingOff | None:
         """Learns from a limit that a call met, after its request had met so many `earlier`."""
         group, was_paced = call.group, self.is_paced(call.group)
-        is_answering = any(other.answered for other in self._accounts.calls_of(group))
+        is_believed = self._senders.is_believed(call.sender)
+        is_answering = is_believed and any(other.answered for other in self._accounts.calls_of(group))
         call.refuse(now, error.wait or 0.0, error.unit, until_reset=error.until_reset)
         backoff = self._backoffs.setdefault(group, {}).setdefault(call.sender, BackoffLimiter(is_answering))
         has_met_limits = was_paced or (backoff.refusals > 0 and self._accounts.record.is_suspended(now))
         is_own_fault = earlier >= OWN_FAULT_AFTER and is_answering and not has_met_limits
-        is_evidence = self._senders.is_believed(call.sender) and not is_own_fault
+        is_evidence = is_believed and not is_own_fault and self._is_limit(call, is_503=False)
         if not is_own_fault:
             backoff.on_result(call, {})
         if error.room is not None:  # the provider may count more than we can see, such as the longest answer
@@ -154,19 +159,21 @@ class RateLimits:
             is_own_fault and error.wait is None
         ):
             return None
-        return CoolingOff(backoff.cooldown_seconds(error.wait))
+        return None if self.is_noise(error, now) else CoolingOff(backoff.cooldown_seconds(error.wait))
 
     def on_overloaded(self, call: CallSample, error: ClassifiedError, now: float) -> None:
         """Learns from a 503, which may be a limiter's."""
         call.refuse(now, error.wait or 0.0)
         is_believed = self._senders.is_believed(call.sender) and call.wait <= MAX_HOLD_SECONDS
-        is_evidence = is_believed and self._overloads.is_limiter(call)
+        is_evidence = is_believed and self._is_limit(call, is_503=True)
         self._take_refusal(call, now, is_evidence=is_evidence)
 
-    def on_ended(self, call: CallSample, tokens: int | None, now: float) -> None:
+    def on_ended(self, call: CallSample, tokens: int | None, now: float, *, is_evidence: bool) -> None:
         if call.ended < inf:
             return
         call.ended = now
+        if not is_evidence:
+            self._accounts.withdraw(call)
         if tokens and tokens > call.tokens:
             self._accounts.resize(call, call.requests, tokens)
         if account := self._accounts.by_group.get(call.group):
@@ -227,6 +234,9 @@ class RateLimits:
             return headers is not None
         return len(account.members.all) == 1 and not self._turns.peers and not headers.is_contradicted
 
+    def _is_limit(self, call: CallSample, *, is_503: bool) -> bool:
+        return self._status.is_limit(call, is_503=is_503, is_pacing=bool(self._accounts.by_group))
+
     def _backoff_of(self, group: str, sender: Sender) -> BackoffLimiter | None:
         return self._backoffs[group].get(sender) if group in self._backoffs else None
 
@@ -236,6 +246,7 @@ class RateLimits:
                 self._headers[call.group].on_result(call, {})
             self._accounts.on_refused(call, now)
         else:
+            self.resize(call, 0, call.tokens)
             self._accounts.withdraw(call)
         self._after(call)
         self._follow_changes()
