@@ -13,6 +13,7 @@ from rotator.pool.ratelimit.rules import Rule
 from rotator.pool.ratelimit.turns import Turns, better_claim
 
 CALLS_PER_RISK = 4  # each so many calls with no refusal let one more go before its fate is known
+IDLE = 5.0  # seconds without a call, after which they begin one at a time again
 LOOK_AGAIN = 1.0  # at the latest, when waiting for a call or a fit to end
 STAND_ASIDE = 0.02  # seconds for which a presumed member leaves a call to the one that carries them
 TOGETHER = 1.0  # refusals this close may be one limiter's
@@ -32,7 +33,7 @@ class LearnedLimit(NamedTuple):
 class Account:
     """One history and its fitted limiters, for one quota group or for several that seem to share a limiter.
 
-    Any rule may be wrong, so after a refusal calls go one at a time, and then more and more together.
+    Any rule may be wrong, so after a refusal or a long wait calls go one at a time, and then more and more together.
     """
 
     def __init__(self, members: AccountMembers, calls: Iterable[CallSample], since: float, turns: Turns) -> None:
@@ -101,7 +102,7 @@ class Account:
         if call.in_turn:
             self._claim = better_claim(self._claim, call)
         if not call.replica or call.sent > self.concluded_at - self._turns.round_trip:
-            self._streak += 1
+            self._streak = 1 if call.sent > self._changed + IDLE else self._streak + 1
             for limiter in self.limiters.values():
                 limiter.on_sent(call)
                 if limiter.beyond[:1] == [call]:

@@ -64,7 +64,7 @@ class Accounts:
         self._recent.append(call)
         if account := self.by_group.get(call.group):
             account.on_sent(call, now)
-        if not call.replica:
+        if account or not call.replica:
             self.record.on_sent(call, is_paced=account is not None)
 
     def on_refused(self, call: CallSample, now: float) -> None:

@@ -24,8 +24,8 @@ INITIAL_TERM, UNPROVEN_TERM, FULL_TERM, MAX_TERM_SECONDS = 0.5, 1.0, 10.0, 300.0
 TERM_GROWTH = 1.5
 CALLS_PER_TEST = 40  # a full term has at least so many calls, and lasts so many times a stated wait
 WAITS_PER_UNPROVEN_TEST, WAITS_PER_EARLY_TEST = 5, 10
-DISCREDIT, MAX_MISTAKES = 1.6, 3  # each wrong prediction divides the time for which a rule counts as having held
-FREE_RUN = 30  # calls taken beyond a rule, which show that there is no limit within reach
+OUTGROWN = 3  # calls taken beyond a rule, which show that it was wrong
+FREE_RUN = 30  # and so many show that there is no limit within reach
 INITIAL_PAUSE, MAX_EXPLAINED_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.05, 1.0, 60.0
 CONTRADICTED_BY = 1.0  # seconds; a rule that outlasts the provider's own wait by more is tested at once
 LIKELIEST_SPAN = 61.0  # most windows last a minute, so one that stays shut is tried then
@@ -85,7 +85,7 @@ class FittedLimiter(Limiter):
         if is_beyond:
             self.beyond.append(call)
             if self.rule:
-                call.is_test, call.is_first_test = True, len(self.beyond) == 1
+                call.is_test, call.is_early_test = True, len(self.beyond) <= OUTGROWN
         if call.sent >= schedule.promised_at and (is_beyond or call.tokens >= schedule.promised_tokens):
             is_contradicted = self.rule and early > max(CONTRADICTED_BY, self.rule.memory / 4)
             ends = min(schedule.ends, call.sent) if is_contradicted else schedule.ends
@@ -134,20 +134,19 @@ class FittedLimiter(Limiter):
         shut_for = max(refusal.sent - in_a_row[-1].heard, 0) if in_a_row else 0.0
         taken_beyond = sum(not call.refused for call in self.beyond)
         was_predicted = bool(self.rule and self.beyond and not taken_beyond and not shut_for)
-        mistakes = taken_beyond if self.beyond else int(not shut_for)
+        was_within = bool(self.rule) and not self.beyond
         fitted = self.rule
         if not was_predicted:
             fit = await self._fit(now)
             fitted = fit.rule if fit else None
-            refusal.is_misfit = mistakes > 0 and not (fit and fit.is_exact)
+            refusal.is_misfit = not shut_for and not (fit and fit.is_exact)
         self._adopt(fitted if self.beyond else fitted or self.rule)  # only a test shows that no rule is needed
         self.refit_at, self.refusal = inf, None if self.refusal is refusal else self.refusal
-        self.schedule = self._schedule_after(refusal, shut_for, mistakes)
-        if not is_proven or refusal.is_misfit:  # neither a few unlucky refusals nor a stray may earn a long term
+        self.schedule = self._schedule_after(refusal, shut_for, is_outgrown=taken_beyond >= OUTGROWN)
+        is_stray = was_within and refusal.is_misfit
+        if is_stray or not is_proven:  # neither a few unlucky refusals nor a stray may earn a long term
             held_since, ends, not_before, *_ = self.schedule
-            latest = refusal.heard + max(
-                UNPROVEN_TERM, (1 if refusal.is_misfit else WAITS_PER_UNPROVEN_TEST) * refusal.wait
-            )
+            latest = refusal.heard + max(UNPROVEN_TERM, (1 if is_stray else WAITS_PER_UNPROVEN_TEST) * refusal.wait)
             self.schedule = ProbeSchedule(held_since, min(ends, latest), min(not_before, latest))
         has_kept_its_word = shut_for < refusal.wait / 2
         if has_kept_its_word and not was_predicted and not isinstance(self.rule, ConcurrencyRule):
@@ -158,9 +157,10 @@ class FittedLimiter(Limiter):
         copy, unit, before = self._history.copy(), self._unit, self.rule
         return await asyncio.to_thread(lambda: best_fit(copy.restore(), unit, before, now))
 
-    def _schedule_after(self, refusal: CallSample, shut_for: float, mistakes: int) -> ProbeSchedule:
+    def _schedule_after(self, refusal: CallSample, shut_for: float, *, is_outgrown: bool) -> ProbeSchedule:
         held_since, ends, not_before, *_ = self.schedule
-        held_since = refusal.sent - (refusal.sent - held_since) / DISCREDIT ** min(mistakes, MAX_MISTAKES)
+        if is_outgrown:
+            held_since = refusal.sent - (refusal.sent - held_since) / 4
         is_explained = self._allowed_at(refusal.requests, refusal.tokens) > refusal.sent
         if refusal.sent >= ends or shut_for or is_explained:
             ends = refusal.heard + self._term(refusal, held_since)

@@ -38,7 +38,7 @@ class CallSample:
     replica: str = ""  # empty for this process
     in_turn: bool = False  # room was short, so its replica waited for its turn
     is_test: bool = False  # it went beyond a rule, or to a control key
-    is_first_test: bool = False  # of a term, so the rule predicts that it is refused
+    is_early_test: bool = False  # one of the first few beyond a rule, so the rule predicts that it is refused
     is_misfit: bool = False  # the rule did not predict its refusal, and no rule explains that afterwards
     shared: bool = False  # other replicas have been told of it
     late: float = 0.0  # the seconds from its lease to its leaving, if it is this process's

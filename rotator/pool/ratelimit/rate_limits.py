@@ -274,7 +274,7 @@ class RateLimits:
         if self._accounts.is_open(account):
             if await self._accounts.review(account, self._now()):
                 self._peers.tell_conclusion(account)
-            if self._accounts.record.has_failed():
+            if self._accounts.record.has_failed(self._now()):
                 until = self._accounts.record.next_suspension(self._now())
                 self._accounts.suspend(until, self._now())
                 self._peers.tell_suspension(until)
