@@ -11,7 +11,7 @@ from rotator.pool.ratelimit.evidence import dense_refusals
 from rotator.pool.ratelimit.history import MAX_CALLS, MAX_LAG_SECONDS, MEMORY, CallSample
 from rotator.pool.ratelimit.members import AccountMembers
 from rotator.pool.ratelimit.track_record import TrackRecord
-from rotator.pool.ratelimit.turns import Turns
+from rotator.pool.ratelimit.turns import MAX_DELAY_SECONDS, Turns
 
 log = logging.getLogger("rotator")
 
@@ -117,8 +117,9 @@ class Accounts:
 
     def adopt(self, conclusion: Conclusion, now: float) -> Account | None:
         """Takes up another replica's conclusion, unless a later one is known."""
-        if conclusion.at < self.record.suspended_at + MAX_LAG_SECONDS:  # its author had not heard of the suspension
+        if conclusion.at < self.record.suspended_at + MAX_DELAY_SECONDS:  # its author had not heard of the suspension
             return None
+        self.record.resume()
         members = AccountMembers(set(conclusion.presumed), set(conclusion.proven))
         known = {self.by_group[group] for group in members.all if group in self.by_group}
         if any(account.concluded_at >= conclusion.at for account in known) or len(self.by_group) >= MAX_PACED:
@@ -146,7 +147,7 @@ class Accounts:
 
     def suspend(self, until: float, now: float) -> None:
         """Stops pacing every group, and does not begin again until then."""
-        if until > self.record.suspended_until:
+        if now >= self.record.suspended_until:
             self.record.suspend(until, now)
             for group in list(self.by_group):
                 self.close(group)

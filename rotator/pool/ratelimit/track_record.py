@@ -44,6 +44,7 @@ class TrackRecord:
 
     def __init__(self) -> None:
         self.suspended_at, self.suspended_until, self._suspensions = -inf, -inf, 0
+        self._was_cut_short = False  # the last suspension, by proof; no other begins before it was due to end
         self._misfits: deque[float] = deque(maxlen=MIN_MISFITS)  # when they came
         self._within: deque[CallSample] = deque(maxlen=JUDGED_CALLS)
         self._beyond: deque[CallSample] = deque(maxlen=JUDGED_CALLS)
@@ -59,12 +60,12 @@ class TrackRecord:
 
     def has_failed(self, now: float) -> bool:
         """Returns whether the rules have had their chance, and do not predict refusals."""
-        if len(self._misfits) < MIN_MISFITS or self._misfits[0] < now - MEMORY:
+        if len(self._misfits) < MIN_MISFITS or self._misfits[0] < now - MEMORY or now < self.suspended_until:
             return False
         return self._count_within().rate >= MAX_SHARE * self._count_beyond().rate and not self.is_proven
 
     def is_suspended(self, now: float) -> bool:
-        return now < self.suspended_until
+        return now < self.suspended_until and not self._was_cut_short
 
     def next_suspension(self, now: float) -> float:
         """Returns when a suspension that began now would end. One soon after the last is twice as long."""
@@ -79,7 +80,11 @@ class TrackRecord:
 
     def on_refused(self, now: float) -> None:
         if self.is_suspended(now) and self.is_proven:
-            self.suspended_until = now
+            self.resume()
+
+    def resume(self) -> None:
+        """Ends any suspension, since this replica or another has proof."""
+        self._was_cut_short = True
 
     def on_misfit(self, now: float) -> None:
         self._misfits.append(now)
@@ -91,7 +96,7 @@ class TrackRecord:
 
     def suspend(self, until: float, now: float) -> None:
         self._suspensions = self._suspensions_in_a_row(now) + 1
-        self.suspended_at, self.suspended_until = now, until
+        self.suspended_at, self.suspended_until, self._was_cut_short = now, until, False
         self._misfits.clear()
         self._beyond.clear()
 
