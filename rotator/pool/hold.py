@@ -28,6 +28,7 @@ class Hold(NamedTuple):
     last_resort: LastResort = LastResort.NOTHING
     scope: Scope = EVERY_CALL  # of a cooldown
     is_cooldown: bool = False
+    is_for_every_call: bool = False  # known to be, which saves asking again for the smallest call
 
 
 def strongest(holds: list[Hold]) -> Hold:
@@ -35,7 +36,7 @@ def strongest(holds: list[Hold]) -> Hold:
     if len(holds) == 1:
         return holds[0]
     hold = max(holds, key=_strength)
-    return hold._replace(probe_at=max(min(one.probe_at, one.until) for one in holds))
+    return hold._replace(probe_at=max(min(one.probe_at, one.until) for one in holds), is_for_every_call=False)
 
 
 def _strength(hold: Hold) -> tuple[bool, bool, bool, float]:

@@ -134,7 +134,7 @@ class Lease:
     def _learn_from(self, error: ClassifiedError, now: float, *, was_suspected: bool) -> None:
         upstream, health, key, demand = self._upstream, self._upstream.health, self.key, self._demand
         if error.kind in LIMITS:
-            self.holds_key = not upstream.learned.is_noise(error, now)
+            self.holds_key = not upstream.learned.is_noise(self._sample, error, now)
             if wait := upstream.learned.on_limited(self._sample, error, self.choice.rate_limits, now):
                 health.record_limit(key, demand, error, wait.seconds, wait.min_tokens)
         elif error.blames_the_key:

@@ -97,9 +97,9 @@ class Rotation:
             if found is Rank.FIRST:
                 chosen = position
                 break
-            if isinstance(found, Hold) and (for_every_call := self.holds(key, SMALLEST_CALL, now)):
+            if isinstance(found, Hold) and (for_every_call := self._for_every_call(key, found, now)):
                 del ring[position]
-                self._parking.park(key, strongest(for_every_call))
+                self._parking.park(key, for_every_call)
                 continue
             if isinstance(found, Hold) and key.fingerprint not in choice.excluded:
                 held[key] = found
@@ -123,6 +123,10 @@ class Rotation:
         if rank is Rank.LAST:
             return Hold(inf, Kind.HANGING, key.fingerprint, last_resort=LastResort.IGNORE)
         return Rank.SECOND if key.fingerprint in choice.avoided else rank
+
+    def _for_every_call(self, key: Key, found: Hold, now: float) -> Hold | None:
+        holds = [found] if found.is_for_every_call else self.holds(key, SMALLEST_CALL, now)
+        return strongest(holds) if holds else None
 
     def _first_usable(self, keys: Iterable[Key], demand: Demand, choice: KeyChoice, now: float) -> Key | None:
         """Returns the first of these held keys that the call may go to all the same."""

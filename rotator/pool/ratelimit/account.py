@@ -57,6 +57,10 @@ class Account:
         return self._learn_at < inf
 
     @property
+    def counts_tokens(self) -> bool:
+        return any(unit == "tokens" or (one.rule and one.rule.unit == "tokens") for unit, one in self.limiters.items())
+
+    @property
     def review_at(self) -> float:
         """When `review` will next have something to do."""
         if self.is_learning:

@@ -54,9 +54,15 @@ class RateLimits:
         until, kind, detail = self._free_at(group, demand, demand.tokens, now)
         if until <= now:
             return None
-        if demand.tokens > 1 and self._free_at(group, demand, 1, now)[0] < until:
+        if demand.tokens > 1 and self._counts_tokens(group) and self._free_at(group, demand, 1, now)[0] < until:
             kind = Kind.TOO_BIG
-        return Hold(until, kind, (self._name, group), detail)
+        return Hold(
+            until,
+            kind,
+            (self._name, group),
+            detail,
+            is_for_every_call=kind is not Kind.TOO_BIG and demand.requests == 1,
+        )
 
     def causes_of(self, group: str) -> list[Hashable]:
         """Returns what the holds wait on that a call of this group may end."""
@@ -66,10 +72,11 @@ class RateLimits:
     def is_paced(self, group: str) -> bool:
         return group in self._accounts.by_group
 
-    def is_noise(self, error: ClassifiedError, now: float) -> bool:
+    def is_noise(self, call: CallSample, error: ClassifiedError, now: float) -> bool:
         """Returns whether a short stated wait should hold only the request that got it, as the 429s seem random."""
         is_short = error.kind is Kind.RATE and 0 < (error.wait or 0) <= STOCK_WAIT
-        return is_short and self._accounts.record.is_suspended(now)
+        record, was_within_rule = self._accounts.record, self.is_paced(call.group) and not call.is_test
+        return is_short and (record.is_suspended(now) or (was_within_rule and record.has_strays(now)))
 
     def room(self, call: CallSample, now: float) -> Room:
         """Returns the most that a call could grow to."""
@@ -135,7 +142,8 @@ class RateLimits:
         group, was_paced = call.group, self.is_paced(call.group)
         is_believed = self._senders.is_believed(call.sender)
         is_answering = is_believed and any(other.answered for other in self._accounts.calls_of(group))
-        call.refuse(now, error.wait or 0.0, error.unit, until_reset=error.until_reset)
+        is_noise = self.is_noise(call, error, now)
+        call.refuse(now, 0.0 if is_noise else error.wait or 0.0, error.unit, until_reset=error.until_reset)
         backoff = self._backoffs.setdefault(group, {}).setdefault(call.sender, BackoffLimiter(is_answering))
         has_met_limits = was_paced or (backoff.refusals > 0 and self._accounts.record.is_suspended(now))
         is_own_fault = earlier >= OWN_FAULT_AFTER and is_answering and not has_met_limits
@@ -159,7 +167,7 @@ class RateLimits:
             is_own_fault and error.wait is None
         ):
             return None
-        return None if self.is_noise(error, now) else CoolingOff(backoff.cooldown_seconds(error.wait))
+        return None if is_noise else CoolingOff(backoff.cooldown_seconds(error.wait))
 
     def on_overloaded(self, call: CallSample, error: ClassifiedError, now: float) -> None:
         """Learns from a 503, which may be a limiter's."""
@@ -226,6 +234,11 @@ class RateLimits:
                 (backoff.free_at(demand.requests, tokens, now), Kind.TOO_BIG, "A token limit is nearly spent.")
             )
         return max(waits)
+
+    def _counts_tokens(self, group: str) -> bool:
+        """Returns whether the group's headers or fitted rules may hold a large call, and not a small one."""
+        account = self._accounts.by_group.get(group)
+        return group in self._headers or (account is not None and account.counts_tokens)
 
     def _follows_headers(self, group: str) -> bool:
         """Returns False for a paced group whose headers have misled, or whose quota others spend too."""

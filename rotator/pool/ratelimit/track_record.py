@@ -60,9 +60,13 @@ class TrackRecord:
 
     def has_failed(self, now: float) -> bool:
         """Returns whether the rules have had their chance, and do not predict refusals."""
-        if len(self._misfits) < MIN_MISFITS or self._misfits[0] < now - MEMORY or now < self.suspended_until:
+        if not self.has_strays(now) or now < self.suspended_until:
             return False
         return self._count_within().rate >= MAX_SHARE * self._count_beyond().rate and not self.is_proven
+
+    def has_strays(self, now: float) -> bool:
+        """Returns whether several refusals have lately come that no rule explains."""
+        return len(self._misfits) == MIN_MISFITS and self._misfits[0] > now - MEMORY
 
     def is_suspended(self, now: float) -> bool:
         return now < self.suspended_until and not self._was_cut_short
