@@ -7,13 +7,13 @@ import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from rotator.cache.entry import SPACE_BYTES, Cached
 from rotator.cache.file import FILE_NAME, DropNotice, Found, VectorFile, explain, is_busy
+from rotator.sqlite_file import FileThread
 from rotator.tasks import Supervisor
 
 log = logging.getLogger("rotator")
@@ -43,7 +43,7 @@ class _Thread:
 
     def __init__(self, folder: Path, failed: Callable[[str], None]) -> None:
         self._file, self._failed = VectorFile(folder), failed
-        self._executor = ThreadPoolExecutor(1, thread_name_prefix="rotator-cache")
+        self._executor = FileThread("rotator-cache")
         self._rests_until = 0.0
 
     @property
@@ -65,7 +65,7 @@ class _Thread:
 
     async def aclose(self) -> None:
         closed = asyncio.wrap_future(self._executor.submit(self._file.close))
-        self._executor.shutdown(wait=False)
+        self._executor.shutdown()
         await asyncio.wait([closed], timeout=DISK_WAIT)
 
     async def _when_unlocked(self, work: Callable[[VectorFile], T]) -> T:

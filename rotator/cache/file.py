@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rotator.cache.entry import EVERY_SPACE, KEPT_SHARE, Cached
+from rotator.sqlite_file import LaterVersionError, open_sqlite, version_of
 
 FILE_NAME = "vectors.db"
 LOCK_WAIT = 2.0  # seconds for another process's write
@@ -42,10 +43,6 @@ _MIGRATIONS = [
     ],
 ]
 VERSION = len(_MIGRATIONS)
-
-
-class LaterVersionError(sqlite3.DatabaseError):
-    """The file has a format that this release does not know."""
 
 
 class Found(NamedTuple):
@@ -207,32 +204,21 @@ def _code(error: Exception) -> int:
 
 
 def _connect(path: Path) -> sqlite3.Connection:
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with contextlib.suppress(FileExistsError):
-        path.touch(mode=0o600, exist_ok=False)  # SQLite gives its other files the same mode
-    db = sqlite3.connect(path, timeout=LOCK_WAIT, isolation_level=None, cached_statements=16)
+    is_new = not path.exists() or not path.stat().st_size
+    db = open_sqlite(path, VERSION, LOCK_WAIT, first=[f"page_size = {PAGE}", "auto_vacuum = INCREMENTAL"] * is_new)
     try:
-        if _version(db) < VERSION:
+        db.execute(f"PRAGMA busy_timeout = {LOCK_WAIT * 1000:.0f}")
+        if version_of(db) < VERSION:
             _migrate(db)
-        if _version(db) > VERSION:
-            raise LaterVersionError("it is from a later release")
-        # A commit outlives the process at once. A power cut may lose the last few, but cannot damage the file.
-        db.execute("PRAGMA synchronous = NORMAL")
     except sqlite3.Error:
         db.close()
         raise
     return db
 
 
-def _version(db: sqlite3.Connection) -> int:
-    return int(db.execute("PRAGMA user_version").fetchone()[0])
-
-
 def _migrate(db: sqlite3.Connection) -> None:
-    if _version(db) == 0:
-        db.executescript(f"PRAGMA page_size = {PAGE}; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")
     with _transaction(db):
-        for version in range(_version(db), VERSION):  # another process may have come first
+        for version in range(version_of(db), VERSION):  # another process may have come first
             for statement in _MIGRATIONS[version]:
                 db.execute(statement)
             db.execute(f"PRAGMA user_version = {version + 1}")

@@ -11,6 +11,7 @@ import orjson
 
 from rotator.errors import ConfigError, RotatorError
 from rotator.jobs.rows import Finished, Row, Spent, Task, UnreadableRow, digest_of
+from rotator.sqlite_file import LaterVersionError, open_sqlite, primary_code, version_of
 
 VERSION = 2  # the first release's format is read by upgrade.py
 BLOCK_TASKS, BLOCK_BYTES = 2048, 8 << 20
@@ -61,7 +62,7 @@ class Ledger:
         """`parameters` are all that a result depends on besides its payload. Raises ConfigError if they differ."""
         self.path = path
         self.complete = False  # the output is written, and no run could add to it
-        self._db = sqlite3.connect(path, timeout=0, check_same_thread=False)
+        self._db = _open(path)
         try:
             self._prepare()
             self._adopt(parameters)
@@ -210,19 +211,7 @@ class Ledger:
                 yield Finished(number, place, row_id, payload, result, None)
 
     def _prepare(self) -> None:
-        try:
-            # With the lock held throughout, the log needs no shared memory, which network disks lack.
-            self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
-            version = self._value("PRAGMA user_version")
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
-                raise
-            version = None
-        if version not in (0, VERSION):
-            raise cannot_resume(f"{self.path} is damaged or from another version", self.path)
-        # A commit outlives the process at once. A power cut may lose the last few, but cannot damage the file.
-        self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-        if version == 0:
+        if version_of(self._db) == 0:
             self._db.executescript(_SAVED)
         self._db.executescript(_TEMPORARY)
 
@@ -236,6 +225,21 @@ class Ledger:
     def _value(self, query: str) -> Any:
         found = self._db.execute(query).fetchone()
         return found[0] if found else None
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    try:
+        # With the lock held throughout, the log needs no shared memory, which network disks lack.
+        connection = open_sqlite(path, VERSION, first=["locking_mode = EXCLUSIVE"])
+    except sqlite3.DatabaseError as error:
+        if isinstance(error, LaterVersionError) or primary_code(error) in (
+            sqlite3.SQLITE_NOTADB,
+            sqlite3.SQLITE_CORRUPT,
+        ):
+            raise cannot_resume(f"{path} is damaged or from another version", path) from None
+        raise
+    connection.isolation_level = "DEFERRED"  # so that a `with` block is one transaction
+    return connection
 
 
 def cannot_resume(obstacle: str, partial: Path) -> ConfigError:

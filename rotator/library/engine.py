@@ -1,8 +1,8 @@
 """A client's running parts: building, starting and closing them."""
 
 import asyncio
-import concurrent.futures.thread  # see the last line
-import threading
+import atexit
+import concurrent.futures
 from collections.abc import Sequence
 from concurrent.futures import Future
 from weakref import WeakSet
@@ -29,7 +29,7 @@ _running: "set[Engine]" = set()
 class Engine:
     """The parts behind a RotatingClient. It does not refer to the client, so it can close when that is dropped.
 
-    Its coroutines run on its home loop.
+    Its coroutines run on its loop thread.
     """
 
     operations: Operations
@@ -78,10 +78,7 @@ class Engine:
             await services.aclose()
 
 
+@atexit.register
 def _close_all() -> None:
+    """Saves the usage and the vectors of the clients that a program has left open."""
     concurrent.futures.wait([engine.close() for engine in list(_running)], MAX_EXIT_SECONDS)
-
-
-# `atexit` would be too late to save usage: by then thread pools, the store's among them, refuse new work.
-# They stop through this same hook, which calls the last to register first.
-threading._register_atexit(_close_all)  # type: ignore[attr-defined]

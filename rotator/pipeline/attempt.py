@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from rotator.config.settings import Settings
 from rotator.failures.classify import ClassifiedError, Failure, classify
+from rotator.failures.demand import Demand
 from rotator.failures.echo import Echo
 from rotator.failures.reply import ErrorReply
 from rotator.failures.rules import ClientError, Kind
@@ -34,6 +35,11 @@ class Call(ABC, Generic[T]):
     is_withdrawn = False  # its owner no longer wants it sent as it is
     divisible = False  # whoever made it can halve it, which beats sending it again whole
     suspected = False  # it is a part of a call that was found at fault, so a refusal needs no second opinion
+
+    @property
+    def wanted(self) -> Demand:
+        """All that it would send to its first target if there were room. Other clients leave room for that."""
+        return self.candidates[0].demand
 
     @abstractmethod
     def encode(self, lease: Lease) -> Request:

@@ -27,7 +27,7 @@ async def retry(services: Services, call: Call[T], max_wait: float) -> tuple[T, 
     began = ready_at = now()
     log: AttemptLog[Candidate] = AttemptLog(next(pool.arrivals), began, deadline=began + max_wait)
     if pool.state.has_several_clients:
-        call.candidates[0].upstream.expect(call.candidates[0].demand, began)
+        call.candidates[0].upstream.expect(call.wanted, began)
     winner = None
     try:
         while not call.is_withdrawn:

@@ -86,9 +86,7 @@ class Lease:
         self._state.refund(self.debits)
         self.debits = self._declared.debit(self.key, self._demand, now)
         if upstream.shares:
-            growth = old._replace(requests=requests - old.requests, tokens=tokens - old.tokens)
-            upstream.shares.ask(growth, now)
-            upstream.shares.grant(growth, now)
+            upstream.shares.grant(old._replace(requests=requests - old.requests, tokens=tokens - old.tokens), now)
 
     def depart(self, now: float) -> None:
         """Notes that the call is going out."""

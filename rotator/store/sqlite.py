@@ -5,12 +5,12 @@ import contextlib
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 import orjson
 
+from rotator.sqlite_file import FileThread, LaterVersionError, open_sqlite, primary_code, version_of, when_unlocked
 from rotator.store.base import (
     Commit,
     CommitResult,
@@ -49,7 +49,7 @@ class SqliteStore(Store):
 
     def __init__(self, folder: Path) -> None:
         self._file = _File(folder / FILE_NAME)
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="rotator-store")
+        self._thread = FileThread("rotator-store")
         self.place = str(self._file.path)
 
     async def open(self) -> Counts:
@@ -58,7 +58,7 @@ class SqliteStore(Store):
     async def aclose(self) -> None:
         with contextlib.suppress(StoreError):
             await self._on_thread(lambda deadline: self._file.close())
-        self._thread.shutdown(wait=False)
+        self._thread.shutdown()
 
     async def commit(self, batch: Commit) -> CommitResult:
         return await self._write(lambda tables: tables.commit(batch))
@@ -125,7 +125,7 @@ class _File:
     def read(self, work: Callable[[Tables], T], deadline: float) -> T:
         self._follow_the_path(deadline)
         self._distrust_the_cache()
-        return _when_unlocked(lambda: work(self._tables), deadline)
+        return when_unlocked(lambda: work(self._tables), deadline)
 
     def write(self, work: Callable[[Tables], T], deadline: float) -> T:
         self._follow_the_path(deadline)
@@ -149,12 +149,8 @@ class _File:
 
     def _connect(self, deadline: float) -> None:
         self.close()
-        self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        with contextlib.suppress(FileExistsError):
-            self.path.touch(mode=0o600, exist_ok=False)  # SQLite gives its other files the same mode
-        inode = self.path.stat().st_ino
-        self._connection = sqlite3.connect(self.path, timeout=0, isolation_level=None)
-        self._tables, self._inode = Tables(self._connection), inode
+        self._connection = open_sqlite(self.path, VERSION, lock_wait=deadline - time.monotonic())
+        self._tables, self._inode = Tables(self._connection), self.path.stat().st_ino
         try:
             self._prepare(deadline)
         except Exception:
@@ -162,13 +158,8 @@ class _File:
             raise
 
     def _prepare(self, deadline: float) -> None:
-        if _when_unlocked(self._tables.version, deadline) > VERSION:
-            raise UnusableStoreError("it is from a later release")
-        _when_unlocked(lambda: self._connection.execute("PRAGMA journal_mode = WAL").fetchall(), deadline)
-        # A commit outlives the process at once. A power cut may lose the last few, but cannot damage the file.
-        _when_unlocked(lambda: self._connection.execute("PRAGMA synchronous = NORMAL"), deadline)
         with self._transaction(deadline):
-            if self._tables.version() == 0:
+            if version_of(self._connection) == 0:
                 self._tables.create()
             if not (self._has_looked_for_json or self._tables.has_imported()):
                 self._import_json()
@@ -181,22 +172,9 @@ class _File:
 
     @contextlib.contextmanager
     def _transaction(self, deadline: float) -> Iterator[None]:
-        _when_unlocked(lambda: self._connection.execute("BEGIN IMMEDIATE"), deadline)
+        when_unlocked(lambda: self._connection.execute("BEGIN IMMEDIATE"), deadline)
         with self._connection:  # commits, or rolls back
             yield
-
-
-def _when_unlocked(work: Callable[[], T], deadline: float) -> T:
-    """SQLite's own wait backs off to 100 ms between tries, so that busy processes can starve another."""
-    while True:
-        try:
-            return work()
-        except sqlite3.OperationalError as error:
-            if _primary_code(error) != sqlite3.SQLITE_BUSY:
-                raise
-            if time.monotonic() > deadline:
-                raise StoreError("another process keeps it locked") from error
-        time.sleep(0.001)
 
 
 @contextlib.contextmanager
@@ -205,13 +183,13 @@ def _as_store_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise StoreError(error.strerror or str(error)) from error
+    except LaterVersionError as error:
+        raise UnusableStoreError(str(error)) from error
     except sqlite3.Error as error:
-        if _primary_code(error) in _DAMAGE:
+        if primary_code(error) == sqlite3.SQLITE_BUSY:
+            raise StoreError("another process keeps it locked") from error
+        if primary_code(error) in _DAMAGE:
             raise UnusableStoreError(_DAMAGED) from error
         raise StoreError(str(error)) from error
     except orjson.JSONDecodeError as error:
         raise UnusableStoreError(_DAMAGED) from error
-
-
-def _primary_code(error: sqlite3.Error) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF

@@ -57,10 +57,6 @@ class Tables:
         self._run = connection.execute
         self._swept_at = 0.0
 
-    def version(self) -> int:
-        """0 for a new file."""
-        return int(self._run("PRAGMA user_version").fetchone()[0])
-
     def create(self) -> None:
         for statement in _SCHEMA:
             self._run(statement)

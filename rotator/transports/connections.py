@@ -3,13 +3,12 @@
 import asyncio
 import io
 import ssl
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import aiohttp
-from aiohttp.connector import Connection
+from cachetools import FIFOCache
 from yarl import URL
 
 from rotator.config.settings import Settings
@@ -18,10 +17,10 @@ from rotator.failures.classify import ERROR_BYTES, Failure
 from rotator.failures.rules import Kind
 from rotator.model.request import VIA_HEADER
 from rotator.transports import network
-from rotator.transports.exchanges import SMALL, Response, exchange, post_small
+from rotator.transports.kept_connections import KeptConnections, Use, connection_use
 from rotator.transports.wiretap import TappedCall, Wiretap
 
-MAX_WAYS = 1024
+MAX_ROUTES = 1024
 _BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 
@@ -30,10 +29,8 @@ class Body:
 
     __slots__ = ("_response", "headers", "status")
 
-    def __init__(self, response: Response) -> None:
+    def __init__(self, response: aiohttp.ClientResponse) -> None:
         self._response, self.status, self.headers = response, response.status, response.headers
-        # We always read all that is buffered. Below this mark aiohttp restarts its parser for each HTTP chunk.
-        response.content._low_water = 1
 
     async def read(self) -> bytes:
         try:
@@ -67,7 +64,7 @@ class _TappedBody(Body):
 
     __slots__ = ("_call",)
 
-    def __init__(self, response: Response, call: TappedCall) -> None:
+    def __init__(self, response: aiohttp.ClientResponse, call: TappedCall) -> None:
         super().__init__(response)
         self._call = call
         call.answered(self.status, self.headers)
@@ -85,64 +82,51 @@ class _TappedBody(Body):
 class _Route(NamedTuple):
     """How one URL is reached."""
 
-    connector: aiohttp.TCPConnector
+    session: aiohttp.ClientSession
     proxy: URL | None  # one for HTTP
     tls: ssl.SSLContext | bool
     through: str | None  # any forward proxy, as messages name it
-    post: aiohttp.ClientRequest | None  # a model for `post_small`, unless the URL or a proxy asks for more
 
 
 class Connections:
-    """The pooled connections to every provider.
-
-    Requests go straight to aiohttp's connector. A ClientSession would add cookies, redirects and resending, none of
-    which may happen to a key, costs a tenth of a fast call, and cannot say whether a connection was a kept one.
-    """
+    """The pooled connections to every provider. No cookie is kept, and no redirect followed: both could move a key."""
 
     def __init__(self, settings: Settings) -> None:
         self.configure(settings)
-        self._loop = asyncio.get_running_loop()
         self.wiretap: Wiretap | None = None
-        self._connectors: dict[URL | None, aiohttp.TCPConnector] = {}  # by SOCKS proxy
-        self._ways: dict[URL, _Route] = {}
+        self._sessions: dict[URL | None, aiohttp.ClientSession] = {}  # by SOCKS proxy
+        self._routes: FIFOCache[URL, _Route] = FIFOCache(MAX_ROUTES)
         self._tls: ssl.SSLContext | None = None
         self._loading_tls = asyncio.Lock()
-        self._arriving: WeakSet[Response] = WeakSet()
-        # When a kept connection turns out to be dead, its host begins a new generation, and the old is dropped.
-        self._generations: Counter[str | None] = Counter()
-        self._born_in: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+        self._arriving: WeakSet[aiohttp.ClientResponse] = WeakSet()
+        self._kept = KeptConnections()
 
     def configure(self, settings: Settings) -> None:
         self.reply_limit = settings.max_reply_mb * 2**20
         self._timeout = aiohttp.ClientTimeout(total=None, connect=settings.connect_timeout)
 
     async def open(self, method: str, url: URL, headers: Mapping[str, str], data: Any = None) -> Body:
-        """A successful reply. Redirects are failures: following one would take the key along. Bytes go as JSON."""
-        way = self._ways.get(url) or await self._find_way(url)
-        is_small = method == "POST" and isinstance(data, bytes) and len(data) < SMALL
-        tapped = None
-        if is_small and way.post and not self.wiretap:
-            request = way.post
-        else:
-            request = aiohttp.ClientRequest(
-                method, url, headers=headers, data=_payload(data), loop=self._loop, proxy=way.proxy, ssl=way.tls
-            )
-            if self.wiretap and VIA_HEADER in headers:  # only calls to providers have it; a webhook's URL is a secret
-                tapped = await self.wiretap.sent(request)
-        connection, kept = await self._connect(request, way)
+        """Returns a successful reply, whose body is still to be read. Bytes are sent as JSON."""
+        route = self._routes.get(url) or await self._find_route(url)
+        if url.raw_user or url.raw_password:  # aiohttp sends these as the Authorization header
+            headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
+        # Only calls to providers have this header. A webhook's URL is a secret, and is not shown.
+        tapped = self.wiretap.new_call() if self.wiretap and VIA_HEADER in headers else None
+        connection_use.set(Use.NONE)
         try:
-            if request is way.post:
-                response = await post_small(request, headers, data, connection)
-            else:
-                response = await exchange(request, connection)
-        except BaseException as error:
-            connection.close()
-            if not isinstance(error, _BROKEN):
-                raise
-            if kept and isinstance(error, aiohttp.ClientConnectionError | ConnectionError):
-                self._generations[url.host] += 1
-                raise Failure.of(Kind.STALE, "A kept connection was closed before any reply.") from None
-            raise Failure.of(Kind.DOWN, f"The connection broke ({type(error).__name__}).") from None
+            response = await route.session.request(
+                method,
+                url,
+                headers=headers,
+                data=_payload(data),
+                allow_redirects=False,
+                proxy=route.proxy,
+                ssl=route.tls,
+                timeout=self._timeout,
+                middlewares=(tapped.show_request,) if tapped else None,
+            )
+        except Exception as error:  # those of SOCKS have no narrower base
+            raise self._as_failure(url, route, error) from None
         if not response.content.is_eof():
             self._arriving.add(response)
         body = _TappedBody(response, tapped) if tapped else Body(response)
@@ -151,14 +135,25 @@ class Connections:
         return body
 
     async def aclose(self) -> None:
-        for response in list(self._arriving):  # closing the connector alone would leave their readers waiting
+        for response in list(self._arriving):  # closing the session alone would leave their readers waiting
             response.close()
-        for connector in self._connectors.values():
-            await connector.close()
+        for session in self._sessions.values():
+            await session.close()
         if self.wiretap:
             await self.wiretap.aclose()
 
-    async def _find_way(self, url: URL) -> _Route:
+    def _as_failure(self, url: URL, route: _Route, error: Exception) -> Exception:
+        use = connection_use.get()
+        if use is Use.CONNECTING:
+            return _unreachable(url, route, error)
+        if use is Use.NONE or not isinstance(error, _BROKEN):
+            return error
+        if use is Use.KEPT and isinstance(error, aiohttp.ClientConnectionError | ConnectionError):
+            self._kept.distrust(url.host)
+            return Failure.of(Kind.STALE, "A kept connection was closed before any reply.")
+        return Failure.of(Kind.DOWN, f"The connection broke ({type(error).__name__}).")
+
+    async def _find_route(self, url: URL) -> _Route:
         try:
             proxy = network.forward_proxy(url)
             if self._tls is None and "https" in (url.scheme, proxy and proxy.scheme):
@@ -167,36 +162,20 @@ class Connections:
         except ConfigError as error:
             raise _unreachable(url, None, error) from None
         socks = proxy if network.is_socks(proxy) else None
-        if socks not in self._connectors:
+        if socks not in self._sessions:
             # The pool bounds concurrency.
-            self._connectors[socks] = network.new_connector(socks, limit=0, ttl_dns_cache=60, keepalive_timeout=30)
-        if len(self._ways) >= MAX_WAYS:
-            self._ways.clear()
+            connector = network.new_connector(
+                socks, self._kept.watching, limit=0, ttl_dns_cache=60, keepalive_timeout=30
+            )
+            self._sessions[socks] = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
         through = proxy.host_port_subcomponent if proxy else None
         tls = self._tls if self._tls and (proxy or url.scheme == "https") else True
-        is_plain = proxy is None and url.user is None and url.password is None
-        post = aiohttp.ClientRequest("POST", url, data=_payload(b""), loop=self._loop, ssl=tls) if is_plain else None
-        way = self._ways[url] = _Route(self._connectors[socks], None if socks else proxy, tls, through, post)
-        return way
-
-    async def _connect(self, request: aiohttp.ClientRequest, way: _Route) -> tuple[Connection, bool]:
-        """A connection, and whether it has been used before."""
-        while True:
-            try:
-                connection = await way.connector.connect(request, [], self._timeout)
-            except Exception as error:  # those of SOCKS have no narrower base
-                raise _unreachable(request.url, way, error) from None
-            generation, born_in = self._generations[request.url.host], self._born_in.get(connection.protocol)
-            if born_in == generation:
-                return connection, True
-            if born_in is None:
-                self._born_in[connection.protocol] = generation
-                return connection, False
-            connection.close()
+        route = self._routes[url] = _Route(self._sessions[socks], None if socks else proxy, tls, through)
+        return route
 
 
 def _payload(data: Any) -> Any:
-    """aiohttp writes bytes in one go, but a file in pieces."""
+    """Wraps a JSON body. A large one goes as a file, which aiohttp writes in pieces."""
     if not isinstance(data, bytes):
         return data
     if len(data) < 2**20:
@@ -204,8 +183,8 @@ def _payload(data: Any) -> Any:
     return aiohttp.BytesIOPayload(io.BytesIO(data), content_type="application/json")
 
 
-def _unreachable(url: URL, way: _Route | None, error: Exception) -> Failure:
-    """An error's own text is not quoted, since it may hold a forward proxy's password."""
+def _unreachable(url: URL, route: _Route | None, error: Exception) -> Failure:
+    """Returns the failure to connect. An error's own text is not quoted: it may hold a proxy's password."""
     if isinstance(error, ConfigError):
         cause = error.message
     elif isinstance(error, aiohttp.ClientConnectorCertificateError):
@@ -215,5 +194,5 @@ def _unreachable(url: URL, way: _Route | None, error: Exception) -> Failure:
         cause = f"status {error.status}"
     else:
         cause = getattr(error, "strerror", None) or type(error).__name__
-    through = f" through the proxy {way.through}" if way and way.through else ""
+    through = f" through the proxy {route.through}" if route and route.through else ""
     return Failure.of(Kind.UNREACHABLE, f"Cannot connect to {url.host_port_subcomponent}{through} ({cause}).")

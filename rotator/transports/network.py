@@ -9,7 +9,8 @@ import os
 import ssl
 import sys
 import urllib.request
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import aiohttp
 import certifi
@@ -66,14 +67,17 @@ def is_socks(proxy: URL | None) -> bool:
     return proxy is not None and proxy.scheme in _SOCKS
 
 
-def new_connector(proxy: URL | None = None, **options: Any) -> aiohttp.TCPConnector:
-    """A SOCKS proxy is the connector's business. One for HTTP is named in each request."""
+def new_connector(
+    proxy: URL | None = None, subclass: Callable[[type[Any]], Any] = lambda base: base, **options: Any
+) -> aiohttp.TCPConnector:
+    """Returns a connector, of the class that `subclass` derives. A SOCKS proxy is its business; one for HTTP is not."""
     if proxy is None or not is_socks(proxy):
-        return aiohttp.TCPConnector(**options)
+        return cast(aiohttp.TCPConnector, subclass(aiohttp.TCPConnector)(**options))
     from aiohttp_socks import ProxyConnector
 
     address = proxy.with_scheme(_SOCKS[proxy.scheme]).with_port(proxy.explicit_port or 1080)
-    return ProxyConnector.from_url(str(address), rdns=proxy.scheme != "socks4", **options)
+    connector = subclass(ProxyConnector).from_url(str(address), rdns=proxy.scheme != "socks4", **options)
+    return cast(aiohttp.TCPConnector, connector)
 
 
 def new_session(url: URL, **options: Any) -> aiohttp.ClientSession:

@@ -33,17 +33,8 @@ class Wiretap:
         self._waiting: set[asyncio.Future[None]] = set()
         self._left_out = 0
 
-    async def sent(self, request: aiohttp.ClientRequest) -> "TappedCall":
-        headers, url, payload = dict(request.headers), request.url, request.body
-        credentials = [value.rpartition(" ")[2] for name, value in headers.items() if _CREDENTIAL.search(name)]
-        call = TappedCall(self, next(self._numbers), credentials)
-        if isinstance(payload, aiohttp.MultipartWriter):
-            content = b"(a form with a file, which is not shown)"
-        else:
-            content = await payload.as_bytes() if payload else b""
-        url = url.with_query({name: "redacted" if _CREDENTIAL.search(name) else v for name, v in url.query.items()})
-        self.write(call, f"sent {request.method} {url}", headers, content[:MAX_SHOWN], len(content))
-        return call
+    def new_call(self) -> "TappedCall":
+        return TappedCall(self, next(self._numbers))
 
     def write(self, call: "TappedCall", title: str, headers: Mapping[str, str], content: bytes, size: int) -> None:
         if len(self._waiting) >= MAX_WAITING:
@@ -78,9 +69,24 @@ class Wiretap:
 class TappedCall:
     """One call. Its reply's body is shown when it ends, since a key may be spread over the pieces."""
 
-    def __init__(self, wiretap: Wiretap, number: int, credentials: list[str]) -> None:
-        self._wiretap, self.number, self.credentials = wiretap, number, credentials
+    def __init__(self, wiretap: Wiretap, number: int) -> None:
+        self._wiretap, self.number = wiretap, number
+        self.credentials: list[str] = []
         self._content, self._size = bytearray(), 0
+
+    async def show_request(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        """Shows the request as aiohttp is about to send it. It is a client middleware."""
+        headers, url, payload = dict(request.headers), request.url, request.body
+        self.credentials = [value.rpartition(" ")[2] for name, value in headers.items() if _CREDENTIAL.search(name)]
+        if isinstance(payload, aiohttp.MultipartWriter):
+            content = b"(a form with a file, which is not shown)"
+        else:
+            content = await payload.as_bytes() if payload else b""
+        url = url.with_query({name: "redacted" if _CREDENTIAL.search(name) else v for name, v in url.query.items()})
+        self._wiretap.write(self, f"sent {request.method} {url}", headers, content[:MAX_SHOWN], len(content))
+        return await send(request)
 
     def answered(self, status: int, headers: Mapping[str, str]) -> None:
         self._wiretap.write(self, f"got {status}", headers, b"", 0)

@@ -8,7 +8,6 @@ from yarl import URL
 
 from rotator import Settings
 from rotator.transports.connections import Connections
-from rotator.transports.exchanges import SMALL
 from tests.provider import after
 
 ZIPPED = gzip.compress(b"hello")
@@ -22,13 +21,13 @@ REPLIES = {
 
 @pytest.mark.parametrize("kind", REPLIES)
 async def test_a_small_and_a_large_request_are_sent_and_read_alike(stack, kind):
-    sizes, heads, sockets = [SMALL - 1, SMALL], [], set()
+    sizes, heads, sockets = [10, 2**20], [], set()
 
     async def answer(reader, writer):
         while len(heads) < len(sizes):
             head, size = await reader.readuntil(b"\r\n\r\n"), sizes[len(heads)]
             await reader.readexactly(size)
-            heads.append(sorted(head.replace(b"%d" % size, b"size").split(b"\r\n")))
+            heads.append(sorted(head.replace(b"Length: %d" % size, b"size").split(b"\r\n")))
             sockets.add(writer)
             writer.write(REPLIES[kind])
             if kind == "ended by closing":

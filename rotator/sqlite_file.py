@@ -1,0 +1,95 @@
+"""Opens the SQLite files of the state store, the cache and the jobs, all in the same way. The functions here block."""
+
+import contextlib
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class LaterVersionError(sqlite3.DatabaseError):
+    """The file has a format that this release does not know."""
+
+
+class FileThread:
+    """The one thread that works on a file. Unlike a ThreadPoolExecutor's, it still takes work in `atexit`."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((future, partial(work, *arguments)))
+        return future
+
+    def shutdown(self) -> None:
+        """Ends the thread after the work that it has been given, without waiting for that."""
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        for future, work in iter(self._jobs.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except Exception as error:
+                    future.set_exception(error)
+
+
+def open_sqlite(path: Path, version: int, lock_wait: float = 0, first: Sequence[str] = ()) -> sqlite3.Connection:
+    """Returns a connection with a write-ahead log, on which the caller begins its own transactions.
+
+    A new file is readable by its owner alone. One with a format later than `version` is left untouched, and raises
+    LaterVersionError. The pragmas in `first` are those that must come before anything is read or written.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with contextlib.suppress(FileExistsError):
+        path.touch(mode=0o600, exist_ok=False)  # SQLite gives its other files the same mode
+    connection = sqlite3.connect(path, timeout=0, isolation_level=None, check_same_thread=False)
+    deadline = time.monotonic() + lock_wait
+
+    def prepare() -> None:
+        for pragma in first:
+            connection.execute(f"PRAGMA {pragma}").fetchall()
+        if version_of(connection) > version:
+            raise LaterVersionError("it is from a later release")
+        connection.execute("PRAGMA journal_mode = WAL").fetchall()
+        # A commit outlives the process at once. A power cut may lose the last few, but cannot damage the file.
+        connection.execute("PRAGMA synchronous = NORMAL")
+
+    try:
+        when_unlocked(prepare, deadline)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def version_of(connection: sqlite3.Connection) -> int:
+    """Returns the file's format, or 0 for a new file."""
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def when_unlocked(work: Callable[[], T], deadline: float) -> T:
+    """Does the work as soon as no other process holds the lock that it needs. The deadline is by `time.monotonic`.
+
+    SQLite's own wait backs off to 100 ms between tries, so that busy processes can starve another.
+    """
+    while True:
+        try:
+            return work()
+        except sqlite3.OperationalError as error:
+            if primary_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() >= deadline:
+                raise
+        time.sleep(0.001)
+
+
+def primary_code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
