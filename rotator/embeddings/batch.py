@@ -83,10 +83,6 @@ class Batch(Call[Vectors]):
         self._size_demands()
 
     @property
-    def wanted(self) -> Demand:
-        return super().wanted._replace(tokens=self.tokens or self._queue.tokens)
-
-    @property
     def sent_at(self) -> float:
         return self.lease.started if self.lease else inf
 

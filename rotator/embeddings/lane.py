@@ -10,6 +10,7 @@ from rotator.embeddings.body import profile_of
 from rotator.embeddings.queue import Submission, TextQueue
 from rotator.embeddings.sender import Sender
 from rotator.errors import RotatorError
+from rotator.failures.demand import Demand
 from rotator.tasks import Supervisor
 
 LINGER_SHARE = 0.1  # of the latency, for each batch that is out
@@ -64,17 +65,24 @@ class Lane:
             submission.end(error)
 
     async def _enqueue(self, submission: Submission, cached: bool) -> None:
-        now = self._loop.time()
+        now, tokens = self._loop.time(), 0
         for count, text in enumerate(submission.texts.values(), 1):
             if cached and (vector := self._cache.recent(text.digest)):  # it came since the cache was read
                 submission.deliver(text.digest, vector, now)
             else:
-                self._queue.add(submission, text)
+                tokens += self._queue.add(submission, text).tokens
             if count % _TURN == 0 and not self._spec.whole:
                 await asyncio.sleep(0)
                 if submission.over:
                     return
+        self._expect(tokens, len(submission.texts))
         self._wake()
+
+    def _expect(self, tokens: int, texts: int) -> None:
+        """Tells the pool what this client asks for, so that other clients leave room for it."""
+        target = self._spec.targets[0]
+        demand = Demand(texts if profile_of(target).input_is_request else 1, tokens, self._spec.client)
+        self._spec.services.pool.upstream(*target).expect(demand)
 
     def _leave(self, submission: Submission) -> None:
         submission.outcome.cancel()

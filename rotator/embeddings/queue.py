@@ -80,7 +80,7 @@ class TextQueue:
     def submissions(self) -> list[Submission]:
         return [submission for submission in self._lines if not submission.over]
 
-    def add(self, submission: Submission, text: InputText) -> None:
+    def add(self, submission: Submission, text: InputText) -> QueuedText:
         entry = self._entries.get(text.digest)
         if entry is None:
             entry = self._entries[text.digest] = QueuedText(text.digest, text.content, text.estimate_tokens())
@@ -88,6 +88,7 @@ class TextQueue:
         entry.waiters[submission] = None
         if entry.queued:
             self._line(submission).append(entry)
+        return entry
 
     def first(self) -> QueuedText | None:
         while self._lines:

@@ -5,7 +5,8 @@ stream. So every run of STRETCH characters of the key or of its base64 is hidden
 
 Comparing at every byte would be too slow. But wherever a run of 15 bytes or more lies, it covers one of the 8-byte
 words that the content divides into. So those words are looked up in a set of the key's own 8-byte pieces, which costs
-the same for a key of any length, and only the surroundings of a match are compared.
+the same for a key of any length, and only the surroundings of a match are compared. In long content, numpy first
+discards most words by a hash.
 """
 
 import base64
@@ -15,6 +16,8 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import accumulate, chain
 
+import numpy as np
+
 # A shorter key is a placeholder such as "ollama", and a model may well say that word.
 MIN_SECRET_LENGTH = 16
 # So many characters of a key in a row are hidden. Fewer may be a prefix that every key of its provider has.
@@ -22,6 +25,8 @@ STRETCH = 16
 REDACTED = b"[redacted]"
 MAX_CACHED_KEYS = 512  # a key beyond these costs some tens of microseconds a call
 
+_HASH_BITS, _HASH_FACTOR = 13, np.uint64(0x9E3779B97F4A7C15)
+_MIN_HASHED_WORDS = 256  # fewer are quicker to look up one by one
 _MAX_ESCAPE_LENGTH = len(r"\\u002f")
 _ESCAPE = re.compile(rb"(%(?:25){0,3}[0-9a-fA-F]{2}|\\\\?u[0-9a-fA-F]{4}|\\{1,3}/|\\.)")
 _URL_ESCAPE = re.compile(rb"%[2-7][0-9a-fA-F]")
@@ -47,6 +52,8 @@ class _Finder:
         self._spellings = list({key, *encoded, *(spelling.translate(_URL_SAFE) for spelling in encoded)})
         joined = b"".join(self._spellings)
         self.pieces = frozenset(chain(*(_words(joined[start:], self.word_size) for start in range(self.word_size))))
+        self._is_hash_of_a_piece = np.zeros(2**_HASH_BITS, bool)
+        self._is_hash_of_a_piece[_hashes(np.array(list(self.pieces), np.uint64))] = True
         self._is_escaped_in_json = b'"' in key or b"\\" in key
 
     def find(self, content: bytes) -> list[Span]:
@@ -63,12 +70,18 @@ class _Finder:
 
     def _runs(self, content: bytes) -> list[Span]:
         size, stretch, words = self.word_size, self._stretch, _words(content, self.word_size)
-        if self.pieces.isdisjoint(words):
+        if self.pieces.isdisjoint(words if len(words) < _MIN_HASHED_WORDS else self._likely(words)):
             return []
         matches = (number * size for number, word in enumerate(words) if word in self.pieces)
         starts = {start for at in matches for start in range(max(at + size - stretch, 0), at + 1)}
         runs = ((start, content[start : start + stretch]) for start in starts if start + stretch <= len(content))
         return _merged([(start, start + stretch) for start, run in runs if any(run in one for one in self._spellings)])
+
+    def _likely(self, words: memoryview) -> list[int]:
+        """Returns the words that have the hash of one of the key's pieces."""
+        numbers = np.asarray(words)
+        likely: list[int] = numbers[self._is_hash_of_a_piece.take(_hashes(numbers))].tolist()
+        return likely
 
 
 _finder = lru_cache(maxsize=MAX_CACHED_KEYS)(_Finder)
@@ -77,6 +90,11 @@ _finder = lru_cache(maxsize=MAX_CACHED_KEYS)(_Finder)
 def _words(content: bytes, size: int) -> memoryview:
     """Returns the content as whole numbers of `size` bytes each, without copying it."""
     return memoryview(content)[: len(content) - len(content) % size].cast("Q" if size == 8 else "I")
+
+
+def _hashes(words: np.ndarray) -> np.ndarray:
+    hashes: np.ndarray = words * _HASH_FACTOR >> np.uint64(64 - _HASH_BITS)
+    return hashes.view(np.int64)
 
 
 def _may_escape_a_key(content: bytes) -> bool:

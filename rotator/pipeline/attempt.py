@@ -8,7 +8,6 @@ from typing import Generic, TypeVar
 
 from rotator.config.settings import Settings
 from rotator.failures.classify import ClassifiedError, Failure, classify
-from rotator.failures.demand import Demand
 from rotator.failures.echo import Echo
 from rotator.failures.reply import ErrorReply
 from rotator.failures.rules import ClientError, Kind
@@ -35,11 +34,6 @@ class Call(ABC, Generic[T]):
     is_withdrawn = False  # its owner no longer wants it sent as it is
     divisible = False  # whoever made it can halve it, which beats sending it again whole
     suspected = False  # it is a part of a call that was found at fault, so a refusal needs no second opinion
-
-    @property
-    def wanted(self) -> Demand:
-        """All that it would send to its first target if there were room. Other clients leave room for that."""
-        return self.candidates[0].demand
 
     @abstractmethod
     def encode(self, lease: Lease) -> Request:
@@ -135,7 +129,8 @@ class Attempt(Generic[T]):
         return error
 
     def close(self, used: Usage, *, is_whole: bool = True) -> None:
-        self.lease.finish(Outcome(Ending.ANSWERED if is_whole else Ending.LEFT, used))
+        if self.lease.is_open:
+            self.lease.finish(Outcome(Ending.ANSWERED if is_whole else Ending.LEFT, used))
 
     def _failed(self, failure: Failure) -> CallFailed:
         error = self.fail(failure)

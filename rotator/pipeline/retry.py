@@ -24,34 +24,37 @@ _CALLER_GAVE_UP = ClassifiedError(Kind.TIMEOUT, 504, "The caller stopped waiting
 async def retry(services: Services, call: Call[T], max_wait: float) -> tuple[T, Attempt[T]] | None:
     """Returns the answer and the attempt that won it, which the caller must close. None, if the call is withdrawn."""
     pool, now = services.pool, services.clock.now
-    began = ready_at = now()
+    began = ready_at = at = now()
     log: AttemptLog[Candidate] = AttemptLog(next(pool.arrivals), began, deadline=began + max_wait)
-    if pool.state.has_several_clients:
-        call.candidates[0].upstream.expect(call.wanted, began)
     winner = None
     try:
         while not call.is_withdrawn:
-            match step := next_step(log, call.candidates, now()):
+            match step := next_step(log, call.candidates, at):
                 case Send():
-                    if not (lease := pool.take(step.options, now()) or await _wait_for_key(pool, step, log)):
-                        continue
-                    attempt = Attempt(services, call, lease, waited=lease.started - ready_at)
-                    if (answer := await _send(call, attempt, log)) is not None:
-                        winner = Winner(lease.candidate.target, lease.key.fingerprint)
-                        return answer, attempt
-                    ready_at = now()
+                    if lease := pool.take(step.options, at) or await _wait_for_key(pool, step, log):
+                        attempt = Attempt(services, call, lease, waited=lease.started - ready_at)
+                        if (answer := await _send(call, attempt, log)) is not None:
+                            winner = lease
+                            return answer, attempt
+                        ready_at = now()
                 case Wait(until):
-                    await asyncio.sleep(until - now())
+                    await asyncio.sleep(until - at)
                 case RewriteRequest(cause):
                     await call.rewrite()
                     log.events.append(Rewritten(cause.view.target))
                 case Fail(cause):
-                    raise errors.from_call(cause) if cause else errors.without_a_key(log, now())
+                    raise errors.from_call(cause) if cause else errors.without_a_key(log, at)
+            at = now()
         return None
     finally:
         if log.events:
-            for charge in attribute(log, winner):
-                charge.call.view.upstream.charge(charge, winner.key if winner else "", now())
+            _charge(log, winner, now())
+
+
+def _charge(log: AttemptLog[Candidate], answered: Lease | None, now: float) -> None:
+    winner = Winner(answered.candidate.target, answered.key.fingerprint) if answered else None
+    for charge in attribute(log, winner):
+        charge.call.view.upstream.charge(charge, winner.key if winner else "", now)
 
 
 async def _wait_for_key(pool: Pool, step: Send[Candidate], log: AttemptLog[Candidate]) -> Lease | None:

@@ -59,7 +59,7 @@ class Lease:
         self._state, self._upstream, self._demand, self._wake = state, upstream, demand, wake
         self._declared, self.finished = upstream.rotation.declared, inf
         self.price = self._declared.tariff.price
-        self.has_output = self.has_hung = False
+        self.is_open, self.has_output, self.has_hung = True, False, False
         self.holds_key = True  # for any wait that its error states
         self.debits = self._declared.debit(key, demand, now)
         self._sample = upstream.learned.on_sent(key.group, demand, now, is_repeat=choice.rate_limits > 0)
@@ -107,8 +107,9 @@ class Lease:
 
     def finish(self, outcome: Outcome) -> None:
         """Ends the call: learns what can be learned from it alone, settles its debits, and frees the key."""
-        if self.finished < inf:
+        if not self.is_open:
             return
+        self.is_open = False
         state, upstream, key = self._state, self._upstream, self.key
         now = self.finished = state.now()
         upstream.health.on_ended(key, self, self._demand)
@@ -125,9 +126,10 @@ class Lease:
         self._wake(self)
 
     def _lift_cooldowns(self, *, is_whole: bool) -> None:
-        self._upstream.health.lift_cooldowns(
-            self.target.provider, self.key, self._demand, self.started, is_probe=self.is_probe, is_whole=is_whole
-        )
+        if self._state.health.has_record_of(self.key):
+            self._upstream.health.lift_cooldowns(
+                self.target.provider, self.key, self._demand, self.started, is_probe=self.is_probe, is_whole=is_whole
+            )
 
     def _learn_from(self, error: ClassifiedError, now: float, *, was_suspected: bool) -> None:
         upstream, health, key, demand = self._upstream, self._upstream.health, self.key, self._demand
@@ -165,6 +167,8 @@ class Lease:
         if kind is Kind.TIMEOUT and not (used and used.total):
             used = None  # it may have been billed, so its estimate stands
         tokens = used and used.total
+        if self._upstream.shares and tokens:
+            self._upstream.shares.settle(self._demand, tokens)
         if self.debits:
             # A model that does not exist has no quota to count against, and callers can invent any number of them.
             no_such_model = kind in (Kind.NO_MODEL, Kind.NO_ROUTE) and not self._upstream.served

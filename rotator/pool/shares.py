@@ -14,16 +14,24 @@ from rotator.failures.demand import Demand, Room
 from rotator.limits.windows import Window
 
 HEADROOM = 1.5  # enough for a client to catch up on the requests that had to wait
+FADING = 0.8  # the weight that earlier calls keep
 DIVIDE_EVERY = 1.0  # seconds; dividing goes over every client, so it is not done for each request
 
 
 @dataclass(slots=True)
 class _Use:
-    """One client's last minute."""
+    """One client's last minute, by our estimates."""
 
     asked: Window = field(default_factory=Window)
     granted: Window = field(default_factory=Window)
     kept: float = 0.0  # for it by the others
+    # Fading sums over its calls. The limit counts what a call really used, which may be several times its estimate.
+    estimated: float = 1.0
+    used: float = 1.0
+
+    @property
+    def factor(self) -> float:
+        return self.used / self.estimated
 
 
 class _Share:
@@ -41,6 +49,10 @@ class _Share:
     def grant(self, client: str, amount: int, now: float) -> None:
         self._uses[client].granted.add(int(now) + 61, amount)
 
+    def settle(self, client: str, estimated: int, used: int) -> None:
+        if use := self._uses.get(client):
+            use.estimated, use.used = FADING * use.estimated + estimated, FADING * use.used + used
+
     def free_at(self, client: str, amount: int, now: float) -> float:
         own = self._uses.get(client)
         if own is None or self._kept <= own.kept:
@@ -52,13 +64,13 @@ class _Share:
         return max(self._allowed(own) - own.granted.used(now), 0) if own and self._kept > own.kept else inf
 
     def _allowed(self, own: _Use) -> int:
-        return int(self._total - self._kept + own.kept)
+        return int((self._total - self._kept + own.kept) / own.factor)
 
     def _divide(self, now: float) -> None:
         for client in [client for client, use in self._uses.items() if not use.asked.used(now) + use.granted.used(now)]:
             del self._uses[client]
         for use in self._uses.values():
-            use.kept = min(HEADROOM * use.asked.used(now), self._total / len(self._uses))
+            use.kept = min(HEADROOM * use.asked.used(now) * use.factor, self._total / len(self._uses))
         self._kept, self._divided_at = sum(use.kept for use in self._uses.values()), now
 
 
@@ -76,6 +88,11 @@ class Shares:
     def grant(self, demand: Demand, now: float) -> None:
         for name, share in self._shares.items():
             share.grant(demand.client, _amount(name, demand), now)
+
+    def settle(self, demand: Demand, tokens: int) -> None:
+        """Notes how many tokens a call has used."""
+        if share := self._shares.get("tpm"):
+            share.settle(demand.client, demand.tokens, tokens)
 
     def free_at(self, demand: Demand, now: float) -> float:
         times = (share.free_at(demand.client, _amount(name, demand), now) for name, share in self._shares.items())

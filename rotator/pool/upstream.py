@@ -60,10 +60,11 @@ class Upstream:
         """Returns the client's budget, to read."""
         return self._retries.get(client) or self._new_retry_budget()
 
-    def expect(self, demand: Demand, now: float) -> None:
+    def expect(self, demand: Demand) -> None:
         """Notes what a client asks for, so that the others leave room for it."""
-        self.shares = self.shares or Shares(self.rotation.declared.minute_totals())
-        self.shares.ask(demand, now)
+        if self._state.has_several_clients:
+            self.shares = self.shares or Shares(self.rotation.declared.minute_totals())
+            self.shares.ask(demand, self._state.now())
 
     def choose(self, demand: Demand, choice: KeyChoice, now: float) -> Key | Unavailable:
         if self.shares and (until := self.shares.free_at(demand, now)) > now:

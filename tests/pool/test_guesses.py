@@ -247,9 +247,13 @@ async def test_a_cooldown_that_one_replica_lifts_is_lifted_on_all():
     telling.cancel()
 
 
+@pytest.mark.parametrize("characters_a_token", [4, 1], ids=["as estimated", "four times the estimate"])
 @virtual
-async def test_a_flood_of_embeddings_leaves_a_light_client_its_share_of_a_declared_limit():
-    world = Simulated(keys="a", limits={"tpm": 20_000})
+async def test_a_flood_of_embeddings_leaves_a_light_client_its_share_of_a_declared_limit(characters_a_token):
+    async def bill(call):
+        return call.body | {"input": [text[::characters_a_token] for text in call.inputs]}
+
+    world = Simulated(bill, keys="a", limits={"tpm": 20_000})
 
     def texts(count):
         return [f"{random.random()} " + "word " * 40 for _ in range(count)]
@@ -261,7 +265,7 @@ async def test_a_flood_of_embeddings_leaves_a_light_client_its_share_of_a_declar
             await asyncio.sleep(0.5)
 
     flooding = [asyncio.create_task(flood()) for _ in range(4)]
-    outcomes = await steadily(lambda: world.embed(texts(2), client="two"), 300, every=2)
+    outcomes = await steadily(lambda: world.embed(texts(1), client="two"), 300, every=2)
     for task in flooding:
         task.cancel()
     await asyncio.sleep(1)

@@ -99,6 +99,10 @@ class KeyHealth:
 
     # Queries
 
+    def has_record_of(self, key: Key) -> bool:
+        """Returns whether the key has any cooldown, or is on trial. Most keys have none."""
+        return key.fingerprint in self._by_owner or key.group in self._by_owner
+
     def is_paused(self, key: Key) -> bool:
         switches = self._switches.values
         return bool(switches) and (switch := switches.get(f"{key.fingerprint}|")) is not None and switch.paused
@@ -110,7 +114,7 @@ class KeyHealth:
                 yield from by_name.values()
 
     def on_model(self, key: Key, model: str) -> list[Cooldown]:
-        if key.fingerprint not in self._by_owner and key.group not in self._by_owner:
+        if not self.has_record_of(key):
             return []
         tables = [self._by_owner.get(owner, {}) for owner in _owners(key)]
         return [found for table in tables for name in {ALL_MODELS, model} for found in table.get(name, {}).values()]

@@ -32,7 +32,7 @@ class TargetHealth:
         """Notes a new lease. Returns True if its call is a probe of the key."""
         self.evidence.on_sent(key.fingerprint, call, demand.client, now)
         self.breaker.on_sent(demand, now)
-        return self._keys.on_sent(key, self._model, demand, now)
+        return self._keys.has_record_of(key) and self._keys.on_sent(key, self._model, demand, now)
 
     def on_ended(self, key: Key, call: object, demand: Demand) -> None:
         self.evidence.on_ended(key.fingerprint, call)
@@ -47,10 +47,9 @@ class TargetHealth:
             for cooldown in self._keys.on_model(key, self._model)
             if cooldown.scope.covers(demand) and is_whole == (cooldown.kind is Kind.FAILING)
         ]
-        if disproved:
-            for lifted in self._keys.lift(disproved, Event.PROBE_ANSWERED if is_probe else Event.ANSWERED, started):
-                if started < lifted.until and lifted.kind in KEY_FAULTS:
-                    self._keys.lift_alike(lifted, provider.keys)
+        for lifted in self._keys.lift(disproved, Event.PROBE_ANSWERED if is_probe else Event.ANSWERED, started):
+            if started < lifted.until and lifted.kind in KEY_FAULTS:
+                self._keys.lift_alike(lifted, provider.keys)
 
     def record_answer(self, key: Key, demand: Demand) -> None:
         """Counts an answer that has ended well."""
