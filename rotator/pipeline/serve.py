@@ -81,7 +81,6 @@ async def _send(
     record, call = context.record, Relay(context, request, estimate, planner, order)
     await call.aim_at(plans)
     call.candidates[0].upstream.expect(call.candidates[0].demand)
-    await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
     won = await retry(context.services, call, context.settings.max_wait)
     assert won, "only a batch is ever withdrawn"
     answer, attempt = won

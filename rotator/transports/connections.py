@@ -1,14 +1,15 @@
 """The one HTTP client. Each request is sent once, and whatever goes wrong becomes a Failure."""
 
 import asyncio
-import io
 import ssl
+from base64 import b64encode
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-from weakref import WeakSet
+from typing import NamedTuple
 
 import aiohttp
 from cachetools import FIFOCache
+from multidict import CIMultiDict
 from yarl import URL
 
 from rotator.config.settings import Settings
@@ -17,11 +18,12 @@ from rotator.failures.classify import ERROR_BYTES, Failure
 from rotator.failures.rules import Kind
 from rotator.model.request import VIA_HEADER
 from rotator.transports import network
-from rotator.transports.kept_connections import KeptConnections, Use, connection_use
+from rotator.transports.http1 import BrokenReplyError, Response, Socket
+from rotator.transports.kept_sockets import KeptSockets
 from rotator.transports.wiretap import TappedCall, Wiretap
 
 MAX_ROUTES = 1024
-_BROKEN = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_USUAL_HEADERS = {"Accept": "*/*", "Accept-Encoding": "gzip, deflate", "User-Agent": "rotator-proxy"}
 
 
 class Body:
@@ -29,23 +31,24 @@ class Body:
 
     __slots__ = ("_response", "headers", "status")
 
-    def __init__(self, response: aiohttp.ClientResponse) -> None:
+    def __init__(self, response: Response) -> None:
         self._response, self.status, self.headers = response, response.status, response.headers
 
     async def read(self) -> bytes:
         try:
-            return await self._response.content.readany()
-        except _BROKEN as error:
-            raise Failure.of(Kind.DOWN, f"The connection broke ({type(error).__name__}).") from None
+            return await self._response.read()
+        except BrokenReplyError as error:
+            raise _broken(error) from None
 
     async def read_all(self, limit: float, *, truncate: bool = False) -> bytes:
         try:
             first = await self.read()
-            if self._response.content.at_eof() and len(first) <= limit:
+            if self._response.is_read and len(first) <= limit:
                 return first
             content = bytearray(first)  # grows in place: joining tens of megabytes would stall the loop
             while len(content) <= limit and (piece := await self.read()):
                 content += piece
+                await asyncio.sleep(0)  # a zipped reply may never have to wait
             if len(content) > limit and not truncate:
                 message = f"The reply is larger than {limit / 2**20:g} MB (ROTATOR_MAX_REPLY_MB)."
                 raise Failure.of(Kind.BLOCKED, message)
@@ -54,9 +57,8 @@ class Body:
             self.close()
 
     def close(self) -> None:
-        """Keeps the connection if the reply was read to its end, and otherwise drops it."""
-        if not self._response.content.is_eof():
-            self._response.close()
+        """Keeps the connection if the reply has arrived whole, and otherwise drops it."""
+        self._response.close()
 
 
 class _TappedBody(Body):
@@ -64,7 +66,7 @@ class _TappedBody(Body):
 
     __slots__ = ("_call",)
 
-    def __init__(self, response: aiohttp.ClientResponse, call: TappedCall) -> None:
+    def __init__(self, response: Response, call: TappedCall) -> None:
         super().__init__(response)
         self._call = call
         call.answered(self.status, self.headers)
@@ -82,10 +84,13 @@ class _TappedBody(Body):
 class _Route(NamedTuple):
     """How one URL is reached."""
 
-    session: aiohttp.ClientSession
+    connector: aiohttp.TCPConnector
     proxy: URL | None  # one for HTTP
     tls: ssl.SSLContext | bool
     through: str | None  # any forward proxy, as messages name it
+    kept: KeptSockets
+    target: str  # in the request's first line
+    headers: dict[str, str]  # that no caller can replace
 
 
 class Connections:
@@ -94,64 +99,62 @@ class Connections:
     def __init__(self, settings: Settings) -> None:
         self.configure(settings)
         self.wiretap: Wiretap | None = None
-        self._sessions: dict[URL | None, aiohttp.ClientSession] = {}  # by SOCKS proxy
+        self._connectors: dict[URL | None, aiohttp.TCPConnector] = {}  # by SOCKS proxy
         self._routes: FIFOCache[URL, _Route] = FIFOCache(MAX_ROUTES)
+        self._kept: defaultdict[URL, KeptSockets] = defaultdict(KeptSockets)  # by origin
         self._tls: ssl.SSLContext | None = None
         self._loading_tls = asyncio.Lock()
-        self._arriving: WeakSet[aiohttp.ClientResponse] = WeakSet()
-        self._kept = KeptConnections()
 
     def configure(self, settings: Settings) -> None:
         self.reply_limit = settings.max_reply_mb * 2**20
         self._timeout = aiohttp.ClientTimeout(total=None, connect=settings.connect_timeout)
 
-    async def open(self, method: str, url: URL, headers: Mapping[str, str], data: Any = None) -> Body:
-        """Returns a successful reply, whose body is still to be read. Bytes are sent as JSON."""
+    async def open(self, method: str, url: URL, headers: Mapping[str, str], content: bytes | None = None) -> Body:
+        """Returns a successful reply, whose body is still to be read. Content is JSON unless a header says not."""
         route = self._routes.get(url) or await self._find_route(url)
-        if url.raw_user or url.raw_password:  # aiohttp sends these as the Authorization header
-            headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
+        sent = CIMultiDict(_USUAL_HEADERS)
+        if content is not None:
+            sent["Content-Type"], sent["Content-Length"] = "application/json", str(len(content))
+        sent.update(headers)
+        sent.update(route.headers)
+        head = _head(f"{method} {route.target} HTTP/1.1", sent)
         # Only calls to providers have this header. A webhook's URL is a secret, and is not shown.
-        tapped = self.wiretap.new_call() if self.wiretap and VIA_HEADER in headers else None
-        connection_use.set(Use.NONE)
+        tapped = self.wiretap.sent(method, url, sent, content or b"") if self.wiretap and VIA_HEADER in sent else None
+        kept = route.kept.take()
+        socket = kept or await self._connect(url, route)
         try:
-            response = await route.session.request(
-                method,
-                url,
-                headers=headers,
-                data=_payload(data),
-                allow_redirects=False,
-                proxy=route.proxy,
-                ssl=route.tls,
-                timeout=self._timeout,
-                middlewares=(tapped.show_request,) if tapped else None,
-            )
-        except Exception as error:  # those of SOCKS have no narrower base
-            raise self._as_failure(url, route, error) from None
-        if not response.content.is_eof():
-            self._arriving.add(response)
+            response = await socket.call(head, content or b"")
+        except ConnectionResetError:
+            if not kept:
+                raise _broken("it ended before any reply") from None
+            route.kept.close_all()  # they are as old, or older
+            raise Failure.of(Kind.STALE, "A kept connection was closed before any reply.") from None
+        except BrokenReplyError as error:
+            raise _broken(error) from None
         body = _TappedBody(response, tapped) if tapped else Body(response)
         if body.status >= 300:
             raise Failure(body.status, await body.read_all(ERROR_BYTES, truncate=True), body.headers)
         return body
 
     async def aclose(self) -> None:
-        for response in list(self._arriving):  # closing the session alone would leave their readers waiting
-            response.close()
-        for session in self._sessions.values():
-            await session.close()
+        for kept in self._kept.values():
+            kept.close_all()
+        for connector in self._connectors.values():
+            await connector.close(abort_ssl=True)
         if self.wiretap:
             await self.wiretap.aclose()
 
-    def _as_failure(self, url: URL, route: _Route, error: Exception) -> Exception:
-        use = connection_use.get()
-        if use is Use.CONNECTING:
-            return _unreachable(url, route, error)
-        if use is Use.NONE or not isinstance(error, _BROKEN):
-            return error
-        if use is Use.KEPT and isinstance(error, aiohttp.ClientConnectionError | ConnectionError):
-            self._kept.distrust(url.host)
-            return Failure.of(Kind.STALE, "A kept connection was closed before any reply.")
-        return Failure.of(Kind.DOWN, f"The connection broke ({type(error).__name__}).")
+    async def _connect(self, url: URL, route: _Route) -> Socket:
+        loop = asyncio.get_running_loop()
+        request = aiohttp.ClientRequest("GET", url.origin(), loop=loop, proxy=route.proxy, ssl=route.tls)
+        try:
+            connection = await route.connector.connect(request, [], self._timeout)
+        except Exception as error:  # those of SOCKS have no narrower base
+            raise _unreachable(url, route, error) from None
+        if connection.transport is None or connection.transport.is_closing():
+            connection.close()
+            raise _broken("it ended before any reply")
+        return Socket(connection, route.kept.keep)
 
     async def _find_route(self, url: URL) -> _Route:
         try:
@@ -161,26 +164,34 @@ class Connections:
                     self._tls = self._tls or await asyncio.to_thread(network.tls_context)
         except ConfigError as error:
             raise _unreachable(url, None, error) from None
-        socks = proxy if network.is_socks(proxy) else None
-        if socks not in self._sessions:
-            # The pool bounds concurrency.
-            connector = network.new_connector(
-                socks, self._kept.watching, limit=0, ttl_dns_cache=60, keepalive_timeout=30
-            )
-            self._sessions[socks] = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+        socks, http_proxy = (proxy, None) if network.is_socks(proxy) else (None, proxy)
+        if socks not in self._connectors:
+            self._connectors[socks] = network.new_connector(socks, limit=0, ttl_dns_cache=60)  # the pool bounds calls
+        target, headers = url.raw_path_qs, {"Host": url.host_port_subcomponent or ""} | _login("Authorization", url)
+        if http_proxy and url.scheme == "http":  # there is no tunnel, so the proxy reads the request itself
+            target, headers = f"{url.origin()}{target}", headers | _login("Proxy-Authorization", http_proxy)
         through = proxy.host_port_subcomponent if proxy else None
         tls = self._tls if self._tls and (proxy or url.scheme == "https") else True
-        route = self._routes[url] = _Route(self._sessions[socks], None if socks else proxy, tls, through)
+        route = _Route(self._connectors[socks], http_proxy, tls, through, self._kept[url.origin()], target, headers)
+        self._routes[url] = route
         return route
 
 
-def _payload(data: Any) -> Any:
-    """Wraps a JSON body. A large one goes as a file, which aiohttp writes in pieces."""
-    if not isinstance(data, bytes):
-        return data
-    if len(data) < 2**20:
-        return aiohttp.BytesPayload(data, content_type="application/json")
-    return aiohttp.BytesIOPayload(io.BytesIO(data), content_type="application/json")
+def _head(first_line: str, headers: Mapping[str, str]) -> bytes:
+    head = "\r\n".join([first_line, *map(": ".join, headers.items()), "\r\n"])
+    if not head.count("\r") == head.count("\n") == len(headers) + 2:
+        raise ValueError("A header holds a line break, which would be header injection.")
+    return head.encode()
+
+
+def _login(header: str, url: URL) -> dict[str, str]:
+    """Returns the header for a user and password in a URL, if it has any."""
+    pair = f"{url.user or ''}:{url.password or ''}"
+    return {header: f"Basic {b64encode(pair.encode()).decode()}"} if pair != ":" else {}
+
+
+def _broken(cause: object) -> Failure:
+    return Failure.of(Kind.DOWN, f"The connection broke ({cause}).")
 
 
 def _unreachable(url: URL, route: _Route | None, error: Exception) -> Failure:

@@ -48,8 +48,9 @@ class HttpTransport:
         provider, route = target.provider, request.route
         headers = self._headers(provider, key, route, request.headers)
         if request.form is not None:
-            form = _form(request.form, target.model)
-            body = await self._connections.open("POST", url_of(provider, route), headers, form)
+            form = _form(request.form, target.model)()
+            headers["Content-Type"] = form.content_type
+            body = await self._connections.open("POST", url_of(provider, route), headers, await form.as_bytes())
             return Reply(body.headers, await body.read_all(self._connections.reply_limit))
 
         fields = _fields(request, target)

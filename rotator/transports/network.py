@@ -9,8 +9,7 @@ import os
 import ssl
 import sys
 import urllib.request
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import aiohttp
 import certifi
@@ -67,17 +66,14 @@ def is_socks(proxy: URL | None) -> bool:
     return proxy is not None and proxy.scheme in _SOCKS
 
 
-def new_connector(
-    proxy: URL | None = None, subclass: Callable[[type[Any]], Any] = lambda base: base, **options: Any
-) -> aiohttp.TCPConnector:
-    """Returns a connector, of the class that `subclass` derives. A SOCKS proxy is its business; one for HTTP is not."""
+def new_connector(proxy: URL | None = None, **options: Any) -> aiohttp.TCPConnector:
+    """Returns a connector. A SOCKS proxy is its business; one for HTTP is the request's."""
     if proxy is None or not is_socks(proxy):
-        return cast(aiohttp.TCPConnector, subclass(aiohttp.TCPConnector)(**options))
+        return aiohttp.TCPConnector(**options)
     from aiohttp_socks import ProxyConnector
 
     address = proxy.with_scheme(_SOCKS[proxy.scheme]).with_port(proxy.explicit_port or 1080)
-    connector = subclass(ProxyConnector).from_url(str(address), rdns=proxy.scheme != "socks4", **options)
-    return cast(aiohttp.TCPConnector, connector)
+    return ProxyConnector.from_url(str(address), rdns=proxy.scheme != "socks4", **options)
 
 
 def new_session(url: URL, **options: Any) -> aiohttp.ClientSession:

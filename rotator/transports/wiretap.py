@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-import aiohttp
 from pydantic import SecretStr
+from yarl import URL
 
 from rotator.config.settings import Settings
 from rotator.model.redaction import REDACTED, StreamScrubber, redact, scrub_all
@@ -33,8 +33,16 @@ class Wiretap:
         self._waiting: set[asyncio.Future[None]] = set()
         self._left_out = 0
 
-    def new_call(self) -> "TappedCall":
-        return TappedCall(self, next(self._numbers))
+    def sent(self, method: str, url: URL, headers: Mapping[str, str], content: bytes) -> "TappedCall":
+        """Shows a request, and returns the call that its reply belongs to."""
+        credentials = [value.rpartition(" ")[2] for name, value in headers.items() if _CREDENTIAL.search(name)]
+        call = TappedCall(self, next(self._numbers), credentials)
+        if headers.get("Content-Type", "").startswith("multipart/"):
+            content = b"(a form with a file, which is not shown)"
+        query = {name: "redacted" if _CREDENTIAL.search(name) else value for name, value in url.query.items()}
+        shown = url.with_user(None).with_query(query)
+        self.write(call, f"sent {method} {shown}", headers, content[:MAX_SHOWN], len(content))
+        return call
 
     def write(self, call: "TappedCall", title: str, headers: Mapping[str, str], content: bytes, size: int) -> None:
         if len(self._waiting) >= MAX_WAITING:
@@ -69,24 +77,9 @@ class Wiretap:
 class TappedCall:
     """One call. Its reply's body is shown when it ends, since a key may be spread over the pieces."""
 
-    def __init__(self, wiretap: Wiretap, number: int) -> None:
-        self._wiretap, self.number = wiretap, number
-        self.credentials: list[str] = []
+    def __init__(self, wiretap: Wiretap, number: int, credentials: list[str]) -> None:
+        self._wiretap, self.number, self.credentials = wiretap, number, credentials
         self._content, self._size = bytearray(), 0
-
-    async def show_request(
-        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        """Shows the request as aiohttp is about to send it. It is a client middleware."""
-        headers, url, payload = dict(request.headers), request.url, request.body
-        self.credentials = [value.rpartition(" ")[2] for name, value in headers.items() if _CREDENTIAL.search(name)]
-        if isinstance(payload, aiohttp.MultipartWriter):
-            content = b"(a form with a file, which is not shown)"
-        else:
-            content = await payload.as_bytes() if payload else b""
-        url = url.with_query({name: "redacted" if _CREDENTIAL.search(name) else v for name, v in url.query.items()})
-        self._wiretap.write(self, f"sent {request.method} {url}", headers, content[:MAX_SHOWN], len(content))
-        return await send(request)
 
     def answered(self, status: int, headers: Mapping[str, str]) -> None:
         self._wiretap.write(self, f"got {status}", headers, b"", 0)

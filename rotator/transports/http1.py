@@ -1,0 +1,219 @@
+"""Carries HTTP/1.1 calls over a connection that aiohttp has opened. llhttp parses the replies, through httptools.
+
+aiohttp's own ClientSession costs a fifth of a relayed call and a third of a relayed stream, and cannot say whether a
+connection that broke was a kept one. Everything before the first byte is still aiohttp's: DNS, TLS and proxies.
+"""
+
+import asyncio
+import zlib
+from collections.abc import Callable
+
+import httptools
+from aiohttp.connector import Connection
+from multidict import CIMultiDict
+
+PIECE = 2**18  # bytes that are written or unzipped at once, or held for a slow reader
+MAX_FRAMING = 2**20  # bytes in a row that are not body, such as headers
+_ZIPPED = ("gzip", "deflate")
+
+
+class BrokenReplyError(Exception):
+    """The connection ended early, or did not speak HTTP. The message says which."""
+
+
+class Response:
+    """A reply as it arrives. Its `on_` methods are the parser's callbacks."""
+
+    def __init__(self, socket: "Socket") -> None:
+        self.status, self.headers = 0, CIMultiDict[str]()
+        self.has_begun = self.is_complete = False
+        self._socket: Socket | None = socket
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append
+        self._parser = httptools.HttpResponseParser(self)
+        self._parser.set_dangerous_leniencies(
+            lenient_headers=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
+        )
+        self._unread = self._framing = 0  # bytes
+        self._unzipper: zlib._Decompress | None = None
+        self._error: BrokenReplyError | None = None
+        self._keeps_alive = False
+        self._changed: asyncio.Future[None] | None = None
+
+    @property
+    def is_read(self) -> bool:
+        return self.is_complete and not self._pieces and not self._unzipper
+
+    async def wait_for_headers(self) -> None:
+        while not self.status:
+            await self._change()
+
+    async def read(self) -> bytes:
+        """Returns all of the body that has come since the last read, or nothing at its end."""
+        while True:
+            if self._unzipper and (piece := self._unzip(self._unzipper)):
+                return piece
+            if self._pieces and not self._unzipper:
+                return self._take()
+            if self.is_read:
+                return b""
+            if not self._pieces:
+                await self._change()
+
+    def close(self) -> None:
+        """Drops the connection, unless the reply has arrived whole. A read that is under way then fails."""
+        self._end(BrokenReplyError("it was closed"))
+
+    def feed(self, data: bytes) -> None:
+        pieces, self.has_begun = len(self._pieces), True
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            return self._end(None if self.is_complete else BrokenReplyError("the reply is not valid HTTP"))
+        self._unread += len(data)
+        self._framing = 0 if len(self._pieces) > pieces else self._framing + len(data)
+        if self.is_complete:
+            return self._end(None, keep=self._keeps_alive)
+        if self._framing > MAX_FRAMING:
+            return self._end(BrokenReplyError("the reply's headers have no end"))
+        if self._socket and self._pieces and self._unread > PIECE:
+            self._socket.transport.pause_reading()
+        return self._wake()
+
+    def feed_end(self, *, is_clean: bool) -> None:
+        """Takes the end of the connection, which is the end of a body that states no length."""
+        has_length = "Content-Length" in self.headers or "Transfer-Encoding" in self.headers
+        self.is_complete = is_clean and bool(self.status) and not has_length
+        self._end(None if self.is_complete else BrokenReplyError("it ended early"))
+
+    def on_message_begin(self) -> None:
+        if self.is_complete:
+            raise BrokenReplyError("a second reply came")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:  # or else it is a trailer
+            self.headers.add(name.decode("latin-1"), value.decode("latin-1").strip())
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) < 200:  # the real reply follows
+            self.headers.clear()
+            return
+        self.status, self._keeps_alive = status, self._parser.should_keep_alive()
+        if self.headers.get("Content-Encoding", "").lower() in _ZIPPED:
+            self._unzipper = zlib.decompressobj(32 + zlib.MAX_WBITS)  # which tells the two apart
+
+    def on_message_complete(self) -> None:
+        self.is_complete = bool(self.status)
+
+    def _take(self) -> bytes:
+        data = b"".join(self._pieces)
+        self._pieces.clear()
+        if self._socket and self._unread > PIECE:
+            self._socket.transport.resume_reading()
+        self._unread = 0
+        return data
+
+    def _unzip(self, unzipper: "zlib._Decompress") -> bytes:
+        """Returns one piece at most, since a little may unzip to a great deal."""
+        try:
+            piece = unzipper.decompress(unzipper.unconsumed_tail or self._take(), PIECE)
+        except zlib.error:
+            raise BrokenReplyError("the reply cannot be unzipped") from None
+        if not piece and not self._pieces and self.is_complete:
+            if not unzipper.eof and self.status < 300:
+                raise BrokenReplyError("it ended early")
+            self._unzipper = None
+        return piece
+
+    async def _change(self) -> None:
+        if self._error:
+            raise self._error
+        self._changed = asyncio.get_running_loop().create_future()
+        await self._changed
+
+    def _wake(self) -> None:
+        if self._changed and not self._changed.done():
+            self._changed.set_result(None)
+
+    def _end(self, error: BrokenReplyError | None, *, keep: bool = False) -> None:
+        if socket := self._socket:
+            self._socket, self._error = None, error
+            del self._parser  # it refers back to us
+            socket.end_call(keep=keep)
+            self._wake()
+
+
+class Socket(asyncio.Protocol):
+    """One connection, which carries one call at a time."""
+
+    def __init__(self, connection: Connection, on_idle: "Callable[[Socket], None]") -> None:
+        """`on_idle` is called whenever it can take another call."""
+        assert connection.transport
+        self._connection, self.transport, self._on_idle = connection, connection.transport, on_idle
+        self._opener = self.transport.get_protocol()
+        self.transport.set_protocol(self)
+        self._response: Response | None = None
+        self._is_sending = False
+        self._writable = asyncio.Event()
+        self._writable.set()
+
+    async def call(self, head: bytes, body: bytes) -> Response:
+        """Sends a request, and returns the response once it has its headers."""
+        response = self._response = Response(self)
+        try:
+            if len(body) <= PIECE:
+                self.transport.write(head + body)
+            else:
+                await self._write_in_pieces(head, memoryview(body))
+            await response.wait_for_headers()
+        except BrokenReplyError:
+            if response.has_begun:
+                raise
+            raise ConnectionResetError from None
+        except BaseException:
+            response.close()
+            raise
+        return response
+
+    def end_call(self, *, keep: bool) -> None:
+        self._response = None
+        if keep and not self._is_sending:
+            self.transport.resume_reading()
+            self._on_idle(self)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self._writable.set()
+        self.transport.abort()
+        self._connection.close()
+
+    def data_received(self, data: bytes) -> None:
+        if self._response:
+            self._response.feed(data)
+        else:
+            self.close()  # such as a 408 for a connection that has been idle
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._opener.connection_lost(exc)
+        if self._response:
+            self._response.feed_end(is_clean=exc is None)
+        self.close()
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    async def _write_in_pieces(self, head: bytes, body: memoryview) -> None:
+        """Writes a large body without holding the loop. It stops if the provider answers early and ends the call."""
+        self._is_sending = True
+        self.transport.write(head)
+        for start in range(0, len(body), PIECE):
+            await self._writable.wait()
+            await asyncio.sleep(0)
+            if self.transport.is_closing():
+                return
+            self.transport.write(body[start : start + PIECE])
+        self._is_sending = False

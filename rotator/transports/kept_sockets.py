@@ -1,0 +1,39 @@
+"""Keeps the idle connections to one server, for the next calls."""
+
+import asyncio
+
+from rotator.transports.http1 import Socket
+
+KEPT_FOR = 15.0  # seconds; a socket is closed when it has been idle for one or two of these
+
+
+class KeptSockets:
+    """The newest is used first, so those that a quieter time does not need grow old."""
+
+    def __init__(self) -> None:
+        self._sockets: list[Socket] = []
+        self._unused = 0  # so many at the front have been idle since the last look
+        self._timer: asyncio.TimerHandle | None = None
+
+    def take(self) -> Socket | None:
+        while self._sockets:
+            socket = self._sockets.pop()
+            self._unused = min(self._unused, len(self._sockets))
+            if not socket.transport.is_closing():
+                return socket
+        return None
+
+    def keep(self, socket: Socket) -> None:
+        self._sockets.append(socket)
+        self._timer = self._timer or asyncio.get_running_loop().call_later(KEPT_FOR, self._close_unused)
+
+    def close_all(self) -> None:
+        while socket := self.take():
+            socket.close()
+
+    def _close_unused(self) -> None:
+        for socket in self._sockets[: self._unused]:
+            socket.close()
+        del self._sockets[: self._unused]
+        self._unused = len(self._sockets)
+        self._timer = asyncio.get_running_loop().call_later(KEPT_FOR, self._close_unused) if self._sockets else None
