@@ -1,4 +1,7 @@
-"""Run the named scenarios and print each figure beside its target. `chart` draws the saved figures."""
+"""Run the named scenarios and print each figure beside its target. `chart` draws the saved figures.
+
+`quick` runs the main rates in a few minutes.
+"""
 
 import argparse
 import asyncio
@@ -18,6 +21,7 @@ from bench.rig import LOAD_CORE, Rig
 
 SCENARIOS = {
     "chat": rates.chat,
+    "compiled": rates.compiled,
     "redis": rates.redis,
     "streams": rates.streams,
     "keys": rates.keys,
@@ -37,6 +41,7 @@ SCENARIOS = {
     "cache": cache.disk,
     "soak": soak.soak,
 }
+QUICK, QUICK_ROUNDS = ["compiled", "streams", "keys", "coalesce"], 15
 ON_REQUEST = {"soak"}
 WITH_PEERS = {"chat", "embeddings", "start", "translation-peers", "yields-peers"}
 TOOLS = ["wrk", "nginx", "redis-server", "taskset", "unshare", "ip"]
@@ -59,7 +64,8 @@ async def run(names: list[str], rounds: int, seconds: float | None) -> int:
             except Exception:
                 print(traceback.format_exc(), *(server.tail() for server in rig.servers), sep="\n")
                 figures.append(Figure("ran to the end", 0, least=1))
-        results.save(name, figures, rounds, rig.seconds, gateways.versions(name in WITH_PEERS))
+            figures += [Figure(f"{peer}: failed", 1) for peer in rig.failed_peers]
+        results.save(name, figures, rounds, rig.seconds, gateways.versions(name in WITH_PEERS, name == "compiled"))
         missed += [f"{name}: {figure.name}" for figure in figures if figure.met is False]
         print(f"  took {time.monotonic() - began:.0f} s")
     print("\nMISSED\n  " + "\n  ".join(missed) if missed else "\nEvery target was met.")
@@ -68,13 +74,16 @@ async def run(names: list[str], rounds: int, seconds: float | None) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*SCENARIOS, "chart"]))
-    parser.add_argument("--rounds", type=int, default=31, help="rounds behind each median (31)")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*SCENARIOS, "quick", "chart"]))
+    parser.add_argument("--rounds", type=int, help=f"rounds behind each median (31; {QUICK_ROUNDS} for `quick`)")
     parser.add_argument("--seconds", type=float, help="length of a timed run (0.5), or of the soak (600)")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.names == ["chart"]:
         return chart.draw()
+    if args.names == ["quick"]:
+        args.names, args.rounds = QUICK, args.rounds or QUICK_ROUNDS
+    args.rounds = 31 if args.rounds is None else args.rounds
     names = args.names or [name for name in SCENARIOS if name not in ON_REQUEST]
     if unknown := set(names) - set(SCENARIOS):
         parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
@@ -87,6 +96,8 @@ def main() -> int:
     if not args.isolated:
         if peers:
             gateways.install_peers()
+        if "compiled" in names:
+            gateways.install_compiled_peers()
         # From here on only loopback exists, so nothing that we start can reach or be reached by anyone.
         inside = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh", sys.executable, "-m", "bench"]
         os.execvp("unshare", ["unshare", "-rn", *inside, "--isolated", *sys.argv[1:]])

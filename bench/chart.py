@@ -10,11 +10,15 @@ WIDTH, LEFT, LONGEST, TOP, ROW = 720, 190, 450, 64, 36
 
 
 def draw() -> int:
-    run = results.load().get("chat")
-    names = ["bare relay", OURS, "Portkey", "LiteLLM"]
-    if not run or not set(names) <= set(run["figures"]):
-        sys.exit("There are no figures to draw: run `python -m bench chat` first.")
-    rates = {name: run["figures"][name]["value"] for name in names}
+    runs = results.load()
+    run, compiled = runs.get("chat"), runs.get("compiled")
+    if not run or not compiled:
+        sys.exit("There are no figures to draw: run `python -m bench chat compiled` first.")
+    figures, versions = run["figures"], run["versions"] | compiled["versions"]
+    rates = {name: figures[name]["value"] for name in ["bare relay", OURS, "Portkey", "LiteLLM"] if name in figures}
+    for name in ("Ferro", "SMG"):  # they ran at another time, so their rates are scaled by ours
+        if ratio := compiled["figures"].get(f"{OURS} / {name}"):
+            rates[name] = rates[OURS] / ratio["value"]
     height, title = TOP + ROW * len(rates) + 8, "Chat requests per second on one core"
     # The chart has its own ground: an image cannot tell which theme the page around it uses.
     parts = [
@@ -31,7 +35,7 @@ def draw() -> int:
     ]
     for row, (name, rate) in enumerate(sorted(rates.items(), key=lambda item: -item[1])):
         y, length = TOP + row * ROW, LONGEST * rate / max(rates.values())
-        label = f"{name} {run['versions'].get(name, '')}".strip()
+        label = f"{name} {versions.get(name, '')}".strip()
         parts += [
             f'<text x="{LEFT - 12}" y="{y + 17}" text-anchor="end">{label}</text>',
             f'<rect class="{"ours" if name == OURS else "bar"}" x="{LEFT}" y="{y}" width="{length:.1f}" height="24"/>',

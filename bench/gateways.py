@@ -1,4 +1,4 @@
-"""The contestants. Each spreads its calls over the same four keys, on one core."""
+"""The contestants. Each runs on one core and, if it can, spreads its calls over the same four keys."""
 
 import json
 import platform
@@ -12,11 +12,12 @@ from copy import copy
 from importlib import metadata
 
 from bench.answers import CHAT_MODEL, CLIENT_KEY, EMBED_MODEL
-from bench.rig import GATEWAY_CORE, ROOT, Rig, Server
+from bench.rig import GATEWAY_CORE, ROOT, Rig, Server, free_port, until
 
 PEERS = ROOT / ".venv-bench"
 LITELLM = PEERS / "litellm/bin/litellm"
 PORTKEY = PEERS / "portkey/node_modules/@portkey-ai/gateway"
+COMPILED = PEERS / "compiled/bin"
 KEYS = [f"sk-upstream-key-{index:05}" for index in range(4)]
 OURS = "rotator"
 # For translated turns: the model on each wire. Real names, so that looking up their limits and prices is counted.
@@ -51,7 +52,14 @@ def install_peers() -> None:
         subprocess.run([*npm, "--prefix", PEERS / "portkey", "@portkey-ai/gateway"], check=True, timeout=1800)
 
 
-def versions(peers: bool) -> dict[str, str]:
+def install_compiled_peers() -> None:
+    if not (COMPILED / "smg").exists():
+        print("Installing Ferro and SMG", flush=True)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", COMPILED.parent], check=True)
+        subprocess.run([COMPILED / "pip", "install", "--quiet", "ferrogw", "smg"], check=False, timeout=1800)
+
+
+def versions(peers: bool, compiled: bool) -> dict[str, str]:
     found = {"python": platform.python_version()}
     found |= {name: metadata.version(name) for name in ("aiohttp", "uvloop", "orjson", "litellm")}
     for tool in ["wrk", "nginx", "redis-server", *["node"] * peers]:
@@ -62,6 +70,9 @@ def versions(peers: bool) -> dict[str, str]:
         installed = next(PEERS.glob("litellm/lib/*/site-packages/litellm-*.dist-info"))
         found["LiteLLM"] = metadata.Distribution.at(installed).version
         found["Portkey"] = json.loads((PORTKEY / "package.json").read_text())["version"]
+    for name, package in {"Ferro": "ferrogw", "SMG": "smg"}.items() if compiled else ():
+        for installed in PEERS.glob(f"compiled/lib/*/site-packages/{package}-*.dist-info"):
+            found[name] = metadata.Distribution.at(installed).version
     return found
 
 
@@ -135,6 +146,29 @@ async def litellm(rig: Rig, upstream: Server, more_models: Iterable[str] = ()) -
     env = {"LITELLM_MODE": "PRODUCTION", "LITELLM_LOG": "ERROR", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     options = ["--config", "config.yaml", "--host", "127.0.0.1", "--port", server.port, "--num_workers", 1]
     return await server.start(LITELLM, *options, env=env, cores=[GATEWAY_CORE])
+
+
+async def ferro(rig: Rig, upstream: Server) -> Server:
+    """Ferro Labs' gateway, in Go. It takes one key for a provider, and its own rate limit is turned off."""
+    server = confined(rig, "Ferro")
+    env = {"OPENAI_API_KEY": KEYS[0], "OPENAI_BASE_URL": upstream.url + "/v1", "MASTER_KEY": CLIENT_KEY}
+    env |= {"PORT": server.port, "RATE_LIMIT_RPS": 0, "FERRO_MODEL_CATALOG_TIMEOUT": 0, "LOG_LEVEL": "error"}
+    return await server.start(COMPILED / "ferrogw", "serve", env=env, cores=[GATEWAY_CORE])
+
+
+async def smg(rig: Rig, upstream: Server) -> Server:
+    """Shepherd Model Gateway, in Rust, in front of an OpenAI backend. It passes the caller's key through."""
+    server = confined(rig, "SMG")
+    options = ["--backend", "openai", "--worker-urls", upstream.url, "--host", "127.0.0.1", "--port", server.port]
+    options += ["--log-level", "error", "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    await server.start(COMPILED / "smg", "launch", *options, cores=[GATEWAY_CORE])
+
+    async def has_its_backend() -> bool:
+        async with rig.http.get(server.url + "/readiness") as reply:
+            return reply.ok
+
+    await until(has_its_backend, 30)
+    return server
 
 
 def litellm_route(wire: str, upstream: Server) -> tuple[str, dict[str, str]]:

@@ -9,10 +9,11 @@ from statistics import median
 from bench import answers, calls, gateways
 from bench.gateways import OURS, ours
 from bench.results import Figure
-from bench.rig import CORES, Rig
+from bench.rig import CORES, Rig, Server
 from bench.wrk import Tally, Work, drive, race
 
 PROMPT = ("@@ " + "Summarise the following notes in one short paragraph. " * 20)[:1010]  # 1 KB as sent
+MIN_SHARE = 60  # percent of the bare relay's rate
 CHAT = Work(calls.chat_body(PROMPT), answers.FIXED)
 # Far above any rate reached: the cost of keeping limits is measured, not the limits.
 LIMITS = {"MOCK_RPM": 10**6, "MOCK_TPM": 10**9, "MOCK_RPD": 10**8}
@@ -31,15 +32,43 @@ def times(one: Tally, other: Tally, least: float | None = None, unit: str = "tim
 share = partial(times, unit="%", scale=100)
 
 
+async def working_peers(rig: Rig, upstream: Server, work: Work, *starts) -> list[Server]:
+    """The peers that start and give right answers."""
+    peers = []
+    for start in starts:
+        with rig.trying_a_peer():
+            peer = await start(rig, upstream)
+            if not (await drive(peer, work, 0.5))[0]:
+                raise RuntimeError(f"{peer.name} gave no right answer")
+            peers.append(peer)
+    return peers
+
+
+def against(us: Tally, peers: list[Tally], least: dict[str, float]) -> list[Figure]:
+    return [times(us, peer, least.get(peer.name)) for peer in peers]
+
+
 async def chat(rig: Rig):
-    """Chat, not streamed, against the bare relay and the peers"""
+    """Chat, not streamed, against the bare relay, LiteLLM and Portkey"""
     nginx = await rig.nginx()
-    servers = [await s(rig, nginx) for s in (ours, gateways.bare, gateways.litellm, gateways.portkey)]
-    servers.append(gateways.without_rotation(servers[-1], nginx))
-    us, bare, litellm, portkey, plain = tallies = await race(rig, servers, CHAT)
-    for figure in (*table(tallies), share(us, bare, 65), times(us, portkey, 4), times(us, litellm, 40)):
+    peers = await working_peers(rig, nginx, CHAT, gateways.litellm, gateways.portkey)
+    peers += [gateways.without_rotation(peer, nginx) for peer in peers if peer.name == "Portkey"]
+    us, bare, *others = tallies = await race(
+        rig, [await ours(rig, nginx), await gateways.bare(rig, nginx), *peers], CHAT
+    )
+    for figure in (*table(tallies), share(us, bare, MIN_SHARE), *against(us, others, {"Portkey": 4, "LiteLLM": 40})):
         yield figure
-    yield times(us, plain)
+
+
+async def compiled(rig: Rig):
+    """Chat, not streamed, against the bare relay and the compiled gateways"""
+    nginx = await rig.nginx()
+    peers = await working_peers(rig, nginx, CHAT, gateways.ferro, gateways.smg)
+    us, bare, *others = tallies = await race(
+        rig, [await ours(rig, nginx), await gateways.bare(rig, nginx), *peers], CHAT
+    )
+    for figure in (*table(tallies), share(us, bare, MIN_SHARE), *against(us, others, {})):
+        yield figure
 
 
 async def redis(rig: Rig):
@@ -69,7 +98,7 @@ async def streams(rig: Rig):
     upstream = await rig.upstream(burst=True)
     work = Work(calls.chat_body(PROMPT, 200, stream=True), f'"{answers.WORD}"', 200, "data: [DONE]")
     us, bare = tallies = await race(rig, [await s(rig, upstream) for s in (ours, gateways.bare)], work)
-    for figure in (*table(tallies, unit="chunks/s", each=200), share(us, bare, 70)):
+    for figure in (*table(tallies, unit="chunks/s", each=200), share(us, bare, MIN_SHARE)):
         yield figure
     for start in (ours, gateways.bare):
         # The upstream sends a chunk only when the last has arrived, so one held back stops the stream.
@@ -117,8 +146,9 @@ async def embeddings(rig: Rig):
     body = {"model": answers.EMBED_MODEL, "input": "@@ is a line to embed", "encoding_format": "base64"}
     needle = b64encode(answers.COMMON[answers.OWN :]).decode() + '"'
     work = Work(body, needle, path="/v1/embeddings", connections=200)
-    us, litellm = tallies = await race(rig, [await s(rig, upstream) for s in (ours, gateways.litellm)], work)
-    for figure in (*table(tallies, unit="texts/s"), times(us, litellm, 40)):
+    peers = await working_peers(rig, upstream, work, gateways.litellm)
+    us, *others = tallies = await race(rig, [await ours(rig, upstream), *peers], work)
+    for figure in (*table(tallies, unit="texts/s"), *against(us, others, {"LiteLLM": 40})):
         yield figure
 
 

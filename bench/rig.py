@@ -11,8 +11,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import aiohttp
@@ -111,6 +111,16 @@ class Rig:
     def __init__(self, rounds: int, seconds: float):
         self.rounds, self.seconds = rounds, seconds
         self.servers: list[Server] = []
+        self.failed_peers: list[str] = []
+
+    @contextmanager
+    def trying_a_peer(self) -> Iterator[None]:
+        """A peer that fails to start or to answer is reported, and is no miss of ours."""
+        try:
+            yield
+        except (RuntimeError, OSError, aiohttp.ClientError) as error:
+            print(f"  a peer failed: {error}\n{self.servers[-1].tail()}")
+            self.failed_peers.append(self.servers[-1].name)
 
     async def __aenter__(self) -> "Rig":
         self.folder = Path(tempfile.mkdtemp(prefix="rotator-bench-"))

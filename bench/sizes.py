@@ -121,12 +121,19 @@ async def open_streams(rig: Rig):
 async def start(rig: Rig):
     """From launch to the first answer, and memory then"""
     nginx, seconds, memory = await rig.nginx(), {}, {}
-    for launch in (ours, gateways.bare, gateways.portkey, gateways.litellm) * min(rig.rounds, 3):
+
+    async def measure(launch):
         server = await launch(rig, nginx)
         await ping(rig, server)
         seconds.setdefault(server.name, []).append(time.monotonic() - server.started)
         memory.setdefault(server.name, []).append(server.memory())
         server.kill()
+
+    for _ in range(min(rig.rounds, 3)):
+        await measure(ours)
+        for peer in (gateways.bare, gateways.portkey, gateways.litellm):
+            with rig.trying_a_peer():
+                await measure(peer)
     for name in seconds:
         yield middle(f"{name}: start", seconds[name], "s", most=1.5 if name == OURS else None)
         yield middle(f"{name}: memory", memory[name], "MB", most=100 if name == OURS else None)

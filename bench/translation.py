@@ -148,13 +148,15 @@ async def against_peers(rig: Rig):
     upstream = await rig.upstream(agent=True, burst=True)
     ours = await our_pairs(rig, upstream, CROSSINGS)
     for start, route in (gateways.litellm, gateways.litellm_route), (gateways.portkey, gateways.portkey_route):
-        peer = await start(rig, upstream)
-        asked = [Pair(peer, client, wire, *route(wire, upstream)) for client, wire in CROSSINGS]
-        theirs = await served(rig, upstream, asked)
-        yield Figure(f"{peer.name}: crossings served", len(theirs), f"of {len(CROSSINGS)}", least=1)
+        theirs = []
+        with rig.trying_a_peer():
+            peer = await start(rig, upstream)
+            asked = [Pair(peer, client, wire, *route(wire, upstream)) for client, wire in CROSSINGS]
+            theirs = await served(rig, upstream, asked)
+            yield Figure(f"{peer.name}: crossings served", len(theirs), f"of {len(CROSSINGS)}")
+            if not theirs:
+                raise RuntimeError(f"{peer.name} served no crossing")
         if not theirs:
-            print(peer.log.read_text(errors="replace")[:1000])
-            peer.kill()
             continue
         rivals = [(pair, replace(ours[pair.client, pair.wire], costs=[])) for pair in theirs]
         await race(rig, list(itertools.chain(*rivals)))

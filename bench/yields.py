@@ -1,6 +1,7 @@
 """How much of an undeclared quota is used, and at what cost in refused calls."""
 
 import asyncio
+import contextlib
 import itertools
 import random
 from contextlib import suppress
@@ -108,7 +109,8 @@ async def against_peers(rig: Rig):
     }
     for name, start in starts.items():
         upstream = await limited(rig, gateways.KEYS, len(gateways.KEYS))
-        setup = Setup(name, upstream, [await start(upstream)], rows)
-        await saturate(rig, setup)
-        for figure in await figures(rig, setup, targets=False):
-            yield figure
+        with contextlib.nullcontext() if name == gateways.OURS else rig.trying_a_peer():
+            setup = Setup(name, upstream, [await start(upstream)], rows)
+            await saturate(rig, setup)
+            for figure in await figures(rig, setup, targets=False):
+                yield figure
