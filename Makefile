@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: run test simulate lint test-real bench lock
+.PHONY: run test simulate mutate lint test-real bench lock
 
 run: .venv/.run
 	$(BIN)/rotator serve $(ARGS)
@@ -13,6 +13,13 @@ test: .venv/.dev
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation $(ARGS)
 	$(BIN)/python -m tests.baseline $(ARGS)
+
+mutate: .venv/.dev
+	rm -rf mutants
+	$(BIN)/mutmut run
+	$(BIN)/mutmut results
+	$(BIN)/mutmut export-cicd-stats
+	$(BIN)/python tests/rules/score.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ docs/failures.md has the same table for users, and a test keeps the two equal.
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from math import inf
 from typing import Generic, NamedTuple
@@ -95,13 +96,15 @@ class Wait(NamedTuple):
     until: float
 
 
-class RewriteRequest(NamedTuple, Generic[V]):
+@dataclass(frozen=True)
+class RewriteRequest(Generic[V]):
     """Change the request as its last error asks."""
 
     cause: FailedCall[V]
 
 
-class Fail(NamedTuple, Generic[V]):
+@dataclass(frozen=True)
+class Fail(Generic[V]):
     """End the request with this call's error or, with none, with the reason why no key could be had."""
 
     cause: FailedCall[V] | None

@@ -107,7 +107,8 @@ async def test_a_batch_larger_than_an_undeclared_bucket_shrinks_and_passes(texts
 
 @virtual
 async def test_a_text_larger_than_the_bucket_keeps_nobody_else_waiting():
-    outcomes = await Simulated(bucket(3000, 300), "a").each(["x" * 12_000, *numbered(20)])
+    world = Simulated(bucket(3000, 300), "a", limits={"concurrency": 1})
+    outcomes = await world.each(["x" * 12_000, *numbered(20)])
     assert outcomes[0].status == 429 and outcomes[1:] == [True] * 20
 
 

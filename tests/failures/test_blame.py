@@ -77,7 +77,7 @@ async def test_a_broken_key_fails_nobody_and_is_soon_left_alone(status, warm):
 
 
 @virtual
-async def test_a_key_that_was_resting_for_failures_rejoins():
+async def test_a_key_that_was_set_aside_for_failures_rejoins():
     world = await warmed("ab")
     world.broken["a"] = (500,)
     await world.crowd(1, 10)

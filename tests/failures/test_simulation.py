@@ -1,4 +1,4 @@
-"""A few seconds of tests/simulation.py. `make simulate` is the long run."""
+"""A few seconds of tests/simulation.py and tests/baseline.py. `make simulate` is the long run."""
 
 import pytest
 
@@ -8,6 +8,7 @@ from rotator.failures.rules import KEY_FAULTS
 from rotator.pool.health.cooldowns import Cause
 from rotator.pool.health.evidence import Evidence
 from rotator.pool.health.target_health import TargetHealth
+from tests import baseline
 from tests.simulation import simulate
 
 SEEDS = [*range(16), 563]  # the last has two broken keys in a row, ahead of a fallback
@@ -17,6 +18,12 @@ SEEDS = [*range(16), 563]  # the last has two broken keys in a row, ahead of a f
 def test_no_request_fails_needlessly_no_client_harms_another_and_waste_is_bounded(seed):
     outcome = simulate(seed)
     assert outcome.plain > 80 and outcome.faults == []
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_proxy_answers_as_many_requests_as_a_plain_gateway(seed):
+    ours, _, faults = baseline.compare(baseline.draw_scenario(seed))
+    assert ours.requests > 20 and faults == []
 
 
 def believe_words_about_keys(patch):

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from rotator import ProviderError
 from rotator.jobs import runner
+from rotator.jobs.embed import EmbedWork
 from tests import tiny_model
 from tests.jobs.files import Till, assert_vectors, read_json_lines, texts, write_lines
 from tests.provider import REVOKED, embedded, error, limited, reply
@@ -72,6 +74,21 @@ def test_a_row_that_fails_for_now_is_not_skipped_but_left_for_the_next_run(embed
     write_lines("in.txt", LINES[:40])
     assert "Saved 32 of 40 rows. Run the same command" in embed("in.txt", "--skip-bad", status=1)
     assert not Path("v.npy").exists()
+
+
+def test_rows_that_failed_together_are_tried_again_alone(embed, upstream, monkeypatch):
+    send, sizes = EmbedWork.send, []
+
+    async def fail_with_the_first_row(work, context, batcher, tasks, answered):
+        sizes.append(len(tasks))
+        if any(task.number == 0 for task in tasks):
+            raise ProviderError("It broke.")
+        await send(work, context, batcher, tasks, answered)
+
+    monkeypatch.setattr(runner, "PAUSES", (0, 0))
+    monkeypatch.setattr(EmbedWork, "send", fail_with_the_first_row)
+    write_lines("in.txt", LINES[:40])
+    assert "Saved 39 of 40 rows" in embed("in.txt", status=1) and sizes[0] > 1
 
 
 def test_a_spent_quota_keeps_the_rows_that_it_paid_for(embed, upstream, monkeypatch):
