@@ -85,7 +85,7 @@ def _rows(args: argparse.Namespace) -> Iterator[Row]:
         yield row
 
 
-def _failure(ending: job.Ending, ledger: Ledger, name: str) -> RotatorError | None:
+def _failure(ending: job.JobEnd, ledger: Ledger, name: str) -> RotatorError | None:
     """Why there can be no output yet, and what to do about it."""
     if ending.error and ending.error.place:
         advice = "Mend that line, then run the same command to resume, or add --skip-bad."

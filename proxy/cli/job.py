@@ -26,7 +26,7 @@ ECHO = 0.1  # seconds. A launcher may pass on a signal that the whole process gr
 
 
 @dataclass(slots=True)
-class Ending:
+class JobEnd:
     """How a run ended."""
 
     signal: int | None = None  # that stopped it
@@ -89,7 +89,7 @@ def open_ledger(out: Path, parameters: dict[str, Any]) -> Iterator[Ledger]:
             raise
 
 
-def run_job(ledger: Ledger, work: Work, settings: Settings, queue_wait: float) -> Ending:
+def run_job(ledger: Ledger, work: Work, settings: Settings, queue_wait: float) -> JobEnd:
     """A row waits up to `queue_wait` in the pool's queue. A longer wait is the runner's, up to the work's own limit."""
     for notice in settings.notices:
         print(printable(f"rotator: {notice}"), file=sys.stderr)
@@ -108,8 +108,8 @@ def interrupted(ledger: Ledger, number: int) -> int:
     return 128 + number
 
 
-async def _run(ledger: Ledger, work: Work, settings: Settings, progress: ProgressBar) -> Ending:
-    ending, signalled_at = Ending(), 0.0
+async def _run(ledger: Ledger, work: Work, settings: Settings, progress: ProgressBar) -> JobEnd:
+    ending, signalled_at = JobEnd(), 0.0
     async with contextlib.aclosing(RotatingClient(settings=settings)) as client:
         runner = Runner(ledger, work, await client.open(), client.batcher, progress)
 

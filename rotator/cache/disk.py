@@ -24,7 +24,7 @@ WRITTEN_AT_ONCE = 256  # vectors, and no more than this share of the capacity:
 WRITE_SHARE = 0.02
 GATHER = 0.05  # seconds that a vector waits for others to share its write
 DISK_WAIT = 10.0  # before the disk is taken to hang
-REST = 30.0  # after a failure, before the file is tried again
+RETRY_AFTER = 30.0  # after a failure, before the file is tried again
 NOTICE_INTERVAL = 0.05  # seconds between two readings of other processes' drop notices
 MAX_NOTICE_SECONDS = 2.0  # that a request waits for its own to be written
 MAX_UNWRITTEN = 256 * 2**20  # bytes
@@ -39,26 +39,26 @@ class _Lookup(NamedTuple):
 
 
 class _Thread:
-    """A thread, and its own connection to the file. After a failure it rests, and then connects anew."""
+    """A thread, and its own connection to the file. After a failure it pauses, and then connects anew."""
 
     def __init__(self, folder: Path, failed: Callable[[str], None]) -> None:
         self._file, self._failed = VectorFile(folder), failed
         self._executor = FileThread("rotator-cache")
-        self._rests_until = 0.0
+        self._paused_until = 0.0
 
     @property
-    def resting(self) -> bool:
-        return time.monotonic() < self._rests_until
+    def is_paused(self) -> bool:
+        return time.monotonic() < self._paused_until
 
     async def run(self, work: Callable[[VectorFile], T]) -> T | None:
         """What `work` returns, or None if it could not be done. Another process's lock is waited for."""
-        if self.resting:
+        if self.is_paused:
             return None
         try:
             async with asyncio.timeout(DISK_WAIT):
                 return await self._when_unlocked(work)
         except (sqlite3.Error, OSError) as error:
-            self._rests_until = time.monotonic() + REST
+            self._paused_until = time.monotonic() + RETRY_AFTER
             self._executor.submit(self._file.close)
             self._failed("it is locked, or its disk hangs" if isinstance(error, TimeoutError) else explain(error))
             return None
@@ -193,12 +193,12 @@ class DiskCache:
         return self._writing
 
     async def _write_all(self) -> None:
-        while self._unwritten or self._unrenewed or (self._unforgotten and not self._writer.resting):
+        while self._unwritten or self._unrenewed or (self._unforgotten and not self._writer.is_paused):
             if len(self._unwritten) + len(self._unrenewed) < WRITTEN_AT_ONCE:
                 await asyncio.sleep(GATHER)
             if self._unforgotten:
                 await self._forget(next(iter(self._unforgotten)))
-            if self._writer.resting:
+            if self._writer.is_paused:
                 self._unwritten, self._unwritten_size, self._unrenewed = {}, 0, []
             elif not self._unforgotten:
                 await self._renew_some()
@@ -208,7 +208,7 @@ class DiskCache:
         await self._writer.run(lambda file: file.announce(space, self._author))
         while await self._writer.run(lambda file: file.forget_some(space)):
             pass
-        if not self._writer.resting:
+        if not self._writer.is_paused:
             self._unforgotten.discard(space)
 
     async def _renew_some(self) -> None:

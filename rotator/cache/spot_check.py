@@ -46,7 +46,7 @@ class PendingCheck:
     unanswered: bool = False
 
 
-class Evidence:
+class SpotCheck:
     """What this process knows about the model behind one space."""
 
     def __init__(self, process_id: int) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rotator.cache.disk import DiskCache
 from rotator.cache.entry import SPACE_BYTES, Cached
 from rotator.cache.memory import MemoryCache
-from rotator.cache.spot_check import SAMPLE_SIZE, Evidence, alike, sample_of
+from rotator.cache.spot_check import SAMPLE_SIZE, SpotCheck, alike, sample_of
 from rotator.clock import Clock
 from rotator.config.settings import Settings
 from rotator.dialects.vectors import is_zero
@@ -57,7 +57,7 @@ class Cache:
     def __init__(self) -> None:
         self._memory = MemoryCache()
         self._disk: DiskCache | None = None
-        self._evidence: OrderedDict[bytes, Evidence] = OrderedDict()  # by space
+        self._evidence: OrderedDict[bytes, SpotCheck] = OrderedDict()  # by space
         self._process_id = secrets.randbits(63)
         self._clock = Clock()
         self._closed = False
@@ -138,7 +138,7 @@ class Cache:
                 if space.startswith(prefix):
                     evidence.dropped(self._clock.now())
 
-    async def _look_up(self, digests: list[bytes], evidence: Evidence) -> dict[bytes, Cached]:
+    async def _look_up(self, digests: list[bytes], evidence: SpotCheck) -> dict[bytes, Cached]:
         hits, now, drops = {}, self._clock.now(), evidence.drops
         for count, digest in enumerate(digests, 1):
             if cached := self._memory.get(digest, now):
@@ -157,7 +157,7 @@ class Cache:
         return hits
 
     async def _checked(
-        self, hits: dict[bytes, Cached], query: CacheQuery, evidence: Evidence, drops: int
+        self, hits: dict[bytes, Cached], query: CacheQuery, evidence: SpotCheck, drops: int
     ) -> dict[bytes, Cached]:
         """Check the hits that need it, or wait for another request's check that covers them."""
         while evidence.drops == drops and (unproven := evidence.unproven(hits, self._clock.now())):
@@ -175,7 +175,7 @@ class Cache:
             break
         return hits
 
-    async def _spot_check(self, sample: dict[bytes, Cached], query: CacheQuery, evidence: Evidence) -> bool:
+    async def _spot_check(self, sample: dict[bytes, Cached], query: CacheQuery, evidence: SpotCheck) -> bool:
         """Embed the sample again, and return whether it came out the same. If it differs, the space is dropped."""
         began, drops = self._clock.now(), evidence.drops
         with evidence.checking(sample) as check:
@@ -198,7 +198,9 @@ class Cache:
             self._store(digest, Cached(vector, evidence.latest_run, evidence.dropped_at))
         return False
 
-    async def _store_proven(self, proven: dict[bytes, Cached], sample: dict[bytes, Cached], evidence: Evidence) -> None:
+    async def _store_proven(
+        self, proven: dict[bytes, Cached], sample: dict[bytes, Cached], evidence: SpotCheck
+    ) -> None:
         """Keep a passed check from adding to the number of runs, since each run costs later checks a text.
 
         The sample returns to the runs that it came from. If those are many, all their hits join the check's own run.
@@ -219,9 +221,9 @@ class Cache:
         log.warning("%r now gives other vectors for the same texts, so its cached ones are dropped.", model)
         self.forget(space, sent)
 
-    def _evidence_of(self, space: bytes) -> Evidence:
+    def _evidence_of(self, space: bytes) -> SpotCheck:
         if space not in self._evidence:
-            self._evidence[space] = Evidence(self._process_id)
+            self._evidence[space] = SpotCheck(self._process_id)
         self._evidence.move_to_end(space)
         if len(self._evidence) > MAX_SPACES:
             self._evidence.popitem(last=False)

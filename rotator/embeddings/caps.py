@@ -66,7 +66,7 @@ class Cap:
 class TokenSearch:
     """Looks for a size that passes, when plain 429s may mean that a call is larger than a key's whole bucket.
 
-    A key that refuses again after its rest starts the search, unless a call as large was lately answered.
+    A key that refuses again after its cooldown starts the search, unless a call as large was lately answered.
     Each further refusal shrinks the next call by more: to a half, a quarter of that, and so on. The first
     answer ends the search, so under a limit on requests it costs one small call.
     """
@@ -79,10 +79,10 @@ class TokenSearch:
         self._proven, self._proven_until = 0, 0.0
 
     def refused(self, key: str, tokens: int, sent_at: float, now: float) -> None:
-        after_a_rest = sent_at >= self._refused_at.get(key, inf)
+        after_a_cooldown = sent_at >= self._refused_at.get(key, inf)
         self._refused_at[key] = now
         floor = self._proven if now < self._proven_until else 1
-        if after_a_rest and tokens > floor:
+        if after_a_cooldown and tokens > floor:
             self._refused, self._divisor = tokens, 2 * self._divisor
             passed_before = self._cap.suspicion.answered if self._cap.suspicion else inf
             self.most = max(min(tokens // self._divisor, passed_before), floor)

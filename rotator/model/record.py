@@ -56,7 +56,7 @@ class Record:
 
     @property
     def plain_error(self) -> str | None:
-        """`error` can be a provider's own code. One that might quote the request gives way to our verdict."""
+        """`error` can be a provider's own code. One that might quote the request gives way to the kind of error."""
         if self.error is None:
             return None
         was_quoting = any("..." in attempt.code for attempt in self.attempts if attempt.code)

@@ -1,7 +1,7 @@
 """Carries litellm's requests on our own HTTP client, so that litellm only translates.
 
 Left to itself it retries inside a call, rewrites failures past recognition, and gives a cut stream
-a finish reason. With the tap, one attempt is one request, and verdicts read the provider's own reply.
+a finish reason. With the tap, one attempt is one request, and errors are classified from the provider's own reply.
 """
 
 import re

@@ -12,14 +12,14 @@ from redis.asyncio import Redis
 from rotator import RotatingClient
 from tests import tiny_model
 from tests.formats.record import CLIENT_KEY, EMBED, EMBED_LOCALLY, FIXTURES, TEXTS, configure, variables
-from tests.provider import vector
+from tests.provider import REVOKED, vector
 
 RECORDED = json.loads((FIXTURES / "recorded.json").read_text())
 DAY = 86400
 
 
 def as_if_just_written(name):
-    """A fixture's rests and windows are long over, so its times are moved up to now. Nothing else changes."""
+    """A fixture's cooldowns and windows are long over, so its times are moved up to now. Nothing else changes."""
     now, then = int(time.time()), RECORDED["time"]
 
     def moved(match):
@@ -31,6 +31,11 @@ def as_if_just_written(name):
     return re.sub(rf"(?<![\w.]){then // DAY}\b", str(now // DAY), text)
 
 
+@pytest.fixture(autouse=True)
+def still_revoked(provider):
+    provider.script = {"b": REVOKED}
+
+
 async def assert_carries_on(proxy, provider):
     # `d` has made the three requests that it may make in a day.
     assert await proxy.states() == {"a": "cooling", "b": "set_aside", "c": "paused", "d": "cooling"}
@@ -39,7 +44,7 @@ async def assert_carries_on(proxy, provider):
         (row["client"], row["model"], row["requests"], row["input_tokens"], row["output_tokens"]) for row in usage
     ]
     assert counts == [("app", "mock/m", 2, 14, 6), ("default", "mock/m", 1, 7, 3)]
-    assert provider.calls == []
+    assert set(provider.keys()) <= {"b"}  # it may have been due for a probe
     # The client has used 20 of its 45 tokens for the day, which leaves room for one request's estimate.
     assert [(await proxy.chat("mock/other", key=CLIENT_KEY)).status for _ in range(2)] == [200, 429]
 

@@ -89,7 +89,7 @@ async def test_an_idle_process_sends_under_one_command_in_ten_seconds(stack, red
     assert sent["hset"] >= 240 // RedisStore.report_life + 1  # so the report never lapsed
 
 
-async def test_a_resting_keys_countdown_does_not_make_an_idle_report_new(serve, provider, redis, raw):
+async def test_a_cooling_keys_countdown_does_not_make_an_idle_report_new(serve, provider, redis, raw):
     provider.script = {"a": limited(600)}
     proxy = await serve(REDIS_URL=redis.url)
     await proxy.chat()

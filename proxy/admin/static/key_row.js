@@ -10,7 +10,7 @@ import { inWords } from "./words.js";
 const HINTS = {
   Pause: "Send nothing with this key until it is resumed",
   Resume: "Use this key again",
-  Reset: "Forget this key's rests, and all that was learned of it",
+  Reset: "Forget this key's cooldowns, and all that was learned of it",
   Check: "Ask the provider whether it knows this key, at no cost",
 };
 
@@ -74,7 +74,7 @@ function source({ kind, file, line, variable, position }) {
 function modelRow(model, receivedAt) {
   return html(
     "div",
-    { class: model.state === "ready" ? "model" : "model resting", "data-id": model.model },
+    { class: model.state === "ready" ? "model" : "model held", "data-id": model.model },
     html("p", {}, model.model),
     html(
       "div",

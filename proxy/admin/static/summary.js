@@ -11,7 +11,7 @@ export function showSummary({ key_counts, keys_total, waiting, in_flight, embedd
   const toKeys = html("a", { href: "#keys-card", "data-state": "attention" }, "Show them");
   patch(byId("summary"), [
     headline("Keys ready", ready, `of ${plural(keys_total, "key")}`, keys_total > 0 && ready === 0),
-    headline("Need attention", attention, attention ? toKeys : "failing, or long at rest", attention > 0),
+    headline("Need attention", attention, attention ? toKeys : "failing, or cooling for long", attention > 0),
     headline("Waiting callers", waiting, "queued for a key", waiting > 0),
     headline("Calls in flight", in_flight, "at the providers"),
     headline("Embedding calls saved", calls_saved, `${plural(requests, "request")} in ${plural(calls, "call")}`),
@@ -22,7 +22,7 @@ export function showSummary({ key_counts, keys_total, waiting, in_flight, embedd
 export function showStore({ store, processes }) {
   const place = store.degraded ? "State degraded" : STORES[store.kind];
   say(byId("store"), processes > 1 ? `${place} · ${processes} processes` : place);
-  const meanwhile = "Requests are served, but rests, pauses, counts and usage are in this process's memory only.";
+  const meanwhile = "Requests are served, but cooldowns, pauses, counts and usage are in this process's memory only.";
   banner("degraded", store.problem && [`${store.problem}.`, meanwhile]);
 }
 

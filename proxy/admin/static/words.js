@@ -2,7 +2,7 @@
 
 const WORDS = new Map(
   Object.entries({
-    // Why a key rests, or how an attempt ended.
+    // Why a key is held, or how an attempt ended.
     ok: "Answered",
     cancelled: "Cancelled",
     error: "Failed in the proxy",

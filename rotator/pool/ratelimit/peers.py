@@ -25,7 +25,7 @@ _NEVER = 1e12  # JSON has no infinity
 _RESULT = ("refused", "wait", "until_reset", "unit", "by_size")  # fields of a call
 
 
-class Peers:
+class PacingPeers:
     """The other replicas that use one target."""
 
     def __init__(self, provider: str, model: str, state: SharedState, accounts: Accounts, turns: Turns) -> None:

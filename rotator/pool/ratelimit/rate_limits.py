@@ -17,7 +17,7 @@ from rotator.pool.ratelimit.fit import STOCK_WAIT
 from rotator.pool.ratelimit.headers import HEADERS, HeaderLimiter
 from rotator.pool.ratelimit.history import MEMORY, CallSample, Sender
 from rotator.pool.ratelimit.limiter import MAX_HOLD_SECONDS, Limiter
-from rotator.pool.ratelimit.peers import Peers
+from rotator.pool.ratelimit.peers import PacingPeers
 from rotator.pool.ratelimit.reviewer import Reviewer
 from rotator.pool.ratelimit.turns import Turns
 from rotator.pool.state import State
@@ -43,7 +43,7 @@ class RateLimits:
         self._senders = Senders(lambda: state.has_several_clients)
         self._status, self._turns = LimitStatus(), Turns(state.process_id)
         self._accounts = Accounts(self._name, self._turns)
-        self._peers = Peers(provider, model, state, self._accounts, self._turns)
+        self._peers = PacingPeers(provider, model, state, self._accounts, self._turns)
 
     # Queries
 
