@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -69,6 +70,17 @@ def open_sqlite(path: Path, version: int, lock_wait: float = 0, first: Sequence[
     except BaseException:
         connection.close()
         raise
+    return connection
+
+
+def open_read_only(path: Path) -> sqlite3.Connection:
+    """Returns a connection that makes no file and takes no lock, so that it works on a full or read-only disk."""
+    unlocked = "win32-none" if sys.platform == "win32" else "unix-none"
+    has_log = path.with_name(f"{path.name}-wal").exists()  # which `immutable` would ignore
+    connection = sqlite3.connect(
+        f"{path.absolute().as_uri()}?mode=ro&{f'vfs={unlocked}' if has_log else 'immutable=1'}", uri=True
+    )
+    connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # the log's index is then kept in memory
     return connection
 
 

@@ -122,7 +122,7 @@ async def test_unknown_model_names_leave_no_state_behind(serve, provider, refusa
     for state in (proxy.services.pool.state, restarted.services.pool.state):
         state.sweep()
         assert not state.windows.by_name
-    assert not list(restarted.services.pool.state.entries())
+    assert {entry.name.partition("|")[0] for entry in restarted.services.pool.state.entries()} == {"process"}
 
 
 @virtual

@@ -102,7 +102,7 @@ class History:
 
     @property
     def _complete(self) -> bool:
-        return not self._services.store.degraded
+        return not self._services.store.is_unreachable
 
 
 def _as_json(report: UsageReport, query: _UsageQuery) -> dict[str, Any]:

@@ -42,7 +42,9 @@ async def check(settings: Settings) -> tuple[list[dict[str, str]], list[str]]:
         services = await client.open()
         rows, unlisted = await asyncio.gather(client.operations.check(), services.catalog.unlisted_notes())
         unread = (
-            ["The state store cannot be read, so a key that works may be spent."] if services.store.degraded else []
+            ["The state store cannot be read, so a key that works may be spent."]
+            if services.store.is_unreachable
+            else []
         )
         return rows, [*client.operations.notices, *unlisted, *unread]
     finally:

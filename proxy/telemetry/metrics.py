@@ -55,7 +55,7 @@ class Metrics(Observer):
         self._requests = counter("requests", "Requests", "route", "status", "client")
         self._attempts = counter("attempts", "Upstream calls", "provider", "outcome")
         self._tokens = counter("tokens", "Tokens used", "model", "client", "direction")
-        self._cost = counter("cost_dollars", "Cost of the requests whose price is known", "model", "client")
+        self._cost = counter("cost_dollars", "Cost of the calls whose price is known", "model", "client")
         self._unpriced = counter("unpriced_requests", "Requests whose price is not known", "model", "client")
         self._estimated = counter("estimated_requests", "Requests whose tokens are an estimate", "model", "client")
         self._waited = counter("wait_seconds", "Time spent waiting for a key")
@@ -79,8 +79,8 @@ class Metrics(Observer):
         self._broken.inc(sum([record.status == 200 for record in ended.records if record.error]))
         used: defaultdict[tuple[str, str], list[Totals]] = defaultdict(list)
         for row, totals in ended.usage.items():
-            if totals.requests or totals.input:
-                used[row.model, row.client].append(totals)
+            if totals.requests or totals.input or totals.cost:
+                used[row.model, row.client_name].append(totals)
         for (model, client), rows in used.items():
             self._count_usage(model, client, Totals.sum(rows))
 
@@ -99,7 +99,10 @@ class Metrics(Observer):
             self._inputs.labels("provider").inc(sum([record.inputs for record in records]) - hits)
 
     def _count_usage(self, model: str, client: str, totals: Totals) -> None:
-        labels = self._models[model] if totals.requests else self._models.get(model, OTHER), self._clients[client]
+        labels = (
+            self._models[model] if totals.requests or totals.output else self._models.get(model, OTHER),
+            self._clients[client],
+        )
         self._tokens.labels(*labels, "input").inc(totals.input)
         self._tokens.labels(*labels, "output").inc(totals.output)
         # A series that is absent is not mistaken for "free".

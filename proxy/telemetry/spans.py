@@ -54,7 +54,7 @@ class Spans:
         operation, began = _OPERATIONS.get(record.route, record.route), record.ended - record.seconds
         span = self._start(operation, record.model, propagate.extract(headers), SpanKind.SERVER, began)
         if span.is_recording():
-            _describe(span, _of_request(record) | _of_usage(record), record.plain_error)
+            _describe(span, _of_request(record), record.plain_error)
             for attempt in record.attempts[-MAX_ATTEMPTS:]:
                 self._add_attempt(operation, attempt, record, set_span_in_context(span))
         span.end(_nanoseconds(record.ended))
@@ -67,13 +67,9 @@ class Spans:
 
     def _add_attempt(self, operation: str, attempt: AttemptRecord, record: Record, parent: Context) -> None:
         span = self._start(operation, attempt.model, parent, SpanKind.CLIENT, attempt.began)
-        is_last = attempt is record.attempts[-1]
-        # An embedding call is shared with other requests, so this one's usage is not the call's.
-        usage = _of_usage(record) if is_last and not record.inputs else {}
         failure = None if attempt.outcome in NO_FAILURE else attempt.outcome
-        _describe(span, _of_attempt(attempt) | usage, failure, attempt.reason)
-        is_stream = is_last and record.first_output is not None
-        span.end(_nanoseconds(record.ended if is_stream else attempt.began + attempt.seconds))
+        _describe(span, _of_attempt(attempt) | _of_usage(attempt), failure, attempt.reason)
+        span.end(_nanoseconds(attempt.ended or record.ended))  # an embedding call may outlast a request that left
 
     def _start(self, operation: str, model: str, parent: Context, kind: SpanKind, began: float) -> Span:
         attributes = {"gen_ai.operation.name": operation, "gen_ai.request.model": model} if model else {}
@@ -103,7 +99,7 @@ def _of_request(record: Record) -> dict[str, Any]:
         "gen_ai.response.time_to_first_chunk": record.first_output,
         "http.response.status_code": record.status,
         "rotator.request.id": record.id,
-        "rotator.library.client": record.caller,
+        "rotator.client": record.caller,
         "rotator.wait_seconds": record.waited,
         "rotator.cost": record.cost,
     }
@@ -119,15 +115,16 @@ def _of_attempt(attempt: AttemptRecord) -> dict[str, Any]:
     }
 
 
-def _of_usage(record: Record) -> dict[str, Any]:
-    if not record.target:
+def _of_usage(attempt: AttemptRecord) -> dict[str, Any]:
+    """Returns a call's usage. It is on no other span, so that adding up a trace counts it once."""
+    if not attempt.usage.total:
         return {}
     return {
-        "gen_ai.usage.input_tokens": record.usage.input,
-        "gen_ai.usage.output_tokens": record.usage.output,
-        "gen_ai.usage.cache_read.input_tokens": record.usage.cached,
-        "gen_ai.usage.cache_creation.input_tokens": record.usage.cache_written,
-        "rotator.usage.estimated": record.estimated,
+        "gen_ai.usage.input_tokens": attempt.usage.input,
+        "gen_ai.usage.output_tokens": attempt.usage.output,
+        "gen_ai.usage.cache_read.input_tokens": attempt.usage.cached,
+        "gen_ai.usage.cache_write.input_tokens": attempt.usage.cache_written,
+        "rotator.usage.estimated": attempt.estimated,
     }
 
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from rotator.failures.demand import Demand
 from rotator.failures.rules import Kind
-from rotator.limits.declared import Limit, Period, Unit, caller_limits, limits_of
+from rotator.limits.declared import Limit, Period, caller_limits
 from rotator.model.key import Key
 from rotator.pool.hold import LastResort
 from rotator.pool.pool import Pool
 from rotator.pool.upstream import Upstream
+from rotator.routing.budgets import has_budget, own_budgets, shared_budgets
 from rotator.routing.provider import Provider
-from rotator.routing.tariffs import has_budget, shared_budgets
 
 HOUR, DAY = 3600, 86400
 NEARLY_SPENT = 0.8  # of a budget
@@ -96,20 +96,17 @@ def _budgets(pool: Pool) -> Iterator[tuple[str, Limit]]:
         for limit, models in shared_budgets(provider).items():
             yield f"The provider {provider.name}" + (f", for {models}," if models else ""), limit
         for key in provider.keys:
-            if own := provider.settings.keys.get(key.name):
-                limits = limits_of(key.fingerprint, "", own.budgets(), "UTC")
-                yield from ((f"The key {key.label}", limit) for limit in limits)
+            yield from ((f"The key {key.label}", limit) for limit in own_budgets(provider, key))
 
 
 def _nearly_spent(pool: Pool, owner: str, limit: Limit) -> Iterator[Alert]:
-    """What is reserved for output does not count. Other processes' reservations cannot be told from spending."""
     now, window = pool.state.now(), pool.state.windows.by_name.get(limit.window)
-    used = window.used(now) - window.for_output if window else 0
+    used = window.used(now) if window else 0
     if used >= NEARLY_SPENT * limit.amount > 0:
         renewed, figures = limit.expiry(now), f"{limit.shown(used)} of {limit.shown(limit.amount)}"
         text = f"{owner} has used {used / limit.amount:.0%} of its {limit.name} budget ({figures})."
         text += f" It renews at {_time(renewed)}."
-        yield Alert(f"budget|{limit.window}|{limit.amount}", text, renewed, limit.unit is not Unit.REQUESTS)
+        yield Alert(f"budget|{limit.window}|{limit.amount}", text, renewed)
 
 
 def _time(moment: float) -> str:

@@ -69,7 +69,7 @@ class Watch:
             self._count_older_at = age + COUNT_OLDER_EVERY if age >= LOOK_EVERY else 0
 
     async def _established(self, alerts: list[Alert]) -> list[Alert]:
-        """A provisional alert has to outlast other processes' calls, whose reservations may be all there is to it."""
+        """Returns the alerts that stand. A provisional one must outlast the calls that could undo it."""
         now, before = self._state.now(), self._provisional_since
         since = {alert.name: before.get(alert.name, now) for alert in alerts if alert.provisional}
         self._provisional_since, wait = since, PROVISIONAL_WAIT
@@ -85,7 +85,7 @@ class Watch:
         self._unreachable_since, self._last_unreachable = min(self._unreachable_since, now), now
         if not STORE_GRACE <= now - self._unreachable_since < HOUR:
             return []
-        text = f"{store.problem}. Requests go on, but limits are counted by each process alone until it is back."
+        text = f"{store.problem}. Requests go on, and each process may spend only its share of a budget."
         return [Alert("store", text, self._unreachable_since + HOUR)]
 
     def _reload_alert(self) -> list[Alert]:
@@ -110,7 +110,7 @@ class Watch:
         return lines
 
     def _leaves_it_to_leader(self, now: float) -> bool:
-        if self._services.store.degraded:
+        if self._services.store.is_unreachable:
             return bool(self._older) and now < self._unreachable_since + self._older * WAIT_FOR_EACH_OLDER
         return bool(self._older) and now < self._last_unreachable + LEADER_SETTLES
 

@@ -1,18 +1,20 @@
 """What /v1/models says of a model beyond its name. A field that is not known is left out."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rotator.dialects.fields import as_count, as_dict
+from rotator.model.price import Price
 from rotator.providers.facts import model_facts
+from rotator.providers.prices import listed_price
+from rotator.routing.price_book import PriceBook
 from rotator.routing.provider import Target
-from rotator.routing.tariffs import tariff_of
 
 Description = dict[str, Any]
 
 # As OpenRouter, Groq, Mistral, vLLM, Anthropic and Gemini spell them.
 _CONTEXT = "context_length context_window max_context_length max_model_len max_input_tokens inputTokenLimit".split()  # noqa: SIM905
 _OUTPUT = ("max_completion_tokens", "max_output_tokens", "outputTokenLimit")
+_RATES = ("input", "output", "cache_read", "cache_write")
 _MODALITIES = ("text", "image", "audio", "video", "file")
 
 
@@ -23,6 +25,7 @@ class Listed(NamedTuple):
     context: int = 0
     output: int = 0
     inputs: tuple[str, ...] = ()
+    price: Price | None = None
 
 
 def read_listed(row: dict[str, Any]) -> Listed:
@@ -33,13 +36,13 @@ def read_listed(row: dict[str, Any]) -> Listed:
         max(as_count(fields.get(name)) for name in _CONTEXT),
         max(as_count(fields.get(name)) for name in _OUTPUT),
         tuple(name for name in _MODALITIES if isinstance(inputs, list) and name in inputs),
+        listed_price(as_dict(row.get("pricing"))),
     )
 
 
-@lru_cache(maxsize=4096)
-def describe(target: Target, listed: Listed) -> Description:
-    facts, price = model_facts(target.provider.table_name, target.model), tariff_of(*target).price
-    rates = price.rates._asdict() if price and price.rates else {}
+def describe(target: Target, listed: Listed, prices: PriceBook) -> Description:
+    facts, price = model_facts(target.provider.table_name, target.model), prices.known(*target).price
+    rates = dict(zip(_RATES, price.rates[:4], strict=True)) if price and price.rates else {}
     fields = {
         "context_window": listed.context or facts.context,
         "max_output_tokens": listed.output or facts.output,

@@ -21,11 +21,15 @@ from rotator.failures.demand import Demand
 from rotator.failures.rules import SET_ASIDE, Kind
 from rotator.model.caller import Caller
 from rotator.model.key import Key
+from rotator.model.price import Tariff
 from rotator.model.redaction import scrub
 from rotator.model.request import VIA_HEADER
+from rotator.model.usage import Size
 from rotator.pool.pool import Pool
 from rotator.providers.facts import UNKNOWN, ModelFacts, model_facts
+from rotator.providers.prices import table_prices
 from rotator.routing.aliases import Alias
+from rotator.routing.price_book import PriceBook
 from rotator.routing.provider import Provider, Target
 from rotator.routing.snapshot import Snapshot
 from rotator.tasks import Supervisor
@@ -63,7 +67,7 @@ class Catalog:
     """Asks providers which models they have, and whether a key works."""
 
     def __init__(self, pool: Pool, http: HttpTransport) -> None:
-        self._pool, self._http = pool, http
+        self._pool, self._http, self._prices = pool, http, pool.state.prices
         self._facts: FIFOCache[tuple[str, str], ModelFacts] = FIFOCache(MAX_FACTS)
         self._listings: dict[tuple[str, str], _Listing] = {}  # by provider and base URL
         self._fetches = Supervisor()
@@ -75,7 +79,7 @@ class Catalog:
 
     async def models(self, snapshot: Snapshot, caller: Caller, headers: Mapping[str, str]) -> list[dict[str, Any]]:
         """The aliases and models that the caller may use."""
-        return await asyncio.to_thread(_rows, snapshot, caller, await self._lists(snapshot, headers))
+        return await asyncio.to_thread(_rows, snapshot, caller, await self._lists(snapshot, headers), self._prices)
 
     async def caught_by_glob(
         self, snapshot: Snapshot, caller: Caller, name: str, headers: Mapping[str, str]
@@ -84,7 +88,7 @@ class Catalog:
         found = snapshot.named(name) or snapshot.aliases.catch_all
         if not isinstance(found, Alias) or not found.targets or not found.is_open_to(caller, name):
             return None
-        return await asyncio.to_thread(_alias_row, name, found, await self._lists(snapshot, headers))
+        return await asyncio.to_thread(_alias_row, name, found, await self._lists(snapshot, headers), self._prices)
 
     async def unlisted_notes(self) -> list[str]:
         """For the aliases' targets that their providers do not list. A list that cannot be had proves nothing."""
@@ -105,7 +109,22 @@ class Catalog:
         name = target.provider.table_name, target.model
         if name not in self._facts:
             self._facts[name] = await asyncio.to_thread(model_facts, *name)
+            if not self._prices.known(*target).price:  # its estimate takes many rows to find
+                await asyncio.to_thread(table_prices, target.provider.name, embeds=False)
         return self._facts[name]
+
+    async def load_prices(self, target: Target, size: Size) -> None:
+        """Gets all that may price a call: the provider's list, if it has prices, and the rows for an estimate."""
+        provider = target.provider
+        if provider.profile.lists_prices:
+            await self._listed(provider, {})
+        if not all(self._prices.known(provider, model).price for model in (target.model, *size.other_models)):
+            await asyncio.to_thread(table_prices, provider.name, embeds=size.output == 0)
+
+    def look_for_prices(self, provider: Provider) -> None:
+        """Begins to fetch the provider's list, if it has prices, so that later calls need no estimate."""
+        if provider.profile.lists_prices and not self._pool.closed:
+            self._refresh(provider, {})
 
     async def check(self, provider: Provider, key: Key) -> Finding:
         """Returns how one free call with the key ends. Here "works" means only that the call was answered."""
@@ -142,14 +161,18 @@ class Catalog:
         return dict(zip(snapshot.remote, lists, strict=True))
 
     async def _listed(self, provider: Provider, headers: Mapping[str, str]) -> dict[str, Listed]:
-        listing = self._listings.setdefault((provider.name, provider.base), _Listing({}))
-        if provider.base and time.monotonic() > listing.expires:
-            via = {VIA_HEADER: headers.get(VIA_HEADER, "")}
-            if listing.fetching is None or listing.fetching.done():
-                listing.fetching = self._fetches.run_once("list models", self._fetch(provider, listing, via))
-            if not listing.models:  # a stale list will do while the new one comes
-                await asyncio.wait([listing.fetching])
+        listing = self._refresh(provider, headers)
+        if listing.fetching and not listing.models:  # a stale list will do while the new one comes
+            await asyncio.wait([listing.fetching])
         return dict.fromkeys(provider.settings.list_models, Listed()) | listing.models
+
+    def _refresh(self, provider: Provider, headers: Mapping[str, str]) -> _Listing:
+        """Returns the provider's listing, which is being fetched again if it is stale."""
+        listing = self._listings.setdefault((provider.name, provider.base), _Listing({}))
+        if provider.base and time.monotonic() > listing.expires and (not listing.fetching or listing.fetching.done()):
+            via = {VIA_HEADER: headers.get(VIA_HEADER, "")}
+            listing.fetching = self._fetches.run_once("list models", self._fetch(provider, listing, via))
+        return listing
 
     async def _fetch(self, provider: Provider, listing: _Listing, headers: Mapping[str, str]) -> None:
         """A key that may not list models can still chat, so a failure here cools nothing."""
@@ -160,7 +183,8 @@ class Catalog:
                 for key in itertools.islice(keys, 5):
                     with contextlib.suppress(Failure, orjson.JSONDecodeError):
                         content = await self._http.get(provider, key, "models", headers)
-                        listing.models, fresh = _names(orjson.loads(scrub(content, key.secret))), FRESH
+                        listing.models, fresh = await asyncio.to_thread(_names, content, key.secret), FRESH
+                        self._prices.learn(provider, _tariffs(provider, listing.models))
                         break
         listing.expires = time.monotonic() + fresh
 
@@ -170,27 +194,34 @@ class Catalog:
         return current is not None and key.fingerprint in current.by_fingerprint and not is_set_aside
 
 
-def _names(answer: Any) -> dict[str, Listed]:
+def _tariffs(provider: Provider, models: dict[str, Listed]) -> dict[str, Tariff]:
+    return {provider.model_id(name): Tariff(one.price, one.output, one.context) for name, one in models.items()}
+
+
+def _names(content: bytes, secret: str) -> dict[str, Listed]:
+    answer = orjson.loads(scrub(content, secret))
     rows = dicts_in(answer) or dicts_in(as_dict(answer).get("data") or as_dict(answer).get("models"))
     named = ((row.get("id") or row.get("name"), row) for row in rows[:MAX_LISTED])
     return {name.removeprefix("models/"): read_listed(row) for name, row in named if isinstance(name, str)}
 
 
-def _rows(snapshot: Snapshot, caller: Caller, lists: Lists) -> list[dict[str, Any]]:
+def _rows(snapshot: Snapshot, caller: Caller, lists: Lists, prices: PriceBook) -> list[dict[str, Any]]:
     aliases = snapshot.aliases.by_name.values()
-    rows = [_alias_row(alias.name, alias, lists) for alias in aliases if alias.targets and not alias.is_glob]
+    rows = [_alias_row(alias.name, alias, lists, prices) for alias in aliases if alias.targets and not alias.is_glob]
     if (local := snapshot.providers["local"]).wire == "local":
         lists = lists | {local: dict.fromkeys(snapshot.local_models, Listed())}
     for provider, models in lists.items():
         for model, listed in models.items():
             if _shown(provider, model):
                 target = Target(provider, model)
-                rows.append(_row(str(target), listed.created, provider.name) | describe(target, listed))
+                rows.append(_row(str(target), listed.created, provider.name) | describe(target, listed, prices))
     return [row for row in rows if caller.may_use(row["id"])]
 
 
-def _alias_row(name: str, alias: Alias, lists: Lists) -> dict[str, Any]:
-    targets = [describe(target, lists.get(target.provider, {}).get(target.model, Listed())) for target in alias.targets]
+def _alias_row(name: str, alias: Alias, lists: Lists, prices: PriceBook) -> dict[str, Any]:
+    targets = [
+        describe(target, lists.get(target.provider, {}).get(target.model, Listed()), prices) for target in alias.targets
+    ]
     return _row(name, 0, "rotator") | describe_alias(targets)
 
 

@@ -55,7 +55,7 @@ class IssuedClients:
         self._revoked: set[str] = set()  # hashes
         self.by_name: dict[str, IssuedClient] = {}
         self.edition = 0  # the same in processes that know the same clients, in whatever order they heard of them
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change: Callable[[str], None] = lambda name: None
 
     def holder(self, key: str) -> IssuedClient | None:
         return self._by_hash.get(hash_of(key))
@@ -66,6 +66,9 @@ class IssuedClients:
 
     def is_revoked(self, key: str) -> bool:
         return hash_of(key) in self._revoked
+
+    def was_revoked(self, name: str) -> bool:
+        return isinstance(self._map.values.get(f"{name}|"), _Revocation)
 
     def version(self, name: str) -> float:
         return self._map.version(f"{name}|")
@@ -90,7 +93,7 @@ class IssuedClients:
             self.edition ^= _checksum(new)
         elif new:
             self._revoked.add(new.revoked_hash)
-        self.on_change()
+        self.on_change(name)
 
 
 def _checksum(grant: _Grant) -> int:

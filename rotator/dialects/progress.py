@@ -1,13 +1,12 @@
 """Following a provider's stream: whether it has output yet, whether it ended properly, and what it used."""
 
-import math
 from collections import deque
 
 from rotator.dialects import sse
+from rotator.dialects.bills import bill_in, merged
 from rotator.dialects.form import Json
 from rotator.dialects.inspector import Inspector
-from rotator.dialects.usage import BYTES_PER_TOKEN, usage_in
-from rotator.model.usage import Usage
+from rotator.model.usage import Bill
 
 _TAIL = 4  # the finish reason, the usage and the closing event are among the last few
 
@@ -25,8 +24,8 @@ class StreamProgress:
         self._has_answer = False
         self._finished: set[int] = set()
         self._tail: deque[bytes] = deque(maxlen=_TAIL)
-        self._reported = Usage()
-        self._text_size = 0
+        self.bill: Bill | None = None  # as far as it has been reported
+        self.text_size = 0  # bytes
 
     def follow(self, block: bytes) -> tuple[bytes, bytes]:
         """The events, cut where the stream ends with no answer, and the text that they add."""
@@ -38,8 +37,13 @@ class StreamProgress:
             for event in sse.events(block):
                 self._finished |= self._inspector.choices_finished(sse.parse(event))
         text = b"".join(self._inspector.delta_text.findall(block))
-        self._text_size += len(text)
+        self.text_size += len(text)
         return block, text
+
+    def note_last(self, block: bytes) -> None:
+        """Takes events that came after the end, and that nobody will get."""
+        if b"data:" in block:
+            self._tail.append(block)
 
     def conclude(self) -> None:
         """Take the usage and the end from the last events."""
@@ -57,15 +61,8 @@ class StreamProgress:
         return sse.parse(events[-1]) if events else {}
 
     @property
-    def is_estimated(self) -> bool:
-        return not (self.complete and self._reported.input and self._reported.output)
-
-    def usage(self, estimated_input: int) -> Usage:
-        """As reported. What is missing, or was counted before the stream broke off, is estimated."""
-        output = self._reported.output
-        if not (self.complete and output):
-            output = max(output, math.ceil(self._text_size / BYTES_PER_TOKEN))
-        return self._reported._replace(input=self._reported.input or estimated_input, output=output)
+    def has_final_bill(self) -> bool:
+        return self.complete and self.bill is not None and self.bill.usage.output > 0
 
     def _until_answer(self, block: bytes) -> bytes:
         start = 0
@@ -76,6 +73,7 @@ class StreamProgress:
             self._has_answer = self._inspector.says(event)
             if not self._has_answer and (reason := self._inspector.unexplained(event)):
                 self.unexplained = reason
+                self._tail.append(block)  # its usage may follow
                 return block[:start]
             self.has_output = self.has_output or self._has_answer or self._inspector.is_output(event)
             start = end + 2
@@ -90,5 +88,5 @@ class StreamProgress:
         return events
 
     def _note_usage(self, event: Json) -> None:
-        if usage := usage_in(event):
-            self._reported = Usage(*map(max, usage, self._reported))
+        if bill := bill_in(event):
+            self.bill = merged(self.bill, bill)

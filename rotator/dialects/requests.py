@@ -6,14 +6,15 @@ from typing import Any
 
 import orjson
 
-from rotator.dialects.fields import as_count, as_dict, dicts_in
+from rotator.dialects.fields import as_count, as_dict, camel_keys, dicts_in
 from rotator.errors import BadRequestError
-from rotator.model.request import CHAT, COMPLETIONS, COUNT_TOKENS, GENERATE_CONTENT, MESSAGES, Request
+from rotator.model.request import CHAT, COMPLETIONS, COUNT_TOKENS, GENERATE_CONTENT, MESSAGES, RESPONSES, Request
 
 LONG_PROMPT = 4096  # bytes; providers cache nothing under about 1,024 tokens
 IMAGE_TOKENS = 1000
 SLICE = 2**17
 LARGE = 8 * SLICE  # bytes of a request that is encoded a slice at a time
+CAP_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _MAX_WALKED = 20_000
 _MEDIA_URL_FIELDS = ("url", "image_url", "file_data", "audio_url", "video_url")
 _ID_HEADERS = ("x-session-id", "session_id", "x-conversation-id", "session-id", "x-claude-code-session-id")
@@ -80,7 +81,24 @@ def _is_media_part(part: object) -> bool:
 
 def output_tokens(body: dict[str, Any]) -> int:
     asked = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
-    return as_count(asked or as_dict(body.get("generationConfig")).get("maxOutputTokens"))
+    config = body.get("generationConfig") or body.get("generation_config")
+    return as_count(asked or (config and camel_keys(as_dict(config)).get("maxOutputTokens")))
+
+
+def with_cap(route: str, body: dict[str, Any], tokens: int) -> dict[str, Any]:
+    """Returns the request with that cap on its output, in place of any that it has."""
+    if route == GENERATE_CONTENT:
+        body = camel_keys(body)
+        return body | {
+            "generationConfig": camel_keys(as_dict(body.get("generationConfig"))) | {"maxOutputTokens": tokens}
+        }
+    usual = "max_output_tokens" if route == RESPONSES else "max_tokens"
+    return body | dict.fromkeys([name for name in CAP_FIELDS if name in body] or [usual], tokens)
+
+
+def has_item_references(body: dict[str, Any]) -> bool:
+    """Returns whether a Responses request has an item with nothing but an id, which names a stored one."""
+    return any(item.keys() == {"id"} for item in dicts_in(body.get("input")))
 
 
 def conversation(request: Request, caller: str) -> str | None:

@@ -3,7 +3,6 @@
 from rotator.dialects.events import Tokens
 from rotator.dialects.fields import as_count, as_dict
 from rotator.dialects.form import Json
-from rotator.model.usage import Usage
 
 BYTES_PER_TOKEN = 4  # for estimates
 
@@ -43,22 +42,3 @@ def gemini_tokens(usage: Json) -> Tokens:
     thoughts = as_count(usage.get("thoughtsTokenCount"))
     output = as_count(usage.get("candidatesTokenCount")) + thoughts
     return Tokens(prompt, output, as_count(usage.get("cachedContentTokenCount")), reasoning=thoughts)
-
-
-def usage_in(event: Json) -> Usage | None:
-    """From a reply or an event of any route."""
-    holder = event if event.get("usage") else event.get("message") or event.get("response") or event.get("x_groq")
-    usage = as_dict(as_dict(holder).get("usage"))
-    if "prompt_tokens" in usage:
-        tokens = chat_tokens(usage)
-    elif "input_tokens_details" in usage:
-        tokens = responses_tokens(usage)
-    elif "input_tokens" in usage or "output_tokens" in usage:
-        tokens = messages_tokens(usage)
-    elif usage:
-        tokens = Tokens(as_count(usage.get("total_tokens")))
-    elif "usageMetadata" in event:
-        tokens = gemini_tokens(as_dict(event["usageMetadata"]))
-    else:
-        return None
-    return Usage(tokens.input, tokens.output, tokens.cache_read, tokens.cache_written)

@@ -2,22 +2,26 @@
 
 import asyncio
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
 
 from rotator.config.settings import Settings
+from rotator.dialects.bills import bill_in, usage_at_the_end
 from rotator.dialects.vectors import FLOAT_BYTES, BadVectors, VectorReader, Vectors
 from rotator.embeddings.body import may_ask_for_base64, profile_of, upstream_body
 from rotator.embeddings.caps import LearnedLimits
 from rotator.embeddings.queue import QueuedText, Submission, TextQueue, tokens_in
+from rotator.embeddings.shares import share_out
 from rotator.errors import BadRequestError
 from rotator.failures.classify import ClassifiedError, Failure
 from rotator.failures.demand import Demand
 from rotator.failures.rules import Kind
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.request import EMBEDDINGS, Reply, Request, to_json
+from rotator.model.usage import Bill, Size, Usage
 from rotator.pipeline.attempt import Attempt, Call, NotSent
 from rotator.pipeline.services import Services
 from rotator.pool.lease import Lease
@@ -64,6 +68,9 @@ class Batch(Call[Vectors]):
         self._spec, self._queue, self._wake = spec, queue, wake
         self._open = entries is None and not spec.whole
         self._fused = self._base64 = False
+        self._payers: list[Submission | None] = []  # of the texts in its latest attempt
+        self._weights: list[int] = []  # likewise
+        self._riders: list[Submission] = []  # that wanted any of them
         self.record, self.settings = Record(), spec.settings
         self.entries: list[QueuedText] = []
         self.submissions: list[Submission] = []  # that want them
@@ -111,14 +118,37 @@ class Batch(Call[Vectors]):
         body = upstream_body(lease.target, contents, self._parameters(), base64=self._base64)
         return Request(EMBEDDINGS, body, spec.headers)
 
+    def size(self, lease: Lease) -> Size:
+        return Size(self.tokens)
+
     def sending(self, attempt: AttemptRecord) -> None:
         super().sending(attempt)
-        for submission in self.submissions:
+        # Whoever first asked for a text pays for it, even after leaving.
+        self._payers = [next(iter(entry.waiters), None) for entry in self.entries]
+        self._weights, self._riders = [entry.tokens for entry in self.entries], list(self.submissions)
+        for submission in self._riders:
             submission.record.attempts.append(attempt)
             del submission.record.attempts[:-MAX_RECORDED]
 
+    def ended(self, attempt: AttemptRecord) -> None:
+        """Gives each request its part of the call's bill."""
+        parts: Counter[Submission | None] = Counter()
+        for payer, share in zip(self._payers, share_out(attempt.usage.input, self._weights), strict=True):
+            parts[payer] += share
+        for submission in self._riders:
+            tokens, record = parts[submission], submission.record
+            cost = attempt.cost and attempt.cost * tokens / max(attempt.usage.input, 1)
+            part = replace(attempt, usage=Usage(tokens), cost=cost if tokens else 0.0)
+            record.attempts[:] = [part if other is attempt else other for other in record.attempts]
+            record.add_usage_of(part)
+            submission.tokens += tokens if attempt.outcome == "ok" else 0
+
     async def first_output(self, attempt: Attempt[Vectors], reply: Reply) -> Vectors:
+        attempt.meter.note_reply(bill_in(usage_at_the_end(reply.body)), 0)
         vectors = await self._read(reply.body, reply.headers)
+        self._weights = vectors.counts or self._weights
+        if billed := vectors.billed or sum(vectors.counts or ()):
+            attempt.meter.note_reply((attempt.meter.reported or Bill())._replace(usage=Usage(billed)), 0)
         width, asked = len(vectors.packed[0]) // FLOAT_BYTES, self._spec.parameters.get("dimensions")
         if asked and width != asked:
             message = f"{attempt.target} ignores 'dimensions': {asked} were asked for and {width} came."

@@ -13,8 +13,8 @@ from rotator.embeddings.queue import OnVector, Submission
 from rotator.embeddings.targets import AliasModels, agree_on_task, space_of
 from rotator.errors import ProviderError
 from rotator.model.request import VIA_HEADER, Request
-from rotator.model.usage import Size, Usage
-from rotator.pipeline.admit import admit
+from rotator.model.usage import Size
+from rotator.pipeline.admit import admit, affordable, prepare_prices
 from rotator.pipeline.context import Context
 from rotator.pipeline.resolve import resolve
 
@@ -42,12 +42,14 @@ class Coalescer:
         self._cache.configure(context.services.pool.snapshot.settings, context.services.clock)
         with self._lanes.room_for(context.caller.identity, len(request.inputs)):
             record.inputs = len(request.inputs)
+            if context.caller.limits:
+                await admit(context)
             texts, digests = await read_texts(request, targets, prefix, space)
             vectors = await self._vectors(resolved, texts, digests, on_vector)
         record.target = record.target or str(targets[0])
         provider = record.target.partition("/")[0]
         in_order = [vectors[digest] for digest in digests]
-        return Embeddings(record.model, provider, in_order, record.usage.total, request.packing)
+        return Embeddings(record.model, provider, in_order, sum(resolved.billed), request.packing)
 
     async def aclose(self) -> None:
         """Every waiting caller gets an error. It returns when the vectors that were paid for are on disk."""
@@ -57,18 +59,19 @@ class Coalescer:
     async def _vectors(
         self, resolved: Resolved, texts: dict[bytes, InputText], digests: list[bytes], on_vector: OnVector | None
     ) -> dict[bytes, bytes]:
+        context = resolved.context
         hits = await self._cached(resolved, texts) if resolved.cached else {}
         missing = {digest: text for digest, text in texts.items() if digest not in hits}
-        if resolved.context.caller.limits:
-            size = Size(sum(text.estimate_tokens() for text in missing.values()))
-            resolved = replace(resolved, targets=await admit(resolved.context, size, resolved.targets))
+        size = Size(sum(text.estimate_tokens() for text in missing.values()) if context.caller.limits else 1)
+        if missing:
+            for target in resolved.targets:
+                await prepare_prices(context, target, size)
+            resolved = replace(resolved, targets=affordable(context, size, resolved.targets))
         vectors = await self._buy(resolved, missing, cached=resolved.cached, on_vector=on_vector)
         if vectors and hits and not self._cache.proves(resolved.space, hits):
             # The provider answers again after an outage, or its answer has cast doubt on the hits.
             hits = await self._cached(resolved, {digest: texts[digest] for digest in hits})
             dropped = {digest: text for digest, text in texts.items() if digest not in hits and digest not in vectors}
-            if dropped and resolved.context.caller.limits:  # they were admitted at no cost
-                raise ProviderError("The model changed while the request was under way. Send it again.")
             vectors = vectors | await self._buy(resolved, dropped, cached=True, on_vector=on_vector)
         vectors = vectors | {digest: cached.vector for digest, cached in hits.items()}
         if len(set(map(len, vectors.values()))) > 1:
@@ -96,8 +99,6 @@ class Coalescer:
             return {}
         record = resolved.context.record
         submission = Submission(record, texts, resolved.request.user, on_vector)
-        try:
-            await self._lanes.serve(resolved, submission, cached=cached)
-        finally:
-            record.usage = Usage(record.usage.total + submission.tokens)
+        await self._lanes.serve(resolved, submission, cached=cached)
+        resolved.billed.append(submission.tokens)
         return submission.vectors

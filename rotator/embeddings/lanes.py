@@ -4,7 +4,7 @@ import contextlib
 from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rotator.cache.tiers import Cache
 from rotator.embeddings.batch import BatchSpec
@@ -34,6 +34,7 @@ class Resolved:
     space: bytes  # requests in one space get the same vector for the same text
     via: str
     cached: bool  # whether the cache may answer it
+    billed: list[int] = field(default_factory=list)  # the tokens of the calls that answered it
 
 
 class Lanes:

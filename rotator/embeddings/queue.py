@@ -23,7 +23,7 @@ class Submission:
         self.vectors: dict[bytes, bytes] = {}
         self.outcome: asyncio.Future[RotatorError | None] = loop.create_future()
         self.calls: set[asyncio.Future[None]] = set()  # one for each batch that holds a text of its
-        self.tokens = 0  # its share of their bills
+        self.tokens = 0  # its share of the bills of those that answered
         self.progressed_at = loop.time()
 
     @property

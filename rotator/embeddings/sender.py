@@ -1,4 +1,4 @@
-"""Taking a batch through the retry loop, and sharing out its vectors and its bill."""
+"""Taking a batch through the retry loop, and sharing out its vectors."""
 
 import asyncio
 
@@ -6,7 +6,6 @@ from rotator.cache.tiers import Cache, Purchase
 from rotator.dialects.vectors import Vectors
 from rotator.embeddings.batch import Batch, BatchSpec
 from rotator.embeddings.queue import TextQueue
-from rotator.model.usage import Usage
 from rotator.pipeline.retry import retry
 from rotator.routing.provider import Target
 
@@ -33,13 +32,11 @@ class Sender:
         if won is None:
             return False
         vectors, attempt = won
-        weights = vectors.counts or [entry.tokens for entry in batch.entries]
-        shares = weights if vectors.billed is None else share_out(vectors.billed, weights)
-        attempt.close(Usage(sum(shares)))
+        attempt.close()
         learned.answered(len(batch.entries), batch.tokens, batch.sent_at, services.clock.now())
         self._keep(batch, vectors, attempt.target, new_width=width_before not in (None, learned.width.known))
-        self._record(batch, attempt.target, estimated=vectors.billed is None and not vectors.counts)
-        self._deliver(batch, vectors, shares)
+        self._record(batch, attempt.target)
+        self._deliver(batch, vectors)
         return True
 
     def _keep(self, batch: Batch, vectors: Vectors, target: Target, *, new_width: bool) -> None:
@@ -49,30 +46,17 @@ class Sender:
             by_digest = {entry.digest: vector for entry, vector in zip(batch.entries, vectors.packed, strict=True)}
             self._cache.put(self._spec.space, Purchase(by_digest, batch.sent_at, str(target), vectors.model_name))
 
-    def _record(self, batch: Batch, target: Target, *, estimated: bool) -> None:
+    def _record(self, batch: Batch, target: Target) -> None:
         largest = max(batch.submissions, key=lambda submission: len(submission.texts))
         largest.record.own_call = True
         name = str(target)
         for submission in batch.submissions:
             submission.record.target = name
-            submission.record.estimated |= estimated
             submission.record.waited = max(submission.record.waited, batch.record.waited)
 
-    def _deliver(self, batch: Batch, vectors: Vectors, shares: list[int]) -> None:
+    def _deliver(self, batch: Batch, vectors: Vectors) -> None:
         now = asyncio.get_running_loop().time()
-        for entry, vector, share in zip(batch.let_go(), vectors.packed, shares, strict=True):
-            if first_to_ask := next(iter(entry.waiters), None):
-                first_to_ask.tokens += share
+        for entry, vector in zip(batch.let_go(), vectors.packed, strict=True):
             for submission in entry.waiters:
                 submission.deliver(entry.digest, vector, now)
             self._queue.finish(entry)
-
-
-def share_out(total: int, weights: list[int]) -> list[int]:
-    """Whole shares in proportion to the weights. The largest remainders round up, so they sum exactly."""
-    whole = sum(weights)
-    shares = [total * weight // whole for weight in weights]
-    by_remainder = sorted(range(len(weights)), key=lambda index: total * weights[index] % whole, reverse=True)
-    for index in by_remainder[: total - sum(shares)]:
-        shares[index] += 1
-    return shares

@@ -25,6 +25,9 @@ _NEVER_THE_KEY = (Kind.UNREACHABLE, Kind.STALE, Kind.TOO_BIG, Kind.FOREIGN, Kind
 class Failure(Exception):
     """What a transport raises: the provider's reply, or with `kind`, our own account of what went wrong."""
 
+    was_taken = False  # it came after a 200, so the provider may bill the call
+    reply = b""  # with that 200, if it is not the `body`
+
     def __init__(
         self, status: int, body: bytes, headers: Mapping[str, str] | None = None, kind: Kind | None = None
     ) -> None:

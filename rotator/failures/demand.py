@@ -5,6 +5,7 @@ from enum import Enum, auto
 from math import inf
 from typing import NamedTuple
 
+from rotator.errors import RotatorError
 from rotator.failures.rules import Kind
 from rotator.model.usage import Size
 
@@ -19,7 +20,7 @@ class Demand(NamedTuple):
     client: str = "default"
     tier: str = ""  # a service tier with limits of its own, such as flex
     features: frozenset[str] = frozenset()  # such as streaming, tools and media
-    size: Size | None = None  # for limits that reserve output; without it, the call has none
+    size: Size | None = None  # for limits and prices; without it, the call has no output
     preferred: str | None = None  # holds the conversation's prompt cache
     required: str | None = None  # issued what the request refers to
 
@@ -89,6 +90,7 @@ class Barred(Enum):
 
     EVERYONE = auto()
     AS_LARGE = auto()  # room is filling up for this call, and smaller ones would take it
+    THIS_CLIENT = auto()  # its budget is clearing for this call, and its later calls would take it
     ONLY_THIS = auto()
 
 
@@ -99,6 +101,7 @@ class Unavailable(NamedTuple):
     reasons: Counter[Kind]  # how many keys each holds back
     barred: Barred = Barred.EVERYONE
     probe_at: float = inf  # when a key may be probed
+    client_error: RotatorError | None = None  # if it is the client's own limit that is in the way
 
     def outlasts(self, deadline: float) -> bool:
         """Returns True if no key frees in time. A busy one may at any moment, so it is always worth waiting for."""

@@ -32,6 +32,7 @@ class Kind(StrEnum):
     FAILING = "failing"  # it fails requests that other keys answer
     HANGING = "hanging"
     UNPRICED = "unknown_price"  # so a budget cannot count the call
+    UNCOUNTED = "store_unavailable"  # so it is unknown what is left of a budget
     PAUSED = "paused"
     BUSY = "busy"
 
@@ -59,6 +60,7 @@ PROVIDER_FAULTS = frozenset({Kind.DOWN, Kind.UNREACHABLE, Kind.BLOCKED, Kind.EMP
 SET_ASIDE = frozenset(
     {Kind.NO_CREDIT, Kind.BAD_KEY, Kind.NO_ACCESS, Kind.NO_MODEL, Kind.FAILING, Kind.HANGING, Kind.PAUSED}
 )
+NEVER_ARRIVED = frozenset({Kind.UNREACHABLE, Kind.STALE})
 LIMITS = frozenset({Kind.RATE, Kind.QUOTA, Kind.TOO_BIG})
 
 T = TypeVar("T")

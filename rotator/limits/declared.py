@@ -5,7 +5,6 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from rotator.failures.retry_after import next_midnight, next_month
-from rotator.limits.estimate import CostEstimate
 from rotator.model.caller import Caller
 from rotator.model.price import MICRODOLLARS
 
@@ -46,7 +45,8 @@ class Limit(NamedTuple):
     unit: Unit
     zone: str  # whose midnight ends its period; empty for a minute
     period: Period = Period.MINUTE
-    reserves_output: bool = False
+    reserves: bool = False  # a call holds a reservation until it ends; otherwise it spends its estimate at once
+    is_budget: bool = False  # a promise to the user, where any other limit only spares a provider's
 
     def expiry(self, now: float) -> int:
         """When what is spent now stops counting. For a minute that is late enough that no sixty seconds hold more."""
@@ -60,37 +60,21 @@ class Limit(NamedTuple):
         dollars, _, fraction = f"{amount / MICRODOLLARS:,.6f}".partition(".")
         return f"${dollars}.{fraction.rstrip('0'):0<2}"
 
-    def need(self, requests: int, tokens: int, estimate: CostEstimate | None) -> "Requirement":
-        if self.unit is Unit.REQUESTS:
-            return Requirement(requests, requests, requests)
-        if not (estimate and self.reserves_output):
-            return Requirement(tokens, tokens, tokens)
-        prompt, most = estimate.money if self.unit is Unit.MONEY else estimate.tokens
-        if self.period is Period.MINUTE:
-            return Requirement(prompt, prompt, most if estimate.capped else prompt)
-        # Agents ask for far more output than they use, so a token limit below their cap must not bar them for good.
-        insists = estimate.capped and (self.unit is Unit.MONEY or most <= self.amount)
-        return Requirement(prompt, most if insists else max(prompt, min(most, 1)), most)
-
-
-class Requirement(NamedTuple):
-    """What a call asks of one limit."""
-
-    certain: float  # it uses this much, however short its answer
-    least: float  # it is held back unless this much is left
-    most: float  # it reserves this much, or all that is left
-
 
 def limits_of(owner: str, model: str, amounts: Mapping[str, int], zone: str) -> list[Limit]:
+    """Returns the limits of a key or a provider. Those on requests and on minutes count as the provider does."""
     limits = []
     for name, amount in amounts.items():
         unit, period = KINDS[name]
-        lasting = period is not Period.MINUTE
-        limits.append(Limit(f"{name}|{owner}|{model}", name, amount, unit, zone if lasting else "", period, lasting))
+        is_lasting = period is not Period.MINUTE
+        limit = Limit(f"{name}|{owner}|{model}", name, amount, unit, zone if is_lasting else "", period)
+        limits.append(limit._replace(reserves=is_lasting and unit is not Unit.REQUESTS, is_budget=unit is Unit.MONEY))
     return limits
 
 
 def caller_limits(caller: Caller) -> list[Limit]:
-    """A key's limit on tokens a minute follows its provider's way of counting, but a client's is ours to hold."""
-    limits = limits_of(f"client:{caller.identity}", "", caller.limits, "UTC")
-    return [limit._replace(reserves_output=True) for limit in limits]
+    """Returns a client's limits, which are ours to hold. Each that lasts a day or more is a budget."""
+    return [
+        limit._replace(reserves=limit.name != "rpm", is_budget=limit.period is not Period.MINUTE)
+        for limit in limits_of(f"client:{caller.identity}", "", caller.limits, "UTC")
+    ]

@@ -1,40 +1,63 @@
-"""What a call must find room for in a limit, and what it reserves there until its usage is known."""
+"""Works out what a call may use, in tokens and in money, from its size and the tariffs of its models."""
 
 from math import inf
 from typing import NamedTuple
 
 from rotator.model.price import MICRODOLLARS, Price, Tariff
-from rotator.model.usage import Size, Usage
+from rotator.model.usage import Item, Size
 
-UNKNOWN_OUTPUT = 4096  # tokens reserved where neither the request nor the table of models has a cap
+UNKNOWN_OUTPUT = 16_384  # tokens that a model which nothing describes is taken to give at most
+UNKNOWN_CONTEXT = 2**20
+MAX_ERROR = 4  # a prompt is estimated at four bytes a token, and a token has at least one
+MAX_SEARCHES = 20  # by a hosted tool, in one call
 
 
 class Span(NamedTuple):
-    """In one unit, what a call's prompt comes to, and what the whole call may."""
+    """What a call comes to in one unit. Money is in microdollars, and is infinite if the price is unknown."""
 
-    prompt: float
-    most: float
+    prompt: float  # by estimate
+    max_prompt: float
+    per_output: float  # for each token that its cap allows
 
 
 class CostEstimate(NamedTuple):
-    """What a call may use. Money is in microdollars, and is infinite if the price is unknown."""
+    """What a call may use."""
 
     tokens: Span
     money: Span
-    capped: bool  # the request itself states its most output
+    max_output: int  # by its own cap, or else the model's
+    is_capped: bool  # the request itself states that
+    takes_cap: bool
 
 
-def estimate_cost(size: Size, tariff: Tariff) -> CostEstimate:
+def estimate_cost(size: Size, tariffs: list[Tariff]) -> CostEstimate:
+    """Returns the estimate for whichever of the models is dearest."""
+    context = max(tariff.context or UNKNOWN_CONTEXT for tariff in tariffs)
+    most = context if size.max_prompt is None else min(size.max_prompt or MAX_ERROR * size.prompt, context)
+    tokens = Span(size.prompt, size.rounds * max(most, size.prompt), size.rounds * size.answers)
+    spans = [_in_money(size, tokens, tariff.price) for tariff in tariffs]
     if size.output is None:
-        output = tariff.longest_output or UNKNOWN_OUTPUT
+        output = max(tariff.longest_output or UNKNOWN_OUTPUT for tariff in tariffs)
     else:
-        output = min(size.output, tariff.longest_output or size.output)
-    prompt, most = Usage(size.prompt, units=size.units), Usage(size.prompt, output * size.answers, units=size.units)
-    costs = [inf if (cost := microdollars(tariff.price, usage)) is None else cost for usage in (prompt, most)]
-    return CostEstimate(Span(prompt.total, most.total), Span(*costs), size.output is not None)
+        output = min(size.output, max(tariff.longest_output or size.output for tariff in tariffs))
+    money = Span._make(max(amounts) for amounts in zip(*spans, strict=True))
+    return CostEstimate(tokens, money, output, size.output is not None, size.takes_cap)
 
 
-def microdollars(price: Price | None, usage: Usage) -> int | None:
-    """None if it is unknown. Nothing that has a price is rounded to nothing."""
-    dollars = price and price.cost(usage)
-    return None if dollars is None else max(round(dollars * MICRODOLLARS), dollars > 0)
+def _in_money(size: Size, tokens: Span, price: Price | None) -> Span:
+    if price and size.units and price.per_unit:
+        cost = size.units * price.per_unit * MICRODOLLARS
+        return Span(cost, cost, 0)
+    usual, factor = price.rates_for(size.prompt, size.options) if price else (None, 1)
+    if not (price and usual):
+        return Span(inf, inf, 0)
+    # A cheaper tier that is asked for may not be the one that serves.
+    longest = int(tokens.max_prompt)
+    possible = [rates for options in ((), size.options) if (rates := price.rates_for(longest, options)[0])]
+    searches = max(usual.surcharge(Item.SEARCH) * MAX_SEARCHES, usual.surcharge(Item.SEARCHING_CALL))
+    fees = price.per_call + (searches if Item.SEARCH in size.items else 0)
+    return Span(
+        (tokens.prompt * usual.input * factor + price.per_call) * MICRODOLLARS,
+        (longest * max(rates.dearest_input(size.items) for rates in possible) * factor + fees) * MICRODOLLARS,
+        tokens.per_output * max(rates.dearest_output(size.items) for rates in possible) * factor * MICRODOLLARS,
+    )

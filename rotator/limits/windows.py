@@ -1,65 +1,57 @@
-"""What has been spent against declared limits. The stores count in the same way.
-
-Whatever is spent goes into a bucket that expires when it stops counting.
-"""
+"""Checks calls against declared limits and budgets, and keeps this process's count of them."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from math import inf
+from typing import NamedTuple
 
 from cachetools import FIFOCache
 
-from rotator.limits.declared import Limit
+from rotator.limits.declared import Limit, Unit
 from rotator.limits.estimate import CostEstimate
+from rotator.limits.needs import Balance, Need, need_of, output_within
+from rotator.limits.window import Window
 
 MAX_WINDOWS = 200_000
-RECHECK_RESERVED = 1.0  # seconds
+RECHECK = 0.25  # seconds after which a call that waits for other processes' calls looks again
 
 
 @dataclass(slots=True)
 class Debit:
-    """What one call has taken from one window: at first a reservation, later what it used."""
+    """What one call has taken from one window, until it is settled."""
 
     limit: Limit
     expiry: int
     amount: int
-    for_output: int = 0  # the part of a reservation that may well come back
+    forfeit: int = 0  # of a reservation
     recorded: bool = False  # the store has it, or will get it from the journal
 
 
-class Window:
-    """What counts against one limit: amounts by expiry, the soonest first."""
+class Claim(NamedTuple):
+    """What a call brings to its limits. Only those that reserve look at its `estimate`."""
 
-    __slots__ = ("buckets", "for_output", "shared", "shared_until", "total")
+    requests: int
+    tokens: int
+    estimate: CostEstimate | None = None
 
-    def __init__(self) -> None:
-        self.buckets: dict[int, int] = {}
-        self.total = 0
-        self.for_output = 0  # reserved by this process's calls under way
-        # What all processes had spent when the store last said, and until when none of it expires.
-        self.shared, self.shared_until = 0, 0.0
 
-    def add(self, expiry: int, amount: int) -> None:
-        if expiry not in self.buckets and expiry < next(reversed(self.buckets), 0):
-            self.buckets = dict(sorted({**self.buckets, expiry: 0}.items()))
-        old = self.buckets.get(expiry, 0)
-        self.buckets[expiry] = max(old + amount, 0)
-        self.total += self.buckets[expiry] - old
+class Why(Enum):
+    """Why a limit has no room for a call, from the mildest."""
 
-    def used(self, now: float) -> int:
-        while self.buckets and (oldest := next(iter(self.buckets))) <= now:
-            self.total -= self.buckets.pop(oldest)
-        return max(self.total, self.shared) if now < self.shared_until else self.total
+    WAITING = auto()  # for calls under way to end, or for what was spent to be read
+    SPENT = auto()
+    UNKNOWN = auto()  # the store is unreachable, and this process may not spend more without it
+    TOO_LARGE = auto()
+    UNPRICED = auto()
 
-    def free_at(self, limit: int, need: float, now: float) -> float:
-        if self.used(now) + need <= limit:
-            return now
-        at = self.shared_until if self.shared + need > limit else now
-        excess = self.total + need - limit
-        for expiry, amount in self.buckets.items():
-            if excess <= 0:
-                break
-            at, excess = max(at, expiry), excess - amount
-        return at
+
+class Shortfall(NamedTuple):
+    """The limit that keeps a call back."""
+
+    why: Why
+    until: float
+    limit: Limit
+    need: Need
 
 
 class Windows:
@@ -67,71 +59,118 @@ class Windows:
 
     def __init__(self) -> None:
         self.by_name: FIFOCache[str, Window] = FIFOCache(MAX_WINDOWS)
+        self.unread: set[str] = set()  # the budgets whose spending this process has yet to learn
+        self.reserving: set[Limit] = set()  # those in which the store may hold a reservation of ours
+        self._sharers = 0  # the processes that divide what is left, while the store is unreachable
+
+    # Queries
+
+    def left(self, limit: Limit, now: float) -> int:
+        window = self.by_name.get(limit.window)
+        return max(limit.amount - (window.used(now) if window else 0), 0)
+
+    def balance(self, limit: Limit, now: float) -> Balance:
+        """Returns what this process may still spend, and how much of that no call has reserved."""
+        window, left = self.by_name.get(limit.window) or _UNUSED, self.left(limit, now)
+        if self._sharers and limit.is_budget:
+            left = max((left + window.spent_alone) // self._sharers - window.spent_alone, 0)
+        return Balance(left, max(left - window.all_reserved(now), 0))
+
+    def shortfall(self, limits: list[Limit], claim: Claim, now: float) -> Shortfall | None:
+        """Returns the gravest reason why the call cannot go now, if there is any."""
+        needs = self._needs(limits, claim, now)
+        found = (self._shortfall(limit, need, now) for limit, need in zip(limits, needs, strict=True) if need.most)
+        return max(filter(None, found), key=lambda one: (one.why.value, one.until), default=None)
+
+    def max_output(self, limits: list[Limit], claim: Claim, now: float) -> int | None:
+        """Returns the tokens of output that the budgets among these limits allow a call; None if there are none."""
+        if (estimate := claim.estimate) is None:
+            return None
+        budgets = [limit for limit in limits if limit.is_budget and limit.unit is not Unit.REQUESTS]
+        binding = [limit for limit in budgets if limit.unit is Unit.TOKENS or any(estimate.money)]
+        return min((output_within(limit, estimate, self.balance(limit, now)) for limit in binding), default=None)
+
+    # Changes
 
     def get(self, name: str) -> Window:
         if (window := self.by_name.get(name)) is None:
             window = self.by_name[name] = Window()
         return window
 
-    def left(self, limit: Limit, now: float) -> int:
-        window = self.by_name.get(limit.window)
-        return max(limit.amount - (window.used(now) if window else 0), 0)
-
-    def free_at(
-        self, limits: list[Limit], requests: int, tokens: int, now: float, estimate: CostEstimate | None = None
-    ) -> tuple[float, Limit | None]:
-        """When all the limits have room (never, if one is too small), and the one that is last to.
-
-        Where only reservations are in the way, that is in a moment, since they may come back at any time.
-        """
-        latest, tightest = now, None
-        for limit in limits:
-            least, at = limit.need(requests, tokens, estimate).least, now
-            if least > limit.amount:
-                at = inf
-            elif least and (window := self.by_name.get(limit.window)):
-                at = window.free_at(limit.amount, least, now)
-                if at > now and window.used(now) - window.for_output + least <= limit.amount:
-                    at = min(at, now + RECHECK_RESERVED)
-            if at > latest:
-                latest, tightest = at, limit
-        return latest, tightest
-
-    def debit(
-        self, limits: list[Limit], requests: int, tokens: int, now: float, estimate: CostEstimate | None = None
-    ) -> list[Debit]:
+    def debit(self, limits: list[Limit], claim: Claim, now: float) -> list[Debit]:
         debits = []
-        for limit in limits:
-            certain, least, most = limit.need(requests, tokens, estimate)
-            amount = int(least if least == most else max(least, min(most, self.left(limit, now))))
-            debit, window = Debit(limit, limit.expiry(now), amount, amount - int(certain)), self.get(limit.window)
-            window.add(debit.expiry, amount)
-            window.for_output += debit.for_output
+        for limit, need in zip(limits, self._needs(limits, claim, now), strict=True):
+            window, debit = self.get(limit.window), Debit(limit, limit.expiry(now), int(need.most))
+            if limit.reserves:
+                debit.amount = int(max(min(need.most, self.balance(limit, now).free), need.least))
+                debit.forfeit = int(min(need.forfeit, debit.amount))
+                window.reserved += debit.amount
+            else:
+                window.add(debit.expiry, debit.amount)
             debits.append(debit)
         return debits
 
-    def correct(self, debit: Debit, amount: int) -> int:
-        """Makes a debit `amount` instead, and returns the change."""
-        change, debit.amount = amount - debit.amount, amount
-        if window := self.by_name.get(debit.limit.window):
-            window.for_output = max(window.for_output - debit.for_output, 0)
-            if debit.expiry in window.buckets:
-                window.add(debit.expiry, change)
-                window.shared += change if debit.recorded else 0
-        debit.for_output = 0
+    def confirm(self, debit: Debit) -> None:
+        """Notes that the store has the debit, or will get it from the journal."""
+        debit.recorded = True
+        if debit.limit.reserves:
+            window = self.get(debit.limit.window)
+            window.confirmed, window.forfeit = window.confirmed + debit.amount, window.forfeit + debit.forfeit
+            if window.confirmed:
+                self.reserving.add(debit.limit)
+
+    def settle(self, debit: Debit, used: int, now: float) -> int:
+        """Replaces a debit with what was used. Returns the change in what is spent. Settling again does nothing."""
+        window, change = self.get(debit.limit.window), used - debit.amount
+        if debit.limit.reserves:
+            window.reserved -= debit.amount
+            if debit.recorded:
+                window.confirmed, window.forfeit = window.confirmed - debit.amount, window.forfeit - debit.forfeit
+            if not window.confirmed:
+                self.reserving.discard(debit.limit)
+            change, debit.expiry, debit.amount, debit.forfeit = used, debit.limit.expiry(now), 0, 0
+            window.spent_alone += used if self._sharers else 0
+        else:
+            debit.amount = used
+        if change and debit.expiry > now:
+            window.add(debit.expiry, change)
+            window.shared += change if debit.recorded else 0
         return change
 
-    def raise_to(self, name: str, expiry: int, used: int) -> None:
-        """Take in a bucket's count that includes other processes' spending."""
-        window = self.get(name)
-        window.add(expiry, max(used - window.buckets.get(expiry, 0), 0))
-
-    def lower_to_shared(self, name: str, expiry: int) -> None:
-        """Takes in the store's count of a one-bucket window, if it has given one and that is lower than ours."""
-        window = self.get(name)
-        if window.shared_until and (excess := window.buckets.get(expiry, 0) - window.shared) > 0:
-            window.add(expiry, -excess)
+    def divide_among(self, sharers: int) -> None:
+        """Lets this process spend only its share of what is left of each budget or, with 0, all of it again."""
+        if bool(sharers) != bool(self._sharers):
+            self._sharers = sharers
+            for window in self.by_name.values():
+                window.spent_alone = window.elsewhere = 0
 
     def sweep(self, now: float) -> None:
-        for name in [name for name, window in self.by_name.items() if not (window.used(now) or window.for_output)]:
+        self.reserving = {limit for limit in self.reserving if self.get(limit.window).confirmed}
+        for name in [name for name, window in self.by_name.items() if not (window.used(now) or window.reserved)]:
             del self.by_name[name]
+
+    def _needs(self, limits: list[Limit], claim: Claim, now: float) -> list[Need]:
+        cap, needs = self.max_output(limits, claim, now), []
+        for limit in limits:
+            if limit.reserves and limit.unit is not Unit.REQUESTS and claim.estimate:
+                output = output_within(limit, claim.estimate, self.balance(limit, now))
+                needs.append(need_of(limit, claim.estimate, output if cap is None else min(output, cap)))
+            else:
+                needs.append(Need._make([claim.requests if limit.unit is Unit.REQUESTS else claim.tokens] * 4))
+        return needs
+
+    def _shortfall(self, limit: Limit, need: Need, now: float) -> Shortfall | None:
+        if need.least > limit.amount:
+            return Shortfall(Why.UNPRICED if need.least == inf else Why.TOO_LARGE, inf, limit, need)
+        window = self.by_name.get(limit.window) or _UNUSED
+        if (until := window.free_at(limit.amount, need.least, now)) > now:
+            return Shortfall(Why.SPENT, until, limit, need)
+        if not limit.reserves:
+            return None
+        (left, free), is_unread = self.balance(limit, now), limit.window in self.unread
+        if self._sharers and (is_unread or need.least > left):
+            return Shortfall(Why.UNKNOWN, inf, limit, need)
+        return Shortfall(Why.WAITING, now + RECHECK, limit, need) if is_unread or free < min(need.most, left) else None
+
+
+_UNUSED = Window()

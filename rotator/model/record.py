@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from rotator.model.usage import Usage
+from rotator.model.usage import NOTHING_USED, Usage
 
 NO_FAILURE = ("ok", "cancelled")  # of an attempt's outcomes; the others name what went wrong
 
@@ -21,9 +21,15 @@ class AttemptRecord:
     status: int = 0
     seconds: float = 0.0
     began: float = 0.0  # by the pool's clock
+    ended: float = 0.0  # likewise; for a stream, when it ended
     # The provider's own account of a failure, less any key and anything that it quotes from the request.
     code: str | None = None
     reason: str | None = None
+    # What it used. Of an embedding call that several requests share, each one's record has its own part.
+    usage: Usage = NOTHING_USED
+    cost: float | None = 0.0  # dollars, if the price is known
+    estimated: bool = False  # some of the usage, or the price, is our estimate
+    client: str = ""  # the identity that it is charged to
 
     @property
     def target(self) -> str:
@@ -46,13 +52,19 @@ class Record:
     first_output: float | None = None  # of a stream
     waited: float = 0.0
     attempts: list[AttemptRecord] = field(default_factory=list)
-    usage: Usage = field(default_factory=Usage)
+    usage: Usage = NOTHING_USED  # this and the cost are the sums of its attempts'
     estimated: bool = False  # some of `usage` is our estimate
     dropped: list[str] = field(default_factory=list)  # the tuning fields that the last target was not sent
-    cost: float | None = None  # dollars, if the price is known
+    cost: float | None = 0.0  # dollars, if every price is known
     inputs: int = 0  # of an embedding request
     cache_hits: int = 0
     own_call: bool = False  # or else it was answered from the cache and from others' calls
+    identity: str = ""  # of its caller
+
+    def add_usage_of(self, attempt: AttemptRecord) -> None:
+        self.usage = attempt.usage if self.usage is NOTHING_USED else self.usage.plus(attempt.usage)
+        self.cost = None if self.cost is None or attempt.cost is None else self.cost + attempt.cost
+        self.estimated |= attempt.estimated
 
     @property
     def plain_error(self) -> str | None:

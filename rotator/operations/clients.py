@@ -35,6 +35,7 @@ class Clients:
 
     def __init__(self, services: Services) -> None:
         self._pool, self._store, self._now = services.pool, services.store, services.clock.now
+        self._budgets = services.budgets
         self._issued = services.pool.state.clients
 
     @property
@@ -48,7 +49,7 @@ class Clients:
                 return None
             await self._store.flush()
             client = self._issued.holder(key)
-        if client is None and self._store.degraded:
+        if client is None and self._store.is_unreachable:
             message = "This client key is not known here, and the store that may know it is unreachable."
             raise RotatorError(message, status=503, code="store_unavailable", retry_after=5)
         # The configuration has the last word on a name.
@@ -56,6 +57,7 @@ class Clients:
 
     async def find(self, query: Paging) -> Row:
         await self._store.flush()
+        await self._budgets.catch_up()
         limits = [limit for name in query.page(self._names(query)) for limit in caller_limits(self._caller(name))]
         await self._store.read(limits)
         found = self._names(query)  # they may have changed meanwhile
@@ -86,20 +88,30 @@ class Clients:
         policy = _policy(client.policy.model_dump() | fields)
         self._issued.put(name, policy, client.key_hash, client.created, client.caller.serial, self._now())
         await self._store.flush()
+        await self._budgets.catch_up()
         self._editable(name)  # it may have been revoked meanwhile
         return self._describe(name) | {"notes": notes_on_reach(self._store)}
 
     async def revoke(self, name: str) -> Row:
-        """Allowed while the store is unreachable, since a leaked key cannot wait."""
+        """Takes effect here even while the store is unreachable, since a leaked key cannot wait. It then raises."""
         await self._store.flush()
-        self._editable(name)
-        self._issued.revoke(name, self._now())
-        await self._store.flush()
+        if not (self._store.is_unreachable and self._issued.was_revoked(name)):
+            if not self._exists(name):
+                await self._catch_up()
+            self._editable(name)
+            self._issued.revoke(name, self._now())
+            await self._store.flush()
+        if self._store.is_unreachable:
+            message = (
+                f"The state store is unreachable, so '{name}' is revoked only in this process, until it stops. "
+                "The revocation is saved when the store is back. Check then that the client is gone."
+            )
+            raise RotatorError(message, status=503, code="store_unavailable", retry_after=5)
         return {"name": name, "revoked": True, "notes": notes_on_reach(self._store)}
 
     async def _catch_up(self) -> None:
         await self._store.flush()
-        if self._store.degraded:
+        if self._store.is_unreachable:
             message = "The state store is unreachable, so clients cannot be edited safely. Try again when it is back."
             raise RotatorError(message, status=503, code="store_unavailable")
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from rotator.model.usage import Usage
+from rotator.model.usage import Bill, Usage
 from rotator.pipeline.services import Services
-from rotator.providers.prices import listed_tariff
+from rotator.providers.prices import table_tariff
 from rotator.usage.totals import COST_UNITS, FIRST_RELEASE, NOTHING, Totals, UsageRow
 
 GROUPINGS = UsageRow._fields
@@ -48,7 +48,7 @@ async def usage_report(services: Services, days: int, only: Mapping[str, str] | 
 
 def _names(row: UsageRow) -> dict[str, str]:
     day = datetime.fromtimestamp(row.day * 86400, UTC).date().isoformat()
-    return {"day": day, "client": row.client, "model": row.model, "key": row.key or NOTHING}
+    return {"day": day, "client": row.client_name, "model": row.model, "key": row.key or NOTHING}
 
 
 def _figures(parts: list[Totals]) -> Figures:
@@ -74,8 +74,8 @@ def _priced(row: UsageRow, totals: Totals) -> Totals:
     provider, _, name = row.model.partition("/")
     if row.key != FIRST_RELEASE or provider == "local":
         return totals
-    price = listed_tariff(provider, name).price
-    dollars = price and price._replace(long_context=()).cost(Usage(totals.input, totals.output, totals.cached))
+    price = table_tariff(provider, name).price
+    dollars = price and price._replace(long_context=()).cost(Bill(Usage(totals.input, totals.output, totals.cached)))
     if dollars is None:
         return totals._replace(unpriced=totals.requests)
     return totals._replace(cost=round(dollars * COST_UNITS), estimated=totals.requests)

@@ -1,61 +1,50 @@
-"""Admit: reserve a request against its caller's limits, on the same windows as provider keys use."""
+"""Admit: counts a request against its caller's limits on requests. Tokens and money are reserved by each attempt."""
 
-from collections.abc import Sequence
-from math import inf
+import asyncio
 
-from rotator.errors import BadRequestError, RateLimitError, RotatorError
-from rotator.limits.declared import Limit, Unit, caller_limits
-from rotator.limits.estimate import CostEstimate, Span, estimate_cost
-from rotator.model.price import FREE, Tariff
+from rotator.limits.declared import Unit, caller_limits
+from rotator.limits.estimate import estimate_cost
+from rotator.limits.refusals import over_limit
+from rotator.limits.windows import Claim, Why
 from rotator.model.usage import Size
 from rotator.pipeline.context import Context
-from rotator.pipeline.errors import unknown_price
+from rotator.routing.budgets import has_budget
 from rotator.routing.provider import Target
-from rotator.routing.tariffs import tariff_of
 
-MAX_TRIES = 3
+_ONE_REQUEST = Claim(requests=1, tokens=0)
 
 
-async def admit(context: Context, size: Size, targets: Sequence[Target], *, free: bool = False) -> list[Target]:
-    """The targets that the caller's limits have room for. A caller over its limit does not wait."""
+async def admit(context: Context) -> None:
+    """Raises if the caller is over a limit. It waits only while its other requests have reserved what is left."""
     caller, store, state = context.caller, context.services.store, context.services.pool.state
-    if not caller.limits:
-        return list(targets)
-    limits = caller_limits(caller)
-    estimates = {target: estimate_cost(size, Tariff(FREE) if free else tariff_of(*target)) for target in targets}
+    limits = [limit for limit in caller_limits(caller) if limit.unit is Unit.REQUESTS]
+    deadline = state.now() + context.settings.max_wait
     # A store that refuses also says what other processes have spent, so the next look can name the limit.
-    for _ in range(MAX_TRIES):
+    while limits and not context.debits:
         now = state.now()
-        waits = {target: state.windows.free_at(limits, 1, size.prompt, now, estimates[target]) for target in estimates}
-        soonest = min(waits, key=lambda target: waits[target][0])
-        free_at, full = waits[soonest]
-        if full:
-            raise _over_limit(caller.name, full, soonest, estimates[soonest], free_at - now)
-        admitted = [target for target, (_, full) in waits.items() if not full]
-        debits = state.windows.debit(limits, 1, size.prompt, now, _largest([estimates[target] for target in admitted]))
-        if await store.reserve(debits):
-            context.reservation = debits
-            return admitted
-    message = f"The client key '{caller.name}' has reached its limit."
-    raise RateLimitError(message, code="client_limit_exceeded", retry_after=0.1)
+        if (short := state.windows.shortfall(limits, _ONE_REQUEST, now)) is None:
+            debits = state.windows.debit(limits, _ONE_REQUEST, now)
+            context.debits = debits if await store.reserve(debits) else []
+        elif short.why is Why.WAITING and now < deadline:
+            await asyncio.sleep(short.until - now)
+        else:
+            raise over_limit(caller.name, short, ("", ""), now)
 
 
-def _largest(estimates: list[CostEstimate]) -> CostEstimate:
-    """Any of the targets may be the one that answers."""
-    tokens: Span = max(estimate.tokens for estimate in estimates)
-    money = max((estimate.money for estimate in estimates), key=lambda money: money.most)
-    return CostEstimate(tokens, money, estimates[0].capped)
+async def prepare_prices(context: Context, target: Target, size: Size) -> None:
+    """Waits for the provider's list of prices, if a budget needs it."""
+    if has_budget(target.provider) or any(name.startswith("usd") for name in context.caller.limits):
+        await context.services.catalog.load_prices(target, size)
 
 
-def _over_limit(caller: str, limit: Limit, target: Target, estimate: CostEstimate, wait: float) -> RotatorError:
-    named, is_money = f"{limit.name} limit of {limit.shown(limit.amount)}", limit.unit is Unit.MONEY
-    certain, least, _ = limit.need(1, int(estimate.tokens.prompt), estimate)
-    if least == inf:
-        return unknown_price(target)
-    size = f"which may cost {limit.shown(least)}" if is_money else f"of about {least:.0f} tokens"
-    advice = " A lower max_tokens reserves less." if least > certain else ""
-    if wait == inf:
-        message = f"This request, {size}, is larger than the client key's {named}.{advice}"
-        return BadRequestError(message, status=413, code="request_too_large")
-    message = f"The client key '{caller}' has reached its {named}. Try again in {wait:.0f} s.{advice}"
-    return RateLimitError(message, code="client_limit_exceeded", retry_after=max(wait, 0.1))
+def affordable(context: Context, size: Size, targets: list[Target]) -> list[Target]:
+    """Returns the targets at which the caller's limits have room for a request that takes several calls."""
+    state, errors = context.services.pool.state, {}
+    limits, now = state.call_limits.get(context.caller.identity, []), state.now()
+    for target in targets if limits else ():
+        claim = Claim(0, size.prompt, estimate_cost(size, state.prices.tariffs_for(*target, size)))
+        if (short := state.windows.shortfall(limits, claim, now)) and short.why is not Why.WAITING:
+            errors[target] = over_limit(context.caller.name, short, (target.provider.name, target.model), now)
+    if len(errors) == len(targets):
+        raise errors[targets[0]]
+    return [target for target in targets if target not in errors]

@@ -4,20 +4,25 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import reduce
 from typing import Generic, TypeVar
 
 from rotator.config.settings import Settings
-from rotator.failures.classify import ClassifiedError, Failure, classify
+from rotator.dialects.bills import bill_in, merged, usage_at_the_end
+from rotator.dialects.lenient import json_object
+from rotator.failures.classify import ERROR_BYTES, ClassifiedError, Failure, classify
 from rotator.failures.echo import Echo
 from rotator.failures.reply import ErrorReply
 from rotator.failures.rules import ClientError, Kind
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.redaction import redact
-from rotator.model.request import EMBEDDINGS, Reply, Request
-from rotator.model.usage import NOTHING_USED, Usage
+from rotator.model.request import Reply, Request
+from rotator.model.usage import Size, Usage
+from rotator.pipeline.meter import Meter
 from rotator.pipeline.services import Services
 from rotator.pool.lease import UNSENT, Ending, Lease, Outcome
 from rotator.pool.upstream import Candidate
+from rotator.usage.totals import MAX_DOLLARS
 
 T = TypeVar("T")
 
@@ -40,6 +45,10 @@ class Call(ABC, Generic[T]):
         """Returns the request for the lease's target. A call whose size was open fixes it here."""
 
     @abstractmethod
+    def size(self, lease: Lease) -> Size:
+        """Returns the size of the request that `encode` gave."""
+
+    @abstractmethod
     async def first_output(self, attempt: "Attempt[T]", reply: Reply) -> T:
         """Reads until the reply proves to be an answer. Raises Failure if it is none."""
 
@@ -49,6 +58,10 @@ class Call(ABC, Generic[T]):
 
     def sending(self, attempt: AttemptRecord) -> None:
         self.record.attempts.append(attempt)
+
+    def ended(self, attempt: AttemptRecord) -> None:
+        """Notes what an attempt has used."""
+        self.record.add_usage_of(attempt)
 
     @abstractmethod
     def failed(self, error: ClassifiedError | None) -> bool:
@@ -72,17 +85,21 @@ class CallFailed(Exception):
 class Attempt(Generic[T]):
     """Owns a lease from the moment it is granted. One that wins holds it until `close`, which may be repeated."""
 
+    meter: Meter  # once it is sent
+
     def __init__(self, services: Services, call: Call[T], lease: Lease, waited: float) -> None:
         self._services, self._call = services, call
         self.lease, self.target, self.key = lease, lease.target, lease.key
         self.record = AttemptRecord(call.route, self.target.provider.name, self.key.label, self.target.model, waited)
         call.record.waited += waited
+        self._was_taken = False
 
     async def run(self) -> T:
         """Encodes, sends, and reads to the first output. If that fails in any way, the lease has ended."""
         call, services = self._call, self._services
         try:
             request = call.encode(self.lease)
+            self.meter = Meter(call.size(self.lease), self.lease.max_output)
             transport = await services.transports.choose(self.target.provider, request.route)
             await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
             if self.lease.debits and not await services.store.reserve(self.lease.debits):
@@ -101,6 +118,7 @@ class Attempt(Generic[T]):
         try:
             with self._services.deadlines.limit(call.settings.first_output_timeout):
                 reply = await transport.send(request, self.target, self.key)
+                self._was_taken = True
                 answer = await call.first_output(self, reply)
             self.lease.first_output(call.route, reply.headers)
             self.record.outcome, self.record.status = "ok", 200
@@ -113,24 +131,39 @@ class Attempt(Generic[T]):
         except BaseException as error:
             if not isinstance(error, asyncio.CancelledError):
                 self.record.outcome = "error"
-            self.lease.finish(Outcome(Ending.LEFT))
+            self._finish(Ending.LEFT)
             raise
         finally:
             self.record.seconds = time.perf_counter() - started
-            if call.route == EMBEDDINGS:
-                self._services.observers.embedding_call_ended(self.record)
 
-    def fail(self, failure: Failure, used: Usage = NOTHING_USED) -> ClassifiedError:
+    def fail(self, failure: Failure) -> ClassifiedError:
         """Classifies a failure, before the first output or after it, and ends the lease."""
         error = self._classify(failure)
-        ending = Ending.CUT if self.lease.has_output else Ending.FAILED
-        self.lease.finish(Outcome(ending, used, error, self._call.suspected))
         self._record_cause(failure, error)
+        content = failure.reply or failure.body
+        if bill := bill_in(json_object(content) if len(content) <= ERROR_BYTES else usage_at_the_end(content)):
+            self.meter.note_reply(merged(self.meter.reported, bill), 0)
+        self.meter.note_failure(error, was_taken=self._was_taken or failure.was_taken)
+        self._finish(Ending.CUT if self.lease.has_output else Ending.FAILED, error)
         return error
 
-    def close(self, used: Usage, *, is_whole: bool = True) -> None:
+    def close(self, *, is_whole: bool = True) -> None:
         if self.lease.is_open:
-            self.lease.finish(Outcome(Ending.ANSWERED if is_whole else Ending.LEFT, used))
+            self._finish(Ending.ANSWERED if is_whole else Ending.LEFT)
+
+    def _finish(self, ending: Ending, error: ClassifiedError | None = None) -> None:
+        """Meters the call, and ends its lease."""
+        record, (bill, is_estimate) = self.record, self.meter.bill()
+        cost, is_price_estimate = self._services.pool.state.prices.cost(*self.target, self.meter.size, bill)
+        usage = reduce(Usage.plus, (other.usage for other in bill.others), bill.usage) if bill.others else bill.usage
+        record.usage, record.cost = usage, cost and min(cost, MAX_DOLLARS)
+        record.estimated, record.client = is_estimate or is_price_estimate, self.lease.candidate.demand.client
+        self.lease.finish(Outcome(ending, usage, record.cost, error, self._call.suspected))
+        record.ended = self.lease.finished
+        self._call.ended(record)
+        self._services.observers.call_ended(record)
+        if is_price_estimate:
+            self._services.catalog.look_for_prices(self.target.provider)
 
     def _failed(self, failure: Failure) -> CallFailed:
         error = self.fail(failure)

@@ -1,17 +1,16 @@
 """The one owner of a request: its first phase, identify, and its last two, settle and report."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from rotator.limits.estimate import microdollars
+from rotator.failures.rules import NEVER_ARRIVED
 from rotator.limits.windows import Debit
 from rotator.model.caller import DEFAULT_CALLER, Caller
-from rotator.model.price import FREE, Price
 from rotator.model.record import Record
 from rotator.pipeline.attempt import Attempt
 from rotator.pipeline.services import Services
-from rotator.routing.tariffs import tariff_of
 
 
 class Context:
@@ -26,8 +25,9 @@ class Context:
         self.snapshot = services.pool.snapshot
         self.settings = self.snapshot.settings
         self.caller = DEFAULT_CALLER
-        self.reservation: list[Debit] = []  # against the caller's limits
+        self.debits: list[Debit] = []  # against the caller's limits on requests
         self.attempt: Attempt[Any] | None = None  # the one that won
+        self.last_read: asyncio.Task[None] | None = None  # of a stream's usage, after its caller has left
         self._hang_up, self._began, self._closed = hang_up, time.perf_counter(), False
 
     @property
@@ -35,7 +35,7 @@ class Context:
         return time.perf_counter() - self._began
 
     def identify(self, caller: Caller) -> None:
-        self.caller, self.record.caller = caller, caller.name
+        self.caller, self.record.caller, self.record.identity = caller, caller.name, caller.identity
 
     def abandon(self) -> None:
         """The caller no longer reads its stream."""
@@ -45,7 +45,9 @@ class Context:
             self.close()
 
     def close(self) -> None:
-        if not self._closed:
+        if self.last_read and not self.last_read.done():
+            self.last_read.add_done_callback(lambda task: self.close())
+        elif not self._closed:
             self._closed = True
             self._settle()
             self._report()
@@ -57,24 +59,13 @@ class Context:
         self.close()
 
     def _settle(self) -> None:
-        """Replace what was reserved with what was used."""
-        record = self.record
+        """Ends what is left of the request. One that failed with no call made counts against no limit."""
         if self.attempt:
-            self.attempt.close(record.usage, is_whole=False)  # a whole answer has closed it already
-            price = self.attempt.lease.price
+            self.attempt.close(is_whole=False)  # a whole answer has closed it already
             self.attempt = None  # it refers back to us, and a cycle would keep the body until a collection
-        else:
-            price = self._price_of_shared_or_lost_calls()
-        record.cost = price and price.cost(record.usage)
-        if self.reservation:
-            self.services.pool.state.settle(self.reservation, record.usage.total, microdollars(price, record.usage))
-
-    def _price_of_shared_or_lost_calls(self) -> Price | None:
-        if not self.record.usage.total or not self.record.attempts:
-            return FREE
-        last = self.record.attempts[-1]
-        provider = self.snapshot.providers.get(last.provider)
-        return tariff_of(provider, last.model).price if provider else None
+        if self.debits:
+            was_sent = any(attempt.outcome not in NEVER_ARRIVED for attempt in self.record.attempts)
+            self.services.pool.state.settle(self.debits, None, counted=was_sent or bool(self.record.target))
 
     def _report(self) -> None:
         self.record.seconds, self.record.ended = self.elapsed, self.services.clock.now()

@@ -18,6 +18,7 @@ from rotator.errors import (
 from rotator.failures.attempt_log import AttemptLog, FailedCall, NoKey, last_of_each_key
 from rotator.failures.classify import ClassifiedError, Failure
 from rotator.failures.rules import CALLER_FAULTS, PROVIDER_FAULTS, SET_ASIDE, ClientError, Kind
+from rotator.limits.refusals import budget_unknown, unknown_price
 from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Target
 
@@ -37,6 +38,7 @@ _WORDS = {
     Kind.TOO_BIG: "with a token limit below this request's size",
     Kind.UNAFFORDABLE: "with a budget below what this request may cost",
     Kind.UNPRICED: "with a budget",
+    Kind.UNCOUNTED: "with a budget",
 }
 
 
@@ -98,12 +100,6 @@ def _as_content_refusal(error: E, cause: ClassifiedError) -> E:
     return error
 
 
-def unknown_price(target: Target) -> RotatorError:
-    section = f'[providers.{target.provider.name}.models."{target.model}"]'
-    message = f"The price of {target} is unknown, so a budget cannot count it. Set price = {{ input, output }}"
-    return BadRequestError(f"{message} under {section}.", code=Kind.UNPRICED.value, param="model")
-
-
 def _outage_status(cause: ClassifiedError) -> int:
     if cause.kind is Kind.TIMEOUT:
         return 504
@@ -114,6 +110,10 @@ def without_a_key(log: AttemptLog[Candidate], now: float) -> RotatorError:
     """Returns the error for a request that no key can take in time."""
     last_wait = next(event for event in reversed(log.events) if isinstance(event, NoKey))
     targets = {cast(Target, target): why for target, why in last_wait.unavailable.items()}
+    over_limit = [why.client_error for why in targets.values() if why.client_error]
+    if len(over_limit) == len(targets):
+        return min(over_limit, key=lambda error: error.retry_after or inf)
+    targets = {target: why for target, why in targets.items() if not why.client_error}
     reasons: Counter[Kind] = Counter()
     soonest, accounts = inf, []
     for target, why in targets.items():
@@ -128,12 +128,15 @@ def without_a_key(log: AttemptLog[Candidate], now: float) -> RotatorError:
         counted = ", ".join(f"{keys} {_WORDS[kind]}" for kind, keys in own.items() if keys)
         accounts.append(f"{target}: {counted or 'none left'}")
     account, detail = "; ".join(accounts), f"Last reply: {log.calls[-1].error.message}" if log.calls else ""
+    if reasons[Kind.UNCOUNTED]:
+        return budget_unknown()
     if soonest < inf:
         wait = max(soonest - now, 0.001)
         message = f"No key is free ({account}). Try again in {wait:.1f} s, or add keys."
         return RateLimitError(message, retry_after=wait, detail=detail)
     if reasons[Kind.UNPRICED]:
-        return unknown_price(next(target for target, why in targets.items() if why.reasons[Kind.UNPRICED]))
+        provider, model = next(target for target, why in targets.items() if why.reasons[Kind.UNPRICED])
+        return unknown_price(provider.name, model)
     if reasons[Kind.TOO_BIG] or reasons[Kind.UNAFFORDABLE]:
         message = f"No key can ever take this request ({account}). Shorten it or lower max_tokens."
         return BadRequestError(message, status=413, code="request_too_large")

@@ -83,7 +83,7 @@ class Issuers:
             raise BadRequestError(f"A request may refer to {MAX_REFERENCES:,} stored items at most.", param="input")
         owners = await self._owners(needed + others)
         unknown = self._client != DEFAULT_CALLER.identity and any(text not in owners for text in needed)
-        if unknown and self._store.degraded:
+        if unknown and self._store.is_unreachable:
             message = "The state store is unreachable, so the response that this request refers to cannot be found."
             raise RotatorError(message, status=503, code="store_unavailable", retry_after=5)
         if unknown or any(owner.client not in ("", self._client) for owner in owners.values()):

@@ -9,7 +9,6 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from rotator.model.record import AttemptRecord, Record
-from rotator.model.request import EMBEDDINGS
 from rotator.pool.pool import Pool
 from rotator.usage.totals import Tally, Totals, UsageRow, make_storable
 
@@ -23,7 +22,7 @@ class Ended(NamedTuple):
     """The requests and upstream calls that have ended since the observers were last told."""
 
     records: list[Record]
-    usage: dict[UsageRow, Totals]  # of those records
+    usage: dict[UsageRow, Totals]  # of those records and calls
     attempts: Counter[tuple[str, str, str]]  # by route, provider and outcome
 
 
@@ -43,13 +42,12 @@ class Observers:
 
     def __init__(self, observers: Iterable[Observer]) -> None:
         self._observers, self._tally = tuple(observers), Tally()
-        self._shared: list[AttemptRecord] = []
+        self._calls: list[AttemptRecord] = []
         self._records: list[Record] = []
         self._timer: asyncio.TimerHandle | None = None
 
-    def embedding_call_ended(self, attempt: AttemptRecord) -> None:
-        """Requests share these. Any other call is told of with its request, when a stream's outcome is known."""
-        self._shared.append(attempt)
+    def call_ended(self, attempt: AttemptRecord) -> None:
+        self._calls.append(attempt)
         self._timer = self._timer or asyncio.get_running_loop().call_later(GATHER, self.flush)
 
     def request_ended(self, record: Record) -> None:
@@ -60,11 +58,10 @@ class Observers:
         if self._timer is None:
             return
         self._timer.cancel()
-        attempts, records = self._shared, self._records
-        self._shared, self._records, self._timer = [], [], None
-        attempts += [attempt for record in records for attempt in record.attempts if attempt.route != EMBEDDINGS]
+        attempts, records = self._calls, self._records
+        self._calls, self._records, self._timer = [], [], None
         make_storable(records)
-        ended = Ended(records, self._tally.rows(records), Counter(map(_kind_of, attempts)))
+        ended = Ended(records, self._tally.rows(records, attempts), Counter(map(_kind_of, attempts)))
         for observer in self._observers:
             try:
                 observer.observe(ended)

@@ -1,13 +1,18 @@
 """Order: works out what a request needs at each target, and which keys it should or must go to."""
 
+import asyncio
+from functools import partial
+
 from rotator.dialects import requests, state
 from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.errors import BadRequestError
 from rotator.failures.demand import Demand
 from rotator.model.request import RESPONSES, Request
+from rotator.model.usage import Size
+from rotator.pipeline.admit import prepare_prices
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuers
-from rotator.pipeline.sizes import size_of
+from rotator.pipeline.sizes import full_size
 from rotator.planning.planner import Plan
 from rotator.pool.key_limits import UNMETERED
 from rotator.pool.lease import Lease
@@ -35,7 +40,7 @@ class Order:
                 context.caller.identity,
                 self._tier,
                 self._features,
-                size=size_of(self._request, self._tokens) if upstream.rotation.declared.apply else None,
+                size=await self._size(plan) if upstream.rotation.declared.apply or context.caller.limits else None,
                 preferred=self._home_key(provider),
             )
             if demand and plan.request.route == RESPONSES:
@@ -53,6 +58,14 @@ class Order:
         provider, key = lease.target.provider, lease.key.fingerprint
         if self._conversation and lease.candidate.demand.preferred not in (None, key) and provider.is_first(key):
             self._context.services.pool.state.move(f"{self._conversation}|{provider.name}", key)
+
+    async def _size(self, plan: Plan) -> Size:
+        """Returns what limits and budgets must allow for. By then the prices that it depends on are at hand."""
+        has_own_cap = not plan.translation or requests.output_tokens(self._request.body) > 0
+        measure = partial(full_size, plan.request, self._tokens, has_own_cap=has_own_cap)
+        size = await asyncio.to_thread(measure) if self._request.size > requests.LARGE else measure()
+        await prepare_prices(self._context, plan.target, size)
+        return size
 
     def _home_key(self, provider: Provider) -> str | None:
         if not self._conversation or len(provider.keys) == 1 or provider.sequential:

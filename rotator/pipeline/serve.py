@@ -9,7 +9,6 @@ from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.errors import BadRequestError
 from rotator.failures.rules import Kind
 from rotator.model.request import COUNT_TOKENS, RESPONSES, Reply, Request
-from rotator.model.usage import Usage
 from rotator.pipeline.admit import admit
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuers, is_shared
@@ -17,7 +16,6 @@ from rotator.pipeline.order import Order
 from rotator.pipeline.relay import Relay
 from rotator.pipeline.resolve import resolve
 from rotator.pipeline.retry import retry
-from rotator.pipeline.sizes import size_of
 from rotator.pipeline.stream import Stream
 from rotator.planning.planner import Plan, Planner, PlanningInputs, dialect_of
 from rotator.routing.provider import Provider, Target
@@ -25,7 +23,6 @@ from rotator.routing.provider import Provider, Target
 
 async def serve(context: Context, request: Request) -> Reply | Stream:
     """The answer as bytes, in the caller's dialect. Close a stream, and then the context."""
-    record = context.record
     targets = await resolve(context, request)
     requests.check(request)
     estimate = requests.prompt_tokens(request)
@@ -40,19 +37,12 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
         await issuers.check_access(request.body)
 
     if context.caller.limits:
-        targets, counts = [plan.target for plan in plans], request.route in COUNTING
-        targets = await admit(context, size_of(request, estimate), targets, free=counts)
-        plans = [plan for plan in plans if plan.target in targets]
+        await admit(context)
     if request.size > requests.LARGE:
         for _ in requests.encode_ahead(plans[0].request.body):
             await asyncio.sleep(0)
     try:
         return await _send(context, request, planner, Order(context, request, issuers, estimate), plans, estimate)
-    except asyncio.CancelledError:
-        if record.attempts and record.attempts[-1].outcome == "cancelled":
-            # A caller who leaves in mid-call has still had the prompt read.
-            record.usage, record.estimated = Usage(estimate), True
-        raise
     except BadRequestError as error:
         if request.route in COUNTING and error.code == Kind.NO_ROUTE:
             return _estimated_count(request, estimate)
@@ -87,7 +77,7 @@ async def _send(
     context.attempt, record.target = attempt, str(attempt.target)
     order.keep_conversation(attempt.lease)
     if isinstance(answer, Reply):
-        attempt.close(record.usage)  # a slow reader of a whole reply holds no key
+        attempt.close()  # a slow reader of a whole reply holds no key
     return answer
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from rotator.catalog.models import Catalog
+from rotator.pipeline.budget_watch import BudgetWatch
 from rotator.pipeline.deadlines import Deadlines
 from rotator.pipeline.observers import Bookkeeper, Observer, Observers
 from rotator.planning.overrides import LearnedOverrides
@@ -25,16 +26,19 @@ class Services:
         self.overrides = LearnedOverrides(self.clock)
         self.observers = Observers([Bookkeeper(pool), *observers])
         self.deadlines = Deadlines()
-        self._tasks = Supervisor()
+        self.budgets = BudgetWatch(pool, self.store, self.observers)
+        self.tasks = Supervisor()
 
     async def start(self) -> None:
         await asyncio.to_thread(model_table)
         await self.store.start()
-        self._tasks.keep_running("sweep", self.pool.keep_sweeping)
+        await self.budgets.start()
+        self.tasks.keep_running("budgets", self.budgets.keep_reading)
+        self.tasks.keep_running("sweep", self.pool.keep_sweeping)
 
     async def aclose(self) -> None:
         self.pool.close()
-        await self._tasks.aclose()
+        await self.tasks.aclose()
         await self.pool.reviewer.aclose()
         await self.catalog.aclose()
         await self.transports.aclose()

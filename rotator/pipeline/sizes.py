@@ -1,30 +1,127 @@
-"""How large a request may turn out, in the units that limits and prices count."""
+"""Works out how large a call may turn out, in the units that limits and prices count."""
 
+import contextlib
+import re
 from math import ceil
+from typing import Any
 
 from rotator.dialects import requests
-from rotator.dialects.apis import INSPECTORS
-from rotator.dialects.fields import as_count, as_dict
-from rotator.model.request import Request
-from rotator.model.usage import Size
+from rotator.dialects.apis import COUNTING, INSPECTORS
+from rotator.dialects.fields import as_count, as_dict, as_text, camel_keys, dicts_in
+from rotator.dialects.form import Json
+from rotator.limits.estimate import MAX_ERROR
+from rotator.model.request import COMPLETIONS, Request
+from rotator.model.usage import Item, Size
 
 DOCUMENTS_IN_A_SEARCH = 100  # as Cohere bills
+MAX_IMAGE_TOKENS = 50_000  # gpt-4o-mini counts nearly so many for a large image
+MAX_OTHER_MODELS = 32
+
+# Fields and types by which a provider adds to the prompt, or finds far more in it than its bytes show.
+_OPEN_ENDED = re.compile(
+    rb'"(?:file_?(?:id|url|data|uri)|previous_response_id|conversation|thread|cached_?content|container|mcp_servers'
+    rb'|plugins|preset|web_search_options|input_audio|(?:audio|video)_url|prompt(?=":\{))":(?!null)'
+    rb'|"type":"(?:item_reference|document)"|"mime_?type":"(?!image/|text/)',
+    re.IGNORECASE,
+)
+_IMAGE = re.compile(rb'"type":"(?:input_)?image|"mime_?type":"image/', re.IGNORECASE)
+_OWN_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch")
+_OWN_TOOL_FAMILIES = ("bash_", "text_editor_", "computer", "memory_")
 
 
-def size_of(request: Request, prompt: int) -> Size:
+def rough_size(request: Request, prompt: int) -> Size:
+    """Returns as much of the size as it takes to price a call afterwards. It is quick."""
     body = request.body
     if request.route not in INSPECTORS:
-        return Size(prompt, units=units_of(request))
-    answers = as_count(body.get("n") or as_dict(body.get("generationConfig")).get("candidateCount"))
-    return Size(prompt, requests.output_tokens(body) or None, answers or 1)
+        return Size(0) if request.route in COUNTING else Size(prompt, units=_units_of(request))
+    tier = requests.service_tier(body)
+    others = _other_models(body) if "models" in body or "fallbacks" in body else ()
+    return Size(prompt, None, options=(tier,) if tier else (), other_models=others)
 
 
-def units_of(request: Request) -> int:
-    """Images, characters or searches. On other routes the call is one unit, so that it is never taken for free."""
+def full_size(request: Request, prompt: int, *, has_own_cap: bool) -> Size:
+    """Returns the size of a request as its provider will get it. A cap that a translation has added is not its own."""
+    size, body = rough_size(request, prompt), request.body
+    if request.route not in INSPECTORS:
+        uploaded = sum(len(part.content) for part in request.form or ())
+        # Images and transcripts may be priced by tokens that no cap bounds.
+        output = None if request.form is not None or request.route.startswith("images/") else 0
+        return size._replace(
+            output=output, answers=size.units if output is None else 1, max_prompt=MAX_ERROR * prompt + uploaded
+        )
+    config, content = camel_keys(as_dict(camel_keys(body).get("generationConfig"))), request.json()
+    hops, has_hosted_tools = dicts_in(body.get("fallbacks")), any(map(_is_hosted, dicts_in(body.get("tools"))))
+    caps = [_count(body.get(name)) for name in requests.CAP_FIELDS] + [_count(config.get("maxOutputTokens"))]
+    is_open_ended = has_hosted_tools or bool(requests.has_item_references(body) or _OPEN_ENDED.search(content))
+    advisors = [as_text(tool["model"]) for tool in dicts_in(body.get("tools")) if tool.get("model")]
+    named = (body.get("service_tier"), body.get("serviceTier"), body.get("speed"), body.get("inference_geo"))
+    return size._replace(
+        output=max(caps + [_count(hop.get("max_tokens")) for hop in hops]) if has_own_cap and any(caps) else None,
+        answers=_prompts_in(request)
+        * max(1, *map(_count, (body.get("n"), body.get("best_of"), config.get("candidateCount")))),
+        max_prompt=None if is_open_ended else MAX_ERROR * prompt + MAX_IMAGE_TOKENS * len(_IMAGE.findall(content)),
+        takes_cap=True,
+        items=_possible_items(body, config, content, is_open_ended=is_open_ended),
+        options=tuple(
+            dict.fromkeys(
+                text.lower() for text in (*named, *(hop.get("speed") for hop in hops)) if isinstance(text, str)
+            )
+        ),
+        other_models=(*size.other_models, *advisors)[:MAX_OTHER_MODELS],
+        rounds=1 + (len(hops) or bool(body.get("fallbacks"))),
+    )
+
+
+def _other_models(body: Json) -> tuple[str, ...]:
+    """Returns OpenRouter's or Anthropic's fallbacks. An unknown name stands for any that the provider chooses."""
+    named = [
+        entry
+        for name in ("models", "fallbacks")
+        if (given := body.get(name))
+        for entry in (given if isinstance(given, list) else ["?"])
+    ]
+    if len(named) > MAX_OTHER_MODELS:
+        return ("?",)
+    return tuple(as_text(as_dict(entry).get("model") or entry)[:256] or "?" for entry in named)
+
+
+def _possible_items(body: Json, config: Json, content: bytes, *, is_open_ended: bool) -> frozenset[Item]:
+    items = {Item.REASONING, Item.IMAGE_INPUT, Item.IMAGE_OUTPUT}
+    if is_open_ended:
+        items |= {Item.AUDIO_INPUT, Item.VIDEO_INPUT, Item.SEARCH}
+    if b'"ttl":' in content:
+        items.add(Item.LONG_CACHE_WRITE)
+    if "audio" in str(body.get("modalities") or config.get("responseModalities")).lower():
+        items.add(Item.AUDIO_OUTPUT)
+    return frozenset(items)
+
+
+def _is_hosted(tool: Json) -> bool:
+    """Returns whether the provider runs the tool itself, and so feeds its results to the model."""
+    if kind := as_text(tool.get("type")):
+        return kind not in _OWN_TOOLS and not kind.startswith(_OWN_TOOL_FAMILIES)
+    return "name" not in tool and camel_keys(tool).keys() != {"functionDeclarations"}
+
+
+def _prompts_in(request: Request) -> int:
+    prompts = request.body.get("prompt") if request.route == COMPLETIONS else None
+    return len(prompts) if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int) else 1
+
+
+def _count(value: Any) -> int:
+    """Returns a count in any of the spellings that some providers take, such as 5.0 and "5"."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        return as_count(ceil(float(value)))
+    return 0
+
+
+def _units_of(request: Request) -> int:
+    """Returns images, characters or searches. On other routes the call is one unit, so that it is never free."""
     body = request.body
     if request.route.startswith("images/"):
-        stated = next((part.content for part in request.form or () if part.name == "n"), b"")
-        return as_count(body.get("n")) or (int(stated) if stated.isdigit() and len(stated) < 6 else 1)
+        return (
+            _count(body.get("n") or next((part.content[:9] for part in request.form or () if part.name == "n"), 1)) or 1
+        )
     if request.route == "audio/speech" and isinstance(text := body.get("input"), str):
         return len(text) or 1
     if request.route == "rerank" and isinstance(documents := body.get("documents"), list):

@@ -1,6 +1,7 @@
 """A stream, which holds its attempt. Up to the first output it can still fail over; after that it only relays."""
 
 import asyncio
+import contextlib
 from typing import Any
 
 from rotator.dialects import sse
@@ -18,9 +19,12 @@ from rotator.pipeline.attempt import Attempt
 from rotator.pipeline.context import Context
 from rotator.pipeline.issuers import Issuer
 from rotator.planning.planner import Plan
-from rotator.transports.base import unusable
+from rotator.transports.base import no_answer
 
 MAX_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first output
+# All in seconds.
+LAST_READ, LAST_READ_AFTER_FAILURE = 10.0, 0.5  # for the usage that follows a finish; in the second case a caller waits
+IN_TRANSIT = 1.0  # of output that may be on its way when a stream is dropped
 
 
 class Stream:
@@ -32,7 +36,7 @@ class Stream:
         """`estimate` stands for the prompt's tokens if the provider reports none."""
         assert reply.source
         self._context, self._attempt, self._source = context, attempt, reply.source
-        self._estimate, self._issuer, self._extra_usage = estimate, issuer, plan.extra_usage
+        self._issuer, self._extra_usage = issuer, plan.extra_usage
         self._inspector = INSPECTORS[plan.request.route]
         self._translator = plan.translation and plan.translation.reply(int(context.services.clock.now()), estimate)
         self._scrubber = StreamScrubber(attempt.key.secret, self._inspector.delta_text)
@@ -44,6 +48,9 @@ class Stream:
         self._failure: Failure | None = None
         self._drained = self._reading = self._closed = False
         self._watchdog: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
+        self._silence = 0.0  # seconds before the first output
+        self._active = self._loop.time() - (context.services.clock.now() - attempt.record.began)
         self.headers = reply.headers
 
     @property
@@ -60,12 +67,14 @@ class Stream:
                     break
                 if self._drained or self._bytes > MAX_HELD:
                     raise Failure.of(Kind.EMPTY, "The stream ended without any output.")
+        except Failure:
+            await self._read_for_usage(LAST_READ_AFTER_FAILURE)
+            raise
         except BaseException:
-            self._source.close()
+            self._stop_reading()
             raise
         self._opening = b"".join(blocks)
-        self._loop = asyncio.get_running_loop()
-        self._active = self._loop.time()
+        self._silence, self._active = self._loop.time() - self._active, self._loop.time()
         self._watchdog = self._loop.call_later(self._idle, self._watch)
 
     async def read(self) -> bytes:
@@ -104,10 +113,49 @@ class Stream:
         return self._inspector.error_event(error, self._progress.first, self._progress.last)
 
     def close(self) -> None:
-        """Drop the upstream request and free the key. Closing twice is harmless."""
-        if not self._closed:
-            self._progress.conclude()
+        """Drops the upstream request and frees the key, once any usage that is due has come. It may be repeated."""
+        if self._closed:
+            return
+        progress, services = self._progress, self._context.services
+        progress.conclude()
+        if progress.complete and not (
+            progress.has_final_bill or progress.was_closed or self._drained or services.pool.closed
+        ):
+            self._closed, self._context.last_read = True, services.tasks.run_once("read usage", self._finish_alone())
+        else:
             self._end(None)
+
+    async def _finish_alone(self) -> None:
+        try:
+            await self._read_for_usage(LAST_READ)
+        finally:
+            self._attempt.close()
+
+    async def _read_for_usage(self, seconds: float) -> None:
+        """Reads on for a moment after a finish reason, since the usage follows it, and then drops the request."""
+        try:
+            with contextlib.suppress(Failure, TimeoutError):
+                async with asyncio.timeout(seconds):
+                    while (self._progress.complete or self._progress.unexplained) and (
+                        data := await self._source.read()
+                    ):
+                        self._progress.note_last(self._framer.feed(data))
+                        if self._framer.held > MAX_HELD:
+                            break
+        finally:
+            self._stop_reading()
+
+    def _stop_reading(self) -> None:
+        """Drops the upstream request, and tells the meter what was seen of it."""
+        progress, meter = self._progress, self._attempt.meter
+        self._source.close()
+        if self._watchdog:
+            self._watchdog.cancel()
+        progress.conclude()
+        has_ended = progress.complete or bool(progress.unexplained)
+        meter.reported, meter.is_final = progress.bill, progress.has_final_bill or bool(progress.unexplained)
+        meter.has_output, meter.text_bytes = progress.has_output, progress.text_size
+        meter.unseen_seconds = 0 if has_ended else self._silence + self._loop.time() - self._active + IN_TRANSIT
 
     async def _next(self) -> bytes:
         if self._failure:
@@ -119,7 +167,7 @@ class Stream:
         block, error = split_at_error(self._framer.feed(data) if data else self._framer.finish())
         block, text = self._progress.follow(block)
         if self._progress.unexplained:
-            self._failure, self._drained = unusable(b"", self.headers, self._progress.unexplained), False
+            self._failure, self._drained = no_answer(self._progress.unexplained), False
         elif error:
             self._failure, self._drained = Failure(200, error, self.headers), False
         if self._framer.held > MAX_HELD:
@@ -161,14 +209,12 @@ class Stream:
         if self._closed:
             return None
         self._closed = True
-        self._source.close()
-        if self._watchdog:
-            self._watchdog.cancel()
-        record = self._context.record
-        record.usage, record.estimated = self._progress.usage(self._estimate), self._progress.is_estimated
+        is_whole = self._progress.complete
+        self._stop_reading()
+        self._progress.complete = is_whole
         if failure:
-            return self._attempt.fail(failure, record.usage)
-        self._attempt.close(record.usage, is_whole=self._progress.complete)
+            return self._attempt.fail(failure)
+        self._attempt.close(is_whole=is_whole)
         return None
 
     def _watch(self) -> None:

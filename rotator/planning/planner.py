@@ -97,6 +97,16 @@ class Planner:
             return None
         return None if changed.request == plan.request else replace(changed, rewrites=rewritten)
 
+    def with_cap(self, tokens: int) -> "Planner":
+        """Returns the planner for the same request, as if its caller had capped its output."""
+        body = requests.with_cap(self._request.route, self._request.body, tokens)
+        return Planner(replace(self._request, body=body), self._tokens, self._inputs)
+
+    def plan_again(self, plan: Plan) -> Plan:
+        """Returns this planner's plan for another's target, with the same rewrites."""
+        self._has_rewritten = True
+        return replace(self._plan_for(plan.target, set(plan.rewrites), alone=True), rewrites=plan.rewrites)
+
     def answered(self, plan: Plan) -> None:
         """Remembers the plan's rewrites, since they have worked."""
         if plan.rewrites and (lasting := [(route, change) for route, change in plan.rewrites if change.lasting]):

@@ -1,18 +1,20 @@
-"""Applies the declared limits and budgets of one target's keys."""
+"""Applies the declared limits and budgets of one target: those of its keys, and those of the client that calls it."""
 
+from collections import Counter
 from math import inf
 
-from rotator.failures.demand import Demand, Room
+from rotator.failures.demand import Barred, Demand, Room, Unavailable
 from rotator.failures.rules import Kind
-from rotator.limits.declared import Limit, Unit, limits_of
-from rotator.limits.estimate import CostEstimate, estimate_cost
-from rotator.limits.windows import RECHECK_RESERVED, Debit, Windows
+from rotator.limits.declared import Limit, Period, Unit, limits_of
+from rotator.limits.estimate import MAX_ERROR, estimate_cost
+from rotator.limits.refusals import over_limit
+from rotator.limits.windows import Claim, Debit, Shortfall, Why
 from rotator.model.key import Key
-from rotator.model.price import MICRODOLLARS
 from rotator.model.usage import Size
 from rotator.pool.hold import Hold
+from rotator.pool.state import State
+from rotator.routing.budgets import budgets_of, has_budget
 from rotator.routing.provider import Provider
-from rotator.routing.tariffs import budgets_of, has_budget, tariff_of
 
 # Token counting has limits of its own, so it is scheduled as a model of its own.
 UNMETERED = "#count"
@@ -20,16 +22,18 @@ UNMETERED = "#count"
 _DETAILS = {
     Kind.UNPRICED: "The {} budget cannot count its calls until the model is given a price.",
     Kind.UNAFFORDABLE: "Its smallest call costs more than the whole {} budget.",
+    Kind.UNCOUNTED: "The state store is unreachable, so what is left of the {} budget is unknown.",
+    Kind.BUSY: "Calls under way have reserved what is left of {}.",
 }
 
 
 class KeyLimits:
     """What one configuration declares for one provider and model."""
 
-    def __init__(self, provider: Provider, model: str, windows: Windows) -> None:
-        self._provider, self._model, self._windows = provider, model, windows
-        self.tariff = tariff_of(provider, model)
-        self.apply = (provider.may_limit(model) or has_budget(provider)) and not model.endswith(UNMETERED)
+    def __init__(self, provider: Provider, model: str, state: State) -> None:
+        self._provider, self._model, self._state, self._windows = provider, model, state, state.windows
+        self._is_metered = not model.endswith(UNMETERED)
+        self.apply = (provider.may_limit(model) or has_budget(provider)) and self._is_metered
         self._by_key: dict[Key, list[Limit]] = {}
 
     def of(self, key: Key) -> list[Limit]:
@@ -37,11 +41,14 @@ class KeyLimits:
             return []  # in a large pool, each table by key costs CPU cache misses
         if (limits := self._by_key.get(key)) is None:
             provider, model = self._provider, self._model
-            limits = limits_of(key.group, model, provider.limits(key, model), provider.profile.day_zone)
-            for (owner, models), budgets in budgets_of(provider, key, model).items():
-                limits += limits_of(owner, models, budgets, "UTC")
-            self._by_key[key] = limits
+            declared = limits_of(key.group, model, provider.limits(key, model), provider.profile.day_zone)
+            limits = self._by_key[key] = declared + budgets_of(provider, key, model)
         return limits
+
+    def of_call(self, key: Key, demand: Demand) -> list[Limit]:
+        """Returns every limit that a call on the key counts against."""
+        own = self._state.call_limits.get(demand.client)
+        return self.of(key) + own if own and self._is_metered else self.of(key)
 
     def minute_totals(self) -> dict[str, int]:
         """Returns what all keys together may send in a minute, in each unit that every key has a limit in."""
@@ -51,41 +58,57 @@ class KeyLimits:
         return {name: sum(limits[name] for limits in declared) for name in names}
 
     def hold(self, key: Key, demand: Demand, now: float) -> Hold | None:
-        """Returns the hold of the limit that is last to have room for the call."""
-        estimate = self._estimate(demand)
-        free_at, limit = self._windows.free_at(self.of(key), demand.requests, demand.tokens, now, estimate)
-        if limit is None:
+        """Returns the hold of the key's limit that is last to have room for the call."""
+        limits = self.of(key)
+        if (short := self._windows.shortfall(limits, self.claim(limits, demand), now)) is None:
             return None
-        kind = _kind_of_wait(limit, estimate, free_at - now)
-        return Hold(free_at, kind, limit.window, _DETAILS.get(kind, "Declared {} is used up.").format(limit.name))
+        kind = _kind_of(short)
+        return Hold(
+            short.until,
+            kind,
+            short.limit.window,
+            _DETAILS.get(kind, "Declared {} is used up.").format(short.limit.name),
+        )
 
-    def debit(self, key: Key, demand: Demand, now: float) -> list[Debit]:
-        if not self.apply:
-            return []
-        return self._windows.debit(self.of(key), demand.requests, demand.tokens, now, self._estimate(demand))
+    def client_hold(self, demand: Demand, now: float) -> Unavailable | None:
+        """Returns why the client's own limits keep the call back. It waits only for its own other calls."""
+        limits = self._state.call_limits.get(demand.client) if self._is_metered else None
+        if not limits or (short := self._windows.shortfall(limits, self.claim(limits, demand), now)) is None:
+            return None
+        error = over_limit(demand.client.partition("#")[0], short, (self._provider.name, self._model), now)
+        if short.why is Why.WAITING:
+            return Unavailable(short.until, Counter([Kind.BUSY]), Barred.THIS_CLIENT, client_error=error)
+        return Unavailable(inf, Counter(), Barred.ONLY_THIS, client_error=error)
+
+    def claim(self, limits: list[Limit], demand: Demand) -> Claim:
+        if not any(limit.reserves for limit in limits):
+            return Claim(demand.requests, demand.tokens)
+        size = demand.size or Size(demand.tokens)
+        tariffs = self._state.prices.tariffs_for(self._provider, self._model, size)
+        return Claim(demand.requests, demand.tokens, estimate_cost(size, tariffs))
 
     def room(self, debits: list[Debit], now: float) -> Room:
-        """Returns the most that the call with these debits could grow to."""
-        room, price = Room(), self.tariff.price
+        """Returns the most that a call with these debits, and no output, could grow to."""
+        room = Room()
         for debit in debits:
-            left = self._windows.left(debit.limit, now) + debit.amount
-            if debit.limit.unit is Unit.REQUESTS:
-                room = room.within(Room(requests=left))
-            elif debit.limit.unit is Unit.TOKENS:
-                room = room.within(Room(tokens=left))
-            elif price and price.rates and price.rates.input:
-                room = room.within(Room(tokens=left / MICRODOLLARS / price.rates.input))
+            limit = debit.limit
+            free: float = self._windows.balance(limit, now).free + debit.amount
+            if limit.unit is Unit.REQUESTS:
+                room = room.within(Room(requests=free))
+                continue
+            if limit.unit is Unit.MONEY:
+                per_token = estimate_cost(
+                    Size(1), self._state.prices.tariffs_for(self._provider, self._model, Size(1))
+                ).money.prompt
+                free = free / per_token if per_token else inf
+            room = room.within(Room(tokens=free / MAX_ERROR if limit.is_budget else free))
         return room
 
-    def _estimate(self, demand: Demand) -> CostEstimate:
-        return estimate_cost(demand.size or Size(demand.tokens, units=1), self.tariff)
 
-
-def _kind_of_wait(limit: Limit, estimate: CostEstimate, seconds: float) -> Kind:
-    if seconds == inf and limit.unit is Unit.MONEY:
-        return Kind.UNPRICED if estimate.money.prompt == inf else Kind.UNAFFORDABLE
-    if seconds == inf:
-        return Kind.TOO_BIG
-    if not limit.zone:
-        return Kind.RATE
-    return Kind.BUSY if seconds < 2 * RECHECK_RESERVED else Kind.QUOTA
+def _kind_of(short: Shortfall) -> Kind:
+    match short.why:
+        case Why.SPENT:
+            return Kind.RATE if short.limit.period is Period.MINUTE else Kind.QUOTA
+        case Why.TOO_LARGE:
+            return Kind.UNAFFORDABLE if short.limit.unit is Unit.MONEY else Kind.TOO_BIG
+    return {Why.WAITING: Kind.BUSY, Why.UNKNOWN: Kind.UNCOUNTED, Why.UNPRICED: Kind.UNPRICED}[short.why]

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from rotator.failures.classify import ClassifiedError
 from rotator.failures.demand import SMALL_PROMPT, KeyChoice, Room
-from rotator.failures.rules import LIMITS, PROVIDER_FAULTS, Kind
-from rotator.limits.estimate import microdollars
+from rotator.failures.rules import LIMITS, NEVER_ARRIVED, PROVIDER_FAULTS, Kind
+from rotator.limits.windows import Debit
 from rotator.model.key import Key
-from rotator.model.usage import Usage
+from rotator.model.price import to_microdollars
+from rotator.model.usage import NOTHING_USED, Usage
 from rotator.pool.health.cooldowns import Cause
 from rotator.pool.state import State
 from rotator.pool.upstream import Candidate
@@ -31,7 +32,8 @@ class Outcome(NamedTuple):
     """How a call ended, and what it used."""
 
     ending: Ending
-    used: Usage | None = None  # if it is not known, the prompt's estimate stands
+    used: Usage = NOTHING_USED
+    cost: float | None = 0.0  # dollars, if the price is known
     error: ClassifiedError | None = None
     was_suspected: bool = False  # the request was already thought to cause errors
 
@@ -58,10 +60,12 @@ class Lease:
         self.target = Target(upstream.rotation.provider, candidate.target.model)
         self._state, self._upstream, self._demand, self._wake = state, upstream, demand, wake
         self._declared, self.finished = upstream.rotation.declared, inf
-        self.price = self._declared.tariff.price
         self.is_open, self.has_output, self.has_hung = True, False, False
         self.holds_key = True  # for any wait that its error states
-        self.debits = self._declared.debit(key, demand, now)
+        self.debits: list[Debit] = []
+        self.max_output: int | None = None  # tokens; what a budget has reserved for, and the call must be held to
+        if self._declared.apply or state.call_limits.get(demand.client):
+            self._debit(now)
         self._sample = upstream.learned.on_sent(key.group, demand, now, is_repeat=choice.rate_limits > 0)
         self.is_probe = upstream.health.on_sent(key, self, demand, now)
         upstream.on_leased(key, demand, choice, now, is_probe=self.is_probe)
@@ -83,8 +87,9 @@ class Lease:
         now, old, upstream = self._state.now(), self._demand, self._upstream
         self._demand = old._replace(requests=requests, tokens=tokens)
         upstream.learned.resize(self._sample, requests, tokens)
-        self._state.refund(self.debits)
-        self.debits = self._declared.debit(self.key, self._demand, now)
+        if self.debits:
+            self._state.refund(self.debits)
+            self._debit(now)
         if upstream.shares:
             upstream.shares.grant(old._replace(requests=requests - old.requests, tokens=tokens - old.tokens), now)
 
@@ -125,6 +130,11 @@ class Lease:
             state.in_flight[key.fingerprint] = others
         self._wake(self)
 
+    def _debit(self, now: float) -> None:
+        limits, windows = self._declared.of_call(self.key, self._demand), self._state.windows
+        claim = self._declared.claim(limits, self._demand)
+        self.max_output, self.debits = windows.max_output(limits, claim, now), windows.debit(limits, claim, now)
+
     def _lift_cooldowns(self, *, is_whole: bool) -> None:
         if self._state.health.has_record_of(self.key):
             self._upstream.health.lift_cooldowns(
@@ -158,22 +168,19 @@ class Lease:
             health.record_hang(self.key, self._demand, self.started, now)
 
     def _settle(self, outcome: Outcome, now: float) -> None:
-        ending, used, error, _ = outcome
+        ending, used, cost, error, _ = outcome
         if ending is Ending.UNSENT:
             self._state.refund(self.debits)
             self._upstream.learned.cancel(self._sample)
             return
-        kind = error and error.kind
-        if kind is Kind.TIMEOUT and not (used and used.total):
-            used = None  # it may have been billed, so its estimate stands
-        tokens = used and used.total
+        kind, tokens = error and error.kind, used.total
         if self._upstream.shares and tokens:
             self._upstream.shares.settle(self._demand, tokens)
         if self.debits:
             # A model that does not exist has no quota to count against, and callers can invent any number of them.
             no_such_model = kind in (Kind.NO_MODEL, Kind.NO_ROUTE) and not self._upstream.served
-            counted = not (no_such_model or kind in (Kind.UNREACHABLE, Kind.STALE))
-            self._state.settle(self.debits, tokens, used and microdollars(self.price, used), counted=counted)
+            counted = not (no_such_model or kind in NEVER_ARRIVED)
+            self._state.settle(self.debits, tokens, None if cost is None else to_microdollars(cost), counted=counted)
         # A provider may or may not have counted a call that it failed, so that is no evidence of its limit.
         is_evidence = ending is not Ending.FAILED or kind in (Kind.TIMEOUT, Kind.EMPTY)
         self._upstream.learned.on_ended(self._sample, tokens, now, is_evidence=is_evidence)

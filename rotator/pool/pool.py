@@ -3,13 +3,15 @@
 import asyncio
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from math import inf
 
 from rotator.errors import RateLimitError, RotatorError, shutting_down
 from rotator.failures.demand import Unavailable
 from rotator.failures.policy import Option
 from rotator.failures.rules import Kind
+from rotator.limits.declared import Unit, caller_limits
+from rotator.model.caller import Caller
 from rotator.model.key import Key
 from rotator.pool.lease import UNSENT, Lease
 from rotator.pool.queue import Place, Waiter, WaitQueue
@@ -40,16 +42,16 @@ class Pool:
         self._waiters: dict[str, dict[Waiter, None]] = {}  # by client, oldest first
         self._served_at: dict[str, float] = {}  # when each client last got a key after waiting
         self._to_dispatch: dict[Hashable, None] = {}
-        state.configure(snapshot.settings)
+        self.on_budgets_changed: Callable[[str | None], None] = lambda issued_client: None
+        self._take_up(snapshot)
         state.subscribe("pace", self._receive_pacing)
         state.on_room_freed = self._wake_soon
         state.health.on_change = lambda owner: self._wake_soon([owner])
         state.health.on_reset = self._forget
-        state.clients.on_change = self._dismiss_revoked
+        state.clients.on_change = self._client_changed
 
     def configure(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        self.state.configure(snapshot.settings)
+        self._take_up(snapshot)
         self._served_at.clear()
         self._dismiss_revoked()
         for (provider, _), upstream in self.upstreams.items():
@@ -83,7 +85,7 @@ class Pool:
 
     def upstream(self, provider: Provider, model: str) -> Upstream:
         """Returns the state of a target that is about to be used."""
-        name = provider.name, model
+        name = provider.name, provider.model_id(model)
         if upstream := self.upstreams.get(name):
             self.upstreams.move_to_end(name)
             return upstream
@@ -94,6 +96,7 @@ class Pool:
 
     def peek(self, provider: Provider, model: str) -> Upstream:
         """Returns the state of a target to look at. That does not count as use, and keeps nothing."""
+        model = provider.model_id(model)
         return self.upstreams.get((provider.name, model)) or Upstream(provider, model, self.state, self.reviewer)
 
     def take(self, options: list[Option[Candidate]], now: float) -> Lease | None:
@@ -154,6 +157,8 @@ class Pool:
             windows = [debit.limit.window for debit in lease.debits]
             causes = [key.fingerprint, key.group, *windows, *upstream.learned.causes_of(key.group)]
             self._dispatch({upstream.name: None} | dict.fromkeys(self.state.parked.wake(causes)))
+            if any(debit.limit.reserves for debit in lease.debits):
+                self._wake_soon([])  # calls to other targets may wait for the same budget
 
     def _wake_soon(self, causes: Iterable[Hashable]) -> None:
         """Unparks keys now, and offers them at the end of the loop's turn, when all that came with this is known."""
@@ -216,6 +221,27 @@ class Pool:
                 queue.dispatch()
                 if not queue:
                     del self._queues[name]
+
+    # Clients
+
+    def _take_up(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.state.configure(snapshot.settings)
+        self.state.call_limits.clear()
+        for caller in [*(client.caller for client in self.state.clients.by_name.values()), *snapshot.callers.values()]:
+            self._note_limits(caller)
+        self.on_budgets_changed(None)
+
+    def _client_changed(self, name: str) -> None:
+        if (client := self.state.clients.by_name.get(name)) and name not in self.snapshot.callers:
+            self._note_limits(client.caller)
+        self.on_budgets_changed(name)
+        self._dismiss_revoked()
+
+    def _note_limits(self, caller: Caller) -> None:
+        self.state.call_limits[caller.identity] = [
+            one for one in caller_limits(caller) if one.unit is not Unit.REQUESTS
+        ]
 
     def _knows(self, client: str) -> bool:
         return client in self.snapshot.callers or self.state.clients.has(client)

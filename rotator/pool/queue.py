@@ -134,8 +134,11 @@ class WaitQueue:
                 return None
             wake_at = min(wake_at, found.until, found.probe_at)
             self.has_unparked_keys |= found.barred is not Barred.EVERYONE
-            if found.barred is Barred.AS_LARGE and place.overtaken < demand.tokens:
-                too_large[demand.client] = place  # other clients may pass it, until they have had as much
+            # Other clients may pass one that is too large, until they have had as much.
+            if found.barred is Barred.THIS_CLIENT or (
+                found.barred is Barred.AS_LARGE and place.overtaken < demand.tokens
+            ):
+                too_large[demand.client] = place
             elif found.barred is not Barred.ONLY_THIS:
                 break
         return wake_at

@@ -17,8 +17,8 @@ from rotator.pool.key_limits import UNMETERED
 from rotator.pool.pool import Pool
 from rotator.pool.status import READY, Condition, Row, Status
 from rotator.pool.upstream import Upstream
+from rotator.routing.budgets import shared_budgets
 from rotator.routing.provider import Provider
-from rotator.routing.tariffs import shared_budgets
 
 MAX_MODELS = 20
 ANY_MODEL = ""  # stands for a model that the key has never been asked for
@@ -37,7 +37,7 @@ class ProviderReport:
         """`on_record` has the models that any process has lately been asked for, and whether each was served."""
         self._pool, self._state, self.provider, self._only_model = pool, pool.state, provider, only_model
         here = {model: bool(up.served) for (name, model), up in pool.upstreams.items() if name == provider.name}
-        asked = [*reversed(here.items()), *on_record.items()]
+        asked = [*reversed(here.items()), *((provider.model_id(model), served) for model, served in on_record.items())]
         self.served = [only_model] if only_model else _metered(model for model, served in asked if served)
         self._unserved = [] if only_model else _metered(model for model, _ in asked if model not in self.served)
         self.shared_budgets = shared_budgets(provider)
@@ -194,10 +194,13 @@ def _metered(models: Iterable[str]) -> list[str]:
 
 
 def quota(limit: Limit, windows: Windows, now: float) -> Row:
-    """A declared limit, and what is left of it. Money is in dollars."""
+    """A declared limit, and what is left of it, which includes what is reserved. Money is in dollars."""
     row: Row = {"name": limit.name, "limit": limit.amount, "left": windows.left(limit, now), "learned": False}
+    if limit.reserves:
+        window = windows.by_name.get(limit.window)
+        row["reserved"] = window.all_reserved(now) if window else 0
     if limit.unit is Unit.MONEY:
-        row |= {"limit": limit.amount / MICRODOLLARS, "left": row["left"] / MICRODOLLARS}
+        row |= {name: row[name] / MICRODOLLARS for name in ("limit", "left", "reserved")}
     if limit.period is not Period.MINUTE:
         row["renews"] = limit.expiry(now)
     return row

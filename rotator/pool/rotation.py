@@ -34,7 +34,7 @@ class Rotation:
             learned,
             evidence,
         )
-        self.declared = KeyLimits(provider, model, state.windows)
+        self.declared = KeyLimits(provider, model, state)
         self._parking = Parking((provider.name, model), state.parked, self._give_back)
         self.load(provider)
 
@@ -43,7 +43,7 @@ class Rotation:
         for key in list(self._parking.holds):
             self._parking.unpark(key)
         if provider and provider is not self.provider:
-            self.provider, self.declared = provider, KeyLimits(provider, self._model, self._state.windows)
+            self.provider, self.declared = provider, KeyLimits(provider, self._model, self._state)
         self.keys = provider.by_fingerprint if provider else {}
         self._rings = {priority: deque(keys) for priority, keys in provider.tiers.items()} if provider else {}
 

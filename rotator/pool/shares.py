@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from rotator.failures.demand import Demand, Room
-from rotator.limits.windows import Window
+from rotator.limits.window import Window
 
 HEADROOM = 1.5  # enough for a client to catch up on the requests that had to wait
 FADING = 0.8  # the weight that earlier calls keep

@@ -5,10 +5,12 @@ from collections import Counter
 from rotator.clients.issued import IssuedClients
 from rotator.clock import Clock
 from rotator.config.settings import Settings
+from rotator.limits.declared import Limit
 from rotator.pool.health.cooldowns import cooldown_rules
 from rotator.pool.health.key_health import KeyHealth
 from rotator.pool.parking import WakeIndex
 from rotator.replication.shared_state import SharedState
+from rotator.routing.price_book import PriceBook
 
 
 class State(SharedState):
@@ -20,6 +22,8 @@ class State(SharedState):
         self.clients = IssuedClients(self)
         self.in_flight: Counter[str] = Counter()  # by fingerprint; only keys with a call under way
         self.parked = WakeIndex()
+        self.prices = PriceBook()
+        self.call_limits: dict[str, list[Limit]] = {}  # clients' limits on tokens and money, by their identities
         self._has_configured_clients = False
 
     @property

@@ -67,6 +67,8 @@ class Upstream:
             self.shares.ask(demand, self._state.now())
 
     def choose(self, demand: Demand, choice: KeyChoice, now: float) -> Key | Unavailable:
+        if self._state.call_limits.get(demand.client) and (held := self.rotation.declared.client_hold(demand, now)):
+            return held
         if self.shares and (until := self.shares.free_at(demand, now)) > now:
             return Unavailable(until, Counter({Kind.RATE: len(self.rotation.keys)}), Barred.ONLY_THIS)
         if choice.last_resort and not self._early_probes[demand.client].has_any(now):

@@ -1,6 +1,7 @@
 """What a model can take, from the table that litellm ships. A model that is not in it is taken to do anything."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from rotator.providers.bundled import model_row
@@ -49,6 +50,7 @@ class ModelFacts:
 UNKNOWN = ModelFacts()
 
 
+@lru_cache(maxsize=4096)
 def model_facts(provider: str, model: str) -> ModelFacts:
     """By litellm's name for the provider, if it has one. It reads a file."""
     row = model_row(provider, model) if provider else None

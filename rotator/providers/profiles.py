@@ -23,6 +23,9 @@ class Profile:
     beside: Mapping[str, str] = field(default_factory=dict)  # routes that lie beside `/v1`, at any address
     key_check: str = "models"  # a free GET that needs a valid key; empty if there is none
     families: tuple[str, ...] = ()  # how its own models' names begin
+    optional_in_names: str = ""  # a pattern for what may be added to a model's name, and leave it the same model
+    ignores_case: bool = False  # in models' names
+    lists_prices: bool = False
     day_zone: str = "UTC"
     reserved_tokens: int | None = None  # max_tokens counts on admission; this many if it is absent
     stream_usage: bool = False  # takes stream_options.include_usage
@@ -74,6 +77,7 @@ PROFILES = {
         base_path="/openai/v1",
         litellm_strips="/openai/v1",
         key_header="api-key",
+        ignores_case=True,
         reserved_tokens=0,
         stream_usage=True,
         # A deployment's name does not tell its model, and every model takes the newer name.
@@ -85,6 +89,7 @@ PROFILES = {
         dialects=("gemini",),
         litellm_strips="/openai",
         families=("gemini-",),
+        optional_in_names="^(models/)+",
         day_zone="America/Los_Angeles",
         stream_usage=True,
         rules=RequestRules(
@@ -109,6 +114,9 @@ PROFILES = {
         "https://openrouter.ai/api/v1",
         dialects=_RESPONSES,
         key_check="key",
+        optional_in_names=":(nitro|floor|exacto|online)",
+        ignores_case=True,
+        lists_prices=True,
         rules=RequestRules(
             ChatRules(fetches_documents=True, cache_markers=True, web_search=True),
             hosted_tools=frozenset({"web_search"}),
@@ -168,7 +176,7 @@ PROFILES = {
             edits={CHAT: FieldEdits(rename=_OLD_CAP)},
         ),
     ),
-    "together": Profile("https://api.together.xyz/v1", ("together_ai", "togetherai")),
+    "together": Profile("https://api.together.xyz/v1", ("together_ai", "togetherai"), lists_prices=True),
     "fireworks": Profile(
         "https://api.fireworks.ai/inference/v1",
         ("fireworks_ai",),
@@ -236,6 +244,8 @@ PROFILES = {
         base_path="/v1",
         stream_usage=True,
         ollama_routes=True,
+        optional_in_names=":latest$",
+        ignores_case=True,
         rules=replace(
             _IMITATION,
             chat=ChatRules(media=_IMAGES, reasoning_field="reasoning"),

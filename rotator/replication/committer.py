@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from math import inf
 
 from rotator.replication.reservations import Reservations
 from rotator.replication.shared_state import SharedState
@@ -28,35 +29,47 @@ class Committer:
         self._store, self._state, self._retention = store, state, retention
         self.reservations = Reservations(state)
         self.position: Position | None = None
+        self.is_full = False
         self._serial = 0
         self._unacknowledged: Commit | None = None
         self._needs_snapshot = False
-        self._needs_restoring = False  # the store has lost its data
+        self.may_have_lost_data = False  # the store; the next commit then puts back all that we know
         # By day, as far as we know, for when the store is unreachable.
         self._stored_usage: dict[int, dict[UsageRow, Totals]] = {}
 
     async def open(self) -> None:
         counts = await self._store.open()
         self._replace_usage({row.day for row in counts.usage}, counts.usage)
+        self.may_have_lost_data = self.position is not None  # it may have started again from an older copy
         await self.commit()
-        now = self._state.now()
-        for (window, expiry), amount in counts.buckets.items():
-            if expiry > now:
-                self._state.windows.raise_to(window, expiry, amount)
+        self._take_counts(counts.buckets)
+
+    async def salvage(self) -> bool:
+        """Takes in what a store that cannot be written holds. Returns False if it cannot be read either."""
+        if salvage := await self._store.salvage():
+            self._state.receive(salvage.entries)
+            self._take_counts(salvage.buckets)
+        return salvage is not None
 
     async def commit(self, *, usage: bool = True) -> None:
         if self._unacknowledged:
             await self._send(self._unacknowledged)
         await self._send(self._next_batch(usage=usage))
-        if self._needs_snapshot:
-            await self.load_snapshot()
-        # Only after the snapshot, so that what other processes have put back wins if it is newer.
-        if self._needs_restoring:
+        if self.may_have_lost_data:
             await self._restore()
+        elif self._needs_snapshot:
+            await self.load_snapshot()
 
     async def load_snapshot(self) -> None:
-        self._state.receive(await self._store.entries())
+        """Takes in the store's entries, and puts back those that it lacks."""
+        ours, stored = list(self._state.entries()), await self._store.entries()
+        self._state.receive(stored)
         self._needs_snapshot = False
+        versions, now = {entry.name: entry.version for entry in stored}, self._state.now()
+        for entry in ours:
+            is_lacking = entry.version > versions.get(entry.name, -inf) and entry.expires > now
+            if is_lacking and entry.name not in self._state.journal.changes.entries:
+                self._state.journal.share(entry)
 
     async def read_usage(self, days: range) -> None:
         self._replace_usage(days, await self._store.usage(days))
@@ -73,7 +86,7 @@ class Committer:
     def do_without_store(self) -> None:
         """Keep the journal small while the store is unreachable, however long that is."""
         self._state.journal.forget_expired(self._state.now())
-        self.reservations.grant_waiting()
+        self.reservations.answer_waiting_alone()
 
     def _next_batch(self, *, usage: bool) -> Commit:
         self._serial += 1
@@ -96,10 +109,24 @@ class Committer:
         self.reservations.answer(result.decisions)
         self._remember_usage(batch.changes.usage)
         self._read_feed(result)
+        self._report_trouble(result)
+
+    def _report_trouble(self, result: CommitResult) -> None:
+        if result.is_full and not self.is_full:
+            log.warning("%s is out of memory. Its history makes way, and limits still hold.", self._store.place)
+        if result.restored:
+            log.warning("%s had lost %d counts of limits, which are put back.", self._store.place, result.restored)
+        self.is_full = result.is_full
+
+    def _take_counts(self, buckets: dict[Bucket, int]) -> None:
+        now = self._state.now()
+        for (window, expiry), amount in buckets.items():
+            if expiry > now:
+                self._state.windows.get(window).raise_to(expiry, amount)
 
     def _as_spending(self, batch: Commit) -> Commit:
         """The batch to send again: its calls cannot wait for that, so they go ahead and are only counted."""
-        spent = self.reservations.grant_sent()
+        spent = self.reservations.answer_sent_alone()
         spent.update(batch.changes.spent)
         changes = replace(batch.changes, spent=dict(spent))
         return Commit(batch.writer, batch.serial, batch.now, changes=changes, floors=batch.floors)
@@ -125,8 +152,10 @@ class Committer:
             del self._stored_usage[min(self._stored_usage)]
 
     def _read_feed(self, result: CommitResult) -> None:
-        if self.position and self.position.epoch != result.position.epoch:
-            self._needs_restoring = True
+        if self.position and (
+            self.position.epoch != result.position.epoch or self.position.told > result.position.told
+        ):
+            self.may_have_lost_data = True
         self.position = result.position
         if result.feed is None:
             self._needs_snapshot = True
@@ -134,13 +163,13 @@ class Committer:
             self._state.receive(result.feed)
 
     async def _restore(self) -> None:
-        for entry in self._state.entries():
-            self._state.journal.share(entry)
+        await self.load_snapshot()
+        self._state.renew_reservations()
         unconfirmed = self.reservations.unconfirmed()
         batch = self._next_batch(usage=True)
         for name, window in self._state.windows.by_name.items():
             for expiry, amount in window.buckets.items():
                 bucket = Bucket(name, expiry)
                 batch.floors[bucket] = amount - unconfirmed[bucket]
-        self._needs_restoring = False
+        self.may_have_lost_data = False
         await self._send(batch)

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from rotator.model.record import Record
-from rotator.store.changes import MAX_CHANGES, Bucket, Changes, Entry
+from rotator.store.changes import MAX_CHANGES, Bucket, Changes, Entry, Reserved
 from rotator.usage.segments import MAX_RECORDS, Segment
 from rotator.usage.totals import MAX_TOKENS, Totals, UsageRow, add_usage, row_with_room
 
@@ -39,6 +39,10 @@ class Journal:
         spent[bucket] = min(spent.get(bucket, 0) + amount, MAX_TOKENS)
         if not spent[bucket]:
             del spent[bucket]
+
+    def reserve(self, window: str, reserved: Reserved) -> None:
+        self.changes.reserved[window] = reserved
+        self.hurry()
 
     def own(self, reference: str, owner: str) -> None:
         _bounded(self.changes.owners)[reference] = owner

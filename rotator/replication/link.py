@@ -8,8 +8,9 @@ from math import inf
 
 from rotator.backoff import backoff
 from rotator.replication.committer import Committer
+from rotator.replication.presence import Presence
 from rotator.replication.shared_state import SharedState
-from rotator.store.base import Store, StoreError, UnusableStoreError, within
+from rotator.store.base import RESERVATION_SECONDS, Store, StoreError, UnusableStoreError, within
 from rotator.tasks import Supervisor
 
 log = logging.getLogger("rotator")
@@ -20,6 +21,7 @@ QUICK_TICK = 0.02  # while processes take turns at a learned limit, each waits f
 GATHER = 0.01  # urgent changes that no call waits for go out together
 FLUSH_EVERY = 0.5  # the others, such as usage
 SNAPSHOT_EVERY = 120  # a pushed entry can be lost
+RENEW_EVERY = RESERVATION_SECONDS / 3
 INITIAL_RETRY, MAX_RETRY_SECONDS = 0.25, 4.0
 WARN_EVERY = 60  # at most, should the store come and go
 LAST_TRY = 4.0  # at shutdown, for a store that was unreachable
@@ -32,20 +34,22 @@ class Link:
     and twice a second for other changes. Each result brings the change feed. With nothing to commit, it only
     polls, as seldom as the store asks. A second task takes in the entries that the store pushes.
 
-    Any failure disconnects. Calls are then confirmed on this process's own count, the journal keeps
-    what happens, and the first task tries to open the store again, unless that cannot help.
+    Any failure disconnects. Calls are then confirmed on this process's own count, within its share of each
+    budget. The journal keeps what happens, and the first task tries to open the store again, unless that cannot help.
     """
 
     def __init__(self, store: Store, state: SharedState, committer: Committer) -> None:
         self.store, self.committer, self._state = store, committer, state
         self.connected = False
         self.problem: str | None = None  # why the store is not in use
-        self.degraded = False  # what was shared no longer is; a file that never opened shared nothing
+        self.is_unreachable = False  # it may hold state that we cannot see; a file that was never made holds none
+        self.is_salvaged = False  # it never opened, but what it held could be read
+        self._presence = Presence(state)
         self.fresh_starts = 0  # how often the store may have lost what it was sent: each opening, and each new epoch
         self._tasks = Supervisor()
         self._turn = asyncio.Lock()  # for the committer
         self._tried = asyncio.Event()
-        self._flush_at = self._poll_at = self._snapshot_at = 0.0
+        self._flush_at = self._poll_at = self._snapshot_at = self._renew_at = 0.0
         self._warned, self._warned_at = False, -inf
 
     async def start(self) -> None:
@@ -58,6 +62,8 @@ class Link:
         """Save what is left. Returns whether the store has answered that. It stays open."""
         was_connected = self.connected
         self.committer.reservations.close()
+        if was_connected:
+            self._presence.leave()
         await self._tasks.aclose()
         self.connected = False
         async with self._turn:
@@ -76,7 +82,7 @@ class Link:
             self.fresh_starts += 1
 
     async def poll(self) -> None:
-        if self.connected and await self.store.position() != self.committer.position:
+        if self.connected and (self.committer.is_full or await self.store.position() != self.committer.position):
             await self.commit(usage=True)
 
     def put_off_poll(self) -> None:
@@ -104,6 +110,9 @@ class Link:
                 failures = 0
                 await self._keep_in_step()
             except StoreError as error:
+                if not self._tried.is_set():
+                    self.is_unreachable = await self.store.may_hold_state()
+                    self.is_salvaged = self.is_unreachable and await self.committer.salvage()
                 self._disconnect(error)
                 if isinstance(error, UnusableStoreError):
                     return
@@ -117,9 +126,13 @@ class Link:
     async def _connect(self) -> None:
         async with self._turn:
             await self.committer.open()
+            self._presence.renew()
+            await self.committer.commit()
         if self._warned:
             log.warning("%s is back.", self.store.place)
-        self.connected, self.degraded, self.problem, self._warned = True, False, None, False
+        self.connected, self.is_unreachable, self.problem, self._warned = True, False, None, False
+        self._state.windows.divide_among(0)
+        self._state.on_room_freed([*self._state.windows.by_name, *self._state.windows.unread])
         self.fresh_starts += 1
         self._poll_at, self._snapshot_at = loop_time() + self.store.poll_every, loop_time() + SNAPSHOT_EVERY
         self._tried.set()
@@ -136,6 +149,10 @@ class Link:
 
     async def _step(self) -> None:
         journal, now = self._state.journal, loop_time()
+        if now >= self._renew_at:
+            self._renew_at = now + RENEW_EVERY
+            self._state.renew_reservations()
+            self._presence.renew()
         flush_due = bool(journal.changes) and now >= self._flush_at
         if journal.urgent.is_set() or flush_due:
             await self.commit(usage=flush_due)
@@ -165,20 +182,23 @@ class Link:
                         self._state.journal.hurry()
                 return
             except StoreError:
+                self.committer.may_have_lost_data = True
                 if not failures:
                     self._state.journal.hurry()  # a commit will tell whether the store itself has gone
             failures += 1
             await asyncio.sleep(
-                backoff(failures, INITIAL_RETRY, MAX_RETRY_SECONDS if self.degraded else SNAPSHOT_EVERY)
+                backoff(failures, INITIAL_RETRY, MAX_RETRY_SECONDS if self.is_unreachable else SNAPSHOT_EVERY)
             )
 
     def _disconnect(self, error: StoreError) -> None:
-        is_feed = self.problem is None
+        is_new = self.problem is None
         self.problem = f"{self.store.place} cannot be used ({error})"
         self.connected = False
-        self.degraded = self.store.remote or self.committer.position is not None
+        self.is_unreachable |= self.committer.position is not None
+        if self.is_unreachable:
+            self._state.windows.divide_among(self._presence.count())
         self.committer.do_without_store()
-        if is_feed and loop_time() > self._warned_at + WARN_EVERY:
+        if is_new and loop_time() > self._warned_at + WARN_EVERY:
             self._warned, self._warned_at = True, loop_time()
             if self.store.remote:
                 log.warning("%s is unavailable (%s). Serving from local state.", self.store.place, error)

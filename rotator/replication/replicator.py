@@ -12,12 +12,10 @@ from rotator.limits.windows import Debit
 from rotator.replication.committer import Committer
 from rotator.replication.link import Link
 from rotator.replication.members import Members
-from rotator.replication.refunds import Refunds
 from rotator.replication.shared_state import SharedState
 from rotator.store.base import Archive, Retention, Store
 from rotator.store.memory import MemoryArchive, MemoryStore
 from rotator.store.sqlite import SqliteStore
-from rotator.tasks import Supervisor
 from rotator.usage.totals import Totals, UsageRow
 
 log = logging.getLogger("rotator")
@@ -51,7 +49,7 @@ class Replicator:
         self._store, self._state, self._settings = store_for(settings()), state, settings
         self._committer = Committer(self._store, state, self._retention)
         self._link = Link(self._store, state, self._committer)
-        self._refunds, self._tasks, self._closed = Refunds(state, self.read), Supervisor(), False
+        self._closed = False
         self.members = Members(self._link, state.process_id, state.clock)
 
     @property
@@ -68,24 +66,32 @@ class Replicator:
 
     @property
     def problem(self) -> str | None:
-        """Why the store is not in use."""
-        return self._link.problem
+        """Why the store is degraded, or not in use."""
+        return self._link.problem or (f"{self._store.place} is out of memory" if self._committer.is_full else None)
 
     @property
     def degraded(self) -> bool:
-        """What was shared no longer is. A file that never opened shared nothing: `kind` is then "memory"."""
-        return self._link.degraded
+        """Whether the store is unreachable or full. A file that could never be made is neither: `kind` is "memory"."""
+        return self._link.is_unreachable or self._committer.is_full
+
+    @property
+    def is_unreachable(self) -> bool:
+        """Whether the store may hold state that this process cannot see, and cannot be told of any."""
+        return self._link.is_unreachable
+
+    @property
+    def is_salvaged(self) -> bool:
+        """Whether the store could be read at the start, though it could not be written."""
+        return self._link.is_salvaged
 
     async def start(self) -> None:
         """Returns once the store has opened, or has failed to."""
         await self._link.start()
-        self._tasks.keep_running("refunds", self._refunds.keep_reading)
 
     async def aclose(self) -> None:
         if self._closed:
             return
         self._closed = True
-        await self._tasks.aclose()
         if await self._link.stop():
             await self.members.withdraw()
         await self._store.aclose()
@@ -103,19 +109,16 @@ class Replicator:
         if self._closed:
             self._state.refund(debits)
             raise shutting_down()
-        if not (self._link.connected and self._store.shared):
-            for debit in debits:
-                self._state.journal.spend(debit.limit.window, debit.expiry, debit.amount)
-        elif not await self._committer.reservations.ask(debits):
-            return False
-        for debit in debits:
-            debit.recorded = True
+        if self._link.connected and self._store.shared:
+            return await self._committer.reservations.ask(debits)
+        self._state.confirm(debits, by_store=False)
         return True
 
     async def read(self, limits: list[Limit]) -> None:
         """Learns what all processes have spent. A store says so in its answer to a reservation of nothing."""
-        for start in range(0, len(limits), LIMITS_AT_ONCE):
-            await self.reserve([Debit(limit, expiry=0, amount=0) for limit in limits[start : start + LIMITS_AT_ONCE]])
+        for start in range(0, len(limits) if self._link.connected else 0, LIMITS_AT_ONCE):
+            some, now = limits[start : start + LIMITS_AT_ONCE], self._state.now()
+            await self.reserve([Debit(limit, limit.expiry(now), amount=0) for limit in some])
 
     async def flush(self) -> None:
         """Saves this process's entries and takes in the others'. If the store is unreachable, it returns at once."""

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from dataclasses import dataclass
 
 from rotator.errors import shutting_down
-from rotator.limits.windows import Debit
+from rotator.limits.windows import RECHECK, Debit
 from rotator.replication.shared_state import SharedState
 from rotator.store.base import Decision, Reservation
 from rotator.store.changes import Bucket
@@ -40,8 +40,6 @@ class Reservations:
         try:
             return await call.answer
         except asyncio.CancelledError:
-            if not call.answer.cancelled() and not call.answer.exception() and call.answer.result():
-                self._give_back(call)  # granted just as its caller left
             self._state.refund(debits)
             raise
 
@@ -58,30 +56,34 @@ class Reservations:
         return [call.reservations for call in self._sent]
 
     def answer(self, decisions: list[Decision]) -> None:
-        """Give the sent calls the store's decisions, and take in how full it found their windows."""
-        state, sent, self._sent = self._state, self._sent, []
+        """Gives the sent calls the store's decisions, and takes in how full it found their windows."""
+        sent, self._sent = self._sent, []
         for call, decision in zip(sent, decisions, strict=True):
-            if not call.answer.done():
-                call.answer.set_result(decision.granted)
-                if not decision.granted:
-                    state.refund(call.debits)
-            elif decision.granted:  # its caller has left
-                self._give_back(call)
+            if call.answer.done():
+                if decision.granted:  # its caller has left
+                    self._give_back(call)
+            elif decision.granted:
+                self._state.confirm(call.debits, by_store=True)
+                call.answer.set_result(True)
+            else:
+                self._refuse(call)
         if sent:
             self._note_levels(sent, decisions)
 
-    def grant_sent(self) -> Counter[Bucket]:
-        """The store did not answer, so the sent calls go ahead on this process's count. Returns what they spent."""
+    def answer_sent_alone(self) -> Counter[Bucket]:
+        """Answers the calls of a batch that the store may or may not have applied. Returns what they spend."""
         sent, self._sent = self._sent, []
-        return _grant(sent)
+        granted = self._answer_alone(sent, by_store=True)
+        for debit in (debit for call in sent for debit in call.debits if debit.limit.reserves):
+            self._state.tell_reserved(debit.limit)
+        return _amounts(granted)
 
-    def grant_waiting(self) -> None:
-        """As `grant_sent`, for calls that the store has never seen."""
+    def answer_waiting_alone(self) -> None:
+        """Answers the calls that an unreachable store has never seen."""
         waiting = list(self._waiting)
         self._waiting.clear()
         self.wanted.clear()
-        for (window, expiry), amount in _grant(waiting).items():
-            self._state.journal.spend(window, expiry, amount)
+        self._answer_alone(waiting, by_store=False)
 
     def unconfirmed(self) -> Counter[Bucket]:
         """What this process's windows hold that the store has not been asked for yet."""
@@ -93,17 +95,34 @@ class Reservations:
                 self._state.refund(call.debits)
                 call.answer.set_exception(shutting_down())
 
+    def _answer_alone(self, calls: list[_Call], *, by_store: bool) -> list[_Call]:
+        """Grants the calls on this process's count. One under a budget must ask again, within this process's share."""
+        granted = []
+        for call in (call for call in calls if not call.answer.done()):
+            if any(debit.limit.is_budget and debit.amount for debit in call.debits):
+                self._refuse(call)
+            else:
+                self._state.confirm(call.debits, by_store=by_store)
+                call.answer.set_result(True)
+                granted.append(call)
+        return granted
+
+    def _refuse(self, call: _Call) -> None:
+        self._state.refund(call.debits)
+        call.answer.set_result(False)
+
     def _give_back(self, call: _Call) -> None:
-        for reservation in call.reservations:
-            self._state.journal.spend(reservation.window, reservation.expiry, -reservation.amount)
-            self._state.windows.get(reservation.window).shared -= reservation.amount
+        for debit, reservation in zip(call.debits, call.reservations, strict=True):
+            if debit.limit.reserves:
+                self._state.tell_reserved(debit.limit)
+            else:
+                self._state.journal.spend(reservation.window, reservation.expiry, -reservation.amount)
 
     def _reservation(self, debit: Debit) -> Reservation:
-        limit, known = debit.limit, 0
-        window = self._state.windows.get(limit.window)
-        if limit.zone and window.shared_until == debit.expiry:
-            known = max(window.shared, 0)
-        return Reservation(limit.window, limit.amount, debit.amount, debit.expiry, known)
+        limit, window = debit.limit, self._state.windows.get(debit.limit.window)
+        known = max(window.shared, 0) if limit.zone and window.shared_until == debit.expiry else 0
+        forfeit = debit.forfeit if limit.reserves else None
+        return Reservation(limit.window, limit.amount, debit.amount, debit.expiry, known, forfeit)
 
     def _note_levels(self, calls: list[_Call], decisions: list[Decision]) -> None:
         state, now = self._state, self._state.now()
@@ -119,20 +138,16 @@ class Reservations:
             window = state.windows.get(name)
             window.shared = level.total + unsent[name]
             window.shared_until = max(level.first_expiry, now + MIN_REFUSAL_SECONDS)
-            if debit.limit.zone and level.first_expiry == debit.expiry:
-                state.windows.raise_to(name, debit.expiry, window.shared)
-
-
-def _grant(calls: list[_Call]) -> Counter[Bucket]:
-    present = [call for call in calls if not call.answer.done()]
-    for call in present:
-        call.answer.set_result(True)
-    return _amounts(present)
+            window.elsewhere, window.elsewhere_until = level.elsewhere, now + RECHECK
+            if debit.limit.zone and level.first_expiry == debit.limit.expiry(now):
+                window.raise_to(level.first_expiry, window.shared)
 
 
 def _amounts(calls: list[_Call]) -> Counter[Bucket]:
+    """Returns what the calls spend, which their reservations are not."""
     amounts: Counter[Bucket] = Counter()
     for call in calls:
         for reservation in call.reservations:
-            amounts[Bucket(reservation.window, reservation.expiry)] += reservation.amount
+            if reservation.forfeit is None:
+                amounts[Bucket(reservation.window, reservation.expiry)] += reservation.amount
     return amounts

@@ -10,11 +10,11 @@ from typing import Any
 from cachetools import FIFOCache
 
 from rotator.clock import Clock
-from rotator.limits.declared import Unit
+from rotator.limits.declared import Limit, Unit
 from rotator.limits.windows import Debit, Windows
 from rotator.replication.journal import Journal
 from rotator.replication.replicated_map import Codec, OnChange, ReplicatedMap, T
-from rotator.store.changes import Entry
+from rotator.store.changes import Bucket, Entry, Reserved
 
 MAX_PINS = 50_000
 
@@ -29,7 +29,7 @@ class SharedState:
         self.windows = Windows()
         self.pins: FIFOCache[str, str] = FIFOCache(MAX_PINS)  # a conversation or a reference, to its key
         self.quick_feed_until = -inf  # until then, calls wait on other processes' messages
-        self.on_room_freed: Callable[[list[str]], None] = lambda windows: None  # by another process
+        self.on_room_freed: Callable[[list[str]], None] = lambda windows: None  # other than by a call of ours
         self._maps: list[ReplicatedMap[Any]] = []
         self._handlers: dict[str, Callable[[Entry], None]] = {"move": self._receive_move}
 
@@ -70,20 +70,45 @@ class SharedState:
         self.pins[conversation] = key
         self.announce(f"move|{key}|{conversation}", {})
 
+    def confirm(self, debits: list[Debit], *, by_store: bool) -> None:
+        """Notes that the store has granted the debits or else that it is to be told of them, through the journal."""
+        for debit in debits:
+            self.windows.confirm(debit)
+            if not debit.limit.reserves and not by_store:
+                self.journal.spend(debit.limit.window, debit.expiry, debit.amount)
+            elif debit.limit.reserves and (not by_store or debit.limit.window in self.journal.changes.reserved):
+                self.tell_reserved(debit.limit)
+
     def settle(
         self, debits: list[Debit], tokens: int | None, money: int | None = None, *, counted: bool = True
     ) -> None:
-        """Replaces what was reserved with what was used, here and in the store. None leaves the prompt's estimate."""
+        """Replaces the debits with what was used, here and in the store. Where that is None, their estimate stands."""
+        now = self.now()
         for debit in debits:
-            used = {Unit.REQUESTS: None if counted else 0, Unit.TOKENS: tokens, Unit.MONEY: money}[debit.limit.unit]
-            reserved_output = debit.for_output
-            change = self.windows.correct(debit, debit.amount - reserved_output if used is None else used)
-            if change and debit.recorded:
-                self.journal.spend(debit.limit.window, debit.expiry, change)
-                if debit.limit.zone:
+            limit = debit.limit
+            used = {Unit.REQUESTS: None if counted else 0, Unit.TOKENS: tokens, Unit.MONEY: money}[limit.unit]
+            if used is None:
+                used = debit.forfeit if limit.reserves else debit.amount
+            if (change := self.windows.settle(debit, used, now)) and debit.recorded:
+                self.journal.spend(limit.window, debit.expiry, change)
+                if limit.zone:
                     self.journal.hurry()
-                    if change < 0 and reserved_output:
-                        self.announce(f"refund|{debit.limit.window}", {"bucket": debit.expiry, "by": self.process_id})
+            if limit.reserves and debit.recorded:
+                self.tell_reserved(limit)
+
+    def tell_reserved(self, limit: Limit) -> None:
+        """Tells the store all that this process has reserved against a limit."""
+        window = self.windows.get(limit.window)
+        self.journal.reserve(limit.window, Reserved(window.confirmed, window.forfeit, limit.expiry(self.now())))
+
+    def renew_reservations(self) -> None:
+        for limit in list(self.windows.reserving):
+            self.tell_reserved(limit)
+
+    def raise_spending(self, limit: Limit, amount: int, now: float) -> None:
+        """Makes what is spent in a limit's period at least so much, here and in the store."""
+        self.windows.get(limit.window).raise_to(limit.expiry(now), amount)
+        self.journal.changes.floors[Bucket(limit.window, limit.expiry(now))] = amount
 
     def refund(self, debits: list[Debit]) -> None:
         """Takes back the debits of a call that was never made."""

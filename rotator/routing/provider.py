@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import NamedTuple
 
 from yarl import URL
@@ -38,6 +39,8 @@ class Provider:
 
     def __post_init__(self) -> None:
         self.rules = _rules(self.profile, self.wire)
+        optional = PROFILES["gemini"].optional_in_names if self.wire == "gemini" else self.profile.optional_in_names
+        self._optional = re.compile(optional) if optional else None
         sections = (self.settings, *self.settings.models.values())
         self.has_field_edits = any(part.drop_fields or part.rename_fields or part.set_fields for part in sections)
         self.sequential = self.settings.rotation == "sequential"
@@ -62,9 +65,19 @@ class Provider:
         """Whether no other key has priority over this one."""
         return self.by_fingerprint[fingerprint].priority == next(iter(self.tiers))
 
+    def model_id(self, model: str) -> str:
+        """Returns the one name for all the spellings that this provider takes for a model."""
+        name = model.lower() if self.profile.ignores_case else model
+        return name if self._optional is None else self._optional.sub("", name)
+
+    def matches(self, model: str, glob: str) -> bool:
+        return fnmatchcase(model, glob) or fnmatchcase(self.model_id(model), self.model_id(glob))
+
     def model_settings(self, model: str) -> ModelSettings:
-        models = self.settings.models
-        matches = (section for glob, section in models.items() if fnmatchcase(model, glob))
+        if not (models := self.settings.models):
+            return _NO_MODEL_SETTINGS
+        same = (section for name, section in models.items() if self.model_id(name) == self.model_id(model))
+        matches = chain(same, (section for glob, section in models.items() if self.matches(model, glob)))
         return models.get(model) or next(matches, _NO_MODEL_SETTINGS)
 
     def field_edits(self, model: str) -> FieldEdits:

@@ -20,6 +20,7 @@ USAGE_DAYS = 92
 OWNER_SECONDS = 30 * 86400  # as long as OpenAI keeps a response
 RECEIPT_SECONDS = 86400  # for which a batch that is sent again is known to be a repeat
 REPORT_AFTERLIFE = 900  # seconds for which a lapsed report is kept, so that the charts outlast its process
+RESERVATION_SECONDS = 25  # for which a process's reservations stand, unless it renews them
 MAX_FEED_ENTRIES = 1000  # a process that has missed more takes a snapshot
 
 
@@ -38,7 +39,8 @@ class Reservation(NamedTuple):
     limit: int
     amount: int
     expiry: int
-    known: int = 0  # what the store last said that the bucket held, in case it has lost the window
+    known: int = 0  # what the bucket is known to hold, in case the store has lost it
+    forfeit: int | None = None  # with one, the amount is reserved for its process; without, it is spent
 
 
 class Level(NamedTuple):
@@ -46,6 +48,7 @@ class Level(NamedTuple):
 
     total: int
     first_expiry: int  # 0 if it is empty
+    elsewhere: int = 0  # reserved by other processes
 
 
 class Decision(NamedTuple):
@@ -102,6 +105,16 @@ class CommitResult:
     position: Position
     feed: list[Entry] | None  # what was announced after the batch's `since`; None if that cannot be told
     decisions: list[Decision]  # one for each call, unless the batch was a repeat
+    restored: int = 0  # buckets that held less than the batch's `floors` or its calls knew
+    is_full: bool = False  # it has run out of memory, and keeps no history
+
+
+@dataclass
+class Salvage:
+    """What can still be read from a store that cannot be written."""
+
+    entries: list[Entry] = field(default_factory=list)
+    buckets: dict[Bucket, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -109,7 +122,7 @@ class Counts:
     """Counts that a store hands over when it opens, if listing them is cheap."""
 
     buckets: dict[Bucket, int] = field(default_factory=dict)
-    usage: dict[UsageRow, Totals] = field(default_factory=dict)
+    usage: dict[UsageRow, Totals] = field(default_factory=dict)  # of the latest day
 
 
 class Archive(ABC):
@@ -137,6 +150,14 @@ class Store(Archive):
     @abstractmethod
     async def open(self) -> Counts:
         """Called first, and again after any failure."""
+
+    async def may_hold_state(self) -> bool:
+        """Returns False if a store that fails to open is known to be empty."""
+        return True
+
+    async def salvage(self) -> Salvage | None:
+        """Returns what a store that fails to open holds, if it can be read all the same."""
+        return None
 
     @abstractmethod
     async def aclose(self) -> None:

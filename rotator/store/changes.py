@@ -53,12 +53,22 @@ class Bucket(NamedTuple):
     expiry: int
 
 
+class Reserved(NamedTuple):
+    """All that one process has reserved in one window. It replaces what that process last said."""
+
+    amount: int
+    forfeit: int  # what is spent in its place if the process stops renewing it
+    expiry: int  # of the bucket that the forfeit goes into
+
+
 @dataclass
 class Changes:
     """What a store is to add to what it holds."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
     spent: dict[Bucket, int] = field(default_factory=dict)  # a refund is negative
+    floors: dict[Bucket, int] = field(default_factory=dict)  # what usage shows was spent before a budget was set
+    reserved: dict[str, Reserved] = field(default_factory=dict)  # by window
     usage: dict[UsageRow, Totals] = field(default_factory=dict)
     history: list[Segment] = field(default_factory=list)
     owners: dict[str, str] = field(default_factory=dict)  # a response's reference, to its owner

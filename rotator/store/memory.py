@@ -23,7 +23,7 @@ from rotator.store.base import (
     has_missed_entries,
 )
 from rotator.store.changes import MAX_CHANGES, Changes, Entry
-from rotator.store.counters import Buckets, Counters, windows_of
+from rotator.store.counters import Buckets, Counters, Holdings, reserving_windows_of, windows_of
 from rotator.usage.segments import Segment
 from rotator.usage.totals import Totals, UsageRow, add_usage, row_with_room
 
@@ -71,6 +71,7 @@ class MemoryStore(MemoryArchive, Store):
         self._now = self._swept_at = 0.0
         self._serials: dict[str, int] = {}
         self._windows: dict[str, Buckets] = {}
+        self._holdings: dict[str, Holdings] = {}
         self._entries: dict[str, Entry] = {}
         self._feed: deque[Entry] = deque(maxlen=MAX_FEED_ENTRIES)
         self._usage: defaultdict[int, dict[UsageRow, Totals]] = defaultdict(dict)  # by day
@@ -85,7 +86,8 @@ class MemoryStore(MemoryArchive, Store):
 
     async def commit(self, batch: Commit) -> CommitResult:
         self._now = max(self._now, batch.now)
-        decisions = []
+        decisions: list[Decision] = []
+        restored = 0
         if batch.serial > self._serials.get(batch.writer, 0):
             self._serials[batch.writer] = batch.serial
             self._keep_entries(batch.changes)
@@ -93,10 +95,10 @@ class MemoryStore(MemoryArchive, Store):
             if batch.changes.history:
                 self.add(batch.changes.history)
                 self.trim(batch.retention, self._now)
-            decisions = self._count(batch)
+            decisions, restored = self._count(batch)
         if self._now > self._swept_at + SWEEP_EVERY:
             self._sweep()
-        return CommitResult(self._now, self._position, self._feed_since(batch.since), decisions)
+        return CommitResult(self._now, self._position, self._feed_since(batch.since), decisions, restored)
 
     async def position(self) -> Position:
         return self._position
@@ -131,11 +133,14 @@ class MemoryStore(MemoryArchive, Store):
             add_usage(rows, row_with_room(row, rows.__contains__, len(rows)), totals)
         self._owners.update(changes.owners)
 
-    def _count(self, batch: Commit) -> list[Decision]:
-        counters = Counters({name: self._windows.pop(name, {}) for name in windows_of(batch)}, self._now)
+    def _count(self, batch: Commit) -> tuple[list[Decision], int]:
+        windows = {name: self._windows.pop(name, {}) for name in windows_of(batch)}
+        holdings = {name: self._holdings.pop(name, {}) for name in reserving_windows_of(batch)}
+        counters = Counters(windows, holdings, self._now)
         decisions = counters.apply(batch)
         self._windows.update({name: buckets for name, buckets in counters.windows.items() if buckets})
-        return decisions
+        self._holdings.update({name: by_owner for name, by_owner in counters.holdings.items() if by_owner})
+        return decisions, counters.restored
 
     def _feed_since(self, since: Position | None) -> list[Entry] | None:
         if since is None or has_missed_entries(since, self._position):

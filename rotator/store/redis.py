@@ -14,6 +14,7 @@ from redis import RedisError, ResponseError
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import OutOfMemoryError
 
 from rotator.clock import uptime
 from rotator.errors import ConfigError
@@ -22,6 +23,7 @@ from rotator.store.base import (
     OWNER_SECONDS,
     RECEIPT_SECONDS,
     REPORT_AFTERLIFE,
+    RESERVATION_SECONDS,
     USAGE_DAYS,
     Commit,
     CommitResult,
@@ -30,6 +32,7 @@ from rotator.store.base import (
     Level,
     Position,
     Posted,
+    Reservation,
     Store,
     StoreError,
     has_missed_entries,
@@ -51,7 +54,7 @@ SECONDS_PER_RECORD = 0.001  # of the history, which may have to cross a slow lin
 BACKGROUND_PATIENCE = 3  # times the timeout, when no request has asked for the command
 
 _HISTORY = PREFIX + "history:v1"
-_SCRIPT_PARTS = ("clock", "windows", "usage", "commit")
+_SCRIPT_PARTS = ("prelude", "windows", "usage", "commit")
 
 
 def connect(url: str, timeout: float) -> "RedisStore":
@@ -111,11 +114,11 @@ class RedisStore(Store):
     async def commit(self, batch: Commit) -> CommitResult:
         changes = batch.changes
         size = len(changes.entries) + len(changes.spent) + len(changes.usage) + len(changes.owners)
-        size += len(batch.floors) + len(batch.calls)
+        size += len(changes.floors) + len(changes.reserved) + len(batch.floors) + len(batch.calls)
         extra = size * SECONDS_PER_CHANGE + sum(segment.size for segment in changes.history) * SECONDS_PER_RECORD
         running = self._script(args=[PREFIX, self._encode(batch), *(segment.text for segment in changes.history)])
         answer = await self._ask(running, urgent=bool(batch.calls), extra=extra)
-        now, epoch, told, unread, decisions = answer
+        now, epoch, told, unread, decisions, restored, is_full = answer
         position, since = Position(epoch.decode(), told), batch.since
         complete = since and not has_missed_entries(since, position) and len(unread) == told - since.told
         return CommitResult(
@@ -123,6 +126,8 @@ class RedisStore(Store):
             position=position,
             feed=decode_entries(unread) if complete else None,
             decisions=[Decision(bool(granted), [Level(*level) for level in levels]) for granted, levels in decisions],
+            restored=restored,
+            is_full=bool(is_full),
         )
 
     async def position(self) -> Position:
@@ -185,8 +190,11 @@ class RedisStore(Store):
         return {number: text for number, text in zip(kept, texts, strict=True) if text}
 
     async def post_report(self, writer: str, posted: Posted) -> None:
-        text = orjson.dumps([posted.until, posted.report])
-        await self._ask(self._redis.hset(PREFIX + "reports", writer, text))
+        async def post() -> None:
+            with contextlib.suppress(OutOfMemoryError):  # limits still hold, and the next commit makes room
+                await self._redis.hset(PREFIX + "reports", writer, orjson.dumps([posted.until, posted.report]))
+
+        await self._ask(post())
 
     async def reports(self, now: float) -> dict[str, Posted]:
         posts, kept = await self._ask(self._redis.hgetall(PREFIX + "reports")), {}
@@ -204,6 +212,7 @@ class RedisStore(Store):
         message = {
             "writer": batch.writer,
             "serial": batch.serial,
+            "now": batch.now,
             "not_before": batch.earliest_time,
             "epoch": since.epoch,
             "told": since.told,
@@ -212,8 +221,11 @@ class RedisStore(Store):
             "history": [{"size": segment.size, "ended": segment.ended} for segment in changes.history],
             "owners": changes.owners,
             "spent": _buckets_for_lua(changes.spent),
+            "earlier": _buckets_for_lua(changes.floors),
+            "reserved": [reserved._asdict() | {"window": name} for name, reserved in changes.reserved.items()],
+            "reservation_seconds": RESERVATION_SECONDS,
             "floors": _buckets_for_lua(batch.floors),
-            "calls": [[reservation._asdict() for reservation in reservations] for reservations in batch.calls],
+            "calls": [[*map(_reservation_for_lua, reservations)] for reservations in batch.calls],
             "channel": self._channel,
             "most_news": MAX_FEED_ENTRIES,
             "most_rows": MAX_USAGE_ROWS,
@@ -245,6 +257,11 @@ class RedisStore(Store):
 def _entry_for_lua(entry: Entry) -> dict[str, Any]:
     """Returns the entry with its text, which the script stores as it is: Lua's JSON would round the times in it."""
     return {"name": entry.name, "rank": entry.version, "expires": entry.expires, "text": entry.encode().decode()}
+
+
+def _reservation_for_lua(reservation: Reservation) -> dict[str, Any]:
+    """Returns its fields, less one that is None: Lua's JSON would take that for true."""
+    return {name: value for name, value in reservation._asdict().items() if value is not None}
 
 
 def _buckets_for_lua(amounts: dict[Bucket, int]) -> list[dict[str, Any]]:

@@ -10,13 +10,22 @@ from typing import TypeVar
 
 import orjson
 
-from rotator.sqlite_file import FileThread, LaterVersionError, open_sqlite, primary_code, version_of, when_unlocked
+from rotator.sqlite_file import (
+    FileThread,
+    LaterVersionError,
+    open_read_only,
+    open_sqlite,
+    primary_code,
+    version_of,
+    when_unlocked,
+)
 from rotator.store.base import (
     Commit,
     CommitResult,
     Counts,
     Position,
     Posted,
+    Salvage,
     Store,
     StoreError,
     UnusableStoreError,
@@ -54,6 +63,17 @@ class SqliteStore(Store):
 
     async def open(self) -> Counts:
         return await self._on_thread(self._file.open, OPENING_LOCK_WAIT)
+
+    async def may_hold_state(self) -> bool:
+        try:
+            return await self._on_thread(lambda deadline: self._file.has_content())
+        except StoreError:
+            return True
+
+    async def salvage(self) -> Salvage | None:
+        with contextlib.suppress(StoreError):
+            return await self._on_thread(lambda deadline: self._file.salvage())
+        return None
 
     async def aclose(self) -> None:
         with contextlib.suppress(StoreError):
@@ -117,6 +137,17 @@ class _File:
         self._connect(deadline)
         return self.read(Tables.counts, deadline)
 
+    def has_content(self) -> bool:
+        try:
+            return self.path.stat().st_size > 0
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def salvage(self) -> Salvage | None:
+        with contextlib.closing(open_read_only(self.path)) as connection:
+            version = version_of(connection)
+            return None if version > VERSION else Tables(connection).salvage(version) if version else Salvage()
+
     def close(self) -> None:
         if self._inode is not None:
             self._inode = None
@@ -140,6 +171,8 @@ class _File:
             replaced = True
         if replaced:
             self._connect(deadline)
+            with self._transaction(deadline):
+                self._tables.begin_epoch()  # it may be an older copy
 
     def _distrust_the_cache(self) -> None:
         """A small file is cached whole, so that damage to it would not show until the next start."""
@@ -159,8 +192,8 @@ class _File:
 
     def _prepare(self, deadline: float) -> None:
         with self._transaction(deadline):
-            if version_of(self._connection) == 0:
-                self._tables.create()
+            if (version := version_of(self._connection)) < VERSION:
+                self._tables.upgrade(version)
             if not (self._has_looked_for_json or self._tables.has_imported()):
                 self._import_json()
         self._has_looked_for_json = True

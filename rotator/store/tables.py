@@ -2,6 +2,7 @@
 
 import secrets
 import sqlite3
+from collections import Counter
 
 import orjson
 
@@ -18,17 +19,18 @@ from rotator.store.base import (
     Position,
     Posted,
     Retention,
+    Salvage,
     has_missed_entries,
 )
 from rotator.store.changes import Bucket, Changes, Entry, decode_entries
-from rotator.store.counters import Buckets, Counters, windows_of
+from rotator.store.counters import Buckets, Counters, Holding, Holdings, reserving_windows_of, windows_of
 from rotator.usage.segments import Segment
 from rotator.usage.totals import Totals, UsageRow, row_with_room
 
-VERSION = 1
+VERSION = 2
 SWEEP_EVERY = 60
 
-_SCHEMA = (
+_VERSION_1 = (
     # One row. `time` is the latest that any process has seen; `uptime` is not used.
     "CREATE TABLE store (epoch TEXT, told INTEGER, time REAL, uptime REAL, imported INTEGER)",
     "CREATE TABLE windows (name TEXT PRIMARY KEY, buckets TEXT, expires REAL) WITHOUT ROWID",
@@ -45,6 +47,7 @@ _SCHEMA = (
     "CREATE TABLE reports (writer TEXT PRIMARY KEY, report TEXT, until REAL, expires REAL)",
     "CREATE TABLE receipts (writer TEXT PRIMARY KEY, serial INTEGER, expires REAL) WITHOUT ROWID",
 )
+_VERSION_2 = ("CREATE TABLE reservations (name TEXT PRIMARY KEY, holdings TEXT, expires REAL) WITHOUT ROWID",)
 _THE_ROW = " AND ".join(f"{name} = ?" for name in UsageRow._fields)
 _NEW_ROW = f"INSERT OR IGNORE INTO usage VALUES ({', '.join('?' for _ in UsageRow._fields + Totals._fields)})"
 _ADD_TO_ROW = f"UPDATE usage SET {', '.join(f'{name} = {name} + ?' for name in Totals._fields)} WHERE {_THE_ROW}"
@@ -57,11 +60,18 @@ class Tables:
         self._run = connection.execute
         self._swept_at = 0.0
 
-    def create(self) -> None:
-        for statement in _SCHEMA:
-            self._run(statement)
-        self._run("INSERT INTO store VALUES (?, 0, 0, 0, FALSE)", [secrets.token_hex(8)])
+    def upgrade(self, version: int) -> None:
+        """Brings a file of an earlier version, or a new one of version 0, up to today's."""
+        for statements in (_VERSION_1, _VERSION_2)[version:]:
+            for statement in statements:
+                self._run(statement)
+        if version == 0:
+            self._run("INSERT INTO store VALUES (?, 0, 0, 0, FALSE)", [secrets.token_hex(8)])
         self._run(f"PRAGMA user_version = {VERSION}")
+
+    def begin_epoch(self) -> None:
+        """Has every process put back what it knows."""
+        self._run("UPDATE store SET epoch = ?", [secrets.token_hex(8)])
 
     def has_imported(self) -> bool:
         return bool(self._run("SELECT imported FROM store").fetchone()[0])
@@ -72,21 +82,24 @@ class Tables:
         self._run("UPDATE store SET imported = TRUE")
 
     def counts(self) -> Counts:
-        buckets = {
-            Bucket(name, expiry): amount
-            for name, text in self._run("SELECT name, buckets FROM windows")
-            for expiry, amount in _buckets(text).items()
-        }
-        return Counts(buckets, self.usage(range(2**31)))
+        today = self._run("SELECT max(day) FROM usage").fetchone()[0] or 0
+        return Counts(self._all_buckets(), self.usage(range(today, today + 1)))
+
+    def salvage(self, version: int) -> Salvage:
+        """Returns the entries and counts. Nothing can expire a reservation here, so each counts as forfeited."""
+        buckets = Counter(self._all_buckets())
+        for name, text in self._run("SELECT name, holdings FROM reservations") if version > 1 else ():
+            for holding in _holdings(text).values():
+                buckets[Bucket(name, holding.expiry)] += holding.forfeit
+        return Salvage(self.entries(), buckets)
 
     def commit(self, batch: Commit) -> CommitResult:
-        now, decisions = self._keep_time(batch.now), []
-        if self._is_new(batch, now):
-            decisions = self._apply(batch, now)
+        now = self._keep_time(batch.now)
+        decisions, restored = self._apply(batch, now) if self._is_new(batch, now) else ([], 0)
         if now > self._swept_at + SWEEP_EVERY:
             self._sweep(now)
         position = self.position()
-        return CommitResult(now, position, self._feed(batch.since, position), decisions)
+        return CommitResult(now, position, self._feed(batch.since, position), decisions, restored)
 
     def position(self) -> Position:
         return Position(*self._run("SELECT epoch, told FROM store").fetchone())
@@ -129,7 +142,7 @@ class Tables:
         )
         return noted.rowcount > 0
 
-    def _apply(self, batch: Commit, now: float) -> list[Decision]:
+    def _apply(self, batch: Commit, now: float) -> tuple[list[Decision], int]:
         changes = batch.changes
         if changes.entries:
             self._keep_entries(list(changes.entries.values()), now)
@@ -176,10 +189,10 @@ class Tables:
             self._run("INSERT INTO history VALUES (?, ?, ?)", [number, segment.ended + retention.seconds, segment.text])
         self._run("DELETE FROM history WHERE number <= ? OR expires <= ?", [number - retention.requests, now])
 
-    def _count(self, batch: Commit, now: float) -> list[Decision]:
+    def _count(self, batch: Commit, now: float) -> tuple[list[Decision], int]:
         """Each window is read and written once, however many of the batch's calls claim from it."""
         before = {name: self._window(name) for name in windows_of(batch)}
-        counters = Counters(before, now)
+        counters = Counters(before, {name: self._holdings(name) for name in reserving_windows_of(batch)}, now)
         decisions = counters.apply(batch)
         for name, buckets in counters.windows.items():
             if not buckets:
@@ -187,7 +200,21 @@ class Tables:
             elif buckets != before[name]:
                 text = orjson.dumps(sorted(buckets.items())).decode()
                 self._run("REPLACE INTO windows VALUES (?, ?, ?)", [name, text, max(buckets)])
-        return decisions
+        for name, by_owner in counters.holdings.items():
+            self._run("DELETE FROM reservations WHERE name = ?", [name])
+            if by_owner:
+                text = orjson.dumps({owner: list(holding) for owner, holding in by_owner.items()}).decode()
+                expires = max(max(holding.expiry, holding.until) for holding in by_owner.values())
+                self._run("INSERT INTO reservations VALUES (?, ?, ?)", [name, text, expires])
+        return decisions, counters.restored
+
+    def _all_buckets(self) -> dict[Bucket, int]:
+        rows = self._run("SELECT name, buckets FROM windows")
+        return {Bucket(name, expiry): amount for name, text in rows for expiry, amount in _buckets(text).items()}
+
+    def _holdings(self, name: str) -> Holdings:
+        rows = self._run("SELECT holdings FROM reservations WHERE name = ?", [name]).fetchall()
+        return _holdings(rows[0][0]) if rows else {}
 
     def _window(self, name: str) -> Buckets:
         for (text,) in self._run("SELECT buckets FROM windows WHERE name = ?", [name]).fetchall():
@@ -204,9 +231,13 @@ class Tables:
 
     def _sweep(self, now: float) -> None:
         self._swept_at = now
-        for table in ("windows", "facts", "owners", "reports", "receipts", "history"):
+        for table in ("windows", "reservations", "facts", "owners", "reports", "receipts", "history"):
             self._run(f"DELETE FROM {table} WHERE expires <= ?", [now])
         self._run("DELETE FROM usage WHERE day <= ?", [now // 86400 - USAGE_DAYS])
+
+
+def _holdings(text: str) -> Holdings:
+    return {owner: Holding(*fields) for owner, fields in orjson.loads(text).items()}
 
 
 def _buckets(text: str) -> Buckets:

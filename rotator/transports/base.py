@@ -21,9 +21,15 @@ class Transport(Protocol):
         """
 
 
-def unusable(content: bytes, headers: Mapping[str, str], finish_reason: str = "") -> Failure:
-    """The failure that a 200 without an answer stands for."""
+def unusable(content: bytes, headers: Mapping[str, str]) -> Failure:
+    """Returns the failure that a 200 without an answer stands for."""
     if b'error"' in content:
         return Failure(200, content, headers)
+    failure = no_answer(finish_reason="")
+    failure.reply = content
+    return failure
+
+
+def no_answer(finish_reason: str) -> Failure:
     reason = f" Its finish reason was {finish_reason[:100]}." if finish_reason else ""
     return Failure.of(Kind.EMPTY, f"The reply was a 200 with no answer in it.{reason}")

@@ -38,7 +38,7 @@ class Body:
         try:
             return await self._response.read()
         except BrokenReplyError as error:
-            raise _broken(error) from None
+            raise self._after_headers(_broken(error)) from None
 
     async def read_all(self, limit: float, *, truncate: bool = False) -> bytes:
         try:
@@ -51,7 +51,7 @@ class Body:
                 await asyncio.sleep(0)  # a zipped reply may never have to wait
             if len(content) > limit and not truncate:
                 message = f"The reply is larger than {limit / 2**20:g} MB (ROTATOR_MAX_REPLY_MB)."
-                raise Failure.of(Kind.BLOCKED, message)
+                raise self._after_headers(Failure.of(Kind.BLOCKED, message))
             return bytes(content) if len(content) < 2**20 else content  # type: ignore[return-value]
         finally:
             self.close()
@@ -59,6 +59,10 @@ class Body:
     def close(self) -> None:
         """Keeps the connection if the reply has arrived whole, and otherwise drops it."""
         self._response.close()
+
+    def _after_headers(self, failure: Failure) -> Failure:
+        failure.was_taken = self.status < 300
+        return failure
 
 
 class _TappedBody(Body):

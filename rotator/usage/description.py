@@ -20,11 +20,7 @@ def described(record: Record) -> dict[str, Any]:
         "ms": _ms(record.seconds),
         "first_output_ms": None if record.first_output is None else _ms(record.first_output),
         "wait_ms": _ms(record.waited),
-        "input_tokens": record.usage.input,
-        "output_tokens": record.usage.output,
-        "cached_tokens": record.usage.cached,
-        "cost": None if record.cost is None else round(record.cost, 9),
-        "estimated": record.estimated,
+        **_usage_of(record),
         "dropped": record.dropped,
         "attempts": [_described_attempt(attempt) for attempt in record.attempts[-MAX_ATTEMPTS:]],
     }
@@ -41,6 +37,17 @@ def _described_attempt(attempt: AttemptRecord) -> dict[str, Any]:
         "reason": attempt.reason,
         "ms": _ms(attempt.seconds),
         "wait_ms": _ms(attempt.waited),
+        **_usage_of(attempt),
+    }
+
+
+def _usage_of(record: Record | AttemptRecord) -> dict[str, Any]:
+    return {
+        "input_tokens": record.usage.input,
+        "output_tokens": record.usage.output,
+        "cached_tokens": record.usage.cached,
+        "cost": None if record.cost is None else round(record.cost, 9),
+        "estimated": record.estimated,
     }
 
 

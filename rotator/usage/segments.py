@@ -1,7 +1,8 @@
 """How the history is stored: many requests in one JSON array, since storing them one by one costs far more.
 
-A request is an array of its `_REQUEST` fields, its usage, its dropped fields and its attempts. An attempt is an
-array of its `_ATTEMPT` fields. Changing this needs a new version of each store's history.
+A segment is `{"format": 2, "requests": [...]}`. A request is an array of its `_REQUEST` fields, its usage, its dropped
+fields and its attempts. An attempt is an array of its `_ATTEMPT` fields, and then its usage. In format 1, which 0.2
+wrote, a segment is the bare array of requests, and an attempt ends at its `reason`.
 """
 
 from operator import attrgetter
@@ -12,6 +13,7 @@ import orjson
 from rotator.model.record import AttemptRecord, Record
 from rotator.model.usage import Usage
 
+FORMAT = 2
 MAX_RECORDS = 256  # in a segment
 RECORD_BYTES = 1024  # an ordinary record has under a third of this
 MAX_ATTEMPTS = 100  # of one request; the last are kept
@@ -20,7 +22,20 @@ _REQUEST = (
     *("id", "route", "caller", "model", "target", "status", "error"),
     *("ended", "seconds", "first_output", "waited", "estimated", "cost"),
 )
-_ATTEMPT = ("route", "provider", "key", "model", "waited", "outcome", "status", "seconds", "code", "reason")
+_ATTEMPT = (
+    "route",
+    "provider",
+    "key",
+    "model",
+    "waited",
+    "outcome",
+    "status",
+    "seconds",
+    "code",
+    "reason",
+    "cost",
+    "estimated",
+)
 _request_fields, _attempt_fields = attrgetter(*_REQUEST), attrgetter(*_ATTEMPT)
 
 
@@ -33,22 +48,22 @@ class Segment(NamedTuple):
 
     @classmethod
     def of(cls, records: list[Record]) -> Self:
-        text = orjson.dumps(
-            [
-                (
-                    _request_fields(record),
-                    tuple(record.usage),
-                    record.dropped,
-                    [*map(_attempt_fields, record.attempts[-MAX_ATTEMPTS:])],
-                )
-                for record in records
-            ]
-        )
+        requests = [
+            (
+                _request_fields(record),
+                tuple(record.usage),
+                record.dropped,
+                [_attempt_fields(attempt) + attempt.usage for attempt in record.attempts[-MAX_ATTEMPTS:]],
+            )
+            for record in records
+        ]
+        text = orjson.dumps({"format": FORMAT, "requests": requests})
         return cls(text, max(len(records), len(text) // RECORD_BYTES), records[-1].ended)
 
 
 def records_in(text: bytes) -> list[Record]:
-    return [_record(*parts) for parts in orjson.loads(text)]
+    segment = orjson.loads(text)
+    return [_record(*parts) for parts in (segment if isinstance(segment, list) else segment["requests"])]
 
 
 def _record(fields: list[Any], usage: list[int], dropped: list[str], attempts: list[list[Any]]) -> Record:
@@ -56,5 +71,10 @@ def _record(fields: list[Any], usage: list[int], dropped: list[str], attempts: l
         **dict(zip(_REQUEST, fields, strict=True)),
         usage=Usage(*usage),
         dropped=dropped,
-        attempts=[AttemptRecord(**dict(zip(_ATTEMPT, attempt, strict=True))) for attempt in attempts],
+        attempts=[*map(_attempt, attempts)],
     )
+
+
+def _attempt(fields: list[Any]) -> AttemptRecord:
+    named: dict[str, Any] = {"cost": None} | dict(zip(_ATTEMPT, fields, strict=False))
+    return AttemptRecord(**named, usage=Usage(*fields[len(_ATTEMPT) :]))

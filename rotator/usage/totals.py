@@ -6,8 +6,7 @@ from functools import partial
 from operator import add
 from typing import NamedTuple, TypeVar
 
-from rotator.model.record import NO_FAILURE, Record
-from rotator.model.usage import NOTHING_USED
+from rotator.model.record import NO_FAILURE, AttemptRecord, Record
 
 T = TypeVar("T")
 
@@ -20,7 +19,7 @@ MAX_KEYS = 1_000  # that a process tells apart in a day, since each costs a writ
 MAX_UNSERVED_MODELS = 50  # for each client in a day, since a caller can invent names
 # A provider's wild figure must not overflow a store's counter.
 MAX_TOKENS = 10**12
-MAX_DOLLARS = 10**4  # for one request
+MAX_DOLLARS = 10**4  # for one call
 COST_UNITS = 10**9  # in a dollar
 MAX_DROPPED, MAX_DROPPED_LENGTH = 32, 64  # the names of a request's dropped fields, which are the caller's text
 
@@ -29,9 +28,13 @@ class UsageRow(NamedTuple):
     """Whose usage is added up together."""
 
     day: int  # UTC days since the epoch
-    client: str
+    client: str  # an identity
     model: str
     key: str = FIRST_RELEASE  # a label
+
+    @property
+    def client_name(self) -> str:
+        return self.client.partition("#")[0]
 
 
 class Totals(NamedTuple):
@@ -43,7 +46,7 @@ class Totals(NamedTuple):
     cached: int = 0
     unserved: int = 0  # the other requests, which may still have used tokens: their callers left, say
     errors: int = 0  # a stream that broke is served, and an error too
-    cost: int = 0  # in COST_UNITS, of the requests whose price is known
+    cost: int = 0  # in COST_UNITS, of the calls whose price is known
     unpriced: int = 0  # requests whose price is not
     estimated: int = 0  # requests whose tokens are our estimate
     failed_attempts: int = 0  # on this key and model, whatever became of their requests
@@ -87,29 +90,37 @@ class Tally:
     def __init__(self) -> None:
         self._begin(day=0)
 
-    def rows(self, records: list[Record]) -> dict[UsageRow, Totals]:
+    def rows(self, records: list[Record], calls: list[AttemptRecord]) -> dict[UsageRow, Totals]:
+        """Returns the totals of some requests, and of some calls. Tokens and costs count on the key of each call."""
         # This runs for every request, so it works with plain tuples in the order of UsageRow and Totals.
         parts: defaultdict[tuple[int, str, str, str], list[tuple[int, ...]]] = defaultdict(list)
         for record in records:
-            attempts, cost, is_served = record.attempts, record.cost, record.target != ""
+            attempts, is_served = record.attempts, record.target != ""
             if not (is_served or record.error or attempts):
                 continue  # a list of models, say, uses nothing
-            day, client = int(record.ended // 86400), record.caller
-            if day > self._day:
-                self._begin(day)
+            day, client = self._day_of(record.ended), record.identity or record.caller
             key = self._keys[attempts[-1].key] if attempts else NOTHING
             model = (
                 record.target or self._unserved[client][attempts[-1].target if attempts else record.model or NOTHING]
             )
-            sent, received, cached, _, _ = record.usage
-            priced = (0, 1) if cost is None else (round(cost * COST_UNITS), 0)
-            counts = (is_served, sent, received, cached, not is_served, record.error is not None)
-            parts[day, client, model, key].append((*counts, *priced, record.estimated, 0))
+            counts = (is_served, 0, 0, 0, not is_served, record.error is not None)
+            parts[day, client, model, key].append((*counts, 0, record.cost is None, record.estimated, 0))
             for attempt in attempts:
                 if attempt.outcome not in NO_FAILURE:
-                    model = record.target if attempt.target == record.target else self._unserved[client][attempt.target]
+                    is_real = attempt.target == record.target or attempt.usage.total
+                    model = attempt.target if is_real else self._unserved[client][attempt.target]
                     parts[day, client, model, self._keys[attempt.key]].append(Totals(failed_attempts=1))
+        for call in calls:
+            sent, received, cached, _, _ = call.usage
+            if sent or received or call.cost:
+                row = self._day_of(call.ended), call.client, call.target, self._keys[call.key]
+                parts[row].append((0, sent, received, cached, 0, 0, round((call.cost or 0) * COST_UNITS), 0, 0, 0))
         return {UsageRow(*row): Totals.sum(added) for row, added in parts.items()}
+
+    def _day_of(self, time: float) -> int:
+        if (day := int(time // 86400)) > self._day:
+            self._begin(day)
+        return day
 
     def _begin(self, day: int) -> None:
         self._day, self._keys = day, Names(MAX_KEYS)
@@ -119,8 +130,6 @@ class Tally:
 def make_storable(records: list[Record]) -> None:
     """Take out what a provider or a caller may have made unfit to keep."""
     for record in records:
-        if max(record.usage) > MAX_TOKENS or (record.cost or 0.0) > MAX_DOLLARS:
-            record.usage, record.cost = NOTHING_USED, None
         if record.error is not None:
             record.error = record.plain_error
         if record.dropped:

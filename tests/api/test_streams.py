@@ -4,7 +4,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from rotator.dialects.usage import usage_in
+from rotator.dialects.bills import bill_in
 from rotator.model.usage import Usage
 from tests.harness import HI, TEXT, events_of, until
 from tests.provider import DONE, OPENING, after, anthropic_events, chunk, completion, error, reply, stream
@@ -182,4 +182,4 @@ async def test_tokens_written_to_a_cache_are_told_apart(serve_both, provider):
     usage = {"input_tokens": 5, "cache_creation_input_tokens": 2000, "output_tokens": 8}
     provider.script, proxy = {"*": stream(*anthropic_events(usage=usage))}, await serve_both()
     answer = await proxy.chat("anthropic/m", stream=True, stream_options={"include_usage": True})
-    assert usage_in(events_of(answer.text)[-1]) == Usage(2005, 8, cached=0, cache_written=2000)
+    assert bill_in(events_of(answer.text)[-1]).usage == Usage(2005, 8, cached=0, cache_written=2000)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from rotator.config.load import load_settings, user_folder
+from rotator.routing.budgets import budgets_of
 from rotator.routing.snapshot import Snapshot
-from rotator.routing.tariffs import budgets_of
 
 USERS = """
 proxy_api_key = "mine"
@@ -34,7 +34,7 @@ def in_force(settings):
     """Returns all that bounds a call to big-1, and who may make one."""
     [groq] = Snapshot(settings).remote
     [key] = groq.keys
-    budgets = {scope: amounts for scope, amounts in budgets_of(groq, key, "big-1").items() if amounts}
+    budgets = set(budgets_of(groq, key, "big-1"))
     price = groq.model_settings("big-1").price or groq.settings.price
     general = settings.model_dump(exclude={"providers", "notices", "files"})
     return groq.limits(key, "big-1"), budgets, price, key.group, key.concurrency, general

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from rotator import BadRequestError, EmbeddingBatcher, RotatorError
-from rotator.embeddings.sender import share_out
+from rotator.embeddings.shares import share_out
 from tests.embeddings.checks import right, together
 from tests.harness import until
 from tests.provider import after, embedded, error, limited, reply

@@ -50,7 +50,7 @@ def configure(folder):
 
 
 async def serve_a_little(release, folder, provider, **store):
-    """`a` rests, `b` is set aside, `c` is paused, and `d` answers two chats and one response."""
+    """`a` cools, `b` is set aside, `c` is paused, and `d` answers two chats and one response."""
     provider.script = {"a": limited(600), "b": REVOKED}
     command = await Command().start(folder, "serve", "--port", "0", PYTHONPATH=release, **variables(provider), **store)
     proxy = Endpoint(await command.root(), ADMIN_KEY)
@@ -70,16 +70,21 @@ async def record_state_json(release, folder, provider):
     shutil.copy(folder / "state/state.json", FIXTURES)
 
 
+def dump_redis(url, name):
+    with Redis.from_url(url, decode_responses=True) as raw:
+        readers = {"hash": raw.hgetall, "string": raw.get, "zset": lambda key: dict(raw.zscan_iter(key))}
+        readers["list"] = lambda key: raw.lrange(key, 0, -1)
+        keys = {key: {"type": raw.type(key), "value": readers[raw.type(key)](key)} for key in sorted(raw.keys())}
+    (FIXTURES / name).write_text(json.dumps(keys, indent=1) + "\n")
+
+
 async def record_redis(release, folder, provider):
     server = RedisServer(folder)
     server.start()
     command, response = await serve_a_little(release, folder, provider, REDIS_URL=server.url)
     await command.kill()
-    with Redis.from_url(server.url, decode_responses=True) as raw:
-        readers = {"hash": raw.hgetall, "string": raw.get, "zset": lambda key: dict(raw.zscan_iter(key))}
-        keys = {key: {"type": raw.type(key), "value": readers[raw.type(key)](key)} for key in sorted(raw.keys())}
+    dump_redis(server.url, "redis.json")
     server.stop()
-    (FIXTURES / "redis.json").write_text(json.dumps(keys, indent=1) + "\n")
     (FIXTURES / "recorded.json").write_text(json.dumps({"time": int(time.time()), "response": response}) + "\n")
 
 

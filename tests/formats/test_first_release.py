@@ -1,34 +1,19 @@
 """What the first release stored opens whole. record.py says how the fixtures were made."""
 
 import json
-import re
 import shutil
-import time
 
 import numpy as np
 import pytest
-from redis.asyncio import Redis
+from redis import Redis
 
 from rotator import RotatingClient
 from tests import tiny_model
 from tests.formats.record import CLIENT_KEY, EMBED, EMBED_LOCALLY, FIXTURES, TEXTS, configure, variables
+from tests.formats.support import as_if_just_written, load_redis
 from tests.provider import REVOKED, vector
 
 RECORDED = json.loads((FIXTURES / "recorded.json").read_text())
-DAY = 86400
-
-
-def as_if_just_written(name):
-    """A fixture's cooldowns and windows are long over, so its times are moved up to now. Nothing else changes."""
-    now, then = int(time.time()), RECORDED["time"]
-
-    def moved(match):
-        moment = float(match[0])
-        unit = next((unit for unit in (DAY, 10) if moment % unit == 0), 1)  # midnights and chart points stay round
-        return str(int(match[1]) + (now // unit - then // unit) * unit) + (match[2] or "")
-
-    text = re.sub(r"(?<![\w.])(\d{10})(\.\d+)?\b", moved, (FIXTURES / name).read_text())
-    return re.sub(rf"(?<![\w.]){then // DAY}\b", str(now // DAY), text)
 
 
 @pytest.fixture(autouse=True)
@@ -50,24 +35,16 @@ async def assert_carries_on(proxy, provider):
 
 
 async def test_state_json(serve, provider, tmp_path):
-    (tmp_path / "state.json").write_text(written := as_if_just_written("state.json"))
+    (tmp_path / "state.json").write_text(written := as_if_just_written("state.json", RECORDED["time"]))
     proxy = await serve("", **variables(provider), ROTATOR_STATE_DIR=tmp_path)
     assert (await proxy.chat()).status == 429
     await assert_carries_on(proxy, provider)
     assert (tmp_path / "state.json").read_text() == written
 
 
-@pytest.fixture
-async def raw(redis, stack):
-    return await stack.enter_async_context(Redis.from_url(redis.url))
-
-
-async def test_redis_keys(serve, provider, redis, raw):
-    for key, stored in json.loads(as_if_just_written("redis.json")).items():
-        if stored["type"] == "hash":
-            await raw.hset(key, mapping=stored["value"])
-        else:
-            await {"string": raw.set, "zset": raw.zadd}[stored["type"]](key, stored["value"])
+async def test_redis_keys(serve, provider, redis):
+    with Redis.from_url(redis.url) as raw:
+        load_redis(raw, as_if_just_written("redis.json", RECORDED["time"]))
     proxy = await serve("", **variables(provider), REDIS_URL=redis.url)
     overview = (await proxy.get("/admin/overview")).json
     assert sum(point["requests"] for point in overview["series"]) == 3

@@ -7,7 +7,7 @@ import time
 import pytest
 from redis.asyncio import Redis
 
-from rotator.model.record import Record
+from rotator.model.record import AttemptRecord, Record
 from rotator.model.usage import Usage
 from rotator.usage.totals import MAX_UNSERVED_MODELS
 from tests.provider import REVOKED, embedded, error, reply
@@ -19,7 +19,13 @@ async def usage(proxy, query, *columns):
 
 
 def note(proxy, days_ago=0, **fields):
-    proxy.services.observers.request_ended(Record(ended=time.time() - days_ago * 86400, **fields))
+    record = Record(ended=time.time() - days_ago * 86400, **{"cost": None} | fields)
+    if record.target:
+        provider, model = record.target.split("/")
+        used = {"usage": record.usage, "cost": record.cost, "ended": record.ended, "client": record.caller}
+        record.attempts.append(AttemptRecord("", provider, "k", model, 0, "ok", **used))
+        proxy.services.observers.call_ended(record.attempts[0])
+    proxy.services.observers.request_ended(record)
 
 
 async def test_errors_are_counted_by_model_and_key_and_outlive_a_restart(serve, provider, tmp_path):

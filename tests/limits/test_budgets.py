@@ -1,11 +1,11 @@
 """Budgets in money and tokens. At the price used here, a call of 1,000 output tokens costs one dollar."""
 
 import asyncio
-from collections import Counter
 
 import pytest
 
-from tests.harness import RedisServer, until
+from tests.harness import until
+from tests.limits.support import statuses
 from tests.provider import DONE, after, chunk, completion, error, reply, stream
 
 PRICES = """
@@ -42,10 +42,6 @@ def budgeted(serve, tmp_path):
     return start
 
 
-async def statuses(calls):
-    return Counter(answer.status for answer in await asyncio.gather(*calls))
-
-
 @pytest.mark.parametrize("owner", OWNERS)
 @pytest.mark.parametrize("limit", ["usd_per_day", "usd_per_month"])
 async def test_fifty_calls_on_a_budget_for_five_make_five(budgeted, provider, owner, limit):
@@ -57,40 +53,27 @@ async def test_fifty_calls_on_a_budget_for_five_make_five(budgeted, provider, ow
 
 
 @pytest.mark.parametrize("owner", ["client", "provider"])
-@pytest.mark.parametrize("store", ["sqlite", "redis"])
-async def test_two_replicas_share_a_budget(budgeted, provider, request, tmp_path, owner, store):
-    shared = {"REDIS_URL": request.getfixturevalue("redis_url")} if store == "redis" else {}
+async def test_two_replicas_share_a_budget(budgeted, provider, shared, owner):
     provider.script = {"*": after(0.05, using(1000))}
     settings = f"{OWNERS[owner]}usd_per_day = 5"
-    replicas = [await budgeted(settings, ROTATOR_STATE_DIR=tmp_path / "state", **shared) for _ in range(2)]
+    replicas = [await budgeted(settings, **shared) for _ in range(2)]
     assert await statuses(replicas[n % 2].chat(max_tokens=1000) for n in range(50)) == {200: 5, 429: 45}
     assert len(provider.calls) == 5
 
 
-@pytest.fixture
-def redis_url(tmp_path):
-    server = RedisServer(tmp_path)
-    server.start()
-    yield server.url
-    server.stop()
-
-
 @pytest.mark.parametrize("owner", ["client", "provider"])
-async def test_what_one_replica_reserved_and_did_not_use_returns_to_the_other(budgeted, provider, tmp_path, owner):
+async def test_a_call_waits_for_what_another_replica_has_reserved(budgeted, provider, shared, owner):
     finish = asyncio.Event()
     provider.script = {"*": after(finish, using(1))}
     settings = f"{OWNERS[owner]}usd_per_day = 5"
-    one, two = [await budgeted(settings, ROTATOR_STATE_DIR=tmp_path / "state") for _ in range(2)]
+    one, two = [await budgeted(settings, **shared) for _ in range(2)]
     first = asyncio.create_task(one.chat(max_tokens=4000))
     await until(lambda: provider.calls)
-    assert (await two.chat(max_tokens=4000)).status == 429
+    second = asyncio.create_task(two.chat(max_tokens=4000))
+    await until(lambda: two.services.pool.waiting)
+    assert len(provider.calls) == 1
     finish.set()
-    assert (await first).status == 200
-
-    async def is_served():
-        return (await two.chat(max_tokens=4000)).status == 200
-
-    await until(is_served)
+    assert await statuses([first, second]) == {200: 2}
 
 
 @pytest.mark.parametrize(("limit", "served"), [("tpd", 2), ("tpm", 3)])
@@ -109,27 +92,30 @@ async def test_a_reservation_is_replaced_by_what_was_used(budgeted, provider):
     assert "usd_per_day limit of $3.00" in answers[-1].text and "max_tokens" in answers[-1].text
 
 
-async def test_a_call_that_only_reservations_hold_back_waits_for_a_key_or_retries_soon(budgeted, provider):
+@pytest.mark.parametrize("owner", OWNERS)
+async def test_a_call_that_only_reservations_hold_back_waits(budgeted, provider, owner):
     provider.script = {"*": after(0.02, using(10))}
-    proxy = await budgeted("[providers.mock]\nusd_per_day = 2", keys="a b")
+    proxy = await budgeted(f"{OWNERS[owner]}usd_per_day = 1.5")
     assert await statuses(proxy.chat(max_tokens=1000) for _ in range(3)) == {200: 3}
+    assert provider.most_open == {"a": 1}
 
-    proxy = await budgeted(f"{CLIENT}usd_per_day = 1.5")
-    answers = await asyncio.gather(proxy.chat(max_tokens=1000), proxy.chat(max_tokens=1000))
-    assert {(answer.status, answer.headers.get("Retry-After")) for answer in answers} == {(200, None), (429, "1")}
+
+async def test_a_reservation_is_shown_apart_and_a_wait_for_it_that_runs_out_says_so(budgeted, provider):
+    provider.script = {"*": after(finish := asyncio.Event(), using(10))}
+    proxy = await budgeted(f"{CLIENT}usd_per_day = 1.5", ROTATOR_MAX_WAIT=0.05)
+    first = asyncio.create_task(proxy.chat(max_tokens=1000))
+    await until(lambda: provider.calls)
+    [[quota]] = (client["quota"] for client in (await proxy.get("/admin/clients")).json["clients"])
+    refused = await proxy.chat(max_tokens=1000)
+    finish.set()
+    assert (quota["left"], quota["reserved"], (await first).status) == (1.5, 1, 200)
+    assert (refused.status, refused.headers["Retry-After"]) == (429, "1") and "have reserved" in refused.text
 
 
 async def test_every_answer_asked_for_is_reserved(budgeted, provider):
     proxy = await budgeted(f"{CLIENT}usd_per_day = 2.5")
     refused = await proxy.chat(max_tokens=1000, n=3)
     assert (refused.status, provider.calls) == (413, []) and "may cost $3.00" in refused.text
-
-
-async def test_a_call_with_no_cap_reserves_all_that_is_left(budgeted, provider):
-    provider.script = {"*": after(0.05, using(600))}
-    proxy = await budgeted(f"{CLIENT}usd_per_day = 1")
-    assert await statuses(proxy.chat() for _ in range(10)) == {200: 1, 429: 9}
-    assert [(await proxy.chat()).status for _ in range(2)] == [200, 429]
 
 
 @pytest.mark.parametrize("owner", ["client", "key"])

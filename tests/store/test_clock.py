@@ -7,6 +7,7 @@ import pytest
 
 from rotator import clock
 from rotator.clock import Clock
+from rotator.limits.windows import Claim
 from rotator.store import redis as redis_store
 from tests.provider import limited
 from tests.store.support import Process
@@ -67,7 +68,7 @@ async def assert_full_for_a_minute(process):
     debits = process.debit(rpm=1)
     assert not await process.sync.reserve(debits)
     now = process.state.now()
-    at, _ = process.state.windows.free_at([debits[0].limit], 1, 1, now)
+    at = process.state.windows.shortfall([debits[0].limit], Claim(1, 1), now).until
     assert 50 < at - now < 62
 
 

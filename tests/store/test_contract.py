@@ -10,11 +10,11 @@ import fakeredis
 import pytest
 
 from rotator.limits.declared import limits_of
-from rotator.limits.windows import Windows
-from rotator.store import base, memory, tables
+from rotator.limits.windows import Claim, Windows
+from rotator.store import base, counters, memory, tables
 from rotator.store import redis as redis_store
 from rotator.store.base import Commit, Decision, Level, Position, Posted, Reservation, Retention
-from rotator.store.changes import Bucket, Changes, Entry
+from rotator.store.changes import Bucket, Changes, Entry, Reserved
 from rotator.store.memory import MemoryStore
 from rotator.store.sqlite import SqliteStore
 from rotator.usage import totals as usage_totals
@@ -100,6 +100,34 @@ async def test_lost_counts_are_put_back_but_never_added_to_those_that_are_there(
     assert [await level(store, "rpd"), await level(store, "tpd")] == [Level(7, SOON), Level(42, SOON)]
 
 
+def reserving(amount, forfeit=0, limit=100):
+    return [Reservation("usd", limit, amount, SOON, forfeit=forfeit)]
+
+
+async def test_reservations_take_room_apart_from_what_is_spent_and_each_process_sets_its_own(store):
+    await commit(store, reserving(30), reserving(20), writer="other", spent={Bucket("usd", SOON): 10})
+    result = await commit(store, reserving(41), reserving(25), reserving(16), reserving(15))
+    assert result.decisions == [Decision(granted, [Level(10, SOON, 50)]) for granted in (False, True, False, True)]
+    await commit(store, writer="other", reserved={"usd": Reserved(5, 0, SOON)})
+    result = await commit(store, reserving(86), reserving(85), reserved={"usd": Reserved(0, 0, SOON)})
+    assert result.decisions == [Decision(granted, [Level(10, SOON, 5)]) for granted in (False, True)]
+
+
+async def test_reservations_that_are_not_renewed_lapse_and_their_forfeit_is_spent_once(store, monkeypatch):
+    for module in (counters, redis_store):
+        monkeypatch.setattr(module, "RESERVATION_SECONDS", -1)
+    await commit(store, reserving(60, forfeit=7), reserving(40, forfeit=2), writer="dead")
+    for _ in range(2):
+        assert (await commit(store, reserving(0))).decisions == [Decision(True, [Level(9, SOON, 0)])]
+
+
+async def test_a_store_says_when_it_had_lost_a_count_but_not_when_a_budget_is_new(store):
+    assert (await store.commit(Commit("a", 1, NOW, changes=Changes(floors={Bucket("usd", SOON): 7})))).restored == 0
+    asking = [Reservation("usd", 100, 1, SOON, known=9, forfeit=0)]
+    results = [await commit(store, asking), await commit(store, asking, floors={Bucket("usd", SOON): 9})]
+    assert [(result.restored, result.decisions[0].levels[0].total) for result in results] == [(1, 9), (0, 9)]
+
+
 async def test_a_batch_sent_twice_counts_once(store):
     row = UsageRow(TODAY, "app", "p/m", "k")
     changes = Changes(spent={Bucket("rpd", SOON): 3}, usage={row: Totals(1, 7, 3, 0)})
@@ -116,14 +144,14 @@ async def test_the_store_and_a_process_count_alike(store):
         limits = limits_of(f"k{chance.randrange(5)}", "m", {"rpm": 12, "tpm": 900, "rpd": 30}, "UTC")
         requests, tokens, now = chance.choice([1, 1, 4]), chance.choice([1, 40, 300]), time.time()
         spent_at = now - chance.choice([0, 20, 100])
-        fits = model.free_at(limits, requests, tokens, now)[1] is None
-        debits = Windows().debit(limits, requests, tokens, spent_at)
+        fits = model.shortfall(limits, Claim(requests, tokens), now) is None
+        debits = Windows().debit(limits, Claim(requests, tokens), spent_at)
         reservations = [
             Reservation(debit.limit.window, debit.limit.amount, debit.amount, debit.expiry) for debit in debits
         ]
         assert (await commit(store, reservations)).decisions[0].granted == fits
         if fits:
-            model.debit(limits, requests, tokens, spent_at)
+            model.debit(limits, Claim(requests, tokens), spent_at)
         outcomes[fits] += 1
     assert min(outcomes[True], outcomes[False]) > 20
 

@@ -137,7 +137,7 @@ async def test_a_caller_who_leaves_while_confirming_spends_nothing(stack, settin
 
 async def test_model_names_that_come_to_nothing_leave_nothing_behind(stack, settings):
     process = await Process(**settings).start(stack)
-    calls = [process.debit(model=f"unknown-{number}", rpd=50, tpd=1000) for number in range(1500)]
+    calls = [process.debit(model=f"unknown-{number}", rpd=50, tpm=1000) for number in range(1500)]
     assert all(await asyncio.gather(*map(process.sync.reserve, calls)))
     assert stored_windows(settings) == 3000
     for debits in calls:

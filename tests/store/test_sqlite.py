@@ -32,7 +32,7 @@ async def test_the_files_are_private_versioned_and_in_wal_mode(serve, tmp_path):
     assert (store.kind, store.place) == ("sqlite", str(folder / "state.db"))
     assert {path.stat().st_mode & 0o077 for path in [folder, *folder.iterdir()]} == {0}
     with opened(folder) as raw:
-        assert [raw.execute(f"PRAGMA {name}").fetchone()[0] for name in ("user_version", "journal_mode")] == [1, "wal"]
+        assert [raw.execute(f"PRAGMA {name}").fetchone()[0] for name in ("user_version", "journal_mode")] == [2, "wal"]
 
 
 async def test_the_proxy_and_an_embedding_job_share_a_limit(serve, command, provider, folder, tmp_path):
@@ -95,7 +95,7 @@ async def test_a_state_json_that_cannot_be_imported_is_one_warning(serve, folder
 async def test_a_file_that_cannot_be_opened_is_one_warning_and_is_left_alone(serve, folder, caplog, said):
     if said == "later release":
         with opened(folder) as raw:
-            raw.execute("PRAGMA user_version = 2")
+            raw.execute("PRAGMA user_version = 3")
     else:
         (folder / "state.db").write_text("not a database, " * 100)
     before = (folder / "state.db").read_bytes()
@@ -103,7 +103,7 @@ async def test_a_file_that_cannot_be_opened_is_one_warning_and_is_left_alone(ser
     proxy = await serve("a", MOCK_RPD=2, ROTATOR_STATE_DIR=state_dir)
     assert [(await proxy.chat()).status for _ in range(3)] == [200, 200, 429]
     store = proxy.client.operations.store
-    assert (store.kind, store.degraded, await requests_counted(proxy)) == ("memory", False, 2)
+    assert (store.kind, store.degraded, await requests_counted(proxy)) == ("memory", said != "Not a directory", 2)
     assert store.place.startswith("memory") and said in store.place
     await proxy.client.aclose()
     [warning] = warnings(caplog)

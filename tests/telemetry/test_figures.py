@@ -95,7 +95,7 @@ async def test_labels_are_bounded(serve, monkeypatch):
         monkeypatch.setattr(metrics, name, 1)
     proxy = await serve()
     for name in "xyz":
-        ended(proxy, caller=name, target=f"p/{name}")
+        ended(proxy, caller=name, target=f"p/{name}", cost=None)
     assert await samples(proxy, "requests_total") == {"x r 200": 1, "other r 200": 2}
     assert await samples(proxy, "unpriced_requests_total") == {"x p/x": 1, "other other": 2}
 

@@ -50,7 +50,16 @@ async def test_a_streams_attempt_lasts_until_it_breaks(traced, serve, provider, 
     await (await serve()).chat(stream=True)
     attempt, request = await spans(collector, 2)
     assert [attributes(span)["error.type"] for span in (attempt, request)] == ["provider_down", "stream_interrupted"]
-    assert attempt.end_time_unix_nano == request.end_time_unix_nano
+    assert attempt.end_time_unix_nano - attempt.start_time_unix_nano >= 0.05e9  # the provider's pause before the cut
+
+
+@pytest.mark.parametrize("route", ["chat", "embed"])
+async def test_usage_is_on_one_span_only(traced, serve, collector, route):
+    proxy = await serve()
+    await (proxy.chat() if route == "chat" else proxy.embed("abcdef"))
+    attempt, request = map(attributes, await spans(collector, 2))
+    assert (attempt["gen_ai.usage.input_tokens"], attempt["gen_ai.usage.cache_write.input_tokens"]) == (7, 0)
+    assert request["rotator.client"] == "default" and not [name for name in request if "usage" in name]
 
 
 @pytest.mark.parametrize(("name", "value"), [("OTEL_SDK_DISABLED", "True"), ("OTEL_TRACES_EXPORTER", "none")])

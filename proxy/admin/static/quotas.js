@@ -21,7 +21,7 @@ export function limitsInWords(limits) {
   return amounts.length ? `Declared for each model: ${amounts.join(", ")}` : "No limit seen";
 }
 
-function quota({ name, limit, left, learned, renews, models }) {
+function quota({ name, limit, left, reserved, learned, renews, models }) {
   const isMoney = name.startsWith("usd");
   const show = isMoney ? price : figure;
   // A provider may say what is left without saying of how much.
@@ -38,7 +38,8 @@ function quota({ name, limit, left, learned, renews, models }) {
       ` ${unit} left`,
       models && note(models),
       learned && note("estimate", "From the headers of the provider's last replies"),
-      isMoney && note("estimate", "By the models' prices, less what calls under way have reserved"),
+      reserved > 0 && html("span", { class: "quiet" }, " · ", show(reserved), " reserved"),
+      isMoney && note("estimate", "By the models' prices"),
     ),
     limit > 0 && html("progress", { max: limit, value: left, class: left < limit / 5 && "warn", "aria-label": unit }),
   );

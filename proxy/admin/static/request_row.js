@@ -62,11 +62,18 @@ function attemptTable(attempts) {
       html("td", {}, outcomeOf(attempt)),
       html("td", {}, duration(attempt.wait_ms)),
       html("td", {}, duration(attempt.ms)),
+      html("td", {}, usedBy(attempt)),
     ),
   );
-  const headings = ["Key", "Outcome", "Waited", "Took"].map((name) => html("th", { scope: "col" }, name));
+  const headings = ["Key", "Outcome", "Waited", "Took", "Used"].map((name) => html("th", { scope: "col" }, name));
   const head = html("thead", {}, html("tr", {}, headings));
   return html("table", { "aria-label": "Attempts" }, head, html("tbody", {}, rows));
+}
+
+function usedBy({ input_tokens, output_tokens, cost, estimated }) {
+  if (input_tokens + output_tokens === 0 && !cost) return "–";
+  const tokens = `${estimated ? "about " : ""}${exact(input_tokens + output_tokens)} tokens`;
+  return cost > 0 ? [tokens, ", ", price(cost)] : tokens;
 }
 
 function outcomeOf(attempt) {

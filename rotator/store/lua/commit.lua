@@ -33,18 +33,26 @@ local function keep_entries()
 end
 
 local function apply()
+  sweep_kept()
   keep_entries()
   for _, row in ipairs(batch.usage) do add_usage(row) end
-  if #batch.history > 0 then add_history() end
+  if #batch.history > 0 and not is_full then add_history() end
   for reference, key in pairs(batch.owners) do
     redis.call('SET', prefix .. 'owner:' .. reference, key, 'EX', whole(batch.owner_seconds))
   end
   for _, spent in ipairs(batch.spent) do add(window_named(spent.window), spent.expiry, spent.amount) end
-  for _, floor in ipairs(batch.floors) do raise_to(window_named(floor.window), floor.expiry, floor.amount) end
+  for _, floor in ipairs(batch.earlier) do raise_to(window_named(floor.window), floor.expiry, floor.amount) end
+  for _, floor in ipairs(batch.floors) do restore(window_named(floor.window), floor.expiry, floor.amount) end
+  for _, reserved in ipairs(batch.reserved) do
+    hold(window_named(reserved.window), reserved.amount, reserved.forfeit, reserved.expiry)
+  end
   local decisions = {}
   for i, claims in ipairs(batch.calls) do decisions[i] = rule(claims) end
   return decisions
 end
+
+-- Expiries without their entries mean that Redis has evicted those. A new epoch has every process put them back.
+if redis.call('EXISTS', entries) == 0 and redis.call('DEL', expiries) == 1 then redis.call('DEL', prefix .. 'epoch') end
 
 local decisions = {}
 local receipt = prefix .. 'receipt:' .. batch.writer
@@ -63,4 +71,4 @@ local unread = {}
 if epoch == batch.epoch and told > batch.told then
   unread = redis.call('LRANGE', news, whole(batch.told - told), -1)
 end
-return {string.format('%.6f', now), epoch, told, unread, decisions}
+return {string.format('%.6f', now), epoch, told, unread, decisions, restored, is_full and 1 or 0}

@@ -21,11 +21,10 @@ end
 
 local function add_usage(row)
   local by_key = prefix .. 'totals:v2:' .. whole(row.day)
-  local expiry = whole((row.day + batch.usage_days) * 86400)
   local totals = find_room(by_key, row)
   for column, amount in ipairs(row.totals) do totals[column] = whole((totals[column] or 0) + amount) end
   redis.call('HSET', by_key, field_of(row), '[' .. table.concat(totals, ',') .. ']')
-  redis.call('EXPIREAT', by_key, expiry)
+  keep_until(by_key, (row.day + batch.usage_days) * 86400)
 end
 
 -- Each segment is a key that expires by itself. A sorted set holds their numbers.

@@ -1,5 +1,6 @@
 -- The windows of declared limits; counters.py has the same arithmetic.
 -- A window is a hash of buckets (expiry: amount), with their `total` and the `next` expiry.
+-- Its reservations are another hash, with a JSON array for each process: amount, forfeit, expiry, and when it lapses.
 
 -- Drops the buckets that have expired, and returns the total and first expiry of the rest.
 local function recount(key)
@@ -30,7 +31,7 @@ local function window_named(name)
     local head = redis.call('HMGET', key, 'total', 'next')
     local total, first = tonumber(head[1]) or 0, tonumber(head[2]) or 0
     if first ~= 0 and first <= now then total, first = recount(key) end
-    windows[name] = {key = key, total = total, first = first}
+    windows[name] = {key = key, holdings_key = prefix .. 'reserved:' .. name, total = total, first = first}
   end
   return windows[name]
 end
@@ -49,27 +50,76 @@ local function add(window, expiry, amount)
       window.first = expiry
       redis.call('HSET', window.key, 'next', whole(expiry))
     end
-    redis.call('EXPIREAT', window.key, whole(expiry + 120))
+    keep_until(window.key, expiry + 120)
   end
 end
 
+-- Returns true if the bucket held less.
 local function raise_to(window, expiry, floor)
-  local held = tonumber(redis.call('HGET', window.key, whole(expiry))) or 0
-  add(window, expiry, math.max(floor - held, 0))
+  local missing = floor - (tonumber(redis.call('HGET', window.key, whole(expiry))) or 0)
+  if missing > 0 then add(window, expiry, missing) end
+  return missing > 0 and expiry > now
 end
 
--- A call gets all of its claims or none. Returns 1 or 0, and the level of each claim's window.
-local function rule(claims)
-  local granted, levels = 1, {}
-  for _, claim in ipairs(claims) do
-    local window = window_named(claim.window)
-    if window.first == 0 then add(window, claim.expiry, claim.known) end
-    if claim.amount > 0 and window.total + claim.amount > claim.limit then granted = 0 end
+local restored = 0
+
+local function restore(window, expiry, floor)
+  if floor > 0 and raise_to(window, expiry, floor) then restored = restored + 1 end
+end
+
+-- Reads the window's reservations, once. Those that have lapsed are forfeited.
+local function read_holdings(window)
+  if window.own then return end
+  window.own, window.elsewhere = {0, 0}, 0
+  local fields = redis.call('HGETALL', window.holdings_key)
+  for i = 1, #fields, 2 do
+    local holding = cjson.decode(fields[i + 1])
+    if fields[i] == batch.writer then
+      window.own = holding
+    elseif holding[4] <= now then
+      add(window, holding[3], holding[2])
+      redis.call('HDEL', window.holdings_key, fields[i])
+    else
+      window.elsewhere = window.elsewhere + holding[1]
+    end
   end
-  for i, claim in ipairs(claims) do
-    local window = window_named(claim.window)
-    if granted == 1 then add(window, claim.expiry, claim.amount) end
-    levels[i] = {window.total, window.first}
+end
+
+-- Sets all that the batch's process has reserved in the window.
+local function hold(window, amount, forfeit, expiry)
+  read_holdings(window)
+  window.own = {amount, forfeit}
+  if amount == 0 then
+    redis.call('HDEL', window.holdings_key, batch.writer)
+    return
+  end
+  local fields = {whole(amount), whole(forfeit), whole(expiry), whole(now + batch.reservation_seconds)}
+  redis.call('HSET', window.holdings_key, batch.writer, '[' .. table.concat(fields, ',') .. ']')
+  keep_until(window.holdings_key, expiry + 120)
+end
+
+-- A call gets all of its reservations or none. Returns 1 or 0, and the level of each one's window.
+local function rule(asked)
+  local granted, levels = 1, {}
+  for _, one in ipairs(asked) do
+    local window, taken = window_named(one.window), 0
+    if one.forfeit then
+      restore(window, one.expiry, one.known)
+      read_holdings(window)
+      taken = window.own[1] + window.elsewhere
+    elseif window.first == 0 then
+      restore(window, one.expiry, one.known)
+    end
+    if one.amount > 0 and window.total + taken + one.amount > one.limit then granted = 0 end
+  end
+  for i, one in ipairs(asked) do
+    local window = window_named(one.window)
+    if granted == 1 and one.forfeit and one.amount > 0 then
+      hold(window, window.own[1] + one.amount, window.own[2] + one.forfeit, one.expiry)
+    elseif granted == 1 then
+      add(window, one.expiry, one.amount)
+    end
+    levels[i] = {window.total, window.first, window.elsewhere or 0}
   end
   return {granted, levels}
 end

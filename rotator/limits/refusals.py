@@ -1,0 +1,43 @@
+"""Builds the errors for a call that its client's limits, or the lack of a price or a store, keep back."""
+
+from rotator.errors import BadRequestError, RateLimitError, RotatorError
+from rotator.limits.declared import Unit
+from rotator.limits.windows import Shortfall, Why
+
+
+def over_limit(client: str, shortfall: Shortfall, target: tuple[str, str], now: float) -> RotatorError:
+    """Returns the error for the client of this name. `target` is a provider and a model."""
+    why, until, limit, need = shortfall
+    if why is Why.UNPRICED:
+        return unknown_price(*target)
+    if why is Why.UNKNOWN:
+        return budget_unknown()
+    named = f"{limit.name} limit of {limit.shown(limit.amount)}"
+    advice = (
+        " A lower max_tokens reserves less." if need.least > need.prompt and limit.unit is not Unit.REQUESTS else ""
+    )
+    if why is Why.TOO_LARGE:
+        size = (
+            f"which may cost {limit.shown(need.least)}" if limit.unit is Unit.MONEY else f"of about {need.least} tokens"
+        )
+        message = f"This request, {size}, is larger than the client key's {named}.{advice}"
+        return BadRequestError(message, status=413, code="request_too_large")
+    if why is Why.WAITING:
+        message = f"Other calls of the client key '{client}' have reserved what is left of its {named}.{advice}"
+        return RateLimitError(message, code="client_limit_exceeded", retry_after=1)
+    message = f"The client key '{client}' has reached its {named}. Try again in {until - now:.0f} s.{advice}"
+    return RateLimitError(message, code="client_limit_exceeded", retry_after=max(until - now, 0.1))
+
+
+def unknown_price(provider: str, model: str) -> RotatorError:
+    message = (
+        f"The price of {provider}/{model} is unknown, so a budget cannot count it. Set price = {{ input, output }}"
+    )
+    return BadRequestError(
+        f'{message} under [providers.{provider}.models."{model}"].', code="unknown_price", param="model"
+    )
+
+
+def budget_unknown() -> RotatorError:
+    message = "The state store is unreachable, so it cannot be told whether a budget has room for this call."
+    return RotatorError(message, status=503, code="store_unavailable", retry_after=5)
