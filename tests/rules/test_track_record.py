@@ -99,6 +99,18 @@ def test_proof_ends_a_suspension_and_no_other_begins_before_it_was_due_to_end():
     assert [record.has_failed(now) for now in (99, 100)] == [False, True]
 
 
+def test_pacing_that_only_a_difference_has_resumed_may_fail_again_at_once():
+    record = record_of("." * 40)
+    record.suspend(100, 40)
+    for fate in "xx.x.x.":
+        record.on_sent(sample(0, refused=fate == "x"), is_paced=False)
+    record.on_refused(50)
+    for _ in range(20):
+        record.on_misfit(51)
+        record.on_sent(sample(0, refused=True), is_paced=True)
+    assert not record.is_suspended(52) and record.has_failed(52)
+
+
 @pytest.mark.parametrize(
     ("fates", "count"),
     [

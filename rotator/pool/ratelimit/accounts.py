@@ -147,7 +147,7 @@ class Accounts:
 
     def suspend(self, until: float, now: float) -> None:
         """Stops pacing every group, and does not begin again until then."""
-        if now >= self.record.suspended_until:
+        if until > self.record.suspended_until and not self.record.is_suspended(now):
             self.record.suspend(until, now)
             for group in list(self.by_group):
                 self.close(group)

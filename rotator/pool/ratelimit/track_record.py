@@ -33,6 +33,10 @@ class _Count(NamedTuple):
     def rate(self) -> float:
         return self.refused / max(self.calls, 1)
 
+    @property
+    def is_more_than_noise(self) -> bool:
+        return self.rate > MAX_NOISE and self.bits_against(MAX_NOISE) >= PROOF
+
     def bits_against(self, rate: float) -> float:
         """Returns how much better its own rate explains these calls than another rate does."""
         parts = (self.refused, rate), (self.calls - self.refused, 1 - rate)
@@ -44,7 +48,8 @@ class TrackRecord:
 
     def __init__(self) -> None:
         self.suspended_at, self.suspended_until, self._suspensions = -inf, -inf, 0
-        self._was_cut_short = False  # the last suspension, by proof; no other begins before it was due to end
+        self._was_cut_short = False  # the last suspension, by proof
+        self._judged_from = -inf  # before this, the rules are not found to have failed
         self._misfits: deque[float] = deque(maxlen=MIN_MISFITS)  # when they came
         self._within: deque[CallSample] = deque(maxlen=JUDGED_CALLS)
         self._beyond: deque[CallSample] = deque(maxlen=JUDGED_CALLS)
@@ -53,14 +58,14 @@ class TrackRecord:
     def is_proven(self) -> bool:
         """Whether more calls beyond the rules are refused than chance can explain. It is a G-test."""
         within, beyond = self._count_within(), self._count_beyond()
-        if beyond.rate > MAX_NOISE and beyond.bits_against(MAX_NOISE) >= PROOF:
+        if beyond.is_more_than_noise:
             return True
         both = _Count(within.refused + beyond.refused, within.calls + beyond.calls).rate
         return beyond.rate > within.rate and within.bits_against(both) + beyond.bits_against(both) >= PROOF
 
     def has_failed(self, now: float) -> bool:
         """Returns whether the rules have had their chance, and do not predict refusals."""
-        if not self.has_strays(now) or now < self.suspended_until:
+        if not self.has_strays(now) or now < self._judged_from:
             return False
         return self._count_within().rate >= MAX_SHARE * self._count_beyond().rate and not self.is_proven
 
@@ -85,6 +90,9 @@ class TrackRecord:
     def on_refused(self, now: float) -> None:
         if self.is_suspended(now) and self.is_proven:
             self.resume()
+            # A mere difference from the last paced calls may be luck, so pacing that it resumes is judged at once.
+            if not self._count_beyond().is_more_than_noise:
+                self._judged_from = now
 
     def resume(self) -> None:
         """Ends any suspension, since this replica or another has proof."""
@@ -101,6 +109,7 @@ class TrackRecord:
     def suspend(self, until: float, now: float) -> None:
         self._suspensions = self._suspensions_in_a_row(now) + 1
         self.suspended_at, self.suspended_until, self._was_cut_short = now, until, False
+        self._judged_from = until
         self._misfits.clear()
         self._beyond.clear()
 
