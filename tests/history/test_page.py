@@ -16,10 +16,14 @@ MARKUP = "<img src=x onerror=alert(1)>"
 
 
 def served(proxy, id="", days_ago=0, target="p/m", key="p-1", **fields):
-    attempts = [AttemptRecord("chat/completions", target.split("/")[0], key, target.split("/")[1], 0, "ok", 200)]
+    provider, model = target.split("/")
+    used = {"cost": None} | {name: fields[name] for name in ("usage", "cost", "estimated") if name in fields}
+    attempts = [AttemptRecord("chat/completions", provider, key, model, 0, "ok", 200, **used)]
     ended = time.time() - days_ago * 86400
-    record = Record(id, "chat/completions", model=target, target=target, status=200, ended=ended, **fields)
+    record = Record(id, "chat/completions", model=target, target=target, status=200, ended=ended, **fields | used)
     record.attempts = attempts
+    attempts[0].ended = ended
+    proxy.services.observers.call_ended(attempts[0])
     proxy.services.observers.request_ended(record)
 
 

@@ -22,7 +22,9 @@ export function showSummary({ key_counts, keys_total, waiting, in_flight, embedd
 export function showStore({ store, processes }) {
   const place = store.degraded ? "State degraded" : STORES[store.kind];
   say(byId("store"), processes > 1 ? `${place} · ${processes} processes` : place);
-  const meanwhile = "Requests are served, but cooldowns, pauses, counts and usage are in this process's memory only.";
+  const meanwhile =
+    "Requests are served, but cooldowns, pauses, counts and usage are in this process's memory only. " +
+    "A call under a budget may be refused.";
   banner("degraded", store.problem && [`${store.problem}.`, meanwhile]);
 }
 

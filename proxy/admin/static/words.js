@@ -45,6 +45,7 @@ const WORDS = new Map(
     rotator_loop: "A base URL leads back to this proxy",
     provider_error: "The provider failed",
     stream_interrupted: "The stream broke",
+    store_unavailable: "The state store was unreachable",
     shutting_down: "The proxy was shutting down",
     internal_error: "Failed in the proxy",
   }),
