@@ -22,7 +22,7 @@ def served(proxy, id="", days_ago=0, target="p/m", key="p-1", **fields):
     ended = time.time() - days_ago * 86400
     record = Record(id, "chat/completions", model=target, target=target, status=200, ended=ended, **fields | used)
     record.attempts = attempts
-    attempts[0].ended = ended
+    attempts[0].ended, attempts[0].client = ended, record.identity or record.caller
     proxy.services.observers.call_ended(attempts[0])
     proxy.services.observers.request_ended(record)
 
