@@ -12,10 +12,11 @@ import signal
 import sys
 import time
 import traceback
+from pathlib import Path
 
 import uvloop
 
-from bench import cache, chart, gateways, rates, results, sizes, soak, thrift, translation, yields
+from bench import bad_day, cache, chart, gateways, rates, results, sizes, soak, thrift, translation, yields
 from bench.results import Figure
 from bench.rig import LOAD_CORE, Rig
 
@@ -37,17 +38,18 @@ SCENARIOS = {
     "quota": thrift.quota,
     "yields": yields.yields,
     "yields-peers": yields.against_peers,
+    "bad-day": bad_day.replay,
     "coalesce": thrift.coalesce,
     "cache": cache.disk,
     "soak": soak.soak,
 }
 QUICK, QUICK_ROUNDS = ["compiled", "streams", "keys", "coalesce"], 15
 ON_REQUEST = {"soak"}
-WITH_PEERS = {"chat", "embeddings", "start", "translation-peers", "yields-peers"}
+WITH_PEERS = {"bad-day", "chat", "embeddings", "start", "translation-peers", "yields-peers"}
 TOOLS = ["wrk", "nginx", "redis-server", "taskset", "unshare", "ip"]
 
 
-async def run(names: list[str], rounds: int, seconds: float | None) -> int:
+async def run(names: list[str], rounds: int, seconds: float | None, trace: Path | None) -> int:
     # Cancelling unwinds the rig, which stops every server.
     for stop in (signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(stop, asyncio.current_task().cancel)
@@ -55,7 +57,7 @@ async def run(names: list[str], rounds: int, seconds: float | None) -> int:
     for name in names:
         print(f"\n{name}: {SCENARIOS[name].__doc__.splitlines()[0]}", flush=True)
         began, figures = time.monotonic(), []
-        async with Rig(rounds, seconds or (soak.SECONDS if name == "soak" else 0.5)) as rig:
+        async with Rig(rounds, seconds or (soak.SECONDS if name == "soak" else 0.5), trace) as rig:
             try:
                 async with asyncio.timeout(900 + 10 * rounds * rig.seconds):
                     async for figure in SCENARIOS[name](rig):
@@ -77,6 +79,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*SCENARIOS, "quick", "chart"]))
     parser.add_argument("--rounds", type=int, help=f"rounds behind each median (31; {QUICK_ROUNDS} for `quick`)")
     parser.add_argument("--seconds", type=float, help="length of a timed run (0.5), or of the soak (600)")
+    parser.add_argument("--trace", type=Path, help=f"for `bad-day`, a CSV with {', '.join(bad_day.COLUMNS)}")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.names == ["chart"]:
@@ -105,7 +108,7 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     os.sched_setaffinity(0, {LOAD_CORE})
     try:
-        return uvloop.run(run(names, args.rounds, args.seconds))
+        return uvloop.run(run(names, args.rounds, args.seconds, args.trace))
     except (KeyboardInterrupt, asyncio.CancelledError):
         return 130
 

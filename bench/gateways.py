@@ -120,7 +120,7 @@ def confined(rig: Rig, name: str) -> Server:
     return rig.server(name)
 
 
-async def litellm(rig: Rig, upstream: Server, more_models: Iterable[str] = ()) -> Server:
+async def litellm(rig: Rig, upstream: Server, more_models: Iterable[str] = (), **routing: object) -> Server:
     """As its production checklist advises: one worker for the core, a master key, errors-only logs."""
     server = confined(rig, "LiteLLM")
     models = {
@@ -139,7 +139,7 @@ async def litellm(rig: Rig, upstream: Server, more_models: Iterable[str] = ()) -
     config = {
         "model_list": deployments,
         "general_settings": {"master_key": CLIENT_KEY},
-        "router_settings": {"routing_strategy": "simple-shuffle"},
+        "router_settings": {"routing_strategy": "simple-shuffle", **routing},
         "litellm_settings": {"set_verbose": False, "json_logs": True, "request_timeout": 600},
     }
     (server.folder / "config.yaml").write_text(json.dumps(config))

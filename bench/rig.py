@@ -108,8 +108,8 @@ class Server:
 
 
 class Rig:
-    def __init__(self, rounds: int, seconds: float):
-        self.rounds, self.seconds = rounds, seconds
+    def __init__(self, rounds: int, seconds: float, trace: Path | None = None):
+        self.rounds, self.seconds, self.trace = rounds, seconds, trace
         self.servers: list[Server] = []
         self.failed_peers: list[str] = []
 

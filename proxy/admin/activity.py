@@ -73,7 +73,7 @@ class Activity(Observer):
 
     def _count_embeddings(self, ended: Ended) -> None:
         totals = self._embeddings
-        for (route, _, outcome), count in ended.attempts.items():
+        for (route, _, outcome, _), count in ended.attempts.items():
             if route == "embeddings" and outcome == "ok":
                 totals["calls"] += count
         if answered := [record for record in ended.records if record.inputs and record.status == 200]:

@@ -74,7 +74,8 @@ class Exchange:
         headers["Content-Type"] = content_type
         headers["x-rotator-attempts"] = str(len(attempts))
         if attempts:
-            headers["x-rotator-provider"], headers["x-rotator-key"] = attempts[-1].provider, attempts[-1].key
+            last = self.record.last_attempt
+            headers["x-rotator-provider"], headers["x-rotator-key"] = last.provider, last.key
         if self.record.dropped:  # the names are the caller's text
             names = (quote(name[:64], safe="[]", errors="replace") for name in self.record.dropped[:MAX_DROPPED])
             headers["x-rotator-dropped"] = ", ".join(names)

@@ -25,9 +25,11 @@ class Events:
     content_type = "text/event-stream"
 
     def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+        self._exchange, self._loop = exchange, asyncio.get_running_loop()
+        self.written_at = self._loop.time()
 
     async def write(self, block: bytes) -> None:
+        self.written_at = self._loop.time()
         response = self._exchange.started or await self._exchange.start(self.content_type)
         await response.write(block)
 
@@ -58,36 +60,33 @@ async def streamed(exchange: Exchange, request: Request, events: Events) -> web.
     """The status waits for the first output, so that failover is unseen and a failure has its true status."""
     inspector, audience = INSPECTORS[request.route], audience_of(request)
     exchange.headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    stream = None
     try:
         with _KeepAlive(events, inspector.keep_alive, exchange.settings.keepalive):
-            stream = await serve(exchange.context, request)
+            answer = await serve(exchange.context, request)
+            assert isinstance(answer, Stream)
+            stream, exchange.record.first_output = answer, exchange.context.elapsed
+            await _relay_events(stream, events, audience)
     except RotatorError as error:
-        if not exchange.started and not audience.needs_event(error):
+        if not (stream or exchange.started) and not audience.needs_event(error):
             raise
         exchange.record.error = error.code
-        await events.write(audience.error_events(error, lambda told: inspector.error_event(told, {}, {})))
-        return await events.end()
-    assert isinstance(stream, Stream)
-    exchange.record.first_output = exchange.context.elapsed
-    try:
-        await _relay_events(exchange, stream, events, audience)
-        return await events.end()
-    finally:
-        stream.close()
-        if stream.complete:
-            exchange.record.status = 200  # even if the caller hangs up on the last event, as the SDKs do
-
-
-async def _relay_events(exchange: Exchange, stream: Stream, events: Events, audience: Audience) -> None:
-    await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
-    try:
-        # `write` waits while the caller's socket is full, and meanwhile nothing is read upstream.
-        while block := await stream.read():
-            await events.write(audience.adapt(block))
-    except RotatorError as error:
-        exchange.record.error = error.code
         # The SDKs take a clean close for success.
-        await events.write(audience.error_events(error, stream.error_event))
+        write = stream.error_event if stream else lambda told: inspector.error_event(told, {}, {})
+        await events.write(audience.error_events(error, write))
+    finally:
+        if stream:
+            stream.close()
+            if stream.complete:
+                exchange.record.status = 200  # even if the caller hangs up on the last event, as the SDKs do
+    return await events.end()
+
+
+async def _relay_events(stream: Stream, events: Events, audience: Audience) -> None:
+    await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
+    # `write` waits while the caller's socket is full, and meanwhile nothing is read upstream.
+    while block := await stream.read():
+        await events.write(audience.adapt(block))
 
 
 class _KeepAlive:
@@ -111,5 +110,8 @@ class _KeepAlive:
     async def _write(self) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
-                await self._events.write(self._filler)
-                await asyncio.sleep(self._interval)
+                quiet = asyncio.get_running_loop().time() - self._events.written_at
+                if quiet >= self._interval:
+                    await self._events.write(self._filler)
+                else:
+                    await asyncio.sleep(self._interval - quiet)

@@ -54,6 +54,7 @@ class Metrics(Observer):
         )
         self._requests = counter("requests", "Requests", "route", "status", "client")
         self._attempts = counter("attempts", "Upstream calls", "provider", "outcome")
+        self._extra_calls = counter("extra_calls", "Hedges, continuations and repeats", "purpose", "outcome")
         self._tokens = counter("tokens", "Tokens used", "model", "client", "direction")
         self._cost = counter("cost_dollars", "Cost of the calls whose price is known", "model", "client")
         self._unpriced = counter("unpriced_requests", "Requests whose price is not known", "model", "client")
@@ -70,8 +71,10 @@ class Metrics(Observer):
         self._providers: set[str] = set()
 
     def observe(self, ended: Ended) -> None:
-        for (_, provider, outcome), count in ended.attempts.items():
+        for (_, provider, outcome, purpose), count in ended.attempts.items():
             self._attempts.labels(provider, outcome).inc(count)
+            if purpose:
+                self._extra_calls.labels(purpose, outcome).inc(count)
         for (route, status, client), count in Tally(map(_labels_of, ended.records)).items():
             self._requests.labels(route, status, self._clients[client]).inc(count)
         self._count_times(ended.records)

@@ -111,6 +111,7 @@ def _of_attempt(attempt: AttemptRecord) -> dict[str, Any]:
         "http.response.status_code": attempt.status or None,
         "rotator.key": attempt.key,
         "rotator.outcome": attempt.outcome,
+        "rotator.purpose": attempt.purpose or None,
         "rotator.provider_code": attempt.code,
     }
 

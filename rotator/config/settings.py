@@ -219,7 +219,12 @@ class Settings(BaseSettings):
     """`Settings(...)` holds just what it is given; `load_settings()` reads the environment and files."""
 
     model_config = SettingsConfigDict(
-        env_prefix="ROTATOR_", env_nested_delimiter="__", extra="forbid", hide_input_in_errors=True
+        env_prefix="ROTATOR_",
+        env_prefix_target="all",
+        validate_by_name=True,
+        env_nested_delimiter="__",
+        extra="forbid",
+        hide_input_in_errors=True,
     )
 
     version: Annotated[int, Field(ge=1, le=1)] = 1  # of the configuration format
@@ -243,6 +248,8 @@ class Settings(BaseSettings):
     keepalive: Seconds = 15
     drain_timeout: Seconds = 25
 
+    hedge: bool = True
+    continue_: Annotated[bool, Field(alias="continue")] = True  # Python reserves the plain name
     prompt_caching: bool = True
 
     max_body_mb: Annotated[float, Field(gt=0, le=4096)] = 64
@@ -301,3 +308,6 @@ class Settings(BaseSettings):
         cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, **others: Any
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         return (init_settings,)
+
+
+SETTING_NAMES = frozenset(field.alias or name for name, field in Settings.model_fields.items())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rotator.config.base_urls import with_sdk_bases, without_foreign_keys
 from rotator.config.files import FROM_ENVIRONMENT, read_toml, read_variables
-from rotator.config.settings import Settings
+from rotator.config.settings import SETTING_NAMES
 from rotator.config.tables import Table, merge, normalise, places_in, put, table_at
 from rotator.config.variables import (
     Place,
@@ -138,7 +138,7 @@ def _without_borrowed(variables: dict[str, str], path: Path, notices: list[str])
 def _tables_of(toml: Path) -> Table:
     tables = {name.lower(): value for name, value in read_toml(toml).items()}
     for name in tables:
-        if name not in Settings.model_fields:  # pydantic-settings would take one such as _env_file as an order
+        if name not in SETTING_NAMES:  # pydantic-settings would take one such as _env_file as an order
             raise ConfigError(f"{toml}: {name}: is not a setting.")
     if isinstance(providers := tables.get("providers"), dict):
         tables["providers"] = {canonical(name): section for name, section in providers.items()}

@@ -21,7 +21,14 @@ from typing import Any, NamedTuple
 
 from rotator.config import strictness
 from rotator.config.addresses import KEYS, has_credentials, is_users_address, parts_of
-from rotator.config.settings import ClientSettings, KeySettings, Limits, ModelSettings, ProviderSettings, Settings
+from rotator.config.settings import (
+    SETTING_NAMES,
+    ClientSettings,
+    KeySettings,
+    Limits,
+    ModelSettings,
+    ProviderSettings,
+)
 from rotator.config.tables import Table, table_at
 from rotator.config.variables import Place
 
@@ -31,7 +38,7 @@ _BUDGETS = ("usd_per_day", "usd_per_month")
 _LIMITS = (*Limits.model_fields, "concurrency")
 # A project's value replaces that of the configuration folder.
 _TUNING = {"version", "max_wait", "set_aside", "keepalive", "prompt_caching", "local_idle", "log_format"}
-_TUNING |= {f"{wait}_timeout" for wait in ("connect", "first_output", "idle", "drain", "redis")}
+_TUNING |= {"hedge", "continue"} | {f"{wait}_timeout" for wait in ("connect", "first_output", "idle", "drain", "redis")}
 _PROVIDER_TUNING = {"rotation", "embed_batch", "list_models", "ignore_models", "whitelist_models"}
 # A project may lower the user's value.
 _SIZES = {"max_waiting", "max_body_mb", "max_reply_mb", "cache_mb", "disk_cache_mb"}
@@ -74,7 +81,7 @@ class Guard:
 
     def admit(self, project: Table) -> Table:
         """Returns the part of the project's settings that is allowed, and records the rest in `ignored`."""
-        kept: Table = self._filter((), project, Settings.model_fields, self._general_rule)
+        kept: Table = self._filter((), project, SETTING_NAMES, self._general_rule)
         for table, admit in {"providers": self._provider, "clients": self._client, "aliases": self._alias}.items():
             if entries := table_at(kept, table):
                 kept[table] = {name: new for name, old in entries.items() if (new := admit(name, old)) is not _DROP}

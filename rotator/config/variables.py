@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic_settings import EnvSettingsSource, SettingsError
 
-from rotator.config.settings import Settings, split_list
+from rotator.config.settings import SETTING_NAMES, Settings, split_list
 from rotator.errors import ConfigError
 from rotator.providers.bundled import litellm_providers
 from rotator.providers.profiles import PROFILES, canonical
@@ -95,7 +95,7 @@ def without_placeholders(variables: dict[str, str], notices: list[str]) -> dict[
 
 def unused_notices(variables: Mapping[str, str]) -> Iterator[str]:
     for name in variables:
-        if name.startswith("ROTATOR_") and name[8:].lower().split("__")[0] not in Settings.model_fields:
+        if name.startswith("ROTATOR_") and name[8:].lower().split("__")[0] not in SETTING_NAMES:
             yield f"{name} is not a setting, and is unused."
         elif _OAUTH.fullmatch(name):
             yield f"{name} is unused: OAuth logins are not supported, only API keys."

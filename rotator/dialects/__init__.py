@@ -20,6 +20,8 @@ The modules here are what the four share:
     for reading replies   reply_reader, stops (what each stop reason means), usage
     opaque state          opaque (how it travels through a client), state (finding it in relayed bytes)
     following a stream    sse, inspector, progress; deltas (the library's `assemble_stream`)
+    finishing an answer   relaying (what a relayed stream holds back), repairs, printed_calls; transcript (what a
+                          caller has had), sequel (asking for the rest), seam (proving it); side_effects
     others' JSON          fields, lenient
 
 Beside them, `requests` measures a request for the scheduler, and `vectors`, `native_vectors` and `rerank` serve the

@@ -33,6 +33,7 @@ class Dialect:
     read_request: Callable[[Json], Prompt]
     write_reply: Callable[[Answer, Recipient], Json]
     stream_writer: Callable[[Recipient], StreamWriter]
+    resumed_writer: Callable[[Recipient, list[Json]], StreamWriter]  # goes on after the events that were sent
     error_body: Callable[[RotatorError], Json]
 
     write_request: Callable[[Prompt, Fitting], Json]

@@ -22,6 +22,7 @@ class Inspector(ABC):
     closing = b""  # what a complete stream ends with
     keep_alive = b": keep-alive\n\n"
     delta_text = IN_DELTA
+    call_mark: re.Pattern[bytes]  # is in every event that begins a tool call, and in few others
     pending: tuple[str, ...] = ()  # finish reasons which say that the answer is to be fetched later
 
     @abstractmethod
@@ -33,6 +34,14 @@ class Inspector(ABC):
         """Whether it holds reasoning. It is asked only of one that says nothing."""
 
     @abstractmethod
+    def text_of(self, event: Json) -> str:
+        """Returns the answer's text in it, of the first choice."""
+
+    @abstractmethod
+    def begins_call(self, event: Json) -> bool:
+        """Returns whether an event begins a call of one of the client's tools."""
+
+    @abstractmethod
     def finish_reasons(self, event: Json) -> list[str]: ...
 
     @abstractmethod
@@ -41,6 +50,10 @@ class Inspector(ABC):
 
     def is_end(self, event: Json) -> bool:
         return bool(self.finish_reasons(event))
+
+    def is_closing(self, event: bytes) -> bool:
+        """Returns whether it is the dialect's own last event, after which a connection may stay open for nothing."""
+        return False
 
     def choices_asked(self, body: Json) -> int:
         return 1

@@ -32,3 +32,11 @@ def read(content: bytes) -> tuple[dict[str, Any], bytes]:
         return as_dict(orjson.loads(text)), text.encode()
     except (ValueError, RecursionError):
         return {}, content
+
+
+def is_json(text: str) -> bool:
+    try:
+        orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return False
+    return True

@@ -19,7 +19,6 @@ class StreamProgress:
         self.complete = False  # known after `conclude`
         self.was_closed = False  # by the dialect's own closing event
         self.unexplained = ""  # the reason for which it ended with no answer
-        self.first: Json = {}
         self._inspector, self._choices = inspector, choices
         self._has_answer = False
         self._finished: set[int] = set()
@@ -49,16 +48,11 @@ class StreamProgress:
         """Take the usage and the end from the last events."""
         all_finished = self._choices == 1 or len(self._finished) >= self._choices
         for text in self._last_events():
-            if text.endswith(b"[DONE]"):
-                self.was_closed = self.complete = self.complete or self._inspector.closing == sse.DONE
-            elif event := sse.parse(text):
+            if self._inspector.is_closing(text):
+                self.was_closed = self.complete = True
+            if event := sse.parse(text):
                 self._note_usage(event)
                 self.complete = self.complete or (all_finished and self._inspector.is_end(event))
-
-    @property
-    def last(self) -> Json:
-        events = self._last_events()
-        return sse.parse(events[-1]) if events else {}
 
     @property
     def has_final_bill(self) -> bool:
@@ -68,7 +62,6 @@ class StreamProgress:
         start = 0
         while not self._has_answer and (end := block.find(b"\n\n", start)) >= 0:
             event = sse.parse(block[start:end])
-            self.first = self.first or event
             self._note_usage(event)
             self._has_answer = self._inspector.says(event)
             if not self._has_answer and (reason := self._inspector.unexplained(event)):

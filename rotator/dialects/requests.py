@@ -85,6 +85,35 @@ def output_tokens(body: dict[str, Any]) -> int:
     return as_count(asked or (config and camel_keys(as_dict(config)).get("maxOutputTokens")))
 
 
+def reasoning_level(body: dict[str, Any]) -> int:
+    """Returns 0 if the request asks for no reasoning, 2 if it asks for much, and otherwise 1."""
+    config = body.get("generationConfig") or body.get("generation_config")
+    asked = body.get("reasoning_effort") or body.get("reasoning") or body.get("thinking")
+    if not (asked := asked or (config and camel_keys(as_dict(config)).get("thinkingConfig"))):
+        return 0
+    words = f"{asked} {as_dict(body.get('output_config')).get('effort')}"[:500].lower()
+    if asked == "none" or "'none'" in words or "disabled" in words:
+        return 0
+    return 2 if "high" in words or words.endswith("max") else 1
+
+
+def streams_arguments(request: Request) -> bool:
+    """Returns whether the caller wants arguments as they come, and says so in Anthropic's, Google's or Z.ai's way."""
+    body = request.body
+    if body.get("tool_stream") or "fine-grained-tool-streaming" in request.headers.get("anthropic-beta", ""):
+        return True
+    if config := body.get("toolConfig") or body.get("tool_config"):
+        calling = as_dict(camel_keys(as_dict(config)).get("functionCallingConfig"))
+        return bool(camel_keys(calling).get("streamFunctionCallArguments"))
+    return any(tool.get("eager_input_streaming") for tool in dicts_in(body.get("tools")))
+
+
+def wants_logprobs(body: dict[str, Any]) -> bool:
+    config = camel_keys(as_dict(camel_keys(body).get("generationConfig")))
+    is_included = "logprobs" in str(body.get("include"))
+    return bool(body.get("logprobs") or body.get("top_logprobs") or config.get("responseLogprobs") or is_included)
+
+
 def with_cap(route: str, body: dict[str, Any], tokens: int) -> dict[str, Any]:
     """Returns the request with that cap on its output, in place of any that it has."""
     if route == GENERATE_CONTENT:

@@ -1,5 +1,8 @@
 """One call across two dialects: its request on the way out, and its reply on the way back."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from rotator.dialects import opaque, sse, tools
 from rotator.dialects.base import Dialect
 from rotator.dialects.events import CallStart, Event, Finish, Start, assemble
@@ -7,9 +10,23 @@ from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Prompt, Tool
 from rotator.dialects.lenient import json_object
 from rotator.dialects.opaque import OpaqueState
-from rotator.dialects.reply_reader import UntranslatableReplyError
+from rotator.dialects.repairs import THINK, MarkupRepairer, ThoughtSplitter
+from rotator.dialects.reply_reader import Flaw, UntranslatableReplyError
+from rotator.dialects.seam import Seam
+from rotator.dialects.sequel import Sequel
+from rotator.dialects.transcript import Sent
 from rotator.dialects.writing import Recipient
-from rotator.errors import RotatorError
+
+
+class ReplyOptions(NamedTuple):
+    """How one reply is to be translated."""
+
+    estimated_input: int = 0  # stands for the prompt's tokens if the provider reports none
+    streams_arguments: bool = False
+    sequel: Sequel | None = None  # if it continues an answer
+
+
+_PLAIN = ReplyOptions()
 
 
 class Translation:
@@ -22,33 +39,54 @@ class Translation:
         plain, self._changed_tools = tools.as_functions(prompt)
         self.body = wire.fit(fitting.required_fields(prompt) | wire.write_request(plain, fitting), fitting)
 
-    def reply(self, now: int, estimated_input: int = 0) -> "ReplyTranslator":
-        """A translator for the reply to one call."""
+    def reply(self, now: int, options: ReplyOptions = _PLAIN) -> "ReplyTranslator":
+        """Returns a translator for the reply to one call."""
         recipient = Recipient(self._request, self._prompt, self._fitting.model, now)
-        return ReplyTranslator(self._wire, self._fitting, self._client, recipient, self._changed_tools, estimated_input)
+        return ReplyTranslator(self._wire, self._fitting, recipient, self._client, self._changed_tools, options)
 
 
 class ReplyTranslator:
-    """Translates one reply: with `whole`, or with `feed` for each block of a stream and then `finish` or `fail`."""
+    """Translates and repairs one reply: with `whole`, or with `feed` for each block of a stream and then `finish`."""
 
     def __init__(
         self,
         wire: Dialect,
         fitting: Fitting,
-        client: Dialect,
         recipient: Recipient,
+        client: Dialect,
         changed_tools: dict[str, Tool],
-        estimated_input: int,
+        options: ReplyOptions,
     ) -> None:
-        self._reader = wire.reply_reader(fitting)
-        self._client, self._recipient = client, recipient
-        self._writer = client.stream_writer(recipient)
-        self._restorer = tools.CallRestorer(changed_tools) if changed_tools else None
-        self._estimated_input = estimated_input
+        self._client, self._recipient, self._estimated_input = client, recipient, options.estimated_input
+        self._reader, self._repairer = wire.reply_reader(fitting), MarkupRepairer(recipient.prompt)
+        self._reader.streams_arguments = options.streams_arguments
+        sent = options.sequel.sent if options.sequel else Sent([])
+        self._writer = client.resumed_writer(recipient, sent.events) if sent.events else client.stream_writer(recipient)
+        self._filters: list[Callable[[list[Event]], list[Event]]] = [self._repairer.feed]
+        # A relayed reply keeps its think block as text. So must its sequel, if that is where it was cut.
+        if (wire is not client or sent.text) and not sent.text.lstrip().startswith(THINK[: len(sent.text)] or THINK):
+            self._filters.insert(0, ThoughtSplitter().feed)
+        if options.sequel:
+            self._filters.append(Seam(options.sequel, recipient.prompt).feed)
+        if changed_tools:
+            self._filters.append(tools.CallRestorer(changed_tools).restore)
         self._riding: list[OpaqueState] = []  # for the next call's id
-        self.keep_alive = client.inspector.keep_alive
-        self.finished = False
-        self.error: UntranslatableReplyError | None = None  # why a stream must end with `fail`
+        self._is_finished = False
+        self.has_ended = False  # the stream's closing event has come
+        self.kept_bytes = 0  # at most
+        self.error: UntranslatableReplyError | None = None  # why a stream cannot go on
+
+    @property
+    def flaw(self) -> Flaw | None:
+        return self._reader.flaw
+
+    @property
+    def has_call(self) -> bool:
+        return self._reader.has_call
+
+    @property
+    def has_repaired(self) -> bool:
+        return self._repairer.has_repaired
 
     def whole(self, reply: Json) -> Json:
         """Raises UntranslatableReplyError if the reply is no answer in the client's dialect."""
@@ -56,38 +94,32 @@ class ReplyTranslator:
         return self._client.write_reply(assemble(self._adapt(self._reader.finish())), self._recipient)
 
     def feed(self, block: bytes) -> bytes:
-        """Translate whole server-sent events."""
-        if self.finished:
-            return b""
+        """Translates whole server-sent events."""
         reader = self._reader
+        self.kept_bytes += len(block)
         for data in sse.payloads(block):
-            if data == b"[DONE]":
-                return self.finish()
-            reader.read_event(json_object(data))
-            if reader.ended or reader.error:
-                return self.finish()
-        return self._write(reader.take())
+            if self.has_ended:
+                break
+            if data != b"[DONE]":
+                reader.read_event(json_object(data))
+            self.has_ended = data == b"[DONE]" or reader.ended or reader.error is not None
+        return self._write(reader.take)
 
     def finish(self) -> bytes:
-        """The end of a stream that is known to be complete. It is written once."""
-        if self.finished:
-            return b""
-        self.finished = True
+        """Returns the end of a stream that is known to be complete. It is written once."""
+        was_finished, self._is_finished, self.has_ended = self._is_finished, True, True
+        return b"" if was_finished else self._write(self._reader.finish)
+
+    def _write(self, read: Callable[[], list[Event]]) -> bytes:
         try:
-            return self._write(self._reader.finish())
+            return b"" if self.error else b"".join(map(self._writer.write, self._adapt(read())))
         except UntranslatableReplyError as error:
             self.error = error
-            return self._write(self._reader.take())
-
-    def fail(self, error: RotatorError) -> bytes:
-        return self._writer.fail(error)
-
-    def _write(self, events: list[Event]) -> bytes:
-        return b"".join(map(self._writer.write, self._adapt(events)))
+            return b""
 
     def _adapt(self, events: list[Event]) -> list[Event]:
-        if self._restorer:
-            events = self._restorer.restore(events)
+        for apply in self._filters:
+            events = apply(events)
         for event in events:
             if isinstance(event, OpaqueState):
                 if event.holds_state and not self._recipient.prompt.echoes_reasoning:

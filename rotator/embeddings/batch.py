@@ -24,6 +24,7 @@ from rotator.model.request import EMBEDDINGS, Reply, Request, to_json
 from rotator.model.usage import Bill, Size, Usage
 from rotator.pipeline.attempt import Attempt, Call, NotSent
 from rotator.pipeline.services import Services
+from rotator.pool.hedging import CallKind
 from rotator.pool.lease import Lease
 from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Target
@@ -67,7 +68,7 @@ class Batch(Call[Vectors]):
         """`wake` is called when it takes a key or gives its texts back."""
         self._spec, self._queue, self._wake = spec, queue, wake
         self._open = entries is None and not spec.whole
-        self._fused = self._base64 = False
+        self._fused = self._base64 = self._is_out = False
         self._payers: list[Submission | None] = []  # of the texts in its latest attempt
         self._weights: list[int] = []  # likewise
         self._riders: list[Submission] = []  # that wanted any of them
@@ -78,7 +79,7 @@ class Batch(Call[Vectors]):
         loop = asyncio.get_running_loop()
         self.made_at = loop.time()
         self.landed: asyncio.Future[None] = loop.create_future()  # done once its tries end
-        self.lease: Lease | None = None  # of its latest attempt, unless it waits empty
+        self.lease: Lease | None = None  # of its latest attempt but for hedges, unless it waits empty
         self.error: ClassifiedError | None = None  # on its latest refusal, 429s aside
         self._hold(queue.take(inf, inf) if spec.whole else entries or [])
         self.head = self.entries[0] if self.entries else queue.first()  # the least that a key must have room for
@@ -111,7 +112,8 @@ class Batch(Call[Vectors]):
             self.is_withdrawn = True  # other batches took the texts while this one waited
             raise NotSent
         lease.resize(self._requests(lease.target), self.tokens)
-        self.lease = lease
+        if not self._is_out:  # or else this is a hedge, and the answer may still be that of the earlier call
+            self.lease, self.kind, self._is_out = lease, CallKind.of(EMBEDDINGS, self.tokens), True
         self._wake()
         spec, contents = self._spec, [entry.content for entry in self.entries]
         self._base64 = spec.learned.encoding.base64(lease.started) and may_ask_for_base64(lease.target, spec.parameters)
@@ -162,8 +164,9 @@ class Batch(Call[Vectors]):
     def sent(self) -> bytes:
         return to_json([self._parameters(), self._spec.targets[0].model, [entry.content for entry in self.entries]])
 
-    def failed(self, error: ClassifiedError | None) -> bool:
+    def failed(self, lease: Lease, error: ClassifiedError | None) -> bool:
         """Learns from the error. A batch that should be cut or asked for differently is withdrawn, and filled again."""
+        self._is_out = False
         if error is None or error.kind in (Kind.RATE, Kind.QUOTA):
             self._make_way(error)
             return False

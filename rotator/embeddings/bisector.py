@@ -11,7 +11,7 @@ from rotator.errors import BadRequestError, ProviderError, RateLimitError, Rotat
 from rotator.failures.rules import KEY_FAULTS, Kind
 
 CONTROLS = 3  # lone texts that must fail too before a 5xx is taken for an outage
-_NEVER_A_TEXTS_FAULT = KEY_FAULTS | {Kind.UNREACHABLE, Kind.STALE, Kind.BLOCKED}
+_NEVER_A_TEXTS_FAULT = KEY_FAULTS | {Kind.UNREACHABLE, Kind.LOADING, Kind.STALE, Kind.BLOCKED}
 
 
 class Bisector:

@@ -28,6 +28,8 @@ class TargetView(Protocol):
     def has_scarce_quota(self) -> bool:
         """Whether a declared limit is so small that even calls to untried keys must be rationed."""
 
+    def has_key_beside(self, keys: Collection[str]) -> bool: ...
+
     def is_breaker_open(self, now: float) -> bool: ...
 
     def is_paced(self, key: str) -> bool:
@@ -90,11 +92,11 @@ class Rewritten(NamedTuple):
 class AttemptLog(Generic[V]):
     """Events are only ever added. Times are by the pool's clock."""
 
-    __slots__ = ("began", "deadline", "events", "number")
+    __slots__ = ("began", "cut_by", "deadline", "events", "number")
 
-    def __init__(self, number: int, began: float, deadline: float) -> None:
-        """`number` is the request's place in the order of arrival."""
-        self.number, self.began, self.deadline = number, began, deadline
+    def __init__(self, number: int, began: float, deadline: float, cut_by: frozenset[str] = frozenset()) -> None:
+        """`number` is the request's place in the order of arrival, and `cut_by` the keys that broke off its answer."""
+        self.number, self.began, self.deadline, self.cut_by = number, began, deadline, cut_by
         self.events: list[FailedCall[V] | NoKey | Rewritten] = []
 
     @property

@@ -19,7 +19,7 @@ MIN_QUOTA_WAIT_SECONDS = 3600
 # Groq's tool call that it could not parse, OpenAI's account of a block, and Azure's filter results.
 PASSED_ON = ("failed_generation", "misalignment", "innererror")
 ERROR_BYTES = 65536
-_NEVER_THE_KEY = (Kind.UNREACHABLE, Kind.STALE, Kind.TOO_BIG, Kind.FOREIGN, Kind.UNAFFORDABLE)
+_NEVER_THE_KEY = (Kind.UNREACHABLE, Kind.LOADING, Kind.STALE, Kind.TOO_BIG, Kind.FOREIGN, Kind.UNAFFORDABLE)
 
 
 class Failure(Exception):
@@ -191,7 +191,7 @@ def _by_phrase(status: int, words: str, echo: Echo) -> tuple[Kind, Certainty] | 
         if echo.could_be(found[0]):
             continue
         status_agrees = status in rules.KEY_STATUSES and rules.STATUSES[status] is kind
-        if kind is Kind.QUOTA or status_agrees:
+        if kind in (Kind.QUOTA, Kind.LOADING) or status_agrees:
             return kind, Certainty.CERTAIN
         may_hide = echo.partial and status not in (*rules.KEY_STATUSES, 429)
         return kind, Certainty.GUESS if may_hide else Certainty.LIKELY

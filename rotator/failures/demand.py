@@ -70,6 +70,7 @@ class KeyChoice(NamedTuple):
     rate_limits: int = 0  # how many the request has met on this target
     may_probe: bool = True  # it may test a key whose cooldown is due for that
     last_resort: bool = False  # a key that is held only on suspicion is better than none
+    max_priority: float = inf
 
 
 ANY_KEY = KeyChoice()

@@ -63,6 +63,7 @@ RETRIES = {
     Kind.UNREACHABLE: Retry(MAX_KEYS, SameKey.AFTER_BACKOFF, repeats=3),
     Kind.EMPTY: Retry(MAX_KEYS, SameKey.AFTER_BACKOFF, repeats=2, billed=True),
     Kind.TIMEOUT: Retry(MAX_KEYS, SameKey.AFTER_BACKOFF, repeats=1, billed=True),
+    Kind.LOADING: Retry(inf, SameKey.WHEN_FREE),
     Kind.STALE: Retry(MAX_KEYS, SameKey.AT_ONCE, repeats=3),
 }
 
@@ -122,14 +123,18 @@ def next_step(log: AttemptLog[V], views: Sequence[V], now: float) -> Send[V] | W
     """Returns what the request does next. `views` are its targets, in the alias's order."""
     if not log.events:
         in_order = sorted(views, key=lambda view: view.is_breaker_open(now)) if len(views) > 1 else views
+        if log.cut_by:
+            return Send(_after_a_cut(in_order, log.cut_by), log.began)
         return Send([Option(view, ANY_KEY) for view in in_order], log.began)
 
     last, calls = log.events[-1], log.by_target()
     prospects = {view.target: _prospect(log, view, calls.get(view.target, []), now) for view in views}
+    if refused := next((call for call in log.calls if call.error.is_final), None):
+        return Fail(refused)
     if isinstance(last, FailedCall):
-        if last.has_rewrite and log.rewrites < MAX_REWRITES and not last.error.is_final:
+        if last.has_rewrite and log.rewrites < MAX_REWRITES:
             return RewriteRequest(last)
-        if last.error.is_final or (not prospects[last.view.target] and _no_target_would_take(last, views[0])):
+        if not prospects[last.view.target] and _no_target_would_take(last, views[0]):
             return Fail(last)
     still_open = [prospect for prospect in prospects.values() if prospect]
     if isinstance(last, NoKey) and now < last.retry_at < inf:
@@ -160,11 +165,17 @@ def wasted(calls: list[FailedCall[V]]) -> list[FailedCall[V]]:
     return [call for call in calls if call.error.is_unexplained or call.error.kind is Kind.UNREACHABLE]
 
 
+def _after_a_cut(views: Sequence[V], cut_by: frozenset[str]) -> list[Option[V]]:
+    """Returns the options for the rest of an answer: the same target's other keys, the next targets, the same keys."""
+    in_order = sorted(views, key=lambda view: not view.has_key_beside(cut_by))
+    return [Option(view, KeyChoice(avoided=cut_by)) for view in in_order]
+
+
 def _prospect(log: AttemptLog[V], view: V, calls: list[FailedCall[V]], now: float) -> _Prospect[V] | None:
     """Returns what the target still offers, or None if the request has left it."""
     if not calls:
         return _Prospect(Option(view, ANY_KEY))
-    if _has_had_enough(view, calls, now):
+    if has_had_enough(view, calls, now):
         return None
     faults = [call for call in calls if retry_for(call.error, view).same_key is SameKey.AFTER_BACKOFF]
     failures, faulted = wasted(calls), frozenset(call.key for call in faults)
@@ -188,7 +199,7 @@ def _prospect(log: AttemptLog[V], view: V, calls: list[FailedCall[V]], now: floa
     return _Prospect(Option(view, keys), retry_at, tried // 2 + (0 if has_untried else len(failures)))
 
 
-def _has_had_enough(view: TargetView, calls: list[FailedCall[V]], now: float) -> bool:
+def has_had_enough(view: TargetView, calls: list[FailedCall[V]], now: float) -> bool:
     """Returns whether asking the target again would be a waste."""
     last, by_key = calls[-1], last_of_each_key(calls)
     retry, rows = retry_for(last.error, view), [retry_for(call.error, view) for call in by_key]

@@ -28,6 +28,7 @@ class Kind(StrEnum):
     BLOCKED = "blocked"  # by region, CDN or redirect: the same on every retry
     EMPTY = "bad_reply"
     TIMEOUT = "timeout"
+    LOADING = "loading"  # a server has not yet loaded its model
     STALE = "stale_connection"  # a kept connection had been closed by the other side
     FAILING = "failing"  # it fails requests that other keys answer
     HANGING = "hanging"
@@ -160,6 +161,11 @@ PHRASES = [
         ),
         (Kind.BAD_KEY, (403,), r"unauthori[sz]ed|revoked|invalid (key|token)"),
         (Kind.BLOCKED, (400, 403, 451), r"location is not supported|territory not supported|in your (region|country)"),
+        (
+            Kind.LOADING,
+            (500, 503),
+            r"loading (the )?model\W*$|model .{0,120}is (currently |still )?(being loaded|loading)",
+        ),
         (Kind.DOWN, (429,), r"rate-limited upstream|overloaded|capacity|high demand"),
         (
             Kind.QUOTA,

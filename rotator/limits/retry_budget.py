@@ -7,6 +7,9 @@ from rotator.limits.declared import Limit, Unit
 MAX_RETRIES = 20.0
 RETRIES_A_SECOND = 2.0
 EARNED_BY_SUCCESS = 0.2
+# Hedges have a budget of their own. One that wins was no waste, so it gets nearly all of its cost back.
+MAX_HEDGES_SAVED, HEDGES_A_SECOND = 10.0, 1 / 60
+HEDGES_EARNED_BY_SUCCESS, REFUND_FOR_A_WIN = 0.01, 0.97
 QUOTA_SHARE = 0.1  # of a declared limit on requests
 
 
@@ -18,9 +21,10 @@ class RetryBudget:
         self._left, self._counted_at = capacity, 0.0
 
     @classmethod
-    def within(cls, limits: Iterable[Limit], keys: int) -> "RetryBudget":
-        """Returns the usual budget, cut down to a share of what `keys` keys with these limits may send."""
-        capacity, per_second = MAX_RETRIES, RETRIES_A_SECOND
+    def within(
+        cls, limits: Iterable[Limit], keys: int, capacity: float = MAX_RETRIES, per_second: float = RETRIES_A_SECOND
+    ) -> "RetryBudget":
+        """Returns a budget that is cut down to a share of what `keys` keys with these limits may send."""
         for limit in limits:
             if limit.unit is Unit.REQUESTS:
                 share = QUOTA_SHARE * limit.amount * keys

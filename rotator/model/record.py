@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from rotator.model.usage import NOTHING_USED, Usage
 
 NO_FAILURE = ("ok", "cancelled")  # of an attempt's outcomes; the others name what went wrong
+# Why a call was made, other than as a request's first or after a failure before any output.
+HEDGE, CONTINUATION, REPEAT = "hedge", "continuation", "repeat"
 
 
 @dataclass(slots=True)
@@ -30,6 +32,7 @@ class AttemptRecord:
     cost: float | None = 0.0  # dollars, if the price is known
     estimated: bool = False  # some of the usage, or the price, is our estimate
     client: str = ""  # the identity that it is charged to
+    purpose: str = ""
 
     @property
     def target(self) -> str:
@@ -65,6 +68,14 @@ class Record:
         self.usage = attempt.usage if self.usage is NOTHING_USED else self.usage.plus(attempt.usage)
         self.cost = None if self.cost is None or attempt.cost is None else self.cost + attempt.cost
         self.estimated |= attempt.estimated
+
+    @property
+    def last_attempt(self) -> AttemptRecord:
+        """Returns the last attempt that answered, or else the last of all. It is asked only if there are any."""
+        for attempt in reversed(self.attempts):
+            if attempt.outcome == "ok":
+                return attempt
+        return self.attempts[-1]
 
     @property
     def plain_error(self) -> str | None:

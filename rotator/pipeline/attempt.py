@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from rotator.config.settings import Settings
 from rotator.dialects.bills import bill_in, merged, usage_at_the_end
 from rotator.dialects.lenient import json_object
+from rotator.dialects.reply_reader import Flaw
 from rotator.failures.classify import ERROR_BYTES, ClassifiedError, Failure, classify
 from rotator.failures.echo import Echo
 from rotator.failures.reply import ErrorReply
@@ -20,6 +21,7 @@ from rotator.model.request import Reply, Request
 from rotator.model.usage import Size, Usage
 from rotator.pipeline.meter import Meter
 from rotator.pipeline.services import Services
+from rotator.pool.hedging import CallKind
 from rotator.pool.lease import UNSENT, Ending, Lease, Outcome
 from rotator.pool.upstream import Candidate
 from rotator.usage.totals import MAX_DOLLARS
@@ -36,6 +38,8 @@ class Call(ABC, Generic[T]):
     record: Record
     settings: Settings
     candidates: list[Candidate]  # its targets, and what it needs at each; it may replace them after a failure
+    kind: CallKind  # for the time that it should take; it is set by `encode` at the latest
+    purpose = ""  # why its attempts are made, unless it is the request's first call
     is_withdrawn = False  # its owner no longer wants it sent as it is
     divisible = False  # whoever made it can halve it, which beats sending it again whole
     suspected = False  # it is a part of a call that was found at fault, so a refusal needs no second opinion
@@ -64,11 +68,19 @@ class Call(ABC, Generic[T]):
         self.record.add_usage_of(attempt)
 
     @abstractmethod
-    def failed(self, error: ClassifiedError | None) -> bool:
+    def failed(self, lease: Lease, error: ClassifiedError | None) -> bool:
         """Notes that an attempt failed or, with no error, was not made. Returns True if a rewrite may help."""
 
     async def rewrite(self) -> None:
         """Makes the change that `failed` found."""
+
+    def may_repeat(self, candidate: Candidate) -> bool:
+        """Returns whether the request to this target may be sent twice."""
+        return True
+
+    def discard(self, answer: T, attempt: "Attempt[T]") -> None:
+        """Ends an attempt whose answer nobody will take."""
+        attempt.close(is_whole=False)
 
 
 class NotSent(Exception):
@@ -87,11 +99,14 @@ class Attempt(Generic[T]):
 
     meter: Meter  # once it is sent
 
-    def __init__(self, services: Services, call: Call[T], lease: Lease, waited: float) -> None:
+    def __init__(self, services: Services, call: Call[T], lease: Lease, waited: float, purpose: str) -> None:
         self._services, self._call = services, call
         self.lease, self.target, self.key = lease, lease.target, lease.key
         self.record = AttemptRecord(call.route, self.target.provider.name, self.key.label, self.target.model, waited)
+        self.record.purpose = purpose
         call.record.waited += waited
+        self.is_beaten = False  # set before it is cancelled, if another call has given output first
+        self.flaw: Flaw | None = None  # of a reply that came whole
         self._was_taken = False
 
     async def run(self) -> T:
@@ -131,7 +146,7 @@ class Attempt(Generic[T]):
         except BaseException as error:
             if not isinstance(error, asyncio.CancelledError):
                 self.record.outcome = "error"
-            self._finish(Ending.LEFT)
+            self._finish(Ending.BEATEN if self.is_beaten else Ending.LEFT)
             raise
         finally:
             self.record.seconds = time.perf_counter() - started
@@ -150,6 +165,11 @@ class Attempt(Generic[T]):
     def close(self, *, is_whole: bool = True) -> None:
         if self.lease.is_open:
             self._finish(Ending.ANSWERED if is_whole else Ending.LEFT)
+
+    def reject(self, reason: str, *, is_whole: bool = True) -> None:
+        """Ends a call whose reply is not used. That is the model's doing, and is not held against the key."""
+        self.record.outcome, self.record.reason = Kind.EMPTY.value, reason
+        self.close(is_whole=is_whole)
 
     def _finish(self, ending: Ending, error: ClassifiedError | None = None) -> None:
         """Meters the call, and ends its lease."""

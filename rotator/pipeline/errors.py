@@ -24,6 +24,8 @@ from rotator.routing.provider import Target
 
 E = TypeVar("E", bound=RotatorError)
 
+LOADING_RETRY_SECONDS = 5
+
 _WORDS = {
     Kind.RATE: "rate limited",
     Kind.QUOTA: "out of daily or monthly quota or budget",
@@ -52,6 +54,9 @@ def from_call(call: FailedCall[Candidate]) -> RotatorError:
     if kind in PROVIDER_FAULTS or kind is Kind.STALE:
         status = _outage_status(cause)
         return ProviderError(f"{target} failed.", status=status, code=kind.value, detail=detail, retry_after=cause.wait)
+    if kind is Kind.LOADING:
+        message, wait = f"{target} is still loading its model.", cause.wait or LOADING_RETRY_SECONDS
+        return ProviderError(message, status=503, code=kind.value, detail=detail, retry_after=wait)
     if kind is Kind.NO_MODEL:
         return ModelNotFoundError(
             f"{target} was not found; GET /v1/models lists the names.", param="model", detail=detail

@@ -6,6 +6,7 @@ Only that key's account can read it, and only that client may.
 from typing import NamedTuple, Self
 
 from rotator.dialects import sse, state
+from rotator.dialects.fields import as_dict
 from rotator.dialects.form import Json
 from rotator.dialects.lenient import json_object
 from rotator.errors import BadRequestError, RotatorError
@@ -30,6 +31,9 @@ class Owner(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.key}|{self.client}"
+
+
+_NOBODY = Owner("", "#")  # no client has this identity
 
 
 def is_shared(context: Context, dialect: str) -> bool:
@@ -90,6 +94,13 @@ class Issuers:
             message = "The request refers to a stored response or item that was not found. Send the whole history."
             field = "previous_response_id" if body.get("previous_response_id") else "input"
             raise BadRequestError(message, code="previous_response_not_found", param=field)
+
+    def disown(self, created: Json) -> None:
+        """Makes a response's id refer to nothing, since its provider has stored only a part of the answer."""
+        if isinstance(response_id := as_dict(created.get("response")).get("id"), str):
+            reference, owner = state.reference(response_id), str(_NOBODY)
+            self._state.pins[reference] = owner
+            self._state.journal.own(reference, owner)
 
     async def key_of(self, referred: list[str]) -> str | None:
         """The fingerprint of the key that issued the first of these that is known."""

@@ -15,7 +15,7 @@ from rotator.usage.totals import Tally, Totals, UsageRow, make_storable
 log = logging.getLogger("rotator")
 
 GATHER = 0.2  # seconds
-_kind_of = attrgetter("route", "provider", "outcome")
+_kind_of = attrgetter("route", "provider", "outcome", "purpose")
 
 
 class Ended(NamedTuple):
@@ -23,7 +23,7 @@ class Ended(NamedTuple):
 
     records: list[Record]
     usage: dict[UsageRow, Totals]  # of those records and calls
-    attempts: Counter[tuple[str, str, str]]  # by route, provider and outcome
+    attempts: Counter[tuple[str, str, str, str]]  # by route, provider, outcome and purpose
 
 
 class Observer(ABC):

@@ -1,16 +1,22 @@
 """The call for one caller's request: its plan for each target, and the reading of the answer."""
 
+from functools import partial
 from math import inf
 from typing import Any
 
 import orjson
 
-from rotator.dialects import lenient, rewrites, state
+from rotator.dialects import lenient, requests, rewrites, state
 from rotator.dialects.apis import BY_ROUTE, INSPECTORS
 from rotator.dialects.bills import bill_in, usage_at_the_end
+from rotator.dialects.form import Json
 from rotator.dialects.inspector import Inspector, is_error
+from rotator.dialects.relaying import flaw_of_whole, repair_whole
 from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.dialects.rewrites import AVOID_ROUTE, STATELESS, Rewrite
+from rotator.dialects.sequel import Sequel
+from rotator.dialects.side_effects import has_side_effects
+from rotator.dialects.translation import ReplyOptions
 from rotator.failures.classify import ClassifiedError
 from rotator.failures.policy import RETRIES
 from rotator.failures.rules import Kind
@@ -20,55 +26,76 @@ from rotator.model.usage import Size
 from rotator.pipeline import errors
 from rotator.pipeline.attempt import Attempt, Call
 from rotator.pipeline.context import Context
+from rotator.pipeline.draft import Draft
 from rotator.pipeline.issuers import Issuer, is_shared
 from rotator.pipeline.order import Order
 from rotator.pipeline.sizes import rough_size
-from rotator.pipeline.stream import Stream
+from rotator.pipeline.upstream_stream import UpstreamStream
 from rotator.planning.planner import Plan, Planner
+from rotator.pool.hedging import CallKind
 from rotator.pool.lease import Lease
+from rotator.pool.upstream import Candidate
+from rotator.routing.provider import Target
 from rotator.transports.base import no_answer, unusable
 
 MIN_RESPONSES_CAP = 16  # tokens; that API refuses a lower one
 MAX_PARSED = 2**20  # bytes of a reply on a route with no dialect, such as an image or speech
 
+Answer = Reply | UpstreamStream
 
-class Relay(Call[Reply | Stream]):
+
+class Relay(Call[Answer]):
     """Sends each target the request as planned for it, and checks that the reply is an answer."""
 
-    def __init__(self, context: Context, request: Request, estimate: int, planner: Planner, order: Order) -> None:
+    def __init__(
+        self,
+        context: Context,
+        draft: Draft,
+        request: Request,
+        estimate: int,
+        planner: Planner,
+        order: Order,
+        sequel: Sequel | None,
+    ) -> None:
         self.route, self.record, self.settings = request.route, context.record, context.settings
-        self._context, self._request, self._estimate = context, request, estimate
-        self._planner, self._order = planner, order
-        self._latest_planner = planner  # of the latest attempt, which may have had a cap added
+        self._context, self._draft, self._request, self._estimate = context, draft, request, estimate
+        self._planner, self.order, self.sequel = planner, order, sequel
+        body = request.body
+        is_streamed, cap, reasoning = (
+            bool(body.get("stream")),
+            requests.output_tokens(body),
+            requests.reasoning_level(body),
+        )
+        self.kind = CallKind.of(request.route, estimate, is_streamed=is_streamed, cap=cap, reasoning=reasoning)
+        self._sent: dict[Lease, tuple[Planner, Plan]] = {}  # each attempt may have had a cap of its own added
         self._rewritten: Plan | None = None  # as the latest error asks
-        self._issuer_known = False
         self._keys_asked = 0
 
     async def aim_at(self, plans: list[Plan]) -> None:
         """Sets what each target is to get."""
         self._plans = {plan.target: plan for plan in plans}
-        self._plan = plans[0]  # of the latest attempt
-        self.candidates = await self._order.candidates(plans)
+        self.candidates = await self.order.candidates(plans)
+
+    def plan_of(self, lease: Lease) -> Plan:
+        return self._sent[lease][1]
 
     def encode(self, lease: Lease) -> Request:
-        plan = self._plans[lease.candidate.target]  # the lease's own is as a reload may have left it
-        self._latest_planner = self._planner
+        planner, plan = self._planner, self._plans[lease.candidate.target]  # the lease's own is as a reload left it
         if cap := self._cap_for(lease, plan):
-            self._latest_planner = self._planner.with_cap(cap)
-            plan = self._latest_planner.plan_again(plan)
-        self._plan, self._issuer_known = plan, bool(lease.candidate.demand.required)
-        self.record.dropped = plan.dropped
+            planner = planner.with_cap(cap)
+            plan = planner.plan_again(plan)
+        self._sent[lease], self.record.dropped = (planner, plan), plan.dropped
         return plan.request
 
     def size(self, lease: Lease) -> Size:
-        return lease.candidate.demand.size or rough_size(self._plan.request, self._estimate)
+        return lease.candidate.demand.size or rough_size(self.plan_of(lease).request, self._estimate)
 
-    async def first_output(self, attempt: Attempt[Reply | Stream], reply: Reply) -> Reply | Stream:
-        context, plan = self._context, self._plan
-        inspector, issuer = INSPECTORS.get(plan.request.route), self._issuer(attempt)
-        answer: Reply | Stream
+    async def first_output(self, attempt: Attempt[Answer], reply: Reply) -> Answer:
+        plan = self.plan_of(attempt.lease)
+        inspector, issuer = INSPECTORS.get(plan.request.route), self._issuer(attempt, plan)
+        answer: Answer
         if reply.source and inspector:
-            answer = Stream(context, attempt, reply, plan, self._estimate, issuer)
+            answer = UpstreamStream(self._context, self._draft, attempt, reply, plan, issuer, self.sequel)
             await answer.open()
         else:
             answer = self._whole(reply, inspector, issuer, attempt)
@@ -78,14 +105,23 @@ class Relay(Call[Reply | Stream]):
     def sent(self) -> bytes:
         return self._request.json() + b" ".join(part.content[:1000] for part in self._request.form or [])
 
-    def failed(self, error: ClassifiedError | None) -> bool:
-        plan, self._rewritten = self._plan, None
+    def may_repeat(self, candidate: Candidate) -> bool:
+        return candidate.target in self._plans and not has_side_effects(self._plans[candidate.target].request)
+
+    def discard(self, answer: Answer, attempt: Attempt[Answer]) -> None:
+        if isinstance(answer, UpstreamStream):
+            answer.close()
+        else:
+            attempt.close()
+
+    def failed(self, lease: Lease, error: ClassifiedError | None) -> bool:
+        (planner, plan), self._rewritten = self._sent.pop(lease), None
         if error and error.room is not None:
-            self._need_more_than(error.room)
+            self._need_more_than(error.room, plan.target)
         if error and error.replied and not error.is_final and plan.request.route in INSPECTORS:
-            changed = (self._latest_planner.rewrite(plan, changes) for changes in self._rewrites_for(error) if changes)
-            self._rewritten = next(filter(None, changed), None)
-            if self._rewritten and self._latest_planner is not self._planner:
+            readings = self._rewrites_for(error, plan, is_issuer_known=bool(lease.candidate.demand.required))
+            self._rewritten = next(filter(None, (planner.rewrite(plan, one) for one in readings if one)), None)
+            if self._rewritten and planner is not self._planner:
                 self._rewritten = self._planner.plan_again(self._rewritten)  # the next attempt gets a cap of its own
         return self._rewritten is not None
 
@@ -106,18 +142,17 @@ class Relay(Call[Reply | Stream]):
         cap = int(min(lease.max_output, room if room > 0 else inf))
         return max(cap, MIN_RESPONSES_CAP) if plan.request.route == RESPONSES else cap
 
-    def _need_more_than(self, tokens: int) -> None:
-        """Raises the estimate for the latest target, which counts more than we can see, such as the longest answer."""
+    def _need_more_than(self, tokens: int, target: Target) -> None:
+        """Raises the estimate for a target that counts more than we can see, such as the longest answer."""
         self.candidates = [
             one._replace(demand=one.demand._replace(tokens=max(one.demand.tokens, tokens + 1)))
-            if one.target == self._plan.target
+            if one.target == target
             else one
             for one in self.candidates
         ]
 
-    def _rewrites_for(self, error: ClassifiedError) -> list[list[Rewrite]]:
+    def _rewrites_for(self, error: ClassifiedError, plan: Plan, *, is_issuer_known: bool) -> list[list[Rewrite]]:
         """Returns the ways to read an error as a request for a change, the likeliest first."""
-        plan = self._plan
         if plan.has_fallback and rewrites.lacks_route(plan.request.route, error.status, error.message):
             return [[AVOID_ROUTE]]
         if error.status not in (400, 404, 422):
@@ -126,7 +161,7 @@ class Relay(Call[Reply | Stream]):
             # Relayed state whose issuer is unknown is first shown to the other keys.
             self._keys_asked += 1
             keys_left = self._keys_asked < min(len(plan.target.provider.keys), RETRIES[Kind.FOREIGN].keys)
-            keep_asking = keys_left and not plan.translation and not self._issuer_known
+            keep_asking = keys_left and not plan.translation and not is_issuer_known
             return [] if keep_asking or state.stored(plan.request.body) else [[STATELESS]]
         body, message = plan.request.body, error.message
         return [
@@ -136,10 +171,10 @@ class Relay(Call[Reply | Stream]):
             [STATELESS] if rewrites.refuses_state(message) else [],
         ]
 
-    def _issuer(self, attempt: Attempt[Any]) -> Issuer | None:
+    def _issuer(self, attempt: Attempt[Any], plan: Plan) -> Issuer | None:
         """State that is translated carries its issuer's name. OpenAI's is also bound to the key's account."""
-        route = self._plan.request.route
-        may_stray = route in BY_ROUTE and not self._plan.translation and is_shared(self._context, BY_ROUTE[route].name)
+        route = plan.request.route
+        may_stray = route in BY_ROUTE and not plan.translation and is_shared(self._context, BY_ROUTE[route].name)
         return Issuer(self._context, attempt.key, route) if route == RESPONSES or may_stray else None
 
     def _whole(self, reply: Reply, inspector: Inspector | None, issuer: Issuer | None, attempt: Attempt[Any]) -> Reply:
@@ -159,10 +194,22 @@ class Relay(Call[Reply | Stream]):
             raise no_answer(inspector.unexplained(answer))
         if issuer:
             issuer.note_reply(body)
-        if translation := self._plan.translation:
-            translator = translation.reply(int(self._context.services.clock.now()), self._estimate)
+        rewritten = self._for_caller(answer, body, attempt)
+        return Reply({"Content-Type": "application/json"}, body if rewritten is None else orjson.dumps(rewritten))
+
+    def _for_caller(self, reply: Json, content: bytes, attempt: Attempt[Any]) -> Json | None:
+        """Returns a whole reply as translated or repaired, or None if it goes as it is. It notes any flaw."""
+        plan, wanted = self.plan_of(attempt.lease), self._draft.wanted
+        new_translator = partial(self._draft.translator, plan, int(attempt.record.began), ReplyOptions())
+        if plan.translation:
+            translator = new_translator()
             try:
-                body = orjson.dumps(translator.whole(answer))
+                translated = translator.whole(reply)
             except UntranslatableReplyError as error:
                 raise errors.untranslatable(error) from None
-        return Reply({"Content-Type": "application/json"}, body)
+            attempt.flaw = translator.flaw
+            return translated
+        if not wanted:
+            return None
+        attempt.flaw = flaw_of_whole(reply, content, wanted.dialect)
+        return repair_whole(reply, wanted, new_translator)

@@ -1,16 +1,14 @@
 """The one attempt loop. It does what the retry policy says, logs what happens, and decides nothing itself."""
 
 import asyncio
-import random
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from rotator.failures.attempt_log import AttemptLog, FailedCall, NoKey, Rewritten
+from rotator.failures.attempt_log import AttemptLog, NoKey, Rewritten
 from rotator.failures.attribution import Winner, attribute
-from rotator.failures.classify import ClassifiedError
 from rotator.failures.policy import Fail, RewriteRequest, Send, Wait, next_step
-from rotator.failures.rules import Kind
 from rotator.pipeline import errors
-from rotator.pipeline.attempt import Attempt, Call, CallFailed, NotSent
+from rotator.pipeline.attempt import Attempt, Call
+from rotator.pipeline.race import Race
 from rotator.pipeline.services import Services
 from rotator.pool.lease import Lease
 from rotator.pool.pool import Pool
@@ -18,24 +16,27 @@ from rotator.pool.upstream import Candidate
 
 T = TypeVar("T")
 
-_CALLER_GAVE_UP = ClassifiedError(Kind.TIMEOUT, 504, "The caller stopped waiting.", replied=False)
 
+async def retry(
+    services: Services, call: Call[T], max_wait: float, cut_by: frozenset[str] = frozenset()
+) -> tuple[T, Attempt[T]] | None:
+    """Returns the answer and the attempt that won it, which the caller must close. None, if the call is withdrawn.
 
-async def retry(services: Services, call: Call[T], max_wait: float) -> tuple[T, Attempt[T]] | None:
-    """Returns the answer and the attempt that won it, which the caller must close. None, if the call is withdrawn."""
+    `cut_by` are the keys that have already broken off this answer.
+    """
     pool, now = services.pool, services.clock.now
     began = ready_at = at = now()
-    log: AttemptLog[Candidate] = AttemptLog(next(pool.arrivals), began, deadline=began + max_wait)
+    log: AttemptLog[Candidate] = AttemptLog(next(pool.arrivals), began, began + max_wait, cut_by)
     winner = None
     try:
         while not call.is_withdrawn:
             match step := next_step(log, call.candidates, at):
                 case Send():
                     if lease := pool.take(step.options, at) or await _wait_for_key(pool, step, log):
-                        attempt = Attempt(services, call, lease, waited=lease.started - ready_at)
-                        if (answer := await _send(call, attempt, log)) is not None:
-                            winner = lease
-                            return answer, attempt
+                        attempt = Attempt(services, call, lease, lease.started - ready_at, call.purpose)
+                        if won := await Race(services, call, log, attempt).run():
+                            winner = won[1].lease
+                            return won
                         ready_at = now()
                 case Wait(until):
                     await asyncio.sleep(until - at)
@@ -63,37 +64,3 @@ async def _wait_for_key(pool: Pool, step: Send[Candidate], log: AttemptLog[Candi
         return found
     log.events.append(NoKey(found, step.retry_at, was_last_resort=step.options[0].keys.last_resort))
     return None
-
-
-async def _send(call: Call[T], attempt: Attempt[T], log: AttemptLog[Candidate]) -> T | None:
-    """Makes one attempt. If it gives no answer, the call and the log are told why."""
-    try:
-        return await attempt.run()
-    except NotSent:
-        call.failed(None)
-    except CallFailed as failed:
-        has_rewrite = call.failed(failed.error)
-        log.events.append(_as_failed(call, attempt, failed.error)._replace(has_rewrite=has_rewrite))
-    except asyncio.CancelledError:
-        if attempt.lease.has_hung:
-            log.events.append(_as_failed(call, attempt, _CALLER_GAVE_UP))
-        raise
-    return None
-
-
-def _as_failed(call: Call[Any], attempt: Attempt[Any], error: ClassifiedError) -> FailedCall[Candidate]:
-    lease, key = attempt.lease, attempt.key.fingerprint
-    return FailedCall(
-        lease.candidate,
-        key,
-        error,
-        lease.started,
-        lease.finished,
-        trust=lease.candidate.upstream.health.evidence.trust(key, lease.candidate.demand, error, lease.started),
-        holds_key=lease.holds_key,
-        was_probe=lease.is_probe,
-        was_charged=key in lease.choice.charged,
-        is_divisible=call.divisible,
-        is_suspected=call.suspected,
-        jitter=random.uniform(1, 1.25),
-    )

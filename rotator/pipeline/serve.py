@@ -11,13 +11,12 @@ from rotator.failures.rules import Kind
 from rotator.model.request import COUNT_TOKENS, RESPONSES, Reply, Request
 from rotator.pipeline.admit import admit
 from rotator.pipeline.context import Context
+from rotator.pipeline.draft import Draft
 from rotator.pipeline.issuers import Issuers, is_shared
-from rotator.pipeline.order import Order
-from rotator.pipeline.relay import Relay
+from rotator.pipeline.requester import Requester
 from rotator.pipeline.resolve import resolve
-from rotator.pipeline.retry import retry
 from rotator.pipeline.stream import Stream
-from rotator.planning.planner import Plan, Planner, PlanningInputs, dialect_of
+from rotator.planning.planner import Planner, PlanningInputs, dialect_of
 from rotator.routing.provider import Provider, Target
 
 
@@ -31,7 +30,8 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
             return _estimated_count(request, estimate)
         targets = [target for target in targets if _counts(target.provider, request.route)]
     issuers = Issuers(context)
-    planner = Planner(request, estimate, await _planning_inputs(context, request, targets, issuers))
+    inputs = await _planning_inputs(context, request, targets, issuers)
+    planner = Planner(request, estimate, inputs)
     plans = await planner.plan(targets)
     if request.route == RESPONSES:
         await issuers.check_access(request.body)
@@ -41,14 +41,20 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
     if request.size > requests.LARGE:
         for _ in requests.encode_ahead(plans[0].request.body):
             await asyncio.sleep(0)
+    draft = Draft(request, estimate)
+    requester = Requester(context, draft, targets, inputs, issuers)
     try:
-        return await _send(context, request, planner, Order(context, request, issuers, estimate), plans, estimate)
+        call = await requester.first_call(planner, plans)
+        answer, attempt = await requester.send(call)
     except BadRequestError as error:
         if request.route in COUNTING and error.code == Kind.NO_ROUTE:
             return _estimated_count(request, estimate)
         if request.route in INSPECTORS and rewrites.is_overflow(error.detail):
             error.code = "context_length_exceeded"  # whatever the provider calls it: agents compact on this
         raise
+    if isinstance(answer, Reply):
+        return await requester.without_flaw(call, answer, attempt)
+    return Stream(context, draft, requester, answer)
 
 
 async def _planning_inputs(
@@ -63,22 +69,6 @@ async def _planning_inputs(
             facts[target] = await services.catalog.facts(target)
     model, client = context.record.model, context.caller.identity
     return PlanningInputs(context.settings, model, client, facts, services.overrides, issuers.provider_of)
-
-
-async def _send(
-    context: Context, request: Request, planner: Planner, order: Order, plans: list[Plan], estimate: int
-) -> Reply | Stream:
-    record, call = context.record, Relay(context, request, estimate, planner, order)
-    await call.aim_at(plans)
-    call.candidates[0].upstream.expect(call.candidates[0].demand)
-    won = await retry(context.services, call, context.settings.max_wait)
-    assert won, "only a batch is ever withdrawn"
-    answer, attempt = won
-    context.attempt, record.target = attempt, str(attempt.target)
-    order.keep_conversation(attempt.lease)
-    if isinstance(answer, Reply):
-        attempt.close()  # a slow reader of a whole reply holds no key
-    return answer
 
 
 def _counts(provider: Provider, route: str) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from rotator.catalog.models import Catalog
 from rotator.pipeline.budget_watch import BudgetWatch
 from rotator.pipeline.deadlines import Deadlines
+from rotator.pipeline.lookout import Lookout
 from rotator.pipeline.observers import Bookkeeper, Observer, Observers
 from rotator.planning.overrides import LearnedOverrides
 from rotator.pool.pool import Pool
@@ -25,7 +26,7 @@ class Services:
         self.catalog = Catalog(pool, transports.http)
         self.overrides = LearnedOverrides(self.clock)
         self.observers = Observers([Bookkeeper(pool), *observers])
-        self.deadlines = Deadlines()
+        self.deadlines, self.lookout = Deadlines(), Lookout()
         self.budgets = BudgetWatch(pool, self.store, self.observers)
         self.tasks = Supervisor()
 

@@ -9,6 +9,7 @@ from rotator.dialects import requests
 from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.dialects.fields import as_count, as_dict, as_text, camel_keys, dicts_in
 from rotator.dialects.form import Json
+from rotator.dialects.side_effects import is_hosted
 from rotator.limits.estimate import MAX_ERROR
 from rotator.model.request import COMPLETIONS, Request
 from rotator.model.usage import Item, Size
@@ -25,8 +26,6 @@ _OPEN_ENDED = re.compile(
     re.IGNORECASE,
 )
 _IMAGE = re.compile(rb'"type":"(?:input_)?image|"mime_?type":"image/', re.IGNORECASE)
-_OWN_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch")
-_OWN_TOOL_FAMILIES = ("bash_", "text_editor_", "computer", "memory_")
 
 
 def rough_size(request: Request, prompt: int) -> Size:
@@ -50,7 +49,7 @@ def full_size(request: Request, prompt: int, *, has_own_cap: bool) -> Size:
             output=output, answers=size.units if output is None else 1, max_prompt=MAX_ERROR * prompt + uploaded
         )
     config, content = camel_keys(as_dict(camel_keys(body).get("generationConfig"))), request.json()
-    hops, has_hosted_tools = dicts_in(body.get("fallbacks")), any(map(_is_hosted, dicts_in(body.get("tools"))))
+    hops, has_hosted_tools = dicts_in(body.get("fallbacks")), any(map(is_hosted, dicts_in(body.get("tools"))))
     caps = [_count(body.get(name)) for name in requests.CAP_FIELDS] + [_count(config.get("maxOutputTokens"))]
     is_open_ended = has_hosted_tools or bool(requests.has_item_references(body) or _OPEN_ENDED.search(content))
     advisors = [as_text(tool["model"]) for tool in dicts_in(body.get("tools")) if tool.get("model")]
@@ -94,13 +93,6 @@ def _possible_items(body: Json, config: Json, content: bytes, *, is_open_ended: 
     if "audio" in str(body.get("modalities") or config.get("responseModalities")).lower():
         items.add(Item.AUDIO_OUTPUT)
     return frozenset(items)
-
-
-def _is_hosted(tool: Json) -> bool:
-    """Returns whether the provider runs the tool itself, and so feeds its results to the model."""
-    if kind := as_text(tool.get("type")):
-        return kind not in _OWN_TOOLS and not kind.startswith(_OWN_TOOL_FAMILIES)
-    return "name" not in tool and camel_keys(tool).keys() != {"functionDeclarations"}
 
 
 def _prompts_in(request: Request) -> int:

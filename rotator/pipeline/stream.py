@@ -1,231 +1,196 @@
-"""A stream, which holds its attempt. Up to the first output it can still fail over; after that it only relays."""
+"""A caller's stream. It outlives the calls that feed it: when one is cut, it asks for the rest of the answer."""
 
 import asyncio
 import contextlib
-from typing import Any
 
-from rotator.dialects import sse
+from rotator.dialects import requests
 from rotator.dialects.apis import INSPECTORS
-from rotator.dialects.chat.inspector import without_usage_chunk
-from rotator.dialects.inspector import split_at_error
-from rotator.dialects.progress import StreamProgress
-from rotator.errors import RotatorError, StreamError
-from rotator.failures.classify import ClassifiedError, Failure
-from rotator.failures.rules import Kind
-from rotator.model.redaction import StreamScrubber
-from rotator.model.request import Reply
-from rotator.pipeline import errors
-from rotator.pipeline.attempt import Attempt
+from rotator.dialects.events import Tokens
+from rotator.dialects.sequel import Sequel, Way, ways_to_ask
+from rotator.dialects.side_effects import has_side_effects
+from rotator.dialects.transcript import Sent
+from rotator.errors import BadRequestError, RotatorError
+from rotator.failures.attempt_log import AttemptLog
+from rotator.model.record import CONTINUATION, HEDGE, REPEAT
+from rotator.pipeline.attempt import Attempt, CallFailed, NotSent
 from rotator.pipeline.context import Context
-from rotator.pipeline.issuers import Issuer
-from rotator.planning.planner import Plan
-from rotator.transports.base import no_answer
+from rotator.pipeline.draft import Draft
+from rotator.pipeline.race import take_hedge
+from rotator.pipeline.requester import Requester
+from rotator.pipeline.upstream_stream import Unfinished, UpstreamStream
 
-MAX_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first output
-# All in seconds.
-LAST_READ, LAST_READ_AFTER_FAILURE = 10.0, 0.5  # for the usage that follows a finish; in the second case a caller waits
-IN_TRANSIT = 1.0  # of output that may be on its way when a stream is dropped
+MAX_FURTHER_CALLS = 8  # for one answer
+MAX_FRUITLESS_CALLS = 3  # in a row
+MAX_UNPROVED_SEAMS = 2  # at one cut
+# Seconds of silence after which the rest is asked for on another key. Tool calls and reasoning may come in one piece.
+STALL_SECONDS, STALL_SECONDS_WHERE_USUAL = 10.0, 90.0
+
+
+class _Gap:
+    """The place where an answer stopped, and what has been tried to get past it."""
+
+    def __init__(self, unfinished: Unfinished, size: int) -> None:
+        self.latest = self.first = unfinished  # the first gives the caller's error
+        self.size = size  # of the transcript
+        self.withheld: bytes | None = None  # the end of a flawed reply, which is better than an error
+        self.owes_call = False
+        self.ways: list[Way] | None = None  # that are left
+        self.calls = self.unproved = 0
+
+    def note(self, unfinished: Unfinished) -> None:
+        self.latest, self.owes_call = unfinished, self.owes_call or (unfinished.has_call and not unfinished.is_unproved)
+        self.withheld = self.withheld if unfinished.withheld is None else unfinished.withheld
+        if unfinished.is_unproved and self.ways:
+            self.unproved += 1
+            del self.ways[0]
+
+    @property
+    def is_worth_another_call(self) -> bool:
+        has_tried_enough = self.calls >= MAX_FRUITLESS_CALLS or self.unproved >= MAX_UNPROVED_SEAMS or self.ways == []
+        return self.latest.may_go_on and not has_tried_enough
 
 
 class Stream:
     """Whole server-sent events in the caller's dialect, as bytes."""
 
-    def __init__(
-        self, context: Context, attempt: Attempt[Any], reply: Reply, plan: Plan, estimate: int, issuer: Issuer | None
-    ) -> None:
-        """`estimate` stands for the prompt's tokens if the provider reports none."""
-        assert reply.source
-        self._context, self._attempt, self._source = context, attempt, reply.source
-        self._issuer, self._extra_usage = issuer, plan.extra_usage
-        self._inspector = INSPECTORS[plan.request.route]
-        self._translator = plan.translation and plan.translation.reply(int(context.services.clock.now()), estimate)
-        self._scrubber = StreamScrubber(attempt.key.secret, self._inspector.delta_text)
-        self._idle = context.settings.idle_timeout
-        self._framer = sse.Framer()
-        self._progress = StreamProgress(self._inspector, self._inspector.choices_asked(plan.request.body))
-        self._opening = b""
-        self._bytes = 0
-        self._failure: Failure | None = None
-        self._drained = self._reading = self._closed = False
-        self._watchdog: asyncio.TimerHandle | None = None
-        self._loop = asyncio.get_running_loop()
-        self._silence = 0.0  # seconds before the first output
-        self._active = self._loop.time() - (context.services.clock.now() - attempt.record.began)
-        self.headers = reply.headers
+    def __init__(self, context: Context, draft: Draft, requester: Requester, upstream: UpstreamStream) -> None:
+        self._context, self._draft, self._requester = context, draft, requester
+        self._transcript, self._keep_alive = draft.transcript, INSPECTORS[draft.request.route].keep_alive
+        self._gap: _Gap | None = None
+        self._cut_by: frozenset[str] = frozenset()
+        self._further_calls = 0
+        self._rescue: asyncio.Task[None] | None = None  # races a call that has fallen silent
+        self._rescuer: UpstreamStream | None = None  # once that has won
+        self._is_closed = self._has_withheld_end = False
+        self.error_event = draft.error_event
+        self._follow(upstream)
 
     @property
     def complete(self) -> bool:
-        return self._progress.complete
-
-    async def open(self) -> None:
-        """Read to the first output. Raises Failure, with the stream closed."""
-        blocks = []
-        try:
-            while True:
-                blocks.append(await self._next())
-                if self._progress.has_output:
-                    break
-                if self._drained or self._bytes > MAX_HELD:
-                    raise Failure.of(Kind.EMPTY, "The stream ended without any output.")
-        except Failure:
-            await self._read_for_usage(LAST_READ_AFTER_FAILURE)
-            raise
-        except BaseException:
-            self._stop_reading()
-            raise
-        self._opening = b"".join(blocks)
-        self._silence, self._active = self._loop.time() - self._active, self._loop.time()
-        self._watchdog = self._loop.call_later(self._idle, self._watch)
+        return self._upstream.complete or self._has_withheld_end
 
     async def read(self) -> bytes:
-        """The next events, or none at the end. Raises StreamError if the provider breaks off."""
-        if self._opening:
-            block, self._opening = self._opening, b""
+        """Returns the next events, or none at the end. Raises StreamError if the answer cannot be finished."""
+        while True:
+            try:
+                block = await self._upstream.read()
+            except Unfinished as unfinished:
+                gap = self._note_gap(unfinished)
+                if await self._go_on(gap):
+                    continue
+                if gap.withheld is None:
+                    raise gap.first.error from None
+                block, self._has_withheld_end = gap.withheld, True
+            if block is not self._keep_alive:
+                self._transcript.add(block)
+                if self._rescue:
+                    await self._end_rescue()
             return block
-        if self._closed:
-            if self._failure:
-                raise StreamError("The stream was closed because nobody read it (ROTATOR_IDLE_TIMEOUT).")
-            return b""
-        self._reading = True
-        try:
-            began = self._loop.time()
-            while not (block := await self._next()) and not self._drained:
-                if self._translator:  # it may be holding tool calls until the reply ends
-                    self._active = self._loop.time()
-                    if self._active - began > self._context.settings.keepalive:
-                        return self._translator.keep_alive
-            if block:
-                self._active = self._loop.time()
-                return block
-            failure = Failure.of(Kind.DOWN, "The stream ended before the answer did.")
-        except Failure as broken:
-            failure = self._failure or broken
-        except BaseException:
-            self.close()
-            raise
-        finally:
-            self._reading = False
-        return self._last_block(failure)
-
-    def error_event(self, error: RotatorError) -> bytes:
-        if self._translator:
-            return self._translator.fail(error)
-        return self._inspector.error_event(error, self._progress.first, self._progress.last)
 
     def close(self) -> None:
         """Drops the upstream request and frees the key, once any usage that is due has come. It may be repeated."""
-        if self._closed:
+        self._is_closed = True
+        self._upstream.close()
+        if self._rescuer:
+            self._rescuer.close()
+        if self._rescue and self._rescue.cancel():
+            self._context.last_read = self._rescue
+
+    def _follow(self, upstream: UpstreamStream) -> None:
+        self._upstream = upstream
+        if self._is_closed:
+            upstream.close()
             return
-        progress, services = self._progress, self._context.services
-        progress.conclude()
-        if progress.complete and not (
-            progress.has_final_bill or progress.was_closed or self._drained or services.pool.closed
-        ):
-            self._closed, self._context.last_read = True, services.tasks.run_once("read usage", self._finish_alone())
-        else:
-            self._end(None)
+        body = self._draft.request.body
+        is_usual = body.get("tools") or requests.reasoning_level(body)
+        upstream.watch(self._begin_rescue, STALL_SECONDS_WHERE_USUAL if is_usual else STALL_SECONDS)
 
-    async def _finish_alone(self) -> None:
-        try:
-            await self._read_for_usage(LAST_READ)
-        finally:
-            self._attempt.close()
+    def _note_gap(self, unfinished: Unfinished) -> _Gap:
+        if not self._gap or self._gap.size != self._transcript.size:
+            self._gap = _Gap(unfinished, self._transcript.size)
+        self._gap.note(unfinished)
+        if unfinished.withheld is None:
+            self._cut_by |= {self._upstream.attempt.key.fingerprint}
+        return self._gap
 
-    async def _read_for_usage(self, seconds: float) -> None:
-        """Reads on for a moment after a finish reason, since the usage follows it, and then drops the request."""
-        try:
-            with contextlib.suppress(Failure, TimeoutError):
-                async with asyncio.timeout(seconds):
-                    while (self._progress.complete or self._progress.unexplained) and (
-                        data := await self._source.read()
-                    ):
-                        self._progress.note_last(self._framer.feed(data))
-                        if self._framer.held > MAX_HELD:
-                            break
-        finally:
-            self._stop_reading()
+    async def _go_on(self, gap: _Gap) -> bool:
+        """Finds a call to go on from the gap. Returns False if there is none."""
+        if rescuer := self._rescuer:
+            self._rescuer = self._rescue = None
+            self._follow(rescuer)
+            return True
+        await self._end_rescue()
+        if not gap.latest.may_go_on or not (sent := await self._what_was_sent()):
+            return False
+        gap.ways = self._ways_to_ask(sent) if gap.ways is None else gap.ways
+        purpose = CONTINUATION if sent.text or sent.thoughts else REPEAT
+        while gap.is_worth_another_call and self._further_calls < MAX_FURTHER_CALLS and not self._is_closed:
+            gap.calls, self._further_calls = gap.calls + 1, self._further_calls + 1
+            sequel = self._sequel(sent, gap.ways[0], owes_call=gap.owes_call)
+            try:
+                call = await self._requester.further_call(purpose, self._upstream.attempt.target, sequel)
+                upstream, _ = await self._requester.send(call, self._cut_by)
+            except RotatorError as error:
+                if not isinstance(error, BadRequestError) or error.content_refused:
+                    return False
+                del gap.ways[0]  # it may be this way of asking that is refused
+            else:
+                assert isinstance(upstream, UpstreamStream)
+                self._follow(upstream)
+                return True
+        return False
 
-    def _stop_reading(self) -> None:
-        """Drops the upstream request, and tells the meter what was seen of it."""
-        progress, meter = self._progress, self._attempt.meter
-        self._source.close()
-        if self._watchdog:
-            self._watchdog.cancel()
-        progress.conclude()
-        has_ended = progress.complete or bool(progress.unexplained)
-        meter.reported, meter.is_final = progress.bill, progress.has_final_bill or bool(progress.unexplained)
-        meter.has_output, meter.text_bytes = progress.has_output, progress.text_size
-        meter.unseen_seconds = 0 if has_ended else self._silence + self._loop.time() - self._active + IN_TRANSIT
-
-    async def _next(self) -> bytes:
-        if self._failure:
-            raise self._failure
-        if self._drained:
-            return b""
-        data = await self._source.read()
-        self._drained = not data
-        block, error = split_at_error(self._framer.feed(data) if data else self._framer.finish())
-        block, text = self._progress.follow(block)
-        if self._progress.unexplained:
-            self._failure, self._drained = no_answer(self._progress.unexplained), False
-        elif error:
-            self._failure, self._drained = Failure(200, error, self.headers), False
-        if self._framer.held > MAX_HELD:
-            raise Failure.of(Kind.EMPTY, "An event in the stream has no end.")
-        return self._for_caller(block, text) if block else block
-
-    def _for_caller(self, block: bytes, text: bytes) -> bytes:
-        self._bytes += len(block)
-        if self._issuer:
-            self._issuer.note_events(block)
-        block = self._scrubber.scrub(block, text)
-        if not self._translator:
-            return without_usage_chunk(block) if self._extra_usage else block
-        if self._bytes > self._context.settings.max_reply_mb * 2**20:  # a translator keeps some of what it reads
-            raise Failure.of(Kind.BLOCKED, "The reply is larger than ROTATOR_MAX_REPLY_MB.")
-        translated = self._translator.feed(block)
-        if self._translator.error:
-            self._failure, self._drained = errors.untranslatable(self._translator.error), False
-        return translated
-
-    def _last_block(self, failure: Failure) -> bytes:
-        """Nothing more will come. That is `failure` unless the answer is complete, and no error followed it."""
-        progress, self._failure = self._progress, None
-        progress.conclude()
-        is_whole = progress.complete and (failure.kind or progress.was_closed) and not progress.unexplained
-        last = self._translator.finish() if self._translator and is_whole else b""
-        if self._translator and self._translator.error:
-            is_whole, failure = False, errors.untranslatable(self._translator.error)
-        if not is_whole:
-            progress.complete = False
-            raise errors.broken_off(self._end(failure))
-        self._end(None)
-        if self._translator:
-            return last
-        return b"" if progress.was_closed else self._inspector.closing
-
-    def _end(self, failure: Failure | None) -> ClassifiedError | None:
-        """Drop the upstream request, record what it used, and end the attempt."""
-        if self._closed:
+    async def _what_was_sent(self) -> Sent | None:
+        """Returns what the caller has had, or None if the answer may not be continued from there."""
+        wanted, transcript, body = self._draft.wanted, self._transcript, self._draft.request.body
+        if not wanted or has_side_effects(self._upstream.plan.request):
             return None
-        self._closed = True
-        is_whole = self._progress.complete
-        self._stop_reading()
-        self._progress.complete = is_whole
-        if failure:
-            return self._attempt.fail(failure)
-        self._attempt.close(is_whole=is_whole)
-        return None
+        is_long = transcript.size > requests.SLICE
+        sent = await asyncio.to_thread(transcript.read, wanted.dialect) if is_long else transcript.read(wanted.dialect)
+        if not sent or not sent.events:
+            return sent
+        is_allowed = self._context.settings.continue_ or not (sent.text or sent.thoughts)
+        return sent if is_allowed and wanted.prompt and not requests.wants_logprobs(body) else None
 
-    def _watch(self) -> None:
-        """One timer for the stream's life costs less than one for each read."""
-        quiet = self._loop.time() - self._active
-        if quiet < self._idle:
-            self._watchdog = self._loop.call_later(self._idle - quiet, self._watch)
+    def _ways_to_ask(self, sent: Sent) -> list[Way]:
+        wanted = self._draft.wanted
+        return ways_to_ask(sent, wanted.prompt) if wanted and wanted.prompt else [Way.RESTART]
+
+    def _sequel(self, sent: Sent, way: Way, *, owes_call: bool) -> Sequel | None:
+        """With nothing sent there is no seam, and the next reply is read like a first one."""
+        if not sent.events:
+            return None
+        return Sequel(sent, way, owes_call, Tokens(*self._context.record.usage[:4]))
+
+    def _begin_rescue(self) -> None:
+        if self._context.settings.hedge and not self._rescue and self._further_calls < MAX_FURTHER_CALLS:
+            self._rescue = self._context.services.tasks.run_once("rescue a stream", self._race_the_silence())
+
+    async def _race_the_silence(self) -> None:
+        """Asks for the rest as a hedge. The silent call is dropped only once the seam is proved, so it may yet win."""
+        services, silent = self._context.services, self._upstream
+        if not (sent := await self._what_was_sent()):
             return
-        self._failure = Failure.of(Kind.TIMEOUT, f"Nothing came for {self._idle:g} s (ROTATOR_IDLE_TIMEOUT).")
-        if self._reading:
-            self._source.close()
-        else:
-            self.close()
-            self._context.abandon()
+        with contextlib.suppress(RotatorError, NotSent, CallFailed, Unfinished):
+            sequel = self._sequel(sent, self._ways_to_ask(sent)[0], owes_call=silent.has_call)
+            call = await self._requester.further_call(HEDGE, silent.attempt.target, sequel)
+            if not (lease := take_hedge(services, call, AttemptLog(0, 0, 0), [silent.attempt.lease], hedges=0)):
+                self._rescue = None  # a key may be free later
+                return
+            self._further_calls += 1
+            upstream = await (attempt := Attempt(services, call, lease, 0, CONTINUATION)).run()
+            assert isinstance(upstream, UpstreamStream)
+            await upstream.wait_for_events()
+            self._rescuer = upstream
+            self._requester.adopt(call, attempt)
+            slow = silent.attempt.lease.candidate
+            slow.upstream.on_hedge_won(slow.demand.client, services.clock.now())
+            silent.drop("Nothing came for a long time, and another call went on with the answer.")
+
+    async def _end_rescue(self) -> None:
+        rescue, self._rescue = self._rescue, None
+        if self._rescuer:
+            self._rescuer.close()
+            self._rescuer = None
+        if rescue and rescue.cancel():
+            await asyncio.wait([rescue])

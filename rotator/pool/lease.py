@@ -25,6 +25,7 @@ class Ending(Enum):
     FAILED = auto()  # before its first output
     CUT = auto()  # after it
     LEFT = auto()  # by its caller, or for a reason of our own
+    BEATEN = auto()  # another call of the same request gave output first
     UNSENT = auto()
 
 

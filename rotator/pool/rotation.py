@@ -117,7 +117,7 @@ class Rotation:
         """Returns the key's rank, or what holds it, or None if the request has ruled it out."""
         if holds := self.holds(key, demand, now):
             return strongest(holds)
-        if key.fingerprint in choice.excluded:
+        if key.fingerprint in choice.excluded or key.priority > choice.max_priority:
             return None
         rank = self._evidence.rank(key.fingerprint, demand, now)
         if rank is Rank.LAST:

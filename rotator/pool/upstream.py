@@ -8,10 +8,18 @@ from typing import NamedTuple
 from rotator.failures.attribution import Charge, ChargeKind
 from rotator.failures.demand import Barred, Demand, KeyChoice, Unavailable
 from rotator.failures.rules import Kind
-from rotator.limits.retry_budget import EARNED_BY_SUCCESS, RetryBudget
+from rotator.limits.retry_budget import (
+    EARNED_BY_SUCCESS,
+    HEDGES_A_SECOND,
+    HEDGES_EARNED_BY_SUCCESS,
+    MAX_HEDGES_SAVED,
+    REFUND_FOR_A_WIN,
+    RetryBudget,
+)
 from rotator.model.key import Key
 from rotator.pool.health.evidence import Rank
 from rotator.pool.health.target_health import TargetHealth
+from rotator.pool.hedging import FirstOutputTimes
 from rotator.pool.hold import Hold, strongest
 from rotator.pool.ratelimit.rate_limits import RateLimits
 from rotator.pool.ratelimit.reviewer import Reviewer
@@ -33,6 +41,7 @@ class Upstream:
         self.health = TargetHealth(model, state)
         self.learned = RateLimits(provider.name, model, state, reviewer)
         self.rotation = Rotation(provider, model, state, self.learned, self.health.evidence)
+        self.first_output_times = FirstOutputTimes()
         self.served: set[str] = set()  # the routes on which the model has answered
         self.shares: Shares | None = None  # where the proxy has several clients
         self._start_counting()
@@ -48,7 +57,7 @@ class Upstream:
     def hold(self, key: Key, now: float) -> Hold | None:
         """Returns why the key cannot take a small, plain call now, for everyone or for some client."""
         evidence, cooldowns = self.health.evidence, self._state.health.on_model(key, self.model)
-        clients = {cooldown.scope.client for cooldown in cooldowns} | evidence.waiting_clients(key.fingerprint)
+        clients = {cooldown.scope.client for cooldown in cooldowns} | evidence.clients_with_own_rank(key.fingerprint)
         for demand in (Demand(client=client) for client in sorted({"", *clients})):
             if holds := self.rotation.holds(key, demand, now):
                 return strongest(holds)
@@ -59,6 +68,16 @@ class Upstream:
     def retry_budget(self, client: str) -> RetryBudget:
         """Returns the client's budget, to read."""
         return self._retries.get(client) or self._new_retry_budget()
+
+    def hedge_budget(self, client: str) -> RetryBudget:
+        """Returns the client's budget for hedging this target's calls, to read."""
+        return self._hedges.get(client) or self._new_hedge_budget()
+
+    def on_hedged(self, client: str, now: float) -> None:
+        self._hedges[client].add(-1, now)
+
+    def on_hedge_won(self, client: str, now: float) -> None:
+        self._hedges[client].add(REFUND_FOR_A_WIN, now)
 
     def expect(self, demand: Demand) -> None:
         """Notes what a client asks for, so that the others leave room for it."""
@@ -87,6 +106,8 @@ class Upstream:
         self.served.add(route)
         if budget := self._retries.get(client):
             budget.add(EARNED_BY_SUCCESS, now)
+        if budget := self._hedges.get(client):
+            budget.add(HEDGES_EARNED_BY_SUCCESS, now)
         self._early_probes.pop(client, None)
 
     def charge(self, charge: "Charge[Candidate]", answering_key: str, now: float) -> None:
@@ -101,12 +122,16 @@ class Upstream:
         self.shares = None
         self._groups = 0  # counted when first needed
         self._retries: defaultdict[str, RetryBudget] = defaultdict(self._new_retry_budget)  # by client
+        self._hedges: defaultdict[str, RetryBudget] = defaultdict(self._new_hedge_budget)
         self._early_probes: defaultdict[str, RetryBudget] = defaultdict(_new_probe_budget)
 
-    def _new_retry_budget(self) -> RetryBudget:
+    def _new_hedge_budget(self) -> RetryBudget:
+        return self._new_retry_budget(MAX_HEDGES_SAVED, HEDGES_A_SECOND)
+
+    def _new_retry_budget(self, *size_and_rate: float) -> RetryBudget:
         keys = self.rotation.provider.keys
         self._groups = self._groups or len({key.group for key in keys})
-        return RetryBudget.within(self.rotation.declared.of(keys[0]), self._groups)
+        return RetryBudget.within(self.rotation.declared.of(keys[0]), self._groups, *size_and_rate)
 
 
 def _new_probe_budget() -> RetryBudget:
@@ -131,6 +156,9 @@ class Candidate(NamedTuple):
     @property
     def has_scarce_quota(self) -> bool:
         return self.upstream.retry_budget(self.demand.client).is_scarce
+
+    def has_key_beside(self, keys: Collection[str]) -> bool:
+        return any(key not in keys for key in self.upstream.rotation.keys)
 
     def is_breaker_open(self, now: float) -> bool:
         return self.upstream.health.breaker.is_open(self.demand, now)

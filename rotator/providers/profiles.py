@@ -26,6 +26,7 @@ class Profile:
     optional_in_names: str = ""  # a pattern for what may be added to a model's name, and leave it the same model
     ignores_case: bool = False  # in models' names
     lists_prices: bool = False
+    has_free_tier: bool = False  # so a key may cost nothing, whatever its models' prices are
     day_zone: str = "UTC"
     reserved_tokens: int | None = None  # max_tokens counts on admission; this many if it is absent
     stream_usage: bool = False  # takes stream_options.include_usage
@@ -97,6 +98,7 @@ PROFILES = {
             {CHAT: FieldEdits(_OPENAI_ONLY | {"prompt_cache_key", "frequency_penalty", "logit_bias"})},
             hosted_tools=_ALL_HOSTED_TOOLS,
         ),
+        has_free_tier=True,
     ),
     "anthropic": Profile(
         "https://api.anthropic.com/v1",
@@ -136,6 +138,7 @@ PROFILES = {
                 RESPONSES: FieldEdits(frozenset({"include", "prompt_cache_key", "safety_identifier", "truncation"})),
             },
         ),
+        has_free_tier=True,
     ),
     "mistral": Profile(
         "https://api.mistral.ai/v1",
@@ -157,6 +160,7 @@ PROFILES = {
                 FieldEdits(_OPENAI_ONLY | {"user", "stream_options"}, _OLD_CAP | {"seed": "random_seed"}),
             ),
         ),
+        has_free_tier=True,
     ),
     "deepseek": Profile(
         "https://api.deepseek.com",
@@ -188,6 +192,7 @@ PROFILES = {
         reserved_tokens=16_384,
         stream_usage=True,
         rules=RequestRules(_STRICT_CHAT, {CHAT: FieldEdits(_OPENAI_ONLY | {"prompt_cache_key"})}),
+        has_free_tier=True,
     ),
     "xai": Profile(
         "https://api.x.ai/v1",
@@ -208,6 +213,7 @@ PROFILES = {
             ChatRules(media=_IMAGES, opaque_reasoning=False),
             {CHAT: FieldEdits(_OPENAI_ONLY | {"parallel_tool_calls", "prompt_cache_key", "logit_bias"})},
         ),
+        has_free_tier=True,
     ),
     "voyage": Profile(
         "https://api.voyageai.com/v1",
@@ -227,6 +233,7 @@ PROFILES = {
         "https://integrate.api.nvidia.com/v1",
         ("nvidia_nim",),
         key_check="",
+        has_free_tier=True,
     ),
     "chutes": Profile("https://llm.chutes.ai/v1", ("custom_openai",), key_check="", stream_usage=True),
     "nanogpt": Profile("https://nano-gpt.com/api/v1", ("custom_openai",), key_check="", stream_usage=True),

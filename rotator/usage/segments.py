@@ -35,6 +35,7 @@ _ATTEMPT = (
     "reason",
     "cost",
     "estimated",
+    "purpose",
 )
 _request_fields, _attempt_fields = attrgetter(*_REQUEST), attrgetter(*_ATTEMPT)
 

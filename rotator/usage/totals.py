@@ -99,7 +99,7 @@ class Tally:
             if not (is_served or record.error or attempts):
                 continue  # a list of models, say, uses nothing
             day, client = self._day_of(record.ended), record.identity or record.caller
-            key = self._keys[attempts[-1].key] if attempts else NOTHING
+            key = self._keys[record.last_attempt.key] if attempts else NOTHING
             model = (
                 record.target or self._unserved[client][attempts[-1].target if attempts else record.model or NOTHING]
             )

@@ -56,9 +56,10 @@ async def test_only_a_finish_reason_that_explains_an_empty_answer_makes_it_one(
     serve, provider, route, failed, explained, streamed
 ):
     proxy, body = await serve(MOCK_DIALECTS="messages,responses"), {"model": "m", "messages": HI, "stream": streamed}
-    provider.script = {"*": [empty(route, failed, streamed), None, empty(route, explained, streamed)]}
+    provider.script = {"*": [empty(route, failed, streamed), None, *[empty(route, explained, streamed)] * 2]}
     assert "upstream" in (await proxy.post(f"/v1/{route}", body)).text and len(provider.calls) == 2
-    assert explained in (await proxy.post(f"/v1/{route}", body)).text and len(provider.calls) == 3
+    assert explained in (await proxy.post(f"/v1/{route}", body)).text
+    assert len(provider.calls) == 3 + (streamed and explained == "stop")  # that stream reports no output tokens
     provider.script = {"*": empty(route, failed, streamed)}
     answer = await proxy.post(f"/v1/{route}", body)
     assert answer.status == 502 and failed in answer.json["error"]["message"]
@@ -67,7 +68,7 @@ async def test_only_a_finish_reason_that_explains_an_empty_answer_makes_it_one(
 async def test_thoughts_alone_are_no_answer(serve, provider):
     thoughts, failed = {"reasoning_content": "Hmm."}, "MALFORMED_FUNCTION_CALL"
     provider.script = {"*": [reply(completion(thoughts, failed)), None, stream(chunk(thoughts), chunk(finish=failed))]}
-    proxy = await serve()
+    proxy = await serve(ROTATOR_CONTINUE="false")
     assert (await proxy.chat()).json["choices"][0]["message"]["content"] == TEXT
     first, last = events_of((await proxy.chat(stream=True)).text)
     assert first == chunk(thoughts) and failed in last["error"]["message"]

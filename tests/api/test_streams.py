@@ -28,14 +28,14 @@ def serve_both(serve, provider):
     ("model", "events"),
     [("mock/m", [OPENING, chunk("one "), chunk("two")]), ("anthropic/m", anthropic_events(["one ", "two"])[:4])],
 )
-async def test_a_stream_that_stops_short_ends_in_an_error(serve_both, provider, model, events, cut):
+async def test_a_stream_that_always_stops_short_ends_in_an_error(serve_both, provider, model, events, cut):
     provider.script, chunks = {"*": stream(*events, cut=cut)}, []
     proxy = await serve_both()
     with pytest.raises(openai.APIError, match="broke off"):
         async for piece in await proxy.openai.chat.completions.create(model=model, messages=HI, stream=True):
             chunks.append(piece.choices[0])
     assert "".join(choice.delta.content or "" for choice in chunks) == "one two"
-    assert not any(choice.finish_reason for choice in chunks) and len(provider.calls) == 1
+    assert not any(choice.finish_reason for choice in chunks) and len(provider.calls) == 4
 
 
 @pytest.mark.parametrize("ending", [[chunk(finish="stop")], [DONE], [chunk(finish="stop"), "data: [DONE]"]])

@@ -239,13 +239,13 @@ async def gives_up(asking, seconds):
 
 
 @virtual
-async def test_new_requests_avoid_a_key_whose_calls_hang_and_those_calls_are_left_to_finish():
+async def test_new_requests_avoid_a_key_whose_calls_hang():
     world = await warmed("ab")
     world.broken["a"], asked = "hang", []
     for _ in range(100):
         asked.append(asyncio.create_task(world.ask()))
         await asyncio.sleep(0.25)
-    assert used(world)["a"] == sum(not task.done() for task in asked) <= 2
+    assert used(world)["a"] <= 5 and all(task.done() for task in asked)  # hedges have answered those
     assert set(await asyncio.gather(*asked)) == {"b"}
 
 

@@ -18,7 +18,8 @@ def as_if_just_written(name, then):
         unit = next((unit for unit in (DAY, 10) if moment % unit == 0), 1)  # midnights and chart points stay round
         return str(int(match[1]) + (now // unit - then // unit) * unit) + (match[2] or "")
 
-    text = re.sub(r"(?<![\w.])(\d{10})(\.\d+)?\b", moved, (FIXTURES / name).read_text())
+    text = re.sub(r"\b\d\.\d+e\+09", lambda match: str(float(match[0])), (FIXTURES / name).read_text())  # SQLite's dump
+    text = re.sub(r"(?<![\w.])(\d{10})(\.\d+)?\b", moved, text)
     return re.sub(rf"(?<![\w.]){then // DAY}\b", str(now // DAY), text)
 
 

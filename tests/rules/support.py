@@ -33,6 +33,9 @@ class View:
     answered_at: float = -1
     paced: str = ""
 
+    def has_key_beside(self, keys):
+        return self.key_count > len(keys)
+
     def is_breaker_open(self, now):
         return now < self.open_until
 

@@ -144,9 +144,9 @@ def test_a_suspect_key_carries_one_call_at_a_time_and_is_the_last_resort_if_that
     evidence.on_sent("a", 1, "ann", 1)
     assert [evidence.rank("a", ANY, now) for now in (2, 40)] == [Rank.SECOND, Rank.LAST]
     evidence.forget("a")
-    assert evidence.waiting_clients("a") == {"ann"} and evidence.rank("a", ANY, 2) is Rank.FIRST
+    assert evidence.clients_with_own_rank("a") == {"ann"} and evidence.rank("a", ANY, 2) is Rank.FIRST
     evidence.on_ended("a", 1)
-    assert not evidence.waiting_clients("a")
+    assert not evidence.clients_with_own_rank("a")
 
 
 def test_two_hung_calls_make_a_key_the_last_resort_for_their_client_and_those_of_two_clients_for_all(evidence):

@@ -147,7 +147,7 @@ def test_a_key_that_only_fails_is_put_on_trial_but_not_held(target):
     assert target.on_sent(A, "call", ANN, 1010) is False and target.state.health.holds(A, "m", ANN, 1010)
     assert target.evidence.rank(A.fingerprint, ANN, 1041) is Rank.SECOND
     target.on_ended(A, "call", ANN)
-    assert not target.state.health.holds(A, "m", ANN, 1010) and not target.evidence.waiting_clients(A.fingerprint)
+    assert not target.state.health.holds(A, "m", ANN, 1010) and not target.evidence.clients_with_own_rank(A.fingerprint)
 
 
 def test_failed_requests_open_the_breaker_a_lease_claims_its_probe_and_an_answer_closes_it(target):

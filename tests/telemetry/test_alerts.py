@@ -79,6 +79,7 @@ async def test_each_sort_of_budget_in_money_is_told_under_its_owners_name(serve,
 
 async def test_a_reservation_that_comes_back_is_no_news_to_any_replica(serve, provider, hook, tmp_path):
     client = {"ROTATOR_CLIENTS__APP__KEY": "k", "ROTATOR_CLIENTS__APP__TPD": 1000, "PROXY_API_KEY": "admin"}
+    client["ROTATOR_MAX_WAIT"] = 0.3  # for the other replica's reservation
     one, two = [await serve(ROTATOR_STATE_DIR=tmp_path, ROTATOR_WEBHOOK_URL=hook.url, **client) for _ in range(2)]
     provider.script = {"*": [after(answer := asyncio.Event())]}
     call = asyncio.create_task(one.chat(key="k", max_tokens=900))

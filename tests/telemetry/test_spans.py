@@ -47,7 +47,7 @@ async def test_the_callers_choice_not_to_sample_holds_and_a_bad_header_begins_a_
 
 async def test_a_streams_attempt_lasts_until_it_breaks(traced, serve, provider, collector):
     provider.script = {"*": stream(OPENING, chunk("Hello"), cut=True)}
-    await (await serve()).chat(stream=True)
+    await (await serve(ROTATOR_CONTINUE="false")).chat(stream=True)
     attempt, request = await spans(collector, 2)
     assert [attributes(span)["error.type"] for span in (attempt, request)] == ["provider_down", "stream_interrupted"]
     assert attempt.end_time_unix_nano - attempt.start_time_unix_nano >= 0.05e9  # the provider's pause before the cut

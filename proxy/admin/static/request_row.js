@@ -58,7 +58,7 @@ function attemptTable(attempts) {
     html(
       "tr",
       {},
-      html("th", { scope: "row" }, attempt.key, html("span", { class: "quiet" }, ` · ${attempt.model}`)),
+      html("th", { scope: "row" }, attempt.key, html("span", { class: "quiet" }, ` · ${modelAndPurpose(attempt)}`)),
       html("td", {}, outcomeOf(attempt)),
       html("td", {}, duration(attempt.wait_ms)),
       html("td", {}, duration(attempt.ms)),
@@ -69,6 +69,8 @@ function attemptTable(attempts) {
   const head = html("thead", {}, html("tr", {}, headings));
   return html("table", { "aria-label": "Attempts" }, head, html("tbody", {}, rows));
 }
+
+const modelAndPurpose = ({ model, purpose }) => (purpose ? `${model} · ${purpose}` : model);
 
 function usedBy({ input_tokens, output_tokens, cost, estimated }) {
   if (input_tokens + output_tokens === 0 && !cost) return "–";

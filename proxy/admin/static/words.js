@@ -23,6 +23,7 @@ const WORDS = new Map(
     blocked: "Blocked by region, CDN or redirect",
     bad_reply: "Unusable reply",
     timeout: "Timed out",
+    loading: "The server was loading its model",
     stale_connection: "A kept connection had closed",
     failing: "Fails where other keys answer",
     hanging: "Not answering",

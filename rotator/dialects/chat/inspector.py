@@ -1,7 +1,9 @@
 """Progress in the replies of chat and of legacy completions."""
 
+import re
+
 from rotator.dialects import sse
-from rotator.dialects.fields import as_count, as_dict, dicts_in
+from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
 from rotator.dialects.form import Json
 from rotator.dialects.inspector import IN_TEXT, Inspector
 from rotator.errors import RotatorError
@@ -14,6 +16,7 @@ class ChatInspector(Inspector):
     """A reply has choices, and each finishes by itself."""
 
     closing = sse.DONE
+    call_mark = re.compile(rb'"tool_calls": ?\[\s*\{')
 
     def says(self, event: Json) -> bool:
         return any(map(_says, dicts_in(event.get("choices")))) or bool(event.get("promptFeedback"))
@@ -21,6 +24,15 @@ class ChatInspector(Inspector):
     def thinks(self, event: Json) -> bool:
         said = (as_dict(choice.get("delta") or choice.get("message")) for choice in dicts_in(event.get("choices")))
         return any(fields.get(name) for fields in said for name in (*_REASONING, "content"))
+
+    def text_of(self, event: Json) -> str:
+        return as_text(_first_said(event).get("content"))
+
+    def begins_call(self, event: Json) -> bool:
+        return bool(_first_said(event).get("tool_calls"))
+
+    def is_closing(self, event: bytes) -> bool:
+        return event.rstrip().endswith(b"[DONE]")
 
     def finish_reasons(self, event: Json) -> list[str]:
         return [str(reason) for choice in dicts_in(event.get("choices")) if (reason := choice.get("finish_reason"))]
@@ -43,6 +55,11 @@ class CompletionInspector(ChatInspector):
     """Legacy completions have text where chat has a delta."""
 
     delta_text = IN_TEXT
+
+
+def _first_said(event: Json) -> Json:
+    choices = dicts_in(event.get("choices"))
+    return as_dict(choices[0].get("delta") or choices[0].get("message")) if choices else {}
 
 
 def _says(choice: Json) -> bool:

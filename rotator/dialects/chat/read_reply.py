@@ -124,6 +124,8 @@ class ChatReader(ReplyReader):
         return call
 
     def _add_to_call(self, call: OpenCall, piece: Json) -> None:
+        if piece.get("custom"):  # only a relayed reply has one
+            self._refuse_block("custom")
         function = _function(piece)
         call_id, carried = opaque.split_id(as_text(piece.get("id")))
         call.id = call.id or call_id

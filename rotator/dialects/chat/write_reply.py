@@ -1,5 +1,7 @@
 """Neutral events, as a chat completion or its chunks."""
 
+from typing import Self
+
 from rotator.dialects import media, sse
 from rotator.dialects.events import (
     Answer,
@@ -50,6 +52,14 @@ class ChatWriter:
         self._envelope: Json = {}
         self._call_index = -1
         self._call_kind: ToolKind = "function"
+
+    @classmethod
+    def after(cls, recipient: Recipient, sent: list[Json]) -> Self:
+        """Returns a writer that goes on after these events."""
+        writer = cls(recipient)
+        named = {name: sent[-1][name] for name in ("id", "created", "model") if name in sent[-1]}
+        writer._envelope = _envelope(Start(), recipient, "chat.completion.chunk") | named
+        return writer
 
     def write(self, event: Event) -> bytes:
         match event:

@@ -1,7 +1,9 @@
 """Progress in Gemini's replies."""
 
+import re
+
 from rotator.dialects import sse
-from rotator.dialects.fields import as_count, as_dict, dicts_in
+from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
 from rotator.dialects.form import Json
 from rotator.dialects.gemini.write_reply import error_body
 from rotator.dialects.inspector import IN_TEXT, Inspector
@@ -13,6 +15,7 @@ class GeminiInspector(Inspector):
 
     keep_alive = b"\n"  # Google's SDKs do not know comments
     delta_text = IN_TEXT
+    call_mark = re.compile(rb'"functionCall"')
 
     def says(self, event: Json) -> bool:
         spoken = (part for part in _parts(event) if not part.get("thought"))
@@ -20,6 +23,12 @@ class GeminiInspector(Inspector):
 
     def thinks(self, event: Json) -> bool:
         return any(part.get("text") for part in _parts(event))
+
+    def text_of(self, event: Json) -> str:
+        return "".join(as_text(part.get("text")) for part in _parts(event) if not part.get("thought"))
+
+    def begins_call(self, event: Json) -> bool:
+        return any("functionCall" in part for part in _parts(event))
 
     def finish_reasons(self, event: Json) -> list[str]:
         if as_dict(event.get("promptFeedback")).get("blockReason"):

@@ -5,6 +5,7 @@ next function call, or else on the reply's last part.
 """
 
 import math
+from typing import Self
 
 from rotator.dialects import opaque, sse
 from rotator.dialects.events import (
@@ -79,6 +80,13 @@ class GeminiWriter:
         self._pending: list[OpaqueState] = []
         self._call: CallStart | None = None
         self._arguments: list[str] = []
+
+    @classmethod
+    def after(cls, recipient: Recipient, sent: list[Json]) -> Self:
+        """Returns a writer that goes on after these events."""
+        writer = cls(recipient)
+        writer._envelope = {name: sent[-1][name] for name in ("modelVersion", "responseId") if name in sent[-1]}
+        return writer
 
     def write(self, event: Event) -> bytes:
         if isinstance(event, ArgumentsDelta):

@@ -16,6 +16,7 @@ DIALECT = Dialect(
     read_request=read_request,
     write_reply=write_reply,
     stream_writer=MessagesWriter,
+    resumed_writer=MessagesWriter.after,
     error_body=error_body,
     write_request=write_request,
     fit=fit,

@@ -5,6 +5,8 @@ Reasoning with no text becomes a redacted block, for a client that asked for thi
 answer, since clients take the last block for the result.
 """
 
+from typing import Self
+
 from rotator.dialects import media, opaque, sse
 from rotator.dialects.events import (
     Answer,
@@ -18,6 +20,7 @@ from rotator.dialects.events import (
     TextDelta,
     Tokens,
 )
+from rotator.dialects.fields import as_count, as_dict, as_text
 from rotator.dialects.form import Json, Media, Reasoning, Text, ToolUse
 from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.writing import Recipient, arguments_object, new_id
@@ -26,6 +29,7 @@ from rotator.errors import RotatorError
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "filtered": "refusal"}
 # Anthropic's words for a refusal. After a 400 without them, Claude Code sends the request up to three more times.
 _BLOCKED = "Output blocked by content filtering policy"
+_SIGNED = "signed"  # stands for a thinking block that lacks only its stop
 _ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -86,6 +90,19 @@ class MessagesWriter:
         self._open = ""  # the type of the block that is being filled
         self._hidden: list[OpaqueState] = []
 
+    @classmethod
+    def after(cls, recipient: Recipient, sent: list[Json]) -> Self:
+        """Returns a writer that goes on after these events."""
+        writer = cls(recipient)
+        for event in sent:
+            if block := as_dict(event.get("content_block")):
+                writer._index, writer._open = as_count(event.get("index")), as_text(block.get("type"))
+            elif event.get("type") == "content_block_stop":
+                writer._open = ""
+            elif as_dict(event.get("delta")).get("signature"):
+                writer._open = _SIGNED
+        return writer
+
     def write(self, event: Event) -> bytes:
         match event:
             case TextDelta():
@@ -99,7 +116,7 @@ class MessagesWriter:
                 return self._delta({"type": "input_json_delta", "partial_json": event.text})
             case CallStart():
                 return self._begin(_tool_use(event.id, event.name, {}))
-            case OpaqueState() if self._open == "thinking":
+            case OpaqueState() if self._open in ("thinking", _SIGNED):
                 return self._end([event])
             case OpaqueState():
                 self._hidden += [event] if self._recipient.prompt.echoes_reasoning else []

@@ -1,7 +1,9 @@
 """Progress in responses."""
 
+import re
+
 from rotator.dialects import sse
-from rotator.dialects.fields import as_count, as_dict, dicts_in
+from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
 from rotator.dialects.form import Json
 from rotator.dialects.inspector import Inspector
 from rotator.dialects.responses.write_reply import failure
@@ -12,6 +14,7 @@ class ResponsesInspector(Inspector):
     """A response has items and a status, and a stream ends with the whole response."""
 
     pending = ("queued", "in_progress")
+    call_mark = re.compile(rb'"type": ?"(?:function|custom_tool)_call"')
 
     def says(self, event: Json) -> bool:
         if event.get("delta"):
@@ -24,6 +27,18 @@ class ResponsesInspector(Inspector):
 
     def thinks(self, event: Json) -> bool:
         return bool(event.get("delta") or event.get("output"))
+
+    def text_of(self, event: Json) -> str:
+        if "type" in event:
+            return as_text(event.get("delta")) if event["type"] == "response.output_text.delta" else ""
+        messages = (item for item in dicts_in(event.get("output")) if item.get("type") == "message")
+        return "".join(as_text(part.get("text")) for item in messages for part in dicts_in(item.get("content")))
+
+    def begins_call(self, event: Json) -> bool:
+        return as_dict(event.get("item")).get("type") in ("function_call", "custom_tool_call")
+
+    def is_closing(self, event: bytes) -> bool:
+        return b'"response":' in event and self.is_end(sse.parse(event))
 
     def finish_reasons(self, event: Json) -> list[str]:
         if "type" in event and not self.is_end(event):

@@ -9,6 +9,7 @@ from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Media
 from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
+from rotator.dialects.tools import function_name
 from rotator.dialects.usage import responses_tokens
 
 # Calls of the tools that OpenAI defines and the client runs, and the field that holds their arguments.
@@ -79,7 +80,9 @@ class ResponsesReader(ReplyReader):
         if index not in self._calls:
             self._calls[index] = self._open_call(OpenCall())
         call = self._calls[index]
-        call.id, call.name = call.id or as_text(item.get("call_id")), call.name or as_text(item.get("name"))
+        name, namespace = as_text(item.get("name")), as_text(item.get("namespace"))
+        call.id = call.id or as_text(item.get("call_id"))
+        call.name = call.name or (function_name(name, namespace) if namespace else name)
         return call
 
     def _finish_item(self, index: int, item: Json) -> None:
@@ -100,7 +103,7 @@ class ResponsesReader(ReplyReader):
                 self._finish_call(index, item | {"name": kind.removesuffix("_call")}, arguments)
             case "image_generation_call" if image := as_text(item.get("result")):
                 self._emit(Media("image", "", f"image/{item.get('output_format') or 'png'}", image))
-            case kind if kind not in _STEPS and not kind.startswith("openrouter:"):
+            case kind if item.get("execution") == "client" or not (kind in _STEPS or kind.startswith("openrouter:")):
                 self._refuse_block(kind)
 
     def _finish_message(self, item: Json, *, streamed: bool) -> None:

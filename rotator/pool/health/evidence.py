@@ -124,8 +124,11 @@ class Evidence:
         """Returns the key's failure rates, to read."""
         return self._record(key).failures
 
-    def waiting_clients(self, key: str) -> set[str]:
-        return {call.client for call in self._record(key).pending.values()}
+    def clients_with_own_rank(self, key: str) -> set[str]:
+        """Returns those for whom the key may rank lower than for others: they wait for it, or it has failed them."""
+        record = self._record(key)
+        failed = {scope.client for scope in record.failures.above(SUSPECT_ABOVE)} if record.pending else set()
+        return failed | {call.client for call in record.pending.values()}
 
     def answered_after(self, key: str, started: float) -> bool:
         """Returns whether the key has answered a call that was sent later."""

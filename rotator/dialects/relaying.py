@@ -1,0 +1,182 @@
+"""Passes a reply on in its own dialect. It stays bytes, unless it needs a repair or continues another."""
+
+import contextlib
+from collections.abc import Callable
+from functools import cached_property
+
+from rotator.dialects import sse, tools
+from rotator.dialects.base import Dialect
+from rotator.dialects.events import Tokens
+from rotator.dialects.fitting import Fitting
+from rotator.dialects.form import Json, Prompt
+from rotator.dialects.repairs import Opening, TextKind
+from rotator.dialects.reply_reader import Flaw, ReplyReader, UntranslatableReplyError
+from rotator.dialects.sequel import Sequel, Way, without_turns
+from rotator.dialects.transcript import Transcript
+from rotator.dialects.translation import ReplyOptions, ReplyTranslator
+from rotator.dialects.writing import Recipient
+from rotator.errors import BadRequestError
+from rotator.model.request import Request
+
+
+class Wanted:
+    """What kind of reply a caller wants. Its request is read only when that is asked."""
+
+    def __init__(self, dialect: Dialect, request: Request) -> None:
+        self.dialect, self.request = dialect, request
+
+    @cached_property
+    def prompt(self) -> Prompt | None:
+        """Returns all but the conversation. None, if the request wants what the neutral events cannot carry."""
+        body = self.request.body
+        with contextlib.suppress(BadRequestError):
+            return None if body.get("functions") else self.dialect.read_request(without_turns(self.request.route, body))
+        return None
+
+    def translator(self, fitting: Fitting, now: int, options: ReplyOptions) -> ReplyTranslator:
+        """Returns a translator from the caller's dialect into the same."""
+        prompt = self.prompt or Prompt()
+        recipient = Recipient(self.request.body, prompt, fitting.model, now)
+        return ReplyTranslator(self.dialect, fitting, recipient, self.dialect, tools.as_functions(prompt)[1], options)
+
+
+def repair_whole(reply: Json, wanted: Wanted, translator: Callable[[], ReplyTranslator]) -> Json | None:
+    """Returns a whole reply as repaired, or None if it is to go as it is."""
+    text = wanted.dialect.inspector.text_of(reply)
+    if not text or Opening(lambda: wanted.prompt or Prompt()).add(text) is not TextKind.MARKUP:
+        return None
+    repairing = translator()
+    with contextlib.suppress(UntranslatableReplyError):
+        repaired = repairing.whole(reply)
+        # A later request may name a response by its id.
+        return (
+            repaired | {name: reply[name] for name in ("id", "store") if name in reply}
+            if repairing.has_repaired
+            else None
+        )
+    return None
+
+
+def flaw_of_whole(reply: Json, content: bytes, dialect: Dialect) -> Flaw | None:
+    if dialect.inspector.says(reply) and not dialect.inspector.call_mark.search(content):
+        return None
+    reader = dialect.reply_reader(Fitting("", ""))
+    reader.read_whole(reply)
+    return _flaw_of(reader)
+
+
+def _flaw_of(reader: ReplyReader) -> Flaw | None:
+    with contextlib.suppress(UntranslatableReplyError):
+        reader.finish()
+    return reader.flaw
+
+
+class StreamRelayer:
+    """Passes a stream's events on as they come, but for two things that are held until its end.
+
+    One is tool calls, so that one that is cut or is not JSON can be asked for again. The other is a text that opens
+    like markup, which may need a repair. Events are parsed only until the text has begun, and from a call on.
+    """
+
+    error = None
+
+    def __init__(
+        self,
+        wanted: Wanted,
+        transcript: Transcript,
+        translator: Callable[[ReplyOptions], ReplyTranslator],
+        streams_arguments: bool,
+    ) -> None:
+        self._wanted, self._transcript, self._translator = wanted, transcript, translator
+        self._inspector = wanted.dialect.inspector
+        self._holds_calls = not streams_arguments and bool(wanted.request.body.get("tools"))
+        self._opening: Opening | None = Opening(lambda: wanted.prompt or Prompt())  # until it has decided
+        self._held: list[bytes] = []
+        self._holds_all = self._is_markup = False
+        self.has_call = self.has_ended = False
+        self.kept_bytes = 0
+        self.flaw: Flaw | None = None
+
+    def feed(self, block: bytes) -> bytes:
+        """Returns those of the events so far that may go to the caller now."""
+        passed = b""
+        if self._opening:
+            passed, block = self._follow_opening(block)
+        if not self._holds_all:
+            call_at = self._first_call_in(block) if self._holds_calls else len(block)
+            if call_at == len(block):
+                return passed + block
+            passed, block = passed + block[:call_at], block[call_at:]
+            self._holds_all = self.has_call = True
+        if block:
+            self._hold(block)
+        return passed
+
+    def finish(self) -> bytes:
+        """Returns what was held, once the stream is known to be complete. It sets `flaw`."""
+        held, self._held = b"".join(self._held), []
+        self._opening, self._holds_all, self._holds_calls = None, False, False
+        if not held:
+            return b""
+        reader = self._wanted.dialect.reply_reader(Fitting("", ""))
+        for event in sse.events(held):
+            reader.read_event(sse.parse(event))
+        flaw = _flaw_of(reader)
+        self.flaw = None if flaw is Flaw.EMPTY and self._transcript.size else flaw
+        return self._repaired(held) or held if self._is_markup else held
+
+    def _hold(self, block: bytes) -> None:
+        self._held.append(block)
+        self.kept_bytes += len(block)
+        self.has_ended = self.has_ended or self._inspector.is_closing(block[block.rfind(b"\n\n", 0, -2) + 1 :])
+
+    def _follow_opening(self, block: bytes) -> tuple[bytes, bytes]:
+        """Returns the events that may go, and those that come after the opening has decided."""
+        passed, start = [], 0
+        while self._opening and (end := block.find(b"\n\n", start) + 2) > 1:
+            event, start = block[start:end], end
+            if self._lets_through(sse.parse(event), self._opening):
+                passed += [*self._held, event]
+                self._held, self.kept_bytes = [], 0
+            else:
+                self._hold(event)
+        return b"".join(passed), block[start:]
+
+    def _lets_through(self, event: Json, opening: Opening) -> bool:
+        """Returns whether an event may go, with those before it. One that only prepares for output waits for that."""
+        inspector = self._inspector
+        if inspector.begins_call(event):
+            self._opening, self.has_call, self._holds_all = None, True, self._holds_calls
+            return not self._holds_all
+        if text := inspector.text_of(event):
+            kind = opening.add(text)
+            if kind is TextKind.MARKUP:
+                self._holds_all = self._is_markup = True
+            if kind in (TextKind.ORDINARY, TextKind.MARKUP):
+                self._opening = None
+            return kind in (TextKind.ORDINARY, TextKind.THOUGHTS)
+        if inspector.says(event):
+            self._opening = None
+            return True
+        return inspector.thinks(event) and not opening.text.strip()
+
+    def _first_call_in(self, block: bytes) -> int:
+        """Returns where the first event of a call begins, or else the block's length."""
+        for mark in self._inspector.call_mark.finditer(block):
+            start = block.rfind(b"\n\n", 0, mark.start())
+            start = 0 if start < 0 else start + 2
+            if self._inspector.begins_call(sse.parse(block[start : block.find(b"\n\n", mark.end())])):
+                return start
+        return len(block)
+
+    def _repaired(self, held: bytes) -> bytes:
+        """Returns the rest of the stream as repaired, or nothing if it needs no repair."""
+        earlier, first = self._transcript.content(), sse.events(held)[0]
+        # The stream keeps its provider's id, which a later request may name.
+        lead = b"" if earlier or self._inspector.is_output(sse.parse(first)) else first
+        (transcript := Transcript()).add(earlier + lead)
+        if not (sent := transcript.read(self._wanted.dialect)):
+            return b""
+        translator = self._translator(ReplyOptions(sequel=Sequel(sent, Way.RESTART, False, Tokens())))
+        written = translator.feed(earlier + held) + translator.finish()
+        return lead + written if translator.has_repaired and not translator.error else b""

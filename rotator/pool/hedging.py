@@ -1,0 +1,47 @@
+"""Learns how long one target's calls take to give output, and so when a call is slow enough to be hedged."""
+
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+SAMPLES = 200  # of each kind of call
+PERCENTILE = 0.9  # high enough to allow for a wide spread, and low enough not to be set by the stalls themselves
+FAR_PAST = 3  # times that percentile
+CAUTION = 10  # with only this many samples, the wait is twice as long
+# All in seconds.
+MIN_DELAY = 1.0
+UNLEARNED_STREAM_DELAY, UNLEARNED_DELAY = 30.0, 120.0  # the second is for a whole reply, or one that reasons first
+
+
+class CallKind(NamedTuple):
+    """Calls that should take about as long as each other to give output. It has few possible values."""
+
+    route: str
+    is_streamed: bool
+    prompt_scale: int
+    output_scale: int  # of the cap, for a reply that comes whole
+    reasoning: int
+
+    @classmethod
+    def of(cls, route: str, prompt: int, *, is_streamed: bool = False, cap: int = 0, reasoning: int = 0) -> "CallKind":
+        """Sizes are in tokens. They are told apart by factors of four, and prompts only above 1,024."""
+        output_scale = 0 if is_streamed else (min(cap, 2**20).bit_length() + 1) // 2
+        return cls(route, is_streamed, ((prompt >> 10).bit_length() + 1) // 2, output_scale, reasoning)
+
+
+class FirstOutputTimes:
+    """The latest times to first output, by kind of call. A call that lost a race has none."""
+
+    def __init__(self) -> None:
+        self._samples: defaultdict[CallKind, deque[float]] = defaultdict(lambda: deque(maxlen=SAMPLES))
+
+    def record(self, kind: CallKind, seconds: float) -> None:
+        self._samples[kind].append(seconds)
+
+    def hedge_delay(self, kind: CallKind) -> float:
+        """Returns the seconds without output after which a call of this kind is far past the usual time."""
+        unlearned = UNLEARNED_STREAM_DELAY if kind.is_streamed and not kind.reasoning else UNLEARNED_DELAY
+        if not (samples := sorted(self._samples.get(kind, ()))):
+            return unlearned
+        learned = FAR_PAST * samples[int(PERCENTILE * len(samples))]
+        cautious = min(learned * (1 + CAUTION / len(samples)), unlearned)
+        return max(learned, cautious, MIN_DELAY)
