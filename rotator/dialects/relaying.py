@@ -9,7 +9,8 @@ from rotator.dialects.base import Dialect
 from rotator.dialects.events import Tokens
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Prompt
-from rotator.dialects.repairs import Opening, TextKind
+from rotator.dialects.inspector import Inspector
+from rotator.dialects.repairs import Opening, TextKind, is_ordinary
 from rotator.dialects.reply_reader import Flaw, ReplyReader, UntranslatableReplyError
 from rotator.dialects.sequel import Sequel, Way, without_turns
 from rotator.dialects.transcript import Transcript
@@ -38,6 +39,11 @@ class Wanted:
         prompt = self.prompt or Prompt()
         recipient = Recipient(self.request.body, prompt, fitting.model, now)
         return ReplyTranslator(self.dialect, fitting, recipient, self.dialect, tools.as_functions(prompt)[1], options)
+
+
+def is_plain_text(reply: Json, content: bytes, inspector: Inspector) -> bool:
+    """Returns whether a whole reply is ordinary text and no call. Most are, and need no closer look."""
+    return is_ordinary(inspector.text_of(reply)) and not inspector.call_mark.search(content)
 
 
 def repair_whole(reply: Json, wanted: Wanted, translator: Callable[[], ReplyTranslator]) -> Json | None:

@@ -26,6 +26,11 @@ class TextKind(Enum):
     MARKUP = auto()  # it may need a repair, which only its end can tell
 
 
+def is_ordinary(text: str) -> bool:
+    """Returns whether a reply's first character already shows that it is no markup."""
+    return text.lstrip()[:1] not in "<[{`"
+
+
 class Opening:
     """Follows the first characters of a reply's text. Ordinary text is known by its very first."""
 
@@ -36,7 +41,7 @@ class Opening:
 
     def add(self, text: str) -> TextKind:
         self.text += text
-        if not self._is_in_thoughts and self.text.lstrip()[:1] not in "<[{`":
+        if not self._is_in_thoughts and is_ordinary(self.text):
             return TextKind.ORDINARY
         if not (marks := self._marks()):
             return TextKind.ORDINARY

@@ -3,17 +3,17 @@
 A provider may echo any part of a key, as it is, URL-encoded, JSON-escaped, in base64, or across the events of a
 stream. So every run of STRETCH characters of the key or of its base64 is hidden, once escapes are read.
 
-Comparing at every byte would be too slow. But wherever a run of 15 bytes or more lies, it covers one of the 8-byte
-words that the content divides into. So those words are looked up in a set of the key's own 8-byte pieces, which costs
-the same for a key of any length, and only the surroundings of a match are compared. In long content, numpy first
-discards most words by a hash.
+Comparing at every byte would be too slow, so content is first sifted. Short content is searched for a few pieces of
+the key, one of which lies in every run. In long content, wherever a run of 15 bytes or more lies, it covers one of the
+8-byte words that the content divides into. So numpy looks those words up by a hash, which costs the same for a key of
+any length. Only the surroundings of a match are compared.
 """
 
-import base64
 import re
+from binascii import b2a_base64
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain
 
 import numpy as np
@@ -23,10 +23,10 @@ MIN_SECRET_LENGTH = 16
 # So many characters of a key in a row are hidden. Fewer may be a prefix that every key of its provider has.
 STRETCH = 16
 REDACTED = b"[redacted]"
-MAX_CACHED_KEYS = 512  # a key beyond these costs some tens of microseconds a call
+MAX_CACHED_KEYS = 512  # a key beyond these costs some microseconds a call
 
 _HASH_BITS, _HASH_FACTOR = 13, np.uint64(0x9E3779B97F4A7C15)
-_MIN_HASHED_WORDS = 256  # fewer are quicker to look up one by one
+_MAX_SEARCHED = 2**15  # bytes of content, times the pieces to search for; beyond this, hashing is quicker
 _MAX_ESCAPE_LENGTH = len(r"\\u002f")
 _ESCAPE = re.compile(rb"(%(?:25){0,3}[0-9a-fA-F]{2}|\\\\?u[0-9a-fA-F]{4}|\\{1,3}/|\\.)")
 _URL_ESCAPE = re.compile(rb"%[2-7][0-9a-fA-F]")
@@ -48,12 +48,10 @@ class _Finder:
         self._stretch = min(STRETCH, len(key) - 4)  # most of a short key is hidden too
         self.word_size = 8 if self._stretch >= 15 else 4
         # A key that follows other bytes has three spellings in base64, by where it starts in a group of three.
-        encoded = [base64.b64encode(key[start:]).rstrip(b"=") for start in range(3)]
-        self._spellings = list({key, *encoded, *(spelling.translate(_URL_SAFE) for spelling in encoded)})
-        joined = b"".join(self._spellings)
-        self.pieces = frozenset(chain(*(_words(joined[start:], self.word_size) for start in range(self.word_size))))
-        self._is_hash_of_a_piece = np.zeros(2**_HASH_BITS, bool)
-        self._is_hash_of_a_piece[_hashes(np.array(list(self.pieces), np.uint64))] = True
+        encoded = b" ".join([b2a_base64(key[start:], newline=False) for start in range(3)]).replace(b"=", b"")
+        self._spellings = {key, *encoded.split(), *encoded.translate(_URL_SAFE).split()}
+        step = self._stretch - 7
+        self._markers = [one[at : at + 8] for one in self._spellings for at in range(0, len(one) - 7, step)]
         self._is_escaped_in_json = b'"' in key or b"\\" in key
 
     def find(self, content: bytes) -> list[Span]:
@@ -69,19 +67,31 @@ class _Finder:
         return _merged([*_located(as_written, parts, parts), *_located(as_read, plain_parts, parts)])
 
     def _runs(self, content: bytes) -> list[Span]:
-        size, stretch, words = self.word_size, self._stretch, _words(content, self.word_size)
-        if self.pieces.isdisjoint(words if len(words) < _MIN_HASHED_WORDS else self._likely(words)):
+        if not self._may_be_in(content):
             return []
+        size, stretch, words = self.word_size, self._stretch, _words(content, self.word_size)
         matches = (number * size for number, word in enumerate(words) if word in self.pieces)
         starts = {start for at in matches for start in range(max(at + size - stretch, 0), at + 1)}
         runs = ((start, content[start : start + stretch]) for start in starts if start + stretch <= len(content))
         return _merged([(start, start + stretch) for start, run in runs if any(run in one for one in self._spellings)])
 
-    def _likely(self, words: memoryview) -> list[int]:
-        """Returns the words that have the hash of one of the key's pieces."""
-        numbers = np.asarray(words)
-        likely: list[int] = numbers[self._is_hash_of_a_piece.take(_hashes(numbers))].tolist()
-        return likely
+    def _may_be_in(self, content: bytes) -> bool:
+        if len(content) * len(self._markers) <= _MAX_SEARCHED:
+            return max(map(content.find, self._markers)) >= 0
+        words = np.asarray(_words(content, self.word_size))
+        return not self.pieces.isdisjoint(words[self._is_hash_of_a_piece.take(_hashes(words))].tolist())
+
+    @cached_property
+    def pieces(self) -> frozenset[int]:
+        """Returns every word in the key's spellings. It is made late, since in a large pool few keys are cached."""
+        joined, size = b"".join(self._spellings), self.word_size
+        return frozenset(chain(*(_words(joined[start:], size) for start in range(size))))
+
+    @cached_property
+    def _is_hash_of_a_piece(self) -> np.ndarray:
+        table = np.zeros(2**_HASH_BITS, bool)
+        table[_hashes(np.array(list(self.pieces), np.uint64))] = True
+        return table
 
 
 _finder = lru_cache(maxsize=MAX_CACHED_KEYS)(_Finder)

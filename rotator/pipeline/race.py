@@ -40,7 +40,8 @@ class Race(Generic[T]):
             self._services.lookout.watch(self, self._look)
         try:
             failure = await self._run_first()
-            await self._wait_for_hedges()
+            if self._hedges:
+                await self._wait_for_hedges()
         except BaseException:
             await self._give_up()
             raise

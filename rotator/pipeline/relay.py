@@ -11,7 +11,7 @@ from rotator.dialects.apis import BY_ROUTE, INSPECTORS
 from rotator.dialects.bills import bill_in, usage_at_the_end
 from rotator.dialects.form import Json
 from rotator.dialects.inspector import Inspector, is_error
-from rotator.dialects.relaying import flaw_of_whole, repair_whole
+from rotator.dialects.relaying import flaw_of_whole, is_plain_text, repair_whole
 from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.dialects.rewrites import AVOID_ROUTE, STATELESS, Rewrite
 from rotator.dialects.sequel import Sequel
@@ -61,12 +61,8 @@ class Relay(Call[Answer]):
         self._context, self._draft, self._request, self._estimate = context, draft, request, estimate
         self._planner, self.order, self.sequel = planner, order, sequel
         body = request.body
-        is_streamed, cap, reasoning = (
-            bool(body.get("stream")),
-            requests.output_tokens(body),
-            requests.reasoning_level(body),
-        )
-        self.kind = CallKind.of(request.route, estimate, is_streamed=is_streamed, cap=cap, reasoning=reasoning)
+        cap, level = requests.output_tokens(body), requests.reasoning_level(body)
+        self.kind = CallKind.of(request.route, estimate, is_streamed=bool(body.get("stream")), cap=cap, reasoning=level)
         self._sent: dict[Lease, tuple[Planner, Plan]] = {}  # each attempt may have had a cap of its own added
         self._rewritten: Plan | None = None  # as the latest error asks
         self._keys_asked = 0
@@ -190,11 +186,13 @@ class Relay(Call[Answer]):
             stated_type = redact(reply.headers.get("Content-Type", ""), secret)
             return Reply({"Content-Type": stated_type or "application/json"}, body)
 
-        if not inspector.is_output(answer):
+        is_plain = is_plain_text(answer, body, inspector)
+        if not (is_plain or inspector.is_output(answer)):
             raise no_answer(inspector.unexplained(answer))
         if issuer:
             issuer.note_reply(body)
-        rewritten = self._for_caller(answer, body, attempt)
+        is_as_wanted = is_plain and not self.plan_of(attempt.lease).translation
+        rewritten = None if is_as_wanted else self._for_caller(answer, body, attempt)
         return Reply({"Content-Type": "application/json"}, body if rewritten is None else orjson.dumps(rewritten))
 
     def _for_caller(self, reply: Json, content: bytes, attempt: Attempt[Any]) -> Json | None:

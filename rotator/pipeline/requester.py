@@ -27,13 +27,8 @@ class Requester:
     def __init__(
         self, context: Context, draft: Draft, targets: list[Target], inputs: PlanningInputs, issuers: Issuers
     ) -> None:
-        self._context, self._draft, self._targets, self._inputs, self._issuers = (
-            context,
-            draft,
-            targets,
-            inputs,
-            issuers,
-        )
+        self._context, self._draft, self._targets = context, draft, targets
+        self._inputs, self._issuers = inputs, issuers
 
     async def first_call(self, planner: Planner, plans: list[Plan]) -> Relay:
         draft = self._draft
@@ -80,7 +75,7 @@ class Requester:
                 return reply
             assert isinstance(answer, Reply)
             reply = answer
-        attempt.close()  # a slow reader of a whole reply holds no key
+        attempt.close()
         return reply
 
     def _request_for(self, sequel: Sequel | None) -> Request:

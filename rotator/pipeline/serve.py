@@ -52,9 +52,12 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
         if request.route in INSPECTORS and rewrites.is_overflow(error.detail):
             error.code = "context_length_exceeded"  # whatever the provider calls it: agents compact on this
         raise
-    if isinstance(answer, Reply):
+    if not isinstance(answer, Reply):
+        return Stream(context, draft, requester, answer)
+    if attempt.flaw:
         return await requester.without_flaw(call, answer, attempt)
-    return Stream(context, draft, requester, answer)
+    attempt.close()  # a slow reader of a whole reply holds no key
+    return answer
 
 
 async def _planning_inputs(

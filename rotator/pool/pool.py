@@ -156,7 +156,9 @@ class Pool:
             upstream, key = lease.candidate.upstream, lease.key
             windows = [debit.limit.window for debit in lease.debits]
             causes = [key.fingerprint, key.group, *windows, *upstream.learned.causes_of(key.group)]
-            self._dispatch({upstream.name: None} | dict.fromkeys(self.state.parked.wake(causes)))
+            woken = self.state.parked.wake(causes)
+            if self._queues:
+                self._dispatch(dict.fromkeys([upstream.name, *woken]))
             if any(debit.limit.reserves for debit in lease.debits):
                 self._wake_soon([])  # calls to other targets may wait for the same budget
 

@@ -52,6 +52,12 @@ def test_no_run_passes_in_a_reply_or_an_error():
         assert not leaks(scrub(b"\0\xff" + text.encode(), key).decode("latin-1"), key)
 
 
+def test_no_run_passes_in_a_long_reply():
+    for chance, key, _, text in cases(5, count=200):
+        said = scrub((" " * chance.randint(5000, 5008) + text).encode(), key).decode()
+        assert not leaks(said, key) and said.count("[redacted]") == 1
+
+
 def test_no_run_passes_in_a_url_or_in_base64():
     for chance, key, run, text in cases(2):
         assert not leaks(unquote(scrub(quote(text, safe="").encode(), key).decode()), key)
