@@ -9,6 +9,7 @@ class RotatorError(Exception):
     status = 500
     code = "internal_error"
     content_refused = False  # the provider refused what the request holds, as under its content policy
+    too_large_for = ""  # "key" or "client", if it is too large for a limit of theirs, and not in bytes
 
     def __init__(
         self,

@@ -61,6 +61,8 @@ class Admin:
             "/admin/keys/": Methods(POST=keys.act, DELETE=keys.remove),
             "/admin/clients": Methods(GET=clients.list, POST=clients.create),
             "/admin/clients/": Methods(PATCH=clients.change, DELETE=clients.revoke),
+            "/admin/models": Methods(GET=self.aliases),
+            "/admin/quotas": Methods(GET=self.quotas),
             "/admin/usage": Methods(GET=history.usage),
             "/admin/requests": Methods(GET=history.requests),
             "/admin/requests/": Methods(GET=history.request),
@@ -83,6 +85,16 @@ class Admin:
     async def metrics(self, exchange: Exchange) -> web.Response:
         exchange.context.services.observers.flush()
         return exchange.reply(await self._metrics.render(self._operations), CONTENT_TYPE_LATEST)
+
+    async def aliases(self, exchange: Exchange) -> web.Response:
+        return exchange.json({"aliases": await self._operations.aliases(), "complete": self._is_complete})
+
+    async def quotas(self, exchange: Exchange) -> web.Response:
+        return exchange.json({"models": await self._operations.quotas(), "complete": self._is_complete})
+
+    @property
+    def _is_complete(self) -> bool:
+        return not self._operations.store.is_unreachable
 
     async def overview(self, exchange: Exchange) -> web.Response:
         exchange.context.services.observers.flush()

@@ -1,19 +1,30 @@
-"""How a stream tells each coding agent that its request was refused, so that the agent does not send it again.
+"""Tells each coding agent that its request was refused, or that its quota is spent, in a way that makes it stop.
 
 Once the 200 has gone out, each agent stops for a different kind of event.
 """
 
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Mapping
 
 from rotator import BadRequestError, RotatorError
-from rotator.hosting import INSPECTORS, Request, sse
+from rotator.hosting import INSPECTORS, sse
+from rotator.limits.waits import LONG_WAIT, when
 
 ErrorWriter = Callable[[RotatorError], bytes]
 _FILTERED = "The provider's content filter stopped this answer."
 
 
 class Audience:
-    """Whoever reads one stream. The SDKs retry nothing within a stream, so they get each event as it is."""
+    """Whoever reads one reply. The SDKs retry nothing within a stream, so they get each event as it is."""
+
+    misreads_413_for: tuple[str, ...] = ()  # whose limits on tokens it would take for a limit on bytes
+
+    def told(self, error: RotatorError) -> RotatorError:
+        """Returns the error to send in place of this one."""
+        if error.too_large_for in self.misreads_413_for:
+            return BadRequestError(error.message, code="over_token_limit")  # a provider's words say "too large" too
+        return error
 
     def needs_event(self, error: RotatorError) -> bool:
         """Whether the error must come as an event, though its status could still be sent."""
@@ -28,10 +39,28 @@ class Audience:
         return write(error)
 
 
-class Codex(Audience):
+class MessagesClient(Audience):
+    """In Anthropic's API a 413 is always about bytes."""
+
+    misreads_413_for = ("key",)
+
+
+class Agent(Audience):
+    """A program that shows errors to a person in words of its own, by their status."""
+
+    misreads_413_for = ("key", "client")
+
+
+class Codex(Agent):
     """Codex retries most statuses but 400, an incomplete response, and a failed one unless it knows the code."""
 
     _FINAL_CODES = ("context_length_exceeded", "cyber_policy", "bio_policy", "misalignment_policy_violation")
+
+    def told(self, error: RotatorError) -> RotatorError:
+        """Codex waits out any Retry-After in silence, unless the error is of this type."""
+        if wait := _long_wait(error):
+            error.extra |= {"type": "usage_limit_reached", "resets_at": math.ceil(time.time() + wait)}
+        return super().told(error)
 
     def needs_event(self, error: RotatorError) -> bool:
         """Codex compacts its history on an overflow only if that comes as an event, which is how OpenAI sends it."""
@@ -42,7 +71,8 @@ class Codex(Audience):
         return b"".join(map(self._failed_if_filtered, sse.events(block))) if b'"content_filter"' in block else block
 
     def error_events(self, error: RotatorError, write: ErrorWriter) -> bytes:
-        if (error.status == 400 or self.needs_event(error)) and error.code not in self._FINAL_CODES:
+        is_final = error.status == 400 or self.needs_event(error) or _long_wait(error)
+        if is_final and error.code not in self._FINAL_CODES:
             error = BadRequestError(_with_code(error), extra=error.extra)  # which is written as invalid_prompt
         return write(error)
 
@@ -53,7 +83,7 @@ class Codex(Audience):
         return sse.encode(event | {"type": "response.failed", "response": event["response"] | failure}, named=True)
 
 
-class ClaudeCode(Audience):
+class ClaudeCode(Agent):
     """Claude Code asks again after the stop reason `refusal`, and after an error event that no text block precedes."""
 
     _begun = False
@@ -89,7 +119,7 @@ class ClaudeCode(Audience):
         return block
 
 
-class GeminiCli(Audience):
+class GeminiCli(Agent):
     """Gemini CLI retries a stream that lacks either text or a finish reason, and it does not read error events."""
 
     def adapt(self, block: bytes) -> bytes:
@@ -102,16 +132,33 @@ class GeminiCli(Audience):
         return _last_words(_with_code(error), "SAFETY") if error.content_refused else write(error)
 
 
-def audience_of(request: Request) -> Audience:
+class OpenCode(Agent):
+    """opencode waits out any Retry-After, and retries whatever reads like a rate limit."""
+
+    def told(self, error: RotatorError) -> RotatorError:
+        if wait := _long_wait(error):
+            now = time.time()
+            message = f"Every key is spent. Come back {when(now + wait, now)}. `rotator status` has more."
+            return BadRequestError(message, status=402, code="spent")
+        return super().told(error)
+
+
+def audience_of(route: str, headers: Mapping[str, str]) -> Audience:
     """Tells the agents apart by the headers that they send."""
-    program = request.headers.get("user-agent", "")
-    if request.route == "responses" and request.headers.get("originator", "").lower().startswith("codex"):
+    program = headers.get("user-agent", "")
+    if route == "responses" and headers.get("originator", "").lower().startswith("codex"):
         return Codex()
-    if request.route == "messages" and program.startswith("claude-cli"):
-        return ClaudeCode()
-    if request.route == "generateContent" and program.startswith("GeminiCLI"):
+    if route == "messages":
+        return ClaudeCode() if program.startswith("claude-cli") else MessagesClient()
+    if route.endswith("enerateContent") and program.startswith("GeminiCLI"):
         return GeminiCli()
-    return Audience()
+    return OpenCode() if program.startswith("opencode") else Audience()
+
+
+def _long_wait(error: RotatorError) -> float:
+    """Returns the seconds until a key is free, if that is longer than a person would sit and wait."""
+    wait = error.retry_after or 0
+    return wait if error.status == 429 and wait > LONG_WAIT else 0
 
 
 def _with_code(error: RotatorError) -> str:

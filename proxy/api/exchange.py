@@ -1,12 +1,14 @@
 """One request on its way through the proxy, and the replies that every route shares."""
 
 import math
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
 import orjson
 from aiohttp import web
 
+from proxy.api.audiences import audience_of
 from proxy.api.memory import Memory
 from rotator import BadRequestError, RotatorError
 from rotator.hosting import DIALECTS, Context, Request
@@ -51,6 +53,7 @@ class Exchange:
 
     def error(self, error: RotatorError) -> web.Response:
         self.record.error = error.code
+        error = audience_of(self.record.route, self.http.headers).told(error)
         wait = error.retry_after
         if wait is not None:
             self.headers |= {"Retry-After": str(math.ceil(wait)), "retry-after-ms": str(math.ceil(wait * 1000))}
@@ -76,7 +79,14 @@ class Exchange:
         if attempts:
             last = self.record.last_attempt
             headers["x-rotator-provider"], headers["x-rotator-key"] = last.provider, last.key
+            headers["x-rotator-model"] = _as_header(last.target)
         if self.record.dropped:  # the names are the caller's text
             names = (quote(name[:64], safe="[]", errors="replace") for name in self.record.dropped[:MAX_DROPPED])
             headers["x-rotator-dropped"] = ", ".join(names)
         return headers
+
+
+@lru_cache(maxsize=1024)
+def _as_header(model: str) -> str:
+    """Returns a model's name, which may be the caller's text, in ASCII."""
+    return quote(model, safe="/:@", errors="replace")

@@ -58,7 +58,7 @@ async def whole(exchange: Exchange, request: Request) -> web.StreamResponse:
 
 async def streamed(exchange: Exchange, request: Request, events: Events) -> web.StreamResponse:
     """The status waits for the first output, so that failover is unseen and a failure has its true status."""
-    inspector, audience = INSPECTORS[request.route], audience_of(request)
+    inspector, audience = INSPECTORS[request.route], audience_of(request.route, request.headers)
     exchange.headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     stream = None
     try:
@@ -68,12 +68,12 @@ async def streamed(exchange: Exchange, request: Request, events: Events) -> web.
             stream, exchange.record.first_output = answer, exchange.context.elapsed
             await _relay_events(stream, events, audience)
     except RotatorError as error:
-        if not (stream or exchange.started) and not audience.needs_event(error):
+        if not (stream or exchange.started) and not audience.needs_event(audience.told(error)):
             raise
         exchange.record.error = error.code
         # The SDKs take a clean close for success.
         write = stream.error_event if stream else lambda told: inspector.error_event(told, {}, {})
-        await events.write(audience.error_events(error, write))
+        await events.write(audience.error_events(audience.told(error), write))
     finally:
         if stream:
             stream.close()

@@ -2,15 +2,12 @@
 
 import argparse
 import asyncio
-import os
 
 import orjson
 
+from proxy.cli.offline import client_on_the_store
 from proxy.cli.table import print_notes, print_table
-from rotator import ConfigError, RotatingClient, Settings
-from rotator.store.sqlite import FILE_NAME
-
-NO_KEYS = "No keys are configured. Add one with `rotator keys add PROVIDER`."
+from rotator import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def run(args: argparse.Namespace) -> int:
     """0 if no key is rejected or out of credit, and otherwise 1."""
     rows, notices = await check(args.settings)
-    if not rows:
-        raise ConfigError(" ".join([*notices, NO_KEYS]))
     if args.json:
         print(orjson.dumps({"keys": rows, "notices": notices}, option=orjson.OPT_INDENT_2).decode())
     else:
@@ -32,20 +27,9 @@ async def run(args: argparse.Namespace) -> int:
 
 async def check(settings: Settings) -> tuple[list[dict[str, str]], list[str]]:
     """Returns a finding for each key, and notes. It reads the store for keys that are spent, and creates none."""
-    has_file = settings.state_dir is not None and await asyncio.to_thread(
-        os.path.exists, settings.state_dir / FILE_NAME
-    )
-    if not has_file:
-        settings = settings.model_copy(update={"state_dir": None})
-    client = RotatingClient(settings=settings)
-    try:
+    async with client_on_the_store(settings) as client:
         services = await client.open()
-        rows, unlisted = await asyncio.gather(client.operations.check(), services.catalog.unlisted_notes())
-        unread = (
-            ["The state store cannot be read, so a key that works may be spent."]
-            if services.store.is_unreachable
-            else []
-        )
-        return rows, [*client.operations.notices, *unlisted, *unread]
-    finally:
-        await client.aclose()
+        rows, notes = await asyncio.gather(client.operations.check(), services.catalog.unlisted_notes())
+        if services.store.is_unreachable:
+            notes.append("The state store cannot be read, so a key that works may be spent.")
+        return rows, [*client.operations.notices, *notes]

@@ -11,7 +11,8 @@ import orjson
 from pydantic import SecretStr
 
 from proxy.admin.sources import Source, find_sources, why_not_removable
-from proxy.cli.check import NO_KEYS, check
+from proxy.cli.check import check
+from proxy.cli.offline import NO_KEYS
 from proxy.cli.secret_input import read_secrets
 from proxy.cli.table import print_notes, print_table
 from rotator import ConfigError, RotatorError, Settings

@@ -18,7 +18,7 @@ from proxy.cli.agents.models import Model, Row
 from proxy.cli.agents.own_proxy import output_in_log, own_proxy
 from proxy.cli.agents.process import run_agent, withheld, without_web_proxy
 from proxy.cli.agents.setups import AGENTS, Setup
-from proxy.cli.check import NO_KEYS
+from proxy.cli.offline import NO_KEYS
 from proxy.cli.running import Endpoint, root_of, running_proxies
 from proxy.cli.table import printable
 from proxy.server import run_loop
@@ -64,8 +64,7 @@ async def _launch(args: argparse.Namespace, stdout: TextIO, stderr: TextIO) -> i
             return 0
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rotator-launch-"))
         setup = _prepare(args, proxy, model, Path(folder))
-        used = printable(model.name) if model else "its own models"
-        print(f"rotator: {args.agent} uses {used}, at {proxy.root}", file=stderr)
+        print(f"rotator: {args.agent} uses {printable(models.described(model))}, at {proxy.root}", file=stderr)
         return await run_agent([args.program, *setup.flags, *args.passed_on], setup.variables, unset, stdout, stderr)
 
 
@@ -107,11 +106,11 @@ async def _model(args: argparse.Namespace, proxy: Endpoint, stderr: TextIO) -> M
             return await models.find(proxy, alias)
     if caught := await models.find(proxy, models.USUAL_ALIAS):
         return caught
-    if agent.own_family and (
-        any(row["owned_by"] == agent.own_provider for row in listed) or await models.find(proxy, f"{agent.own_family}*")
-    ):
+    # With any other provider, the agent's own names would leave that one idle, and might be paid for needlessly.
+    has_only_its_own = {row["owned_by"] for row in listed} - {"rotator", "local"} == {agent.own_provider}
+    if agent.own_family and (has_only_its_own or await models.find(proxy, f"{agent.own_family}*")):
         return None
-    return models.favourite(listed)
+    return models.first_alias(listed)
 
 
 def _prepare(args: argparse.Namespace, proxy: Endpoint, model: Model | None, folder: Path) -> Setup:

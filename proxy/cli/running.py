@@ -1,5 +1,6 @@
 """Finding the proxies that this user has running, and asking them things."""
 
+import argparse
 import contextlib
 import os
 import socket
@@ -44,6 +45,21 @@ class Endpoint:
             raise RotatorError(f"The server at {self.root} is not this proxy.") from None
         except (aiohttp.ClientError, TimeoutError):
             raise RotatorError(f"No proxy answers at {self.root}.") from None
+
+
+async def ask_admin(args: argparse.Namespace, path: str) -> tuple[Endpoint, Any] | None:
+    """Returns the first proxy that opens its admin API to us, with its answer. None, if no proxy is running."""
+    secret = args.settings.admin_key or args.settings.proxy_api_key
+    key, refusals = secret.get_secret_value() if secret else "", []
+    proxies = [Endpoint(root_of(args.url), key)] if args.url else running_proxies(args.env_file, key, of_agents=True)
+    for proxy in proxies:
+        try:
+            return proxy, await proxy.get(path)
+        except RotatorError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]
+    return None
 
 
 def root_of(url: str) -> str:

@@ -2,14 +2,19 @@
 
 import argparse
 import math
+import time
 from datetime import timedelta
 from typing import Any
 
 import orjson
 
-from proxy.cli.running import Endpoint, root_of, running_proxies
+from proxy.cli.offline import client_on_the_store
+from proxy.cli.running import ask_admin
 from proxy.cli.table import print_notes, print_table
-from rotator import RotatorError
+from rotator import Settings
+from rotator.limits.waits import when
+from rotator.operations.survey import KeyQuery
+from rotator.operations.usage import usage_report
 
 MAX_KEYS = 1000  # that the admin API gives at once; those that need attention come first
 _FIGURES = ["REQUESTS", "ERRORS", "TOKENS IN", "TOKENS OUT", "COST"]
@@ -23,47 +28,78 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace) -> int:
-    proxy, overview = await _overview(args)
-    by_key, by_model = [await proxy.get(f"/admin/usage?days=1&by={grouping}") for grouping in ("key", "model")]
-    keys, configuration = overview["keys"], overview["configuration"]
-    notes = list(configuration["notices"])
-    if configuration["refused"]:
-        notes.append(f"The files as they stand are not in force: {configuration['refused']}")
-    if overview["store"]["problem"]:
-        notes.append(f"The store: {overview['store']['problem']}")
-    if omitted := overview["keys_total"] - len(keys):
-        notes.append(f"{omitted:,} more keys are not shown.")
+    report = await _from_a_proxy(args) or await _from_the_store(args.settings)
     if args.json:
-        usage = {"by_key": by_key["usage"], "by_model": by_model["usage"], "total": by_model["total"]}
-        report = {"url": proxy.root, "keys": keys, "today": usage, "notices": notes}
         print(orjson.dumps(report, option=orjson.OPT_INDENT_2).decode())
         return 0
-
-    print(f"The proxy at {proxy.root}. Usage is today's, by UTC.\n")
-    used = {row["key"]: row for row in by_key["usage"]}
+    source = f"The proxy at {report['url']}." if report["url"] else "From the store, with no proxy."
+    print(f"{source} Usage is today's, by UTC.\n")
+    today, keys = report["today"], report["keys"]
+    used = {row["key"]: row for row in today["by_key"]}
     rows = ([key["label"], _words(key["state"]), *_figures(used.get(key["label"])), _why(key)] for key in keys)
     print_table(["KEY", "STATE", *_FIGURES, ""], rows)
     print()
-    models = [*by_model["usage"], by_model["total"] | {"model": "total"}]
+    if report["quotas"]:
+        print_table(["QUOTA OF", "LEFT TODAY", "RESETS", "RUNS OUT, AT THIS RATE"], map(_quota_row, report["quotas"]))
+        print()
+    models = [*today["by_model"], today["total"] | {"model": "total"}]
     print_table(["MODEL", *_FIGURES], ([row["model"], *_figures(row)] for row in models))
-    print_notes(notes)
+    print_notes(report["notices"])
     return 0
 
 
-async def _overview(args: argparse.Namespace) -> tuple[Endpoint, Row]:
-    """Of the first proxy that opens its admin API to us."""
-    secret = args.settings.admin_key or args.settings.proxy_api_key
-    key = secret.get_secret_value() if secret else ""
-    refusals = []
-    for proxy in (
-        [Endpoint(root_of(args.url), key)] if args.url else running_proxies(args.env_file, key, of_agents=True)
-    ):
-        try:
-            return proxy, await proxy.get(f"/admin/overview?limit={MAX_KEYS}")
-        except RotatorError as error:
-            refusals.append(error)
-    refusals.append(RotatorError("No proxy is running. Start one with `rotator serve`, or name one with --url."))
-    raise refusals[0]
+async def _from_a_proxy(args: argparse.Namespace) -> Row | None:
+    if not (answered := await ask_admin(args, f"/admin/overview?limit={MAX_KEYS}")):
+        return None
+    proxy, overview = answered
+    by_key, by_model = [await proxy.get(f"/admin/usage?days=1&by={grouping}") for grouping in ("key", "model")]
+    notes = list(overview["configuration"]["notices"])
+    if refused := overview["configuration"]["refused"]:
+        notes.append(f"The files as they stand are not in force: {refused}")
+    return {
+        "url": proxy.root,
+        "keys": overview["keys"],
+        "today": {"by_key": by_key["usage"], "by_model": by_model["usage"], "total": by_model["total"]},
+        "quotas": (await proxy.get("/admin/quotas"))["models"],
+        "notices": notes + _notes(overview["store"]["problem"], overview["keys_total"]),
+    }
+
+
+async def _from_the_store(settings: Settings) -> Row:
+    async with client_on_the_store(settings) as client:
+        operations, usage = client.operations, await usage_report(await client.open(), days=1)
+        found = await operations.survey.find(KeyQuery(limit=MAX_KEYS, order="attention"))
+        return {
+            "url": None,
+            "keys": found["keys"],
+            "today": {"by_key": usage.by("key"), "by_model": usage.by("model"), "total": usage.total()},
+            "quotas": await operations.quotas(),
+            "notices": operations.notices + _notes(operations.store.problem, found["total"]),
+        }
+
+
+def _notes(store_problem: str | None, keys: int) -> list[str]:
+    notes = [f"The store: {store_problem}"] if store_problem else []
+    return [*notes, f"{keys - MAX_KEYS:,} more keys are not shown."] if keys > MAX_KEYS else notes
+
+
+def _quota_row(model: Row) -> list[str]:
+    now, amounts = time.time(), [_left(quota) for quota in model["quota"]]
+    amounts += [f"${one['left']:,.2f} of ${one['limit']:,.2f} ({one['name']})" for one in model["budgets"]]
+    left = "; ".join(amounts) or ("unknown" if model["state"] == "ready" else "nothing")
+    if model["state"] != "ready":
+        outlook = _words(model["state"])
+    elif model["runs_out_at"]:
+        outlook = when(model["runs_out_at"], now)
+    else:
+        outlook = "not before that" if any(one["left"] and not one["keys_unknown"] for one in model["quota"]) else "-"
+    return [model["model"], left, when(model["resets_at"], now), outlook]
+
+
+def _left(quota: Row) -> str:
+    amount = f"{quota['left']:,} of {quota['limit']:,} {'requests' if quota['name'] == 'rpd' else 'tokens'}"
+    amount = f"about {amount} (estimated)" if quota["estimated"] else amount
+    return f"{amount}, and more on keys with no known limit" if quota["keys_unknown"] else amount
 
 
 def _figures(usage: Row | None) -> list[str]:
@@ -72,7 +108,7 @@ def _figures(usage: Row | None) -> list[str]:
     counts = [f"{usage[name]:,}" for name in ("requests", "errors", "input_tokens", "output_tokens")]
     cost = f"${usage['known_cost']:,.4f}"
     if usage["unpriced"]:
-        cost = f"over {cost}" if usage["known_cost"] else "unknown"
+        cost = f"over {cost}" if round(usage["known_cost"], 4) else "unknown"
     return [*counts, cost]
 
 

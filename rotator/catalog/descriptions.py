@@ -1,70 +1,58 @@
-"""What /v1/models says of a model beyond its name. A field that is not known is left out."""
+"""Writes the rows of /v1/models. A field that is not known is left out."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from rotator.dialects.fields import as_count, as_dict
-from rotator.model.price import Price
-from rotator.providers.facts import model_facts
-from rotator.providers.prices import listed_price
+from rotator.catalog.choices import Choice
+from rotator.providers.facts import ModelFacts
 from rotator.routing.price_book import PriceBook
 from rotator.routing.provider import Target
 
-Description = dict[str, Any]
+Row = dict[str, Any]
 
-# As OpenRouter, Groq, Mistral, vLLM, Anthropic and Gemini spell them.
-_CONTEXT = "context_length context_window max_context_length max_model_len max_input_tokens inputTokenLimit".split()  # noqa: SIM905
-_OUTPUT = ("max_completion_tokens", "max_output_tokens", "outputTokenLimit")
 _RATES = ("input", "output", "cache_read", "cache_write")
-_MODALITIES = ("text", "image", "audio", "video", "file")
 
 
-class Listed(NamedTuple):
-    """What a provider's own list says of a model. It is newer than the bundled table, so it wins."""
-
-    created: int = 0
-    context: int = 0
-    output: int = 0
-    inputs: tuple[str, ...] = ()
-    price: Price | None = None
+def model_row(target: Target, created: int, facts: ModelFacts, prices: PriceBook) -> Row:
+    return _row(str(target), created, target.provider.name) | _described(target, facts, prices)
 
 
-def read_listed(row: dict[str, Any]) -> Listed:
-    fields = row | as_dict(row.get("top_provider")) | as_dict(row.get("architecture"))
-    inputs = fields.get("input_modalities")
-    return Listed(
-        as_count(row.get("created")),
-        max(as_count(fields.get(name)) for name in _CONTEXT),
-        max(as_count(fields.get(name)) for name in _OUTPUT),
-        tuple(name for name in _MODALITIES if isinstance(inputs, list) and name in inputs),
-        listed_price(as_dict(row.get("pricing"))),
-    )
+def alias_row(name: str, choices: list[Choice], prices: PriceBook) -> Row:
+    """Returns the most that the alias can serve, since each request goes to a target that can take it.
+
+    Its price is its first target's.
+    """
+    targets = [_described(choice.target, choice.facts, prices) for choice in choices]
+
+    def stated(field: str) -> list[Any]:
+        return [target[field] for target in targets if field in target]
+
+    row = _row(name, 0, "rotator") | {"stands_for": list(dict.fromkeys(str(choice.target) for choice in choices))}
+    for field in ("context_window", "context_length", "max_output_tokens"):
+        if sizes := stated(field):
+            row[field] = max(sizes)
+    for field in ("input_modalities", "output_modalities"):
+        if lists := stated(field):
+            row[field] = list(dict.fromkeys(kind for kinds in lists for kind in kinds))
+    if len(tools := stated("supports_tools")) == len(targets) or any(tools):
+        row["supports_tools"] = any(tools)
+    return row | {field: value for field, value in targets[0].items() if field == "price"}
 
 
-def describe(target: Target, listed: Listed, prices: PriceBook) -> Description:
-    facts, price = model_facts(target.provider.table_name, target.model), prices.known(*target).price
+def _row(name: str, created: int, owner: str) -> Row:
+    return {"id": name, "object": "model", "created": created, "owned_by": owner}
+
+
+def _described(target: Target, facts: ModelFacts, prices: PriceBook) -> Row:
+    price = prices.known(*target).price
     rates = dict(zip(_RATES, price.rates[:4], strict=True)) if price and price.rates else {}
     fields = {
-        "context_window": listed.context or facts.context,
-        "max_output_tokens": listed.output or facts.output,
-        "input_modalities": list(listed.inputs or facts.inputs),
+        "context_window": facts.context,
+        "context_length": facts.context,  # OpenRouter's name, which many clients read
+        "max_output_tokens": facts.output,
+        "input_modalities": facts.input_modalities(),
         "output_modalities": list(facts.outputs),
         "price": {name: round(rate * 10**6, 9) for name, rate in rates.items()},  # dollars for a million tokens
         "retirement_date": facts.retires,
     }
     known = {name: value for name, value in fields.items() if value}
     return known if facts.tools is None else known | {"supports_tools": facts.tools}
-
-
-def describe_alias(targets: list[Description]) -> Description:
-    """What holds whichever target serves, as far as is known. Its price is the first target's."""
-
-    def stated(name: str) -> list[Any]:
-        return [target[name] for target in targets if name in target]
-
-    fields = {name: min(sizes) for name in ("context_window", "max_output_tokens") if (sizes := stated(name))}
-    for name in ("input_modalities", "output_modalities"):
-        if lists := stated(name):
-            fields[name] = [kind for kind in lists[0] if all(kind in other for other in lists)]
-    if len(tools := stated("supports_tools")) == len(targets) or any(tools):
-        fields["supports_tools"] = any(tools)  # a target without them is passed over
-    return fields | {name: value for name, value in targets[0].items() if name == "price"}

@@ -23,6 +23,7 @@ from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource
 from yarl import URL
 
 from rotator.model.price import MICRODOLLARS
+from rotator.providers.families import BUILT_IN_ALIASES
 from rotator.providers.profiles import canonical
 
 DEEPEST_ALIAS = 16  # aliases that name one another in a chain
@@ -116,9 +117,10 @@ Name = Annotated[str, AfterValidator(_name)]
 FieldPath = Annotated[str, AfterValidator(_field_path)]
 Amount = Annotated[int, Field(ge=0, le=10**12)]
 Dollars = Annotated[float, Field(ge=0, le=10**6)]
+Modality = Literal["text", "image", "audio", "video", "file"]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 Targets = Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(split_list), Field(min_length=1)]
-AliasEntry = Annotated[str, AfterValidator(_alias_entry)]  # provider/model, or the name of another alias
+AliasEntry = Annotated[str, AfterValidator(_alias_entry)]  # provider/model, a glob, or another alias
 AliasList = Annotated[list[AliasEntry], BeforeValidator(split_list), Field(min_length=1)]
 AliasWeights = Annotated[dict[AliasEntry, Annotated[float, Field(ge=0, le=10**9)]], Field(min_length=1)]
 AliasSettings = Annotated[
@@ -166,6 +168,12 @@ class ModelSettings(Limits):
     """For the models of one provider that match a name or a glob."""
 
     price: Annotated[PriceSettings | None, BeforeValidator(_json)] = None
+    # These five outrank what the provider lists, and the bundled table.
+    context_window: Amount | None = None
+    max_output_tokens: Amount | None = None
+    input_modalities: Annotated[list[Annotated[Modality, Lower]], NoDecode, BeforeValidator(split_list)] = []
+    supports_tools: bool | None = None
+    supports_structured_output: bool | None = None
     embed_batch: Amount | None = None
     prompts: Annotated[dict[str, str], BeforeValidator(_json)] = {}
     drop_fields: Annotated[list[FieldPath], NoDecode, BeforeValidator(split_list)] = []
@@ -279,7 +287,8 @@ class Settings(BaseSettings):
     @field_validator("aliases")
     @classmethod
     def _lead_to_targets(cls, aliases: dict[str, AliasSettings]) -> dict[str, AliasSettings]:
-        named = {alias: [entry for entry in entries if "/" not in entry] for alias, entries in aliases.items()}
+        ends = BUILT_IN_ALIASES.keys() - aliases.keys()
+        named = {alias: [one for one in aliases[alias] if "/" not in one and one not in ends] for alias in aliases}
         for alias, others in named.items():
             if not all(other in aliases for other in others):
                 raise ValueError(f"each entry of {alias!r} must be written provider/model, or name another alias")

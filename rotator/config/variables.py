@@ -28,6 +28,7 @@ _PER_PROVIDER = [
             f"<P>_{setting.upper()}": setting
             for setting in "api_base wire dialects rpm tpm rpd tpd concurrency embed_batch prompts".split()  # noqa: SIM905
         },
+        "<P>_CONTEXT_WINDOW": "context_window",
         **{f"<P>_USD_PER_{period.upper()}": f"usd_per_{period}" for period in ("day", "month")},
         **{f"<P>_{edit.upper()}_FIELDS": f"{edit}_fields" for edit in ("drop", "rename", "set")},
     }.items()

@@ -130,8 +130,11 @@ def has_item_references(body: dict[str, Any]) -> bool:
     return any(item.keys() == {"id"} for item in dicts_in(body.get("input")))
 
 
-def conversation(request: Request, caller: str) -> str | None:
-    """A name for the conversation that stays the same from turn to turn."""
+def conversation(request: Request, caller: str, shortest: int = LONG_PROMPT) -> str | None:
+    """Returns a name for the conversation that stays the same from turn to turn.
+
+    A request of fewer than `shortest` bytes has one only if it gives an id.
+    """
     body, given = request.body, None
     for name in _ID_HEADERS:
         given = given or request.headers.get(name)
@@ -141,7 +144,7 @@ def conversation(request: Request, caller: str) -> str | None:
         given = given or as_dict(body["metadata"]).get("user_id")
     if isinstance(given, str) and given:
         return digest(f"{caller}|{given[:2000]}")
-    if request.size < LONG_PROMPT:
+    if request.size < shortest:
         return None
     turns = body.get("messages") or body.get("input") or body.get("prompt") or body.get("contents")
     opening = [body.get("system") or body.get("instructions") or as_dict(body.get("systemInstruction")).get("parts")]

@@ -33,7 +33,7 @@ class Coalescer:
         those of the calls under way.
         """
         record, request = context.record, read_request(sent.body)
-        targets = self._aliases.one_model(context, await resolve(context, sent))
+        targets = self._aliases.one_model(context, (await resolve(context, sent)).targets)
         prefix = take_prefix(request.parameters, targets[0])
         targets = agree_on_task(request.parameters, targets)
         cached = not request.whole and "no-cache" not in sent.headers.get("cache-control", "").lower()

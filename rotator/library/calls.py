@@ -70,6 +70,7 @@ class PreparedCall:
 
 async def list_models(engine: Engine) -> list[Fields]:
     services = await engine.open()
+    await services.catalog.fetch_lists(engine.snapshot.remote)
     return [Fields(model) for model in await services.catalog.models(engine.snapshot, DEFAULT_CALLER, {})]
 
 

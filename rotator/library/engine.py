@@ -53,7 +53,7 @@ class Engine:
         self.snapshot = await asyncio.to_thread(Snapshot, settings)
         services.pool.configure(self.snapshot)
         services.transports.connections.configure(settings)
-        services.catalog.forget()
+        services.catalog.on_reload()
 
     def close(self) -> "Future[None]":
         """Begin to close, from any thread."""

@@ -1,7 +1,10 @@
 """Builds the errors for a call that its client's limits, or the lack of a price or a store, keep back."""
 
+from typing import Literal
+
 from rotator.errors import BadRequestError, RateLimitError, RotatorError
 from rotator.limits.declared import Unit
+from rotator.limits.waits import when
 from rotator.limits.windows import Shortfall, Why
 
 
@@ -21,12 +24,19 @@ def over_limit(client: str, shortfall: Shortfall, target: tuple[str, str], now: 
             f"which may cost {limit.shown(need.least)}" if limit.unit is Unit.MONEY else f"of about {need.least} tokens"
         )
         message = f"This request, {size}, is larger than the client key's {named}.{advice}"
-        return BadRequestError(message, status=413, code="request_too_large")
+        return too_large_for("client", message)
     if why is Why.WAITING:
         message = f"Other calls of the client key '{client}' have reserved what is left of its {named}.{advice}"
         return RateLimitError(message, code="client_limit_exceeded", retry_after=1)
-    message = f"The client key '{client}' has reached its {named}. Try again in {until - now:.0f} s.{advice}"
+    message = f"The client key '{client}' has reached its {named}. Try again {when(until, now)}.{advice}"
     return RateLimitError(message, code="client_limit_exceeded", retry_after=max(until - now, 0.1))
+
+
+def too_large_for(owner: Literal["key", "client"], message: str, detail: str = "") -> RotatorError:
+    """Returns the error for a request that a limit on tokens or money can never admit."""
+    error = BadRequestError(message, status=413, code="request_too_large", detail=detail)
+    error.too_large_for = owner
+    return error
 
 
 def unknown_price(provider: str, model: str) -> RotatorError:

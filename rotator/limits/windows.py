@@ -65,9 +65,12 @@ class Windows:
 
     # Queries
 
-    def left(self, limit: Limit, now: float) -> int:
+    def used(self, limit: Limit, now: float) -> int:
         window = self.by_name.get(limit.window)
-        return max(limit.amount - (window.used(now) if window else 0), 0)
+        return window.used(now) if window else 0
+
+    def left(self, limit: Limit, now: float) -> int:
+        return max(limit.amount - self.used(limit, now), 0)
 
     def balance(self, limit: Limit, now: float) -> Balance:
         """Returns what this process may still spend, and how much of that no call has reserved."""

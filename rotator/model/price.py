@@ -50,6 +50,10 @@ class Price(NamedTuple):
     tiers: Mapping[str, "Price"] = MappingProxyType({})
     factors: Mapping[str, float] = MappingProxyType({})  # on the tokens' cost, for other options
 
+    @property
+    def is_free(self) -> bool:
+        return self.rates is not None and not any((*self.rates[:4], self.per_unit, self.per_call))
+
     def rates_for(self, prompt: int, options: Iterable[str]) -> tuple[Rates | None, float]:
         """Returns the rates for a prompt of so many tokens, and the factor that applies to them."""
         price, factor = self, 1.0

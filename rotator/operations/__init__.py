@@ -4,12 +4,14 @@ import asyncio
 from collections import Counter
 from typing import Any
 
-from rotator.catalog.models import Finding
+from rotator.catalog.key_check import Finding
 from rotator.errors import BadRequestError
 from rotator.failures.rules import Kind
 from rotator.model.key import Key
+from rotator.operations.aliases import alias_report
 from rotator.operations.checks import ask_providers, with_known_state
 from rotator.operations.clients import Clients
+from rotator.operations.quotas import quota_report
 from rotator.operations.sharing import is_shared, notes_on_reach
 from rotator.operations.survey import KeyQuery, Survey
 from rotator.operations.usage import usage_report
@@ -28,7 +30,7 @@ class Operations:
     """A view of the running pool, and the few switches on it."""
 
     def __init__(self, services: Services) -> None:
-        self._pool, self._catalog, self.store = services.pool, services.catalog, services.store
+        self._pool, self._http, self.store = services.pool, services.transports.http, services.store
         self._services = services
         self.survey, self.clients = Survey(services), Clients(services)
 
@@ -104,10 +106,18 @@ class Operations:
         """Totals by client and model over the last UTC days, today included."""
         return await asyncio.to_thread((await usage_report(self._services, days)).served)
 
+    async def quotas(self) -> list[Row]:
+        """Returns what is left today of each model in use."""
+        return await quota_report(self._services)
+
+    async def aliases(self) -> list[Row]:
+        """Returns what each alias stands for now."""
+        return await alias_report(self._services)
+
     async def check(self) -> list[dict[str, str]]:
         """Returns a finding for every key. It costs nothing, and changes no key's state."""
         entries = list(self._pool.snapshot.keys.values())
-        findings, states = await ask_providers(self._catalog, entries), await self.survey.look_at(entries)
+        findings, states = await ask_providers(self._http, entries), await self.survey.look_at(entries)
         return [_finding_row(found, state) for found, state in zip(findings, states, strict=True)]
 
     async def _check_now(self, provider: Provider, key: Key) -> Row:
@@ -115,7 +125,7 @@ class Operations:
 
         A key that may not list models can still chat, so a failure is noted and starts no cooldown.
         """
-        health, [found] = self._pool.state.health, await ask_providers(self._catalog, [(provider, key)])
+        health, [found] = self._pool.state.health, await ask_providers(self._http, [(provider, key)])
         if kind := _FAULTS.get(found.name):
             health.cool(key, ALL_MODELS, Cause(kind, found.reason[:MAX_DETAIL_LENGTH], seconds=0))
         elif found.name == "works":

@@ -8,11 +8,12 @@ import string
 from dataclasses import replace
 from datetime import timedelta
 
-from rotator.catalog.models import FINDINGS, Catalog, Finding
+from rotator.catalog.key_check import FINDINGS, Finding, check_key
 from rotator.failures.rules import Kind
 from rotator.model.key import Key
 from rotator.pool.status import Row
 from rotator.routing.provider import Provider
+from rotator.transports.http import HttpTransport
 
 MAX_CHECKS_AT_ONCE = 64
 MIN_MADE_UP_LENGTH = 24  # so that it cannot be a real key by chance
@@ -22,7 +23,7 @@ _CLASSES = (string.digits, "abcdef", string.ascii_lowercase, string.ascii_upperc
 _USED_UP = (Kind.NO_CREDIT, Kind.QUOTA)
 
 
-async def ask_providers(catalog: Catalog, entries: list[tuple[Provider, Key]]) -> list[Finding]:
+async def ask_providers(http: HttpTransport, entries: list[tuple[Provider, Key]]) -> list[Finding]:
     """Returns what its provider says of each key.
 
     Many servers list their models to anyone, so a provider that accepts a key is also asked with a made-up one.
@@ -31,7 +32,7 @@ async def ask_providers(catalog: Catalog, entries: list[tuple[Provider, Key]]) -
 
     async def ask(provider: Provider, key: Key) -> Finding:
         async with turns:
-            return await catalog.check(provider, key)
+            return await check_key(http, provider, key)
 
     findings = await asyncio.gather(*(ask(*entry) for entry in entries))
     accepted = {

@@ -74,6 +74,10 @@ class Call(ABC, Generic[T]):
     async def rewrite(self) -> None:
         """Makes the change that `failed` found."""
 
+    async def add_targets(self, *, lacks_key: bool) -> bool:
+        """Adds to its candidates, after a failure or because none has a key free. Returns False if it has no more."""
+        return False
+
     def may_repeat(self, candidate: Candidate) -> bool:
         """Returns whether the request to this target may be sent twice."""
         return True

@@ -18,7 +18,8 @@ from rotator.errors import (
 from rotator.failures.attempt_log import AttemptLog, FailedCall, NoKey, last_of_each_key
 from rotator.failures.classify import ClassifiedError, Failure
 from rotator.failures.rules import CALLER_FAULTS, PROVIDER_FAULTS, SET_ASIDE, ClientError, Kind
-from rotator.limits.refusals import budget_unknown, unknown_price
+from rotator.limits.refusals import budget_unknown, too_large_for, unknown_price
+from rotator.limits.waits import when
 from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Target
 
@@ -26,7 +27,7 @@ E = TypeVar("E", bound=RotatorError)
 
 LOADING_RETRY_SECONDS = 5
 
-_WORDS = {
+KEY_WORDS = {
     Kind.RATE: "rate limited",
     Kind.QUOTA: "out of daily or monthly quota or budget",
     Kind.BUSY: "busy",
@@ -70,7 +71,7 @@ def from_call(call: FailedCall[Candidate]) -> RotatorError:
         )
         return BadRequestError(advice, status=404, code=kind.value, detail=detail)
     if kind is Kind.TOO_BIG:
-        return BadRequestError("", status=413, code="request_too_large", detail=detail)
+        return too_large_for("key", f"The request needs more tokens than {target} allows in a minute.", detail)
     if kind is Kind.UNAFFORDABLE:
         return BadRequestError("", status=402, code=kind.value, detail=detail)
     if cause.client_error is ClientError.POLICY:  # always a 400: Codex sends a request again after any other status
@@ -130,21 +131,21 @@ def without_a_key(log: AttemptLog[Candidate], now: float) -> RotatorError:
             own[Kind.RATE], soonest = len(limited), min(soonest, limited[-1].ended + (limited[-1].error.wait or 1))
         reasons += own
         soonest = min(soonest, why.until, now + 1 if own[Kind.BUSY] else inf)
-        counted = ", ".join(f"{keys} {_WORDS[kind]}" for kind, keys in own.items() if keys)
+        counted = ", ".join(f"{keys} {KEY_WORDS[kind]}" for kind, keys in own.items() if keys)
         accounts.append(f"{target}: {counted or 'none left'}")
     account, detail = "; ".join(accounts), f"Last reply: {log.calls[-1].error.message}" if log.calls else ""
     if reasons[Kind.UNCOUNTED]:
         return budget_unknown()
     if soonest < inf:
         wait = max(soonest - now, 0.001)
-        message = f"No key is free ({account}). Try again in {wait:.1f} s, or add keys."
+        message = f"No key is free ({account}). Try again {when(now + wait, now)}, or add keys."
         return RateLimitError(message, retry_after=wait, detail=detail)
     if reasons[Kind.UNPRICED]:
         provider, model = next(target for target, why in targets.items() if why.reasons[Kind.UNPRICED])
         return unknown_price(provider.name, model)
     if reasons[Kind.TOO_BIG] or reasons[Kind.UNAFFORDABLE]:
         message = f"No key can ever take this request ({account}). Shorten it or lower max_tokens."
-        return BadRequestError(message, status=413, code="request_too_large")
+        return too_large_for("key", message)
     if reasons[Kind.NO_MODEL] or set(reasons) == {Kind.NO_ACCESS}:
         message = f"No key has this model ({account}). GET /v1/models lists the names."
         return ModelNotFoundError(message, param="model", detail=detail)

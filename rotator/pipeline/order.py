@@ -36,7 +36,7 @@ class Order:
             upstream = context.services.pool.upstream(provider, model + UNMETERED * (plan.request.route in COUNTING))
             demand: Demand | None = Demand(
                 1,
-                self._tokens + _reserved_output(provider, plan.request),
+                self._tokens + reserved_output(provider, plan.request),
                 context.caller.identity,
                 self._tier,
                 self._features,
@@ -74,7 +74,7 @@ class Order:
         return self._context.services.pool.state.pins.get(f"{self._conversation}|{provider.name}", first_home)
 
 
-def _reserved_output(provider: Provider, request: Request) -> int:
+def reserved_output(provider: Provider, request: Request) -> int:
     """Returns the output tokens to count ahead: some providers charge `max_tokens` on admission."""
     if provider.profile.reserved_tokens is None or request.route not in INSPECTORS:
         return 0

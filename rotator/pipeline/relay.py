@@ -29,6 +29,7 @@ from rotator.pipeline.context import Context
 from rotator.pipeline.draft import Draft
 from rotator.pipeline.issuers import Issuer, is_shared
 from rotator.pipeline.order import Order
+from rotator.pipeline.shortlist import Shortlist
 from rotator.pipeline.sizes import rough_size
 from rotator.pipeline.upstream_stream import UpstreamStream
 from rotator.planning.planner import Plan, Planner
@@ -56,10 +57,11 @@ class Relay(Call[Answer]):
         planner: Planner,
         order: Order,
         sequel: Sequel | None,
+        shortlist: Shortlist | None,
     ) -> None:
         self.route, self.record, self.settings = request.route, context.record, context.settings
         self._context, self._draft, self._request, self._estimate = context, draft, request, estimate
-        self._planner, self.order, self.sequel = planner, order, sequel
+        self._planner, self.order, self.sequel, self._shortlist = planner, order, sequel, shortlist
         body = request.body
         cap, level = requests.output_tokens(body), requests.reasoning_level(body)
         self.kind = CallKind.of(request.route, estimate, is_streamed=bool(body.get("stream")), cap=cap, reasoning=level)
@@ -119,7 +121,15 @@ class Relay(Call[Answer]):
             self._rewritten = next(filter(None, (planner.rewrite(plan, one) for one in readings if one)), None)
             if self._rewritten and planner is not self._planner:
                 self._rewritten = self._planner.plan_again(self._rewritten)  # the next attempt gets a cap of its own
+        if error and self._shortlist and not self._rewritten:
+            self._shortlist.note_failure(lease, error)
         return self._rewritten is not None
+
+    async def add_targets(self, *, lacks_key: bool) -> bool:
+        if not self._shortlist or not (plans := await self._shortlist.more_plans(self._planner, lacks_key=lacks_key)):
+            return False
+        await self.aim_at([*self._plans.values(), *plans])
+        return True
 
     async def rewrite(self) -> None:
         assert self._rewritten

@@ -17,6 +17,7 @@ from rotator.pipeline.issuers import Issuers
 from rotator.pipeline.order import Order
 from rotator.pipeline.relay import Answer, Relay
 from rotator.pipeline.retry import retry
+from rotator.pipeline.shortlist import Shortlist
 from rotator.planning.planner import Plan, Planner, PlanningInputs
 from rotator.routing.provider import Target
 
@@ -25,10 +26,16 @@ class Requester:
     """Makes one caller's calls."""
 
     def __init__(
-        self, context: Context, draft: Draft, targets: list[Target], inputs: PlanningInputs, issuers: Issuers
+        self,
+        context: Context,
+        draft: Draft,
+        targets: list[Target],
+        shortlist: Shortlist | None,
+        inputs: PlanningInputs,
+        issuers: Issuers,
     ) -> None:
-        self._context, self._draft, self._targets = context, draft, targets
-        self._inputs, self._issuers = inputs, issuers
+        self._context, self._draft, self._inputs, self._issuers = context, draft, inputs, issuers
+        self._targets, self._shortlist = shortlist.targets if shortlist else targets, shortlist
 
     async def first_call(self, planner: Planner, plans: list[Plan]) -> Relay:
         draft = self._draft
@@ -60,6 +67,8 @@ class Requester:
         context.attempt, context.record.target = attempt, str(attempt.target)
         context.record.dropped = call.plan_of(attempt.lease).dropped
         call.order.keep_conversation(attempt.lease)
+        if self._shortlist:
+            self._shortlist.keep_conversation(attempt.target)
         if call.sequel and call.route == RESPONSES:
             self._issuers.disown(call.sequel.sent.events[0])
 
@@ -89,6 +98,6 @@ class Requester:
         self, request: Request, estimate: int, planner: Planner, plans: list[Plan], sequel: Sequel | None
     ) -> Relay:
         order = Order(self._context, request, self._issuers, estimate)
-        call = Relay(self._context, self._draft, request, estimate, planner, order, sequel)
+        call = Relay(self._context, self._draft, request, estimate, planner, order, sequel, self._shortlist)
         await call.aim_at(plans)
         return call

@@ -1,13 +1,16 @@
 """Resolve: from the model's name to the targets that this caller may use."""
 
 import secrets
+from typing import NamedTuple
 
+from rotator.catalog.choices import Choice
 from rotator.dialects import requests
+from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.errors import BadRequestError
 from rotator.model.caller import Caller
 from rotator.model.request import EMBEDDINGS, Request
 from rotator.pipeline.context import Context
-from rotator.routing.aliases import Alias
+from rotator.routing.aliases import Alias, is_glob
 from rotator.routing.provider import Target
 from rotator.routing.snapshot import checked_name
 
@@ -16,7 +19,14 @@ from rotator.routing.snapshot import checked_name
 DEFAULT_MODEL_HEADER = "x-rotator-default-model"
 
 
-async def resolve(context: Context, request: Request) -> list[Target]:
+class Resolved(NamedTuple):
+    """What a name stands for: targets, or for an alias that has globs, models to choose from."""
+
+    targets: list[Target]
+    choices: list[Choice] | None = None
+
+
+async def resolve(context: Context, request: Request) -> Resolved:
     snapshot, caller = context.snapshot, context.caller
     context.record.model = model = checked_name(request.body.get("model"))
     # An embedding model is never swapped for one that the caller did not ask for: its vectors would be wrong.
@@ -28,24 +38,47 @@ async def resolve(context: Context, request: Request) -> list[Target]:
     if found is None:
         found = await _bare(context, request, model, None if embeds else snapshot.aliases.catch_all)
 
-    if isinstance(found, Target):
-        targets, is_open = [found], caller.may_use(model)
-    else:
-        targets, is_open = found.targets, found.is_open_to(caller, model)
-        if found.weighted and not embeds:
-            seed = requests.conversation(request, caller.identity) or secrets.token_hex(8)
-            targets = snapshot.aliases.drawn(found, seed)
     if caller.models is not None and request.body.get("models") and not caller.may_use("*"):  # OpenRouter's fallbacks
         message = f"The client key '{caller.name}' is limited to some models, so it may not send 'models'."
         raise BadRequestError(message, status=403, code="model_not_allowed", param="models")
-    return targets if is_open else _permitted(caller, model, targets)
+    if isinstance(found, Target):
+        return Resolved([found] if caller.may_use(model) else _permitted(caller, model, [found]))
+    return await _of_alias(context, request, found)
+
+
+async def _of_alias(context: Context, request: Request, alias: Alias) -> Resolved:
+    aliases, caller, model = context.snapshot.aliases, context.caller, context.record.model
+    entries, targets, is_open = alias.written, alias.targets, alias.is_open_to(caller, model)
+    if alias.weighted and request.route != EMBEDDINGS:
+        entries = aliases.drawn(alias, requests.conversation(request, caller.identity) or secrets.token_hex(8))
+        targets = aliases.targets_of(entries)
+    if alias.expands and request.route not in INSPECTORS and request.route not in COUNTING:
+        _check_other_route(request, alias)
+    if not alias.expands or request.route == EMBEDDINGS:
+        return Resolved(targets if is_open else _permitted(caller, model, targets))
+    choices = await context.services.catalog.choices(context.snapshot, entries, request.headers)
+    if not is_open:
+        permitted = set(_permitted(caller, model, [choice.target for choice in choices]))
+        choices = [choice for choice in choices if choice.target in permitted]
+    return Resolved([], choices)
+
+
+def _check_other_route(request: Request, alias: Alias) -> None:
+    """Raises if an alias that has globs cannot serve a route other than chat's."""
+    if request.route == EMBEDDINGS and (is_glob(alias.written[0]) or "/" not in alias.written[0]):
+        why = "its model may change, and two models' vectors cannot be compared"
+    elif request.route != EMBEDDINGS and any("/" not in entry for entry in alias.written):
+        why = "it chooses only among models for chat"
+    else:
+        return
+    raise BadRequestError(f"'{alias.name}' cannot serve /v1/{request.route}: {why}. Name one model.", param="model")
 
 
 async def _bare(context: Context, request: Request, model: str, catch_all: Alias | None) -> Alias | Target:
     snapshot = context.snapshot
     if not catch_all and (target := snapshot.at_only_provider(model)):
         return target
-    listed_by = await context.services.catalog.listing(snapshot, model, request.headers)
+    listed_by = await context.services.catalog.listed_by(snapshot, model, request.headers)
     return snapshot.choose(model, listed_by, catch_all)
 
 

@@ -32,11 +32,14 @@ async def retry(
         while not call.is_withdrawn:
             match step := next_step(log, call.candidates, at):
                 case Send():
-                    if lease := pool.take(step.options, at) or await _wait_for_key(pool, step, log):
+                    if not (lease := pool.take(step.options, at)) and not await call.add_targets(lacks_key=True):
+                        lease = await _wait_for_key(pool, step, log)
+                    if lease:
                         attempt = Attempt(services, call, lease, lease.started - ready_at, call.purpose)
                         if won := await Race(services, call, log, attempt).run():
                             winner = won[1].lease
                             return won
+                        await call.add_targets(lacks_key=False)
                         ready_at = now()
                 case Wait(until):
                     await asyncio.sleep(until - at)

@@ -15,24 +15,28 @@ from rotator.pipeline.draft import Draft
 from rotator.pipeline.issuers import Issuers, is_shared
 from rotator.pipeline.requester import Requester
 from rotator.pipeline.resolve import resolve
+from rotator.pipeline.shortlist import Shortlist
 from rotator.pipeline.stream import Stream
 from rotator.planning.planner import Planner, PlanningInputs, dialect_of
+from rotator.providers.facts import ModelFacts
 from rotator.routing.provider import Provider, Target
 
 
 async def serve(context: Context, request: Request) -> Reply | Stream:
     """The answer as bytes, in the caller's dialect. Close a stream, and then the context."""
-    targets = await resolve(context, request)
+    targets, choices = await resolve(context, request)
     requests.check(request)
     estimate = requests.prompt_tokens(request)
+    shortlist = None if choices is None else Shortlist(context, request, estimate, choices)
     if request.route in COUNTING:
-        if not _counts(targets[0].provider, request.route):
+        targets, shortlist = shortlist.first_choice() if shortlist else targets, None
+        if not (targets and _counts(targets[0].provider, request.route)):
             return _estimated_count(request, estimate)
         targets = [target for target in targets if _counts(target.provider, request.route)]
     issuers = Issuers(context)
-    inputs = await _planning_inputs(context, request, targets, issuers)
+    inputs = await _planning_inputs(context, request, targets, issuers, shortlist.facts if shortlist else {})
     planner = Planner(request, estimate, inputs)
-    plans = await planner.plan(targets)
+    plans = await (shortlist.first_plans(planner) if shortlist else planner.plan(targets))
     if request.route == RESPONSES:
         await issuers.check_access(request.body)
 
@@ -42,7 +46,7 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
         for _ in requests.encode_ahead(plans[0].request.body):
             await asyncio.sleep(0)
     draft = Draft(request, estimate)
-    requester = Requester(context, draft, targets, inputs, issuers)
+    requester = Requester(context, draft, targets, shortlist, inputs, issuers)
     try:
         call = await requester.first_call(planner, plans)
         answer, attempt = await requester.send(call)
@@ -61,15 +65,14 @@ async def serve(context: Context, request: Request) -> Reply | Stream:
 
 
 async def _planning_inputs(
-    context: Context, request: Request, targets: list[Target], issuers: Issuers
+    context: Context, request: Request, targets: list[Target], issuers: Issuers, facts: dict[Target, ModelFacts]
 ) -> PlanningInputs:
     dialect, services = dialect_of(request), context.services
     if dialect and is_shared(context, dialect.name) and (referred := state.opaque_in(request.body)):
         await issuers.fetch(referred)
-    facts = {}
     if request.route in INSPECTORS or request.route in COUNTING:
         for target in targets:
-            facts[target] = await services.catalog.facts(target)
+            facts[target] = await services.catalog.facts(target, request.headers)
     model, client = context.record.model, context.caller.identity
     return PlanningInputs(context.settings, model, client, facts, services.overrides, issuers.provider_of)
 

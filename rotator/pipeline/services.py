@@ -8,6 +8,7 @@ from rotator.pipeline.budget_watch import BudgetWatch
 from rotator.pipeline.deadlines import Deadlines
 from rotator.pipeline.lookout import Lookout
 from rotator.pipeline.observers import Bookkeeper, Observer, Observers
+from rotator.pipeline.quota_watch import QuotaWatch
 from rotator.planning.overrides import LearnedOverrides
 from rotator.pool.pool import Pool
 from rotator.providers.bundled import model_table
@@ -25,7 +26,8 @@ class Services:
         self.store = Replicator(pool.state, lambda: pool.snapshot.settings)
         self.catalog = Catalog(pool, transports.http)
         self.overrides = LearnedOverrides(self.clock)
-        self.observers = Observers([Bookkeeper(pool), *observers])
+        self.quotas = QuotaWatch(pool, self.store)
+        self.observers = Observers([Bookkeeper(pool), self.quotas, *observers])
         self.deadlines, self.lookout = Deadlines(), Lookout()
         self.budgets = BudgetWatch(pool, self.store, self.observers)
         self.tasks = Supervisor()
@@ -44,4 +46,5 @@ class Services:
         await self.catalog.aclose()
         await self.transports.aclose()
         self.observers.flush()
+        await self.quotas.aclose()
         await self.store.aclose()

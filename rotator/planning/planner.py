@@ -1,6 +1,7 @@
 """How a request goes to each of its targets: relayed or translated, on which route, and with which changes."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -68,14 +69,22 @@ class Planner:
         self._prompt: Prompt | None = None
         self._has_rewritten = False
 
-    async def plan(self, targets: list[Target]) -> list[Plan]:
+    async def plan(self, targets: list[Target], *, has_others: bool = False) -> list[Plan]:
         """Returns a plan for each target that can take the request. With none, raises the first target's error."""
         if self._request.size > requests.LARGE:  # it may have so many parts that other requests would stall
-            return await asyncio.to_thread(self._plan_all, targets)
-        return self._plan_all(targets)
+            return await asyncio.to_thread(self._plan_all, targets, has_others)
+        return self._plan_all(targets, has_others)
 
-    def _plan_all(self, targets: list[Target]) -> list[Plan]:
-        if len(targets) == 1:
+    async def prompt(self) -> Prompt | None:
+        """Returns the request in the neutral form, unless it can only be relayed."""
+        if self._client and self._request.route in BY_ROUTE:
+            with contextlib.suppress(BadRequestError):
+                is_large = self._request.size > requests.LARGE
+                return await asyncio.to_thread(self._read, self._client) if is_large else self._read(self._client)
+        return None
+
+    def _plan_all(self, targets: list[Target], has_others: bool) -> list[Plan]:
+        if len(targets) == 1 and not has_others:
             return [self._plan_for(targets[0], set(), alone=True)]
         plans, refusal = [], None
         for target in targets:

@@ -30,6 +30,11 @@ class Hold(NamedTuple):
     is_cooldown: bool = False
     is_for_every_call: bool = False  # known to be, which saves asking again for the smallest call
 
+    @property
+    def is_lasting(self) -> bool:
+        """Whether waiting is unlikely to end it."""
+        return self.kind in SET_ASIDE or (self.until == inf and self.kind is not Kind.BUSY)
+
 
 def strongest(holds: list[Hold]) -> Hold:
     """Returns the hold that describes the key. Its `probe_at` is when none of the holds forbids a probe."""

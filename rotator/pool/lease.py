@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rotator.failures.classify import ClassifiedError
 from rotator.failures.demand import SMALL_PROMPT, KeyChoice, Room
-from rotator.failures.rules import LIMITS, NEVER_ARRIVED, PROVIDER_FAULTS, Kind
+from rotator.failures.rules import LIMITS, NEVER_ARRIVED, PROVIDER_FAULTS, Certainty, Kind
 from rotator.limits.windows import Debit
 from rotator.model.key import Key
 from rotator.model.price import to_microdollars
@@ -147,7 +147,9 @@ class Lease:
         if error.kind in LIMITS:
             self.holds_key = not upstream.learned.is_noise(self._sample, error, now)
             if wait := upstream.learned.on_limited(self._sample, error, self.choice.rate_limits, now):
-                health.record_limit(key, demand, error, wait.seconds, wait.min_tokens)
+                health.record_limit(self.target.provider, key, demand, error, wait.seconds, wait.min_tokens)
+            if error.kind is Kind.QUOTA and error.certainty is Certainty.CERTAIN:
+                self._state.on_quota_spent(self.target, key, error)
         elif error.blames_the_key:
             health.record_rejection(key, demand, error, now)
         elif self.has_output:

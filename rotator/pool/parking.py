@@ -95,6 +95,10 @@ class Parking:
         while self._probes.first_time() <= now:
             self.due_for_probe[self._probes.pop()] = None
 
+    def has_any_due(self, now: float) -> bool:
+        """Returns whether any key's hold has ended, or may be probed."""
+        return bool(self.due_for_probe) or min(self._ends.first_time(), self._probes.first_time()) <= now
+
     def next_free(self) -> float:
         """Returns when the first key frees; never, if all are set aside."""
         is_worth_a_wait = any(count and kind not in SET_ASIDE for kind, count in self.reasons.items())

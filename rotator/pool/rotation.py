@@ -5,7 +5,7 @@ is parked. When a ring has no key to give, one of its held keys may be probed be
 """
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from math import inf
 
@@ -27,13 +27,8 @@ class Rotation:
     """The keys of one target, in the order in which they take calls."""
 
     def __init__(self, provider: Provider, model: str, state: State, learned: RateLimits, evidence: Evidence) -> None:
-        self.provider, self._model, self._state, self._learned, self._evidence = (
-            provider,
-            model,
-            state,
-            learned,
-            evidence,
-        )
+        self.provider, self._model, self._state = provider, model, state
+        self._learned, self._evidence = learned, evidence
         self.declared = KeyLimits(provider, model, state)
         self._parking = Parking((provider.name, model), state.parked, self._give_back)
         self.load(provider)
@@ -57,6 +52,17 @@ class Rotation:
         if 0 < key.concurrency <= self._state.in_flight[key.fingerprint]:
             holds.append(Hold(inf, Kind.BUSY, key.fingerprint))
         return holds
+
+    def free_at(self, demand: Demand, now: float, is_large_enough: Callable[[Key], bool]) -> float:
+        """Returns when a key could take the call, if only as a probe. Unlike `choose`, it changes nothing."""
+        if self._parking.holds and self._parking.has_any_due(now):
+            return now
+        soonest = self._parking.next_free()
+        for key in filter(is_large_enough, chain(*self._rings.values())):
+            if not (holds := self.holds(key, demand, now)) or (hold := strongest(holds)).probe_at <= now:
+                return now
+            soonest = min(soonest, now + 1 if hold.kind is Kind.BUSY else _worth_waiting_until(hold))
+        return soonest
 
     def choose(self, demand: Demand, choice: KeyChoice, now: float) -> Key | Unavailable:
         if self._parking.holds:

@@ -1,16 +1,20 @@
 """Holds everything known about the keys that outlives a request and a reload."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from rotator.clients.issued import IssuedClients
 from rotator.clock import Clock
 from rotator.config.settings import Settings
+from rotator.failures.classify import ClassifiedError
 from rotator.limits.declared import Limit
+from rotator.model.key import Key
 from rotator.pool.health.cooldowns import cooldown_rules
 from rotator.pool.health.key_health import KeyHealth
 from rotator.pool.parking import WakeIndex
 from rotator.replication.shared_state import SharedState
 from rotator.routing.price_book import PriceBook
+from rotator.routing.provider import Target
 
 
 class State(SharedState):
@@ -24,6 +28,7 @@ class State(SharedState):
         self.parked = WakeIndex()
         self.prices = PriceBook()
         self.call_limits: dict[str, list[Limit]] = {}  # clients' limits on tokens and money, by their identities
+        self.on_quota_spent: Callable[[Target, Key, ClassifiedError], None] = lambda target, key, error: None
         self._has_configured_clients = False
 
     @property

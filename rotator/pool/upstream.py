@@ -26,6 +26,7 @@ from rotator.pool.ratelimit.reviewer import Reviewer
 from rotator.pool.rotation import Rotation
 from rotator.pool.shares import Shares
 from rotator.pool.state import State
+from rotator.pool.token_ceilings import TokenCeilings
 from rotator.routing.provider import Provider, Target
 
 # How often one client's requests may probe a provisional cooldown early, as their last resort.
@@ -41,7 +42,7 @@ class Upstream:
         self.health = TargetHealth(model, state)
         self.learned = RateLimits(provider.name, model, state, reviewer)
         self.rotation = Rotation(provider, model, state, self.learned, self.health.evidence)
-        self.first_output_times = FirstOutputTimes()
+        self.first_output_times, self.ceilings = FirstOutputTimes(), TokenCeilings()
         self.served: set[str] = set()  # the routes on which the model has answered
         self.shares: Shares | None = None  # where the proxy has several clients
         self._start_counting()
@@ -64,6 +65,16 @@ class Upstream:
             if evidence.rank(key.fingerprint, demand, now) is Rank.LAST:
                 return Hold(inf, Kind.HANGING, key.fingerprint, "It is used only as a last resort.")
         return None
+
+    def free_at(self, demand: Demand, size: int, now: float) -> float:
+        """Returns when a key could take a call, whose prompt and cap together have `size` tokens."""
+
+        def is_large_enough(key: Key) -> bool:
+            is_within_headers = demand.tokens <= self.learned.stated_token_limit(key.group)
+            return is_within_headers and not self.ceilings.forbid(key.group, demand, size, now)
+
+        free_at = self.rotation.free_at(demand, now, is_large_enough)
+        return max(free_at, now + 1) if self.health.breaker.is_open(demand, now) else free_at
 
     def retry_budget(self, client: str) -> RetryBudget:
         """Returns the client's budget, to read."""

@@ -48,6 +48,16 @@ def model_table() -> tuple[bytes, dict[bytes, int]]:
     return text, {text[text.rfind(b'"', 0, quote) + 1 : quote]: end - 1 for quote, end in openings}
 
 
+def model_names(provider: str) -> list[str]:
+    """Returns the provider's models in the table, by litellm's name for it. It reads many rows."""
+    names = (name.decode().removeprefix(f"{provider}/") for name in model_table()[1] if _may_be_of(provider, name))
+    return [name for name in dict.fromkeys(names) if model_row(provider, name)] if provider else []
+
+
+def _may_be_of(provider: str, name: bytes) -> bool:
+    return b"/" not in name or name.startswith(f"{provider}/".encode())
+
+
 def model_row(provider: str, model: str) -> dict[str, Any] | None:
     """By litellm's name for the provider. The first call reads a file."""
     text, starts = model_table()

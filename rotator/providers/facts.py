@@ -1,5 +1,6 @@
-"""What a model can take, from the table that litellm ships. A model that is not in it is taken to do anything."""
+"""What a model can take, and what the table that litellm ships says of that. An unknown one may do anything."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -14,6 +15,7 @@ _INPUT_FLAGS = {
     "video": "supports_video_input",
     "file": "supports_pdf_input",
 }
+_MODALITY_FACTS = {"image": "images", "audio": "audio", "video": "video", "file": "files"}
 _OUTPUTS = {
     **dict.fromkeys(("chat", "responses", "completion", "audio_transcription"), ("text",)),
     "embedding": ("embedding",),
@@ -30,7 +32,11 @@ class ModelFacts:
     output: int = 0
     images: bool | None = None
     audio: bool | None = None
+    video: bool | None = None
+    files: bool | None = None
     tools: bool | None = None
+    schemas: bool | None = None  # holds its answer to a JSON schema
+    chats: bool | None = None
     reasons: bool | None = None
     efforts: frozenset[str] = COMMON_EFFORTS
     adaptive_thinking: bool | None = None  # this and the next three tell Claude's generations apart
@@ -46,6 +52,12 @@ class ModelFacts:
     outputs: tuple[str, ...] = ()
     retires: str = ""  # an ISO date, which may have passed
 
+    def input_modalities(self) -> list[str]:
+        stated = {modality: getattr(self, fact) for modality, fact in _MODALITY_FACTS.items()}
+        usual = [modality for modality in self.inputs if stated.get(modality) is not False]
+        media = [modality for modality, is_taken in stated.items() if is_taken]
+        return list(dict.fromkeys([*(usual or ["text"] * bool(media)), *media]))
+
 
 UNKNOWN = ModelFacts()
 
@@ -55,6 +67,12 @@ def model_facts(provider: str, model: str) -> ModelFacts:
     """By litellm's name for the provider, if it has one. It reads a file."""
     row = model_row(provider, model) if provider else None
     return _facts_from(row) if row else UNKNOWN
+
+
+def facts_of_inputs(modalities: Sequence[object]) -> dict[str, Any]:
+    """Returns the facts that a full list of a model's input modalities states."""
+    inputs = tuple(name for name in ("text", *_MODALITY_FACTS) if name in modalities)
+    return {"inputs": inputs} | {fact: modality in inputs for modality, fact in _MODALITY_FACTS.items()}
 
 
 def _facts_from(row: dict[str, Any]) -> ModelFacts:
@@ -78,6 +96,9 @@ def _facts_from(row: dict[str, Any]) -> ModelFacts:
         output=tokens("max_output_tokens"),
         images="image" in row.get("supported_modalities", ()) or ability("supports_vision"),
         audio=ability("supports_audio_input") if openais else None,  # others' rows often leave it out
+        files=row.get("supports_pdf_input") or (False if ability("supports_vision") is False else None),
+        schemas=row.get("supports_response_schema"),
+        chats=row.get("mode") in ("chat", "responses"),
         tools=ability("supports_function_calling"),
         reasons=ability("supports_reasoning"),
         efforts=frozenset(row.get("reasoning_effort_levels") or COMMON_EFFORTS | rarer),

@@ -9,7 +9,7 @@ from typing import Any
 
 from rotator.model.price import FREE, PART_OF, Price, Rates, Tariff
 from rotator.model.usage import Item
-from rotator.providers.bundled import model_row, model_table
+from rotator.providers.bundled import model_names, model_row
 from rotator.providers.profiles import PROFILES
 
 Row = dict[str, Any]
@@ -55,7 +55,7 @@ _LISTED_FIELDS = {
 
 
 def table_tariff(provider: str, model: str) -> Tariff:
-    if provider == "openrouter" and model.endswith(":free"):
+    if provider in PROFILES and PROFILES[provider].is_free_variant(model):
         return Tariff(FREE)
     for spelling in _spellings(provider):
         if row := model_row(spelling, model):
@@ -84,8 +84,7 @@ def table_prices(provider: str, *, embeds: bool) -> list[Price]:
     """Returns the prices of the provider's chat models, or its embedding models. It reads many rows."""
     modes, prices = ("embedding",) if embeds else ("chat", "responses"), []
     for spelling in _spellings(provider):
-        names = (name.decode().removeprefix(f"{spelling}/") for name in model_table()[1] if _may_be_of(spelling, name))
-        rows = filter(None, (model_row(spelling, name) for name in names))
+        rows = filter(None, (model_row(spelling, name) for name in model_names(spelling)))
         prices += [price for row in rows if row.get("mode") in modes and (price := _price(row))]
     return prices
 
@@ -97,10 +96,6 @@ def dearest(prices: Iterable[Price]) -> Price | None:
 
 def _spellings(provider: str) -> list[str]:
     return list(dict.fromkeys((provider, *(PROFILES[provider].also if provider in PROFILES else ()))))
-
-
-def _may_be_of(provider: str, name: bytes) -> bool:
-    return b"/" not in name or name.startswith(f"{provider}/".encode())
 
 
 def _price(row: Row) -> Price | None:

@@ -26,6 +26,12 @@ class Profile:
     optional_in_names: str = ""  # a pattern for what may be added to a model's name, and leave it the same model
     ignores_case: bool = False  # in models' names
     lists_prices: bool = False
+    lists_facts: bool = False  # such as each model's context
+    lists_base_models: bool = False  # which are not the names that requests use
+    free_variant: str = ""  # how the names of its free models end
+    free_variants_limit: str = ""  # how an error names a limit that all of those share
+    is_self_hosted: bool = False
+    chats: bool = True
     has_free_tier: bool = False  # so a key may cost nothing, whatever its models' prices are
     day_zone: str = "UTC"
     reserved_tokens: int | None = None  # max_tokens counts on admission; this many if it is absent
@@ -33,6 +39,9 @@ class Profile:
     ollama_routes: bool = False  # chat and completions go to /api/chat and /api/generate
     rerank_texts: bool = False  # its rerank takes `texts` in place of `documents`
     rules: RequestRules = field(default_factory=RequestRules)
+
+    def is_free_variant(self, model: str) -> bool:
+        return bool(self.free_variant) and model.endswith(self.free_variant)
 
 
 _RESPONSES = ("responses",)
@@ -78,6 +87,7 @@ PROFILES = {
         base_path="/openai/v1",
         litellm_strips="/openai/v1",
         key_header="api-key",
+        lists_base_models=True,
         ignores_case=True,
         reserved_tokens=0,
         stream_usage=True,
@@ -92,6 +102,7 @@ PROFILES = {
         families=("gemini-",),
         optional_in_names="^(models/)+",
         day_zone="America/Los_Angeles",
+        lists_facts=True,
         stream_usage=True,
         rules=RequestRules(
             ChatRules(opaque_reasoning=False, signatures="extra_content"),
@@ -109,6 +120,7 @@ PROFILES = {
         key_header="x-api-key",
         paths={"models": "models?limit=1000"},
         families=("claude-",),
+        lists_facts=True,
         stream_usage=True,
         rules=RequestRules(hosted_tools=_ALL_HOSTED_TOOLS, signs_thinking=True),
     ),
@@ -119,6 +131,9 @@ PROFILES = {
         optional_in_names=":(nitro|floor|exacto|online)",
         ignores_case=True,
         lists_prices=True,
+        lists_facts=True,
+        free_variant=":free",
+        free_variants_limit="free-models-per-",
         rules=RequestRules(
             ChatRules(fetches_documents=True, cache_markers=True, web_search=True),
             hosted_tools=frozenset({"web_search"}),
@@ -129,6 +144,7 @@ PROFILES = {
     "groq": Profile(
         "https://api.groq.com/openai/v1",
         dialects=_RESPONSES,
+        lists_facts=True,
         reserved_tokens=0,
         rules=replace(
             _IMITATION,
@@ -144,6 +160,7 @@ PROFILES = {
         "https://api.mistral.ai/v1",
         dialects=_RESPONSES,
         families=("mistral-", "codestral-", "ministral-", "magistral-", "devstral-"),
+        lists_facts=True,
         rules=replace(
             _IMITATION,
             chat=ChatRules(
@@ -180,7 +197,9 @@ PROFILES = {
             edits={CHAT: FieldEdits(rename=_OLD_CAP)},
         ),
     ),
-    "together": Profile("https://api.together.xyz/v1", ("together_ai", "togetherai"), lists_prices=True),
+    "together": Profile(
+        "https://api.together.xyz/v1", ("together_ai", "togetherai"), lists_prices=True, lists_facts=True
+    ),
     "fireworks": Profile(
         "https://api.fireworks.ai/inference/v1",
         ("fireworks_ai",),
@@ -209,6 +228,7 @@ PROFILES = {
         also=("cohere", "co"),
         paths={"models": "/v1/models?page_size=1000", "rerank": "/v2/rerank"},
         families=("command-",),
+        lists_facts=True,
         rules=RequestRules(
             ChatRules(media=_IMAGES, opaque_reasoning=False),
             {CHAT: FieldEdits(_OPENAI_ONLY | {"parallel_tool_calls", "prompt_cache_key", "logit_bias"})},
@@ -219,6 +239,7 @@ PROFILES = {
         "https://api.voyageai.com/v1",
         key_check="",
         families=("voyage-",),
+        chats=False,
         rules=RequestRules(
             edits=dict.fromkeys((EMBEDDINGS, "rerank"), FieldEdits(frozenset({"user"}), {"top_n": "top_k"}))
         ),
@@ -228,6 +249,7 @@ PROFILES = {
         also=("jina_ai",),
         key_check="",
         families=("jina-",),
+        chats=False,
     ),
     "nvidia": Profile(
         "https://integrate.api.nvidia.com/v1",
@@ -251,6 +273,7 @@ PROFILES = {
         base_path="/v1",
         stream_usage=True,
         ollama_routes=True,
+        is_self_hosted=True,
         optional_in_names=":latest$",
         ignores_case=True,
         rules=replace(
@@ -259,16 +282,17 @@ PROFILES = {
             edits={CHAT: FieldEdits(rename=_OLD_CAP)},
         ),
     ),
-    "vllm": Profile(also=("hosted_vllm",), base_path="/v1", stream_usage=True),
-    "llamacpp": Profile(also=("custom_openai", "llama_cpp"), base_path="/v1", key_check=""),
+    "vllm": Profile(also=("hosted_vllm",), base_path="/v1", stream_usage=True, is_self_hosted=True, lists_facts=True),
+    "llamacpp": Profile(also=("custom_openai", "llama_cpp"), base_path="/v1", key_check="", is_self_hosted=True),
     "tei": Profile(
         also=("custom_openai",),
         base_path="/v1",
         beside={"rerank": "rerank"},
         key_check="",
         rerank_texts=True,
+        chats=False,
     ),
-    "infinity": Profile(),
+    "infinity": Profile(chats=False),
     "local": Profile(wire="local", key_check=""),
 }
 

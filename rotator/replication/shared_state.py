@@ -96,6 +96,13 @@ class SharedState:
             if limit.reserves and debit.recorded:
                 self.tell_reserved(limit)
 
+    def count(self, window: str, expiry: int, amount: int) -> None:
+        """Adds to a window that limits nothing. The store is told in no hurry."""
+        if amount:
+            (counted := self.windows.get(window)).add(expiry, amount)
+            counted.shared += amount
+            self.journal.spend(window, expiry, amount)
+
     def tell_reserved(self, limit: Limit) -> None:
         """Tells the store all that this process has reserved against a limit."""
         window = self.windows.get(limit.window)

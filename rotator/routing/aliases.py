@@ -1,4 +1,4 @@
-"""Aliases: names of the user's own, each of which stands for targets and for other aliases."""
+"""Aliases: names that stand for targets, for globs that match listed models, and for other aliases."""
 
 import hashlib
 import math
@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from rotator.config.settings import AliasSettings
 from rotator.model.caller import Caller
 from rotator.providers.facts import model_facts
+from rotator.providers.families import BUILT_IN_ALIASES
 from rotator.providers.profiles import canonical
 from rotator.routing.provider import Provider, Target
 
@@ -21,13 +22,14 @@ class Alias:
     """One alias, with those that it names unfolded."""
 
     name: str
-    written: list[str]  # every provider/model that it leads to, in the order of the configuration
-    targets: list[Target]  # those of them whose provider is configured
+    written: list[str]  # every provider/model, glob and built-in alias that it leads to, in order
+    targets: list[Target]  # those of them that name one model, and whose provider is configured
+    expands: bool  # what it stands for depends on the providers' lists
     weighted: bool  # it has weights, or leads to an alias that has
 
     @property
     def is_glob(self) -> bool:
-        return "*" in self.name or "?" in self.name
+        return is_glob(self.name)
 
     def is_open_to(self, caller: Caller, model: str) -> bool:
         """Whether `model`, which led here, opens all of the targets.
@@ -48,18 +50,23 @@ class Aliases:
     def __init__(
         self, written: Mapping[str, AliasSettings], providers: Mapping[str, Provider], notices: list[str]
     ) -> None:
-        self._written = written
-        self._targets: dict[str, Target] = {}
+        self._written, self._targets = written, dict[str, Target]()
+        remote = [provider for provider in providers.values() if provider.wire != "local"]
+        self._listed_for = {name: remote for name in BUILT_IN_ALIASES if name not in written}  # by entry
         for alias, entries in written.items():
-            for entry in filter(_is_target, dict.fromkeys(entries)):
+            for entry in (entry for entry in dict.fromkeys(entries) if "/" in entry):
                 prefix, _, model = entry.partition("/")
-                if provider := providers.get(canonical(prefix)):
-                    self._targets[entry] = Target(provider, model)
-                else:
+                if is_glob(prefix):
+                    self._listed_for[entry] = [one for one in remote if fnmatchcase(one.name, prefix.lower())]
+                elif not (provider := providers.get(canonical(prefix))):
                     notices.append(f"The alias {alias} skips {entry}: {prefix} has no key or base URL.")
+                elif is_glob(model):
+                    self._listed_for[entry] = [provider]
+                else:
+                    self._targets[entry] = Target(provider, model)
         self.targets = list(dict.fromkeys(self._targets.values()))
         notices += filter(None, map(_retired_note, self.targets))
-        self.by_name = {name: self._unfolded(name) for name in written}
+        self.by_name = {name: self._unfolded(name) for name in dict.fromkeys([*written, *BUILT_IN_ALIASES])}
         self.catch_all = self.by_name.get(CATCH_ALL)
         globs = [alias for alias in self.by_name.values() if alias.is_glob and alias.name != CATCH_ALL]
         self._globs = sorted(globs, key=lambda alias: -len(alias.name.replace("*", "")))
@@ -73,32 +80,48 @@ class Aliases:
                 return alias
         return None
 
-    def drawn(self, alias: Alias, seed: str) -> list[Target]:
-        """The targets in an order that is drawn by weight. One seed always gives one order, on every replica."""
+    def target_of(self, entry: str) -> Target | None:
+        return self._targets.get(entry)
+
+    def targets_of(self, entries: list[str]) -> list[Target]:
+        return list(dict.fromkeys(self._targets[entry] for entry in entries if entry in self._targets))
+
+    def listed_for(self, entries: list[str]) -> list[Provider]:
+        """Returns the providers whose lists the globs and built-in aliases among these entries draw on."""
+        return list(dict.fromkeys(provider for entry in entries for provider in self._listed_for.get(entry, ())))
+
+    def drawn(self, alias: Alias, seed: str) -> list[str]:
+        """Returns the entries in an order that is drawn by weight. One seed gives one order, on every replica."""
 
         def by_weight(entries: AliasSettings) -> list[str]:
             if isinstance(entries, list):
                 return entries
             return sorted(entries, key=lambda entry: _arrival(seed, entry, entries[entry]))
 
-        return self._targets_of(list(self._walk(alias.name, by_weight, set())))
+        return list(self._walk(alias.name, by_weight, set()))
 
     def _unfolded(self, name: str) -> Alias:
         passed: set[str] = set()
         written = list(dict.fromkeys(self._walk(name, list, passed)))
         weighted = any(isinstance(self._written[alias], dict) for alias in passed)
-        return Alias(name, written, self._targets_of(written), weighted)
+        expands = any(entry in self._listed_for for entry in written)
+        return Alias(name, written, self.targets_of(written), expands, weighted)
 
     def _walk(self, name: str, arrange: Callable[[AliasSettings], list[str]], passed: set[str]) -> Iterator[str]:
+        """An entry with a slash is never an alias, so "openai/gpt-5" = ["openai/gpt-5", "azure/gpt-5"] is no cycle."""
+        if name not in self._written:  # it is built in
+            yield name
+            return
         passed.add(name)
         for entry in arrange(self._written[name]):
-            if _is_target(entry):
+            if "/" in entry:
                 yield entry
             elif entry not in passed:
                 yield from self._walk(entry, arrange, passed)
 
-    def _targets_of(self, entries: list[str]) -> list[Target]:
-        return list(dict.fromkeys(self._targets[entry] for entry in entries if entry in self._targets))
+
+def is_glob(name: str) -> bool:
+    return "*" in name or "?" in name
 
 
 def _retired_note(target: Target) -> str | None:
@@ -106,11 +129,6 @@ def _retired_note(target: Target) -> str | None:
     if not retires or retires > date.today().isoformat():
         return None
     return f"{target} was retired on {retires}, by litellm's table. Replace it in your aliases."
-
-
-def _is_target(entry: str) -> bool:
-    """Even if an alias has the same name: "openai/gpt-5" = ["openai/gpt-5", "azure/gpt-5"] is no cycle."""
-    return "/" in entry
 
 
 def _arrival(seed: str, entry: str, weight: float) -> float:

@@ -33,7 +33,7 @@ class PriceBook:
     def cost(self, provider: Provider, model: str, size: Size, bill: Bill) -> tuple[float | None, bool]:
         """Returns the dollars that a call to `model` cost, if that can be told, and whether they are an estimate."""
         model = self._priced_as(provider, model, bill.model, size.other_models)
-        if bill.cost is not None and not _own_price(provider, model):
+        if bill.cost is not None and not own_price(provider, model):
             return bill.cost, False
         price, _, _, is_estimate = self._tariff_for(provider, model, size)
         dollars = price and price.cost(bill)
@@ -52,10 +52,10 @@ class PriceBook:
         if not model:
             return _NOMINAL
         if provider.wire == "local":
-            return Tariff(_own_price(provider, model) or FREE)
+            return Tariff(own_price(provider, model) or FREE)
         name = provider.model_id(model)
         listed, table = self._listed_by(provider).get(name, Tariff()), table_tariff(provider.name, name)
-        price = _own_price(provider, model) or listed.price or table.price
+        price = own_price(provider, model) or listed.price or table.price
         return Tariff(price, listed.longest_output or table.longest_output, listed.context or table.context)
 
     def _tariff(self, provider: Provider, model: str, embeds: bool) -> Tariff:
@@ -76,10 +76,10 @@ class PriceBook:
             return asked
         if fallbacks and not served.startswith(asked):
             return served
-        return asked if _own_price(provider, asked) or not self.known(provider, served).price else served
+        return asked if own_price(provider, asked) or not self.known(provider, served).price else served
 
 
-def _own_price(provider: Provider, model: str) -> Price | None:
+def own_price(provider: Provider, model: str) -> Price | None:
     own: PriceSettings | None = provider.model_settings(model).price or provider.settings.price
     if own is None:
         return None

@@ -1,9 +1,11 @@
 """A configured provider with its keys, and a target: one model at one provider."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from ipaddress import ip_address
 from itertools import chain
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ _MAKERS = {"anthropic": "anthropic", "gemini": "gemini", "responses": "openai"}
 # Anthropic's and Google's SDKs add the version themselves, so providers publish base URLs without it.
 _VERSIONS = {"anthropic": "v1", "gemini": "v1beta"}
 _VERSION = re.compile(r"/v\d\w*(/|$)")
+_PRIVATE_DOMAINS = (".local", ".localhost", ".internal", ".lan", ".home.arpa", ".ts.net")
 _NO_KEY_SETTINGS = KeySettings()
 _NO_MODEL_SETTINGS = ModelSettings()
 
@@ -60,6 +63,20 @@ class Provider:
         """Whose models it has in the bundled table. One of the user's own is taken to serve its wire's maker's."""
         name = _MAKERS.get(self.wire, "") if self.profile is CUSTOM else self.litellm_name
         return "" if name == "custom_openai" else name
+
+    @property
+    def has_profile(self) -> bool:
+        return self.profile is not CUSTOM
+
+    @property
+    def is_self_hosted(self) -> bool:
+        """Whether it is a server of the user's: a program for that, or any at a private address or with no key."""
+        host = URL(self.base).host or ""
+        if self.has_profile:
+            return self.profile.is_self_hosted and host != "ollama.com"
+        with contextlib.suppress(ValueError):
+            return not ip_address(host).is_global or not self.keys[0].secret
+        return "." not in host or host.endswith(_PRIVATE_DOMAINS) or not self.keys[0].secret
 
     def is_first(self, fingerprint: str) -> bool:
         """Whether no other key has priority over this one."""

@@ -82,7 +82,7 @@ def checked_name(name: object) -> str:
 
 
 def _usable(alias: Alias) -> Alias:
-    if not alias.targets:
+    if not (alias.targets or alias.expands):
         raise ModelNotFoundError(f"No provider of the alias '{alias.name}' has a key.", param="model")
     return alias
 

@@ -10,12 +10,13 @@ from rotator.model.request import CHAT, COUNT_CONTENT, COUNT_TOKENS, GENERATE_CO
 from rotator.routing.provider import Provider
 
 ANTHROPIC_VERSION = "2023-06-01"
+_GEMINIS_LIST = "gemini models"
 
 
 @lru_cache(maxsize=1024)
 def url_of(provider: Provider, route: str) -> URL:
     base, profile = URL(provider.base), provider.profile
-    if provider.wire == "gemini" and route == "models":
+    if _is_geminis_list(provider, route):
         return _gemini_models(base).update_query(pageSize=1000)
     if beside := profile.beside.get(route):
         folder = beside.partition("/")[0]
@@ -27,6 +28,18 @@ def url_of(provider: Provider, route: str) -> URL:
     if path and (provider.base == profile.base or is_mirrored):
         return (base / "").join(URL(path))
     return (base / route).with_query(base.query)
+
+
+def list_routes(provider: Provider) -> list[str]:
+    """Returns the routes that list its models, the fullest first. Gemini's OpenAI-compatible one has only names."""
+    if not provider.base:
+        return []
+    has_both = provider.wire != "gemini" and "gemini" in provider.dialects and "/openai" in provider.base
+    return [_GEMINIS_LIST, "models"] if has_both else ["models"]
+
+
+def _is_geminis_list(provider: Provider, route: str) -> bool:
+    return route == _GEMINIS_LIST or (provider.wire == "gemini" and route == "models")
 
 
 def gemini_url(provider: Provider, model: str, route: str, *, streamed: bool) -> URL:
@@ -46,7 +59,7 @@ def _gemini_models(base: URL) -> URL:
 def credentials(provider: Provider, key: Key, route: str) -> dict[str, str]:
     """The key, and the version that Anthropic's routes want beside it."""
     header = provider.profile.key_header
-    if route in (GENERATE_CONTENT, COUNT_CONTENT) or (provider.wire == "gemini" and route == "models"):
+    if route in (GENERATE_CONTENT, COUNT_CONTENT) or _is_geminis_list(provider, route):
         header = "x-goog-api-key"
     elif header == "x-api-key" and route == CHAT:
         header = ""  # Anthropic's OpenAI-compatible route takes a Bearer token

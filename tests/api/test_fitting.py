@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rotator.catalog import models
+from rotator.catalog import choices
 from rotator.planning.overrides import REMEMBERED
 from rotator.providers.facts import ModelFacts
 from tests.harness import HI
@@ -26,7 +26,7 @@ FACTS = {
 @pytest.fixture
 def serve_as(serve, provider, monkeypatch):
     """Known providers at the scripted one's address, with a table of models that no upgrade changes."""
-    monkeypatch.setattr(models, "model_facts", lambda provider, model: FACTS.get(model, ModelFacts()))
+    monkeypatch.setattr(choices, "model_facts", lambda provider, model: FACTS.get(model, ModelFacts()))
 
     def start(*names, **more):
         known = {"API_BASE": provider.url, "API_KEY": "k"}

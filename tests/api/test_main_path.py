@@ -96,8 +96,15 @@ async def test_models_are_cached_and_one_failing_provider_does_not_fail_the_list
     provider.script = {"a": REVOKED}
     proxy = await serve(BROKEN_API_BASE=broken.url, BARE_API_BASE=bare.url, ROTATOR_ALIASES='{"smart": "mock/m"}')
     for _ in range(2):
-        names = {model.id async for model in proxy.openai.models.list()}
-        assert names == {"smart", "mock/m", "mock/e", "bare/org/only", "bare/m", "local/Xenova/all-MiniLM-L6-v2"}
+        names = {model.id async for model in proxy.openai.models.list() if not model.id.startswith("auto")}
+        assert names == {
+            "smart",
+            "mock/m",
+            "mock/e",
+            "bare/org/only",
+            "bare/m",
+            "local/Xenova/all-MiniLM-L6-v2",
+        }
     assert (provider.keys(), len(bare.calls)) == (["a", "b"], 1)
     assert (await proxy.openai.models.retrieve("bare/org/only")).owned_by == "bare"
     assert (await proxy.get("/v1/models/nothing")).status == 404

@@ -10,6 +10,7 @@ import pytest
 
 from tests.harness import until
 from tests.provider import REVOKED
+from tests.routing.providers import FLASH, LISTS, OSS, Pool
 
 AGENTS = ["claude", "codex", "gemini", "opencode", "aider"]
 GOOD, BAD = "sk-good-0123456789", "sk-revoked-0123456789"
@@ -65,6 +66,16 @@ async def test_a_running_proxy_is_used_until_it_dies(launch, spawn):
     await proxy.command.kill()
     launched = await launch("codex", PROXY_API_KEY="p")
     assert await launched.wait() == 0 and "passed over" not in launched.output
+
+
+async def test_with_no_alias_it_uses_auto_and_says_what_that_stands_for(launch, provider, tmp_path):
+    pool = Pool(provider, {name: LISTS[name] for name in ("anthropic", "gemini", "groq")})
+    pool.spend("gemini")
+    (tmp_path / ".config/rotator-proxy/keys.env").write_text("".join(f"{n}={v}\n" for n, v in pool.variables.items()))
+    launched = await launch("claude")
+    assert await launched.wait() == 0, launched.output
+    assert f"claude uses auto (gemini/{FLASH}, groq/{OSS}, anthropic/claude-sonnet-5-5)" in launched.output
+    assert pool.called == [f"gemini/{FLASH}", f"groq/{OSS}", f"groq/{OSS}"]
 
 
 async def test_print_starts_no_agent(launch, provider):

@@ -6,7 +6,7 @@ from tests.provider import error
 
 
 async def test_it_finds_the_proxy_and_shows_its_keys_and_todays_usage(rotator, spawn, provider, monkeypatch):
-    assert "No proxy is running" in (await rotator("status")).said
+    assert "No keys are configured" in (await rotator("status")).said
     provider.script["a"] = error(401, "Incorrect API key \x1b[2Jprovided", code="invalid_api_key")
     proxy = await spawn(ROTATOR_ADMIN_KEY="boss", MOCK_API_KEY_B="sk-good-0123456789", ROTATION_MODE_MOCK="sequential")
     await proxy.chat(), await proxy.chat()

@@ -217,7 +217,7 @@ async def test_a_model_has_one_limit_however_it_is_spelt(serve, provider, tmp_pa
     proxy = await serve(**{f"{name.upper()}_API_BASE": provider.url})
     for model in spellings * 2:
         await proxy.chat(model)
-    assert len(provider.calls) == 2
+    assert len([call for call in provider.calls if call.body]) == 2
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class Program(Command):
         return self
 
 
-async def output_of(*arguments, folder=None, seconds=900, statuses=(0,), **variables):
+async def output_of(*arguments, folder=None, seconds=900, statuses=(0,), with_errors=False, **variables):
     """Run a program to its end. It must exit with one of `statuses`."""
     process = await asyncio.create_subprocess_exec(
         *arguments,
@@ -38,7 +38,7 @@ async def output_of(*arguments, folder=None, seconds=900, statuses=(0,), **varia
         env=variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stderr=subprocess.STDOUT if with_errors else subprocess.PIPE,
         start_new_session=True,
     )
     try:
@@ -46,7 +46,7 @@ async def output_of(*arguments, folder=None, seconds=900, statuses=(0,), **varia
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode in statuses, (output + errors).decode()
+    assert process.returncode in statuses, (output + (errors or b"")).decode()
     return output.decode()
 
 

@@ -64,7 +64,7 @@ def test_weights_share_out_conversations_and_each_stays_where_it_is():
     aliases = Snapshot(client.settings).aliases
 
     def order(seed):
-        return " ".join(target.model for target in aliases.drawn(aliases.by_name["mix"], str(seed)))
+        return " ".join(entry.removeprefix("a/") for entry in aliases.drawn(aliases.by_name["mix"], str(seed)))
 
     counts = Counter(map(order, range(4000)))
     assert set(counts) == {"first second light spare", "light first second spare"}

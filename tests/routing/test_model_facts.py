@@ -25,15 +25,15 @@ async def test_the_list_has_windows_modalities_and_prices_where_they_are_known(s
     own = {"ROTATOR_PROVIDERS": '{"gemini": {"models": {"own": {"price": {"input": 2, "output": 8}}}}}'}
     proxy = await serve("", **gemini, **own, ROTATOR_ALIASES=json.dumps({"both": [f"gemini/{KNOWN}", "gemini/own"]}))
     rows, table = {row["id"]: row for row in (await proxy.get("/v1/models")).json["data"]}, model_row("gemini", KNOWN)
-    known = rows[f"gemini/{KNOWN}"]
+    known, largest = rows[f"gemini/{KNOWN}"], table["max_input_tokens"]
     assert (known["context_window"], known["output_modalities"]) == (table["max_input_tokens"], ["text"])
     assert known["price"]["output"] == pytest.approx(table["output_cost_per_token"] * 1e6)
     assert {"text", "image"} <= set(known["input_modalities"])
     assert (rows["gemini/own"]["context_window"], rows["gemini/own"]["price"]["output"]) == (4096, 8)
     assert set(rows["gemini/bare"]) == {"id", "object", "created", "owned_by"}
-    assert (rows["both"]["context_window"], rows["both"]["price"]) == (4096, known["price"])
-    assert (await proxy.get("/v1beta/models/both")).json["inputTokenLimit"] == 4096
-    assert (await proxy.anthropic.models.retrieve("both")).max_input_tokens == 4096
+    assert (rows["both"]["context_window"], rows["both"]["price"]) == (largest, known["price"])
+    assert (await proxy.get("/v1beta/models/both")).json["inputTokenLimit"] == rows["both"]["context_length"] == largest
+    assert (await proxy.anthropic.models.retrieve("both")).max_input_tokens == largest
 
 
 async def test_a_retired_or_unlisted_target_is_noted_at_start_after_an_edit_and_by_check(

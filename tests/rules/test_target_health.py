@@ -81,7 +81,7 @@ def test_a_proxy_with_one_client_keeps_nothing_by_client():
 
 def test_a_limit_holds_for_its_client_tier_and_size_and_a_bad_key_for_every_tier(target):
     flex = ANN._replace(tier="flex")
-    target.record_limit(A, flex, error(Kind.RATE), 20, 900)
+    target.record_limit(PROVIDER, A, flex, error(Kind.RATE), 20, 900)
     assert (target.cooldown().scope, target.cooldown().until) == (Scope("ann", "flex", 900), 1020)
     target.record_rejection(B, flex, error(Kind.BAD_KEY), 1000)
     assert [cooldown.scope for cooldown in target.state.health.of(B)] == [Scope()]
@@ -89,7 +89,7 @@ def test_a_limit_holds_for_its_client_tier_and_size_and_a_bad_key_for_every_tier
 
 def test_an_answer_from_another_key_makes_a_cooldown_certain_for_all(target):
     target.record_rejection(A, ANN, LIKELY, 1000)
-    target.record_limit(C, ANN, error(Kind.RATE), 20, 0)
+    target.record_limit(PROVIDER, C, ANN, error(Kind.RATE), 20, 0)
     target.blame(ChargeKind.CONFIRMED, LIKELY)
     target.blame(ChargeKind.CONFIRMED, Kind.RATE, C)
     assert target.cooldowns() + target.cooldowns(C) == [(Kind.NO_ACCESS, "", 298, False), (Kind.RATE, "", 18, False)]

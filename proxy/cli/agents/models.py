@@ -1,26 +1,16 @@
 """Which of the pool's models a coding agent gets."""
 
 import re
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from proxy.cli.running import Endpoint
 from rotator import ConfigError, RotatorError
+from rotator.providers.families import BUILT_IN_ALIASES
 
 USUAL_ALIAS = "default"
-# Families that are made for coding or are fit for it, at a middling price. Globs outlast the models' own names.
-_FAVOURED = (
-    "*claude-sonnet*",
-    "*-codex",
-    "*/gemini-flash-latest",
-    "*/gemini-*-flash",
-    "*coder*",
-    "*/devstral-*latest",
-    "*/deepseek-chat",
-    "*/gpt-oss-120b",
-    "*/gpt-?-mini",
-)
+FALLBACK = "auto"
+MAX_NAMED = 4  # of the models that an alias stands for
 _NOT_FOR_CHAT = re.compile(r"embed|minilm|rerank|whisper|tts|guard|moderation|image|^local/", re.I)
 
 Row = dict[str, Any]
@@ -33,6 +23,7 @@ class Model(NamedTuple):
     context: int = 0
     output: int = 0
     images: bool = False
+    stands_for: tuple[str, ...] = ()
 
 
 async def find(proxy: Endpoint, name: str) -> Model | None:
@@ -45,17 +36,27 @@ async def find(proxy: Endpoint, name: str) -> Model | None:
         raise
 
 
-def favourite(listed: list[Row]) -> Model:
-    """The user's first alias for chat, or else the newest of the most favoured family, or else the first listed."""
-    usable = [row for row in listed if not _NOT_FOR_CHAT.search(row["id"]) and row.get("supports_tools", True)]
-    aliases = [row for row in usable if row["owned_by"] == "rotator"]
-    newest_first = sorted(usable, key=lambda row: (row["created"], row["id"]), reverse=True)
-    favoured = [row for glob in _FAVOURED for row in newest_first if fnmatchcase(row["id"].lower(), glob)]
-    for row in aliases or favoured or usable:
-        return _model(row)
-    raise ConfigError("No provider lists a model for chat. Try `rotator check`, or name one: --model provider/model.")
+def first_alias(listed: list[Row]) -> Model:
+    """Returns the user's first alias for chat, or else `auto`."""
+    aliases = [row for row in listed if row["owned_by"] == "rotator" and row.get("supports_tools", True)]
+    for row in aliases:
+        is_users = row["id"] not in BUILT_IN_ALIASES and not _NOT_FOR_CHAT.search(row["id"])
+        if is_users or row["id"] == FALLBACK:
+            return _model(row)
+    raise ConfigError(
+        f"`{FALLBACK}` stands for no model that has tools. `rotator models` says why. "
+        "Add a key, or name a model: --model provider/model."
+    )
+
+
+def described(model: Model | None) -> str:
+    if model is None:
+        return "its own models"
+    more = f", and {count} more" if (count := len(model.stands_for) - MAX_NAMED) > 0 else ""
+    return f"{model.name} ({', '.join(model.stands_for[:MAX_NAMED])}{more})" if model.stands_for else model.name
 
 
 def _model(row: Row) -> Model:
     images = "image" in row.get("input_modalities", ())
-    return Model(row["id"], row.get("context_window", 0), row.get("max_output_tokens", 0), images)
+    limits = row.get("context_window", 0), row.get("max_output_tokens", 0)
+    return Model(row["id"], *limits, images, tuple(row.get("stands_for", ())))

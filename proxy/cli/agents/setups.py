@@ -79,7 +79,9 @@ def gemini(proxy: Endpoint, model: Model | None, folder: Path) -> Setup:
     home = gemini_home.mirror_home()
     variables = {"GOOGLE_GEMINI_BASE_URL": proxy.root, "GEMINI_API_KEY": proxy.key, "GEMINI_CLI_HOME": str(home)}
     if model:
-        variables |= {"GEMINI_MODEL": model.name, "GEMINI_CLI_CUSTOM_HEADERS": f"{DEFAULT_MODEL_HEADER}: {model.name}"}
+        # To Gemini CLI, `auto` means an extra call on each turn to choose a model. The header stands in for any name.
+        name = f"{PROVIDER}-auto" if model.name == "auto" else model.name
+        variables |= {"GEMINI_MODEL": name, "GEMINI_CLI_CUSTOM_HEADERS": f"{DEFAULT_MODEL_HEADER}: {model.name}"}
     return Setup(variables, files={home / gemini_home.SETTINGS: gemini_home.settings_with_key()})
 
 

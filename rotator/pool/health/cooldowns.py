@@ -82,6 +82,11 @@ def subject_of(key: Key, model: str, rule: CooldownRule) -> tuple[str, str]:
     return key.group if rule.whole_group else key.fingerprint, ALL_MODELS if rule.all_models else model
 
 
+def variants_of(model: str) -> str:
+    """Returns the name under which all models of one variant cool together, such as `*:free`."""
+    return f"*:{model.rpartition(':')[2]}" if ":" in model else model
+
+
 def name_of(owner: str, model: str, kind: Kind, scope: Scope) -> str:
     features = ",".join(sorted(scope.features))
     return f"{owner}|{kind}|{scope.client}|{scope.tier}|{scope.tokens}|{features}|{model}"

@@ -20,7 +20,7 @@ from math import inf
 
 from rotator.backoff import backoff_after
 from rotator.failures.demand import Demand, Scope
-from rotator.failures.rules import SET_ASIDE, Kind
+from rotator.failures.rules import LIMITS, SET_ASIDE, Kind
 from rotator.model.key import Key
 from rotator.pool.health import cooldowns
 from rotator.pool.health.cooldowns import ALL_MODELS, MAX_PROBE_GAP_SECONDS, Cause, Cooldown, CooldownRule, Switch
@@ -117,7 +117,10 @@ class KeyHealth:
         if not self.has_record_of(key):
             return []
         tables = [self._by_owner.get(owner, {}) for owner in _owners(key)]
-        return [found for table in tables for name in {ALL_MODELS, model} for found in table.get(name, {}).values()]
+        names = {ALL_MODELS, model, cooldowns.variants_of(model)}
+        found = (cooldown for table in tables for name in names for cooldown in table.get(name, {}).values())
+        # Only a limit is shared by variants. A caller could cause any other cooldown, by asking for their name.
+        return [cooldown for cooldown in found if cooldown.model in (ALL_MODELS, model) or cooldown.kind in LIMITS]
 
     def holds(self, key: Key, model: str, demand: Demand, now: float) -> list[Hold]:
         """Returns what keeps a call from the key."""

@@ -11,7 +11,7 @@ from rotator.failures.demand import Demand, Scope
 from rotator.failures.rules import KEY_FAULTS, LIMITS, Certainty, Kind
 from rotator.model.key import Key
 from rotator.pool.health.breaker import CircuitBreaker
-from rotator.pool.health.cooldowns import Cause
+from rotator.pool.health.cooldowns import Cause, variants_of
 from rotator.pool.health.evidence import Evidence
 from rotator.pool.health.key_health import Event
 from rotator.pool.state import State
@@ -57,10 +57,14 @@ class TargetHealth:
             failures.record_answer(demand)
         self.breaker.record_answer(demand)
 
-    def record_limit(self, key: Key, demand: Demand, error: ClassifiedError, seconds: float, tokens: int) -> None:
+    def record_limit(
+        self, provider: Provider, key: Key, demand: Demand, error: ClassifiedError, seconds: float, tokens: int
+    ) -> None:
         """Cools the key after a limit, for calls of at least so many tokens."""
-        cause = self._cause(demand, error)
-        self._keys.cool(key, self._model, cause._replace(seconds=seconds, scope=cause.scope._replace(tokens=tokens)))
+        cause, shared_limit = self._cause(demand, error), provider.profile.free_variants_limit
+        is_shared = shared_limit and shared_limit in error.summary and provider.profile.is_free_variant(self._model)
+        model = variants_of(self._model) if is_shared else self._model
+        self._keys.cool(key, model, cause._replace(seconds=seconds, scope=cause.scope._replace(tokens=tokens)))
 
     def record_rejection(self, key: Key, demand: Demand, error: ClassifiedError, now: float) -> None:
         """Sets the key aside for an error that blames it. One that is answering gets the benefit of any doubt."""

@@ -69,6 +69,11 @@ class RateLimits:
         account = self._accounts.by_group.get(group)
         return self._causes(account) if account else [(self._name, group)]
 
+    def stated_token_limit(self, group: str) -> float:
+        """Returns the least limit on tokens that the group's headers have stated."""
+        stated = headers.by_header.values() if (headers := self._headers.get(group)) else ()
+        return min((one.limit for one in stated if one.unit == "tokens" and one.limit), default=inf)
+
     def is_paced(self, group: str) -> bool:
         return group in self._accounts.by_group
 

@@ -98,6 +98,8 @@ class StrictProvider:
         self.revoked_key = "key-" + secrets.token_hex(12)
         self.calls_on_revoked_key = 0
         self.limited = lambda conversation: False  # whether to answer 429
+        self.spent = lambda conversation: False  # likewise, for the rest of the day
+        self.listed = None  # the rows of its list of models, if it has one
         self.answered = []  # of Conversation
         self.refusals = []  # of (message, body)
         self.issued = {}  # each signature, and the reasoning that it signs
@@ -118,6 +120,8 @@ class StrictProvider:
     async def __aenter__(self):
         app = web.Application(client_max_size=2**25)
         app.router.add_post(self.route, self._serve)
+        if self.listed:
+            app.router.add_get("/{base:.*}/models", self._list)
         self._runner = web.AppRunner(app, access_log=None)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
@@ -126,6 +130,9 @@ class StrictProvider:
 
     async def __aexit__(self, *_):
         await self._runner.cleanup()
+
+    async def _list(self, request):
+        return web.json_response({"models" if request.path == "/v1beta/models" else "data": self.listed})
 
     async def _serve(self, request):
         body = await request.json()
@@ -141,6 +148,9 @@ class StrictProvider:
         if self.limited(conversation):
             limit = Refused("Rate limit reached for requests.", 429, code="rate_limit_exceeded")
             return web.json_response(self.error(limit), status=429, headers={"Retry-After": "1"})
+        if self.spent(conversation):
+            limit = Refused("Rate limit reached on requests per day (RPD). Please try again in 4h36m.", 429)
+            return web.json_response(self.error(limit), status=429)
         self.answered.append(conversation)
         if not conversation.thinks:
             turn.reasoning = ""

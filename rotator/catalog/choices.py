@@ -1,0 +1,138 @@
+"""Works out which models a glob or a built-in alias stands for, and in what order. It makes no call."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import date
+from fnmatch import fnmatchcase
+
+from rotator.catalog.listed import Listed
+from rotator.providers import families
+from rotator.providers.bundled import model_names
+from rotator.providers.facts import ModelFacts, facts_of_inputs, model_facts
+from rotator.providers.families import BUILT_IN_ALIASES, Cost, Family
+from rotator.routing.price_book import PriceBook, own_price
+from rotator.routing.provider import Provider, Target
+
+NOT_FOR_CHAT, RETIRED, IGNORED = "not for chat", "retired", "ignored by your settings"
+_COSTS = {Cost.MID_PRICED: "not free", Cost.FLAGSHIP: "has, or may have, a flagship's price"}
+_VERSION = re.compile(r"(?<![\d.])(\d{1,2})(?:[.-](\d{1,2}))?(?![\dbk])")
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """One model that an alias could stand for."""
+
+    target: Target
+    facts: ModelFacts
+    cost: Cost
+    family: Family | None
+    passed_over: str = ""  # why the alias does not use it, if it does not
+
+
+def facts_of(target: Target, listed: Listed | None) -> ModelFacts:
+    """Returns what the user declares of a model, over what its provider lists, over the table. It reads a file."""
+    provider, model = target
+    facts = dict(listed.facts if listed else {})
+    for section in (provider.settings, provider.model_settings(model)):
+        declared = {
+            "context": section.context_window,
+            "output": section.max_output_tokens,
+            "tools": section.supports_tools,
+            "schemas": section.supports_structured_output,
+        }
+        facts |= {name: value for name, value in declared.items() if value is not None}
+        facts |= facts_of_inputs(section.input_modalities) if section.input_modalities else {}
+    known = model_facts(provider.table_name, provider.model_id(model))
+    return replace(known, **facts) if facts else known
+
+
+def choice_of(target: Target, listed: Listed | None, prices: PriceBook) -> Choice:
+    family = families.family_of(target.model)
+    return Choice(target, facts_of(target, listed), _cost(target, listed, family, prices), family)
+
+
+def listed_choices(provider: Provider, models: dict[str, Listed], prices: PriceBook) -> list[Choice]:
+    """Returns a provider's models, the newest first. Until it has given a list, the bundled table stands in."""
+    if provider.profile.lists_base_models:
+        models = dict.fromkeys(provider.settings.list_models, Listed())
+    elif not models and provider.has_profile:
+        models = dict.fromkeys(filter(families.family_of, model_names(provider.table_name)), Listed())
+    by_age = sorted(models, key=lambda model: (models[model].created, _version(model), -len(model)), reverse=True)
+    choices = (choice_of(Target(provider, model), models[model], prices) for model in by_age)
+    return [replace(choice, passed_over=_why_unusable(choice)) for choice in choices]
+
+
+def expand(entry: str, by_provider: dict[Provider, list[Choice]]) -> list[Choice]:
+    """Returns the models that one glob or built-in alias stands for, with those that it passes over last."""
+    if entry in BUILT_IN_ALIASES:
+        found = _ranked([choice for choices in by_provider.values() for choice in choices], BUILT_IN_ALIASES[entry])
+    else:
+        glob = entry.partition("/")[2].replace("[", "[[]")
+        found = [
+            choice
+            for provider, choices in by_provider.items()
+            for choice in choices
+            if provider.matches(choice.target.model, glob)
+        ]
+    return sorted(found, key=lambda choice: bool(choice.passed_over))
+
+
+def is_shown(provider: Provider, model: str) -> bool:
+    def matches(globs: list[str]) -> bool:
+        return any(fnmatchcase(name, glob) for glob in globs for name in (model, f"{provider.name}/{model}"))
+
+    return matches(provider.settings.whitelist_models) or not matches(provider.settings.ignore_models)
+
+
+def _ranked(choices: Iterable[Choice], groups: list[set[Cost]]) -> list[Choice]:
+    """Returns the models by their group of costs, and then by strength.
+
+    A model of an unknown family is the last of its group, so that nothing is paid for while it can serve.
+    If it is itself paid for, it is the last of all.
+    """
+    group_of = {cost: number for number, group in enumerate(groups) for cost in group}
+
+    def place(choice: Choice) -> tuple[int, ...]:
+        is_unknown, is_paid = choice.family is None, choice.cost.is_paid
+        strength = is_unknown, families.is_small(choice.target.model), choice.family.rank if choice.family else 0
+        return is_unknown and is_paid, group_of.get(choice.cost, len(groups)), *strength, is_paid
+
+    return [
+        choice if choice.passed_over or choice.cost in group_of else replace(choice, passed_over=_COSTS[choice.cost])
+        for choice in sorted(choices, key=place)
+    ]
+
+
+def _why_unusable(choice: Choice) -> str:
+    provider, model = choice.target
+    if choice.facts.chats is False or families.is_for_other_work(model) or not provider.profile.chats:
+        return NOT_FOR_CHAT
+    if "" < choice.facts.retires <= date.today().isoformat():
+        return RETIRED
+    return "" if is_shown(provider, model) else IGNORED
+
+
+def _cost(target: Target, listed: Listed | None, family: Family | None, prices: PriceBook) -> Cost:
+    """Returns the model's class of cost. A flagship is seldom on a free tier, so there it counts as paid for."""
+    provider, model = target
+    own = own_price(provider, model)
+    stated = own or (listed.price if listed else None)
+    is_free = stated.is_free if stated else provider.profile.is_free_variant(model)
+    if provider.is_self_hosted and (is_free or not stated):
+        return Cost.SELF_HOSTED
+    if is_free:
+        return Cost.FREE
+    has_free_tier = provider.profile.has_free_tier and not own
+    price = prices.known(*target).price
+    if price is None and family is None and not has_free_tier:
+        price = prices.tariff(provider, model, False).price  # the provider's dearest
+    if (family and family.is_flagship) or (price and families.is_above_mid_price(price)):
+        return Cost.FLAGSHIP
+    return Cost.FREE if has_free_tier else Cost.MID_PRICED
+
+
+def _version(model: str) -> tuple[int, int]:
+    """Returns the version in a name, for lists that give no dates. Sizes such as `70b` are none."""
+    found = _VERSION.search(model.rpartition("/")[2].lower())
+    return (int(found[1]), int(found[2] or 0)) if found else (0, 0)

@@ -1,0 +1,35 @@
+"""Says what a request needs of a model, and what a model lacks of that."""
+
+from typing import NamedTuple
+
+from rotator.dialects.form import Prompt
+from rotator.providers.facts import ModelFacts
+
+# The fact that tells whether a model has each.
+_ABILITIES = {"tools": "tools", "image": "images", "audio": "audio", "video": "video", "document": "files"}
+MIN_ANSWER = 1024  # tokens of a context that the prompt must leave, unless the request has a lower cap
+
+
+class Needs(NamedTuple):
+    """What is not known of a model is taken to be there."""
+
+    abilities: tuple[str, ...]  # by their names in ModelFacts
+    has_schema: bool
+    context: int  # tokens
+
+    @classmethod
+    def of(cls, prompt: Prompt | None, *, has_tools: bool, tokens: int, cap: int) -> "Needs":
+        """`prompt` is None for a request that can only be relayed."""
+        used = [*["tools"] * has_tools, *(part.kind for part in (prompt.media() if prompt else ()))]
+        has_schema = bool(prompt and prompt.output and prompt.output.schema)
+        return cls(
+            tuple({_ABILITIES[one]: None for one in used}), has_schema, tokens + min(cap or MIN_ANSWER, MIN_ANSWER)
+        )
+
+    def lacking(self, facts: ModelFacts) -> list[str]:
+        """Returns the abilities without which the model cannot serve the request."""
+        return [name for name in self.abilities if getattr(facts, name) is False]
+
+    def are_met_by(self, facts: ModelFacts) -> bool:
+        is_too_short = 0 < facts.context < self.context
+        return not (is_too_short or (self.has_schema and facts.schemas is False) or self.lacking(facts))

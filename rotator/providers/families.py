@@ -1,0 +1,66 @@
+"""Reads families.toml, which says how strong each family of models is, and what the built-in aliases take."""
+
+import re
+import tomllib
+from enum import StrEnum
+from fnmatch import translate
+from importlib.resources import files
+from typing import NamedTuple
+
+from rotator.model.price import Price
+
+
+class Cost(StrEnum):
+    """What using a model costs, in the classes that the built-in aliases tell apart."""
+
+    FREE = "free"
+    SELF_HOSTED = "self-hosted"
+    MID_PRICED = "mid-priced"
+    FLAGSHIP = "flagship"
+
+    @property
+    def is_paid(self) -> bool:
+        return self in (Cost.MID_PRICED, Cost.FLAGSHIP)
+
+
+class Family(NamedTuple):
+    """Models of about one strength."""
+
+    rank: int  # 0 for the strongest
+    is_flagship: bool
+    names: re.Pattern[str]
+
+
+def _any_of(globs: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(translate, globs)))
+
+
+_TABLE = tomllib.loads((files(__package__) / "families.toml").read_text("utf-8"))
+_FAMILIES = [Family(rank, "flagship" in row, _any_of(row["names"])) for rank, row in enumerate(_TABLE["families"])]
+_SMALL, _NOT_FOR_CHAT = _any_of(_TABLE["small"]), _any_of(_TABLE["not_for_chat"])
+_SAME_MODEL = re.compile(r"(-\d{4}-\d\d-\d\d)?(:free|:latest)?$")
+
+BUILT_IN_ALIASES = {name: [set(map(Cost, group)) for group in groups] for name, groups in _TABLE["aliases"].items()}
+
+
+def family_of(model: str) -> Family | None:
+    name = _plain(model)
+    return next((family for family in reversed(_FAMILIES) if family.names.match(name)), None)
+
+
+def is_small(model: str) -> bool:
+    return _SMALL.match(_plain(model)) is not None
+
+
+def is_for_other_work(model: str) -> bool:
+    """Returns whether the name is that of a model for embeddings, speech, images, guarding or the like."""
+    return _NOT_FOR_CHAT.match(_plain(model)) is not None
+
+
+def is_above_mid_price(price: Price) -> bool:
+    most = _TABLE["mid_price"]
+    return price.rates is None or any(round(getattr(price.rates, name) * 10**6, 6) > most[name] for name in most)
+
+
+def _plain(model: str) -> str:
+    return _SAME_MODEL.sub("", model.rpartition("/")[2].lower()).replace(":", "-")
