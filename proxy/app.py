@@ -11,6 +11,7 @@ from aiohttp import web
 
 from proxy.api.exchange import Exchange
 from proxy.api.memory import Memory
+from proxy.api.unserved import no_such_route
 from proxy.auth import KeyRing, issued_key
 from proxy.routes import Route, Routes
 from rotator import BadRequestError, RotatorError
@@ -95,7 +96,7 @@ class App:
             exchange.headers |= _CORS
             if http.method == "OPTIONS":
                 asked = re.sub(r"[^\w, -]", "", http.headers.get("Access-Control-Request-Headers", ""), flags=re.ASCII)
-                allowed = {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Allow-Headers": asked}
+                allowed = {"Access-Control-Allow-Methods": "GET, POST, DELETE", "Access-Control-Allow-Headers": asked}
                 return web.Response(status=204, headers=exchange.headers | allowed | {"Access-Control-Max-Age": "7200"})
         return None
 
@@ -103,8 +104,7 @@ class App:
         """Identifies the caller. Raises if the request may not go on."""
         http, gate = exchange.http, self._gate
         if route is None:
-            message = "No such route. The base URL ends in /v1, and has chat/completions, embeddings, models and more."
-            raise BadRequestError(message, status=404, code="no_such_route")
+            raise no_such_route(http.path)
         if route.access == "caller":
             if name := gate.caller(http):
                 exchange.context.identify(exchange.context.snapshot.callers[name])

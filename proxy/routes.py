@@ -13,6 +13,7 @@ from proxy.api.embeddings import embeddings
 from proxy.api.exchange import Exchange
 from proxy.api.models import models
 from proxy.api.relay import FORM_ROUTES, JSON_ROUTES, relay
+from proxy.api.stored_responses import stored_response
 from rotator import EmbeddingBatcher
 
 Handler = Callable[[Exchange], Awaitable[web.StreamResponse]]
@@ -33,6 +34,7 @@ class Routes:
     def __init__(self, batcher: EmbeddingBatcher, admin: Admin) -> None:
         api = {f"/{name}": Route(name, "POST", "caller", relay) for name in JSON_ROUTES + FORM_ROUTES} | {
             "/embeddings": Route("embeddings", "POST", "caller", partial(embeddings, batcher)),
+            "/responses/": Route("responses/{id}", "GET, POST, DELETE", "caller", stored_response),
             "/models": Route("models", "GET", "caller", models),
             "/models/": Route("models", "GET", "caller", models),
             "/health": Route("health", "GET", "open", admin.health),
@@ -59,9 +61,11 @@ class Routes:
 
     def find(self, path: str) -> tuple[Route | None, str]:
         """The route, and what follows its prefix: for Gemini's actions, the model."""
-        if route := self._by_path.get(path):
+        if (route := self._by_path.get(path)) and route.name != "responses/{id}":
             return route, ""
         path = re.sub("//+", "/", path).rstrip("/")
+        if route := self._by_path.get(path):
+            return route, ""
         for prefix in self._prefixes:
             if path.startswith(prefix):
                 route, tail = self._by_path[prefix], path.removeprefix(prefix)
@@ -69,4 +73,4 @@ class Routes:
                 if route.name == "models" and action in self._by_action:
                     return self._by_action[action], model
                 return route, tail
-        return self._by_path.get(path), ""
+        return None, ""

@@ -66,6 +66,8 @@ class Provider:
         self.most_open[key] = max(self.most_open.get(key, 0), self.open[key])
         try:
             step = self.script.get(key) or self.script.get("*")
+            if isinstance(step, list) and call.path.endswith("/models"):
+                step = None  # a list of models may be asked for at any time, so it uses up no step
             step = step.pop(0) if isinstance(step, list) and step else step
             response = await step(call) if step else None
             return await answer(call) if response is None else response

@@ -80,6 +80,11 @@ class Exchange:
             last = self.record.last_attempt
             headers["x-rotator-provider"], headers["x-rotator-key"] = last.provider, last.key
             headers["x-rotator-model"] = _as_header(last.target)
+        if self.record.cached_for is not None:
+            headers["x-rotator-cache"], headers["Age"] = "hit", str(int(self.record.cached_for))
+            headers["x-rotator-model"] = _as_header(self.record.target)
+        elif self.record.missed_cache:
+            headers["x-rotator-cache"] = "miss"
         if self.record.dropped:  # the names are the caller's text
             names = (quote(name[:64], safe="[]", errors="replace") for name in self.record.dropped[:MAX_DROPPED])
             headers["x-rotator-dropped"] = ", ".join(names)

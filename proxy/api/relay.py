@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable
 
 from aiohttp import web
 
@@ -9,10 +10,12 @@ from proxy.api.audiences import Audience, audience_of
 from proxy.api.bodies import read_form, read_json
 from proxy.api.exchange import Exchange
 from rotator import RotatorError
+from rotator.dialects.inspector import Inspector
 from rotator.hosting import INSPECTORS, Request, Stream, serve
 
 JSON_ROUTES = (
     *("chat/completions", "completions", "responses", "messages", "messages/count_tokens"),
+    *("responses/input_tokens", "responses/compact"),
     *("rerank", "moderations", "images/generations", "audio/speech"),
 )
 FORM_ROUTES = ("audio/transcriptions", "audio/translations", "images/edits")
@@ -56,14 +59,20 @@ async def whole(exchange: Exchange, request: Request) -> web.StreamResponse:
     return response
 
 
-async def streamed(exchange: Exchange, request: Request, events: Events) -> web.StreamResponse:
+def streamed(exchange: Exchange, request: Request, events: Events) -> Awaitable[web.StreamResponse]:
+    audience = audience_of(request.route, request.headers)
+    return send_stream(exchange, serve(exchange.context, request), events, INSPECTORS[request.route], audience)
+
+
+async def send_stream(
+    exchange: Exchange, opening: Awaitable[object], events: Events, inspector: Inspector, audience: Audience
+) -> web.StreamResponse:
     """The status waits for the first output, so that failover is unseen and a failure has its true status."""
-    inspector, audience = INSPECTORS[request.route], audience_of(request.route, request.headers)
     exchange.headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     stream = None
     try:
         with _KeepAlive(events, inspector.keep_alive, exchange.settings.keepalive):
-            answer = await serve(exchange.context, request)
+            answer = await opening
             assert isinstance(answer, Stream)
             stream, exchange.record.first_output = answer, exchange.context.elapsed
             await _relay_events(stream, events, audience)

@@ -17,7 +17,7 @@ COMMANDS = {
     "probe": "test how closely an endpoint follows OpenAI's API",
     "embed": "embed the texts of a file or a folder",
     "batch": "run a file of requests in OpenAI's batch format",
-    "cache": "show the size of the lasting embedding cache, or clear it",
+    "cache": "show the size of the lasting cache of vectors and replies, or clear it",
 }
 
 

@@ -77,6 +77,8 @@ def _line(record: Record) -> str:
     )
     if record.waited > 0.001:
         line += f" waited={record.waited:.2f}s"
+    if record.cached_for is not None:
+        line += " cache=hit"
     if record.estimated:
         line += " usage=estimated"
     return f"{line} error={record.error}" if record.error else line

@@ -1,4 +1,4 @@
-"""Vectors already paid for: in memory and, behind that, in a file that processes share.
+"""Vectors and replies already paid for: in memory and, behind that, in a file that processes share.
 
 A vector goes by its text's digest, which begins with its space: a digest of the cache group, the model and
 the parameters. No text is held.

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 KEPT_SHARE = 0.8  # of a tier
 SPACE_BYTES = 12  # at the start of each digest
+REPLY_SPACE = b"replies".ljust(SPACE_BYTES, b"\0")
 EVERY_SPACE = b""  # as a prefix, it matches every digest
 
 
 class Cached(NamedTuple):
-    """A packed vector, and when it was bought."""
+    """A packed vector or, in its own space, a sealed reply; and when it was bought."""
 
     vector: bytes
     run: int  # stands for the process that bought it, the target, and the model that the reply named

@@ -118,8 +118,9 @@ class VectorFile:
     def notices(self) -> set[DropNotice]:
         return set(map(DropNotice._make, self._db.execute("SELECT id, space, author FROM notices").fetchall()))
 
-    def count(self) -> int:
-        return int(self._db.execute("SELECT count(*) FROM vectors").fetchone()[0])
+    def count(self, space: bytes = EVERY_SPACE) -> int:
+        query = "SELECT count(*) FROM vectors WHERE digest BETWEEN ? AND ?"
+        return int(self._db.execute(query, [space, space + b"\xff" * 64]).fetchone()[0])
 
     def size(self) -> int:
         return sum(path.stat().st_size for path in self._paths() if path.exists())

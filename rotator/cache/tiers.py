@@ -1,230 +1,63 @@
-"""The two tiers as one cache, whose answers have passed their spot checks."""
+"""The two tiers that vectors and replies share."""
 
-import asyncio
-import logging
-import secrets
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Protocol
+from weakref import WeakSet
 
 from rotator.cache.disk import DiskCache
-from rotator.cache.entry import SPACE_BYTES, Cached
+from rotator.cache.entry import Cached
 from rotator.cache.memory import MemoryCache
-from rotator.cache.spot_check import SAMPLE_SIZE, SpotCheck, alike, sample_of
-from rotator.clock import Clock
 from rotator.config.settings import Settings
-from rotator.dialects.vectors import is_zero
-from rotator.errors import BadRequestError, RotatorError
-
-log = logging.getLogger("rotator")
 
 DEFAULT_DISK_MB = 1024
-MAX_SPACES = 4096  # whose checks are remembered
-_TURN = 4096  # vectors handled in one turn of the event loop
 
 
-@dataclass(frozen=True, slots=True)
-class CacheQuery:
-    """What one request asks of the cache. The cache holds no text, so what needs one is done by the request."""
+class Follower(Protocol):
+    """Knows something of what the tiers hold, and so must hear when another process drops some of it."""
 
-    space: bytes
-    digests: list[bytes]
-    model: str  # the name for the log
-    buy: Callable[[list[bytes]], Awaitable[dict[bytes, bytes]]]  # new vectors for some of the digests
-    maybe_cut: Callable[[list[bytes]], Awaitable[list[bytes]]]  # those whose legacy vectors may be of cut texts
-
-
-class Purchase(NamedTuple):
-    """What one upstream call returned."""
-
-    vectors: dict[bytes, bytes]
-    sent: float
-    target: str
-    model_name: str  # as the reply gives it
+    def on_dropped(self, prefix: bytes) -> None: ...
 
 
 def disk_capacity(settings: Settings) -> float:
-    """In bytes. Turning the cache in memory off turns this off too, unless it has a size of its own."""
+    """Returns it in bytes. Turning the cache in memory off turns this off too, unless it has a size of its own."""
     if settings.disk_cache_mb is not None:
         return settings.disk_cache_mb * 2**20
     return DEFAULT_DISK_MB * 2**20 if settings.cache_mb else 0
 
 
-class Cache:
-    """Packed vectors by their digests. The texts of a spot check are those of the request that it falls on."""
+class Tiers:
+    """Entries by their digests, in memory and, behind that, in a file that processes share."""
 
     def __init__(self) -> None:
-        self._memory = MemoryCache()
+        self.memory = MemoryCache()
+        self.followers: WeakSet[Follower] = WeakSet()
         self._disk: DiskCache | None = None
-        self._evidence: OrderedDict[bytes, SpotCheck] = OrderedDict()  # by space
-        self._process_id = secrets.randbits(63)
-        self._clock = Clock()
         self._closed = False
 
-    def configure(self, settings: Settings, clock: Clock) -> None:
-        self._clock = clock
-        self._memory.capacity, capacity = settings.cache_mb * 2**20, disk_capacity(settings)
+    @property
+    def disk(self) -> DiskCache | None:
+        return self._disk if self._disk and self._disk.capacity else None
+
+    def configure(self, settings: Settings) -> None:
+        self.memory.capacity, capacity = settings.cache_mb * 2**20, disk_capacity(settings)
         if self._disk:
             self._disk.capacity = capacity
         elif capacity and settings.state_dir and not self._closed:
             self._disk = DiskCache(settings.state_dir, capacity)
 
-    async def find(self, query: CacheQuery) -> dict[bytes, Cached]:
-        """Return the vectors that may be served. They are unproven only if the provider gives no answer to a check."""
-        await self._follow_other_processes()
-        evidence = self._evidence_of(query.space)
-        while True:
-            drops = evidence.drops
-            hits = await self._look_up(query.digests, evidence)
-            if legacy := [digest for digest, cached in hits.items() if cached.legacy]:
-                for digest in await query.maybe_cut(legacy):
-                    del hits[digest]
-            hits = await self._checked(hits, query, evidence, drops)
-            if evidence.drops == drops:
-                return hits
-            if self._disk:
-                await self._disk.spread_drops()
+    def put(self, digest: bytes, cached: Cached, now: float) -> None:
+        self.memory.put(digest, cached, now)
+        if disk := self.disk:
+            disk.put(digest, cached)
 
-    def proves(self, space: bytes, hits: dict[bytes, Cached]) -> bool:
-        """Whether there is evidence, as of now, for all of these."""
-        evidence = self._evidence.get(space)
-        return evidence is not None and not evidence.unproven(hits, self._clock.now())
-
-    def recent(self, digest: bytes) -> bytes | None:
-        """Return the vector if it is in memory and needs no check."""
-        cached = self._memory.get(digest, self._clock.now())
-        if cached and not cached.legacy and self.proves(digest[:SPACE_BYTES], {digest: cached}):
-            return cached.vector
-        return None
-
-    def put(self, space: bytes, purchase: Purchase) -> None:
-        """Keep a call's vectors. One that is unlike its cached twin shows that the model has changed."""
-        evidence = self._evidence_of(space)
-        if purchase.sent < evidence.dropped_at:
-            return
-        evidence.answered(purchase.target, purchase.model_name)
-        twins = ((self._memory.peek(digest), vector) for digest, vector in purchase.vectors.items())
-        if any(twin and not twin.legacy and not alike(twin.vector, vector) for twin, vector in twins):
-            self._model_changed(space, purchase.target, purchase.sent)
-        for digest, vector in purchase.vectors.items():
-            self._store(digest, Cached(vector, evidence.latest_run, purchase.sent))
-
-    def forget(self, space: bytes, sent: float) -> None:
-        """Drop the space in every process. `sent` is when the call was sent that showed the need."""
-        self._evidence_of(space).dropped(sent)
-        self._memory.forget(space)
-        if self._disk and self._disk.capacity:
-            self._disk.forget(space)
+    async def follow_other_processes(self) -> None:
+        """Drops from memory what another process has dropped, or `rotator cache clear` has cleared."""
+        for prefix in await self.disk.take_drops() if self.disk else ():
+            self.memory.forget(prefix)
+            for follower in self.followers:
+                follower.on_dropped(prefix)
 
     async def aclose(self) -> None:
-        """Returns when every vector is on disk."""
+        """Returns when every entry is on disk."""
         disk, self._disk, self._closed = self._disk, None, True
         if disk:
             await disk.aclose()
-
-    def _store(self, digest: bytes, cached: Cached) -> None:
-        self._memory.put(digest, cached, self._clock.now())
-        if self._disk:
-            self._disk.put(digest, cached)
-
-    async def _follow_other_processes(self) -> None:
-        """Drop from memory what another process has dropped, or `rotator cache clear` has cleared."""
-        if not self._disk or not self._disk.capacity:
-            return
-        for prefix in await self._disk.take_drops():
-            self._memory.forget(prefix)
-            for space, evidence in self._evidence.items():
-                if space.startswith(prefix):
-                    evidence.dropped(self._clock.now())
-
-    async def _look_up(self, digests: list[bytes], evidence: SpotCheck) -> dict[bytes, Cached]:
-        hits, now, drops = {}, self._clock.now(), evidence.drops
-        for count, digest in enumerate(digests, 1):
-            if cached := self._memory.get(digest, now):
-                hits[digest] = cached
-            if count % _TURN == 0:
-                await asyncio.sleep(0)
-        if len(hits) == len(digests) or not self._disk or not self._disk.capacity:
-            return hits
-        on_disk = await self._disk.get([digest for digest in digests if digest not in hits])
-        for count, (digest, cached) in enumerate(on_disk.items(), 1):
-            if evidence.drops == drops and not is_zero(cached.vector):
-                hits[digest] = cached
-                self._memory.put(digest, cached, now)
-            if count % _TURN == 0:
-                await asyncio.sleep(0)
-        return hits
-
-    async def _checked(
-        self, hits: dict[bytes, Cached], query: CacheQuery, evidence: SpotCheck, drops: int
-    ) -> dict[bytes, Cached]:
-        """Check the hits that need it, or wait for another request's check that covers them."""
-        while evidence.drops == drops and (unproven := evidence.unproven(hits, self._clock.now())):
-            sample = sample_of(unproven)
-            if pending := evidence.pending_for(sample):
-                await pending.done.wait()
-                if pending.unanswered:
-                    break
-                continue
-            try:
-                if await self._spot_check(sample, query, evidence):
-                    await self._store_proven(unproven, sample, evidence)
-            except BadRequestError:  # the model that embedded these texts would not refuse them
-                return {digest: cached for digest, cached in hits.items() if digest not in unproven}
-            break
-        return hits
-
-    async def _spot_check(self, sample: dict[bytes, Cached], query: CacheQuery, evidence: SpotCheck) -> bool:
-        """Embed the sample again, and return whether it came out the same. If it differs, the space is dropped."""
-        began, drops = self._clock.now(), evidence.drops
-        with evidence.checking(sample) as check:
-            try:
-                async with asyncio.timeout(evidence.patience(began)):
-                    fresh = await query.buy(list(sample))
-            except BadRequestError:
-                raise
-            except (RotatorError, TimeoutError):
-                # A spent quota or an outage is when the cache is needed most.
-                evidence.unanswered(check, self._clock.now())
-                return False
-            if evidence.drops != drops:
-                return False
-            if all(alike(cached.vector, fresh[digest]) for digest, cached in sample.items()):
-                evidence.passed(check, self._clock.now())
-                return True
-        self._model_changed(query.space, query.model, began)
-        for digest, vector in fresh.items():
-            self._store(digest, Cached(vector, evidence.latest_run, evidence.dropped_at))
-        return False
-
-    async def _store_proven(
-        self, proven: dict[bytes, Cached], sample: dict[bytes, Cached], evidence: SpotCheck
-    ) -> None:
-        """Keep a passed check from adding to the number of runs, since each run costs later checks a text.
-
-        The sample returns to the runs that it came from. If those are many, all their hits join the check's own run.
-        """
-        if len({cached.run for cached in sample.values()}) < SAMPLE_SIZE:
-            for digest, cached in sample.items():
-                self._store(digest, cached._replace(legacy=False))
-            return
-        now, drops = self._clock.now(), evidence.drops
-        for count, (digest, cached) in enumerate(proven.items(), 1):
-            self._store(digest, Cached(cached.vector, evidence.latest_run, now))
-            if count % _TURN == 0:
-                await asyncio.sleep(0)
-                if evidence.drops != drops:
-                    return
-
-    def _model_changed(self, space: bytes, model: str, sent: float) -> None:
-        log.warning("%r now gives other vectors for the same texts, so its cached ones are dropped.", model)
-        self.forget(space, sent)
-
-    def _evidence_of(self, space: bytes) -> SpotCheck:
-        if space not in self._evidence:
-            self._evidence[space] = SpotCheck(self._process_id)
-        self._evidence.move_to_end(space)
-        if len(self._evidence) > MAX_SPACES:
-            self._evidence.popitem(last=False)
-        return self._evidence[space]

@@ -50,7 +50,7 @@ def is_users_address(name: str, users: Table, address: Any) -> bool:
 
 def has_credentials(provider: Table) -> bool:
     """True if the section has keys, or options and request fields that could hold one."""
-    return any(part.get(name) for part in parts_of(provider) for name in (*KEYS, "litellm", "set_fields"))
+    return any(part.get(name) for part in parts_of(provider) for name in (*KEYS, "litellm", "set_fields", "headers"))
 
 
 def only_limits(section: Table) -> Table:

@@ -27,6 +27,7 @@ from rotator.providers.families import BUILT_IN_ALIASES
 from rotator.providers.profiles import canonical
 
 DEEPEST_ALIAS = 16  # aliases that name one another in a chain
+_OWN_HEADERS = ("host", "connection", "content-length", "content-type", "transfer-encoding", "x-rotator-via")
 _ROUTE = re.compile(r"/(chat/completions|completions|embeddings|responses|messages)/?$")
 _AZURE_TARGET = re.compile(r"/openai/(deployments/[^/]+/)?(chat/completions|completions|embeddings|responses)/?$")
 
@@ -69,6 +70,18 @@ def _without_route(provider: str, base: str) -> str:
     if _ROUTE.search(url.path):
         return str(url.with_path(_ROUTE.sub("", url.path), keep_query=True))
     return base
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]+", name) or name.lower() in _OWN_HEADERS:
+        raise ValueError(f"must be a header's name, other than {', '.join(_OWN_HEADERS)}")
+    return name.lower()
+
+
+def _header_value(value: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[ -~]+", text := value.get_secret_value().strip()):
+        raise ValueError("must be one line of ASCII")
+    return SecretStr(text)
 
 
 def _redis_url(url: SecretStr) -> SecretStr:
@@ -117,6 +130,11 @@ Name = Annotated[str, AfterValidator(_name)]
 FieldPath = Annotated[str, AfterValidator(_field_path)]
 Amount = Annotated[int, Field(ge=0, le=10**12)]
 Dollars = Annotated[float, Field(ge=0, le=10**6)]
+BaseUrl = Annotated[str, AfterValidator(_http_url)]
+Headers = Annotated[
+    dict[Annotated[str, AfterValidator(_header_name)], Annotated[SecretStr, AfterValidator(_header_value)]],
+    BeforeValidator(_json),
+]
 Modality = Literal["text", "image", "audio", "video", "file"]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 Targets = Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(split_list), Field(min_length=1)]
@@ -187,6 +205,8 @@ class KeySettings(Limits):
     concurrency: Amount | None = None
     group: Name | None = None
     priority: int = 0
+    api_base: BaseUrl | None = None
+    headers: Headers = {}
 
 
 class ProviderSettings(ModelSettings):
@@ -194,7 +214,8 @@ class ProviderSettings(ModelSettings):
 
     api_keys: Annotated[list[Credential], NoDecode, BeforeValidator(split_list)] = []
     named_keys: dict[Name, Credential] = {}
-    api_base: Annotated[str, AfterValidator(_http_url)] | None = None
+    api_base: BaseUrl | None = None
+    headers: Headers = {}
     wire: Annotated[Literal["openai", "anthropic", "gemini", "responses", "litellm"], Lower] | None = None
     dialects: Annotated[list[Literal["responses", "messages", "gemini"]], BeforeValidator(split_list), Lower] | None = (
         None
@@ -214,7 +235,7 @@ class ClientPolicy(Limits):
     """What a client may use."""
 
     models: Words = ["*"]
-    cache_group: Name | None = None  # clients of one group share cached vectors; the proxy key's is "default"
+    cache_group: Name | None = None  # clients of one group share what is cached; the proxy key's is "default"
 
 
 class ClientSettings(ClientPolicy):
@@ -259,6 +280,8 @@ class Settings(BaseSettings):
     hedge: bool = True
     continue_: Annotated[bool, Field(alias="continue")] = True  # Python reserves the plain name
     prompt_caching: bool = True
+    reply_cache: Annotated[float, Field(ge=0, le=10**9)] = 0  # seconds
+    responses_mb: Annotated[float, Field(ge=0, le=10**6)] | None = None  # unset: 512 in a file, and otherwise 32
 
     max_body_mb: Annotated[float, Field(gt=0, le=4096)] = 64
     max_reply_mb: Annotated[float, Field(gt=0, le=4096)] = 256
@@ -281,7 +304,9 @@ class Settings(BaseSettings):
     @classmethod
     def _bases(cls, providers: dict[str, ProviderSettings]) -> dict[str, ProviderSettings]:
         for name, section in providers.items():
-            section.api_base = section.api_base and _without_route(name, section.api_base)
+            parts: list[ProviderSettings | KeySettings] = [section, *section.keys.values()]
+            for part in parts:
+                part.api_base = part.api_base and _without_route(name, part.api_base)
         return providers
 
     @field_validator("aliases")

@@ -40,10 +40,12 @@ _LIMITS = (*Limits.model_fields, "concurrency")
 _TUNING = {"version", "max_wait", "set_aside", "keepalive", "prompt_caching", "local_idle", "log_format"}
 _TUNING |= {"hedge", "continue"} | {f"{wait}_timeout" for wait in ("connect", "first_output", "idle", "drain", "redis")}
 _PROVIDER_TUNING = {"rotation", "embed_batch", "list_models", "ignore_models", "whitelist_models"}
+_PROVIDER_TUNING |= {"context_window", "max_output_tokens", "input_modalities"}
+_PROVIDER_TUNING |= {"supports_tools", "supports_structured_output"}
 # A project may lower the user's value.
-_SIZES = {"max_waiting", "max_body_mb", "max_reply_mb", "cache_mb", "disk_cache_mb"}
+_SIZES = {"max_waiting", "max_body_mb", "max_reply_mb", "cache_mb", "disk_cache_mb", "responses_mb"}
 # A project may set these if the user has not.
-_DEFAULTS = {"same_model", "local_models", "webhook_url", "history_requests", "history_days"}
+_DEFAULTS = {"reply_cache", "same_model", "local_models", "webhook_url", "history_requests", "history_days"}
 _PROVIDER_DEFAULTS = {"prompts", "priority"}
 # Other options have litellm read a file or a variable and send it as a credential. A region becomes part of a host.
 _LITELLM_OPTIONS = {
@@ -198,7 +200,7 @@ class Guard:
             return None if current is None else _SET_ALREADY
         if name == "api_base" and is_users_address(place[1], provider, value):
             return None if current is None and not has_credentials(provider) else _OUTRANKED
-        if name == "api_base" and (has_credentials(provider) or (*place, name) in self._pinned):
+        if name == "api_base" and (has_credentials(provider) or (*place[:2], name) in self._pinned):
             return f"it would change where your requests and keys for {place[1]} are sent"
         if name in _PROVIDER_TUNING or not has_credentials(provider):
             return self._unless_pinned(*place, name)

@@ -14,6 +14,7 @@ from rotator.providers.profiles import PROFILES, canonical
 Place = tuple[str | int, ...]
 
 KEY_VARIABLE = re.compile(r"(?!ROTATOR_)(?P<provider>\w+?)_API_KEY(?:S|_(?P<name>.+))?")
+_KEYS_BASE = re.compile(r"(?!ROTATOR_)(?P<provider>\w+?)_API_BASE_(?!URLS?$)(?P<name>.+)")  # the URLs are Open WebUI's
 _PLAIN = {"PROXY_API_KEY": "proxy_api_key", "REDIS_URL": "redis_url", "GLOBAL_TIMEOUT": "max_wait"}
 _SYNONYMS = {"AZURE_OPENAI_ENDPOINT": "AZURE_API_BASE", "AWS_BEARER_TOKEN_BEDROCK": "BEDROCK_API_KEY"}
 _PER_PROVIDER = [
@@ -28,6 +29,7 @@ _PER_PROVIDER = [
             f"<P>_{setting.upper()}": setting
             for setting in "api_base wire dialects rpm tpm rpd tpd concurrency embed_batch prompts".split()  # noqa: SIM905
         },
+        "<P>_HEADERS": "headers",
         "<P>_CONTEXT_WINDOW": "context_window",
         **{f"<P>_USD_PER_{period.upper()}": f"usd_per_{period}" for period in ("day", "month")},
         **{f"<P>_{edit.upper()}_FIELDS": f"{edit}_fields" for edit in ("drop", "rename", "set")},
@@ -65,7 +67,7 @@ def provider_of_key(variable: str) -> str | None:
 
 def is_setting(variable: str) -> bool:
     """True if the name has the form of one of ours, and not only of another program's."""
-    patterns = (KEY_VARIABLE, *(pattern for pattern, _ in _PER_PROVIDER))
+    patterns = (KEY_VARIABLE, _KEYS_BASE, *(pattern for pattern, _ in _PER_PROVIDER))
     return variable in _PLAIN or variable.startswith("ROTATOR_") or any(form.fullmatch(variable) for form in patterns)
 
 
@@ -73,7 +75,9 @@ def enabled_providers(variables: Mapping[str, str], with_sections: set[str]) -> 
     """A provider counts if it has a base URL or a section, or is known and has a key or a wire."""
     enabled = set(with_sections)
     for name in variables:
-        if found := re.fullmatch(r"(?!ROTATOR_)(\w+)_API_BASE", name):
+        found = _KEYS_BASE.fullmatch(name)
+        has_key = found and f"{found['provider']}_API_KEY_{found['name']}" in variables
+        if found := found if has_key else re.fullmatch(r"(?!ROTATOR_)(\w+)_API_BASE", name):
             enabled.add(canonical(found[1]))
         elif (found := KEY_VARIABLE.fullmatch(name) or re.fullmatch(r"(\w+)_WIRE", name)) and is_known(
             provider := canonical(found[1])
@@ -136,6 +140,9 @@ def provider_assignments(variables: Mapping[str, str], enabled: set[str]) -> Ite
         if key := KEY_VARIABLE.fullmatch(name):
             if (provider := canonical(key["provider"])) in enabled:
                 yield _keys(name, provider, (key["name"] or "").lower(), value)
+            continue
+        if (base := _KEYS_BASE.fullmatch(name)) and (provider := canonical(base["provider"])) in enabled:
+            yield Assignment(name, ("providers", provider, "keys", base["name"].lower(), "api_base"), value)
             continue
         for pattern, setting in _PER_PROVIDER:
             if (found := pattern.fullmatch(name)) and (provider := canonical(found[1])) in enabled:

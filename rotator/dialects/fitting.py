@@ -11,11 +11,13 @@ from rotator.dialects import effort, opaque, schemas
 from rotator.dialects.edits import DESTINATION_FIELDS
 from rotator.dialects.form import HostedTool, Json, Media, Prompt, Thinking
 from rotator.dialects.opaque import OpaqueState
+from rotator.dialects.overflow import MIN_ROOM
 from rotator.dialects.reading import UnfitError, undroppable
 from rotator.providers.facts import UNKNOWN, ModelFacts
 from rotator.providers.rules import RequestRules
 
 MAX_DROPPED = 32  # fields that are named
+PROMPT_MARGIN = 1.25  # on the estimate of a prompt's tokens
 
 
 def _unknown_issuer(state: str) -> str | None:
@@ -34,6 +36,7 @@ class Fitting:
     issuer_of: Callable[[str], str | None] = _unknown_issuer  # of state that reached the client as relayed bytes
     stateless: bool = False  # the target has refused this request's opaque state, so none is sent
     users_drops: frozenset[str] = frozenset()  # the fields that the user has chosen to drop for this target
+    prompt_tokens: int = 0  # an estimate
     dropped: list[str] = field(default_factory=list)
 
     def drop(self, name: str) -> None:
@@ -114,8 +117,13 @@ class Fitting:
             self.drop(f"{part.where}.detail")
 
     def cap_output(self, fields: Json, name: str) -> None:
-        if isinstance(asked := fields.get(name), int) and 0 < self.facts.output < asked:
-            fields[name] = self.facts.output
+        """Lowers a cap to the model's longest output and, if that could fill its context, to what the prompt leaves."""
+        context, longest = self.facts.context, self.facts.output
+        room = context - int(self.prompt_tokens * PROMPT_MARGIN)
+        if room >= MIN_ROOM and not 0 < longest < context:
+            longest = room
+        if isinstance(asked := fields.get(name), int) and 0 < longest < asked:
+            fields[name] = longest
 
     def remove(self, fields: Json, *names: str) -> None:
         for name in names:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from rotator.dialects.fields import as_count, as_dict, camel_case, dicts_in
 from rotator.dialects.form import Json
+from rotator.dialects.overflow import room_stated
 from rotator.dialects.tuning import only_tunes
 from rotator.model.request import CHAT
 from rotator.providers.facts import ModelFacts
@@ -27,11 +28,6 @@ _NOT_THE_ROUTE = re.compile(r"model\b|previous.response|item\b|deployment|functi
 _CONDITIONAL = re.compile(r"\b(when|unless|together|both|combination|at the same time|with (function )?tools)\b", re.I)
 _NAMES_CAP = re.compile(r"max_?(completion_|output_?)?tokens", re.IGNORECASE)
 _DEPENDS_ON_INPUT = re.compile(r"input|prompt|messages|budget|per min|afford", re.IGNORECASE)
-_OVERFLOW = re.compile(
-    r"context.(length|window|size)|prompt is too long|input token count .{0,20}exceeds|too many tokens"
-    r"|maximum prompt length|input is too long|reduce the length of the (messages|prompt)|too large for model",
-    re.IGNORECASE,
-)
 
 _GROUPS = ("generationConfig", "reasoning", "text", "output_config")
 _TURN_FIELDS = ("reasoning_content", "reasoning_details", "thinking_blocks", "provider_specific_fields", "reasoning")
@@ -48,6 +44,13 @@ _LACKS = {
     "adaptive_thinking": re.compile(r"\badaptive\W+(thinking )?is\s+not\s+supported", re.I),
     "thinking_budget": re.compile(r"\.enabled\W+is not supported", re.I),
     "takes_effort": re.compile(r"not support the effort parameter", re.I),
+    "forced_tools": re.compile(
+        r"tool_choice\W.{0,80}\bnot (\w+ )?support|support\w* (this |forced )?tool.(choice|use)", re.I
+    ),
+    "named_tools": re.compile(r"ignores a named tool_choice"),
+    "schemas": re.compile(
+        r"response_format type is unavailable|json_schema.{0,40}not support|not support.{0,40}json_schema", re.I
+    ),
     "late_system": re.compile(r"\brole\b.{0,80}\bsystem\b|\bsystem\b.{0,20}\brole\b|messages\W+\d+\W+role", re.I),
     "developer_role": re.compile(
         r"\brole\b.{0,80}\bdeveloper\b|\bdeveloper\b.{0,20}\brole\b|messages\W+\d+\W+role", re.I
@@ -70,6 +73,8 @@ class Rewrite:
 
 AVOID_ROUTE = Rewrite("avoid")
 STATELESS = Rewrite("stateless", lasting=False)
+# Templates refuse these in words of their own, so each is tried after any refusal, if it would change the request.
+HISTORY_REPAIRS = [[Rewrite("lacks", "unpaired_calls")], [Rewrite("lacks", "loose_turns")]]
 
 
 def as_edits(rewrites: list[Rewrite], body: Json) -> FieldEdits:
@@ -100,10 +105,6 @@ def _caps_asked(body: Json) -> dict[str, int]:
     return {path: asked for path in _OUTPUT_CAPS if (asked := as_count(_value_at(body, path)))}
 
 
-def is_overflow(message: str) -> bool:
-    return bool(_OVERFLOW.search(message))
-
-
 def refuses_state(message: str) -> bool:
     return bool(_REFUSED_STATE.search(message))
 
@@ -125,6 +126,13 @@ def stated_cap(message: str, body: Json) -> list[Rewrite]:
         return []
     allowed = [number for number in map(int, re.findall(r"\b\d{4,7}\b", message)) if number < asked]
     return [Rewrite("cap", value=max(allowed))] if allowed else []
+
+
+def cap_that_fits(message: str, body: Json, tokens: int) -> list[Rewrite]:
+    """Returns a lower cap, if the refusal says that a prompt of about so many tokens leaves too little for its own."""
+    asked = max(_caps_asked(body).values(), default=0)
+    room = room_stated(message, tokens, asked) if asked else None
+    return [Rewrite("cap", value=room, lasting=False)] if room else []
 
 
 def unknown_fields(message: str, param: str | None, body: Json) -> list[Rewrite]:

@@ -36,6 +36,17 @@ def result_text(result: ToolResult) -> str:
     return f"Error: {result.text}" if result.is_error else result.text
 
 
+def json_instruction(schema: object) -> str:
+    """Returns the words that ask for JSON, for a model that cannot be held to a schema."""
+    instruction = "Answer with one JSON object and nothing else: no other words, and no code fence."
+    return f"{instruction} It must fit this JSON schema: {orjson.dumps(schema).decode()}" if schema else instruction
+
+
+def call_instruction(name: str) -> str:
+    """Returns the words that ask for a tool call, for a model that cannot be forced to make one."""
+    return f"Answer by calling the tool {name}." if name else "Answer by calling one of the tools."
+
+
 def split_system(prompt: Prompt) -> tuple[list[Text], list[Turn]]:
     """The instructions that open a conversation, and the rest of it."""
     if not prompt.turns or prompt.turns[0].role != "system":

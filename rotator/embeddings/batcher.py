@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from rotator.cache.entry import Cached
-from rotator.cache.tiers import Cache, CacheQuery
+from rotator.cache.vectors import Cache, CacheQuery
 from rotator.dialects.vectors import Embeddings
 from rotator.embeddings.cut_texts import maybe_cut
 from rotator.embeddings.inputs import InputText, read_request, read_texts, take_prefix
@@ -39,7 +39,8 @@ class Coalescer:
         cached = not request.whole and "no-cache" not in sent.headers.get("cache-control", "").lower()
         space = space_of(context, request.parameters, targets)
         resolved = Resolved(context, request, targets, space, sent.headers.get(VIA_HEADER, ""), cached)
-        self._cache.configure(context.services.pool.snapshot.settings, context.services.clock)
+        context.services.tiers.configure(context.services.pool.snapshot.settings)
+        self._cache.configure(context.services.tiers, context.services.clock)
         with self._lanes.room_for(context.caller.identity, len(request.inputs)):
             record.inputs = len(request.inputs)
             if context.caller.limits:
@@ -54,7 +55,7 @@ class Coalescer:
     async def aclose(self) -> None:
         """Every waiting caller gets an error. It returns when the vectors that were paid for are on disk."""
         await self._lanes.aclose()
-        await self._cache.aclose()
+        await self._cache.flush()
 
     async def _vectors(
         self, resolved: Resolved, texts: dict[bytes, InputText], digests: list[bytes], on_vector: OnVector | None

@@ -3,7 +3,7 @@
 import asyncio
 from math import inf
 
-from rotator.cache.tiers import Cache
+from rotator.cache.vectors import Cache
 from rotator.embeddings.batch import Batch, BatchSpec
 from rotator.embeddings.bisector import Bisector
 from rotator.embeddings.body import profile_of

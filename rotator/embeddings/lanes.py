@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from rotator.cache.tiers import Cache
+from rotator.cache.vectors import Cache
 from rotator.embeddings.batch import BatchSpec
 from rotator.embeddings.body import profile_of
 from rotator.embeddings.caps import LearnedLimits

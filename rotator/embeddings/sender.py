@@ -2,7 +2,7 @@
 
 import asyncio
 
-from rotator.cache.tiers import Cache, Purchase
+from rotator.cache.vectors import Cache, Purchase
 from rotator.dialects.vectors import Vectors
 from rotator.embeddings.batch import Batch, BatchSpec
 from rotator.embeddings.queue import TextQueue

@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 from rotator.cache.entry import SPACE_BYTES
 from rotator.embeddings.body import profile_of
 from rotator.errors import ModelNotFoundError
-from rotator.model.caller import Caller
 from rotator.model.request import to_json
 from rotator.pipeline.context import Context
 from rotator.routing.aliases import Alias
@@ -55,9 +54,5 @@ def agree_on_task(parameters: dict[str, Any], targets: list[Target]) -> list[Tar
 def space_of(context: Context, parameters: dict[str, Any], targets: list[Target]) -> bytes:
     """A digest of all that requests must agree on to share their vectors. It is stored, so it must not change."""
     places = sorted((provider.name, provider.base, model) for provider, model in targets)
-    scope = [_cache_group(context.caller), places, sorted(parameters.items())]
+    scope = [context.caller.cache_owner, places, sorted(parameters.items())]
     return hashlib.sha256(to_json(scope)).digest()[:SPACE_BYTES]
-
-
-def _cache_group(caller: Caller) -> str:
-    return f"group:{caller.cache_group}" if caller.cache_group else f"client:{caller.identity}"

@@ -182,6 +182,12 @@ PHRASES = [
             r"|batch size (is too|limit|exceeds)|tokens per submitted batch|array length must be",
         ),
         (Kind.CALLER, (403, 500), r"input validation error|too large to process|context (length|size)"),
+        # llama-server says 500 for a request that its model or its chat template cannot take.
+        (
+            Kind.CALLER,
+            (500,),
+            r"input is not supported|parse tool call arguments|jinja|roles must alternate|raise_exception",
+        ),
         (Kind.CALLER, (400, 403, 422, 451), POLICY.pattern),
         (
             Kind.NO_ACCESS,
@@ -237,7 +243,7 @@ KEY_STATUSES = frozenset({401, 402})
 UNSUITED = re.compile(
     r"context (length|size|window)|too (long|large)|exceeds the maximum|no endpoints found that|not a chat model"
     r"|(unknown|unrecognized|unsupported|unexpected|no such) (request )?(field|param|argument|name|propert|keyword)"
-    r"|extra.(forbidden|inputs)|input validation error|supported in (the )?v1",
+    r"|extra.(forbidden|inputs)|input validation error|supported in (the )?v1|input is not supported",
     re.I,
 )
 REQUEST_FIELD = re.compile(

@@ -28,7 +28,7 @@ class Client(Protocol):
 class EmbeddingBatcher(Coalescer):
     """Merges concurrent embedding requests into few upstream calls, and splits large ones.
 
-    `RotatingClient.aembedding` already uses one. Another has its own queues and its own cache in memory.
+    `RotatingClient.aembedding` already uses one. Another has its own queues, and shares its cache.
     Like its client, it can be used from any event loop.
     """
 

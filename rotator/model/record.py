@@ -63,6 +63,8 @@ class Record:
     cache_hits: int = 0
     own_call: bool = False  # or else it was answered from the cache and from others' calls
     identity: str = ""  # of its caller
+    cached_for: float | None = None  # seconds, if it was answered from the reply cache
+    missed_cache: bool = False
 
     def add_usage_of(self, attempt: AttemptRecord) -> None:
         self.usage = attempt.usage if self.usage is NOTHING_USED else self.usage.plus(attempt.usage)

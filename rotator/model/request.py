@@ -16,6 +16,11 @@ RESPONSES = "responses"
 GENERATE_CONTENT = "generateContent"
 COUNT_CONTENT = "countTokens"
 EMBEDDINGS = "embeddings"
+INPUT_TOKENS, COMPACT = "responses/input_tokens", "responses/compact"
+RESPONSES_ROUTES = (RESPONSES, INPUT_TOKENS, COMPACT)  # whose requests may refer to stored responses
+
+# On these routes a request need name no model. It then has this name, and its provider is sent none.
+OPTIONAL_MODEL_ROUTES, DEFAULT_MODEL = ("moderations", "images/generations", "images/edits"), "(default)"
 
 # Tells a proxy that a request has already passed through it.
 VIA_HEADER = "x-rotator-via"

@@ -24,6 +24,7 @@ from rotator.pipeline.services import Services
 from rotator.pool.hedging import CallKind
 from rotator.pool.lease import UNSENT, Ending, Lease, Outcome
 from rotator.pool.upstream import Candidate
+from rotator.routing.provider import Target
 from rotator.usage.totals import MAX_DOLLARS
 
 T = TypeVar("T")
@@ -136,7 +137,7 @@ class Attempt(Generic[T]):
         started = time.perf_counter()
         try:
             with self._services.deadlines.limit(call.settings.first_output_timeout):
-                reply = await transport.send(request, self.target, self.key)
+                reply = await transport.send(request, self._address(), self.key)
                 self._was_taken = True
                 answer = await call.first_output(self, reply)
             self.lease.first_output(call.route, reply.headers)
@@ -163,6 +164,8 @@ class Attempt(Generic[T]):
         if bill := bill_in(json_object(content) if len(content) <= ERROR_BYTES else usage_at_the_end(content)):
             self.meter.note_reply(merged(self.meter.reported, bill), 0)
         self.meter.note_failure(error, was_taken=self._was_taken or failure.was_taken)
+        if error.kind is Kind.UNREACHABLE and self.target.provider.has_own_bases:
+            error = replace(error, kind=Kind.DOWN)  # which, unlike a provider's one address, may be the key's fault
         self._finish(Ending.CUT if self.lease.has_output else Ending.FAILED, error)
         return error
 
@@ -174,6 +177,9 @@ class Attempt(Generic[T]):
         """Ends a call whose reply is not used. That is the model's doing, and is not held against the key."""
         self.record.outcome, self.record.reason = Kind.EMPTY.value, reason
         self.close(is_whole=is_whole)
+
+    def _address(self) -> Target:
+        return Target(self.target.provider.as_reached_by(self.key), self.target.model) if self.key.base else self.target
 
     def _finish(self, ending: Ending, error: ClassifiedError | None = None) -> None:
         """Meters the call, and ends its lease."""

@@ -27,6 +27,7 @@ class Context:
         self.caller = DEFAULT_CALLER
         self.debits: list[Debit] = []  # against the caller's limits on requests
         self.attempt: Attempt[Any] | None = None  # the one that won
+        self.is_flawed = False  # its answer went out though it was empty or had a broken call
         self.last_read: asyncio.Task[None] | None = None  # of a stream's usage, after its caller has left
         self._hang_up, self._began, self._closed = hang_up, time.perf_counter(), False
 

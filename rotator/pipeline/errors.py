@@ -4,8 +4,8 @@ from collections import Counter
 from math import inf
 from typing import TypeVar, cast
 
+from rotator.dialects.overflow import is_overflow
 from rotator.dialects.reply_reader import UnknownBlockError, UntranslatableReplyError
-from rotator.dialects.rewrites import is_overflow
 from rotator.errors import (
     BadRequestError,
     ModelNotFoundError,

@@ -7,7 +7,7 @@ from rotator.dialects import requests, state
 from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.errors import BadRequestError
 from rotator.failures.demand import Demand
-from rotator.model.request import RESPONSES, Request
+from rotator.model.request import RESPONSES_ROUTES, Request
 from rotator.model.usage import Size
 from rotator.pipeline.admit import prepare_prices
 from rotator.pipeline.context import Context
@@ -43,7 +43,7 @@ class Order:
                 size=await self._size(plan) if upstream.rotation.declared.apply or context.caller.limits else None,
                 preferred=self._home_key(provider),
             )
-            if demand and plan.request.route == RESPONSES:
+            if demand and plan.request.route in RESPONSES_ROUTES:
                 demand = await _bound_to_issuer(plan, demand, self._issuers)
             if demand:
                 candidates.append(Candidate(plan.target, upstream, demand))

@@ -11,6 +11,7 @@ from rotator.dialects.apis import BY_ROUTE, INSPECTORS
 from rotator.dialects.bills import bill_in, usage_at_the_end
 from rotator.dialects.form import Json
 from rotator.dialects.inspector import Inspector, is_error
+from rotator.dialects.overflow import is_overflow
 from rotator.dialects.relaying import flaw_of_whole, is_plain_text, repair_whole
 from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.dialects.rewrites import AVOID_ROUTE, STATELESS, Rewrite
@@ -19,9 +20,9 @@ from rotator.dialects.side_effects import has_side_effects
 from rotator.dialects.translation import ReplyOptions
 from rotator.failures.classify import ClassifiedError
 from rotator.failures.policy import RETRIES
-from rotator.failures.rules import Kind
+from rotator.failures.rules import ClientError, Kind
 from rotator.model.redaction import redact, scrub
-from rotator.model.request import RESPONSES, Reply, Request
+from rotator.model.request import COMPACT, RESPONSES, Reply, Request
 from rotator.model.usage import Size
 from rotator.pipeline import errors
 from rotator.pipeline.attempt import Attempt, Call
@@ -161,7 +162,7 @@ class Relay(Call[Answer]):
         """Returns the ways to read an error as a request for a change, the likeliest first."""
         if plan.has_fallback and rewrites.lacks_route(plan.request.route, error.status, error.message):
             return [[AVOID_ROUTE]]
-        if error.status not in (400, 404, 422):
+        if error.status not in (400, 404, 422) and not (error.status == 500 and error.kind is Kind.CALLER):
             return []
         if error.kind is Kind.FOREIGN:
             # Relayed state whose issuer is unknown is first shown to the other keys.
@@ -170,16 +171,21 @@ class Relay(Call[Answer]):
             keep_asking = keys_left and not plan.translation and not is_issuer_known
             return [] if keep_asking or state.stored(plan.request.body) else [[STATELESS]]
         body, message = plan.request.body, error.message
+        may_be_the_history = error.kind is Kind.CALLER and not (
+            error.client_error is ClientError.POLICY or is_overflow(message)
+        )
         return [
             rewrites.lacking(message),
             rewrites.unknown_fields(message, error.param, body),
+            rewrites.cap_that_fits(message, body, self._estimate),
             rewrites.stated_cap(message, body),
             [STATELESS] if rewrites.refuses_state(message) else [],
+            *(rewrites.HISTORY_REPAIRS if may_be_the_history else ()),
         ]
 
     def _issuer(self, attempt: Attempt[Any], plan: Plan) -> Issuer | None:
         """State that is translated carries its issuer's name. OpenAI's is also bound to the key's account."""
-        route = plan.request.route
+        route = RESPONSES if plan.request.route == COMPACT else plan.request.route
         may_stray = route in BY_ROUTE and not plan.translation and is_shared(self._context, BY_ROUTE[route].name)
         return Issuer(self._context, attempt.key, route) if route == RESPONSES or may_stray else None
 
@@ -193,6 +199,8 @@ class Relay(Call[Answer]):
         if not body or (b'error"' in body and is_error(answer)):
             raise unusable(body, reply.headers)
         if not inspector:
+            if issuer:
+                issuer.note_reply(body)
             stated_type = redact(reply.headers.get("Content-Type", ""), secret)
             return Reply({"Content-Type": stated_type or "application/json"}, body)
 

@@ -81,10 +81,11 @@ class Requester:
             try:
                 answer, attempt = await self.send(call)
             except RotatorError:
-                return reply
+                break
             assert isinstance(answer, Reply)
             reply = answer
         attempt.close()
+        self._context.is_flawed = attempt.flaw is not None
         return reply
 
     def _request_for(self, sequel: Sequel | None) -> Request:

@@ -8,7 +8,7 @@ from rotator.dialects import requests
 from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.errors import BadRequestError
 from rotator.model.caller import Caller
-from rotator.model.request import EMBEDDINGS, Request
+from rotator.model.request import COMPACT, DEFAULT_MODEL, EMBEDDINGS, OPTIONAL_MODEL_ROUTES, Request
 from rotator.pipeline.context import Context
 from rotator.routing.aliases import Alias, is_glob
 from rotator.routing.provider import Target
@@ -28,7 +28,10 @@ class Resolved(NamedTuple):
 
 async def resolve(context: Context, request: Request) -> Resolved:
     snapshot, caller = context.snapshot, context.caller
-    context.record.model = model = checked_name(request.body.get("model"))
+    given = request.body.get("model")
+    if given is None and request.route in OPTIONAL_MODEL_ROUTES and (provider := snapshot.usual_provider()):
+        given = f"{provider.name}/{DEFAULT_MODEL}"
+    context.record.model = model = checked_name(given)
     # An embedding model is never swapped for one that the caller did not ask for: its vectors would be wrong.
     embeds = request.route == EMBEDDINGS
     found = snapshot.named(model)
@@ -52,7 +55,7 @@ async def _of_alias(context: Context, request: Request, alias: Alias) -> Resolve
     if alias.weighted and request.route != EMBEDDINGS:
         entries = aliases.drawn(alias, requests.conversation(request, caller.identity) or secrets.token_hex(8))
         targets = aliases.targets_of(entries)
-    if alias.expands and request.route not in INSPECTORS and request.route not in COUNTING:
+    if alias.expands and request.route not in (*INSPECTORS, *COUNTING, COMPACT):
         _check_other_route(request, alias)
     if not alias.expands or request.route == EMBEDDINGS:
         return Resolved(targets if is_open else _permitted(caller, model, targets))

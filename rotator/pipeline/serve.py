@@ -1,86 +1,26 @@
-"""The phases in order, for every route but embeddings, whose requests share their calls."""
+"""The way in for every route but embeddings, whose requests share their calls."""
 
-import asyncio
+from collections.abc import Awaitable
 
-import orjson
-
-from rotator.dialects import requests, rewrites, state
-from rotator.dialects.apis import COUNTING, INSPECTORS
-from rotator.errors import BadRequestError
-from rotator.failures.rules import Kind
-from rotator.model.request import COUNT_TOKENS, RESPONSES, Reply, Request
-from rotator.pipeline.admit import admit
+from rotator.model.request import RESPONSES_ROUTES, Reply, Request
+from rotator.pipeline.cached import serve_with_cache
 from rotator.pipeline.context import Context
-from rotator.pipeline.draft import Draft
-from rotator.pipeline.issuers import Issuers, is_shared
-from rotator.pipeline.requester import Requester
-from rotator.pipeline.resolve import resolve
-from rotator.pipeline.shortlist import Shortlist
+from rotator.pipeline.conversation import serve_in_conversation
+from rotator.pipeline.phases import run_phases
 from rotator.pipeline.stream import Stream
-from rotator.planning.planner import Planner, PlanningInputs, dialect_of
-from rotator.providers.facts import ModelFacts
-from rotator.routing.provider import Provider, Target
 
 
-async def serve(context: Context, request: Request) -> Reply | Stream:
-    """The answer as bytes, in the caller's dialect. Close a stream, and then the context."""
-    targets, choices = await resolve(context, request)
-    requests.check(request)
-    estimate = requests.prompt_tokens(request)
-    shortlist = None if choices is None else Shortlist(context, request, estimate, choices)
-    if request.route in COUNTING:
-        targets, shortlist = shortlist.first_choice() if shortlist else targets, None
-        if not (targets and _counts(targets[0].provider, request.route)):
-            return _estimated_count(request, estimate)
-        targets = [target for target in targets if _counts(target.provider, request.route)]
-    issuers = Issuers(context)
-    inputs = await _planning_inputs(context, request, targets, issuers, shortlist.facts if shortlist else {})
-    planner = Planner(request, estimate, inputs)
-    plans = await (shortlist.first_plans(planner) if shortlist else planner.plan(targets))
-    if request.route == RESPONSES:
-        await issuers.check_access(request.body)
+def serve(context: Context, request: Request) -> Awaitable[Reply | Stream]:
+    """Gives the answer as bytes, in the caller's dialect. Close a stream, and then the context.
 
-    if context.caller.limits:
-        await admit(context)
-    if request.size > requests.LARGE:
-        for _ in requests.encode_ahead(plans[0].request.body):
-            await asyncio.sleep(0)
-    draft = Draft(request, estimate)
-    requester = Requester(context, draft, targets, shortlist, inputs, issuers)
-    try:
-        call = await requester.first_call(planner, plans)
-        answer, attempt = await requester.send(call)
-    except BadRequestError as error:
-        if request.route in COUNTING and error.code == Kind.NO_ROUTE:
-            return _estimated_count(request, estimate)
-        if request.route in INSPECTORS and rewrites.is_overflow(error.detail):
-            error.code = "context_length_exceeded"  # whatever the provider calls it: agents compact on this
-        raise
-    if not isinstance(answer, Reply):
-        return Stream(context, draft, requester, answer)
-    if attempt.flaw:
-        return await requester.without_flaw(call, answer, attempt)
-    attempt.close()  # a slow reader of a whole reply holds no key
-    return answer
+    A request passes through stored conversations, then the reply cache, and then the phases.
+    """
+    if request.route in RESPONSES_ROUTES:
+        return serve_in_conversation(context, request, _serve_alone)
+    return _serve_alone(context, request)
 
 
-async def _planning_inputs(
-    context: Context, request: Request, targets: list[Target], issuers: Issuers, facts: dict[Target, ModelFacts]
-) -> PlanningInputs:
-    dialect, services = dialect_of(request), context.services
-    if dialect and is_shared(context, dialect.name) and (referred := state.opaque_in(request.body)):
-        await issuers.fetch(referred)
-    if request.route in INSPECTORS or request.route in COUNTING:
-        for target in targets:
-            facts[target] = await services.catalog.facts(target, request.headers)
-    model, client = context.record.model, context.caller.identity
-    return PlanningInputs(context.settings, model, client, facts, services.overrides, issuers.provider_of)
-
-
-def _counts(provider: Provider, route: str) -> bool:
-    return COUNTING[route].name in provider.dialects and bool(provider.base) and not provider.rules.imitates
-
-
-def _estimated_count(request: Request, estimate: int) -> Reply:
-    count = {"input_tokens" if request.route == COUNT_TOKENS else "totalTokens": estimate}
-    return Reply({"Content-Type": "application/json"}, orjson.dumps(count))
+def _serve_alone(context: Context, request: Request) -> Awaitable[Reply | Stream]:
+    if context.settings.reply_cache or "cache-control" in request.headers:
+        return serve_with_cache(context, request, run_phases)
+    return run_phases(context, request)

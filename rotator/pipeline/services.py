@@ -3,7 +3,10 @@
 import asyncio
 from collections.abc import Iterable
 
+from rotator.cache.replies import ReplyCache
+from rotator.cache.tiers import Tiers
 from rotator.catalog.models import Catalog
+from rotator.conversations.archive import Archive
 from rotator.pipeline.budget_watch import BudgetWatch
 from rotator.pipeline.deadlines import Deadlines
 from rotator.pipeline.lookout import Lookout
@@ -25,6 +28,11 @@ class Services:
         self.clock = pool.state.clock
         self.store = Replicator(pool.state, lambda: pool.snapshot.settings)
         self.catalog = Catalog(pool, transports.http)
+        self.tiers = Tiers()
+        self.replies, self.archive = (
+            ReplyCache(self.tiers, self.clock),
+            Archive(lambda: pool.snapshot.settings, self.clock),
+        )
         self.overrides = LearnedOverrides(self.clock)
         self.quotas = QuotaWatch(pool, self.store)
         self.observers = Observers([Bookkeeper(pool), self.quotas, *observers])
@@ -45,6 +53,9 @@ class Services:
         await self.pool.reviewer.aclose()
         await self.catalog.aclose()
         await self.transports.aclose()
+        await self.replies.aclose()
+        await self.tiers.aclose()
+        await self.archive.aclose()
         self.observers.flush()
         await self.quotas.aclose()
         await self.store.aclose()

@@ -48,9 +48,9 @@ class Shortlist:
         self._unfit: BadRequestError | None = None
         self._conversation = self._usual = ""
 
-    def first_choice(self) -> list[Target]:
-        """Returns the alias's first model, if it has any, whatever the request needs."""
-        return [choice.target for choice in self._choices if not choice.passed_over][:1]
+    def all_choices(self) -> list[Target]:
+        """Returns the alias's models, whatever the request needs."""
+        return [choice.target for choice in self._choices if not choice.passed_over]
 
     async def first_plans(self, planner: Planner) -> list[Plan]:
         """Raises the caller's error if no model can serve the request."""

@@ -11,7 +11,7 @@ from rotator.dialects.fields import as_count, as_dict, as_text, camel_keys, dict
 from rotator.dialects.form import Json
 from rotator.dialects.side_effects import is_hosted
 from rotator.limits.estimate import MAX_ERROR
-from rotator.model.request import COMPLETIONS, Request
+from rotator.model.request import COMPACT, COMPLETIONS, Request
 from rotator.model.usage import Item, Size
 
 DOCUMENTS_IN_A_SEARCH = 100  # as Cohere bills
@@ -31,7 +31,7 @@ _IMAGE = re.compile(rb'"type":"(?:input_)?image|"mime_?type":"image/', re.IGNORE
 def rough_size(request: Request, prompt: int) -> Size:
     """Returns as much of the size as it takes to price a call afterwards. It is quick."""
     body = request.body
-    if request.route not in INSPECTORS:
+    if request.route not in INSPECTORS and request.route != COMPACT:
         return Size(0) if request.route in COUNTING else Size(prompt, units=_units_of(request))
     tier = requests.service_tier(body)
     others = _other_models(body) if "models" in body or "fallbacks" in body else ()
@@ -41,7 +41,7 @@ def rough_size(request: Request, prompt: int) -> Size:
 def full_size(request: Request, prompt: int, *, has_own_cap: bool) -> Size:
     """Returns the size of a request as its provider will get it. A cap that a translation has added is not its own."""
     size, body = rough_size(request, prompt), request.body
-    if request.route not in INSPECTORS:
+    if request.route not in INSPECTORS and request.route != COMPACT:
         uploaded = sum(len(part.content) for part in request.form or ())
         # Images and transcripts may be priced by tokens that no cap bounds.
         output = None if request.form is not None or request.route.startswith("images/") else 0
@@ -59,7 +59,7 @@ def full_size(request: Request, prompt: int, *, has_own_cap: bool) -> Size:
         answers=_prompts_in(request)
         * max(1, *map(_count, (body.get("n"), body.get("best_of"), config.get("candidateCount")))),
         max_prompt=None if is_open_ended else MAX_ERROR * prompt + MAX_IMAGE_TOKENS * len(_IMAGE.findall(content)),
-        takes_cap=True,
+        takes_cap=request.route != COMPACT,
         items=_possible_items(body, config, content, is_open_ended=is_open_ended),
         options=tuple(
             dict.fromkeys(

@@ -246,6 +246,7 @@ class UpstreamStream:
             self._draft.note_rejected(renderer.flaw)
             self._withheld, self._drained = last, True
             return b""
+        self._context.is_flawed = renderer.flaw is not None
         return last
 
     def _last_block(self, failure: Failure) -> bytes:

@@ -20,7 +20,7 @@ from rotator.dialects.rewrites import AVOID_ROUTE, STATELESS, Rewrite
 from rotator.dialects.translation import Translation
 from rotator.dialects.tuning import only_tunes
 from rotator.errors import BadRequestError
-from rotator.model.request import CHAT, COMPLETIONS, COUNT_CONTENT, Request
+from rotator.model.request import CHAT, COMPACT, COMPLETIONS, COUNT_CONTENT, RESPONSES, Request
 from rotator.planning.overrides import LearnedOverrides, Override
 from rotator.planning.wires import wires_for
 from rotator.providers.facts import ModelFacts
@@ -56,7 +56,7 @@ class PlanningInputs(NamedTuple):
 
 
 def dialect_of(request: Request) -> Dialect | None:
-    return BY_ROUTE.get(request.route) or COUNTING.get(request.route)
+    return BY_ROUTE.get(RESPONSES if request.route == COMPACT else request.route) or COUNTING.get(request.route)
 
 
 class Planner:
@@ -137,7 +137,7 @@ class Planner:
 
     def _untranslatable(self, target: Target) -> Plan:
         body = dict(self._request.body)
-        if self._client:  # the count of a request that would be fitted in the same way
+        if self._client:  # it counts or compacts a request, which is fitted in the same way
             body = self._client.fit(body, self._fitting(target, []))
         if self._request.route == COUNT_CONTENT and (inner := as_dict(body.get("generateContentRequest"))):
             body["generateContentRequest"] = inner | {"model": f"models/{target.model}"}
@@ -169,7 +169,8 @@ class Planner:
             facts = rewrites.corrected(facts, learned)
         drops = provider.field_edits(target.model).drop if provider.has_field_edits else frozenset()
         issuer_of = self._inputs.issuer_of
-        return Fitting(provider.name, target.model, provider.rules, facts, caching, issuer_of, stateless, drops)
+        rules, tokens = provider.rules, self._tokens
+        return Fitting(provider.name, target.model, rules, facts, caching, issuer_of, stateless, drops, tokens)
 
     def _read(self, client: Dialect) -> Prompt:
         if self._prompt is None:

@@ -15,7 +15,8 @@ def wires_for(provider: Provider, facts: ModelFacts, client: Dialect, body: Json
     names = list(provider.dialects)
     if provider.rules.imitates and "chat" in names:
         # Its other routes are worth using only to relay, and only what they understand.
-        names = [name for name in names if name == "chat" or (name == client.name and client.is_plain(body))]
+        relays = not provider.profile.ollama_routes and client.is_plain(body)  # Ollama's would cut a prompt unseen
+        names = [name for name in names if name == "chat" or (name == client.name and relays)]
     if "responses" in names and facts.responses_only:
         names = ["responses"]
     elif "responses" in names and facts.reasons and provider.rules.reasons_on_responses:

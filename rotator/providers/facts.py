@@ -45,6 +45,11 @@ class ModelFacts:
     late_system: bool = True  # takes a system message in mid-conversation
     developer_role: bool = True  # the table does not say; only a refusal does
     always_thinks: bool = False
+    between_tools: bool = False  # takes thinking of that type, which is as near to off as it gets
+    forced_tools: bool = True  # can be made to call a tool
+    named_tools: bool = True  # can be told which; only a refusal says no, as with the next two
+    unpaired_calls: bool = True  # takes a history in which a call lacks its result, or a result its call
+    loose_turns: bool = True  # takes turns in any order
     sampling: bool = True  # takes temperature, top_p and top_k
     output_schema: bool = True
     responses_only: bool = False
@@ -107,6 +112,8 @@ def _facts_from(row: dict[str, Any]) -> ModelFacts:
         takes_effort=not is_claude or bool(row.get("supports_output_config")),
         late_system=not is_claude or bool(row.get("supports_mid_conversation_system")),
         always_thinks=bool(row.get("thinking_always_on")),
+        between_tools=bool(row.get("supports_between_tools_thinking")),
+        forced_tools=row.get("supports_forced_tool_use") is not False,
         sampling=row.get("supports_sampling_params") is not False and not (openais and reasons_unasked),
         output_schema=not is_claude or bool(row.get("supports_native_structured_output")),
         responses_only=row.get("mode") == "responses",

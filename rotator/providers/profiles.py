@@ -191,6 +191,7 @@ PROFILES = {
                 media=_IMAGES,
                 reasoning_field="reasoning_content",
                 needs_reasoning=True,
+                json_schema=False,
                 opaque_reasoning=False,
                 developer_role=False,
             ),
@@ -283,7 +284,13 @@ PROFILES = {
         ),
     ),
     "vllm": Profile(also=("hosted_vllm",), base_path="/v1", stream_usage=True, is_self_hosted=True, lists_facts=True),
-    "llamacpp": Profile(also=("custom_openai", "llama_cpp"), base_path="/v1", key_check="", is_self_hosted=True),
+    "llamacpp": Profile(
+        also=("custom_openai", "llama_cpp"),
+        base_path="/v1",
+        key_check="",
+        is_self_hosted=True,
+        rules=RequestRules(ChatRules(named_tools=False)),
+    ),
     "tei": Profile(
         also=("custom_openai",),
         base_path="/v1",

@@ -25,6 +25,8 @@ class ChatRules:
     # assistant's must be marked as a prefix.
     fixed_order: bool = False
     renames_cap: bool = False  # its reasoning models take max_completion_tokens only
+    json_schema: bool = True  # or else it has only JSON mode
+    named_tools: bool = True  # or else it ignores a tool_choice that names one
     web_search: bool = False  # takes web_search_options with any model
     cache_markers: bool = False  # takes Anthropic's cache_control
     # Where Gemini's thought signatures go. Such a route also sends calls with no index or id.

@@ -3,12 +3,13 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from ipaddress import ip_address
 from itertools import chain
 from typing import NamedTuple
 
+from pydantic import SecretStr
 from yarl import URL
 
 from rotator.config.settings import KeySettings, ModelSettings, ProviderSettings
@@ -46,6 +47,8 @@ class Provider:
         self._optional = re.compile(optional) if optional else None
         sections = (self.settings, *self.settings.models.values())
         self.has_field_edits = any(part.drop_fields or part.rename_fields or part.set_fields for part in sections)
+        self.has_own_bases = any(key.base for key in self.keys)
+        self._at_other_bases: dict[str, Provider] = {}
         self.sequential = self.settings.rotation == "sequential"
         self.by_fingerprint = {key.fingerprint: key for key in self.keys}
         self.tiers: dict[int, list[Key]] = {}
@@ -69,6 +72,10 @@ class Provider:
         return self.profile is not CUSTOM
 
     @property
+    def stores_responses(self) -> bool:
+        return "responses" in self.dialects and self.rules.stores_responses and bool(self.base)
+
+    @property
     def is_self_hosted(self) -> bool:
         """Whether it is a server of the user's: a program for that, or any at a private address or with no key."""
         host = URL(self.base).host or ""
@@ -77,6 +84,13 @@ class Provider:
         with contextlib.suppress(ValueError):
             return not ip_address(host).is_global or not self.keys[0].secret
         return "." not in host or host.endswith(_PRIVATE_DOMAINS) or not self.keys[0].secret
+
+    def as_reached_by(self, key: Key) -> "Provider":
+        """Returns the provider at the key's own base URL, if it has one. That is for transports alone."""
+        if key.base and key.base not in self._at_other_bases:
+            settings = self.settings.model_copy(update={"api_base": key.base})
+            self._at_other_bases[key.base] = replace(self, settings=settings, base=key.base, keys=[key])
+        return self._at_other_bases.get(key.base, self)
 
     def is_first(self, fingerprint: str) -> bool:
         """Whether no other key has priority over this one."""
@@ -138,17 +152,17 @@ def build_provider(name: str, section: ProviderSettings, notices: list[str]) -> 
         own_wire = section.wire == "litellm" or name in ("bedrock", "vertex_ai") or not section.api_base
         if own_wire and name in litellm_providers():
             profile = Profile(wire="litellm", key_check="")
-        elif section.api_base:
+        elif section.api_base or any(key.api_base for key in section.keys.values()):
             profile = CUSTOM
         else:
             raise ConfigError(f"'{name}' is not a known provider. To define it, set {variable}_API_BASE.")
-    base = section.api_base or profile.base
-    if base and URL(base).path == "/" and profile.base_path:
-        base = str(URL(base).with_path(profile.base_path, keep_query=True))
     wire = profile.wire if profile.wire == "local" else section.wire or profile.wire
-    if base and profile is CUSTOM and wire in _VERSIONS and not _VERSION.search(URL(base).path):
-        base = str((URL(base) / _VERSIONS[wire]).with_query(URL(base).query))
+    base = _full_base(section.api_base or profile.base, profile, wire)
     keys = list(_keys(name, section, base, notices))
+    if any(key.base for key in keys):
+        keys = [replace(key, base=_full_base(key.base, profile, wire)) for key in keys]
+        _check_own_bases(name, keys, base, wire)
+        base = base or keys[0].base
     if wire in _OWN_DIALECTS and not base:
         notices.append(f"{name} is unused: it needs {variable}_API_BASE.")
         return None
@@ -158,6 +172,25 @@ def build_provider(name: str, section: ProviderSettings, notices: list[str]) -> 
     if name == "vertex_ai" and keys[0].secret:
         notices.append(f"{variable}_API_KEY is never sent: litellm reaches Vertex with Google's own credentials.")
     return Provider(name, profile, section, base, wire, _dialects(profile, section, wire), keys)
+
+
+def _full_base(base: str, profile: Profile, wire: str) -> str:
+    """Returns a base URL with the path that providers leave out when they publish one."""
+    if base and URL(base).path == "/" and profile.base_path:
+        base = str(URL(base).with_path(profile.base_path, keep_query=True))
+    if base and profile is CUSTOM and wire in _VERSIONS and not _VERSION.search(URL(base).path):
+        base = str((URL(base) / _VERSIONS[wire]).with_query(URL(base).query))
+    return base
+
+
+def _check_own_bases(name: str, keys: list[Key], base: str, wire: str) -> None:
+    """Raises ConfigError if a credential could go to an address that was not meant for it."""
+    for key in keys:
+        place = f"providers.{name}.keys.{key.name}"
+        if key.base and (wire == "litellm" or not key.secret):
+            raise ConfigError(f"{place}.api_base: only a key that is sent directly can have an address of its own.")
+        if not (key.base or base):
+            raise ConfigError(f"{place} has no address. Give it an api_base too, or set {name.upper()}_API_BASE.")
 
 
 def _rules(profile: Profile, wire: str) -> RequestRules:
@@ -182,7 +215,7 @@ def _keys(provider: str, section: ProviderSettings, base: str, notices: list[str
     names: dict[str, str] = {}
     for name, secret in [*section.named_keys.items(), *(("", secret) for secret in section.api_keys)]:
         names.setdefault(secret.get_secret_value(), name)
-    unused, taken = set(section.keys), set(names.values())
+    unused, taken, common = set(section.keys), set(names.values()), _revealed(section.headers)
     for text, name in (names or {"": "keyless"}).items():
         mark = fingerprint(provider, text or base)
         # Among 10,000 keys, two share a short name one time in a hundred.
@@ -193,5 +226,11 @@ def _keys(provider: str, section: ProviderSettings, base: str, notices: list[str
         group = own.group or section.group
         concurrency = section.concurrency if own.concurrency is None else own.concurrency
         owner = f"{provider}:{group}" if group else mark
-        yield Key(text, name, f"{provider}-{name}", mark, owner, own.priority, max(concurrency, 0))
+        headers = common | _revealed(own.headers) if own.headers else common
+        label, limit = f"{provider}-{name}", max(concurrency, 0)
+        yield Key(text, name, label, mark, owner, own.priority, limit, own.api_base or "", headers)
     notices += [f"providers.{provider}.keys.{name} is unused: no key has that name." for name in sorted(unused)]
+
+
+def _revealed(headers: dict[str, SecretStr]) -> dict[str, str]:
+    return {name: value.get_secret_value() for name, value in headers.items()}

@@ -43,6 +43,10 @@ class Snapshot:
             raise ModelNotFoundError(f"'{model}' is not in ROTATOR_LOCAL_MODELS ({allowed}).", param="model")
         return Target(provider, model) if provider else None
 
+    def usual_provider(self) -> Provider | None:
+        """Returns the provider for a request that names no model: the only one, or else OpenAI, whose API this is."""
+        return self.remote[0] if len(self.remote) == 1 else self.providers.get("openai")
+
     def at_only_provider(self, name: str) -> Target | None:
         """What a bare name means if there is just one provider."""
         prefix, _, model = name.partition("/")

@@ -58,18 +58,22 @@ _SCRIPT_PARTS = ("prelude", "windows", "usage", "commit")
 
 
 def connect(url: str, timeout: float) -> "RedisStore":
+    return RedisStore(new_client(url), timeout)
+
+
+def new_client(url: str, reconnects: int = 0) -> Redis:
     try:
         pool = BlockingConnectionPool.from_url(
             url,
             max_connections=MAX_CONNECTIONS,
             protocol=2,  # its handshake is the shorter
-            retry=Retry(NoBackoff(), 0),
+            retry=Retry(NoBackoff(), reconnects),
             socket_timeout=None,
             socket_connect_timeout=CONNECT_WAIT,
         )
     except ValueError:
         raise ConfigError("REDIS_URL: is not a valid Redis URL.") from None
-    return RedisStore(Redis.from_pool(pool), timeout)
+    return Redis.from_pool(pool)
 
 
 class RedisStore(Store):

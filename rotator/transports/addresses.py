@@ -56,6 +56,11 @@ def _gemini_models(base: URL) -> URL:
     return base.with_path(base.path.rstrip("/").removesuffix("/openai") + "/models", keep_query=True)
 
 
+def with_users_headers(headers: dict[str, str], key: Key) -> dict[str, str]:
+    """Returns the headers with those that are configured for the key, which replace any of the same name."""
+    return {name: value for name, value in headers.items() if name.lower() not in key.headers} | dict(key.headers)
+
+
 def credentials(provider: Provider, key: Key, route: str) -> dict[str, str]:
     """The key, and the version that Anthropic's routes want beside it."""
     header = provider.profile.key_header

@@ -6,10 +6,12 @@ from typing import Any
 
 import aiohttp
 import orjson
+from yarl import URL
 
 from rotator.dialects import edits, ollama, rerank
 from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.dialects.chat import repair
+from rotator.dialects.fields import as_dict
 from rotator.dialects.inspector import is_error
 from rotator.dialects.lenient import json_object
 from rotator.dialects.sse import Framer
@@ -20,6 +22,7 @@ from rotator.model.request import (
     CHAT,
     COMPLETIONS,
     COUNT_CONTENT,
+    DEFAULT_MODEL,
     GENERATE_CONTENT,
     VIA_HEADER,
     Reply,
@@ -30,12 +33,12 @@ from rotator.model.request import (
 )
 from rotator.providers.rules import FieldEdits
 from rotator.routing.provider import Provider, Target
-from rotator.transports.addresses import credentials, gemini_url, url_of
+from rotator.transports.addresses import credentials, gemini_url, url_of, with_users_headers
 from rotator.transports.base import unusable
 from rotator.transports.connections import Body, Connections
 from rotator.transports.ollama import send_natively
 
-_PASSED_ON = ("anthropic-version", "anthropic-beta", "openai-beta", "http-referer", "x-title")
+_PASSED_ON = ("anthropic-version", "anthropic-beta", "anthropic-workspace-id", "openai-beta", "http-referer", "x-title")
 
 
 class HttpTransport:
@@ -64,6 +67,9 @@ class HttpTransport:
             url = url_of(provider, route)
         body = await self._connections.open("POST", url, headers, to_json(fields))
 
+        if "tool_choice" in fields and _has_ignored_choice(fields, body):
+            body.close()
+            raise Failure(400, b'{"message": "This server ignores a named tool_choice."}')
         repairs = route == CHAT and bool(provider.rules.chat.signatures)
         if streamed and "json" not in body.headers.get("Content-Type", ""):
             return Reply(body.headers, source=_Repaired(body, provider.name) if repairs else body)
@@ -80,9 +86,29 @@ class HttpTransport:
         return Reply(body.headers, source=_Ready(repair.as_stream(whole)))
 
     async def get(self, provider: Provider, key: Key, route: str, headers: Mapping[str, str]) -> bytes:
-        url = url_of(provider, route)
+        url = url_of(provider.as_reached_by(key), route)
         body = await self._connections.open("GET", url, self._headers(provider, key, route, headers))
         return await body.read_all(self._connections.reply_limit)
+
+    async def call(
+        self,
+        method: str,
+        provider: Provider,
+        key: Key,
+        path: str,
+        query: list[tuple[str, str]],
+        given: Mapping[str, str],
+    ) -> Reply:
+        """Makes a call that has no body. The path must be safe to put in a URL."""
+        base = URL(provider.as_reached_by(key).base)
+        url, headers = (
+            (base / path).with_query(base.query).extend_query(query),
+            self._headers(provider, key, path, given),
+        )
+        body = await self._connections.open(method, url, headers, b"" if method == "POST" else None)
+        if "event-stream" in body.headers.get("Content-Type", ""):
+            return Reply(body.headers, source=body)
+        return Reply(body.headers, await body.read_all(self._connections.reply_limit))
 
     def via(self, given: Mapping[str, str]) -> str:
         earlier = given.get(VIA_HEADER)
@@ -93,7 +119,7 @@ class HttpTransport:
         for name in _PASSED_ON:
             if (value := given.get(name)) and value.isascii() and value.isprintable():
                 headers[name] = value
-        return headers
+        return with_users_headers(headers, key) if key.headers else headers
 
 
 def _fields(request: Request, target: Target) -> dict[str, Any]:
@@ -103,6 +129,8 @@ def _fields(request: Request, target: Target) -> dict[str, Any]:
         fields = {name: value for name, value in fields.items() if name not in edits.DESTINATION_FIELDS}
     if request.route in INSPECTORS or request.route in COUNTING:
         return fields
+    if target.model == DEFAULT_MODEL:
+        del fields["model"]
     if request.route == "rerank" and provider.profile.rerank_texts:
         fields = rerank.with_texts(fields)
     if known := provider.rules.edits.get(request.route):
@@ -113,8 +141,13 @@ def _fields(request: Request, target: Target) -> dict[str, Any]:
     return fields
 
 
+def _has_ignored_choice(fields: dict[str, Any], reply: Body) -> bool:
+    """Returns whether the request names a tool, and has gone to llama-server, which takes that for "auto"."""
+    return "function" in as_dict(fields["tool_choice"]) and reply.headers.get("Server") == "llama.cpp"
+
+
 def _form(parts: list[Upload], model: str) -> aiohttp.FormData:
-    form = aiohttp.FormData({"model": model}, default_to_multipart=True)
+    form = aiohttp.FormData({} if model == DEFAULT_MODEL else {"model": model}, default_to_multipart=True)
     for name, content, filename, content_type in parts:
         if name != "model" and name not in edits.DESTINATION_FIELDS:
             value = io.BytesIO(content) if filename else content.decode(errors="replace")

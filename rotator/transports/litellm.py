@@ -32,6 +32,7 @@ from rotator.model.request import (
 from rotator.providers.profiles import LITELLM_FIELDS
 from rotator.routing.provider import Provider, Target
 from rotator.transports import tap
+from rotator.transports.addresses import with_users_headers
 from rotator.transports.base import unusable
 from rotator.transports.connections import Connections
 from rotator.transports.http import HttpTransport
@@ -89,7 +90,7 @@ class LitellmTransport:
         streamed = bool(arguments.get("stream"))
         if streamed and request.route in (CHAT, COMPLETIONS):
             arguments["stream_options"] = {"include_usage": True}
-        line = tap.Tap(partial(self._carry, request, streamed))
+        line = tap.Tap(partial(self._carry, request, key, streamed))
         arguments |= _address(provider, request.route, model, key)
 
         with _tapped(line):
@@ -112,11 +113,14 @@ class LitellmTransport:
             message = f"'{lacking[0]}' cannot be sent to this model (litellm does not support it there)."
             raise Failure.of(Kind.CALLER, message, code="unsupported_content")
 
-    async def _carry(self, request: Request, streamed: bool, outgoing: httpx.Request) -> Reply:
+    async def _carry(self, request: Request, key: Key, streamed: bool, outgoing: httpx.Request) -> Reply:
         headers = {name: value for name, value in outgoing.headers.items() if name not in _OWN_HEADERS}
         headers[VIA_HEADER] = self._http.via(request.headers)
         body = await self._connections.open(
-            outgoing.method, URL(str(outgoing.url), encoded=True), headers, outgoing.content or None
+            outgoing.method,
+            URL(str(outgoing.url), encoded=True),
+            with_users_headers(headers, key),
+            outgoing.content or None,
         )
         if streamed and not body.headers.get("Content-Type", "").startswith("application/json"):
             return Reply(body.headers, source=body)

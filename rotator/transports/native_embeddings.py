@@ -11,6 +11,7 @@ from rotator.model.key import Key
 from rotator.model.request import VIA_HEADER, Reply, Request, to_json
 from rotator.providers.embedding import embedding_profile
 from rotator.routing.provider import Target
+from rotator.transports.addresses import with_users_headers
 from rotator.transports.base import unusable
 from rotator.transports.connections import Connections
 from rotator.transports.http import HttpTransport
@@ -34,7 +35,7 @@ class EmbeddingTransport:
         if key.secret:
             headers |= route.credentials(key.secret)
         sent = to_json(route.write(model, request.body["input"], request.body))
-        body = await self._connections.open("POST", url, headers, sent)
+        body = await self._connections.open("POST", url, with_users_headers(headers, key), sent)
         content = await body.read_all(self._connections.reply_limit)
         try:
             translated = await asyncio.to_thread(_in_openais_shape, route, content)

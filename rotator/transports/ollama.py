@@ -24,13 +24,13 @@ async def send_natively(
     """The reply in the route's dialect, or None if the address serves only `/v1`, as a gateway before Ollama may."""
     try:
         # The round trip turns long strings that were encoded ahead back into strings.
-        sent = to_json(ollama.write_request(route, orjson.loads(to_json(fields))))
+        request = ollama.write_request(route, orjson.loads(to_json(fields)))
     except BadRequestError as error:
         raise Failure.of(Kind.CALLER, str(error), error.code) from None
-    address = URL(base)
-    url = address.with_path(f"{address.path.rstrip('/').removesuffix('/v1')}/{ollama.ROUTES[route]}", keep_query=True)
     try:
-        body = await connections.open("POST", url, headers, sent)
+        if any(message.get("images") for message in request.get("messages", ())):
+            await _require_vision(connections, base, request["model"], headers)
+        body = await connections.open("POST", _url(base, ollama.ROUTES[route]), headers, to_json(request))
     except Failure as failure:
         if failure.status in (404, 405) and b"model" not in failure.body:
             return None
@@ -40,6 +40,19 @@ async def send_natively(
         return Reply(body.headers, source=_ConvertedLines(body, converter))
     content = await body.read_all(connections.reply_limit)
     return Reply(body.headers, orjson.dumps(converter.whole(json_object(content))))
+
+
+def _url(base: str, path: str) -> URL:
+    address = URL(base)
+    return address.with_path(f"{address.path.rstrip('/').removesuffix('/v1')}/{path}", keep_query=True)
+
+
+async def _require_vision(connections: Connections, base: str, model: str, headers: Mapping[str, str]) -> None:
+    """Raises if the model reads only text. Ollama would leave the images out, and answer with a 200."""
+    body = await connections.open("POST", _url(base, "api/show"), headers, to_json({"model": model}))
+    capabilities = json_object(await body.read_all(connections.reply_limit)).get("capabilities")
+    if isinstance(capabilities, list) and "vision" not in capabilities:
+        raise Failure.of(Kind.CALLER, "This model takes no images.", "unsupported_content")
 
 
 class _ConvertedLines:

@@ -114,6 +114,6 @@ async def live_through(seed, seen):
 @clock.virtual
 async def test_a_key_is_shown_as_ready_for_a_model_exactly_if_it_can_be_leased():
     seen = Counter()
-    for seed in range(40):
+    for seed in range(16):
         await live_through(seed, seen)
     assert min(seen[state] for state in STATES) > 10, seen

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from rotator import RotatingClient
-from rotator.pipeline import stream as client_stream
+from rotator.pipeline import answer_stream
 from tests.answers import callers
 from tests.answers.scripted import Model, Said, events_on, obeys, turns_of
 from tests.harness import HI, events_of, until
@@ -55,7 +55,7 @@ async def test_an_answer_may_be_cut_again_and_again_up_to_a_limit(serve, provide
     text = " ".join(map(str, range(1000, 1100)))
     with pytest.raises(openai.APIError, match="broke off"):
         await callers.chat(proxy, "mock/long")
-    assert len(provider.calls) == 6 + 1 + client_stream.MAX_FURTHER_CALLS
+    assert len(provider.calls) == 6 + 1 + answer_stream.MAX_FURTHER_CALLS
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ async def test_a_stream_that_is_silent_until_the_idle_timeout_goes_on_with_keep_
 
 @pytest.mark.parametrize("winner", ["sequel", "first"])
 async def test_a_silent_stream_is_raced_and_is_dropped_only_for_a_proved_sequel(serve, provider, monkeypatch, winner):
-    monkeypatch.setattr(client_stream, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(answer_stream, "STALL_SECONDS", 0.1)
     proxy, wakes = await serve(), asyncio.Event()
     first = stream(OPENING, chunk(HALF), wakes, chunk(TEXT[66:]), chunk(finish="stop"), DONE)
     provider.script = {"a": first, "b": saying(TEXT) if winner == "sequel" else stream(chunk(TEXT[:30]), 9)}

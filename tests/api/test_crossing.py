@@ -122,7 +122,7 @@ async def test_other_dialects_reach_litellms_wires_through_chat(serve, provider,
     agent, provider.script = AGENTS["messages"](), {"g": [calling("gemini")]}
     assert await agent.turn(proxy, stack, "gemini/gemini-3-flash-preview", streamed=True) == ("", [CITY])
     assert await agent.turn(proxy, stack, "gemini/gemini-3-flash-preview", streamed=False) == (TEXT, [])
-    assert has_state(provider.calls[1])
+    assert has_state(provider.calls[-1])
 
 
 async def test_messages_stream_from_bedrock_and_what_litellm_is_not_given_is_named(serve, provider):

@@ -56,7 +56,7 @@ async def test_a_target_that_cannot_take_a_request_is_passed_over(serve_as, prov
     proxy = await serve_as("anthropic", "groq", ROTATOR_ALIASES=json.dumps({"any": [first, "mock/m"]}))
     answers = await proxy.chat("any", **fields), await proxy.chat("any")
     assert [answer.headers["x-rotator-provider"] for answer in answers] == ["mock", first.split("/")[0]]
-    assert len(provider.calls) == 2
+    assert len([call for call in provider.calls if call.body]) == 2
 
 
 async def test_with_no_target_left_the_part_is_named_and_no_call_is_made(serve_as, provider):

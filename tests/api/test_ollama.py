@@ -53,7 +53,7 @@ async def test_a_request_arrives_whole(proxy, provider):
     provider.script = {"*": short_context}
     tuning = {"max_completion_tokens": 9, "temperature": 0, "stop": "END", "reasoning_effort": "none"}
     await proxy.chat("ollama/m", messages=history, tools=tools, response_format=output, **tuning)
-    assert provider.calls[0].body == {
+    assert provider.calls[-1].body == {
         **{"model": "m", "stream": False, "truncate": False, "shift": False, "think": False},
         **{"tools": tools, "format": schema},
         "options": {"num_predict": 9, "temperature": 0, "top_p": 1, "stop": ["END"]},
@@ -89,3 +89,11 @@ async def test_an_address_that_serves_only_v1_is_asked_there_but_not_for_a_missi
     provider.script = {"*": reply({"error": "model 'x' not found"}, 404)}
     assert (await proxy.chat("ollama/x")).status == 404
     assert [call.path for call in provider.calls] == ["/api/chat", "/v1/chat/completions", "/api/chat"]
+
+
+@pytest.mark.parametrize(("capabilities", "status"), [(["completion"], 400), (["completion", "vision"], 200)])
+async def test_an_image_goes_only_to_a_model_that_sees_it(proxy, provider, capabilities, status):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
+    provider.script = {"*": [reply({"capabilities": capabilities}), short_context]}
+    answer = await proxy.chat("ollama/m", messages=[{"role": "user", "content": [image]}])
+    assert answer.status == status and ("/api/chat" in [call.path for call in provider.calls]) == (status == 200)

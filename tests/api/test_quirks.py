@@ -49,7 +49,7 @@ async def test_geminis_parallel_calls_and_signatures_last_for_two_turns(serve_ge
     assert (choice.finish_reason, len({call.id for call in calls})) == ("tool_calls", 2)
     other_replica = await serve_gemini(GEMINI_WIRE=wire)
     await other_replica.openai.chat.completions.create(model=MODEL, messages=echo(choice.message), tools=TOOLS)
-    assert f'ignature": "{SIGNATURE}"' in json.dumps(provider.calls[1].body)
+    assert f'ignature": "{SIGNATURE}"' in json.dumps(provider.calls[-1].body)
 
 
 async def test_a_whole_reply_is_mended_too_and_another_provider_gets_plain_ids(serve_gemini, provider):
@@ -58,7 +58,7 @@ async def test_a_whole_reply_is_mended_too_and_another_provider_gets_plain_ids(s
     [choice] = (await proxy.openai.chat.completions.create(model=MODEL, messages=HI)).choices
     assert choice.finish_reason == "tool_calls"
     await proxy.chat(messages=echo(choice.message))
-    _, asked, answered = provider.calls[1].body["messages"]
+    _, asked, answered = provider.calls[-1].body["messages"]
     assert (asked["tool_calls"][0]["id"], answered["tool_call_id"]) == ("c1", "c1")
 
 
@@ -76,7 +76,7 @@ async def test_signatures_also_last_through_anthropics_dialect_on_the_chat_route
     results = [{"type": "tool_result", "tool_use_id": use["id"], "content": "mild"} for use in uses]
     turns = [*HI, {"role": "assistant", "content": uses}, {"role": "user", "content": results}]
     await sdk.messages.create(messages=turns, **request)
-    assert SIGNED.items() <= provider.calls[1].body["messages"][1]["tool_calls"][0].items()
+    assert SIGNED.items() <= provider.calls[-1].body["messages"][1]["tool_calls"][0].items()
 
 
 async def test_a_history_from_elsewhere_is_made_acceptable_to_each_provider(serve_gemini, provider):

@@ -69,7 +69,7 @@ def test_every_error_code_is_in_the_failure_rules():
 PARTS = {camel_case(name) for name in fields(genai.Part)}
 PARTS_REFUSED = """videoMetadata audioTranscription mediaProcessing speechMetadata documentMetadata spreadsheetMetadata
     audioMetadata imageMetadata"""
-AGENT_ITEMS = "agent_message multi_agent_call multi_agent_call_output"
+AGENT_ITEMS = "multi_agent_call multi_agent_call_output"
 
 
 @pytest.mark.parametrize(

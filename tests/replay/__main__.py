@@ -17,11 +17,12 @@ from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.errors import BadRequestError
 from rotator.providers.profiles import PROFILES
 from tests.replay.crossing import HOMES, cross_reply, cross_request, fitting_for
-from tests.replay.replies import hear
+from tests.replay.replies import all_said, hear
 from tests.replay.requests import losses
 
 REPLIES_KEPT = 0.99
 REQUESTS_WHOLE = 0.90
+THOUGHT = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)", re.DOTALL)
 
 
 def exchanges(folder):
@@ -47,9 +48,13 @@ def check_reply(exchange, client):
     if before.failed:
         return "an error", ""
     try:
-        after = hear(client, cross_reply(exchange["body"], exchange["dialect"], client))
+        crossed = cross_reply(exchange["body"], exchange["dialect"], client)
     except UntranslatableReplyError as error:
         return "refused", str(error)
+    after = hear(client, crossed)
+    # A leading <think> block is meant to become reasoning, which a Gemini client gets only if it asks.
+    if (thought := THOUGHT.match(before.text)) and (client == "gemini" or thought[1].strip() in all_said(crossed)):
+        before.text = before.text[thought.end() :]
     before.stop = before.stop or ("tool_calls" if before.calls else "stop")  # a stream may end with only [DONE]
     changed = [name for name in ("text", "calls", "stop") if getattr(before, name) != getattr(after, name)]
     return ("changed", ", ".join(changed)) if changed else ("kept", "")

@@ -45,6 +45,18 @@ def hear(dialect, body):
     return heard
 
 
+def all_said(body):
+    """Reasoning and text together, in any dialect."""
+    pieces = []
+
+    def collect(fields):
+        said = (fields.get(name) for name in ("reasoning_content", "thinking", "delta", "text"))
+        pieces.extend(piece for piece in said if isinstance(piece, str))
+
+    json.loads(json.dumps(events_in(body) or json.loads(body)), object_hook=collect)
+    return "".join(pieces)
+
+
 def parsed(arguments):
     if not isinstance(arguments, str):
         return arguments or {}
@@ -119,6 +131,8 @@ def responses_items(heard, items):
             heard.calls.append([item["name"], item["arguments"]])
         elif item["type"] == "custom_tool_call":
             heard.calls.append([item["name"], {"input": item["input"]}])
+        elif item["type"] == "tool_search_call" and item.get("execution") == "client":
+            heard.calls.append(["tool_search", item["arguments"]])
         elif item["type"] in BUILT_IN_CALLS:
             heard.calls.append([item["type"].removesuffix("_call"), item[BUILT_IN_CALLS[item["type"]]]])
 

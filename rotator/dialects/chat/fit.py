@@ -5,10 +5,13 @@ from typing import Any
 
 from rotator.dialects import opaque
 from rotator.dialects.chat.read_request import thought_signature
+from rotator.dialects.chat.turns import alternating, with_instruction
 from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import CallIds, Fitting
 from rotator.dialects.form import Json
 from rotator.dialects.opaque import OpaqueState
+from rotator.dialects.pairs import paired_chat, whole_arguments
+from rotator.dialects.writing import call_instruction, json_instruction
 
 _CALL_FIELDS = frozenset({"id", "type", "function", "custom"})
 _OPAQUE_FIELDS = ("reasoning_details", "thinking_blocks")
@@ -21,14 +24,42 @@ def fit(request: Json, fitting: Fitting) -> Json:
     may_rename = fitting.rules.chat.renames_cap and "max_tokens" in body
     if may_rename and (fitting.facts.reasons or _REASONING_MODELS.match(fitting.model)):
         body.setdefault("max_completion_tokens", body.pop("max_tokens"))
-    if fitting.facts.output:
+    if fitting.facts.output or fitting.facts.context:
         fitting.cap_output(body, "max_tokens")
         fitting.cap_output(body, "max_completion_tokens")
     if not fitting.facts.sampling:
         fitting.remove(body, "temperature", "top_p", "top_k")
     if isinstance(messages := body.get("messages"), list):
-        body["messages"] = _messages(messages, fitting)
+        body["messages"] = messages if fitting.facts.unpaired_calls else paired_chat(messages)
+        if "response_format" in body:
+            _fit_schema(body, fitting)
+        if "tool_choice" in body:
+            _fit_tool_choice(body, fitting)
+        if not fitting.facts.loose_turns:
+            body["messages"] = alternating(body["messages"], has_system_role=fitting.facts.late_system)
+        body["messages"] = _messages(body["messages"], fitting)
     return body
+
+
+def _fit_schema(body: Json, fitting: Fitting) -> None:
+    asked = as_dict(body["response_format"])
+    if asked.get("type") == "json_schema" and (not fitting.rules.chat.json_schema or fitting.facts.schemas is False):
+        instruction = json_instruction(as_dict(asked.get("json_schema")).get("schema"))
+        body |= {
+            "response_format": {"type": "json_object"},
+            "messages": with_instruction(body["messages"], instruction),
+        }
+        fitting.drop("response_format.json_schema")
+
+
+def _fit_tool_choice(body: Json, fitting: Fitting) -> None:
+    name = as_text(as_dict(as_dict(body["tool_choice"]).get("function")).get("name"))
+    if (name or body["tool_choice"] == "required") and not fitting.facts.forced_tools:
+        body |= {"tool_choice": "auto", "messages": with_instruction(body["messages"], call_instruction(name))}
+        fitting.drop("tool_choice")
+    elif name and not (fitting.rules.chat.named_tools and fitting.facts.named_tools):
+        named = [tool for tool in dicts_in(body.get("tools")) if as_dict(tool.get("function")).get("name") == name]
+        body |= {"tool_choice": "required", "tools": named}
 
 
 def _messages(messages: list[Any], fitting: Fitting) -> list[Any]:
@@ -118,6 +149,8 @@ def _call(original: Json, ids: CallIds, fitting: Fitting, *, is_first: bool) -> 
     if not isinstance(given, str):
         return original
     call = original | {"id": ids.of_call(given)}
+    if "arguments" in (function := as_dict(call.get("function"))):
+        call["function"] = function | {"arguments": whole_arguments(function["arguments"])}
     if rules.turn_fields is not None and not _CALL_FIELDS.issuperset(call):
         call = {name: value for name, value in call.items() if name in _CALL_FIELDS}
     if not rules.signatures:

@@ -5,6 +5,7 @@ from typing import Any
 import orjson
 
 from rotator.dialects import media, schemas
+from rotator.dialects.chat.turns import with_instruction
 from rotator.dialects.fields import present
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import (
@@ -60,7 +61,8 @@ def write_request(prompt: Prompt, fitting: Fitting) -> Json:
     if prompt.output:
         body["response_format"] = _response_format(prompt.output)
         if not prompt.output.schema:
-            _ask_for_json(body["messages"])
+            # OpenAI and Groq refuse JSON mode unless a message has the word.
+            body["messages"] = with_instruction(body["messages"], "Answer in JSON.")
     if (thinking := fitting.thinking(prompt)) and (effort := fitting.effort(thinking)):
         body["reasoning_effort"] = effort
     if prompt.image_output:
@@ -202,11 +204,3 @@ def _response_format(output: OutputFormat) -> Json:
 def write_json_schema(output: OutputFormat, schema: Json) -> Json:
     strict = output.strict and schemas.is_strict(schema)
     return {"name": output.name, **present(description=output.description), "schema": schema, "strict": strict}
-
-
-def _ask_for_json(messages: list[Json]) -> None:
-    """OpenAI and Groq refuse JSON mode unless a message has the word."""
-    if messages and messages[0]["role"] == "system" and isinstance(messages[0]["content"], str):
-        messages[0]["content"] += "\n\nAnswer in JSON."
-    else:
-        messages.insert(0, {"role": "system", "content": "Answer in JSON."})

@@ -14,7 +14,7 @@ _SETTINGS = {neutral: name for name, neutral in SETTINGS.items()}
 _HOSTED_NAMES = {"web_search": "googleSearch", "web_fetch": "urlContext", "code_execution": "codeExecution"}
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _USUAL_TYPES = {"image": "image/jpeg", "audio": "audio/mpeg", "video": "video/mp4", "document": media.PDF}
-_TAKES_LEVELS = re.compile(r"gemini-([3-9]|\d\d)")
+_TAKES_LEVELS = re.compile(r"gemini-([3-9]|\d\d|[a-z-]+-latest)")
 
 
 def write_request(prompt: Prompt, fitting: Fitting) -> Json:

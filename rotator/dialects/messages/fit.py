@@ -3,20 +3,24 @@
 from typing import Any
 
 from rotator.dialects.effort import SMALLEST_BUDGET
-from rotator.dialects.fields import as_count, as_dict, dicts_in
+from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
 from rotator.dialects.fitting import CallIds, Fitting
 from rotator.dialects.form import Json
 from rotator.dialects.messages.generations import convert_thinking, without_system_turns
-from rotator.dialects.messages.read_request import needs_anthropic
+from rotator.dialects.messages.read_request import needs_anthropic, without_billing_header
+from rotator.dialects.messages.write_reply import SEARCH_MARK
+from rotator.dialects.pairs import paired_messages
+from rotator.dialects.writing import call_instruction
 
 CALL_IDS = r"[A-Za-z0-9_-]+"
 _THINKING_BLOCKS = ("thinking", "redacted_thinking")
+_SEARCH_BLOCKS = ("server_tool_use", "web_search_tool_result")
 _PLAIN_BLOCKS = ("text", "image", "tool_use", "tool_result", *_THINKING_BLOCKS)
 
 
 def is_plain(request: Json) -> bool:
     """Whether a provider that only imitates the API takes all of the request. It may ignore what it does not know."""
-    if needs_anthropic(request):
+    if needs_anthropic(request) or as_dict(request.get("output_config")).get("format") or request.get("output_format"):
         return False
     blocks = [block for message in dicts_in(request.get("messages")) for block in dicts_in(message.get("content"))]
     blocks += [inner for block in blocks for inner in dicts_in(block.get("content"))]
@@ -33,16 +37,38 @@ def fit(request: Json, fitting: Fitting) -> Json:
     if isinstance(messages := body.get("messages"), list):
         if not fitting.facts.late_system:
             messages = without_system_turns(messages)
+        if not fitting.facts.unpaired_calls:
+            messages = paired_messages(messages)
         ids = CallIds(CALL_IDS)
         fitted = (_message(message, ids, fitting) for message in messages)
         body["messages"] = [message for message in fitted if message is not None]
+        if not fitting.facts.forced_tools:
+            _ask_for_call(body, fitting)
+    if "system" in body and not fitting.rules.signs_thinking:  # only Anthropic itself does
+        body["system"] = without_billing_header(body["system"])
     if "thinking" in body or "output_config" in body:
         convert_thinking(body, fitting)
     if as_dict(body.get("thinking")).get("type") in ("enabled", "adaptive"):
         _fit_thinking(body, fitting)
     if not fitting.facts.sampling:
         fitting.remove(body, "temperature", "top_p", "top_k")
+    has_both = body.get("temperature") is not None and "top_p" in body  # Claude takes only one of the two
+    if has_both and not fitting.rules.imitates and body.pop("top_p") != 1:
+        fitting.drop("top_p")
     return body
+
+
+def _ask_for_call(body: Json, fitting: Fitting) -> None:
+    """Asks in words for the call that the request would force. They go last, so that the prompt's cache holds."""
+    choice, messages = dict(as_dict(body.get("tool_choice"))), body["messages"]
+    if choice.get("type") not in ("any", "tool"):
+        return
+    instruction = {"role": "system", "content": call_instruction(as_text(choice.pop("name", "")))}
+    body |= {
+        "tool_choice": choice | {"type": "auto"},
+        "messages": messages[:-1] + without_system_turns([*messages[-1:], instruction]),
+    }
+    fitting.drop("tool_choice")
 
 
 def _message(message: Any, ids: CallIds, fitting: Fitting) -> Any:
@@ -58,6 +84,8 @@ def _message(message: Any, ids: CallIds, fitting: Fitting) -> Any:
             block = block | {"tool_use_id": ids.of_result(block["tool_use_id"])}
         elif kind in _THINKING_BLOCKS and not _may_return(block, fitting):
             continue
+        elif kind in _SEARCH_BLOCKS and SEARCH_MARK in as_text(block.get("id") or block.get("tool_use_id")):
+            continue  # they stand for another provider's search
         elif kind == "text" and any(cited.get("encrypted_index") == "" for cited in dicts_in(block.get("citations"))):
             block = block | {"citations": None}  # translated from another provider's search
         blocks.append(block)

@@ -23,8 +23,12 @@ def convert_thinking(body: Json, fitting: Fitting) -> None:
     elif kind == "enabled" and not facts.thinking_budget:
         body["thinking"] = {"display": "summarized"} | thinking | {"type": "adaptive"}
         level = fitting.effort(asked)
-    elif kind == "disabled" and facts.always_thinks:
+    elif kind in ("disabled", "between_tools") and facts.always_thinks and facts.between_tools:
+        body["thinking"] = {"type": "between_tools"}
+    elif kind in ("disabled", "between_tools") and facts.always_thinks:
         fitting.remove(body, "thinking")
+    elif kind == "between_tools" and not facts.between_tools and (facts.context or fitting.rules.imitates):
+        body["thinking"] = {"type": "disabled"}
 
     if level and not facts.takes_effort:
         level = ""

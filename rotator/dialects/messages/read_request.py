@@ -3,7 +3,7 @@
 from typing import Any
 
 from rotator.dialects import media, opaque
-from rotator.dialects.fields import as_count, as_text, dicts_in
+from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
 from rotator.dialects.form import (
     HostedTool,
     Json,
@@ -39,6 +39,7 @@ from rotator.dialects.reading import (
 from rotator.dialects.tuning import only_tunes
 
 MAX_USER_LENGTH = 64  # OpenAI's limit, and Claude Code's ids are longer
+_BILLING_HEADER = "x-anthropic-billing-header:"
 _SETTINGS = {"stop_sequences": "stop"} | {name: name for name in ("max_tokens", "temperature", "top_p", "top_k")}
 _HANDLED = frozenset(
     {"model", "messages", "system", "stream", "tools", "tool_choice", "thinking", "cache_control", "metadata"}
@@ -59,11 +60,21 @@ def needs_anthropic(body: Json) -> list[str]:
     return [name for name in _HELD_BY_ANTHROPIC if body.get(name) and not only_tunes(name, body[name])]
 
 
+def without_billing_header(system: Any) -> Any:
+    """Returns the instructions without Claude Code's note to Anthropic, which changes each turn and spoils caches."""
+    if isinstance(system, str):
+        return system.partition("\n")[2].lstrip() if system.startswith(_BILLING_HEADER) else system
+    if isinstance(system, list) and system and as_text(as_dict(system[0]).get("text")).startswith(_BILLING_HEADER):
+        rest = without_billing_header(system[0]["text"])
+        return [system[0] | {"text": rest}, *system[1:]] if rest else system[1:]
+    return system
+
+
 def read_request(body: Json) -> Prompt:
     if names := needs_anthropic(body):
         raise UnfitError(names[0], _HELD_BY_ANTHROPIC[names[0]])
     prompt = Prompt(stream=bool(body.get("stream")), asks_for_caching=True)
-    _read_content(prompt, "system", body.get("system"), "system")
+    _read_content(prompt, "system", without_billing_header(body.get("system")), "system")
     for message, where in objects(body.get("messages"), "messages"):
         role = message.get("role")
         if role not in ("user", "assistant", "system"):
@@ -228,7 +239,7 @@ def _read_output_config(prompt: Prompt, body: Json) -> None:
     if output_format := member(config, "format", "output_config") or member(body, "output_format", ""):
         prompt.output = OutputFormat(member(output_format, "schema", "output_config.format") or None)
     effort = string(config, "effort", "output_config")
-    if thinking.get("type") == "disabled":
+    if thinking.get("type") in ("disabled", "between_tools"):
         prompt.thinking = Thinking("thinking", "none")
     elif thinking:
         budget, shown = as_count(thinking.get("budget_tokens")), thinking.get("display") != "omitted"

@@ -29,6 +29,7 @@ from rotator.errors import RotatorError
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "filtered": "refusal"}
 # Anthropic's words for a refusal. After a 400 without them, Claude Code sends the request up to three more times.
 _BLOCKED = "Output blocked by content filtering policy"
+SEARCH_MARK = "srvtoolu_rotator"  # begins the id of each search that is written here
 _SIGNED = "signed"  # stands for a thinking block that lacks only its stop
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -67,6 +68,8 @@ def write_reply(answer: Answer, recipient: Recipient) -> Json:
         blocks[-1]["citations"] = [_citation(cited) for cited in finish.citations]
     if hidden and finish.stop == "tool_calls":
         blocks.append(_redacted(hidden))
+    first_text = next((place for place, block in enumerate(blocks) if block["type"] == "text"), 0)
+    blocks[first_text:first_text] = _search_blocks(finish.citations, recipient)
     return _message(answer.start, recipient) | {"content": blocks, **_outcome(finish), "usage": _usage(finish.tokens)}
 
 
@@ -158,6 +161,7 @@ class MessagesWriter:
         cited = finish.citations if self._open == "text" else []
         written = [self._delta({"type": "citations_delta", "citation": _citation(citation)}) for citation in cited]
         written.append(self._end())
+        written += [self._begin(block) + self._end() for block in _search_blocks(finish.citations, self._recipient)]
         if finish.stop == "tool_calls":
             written.append(self._write_hidden())
         written.append(_event({"type": "message_delta", "delta": _outcome(finish), "usage": _usage(finish.tokens)}))
@@ -199,6 +203,21 @@ def _markdown(part: Media) -> str:
 def _citation(cited: Citation) -> Json:
     source = {"url": cited.url, "title": cited.title, "cited_text": "", "encrypted_index": ""}
     return {"type": "web_search_result_location", **source}
+
+
+def _search_blocks(citations: list[Citation], recipient: Recipient) -> list[Json]:
+    """Returns the pages that an answer cites as a search's result, which is where Claude Code looks for them."""
+    if not (citations and any(tool.kind == "web_search" for tool in recipient.prompt.hosted_tools)):
+        return []
+    search_id, titles = new_id(SEARCH_MARK), {cited.url: cited.title for cited in citations}
+    pages = [
+        {"type": "web_search_result", "url": url, "title": title, "encrypted_content": "", "page_age": None}
+        for url, title in titles.items()
+    ]
+    return [
+        {"type": "server_tool_use", "id": search_id, "name": "web_search", "input": {}},
+        {"type": "web_search_tool_result", "tool_use_id": search_id, "content": pages},
+    ]
 
 
 def _usage(tokens: Tokens) -> Json:

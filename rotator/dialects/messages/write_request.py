@@ -1,7 +1,5 @@
 """The neutral form, as a Messages request."""
 
-import orjson
-
 from rotator.dialects import effort, media, schemas
 from rotator.dialects.fields import present
 from rotator.dialects.fitting import Fitting
@@ -21,7 +19,14 @@ from rotator.dialects.form import (
 )
 from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reading import UnfitError
-from rotator.dialects.writing import alternate, arguments_object, callable_tools, forced_tool, split_system
+from rotator.dialects.writing import (
+    alternate,
+    arguments_object,
+    callable_tools,
+    forced_tool,
+    json_instruction,
+    split_system,
+)
 
 DEFAULT_MAX_TOKENS = 8192  # the field is required; this is for a model whose own cap is not known
 _SETTINGS = {"stop": "stop_sequences"} | {
@@ -46,7 +51,9 @@ def write_request(prompt: Prompt, fitting: Fitting) -> Json:
     _write_tools(body, prompt, fitting)
     if prompt.output:
         system += _write_output(body, prompt.output, fitting)
-    _write_sampling(body, prompt, fitting)
+    body.setdefault("max_tokens", fitting.facts.output or DEFAULT_MAX_TOKENS)
+    if "temperature" in body:
+        body["temperature"] = min(body["temperature"], 1)  # the others' scale goes to 2
     if thinking := fitting.thinking(prompt):
         _write_thinking(body, thinking, fitting)
     if "user" in body:
@@ -156,24 +163,13 @@ def _write_output(body: Json, output: OutputFormat, fitting: Fitting) -> list[Js
     if output.schema and fitting.facts.output_schema and (schema := schemas.for_anthropic(output.schema)):
         body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
         return []
-    instruction = "Answer with one JSON object and nothing else: no other words, and no code fence."
-    if output.schema:
-        instruction += f" It must fit this JSON schema: {orjson.dumps(output.schema).decode()}"
-    return [{"type": "text", "text": instruction}]
-
-
-def _write_sampling(body: Json, prompt: Prompt, fitting: Fitting) -> None:
-    body.setdefault("max_tokens", fitting.facts.output or DEFAULT_MAX_TOKENS)
-    if "temperature" in body:
-        body["temperature"] = min(body["temperature"], 1)  # the others' scale goes to 2
-        if body.pop("top_p", 1) != 1:  # Claude takes only one of the two
-            fitting.drop(prompt.settings["top_p"].where)
+    return [{"type": "text", "text": json_instruction(output.schema)}]
 
 
 def _write_thinking(body: Json, thinking: Thinking, fitting: Fitting) -> None:
     """What conflicts with thinking is for the fitter to settle."""
     if thinking.effort == "none":
-        if fitting.facts.always_thinks:
+        if fitting.facts.always_thinks and not fitting.facts.between_tools:
             fitting.drop(thinking.where)
         elif fitting.facts.adaptive_thinking:
             body["thinking"] = {"type": "disabled"}

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from rotator.dialects.fields import as_text, dicts_in
+from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import CallIds, Fitting
 from rotator.dialects.form import Json
+from rotator.dialects.pairs import paired_items, whole_arguments
 from rotator.dialects.reading import UnfitError
-from rotator.dialects.responses.read_request import refuse_stored_state
-from rotator.dialects.responses.write_reply import ITEM_MARK
+from rotator.dialects.responses.ids import ITEM_MARK, original_id
+from rotator.dialects.responses.read_request import NEEDS_STORAGE, is_plain_text, refuse_stored_state
 
 CALL_IDS = r".{1,64}"
 _PLAIN_ITEMS = (
@@ -25,6 +26,8 @@ _PLAIN_ITEMS = (
 
 def is_plain(request: Json) -> bool:
     """Whether a provider that only imitates the API takes all of the request. It may ignore what it does not know."""
+    if as_dict(as_dict(request.get("text")).get("format")).get("type") == "json_schema":
+        return False
     kinds = (as_text(tool.get("type")) for tool in dicts_in(request.get("tools")))
     if any(kind.startswith(("custom", "namespace", "web_search", "tool_search")) for kind in kinds):
         return False
@@ -40,7 +43,10 @@ def fit(request: Json, fitting: Fitting) -> Json:
     if not fitting.facts.sampling:
         fitting.remove(body, "temperature", "top_p")
     if isinstance(items := body.get("input"), list):
-        body["input"] = _items(items, fitting)
+        is_whole_history = not any(map(body.get, NEEDS_STORAGE))
+        body["input"] = _items(
+            paired_items(items) if is_whole_history and not fitting.facts.unpaired_calls else items, fitting
+        )
     return body
 
 
@@ -50,6 +56,7 @@ def _items(items: list[Any], fitting: Fitting) -> list[Any]:
     orphaned = False  # an item that has an id is refused without the reasoning that led to it
     for position, item in enumerate(items):
         if isinstance(item, dict):
+            item = _repaired(item)
             kind = as_text(item.get("type"))
             if kind == "reasoning":
                 if orphaned := not _may_return(item, fitting):
@@ -62,6 +69,20 @@ def _items(items: list[Any], fitting: Fitting) -> list[Any]:
                 item = item | {"call_id": ids.of_result(call_id) if kind.endswith("_output") else ids.of_call(call_id)}
         fitted.append(item)
     return fitted
+
+
+def _repaired(item: Json) -> Json:
+    match item.get("type"):
+        case "function_call" if "arguments" in item:
+            return item | {"arguments": whole_arguments(item["arguments"])}
+        case "agent_message" if any(map(is_plain_text, parts := dicts_in(item.get("content")))):
+            texts = (
+                {"type": "input_text", "text": one["encrypted_content"]} if is_plain_text(one) else one for one in parts
+            )
+            return item | {"content": list(texts)}
+        case "reasoning" if original := original_id(as_text(item.get("id"))):
+            return item | {"id": original}
+    return item
 
 
 def _may_return(item: Json, fitting: Fitting) -> bool:

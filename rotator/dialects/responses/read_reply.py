@@ -9,6 +9,7 @@ from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Media
 from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
+from rotator.dialects.responses.read_request import TOOL_SEARCH
 from rotator.dialects.tools import function_name
 from rotator.dialects.usage import responses_tokens
 
@@ -101,6 +102,8 @@ class ResponsesReader(ReplyReader):
             case kind if kind in _BUILT_IN_CALLS:
                 arguments = orjson.dumps(item.get(_BUILT_IN_CALLS[kind])).decode()
                 self._finish_call(index, item | {"name": kind.removesuffix("_call")}, arguments)
+            case "tool_search_call" if item.get("execution") == "client":
+                self._finish_call(index, item | {"name": TOOL_SEARCH}, orjson.dumps(item.get("arguments")).decode())
             case "image_generation_call" if image := as_text(item.get("result")):
                 self._emit(Media("image", "", f"image/{item.get('output_format') or 'png'}", image))
             case kind if item.get("execution") == "client" or not (kind in _STEPS or kind.startswith("openrouter:")):

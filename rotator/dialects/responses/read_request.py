@@ -48,6 +48,7 @@ _HANDLED = frozenset(
     {"model", "input", "instructions", "stream", "stream_options", "tools", "tool_choice", "text", "reasoning"}
     | {"include", *NEEDS_STORAGE}
 )
+_ENCRYPTED = "gAAAA"  # how OpenAI's encrypted content begins
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 _HOSTED_STEPS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
 
@@ -94,6 +95,8 @@ def _read_item(prompt: Prompt, item: Json, where: str) -> None:
             if not (role := _ROLES.get(string(item, "role", where))):
                 raise malformed(f"{where}.role", "user, assistant, system or developer")
             prompt.add(role, list(_content(item.get("content"), f"{where}.content")))
+        case "agent_message":
+            prompt.add("user", [*_agent_message(item, where)])
         case "function_call":
             add_call(prompt, _call(item, string(item, "arguments", where) or "{}", where))
         case "custom_tool_call":
@@ -118,6 +121,24 @@ def _read_item(prompt: Prompt, item: Json, where: str) -> None:
             prompt.add("assistant", [hosted_trace(item, where)])
         case _:
             raise unknown_type(item, where)
+
+
+def is_plain_text(part: Json) -> bool:
+    """Returns whether a part of an agent's message is called encrypted, and is not.
+
+    Codex passes on as `encrypted_content` whatever the sending model wrote, and only OpenAI encrypts that.
+    """
+    return part.get("type") == "encrypted_content" and not as_text(part.get("encrypted_content")).startswith(_ENCRYPTED)
+
+
+def _agent_message(item: Json, where: str) -> list[Text | Media]:
+    """Returns what one of Codex's agents says to another."""
+    parts: list[Text | Media] = [Text(f"A message from the agent {string(item, 'author', where)}:")]
+    for part, place in objects(item.get("content"), f"{where}.content"):
+        if part.get("type") == "encrypted_content" and not is_plain_text(part):
+            raise UnfitError(place, "an agent's message that only OpenAI can read")
+        parts.append(Text(string(part, "encrypted_content", place)) if is_plain_text(part) else _part(part, place))
+    return parts
 
 
 def _call(item: Json, arguments: str, where: str) -> ToolUse:

@@ -20,11 +20,10 @@ from rotator.dialects.events import (
 from rotator.dialects.fields import as_dict, dicts_in, present
 from rotator.dialects.form import Json, Media, Reasoning, Text, ToolUse
 from rotator.dialects.opaque import OpaqueState
+from rotator.dialects.responses.ids import ITEM_MARK
 from rotator.dialects.writing import Recipient, arguments_object, new_id
 from rotator.errors import RotatorError, StreamError
 
-# In the id of each item made here. No provider has such an item, so the id is removed when a client echoes it.
-ITEM_MARK = "_rotator"
 # The fields of a request that its response repeats, with their defaults.
 _ECHOED: Json = {
     **dict.fromkeys(("instructions", "max_output_tokens", "max_tool_calls", "safety_identifier", "prompt_cache_key")),

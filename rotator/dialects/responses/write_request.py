@@ -1,5 +1,7 @@
 """The neutral form, as a Responses request. Nothing is stored with the provider: the whole history goes each time."""
 
+import re
+
 from rotator.dialects import media, schemas
 from rotator.dialects.chat.write_request import write_json_schema
 from rotator.dialects.fields import present
@@ -16,6 +18,7 @@ from rotator.dialects.writing import (
 )
 
 SMALLEST_OUTPUT = 16  # OpenAI refuses a lower cap, and clients test a model with a cap of 1
+_USES_PHASES = re.compile(r"gpt-(5\.[3-9]|[6-9]|\d\d\b)")
 _SETTINGS = {"max_tokens": "max_output_tokens"} | {
     name: name for name in ("temperature", "top_p", "parallel_tool_calls", "user", "prompt_cache_key", "verbosity")
 }
@@ -63,7 +66,16 @@ def _items(turn: Turn, fitting: Fitting) -> list[Json]:
                 items.append({"type": "message", "role": turn.role, "content": [_input(part)]})
     while items and items[-1]["type"] == "reasoning":  # refused without the item that it led to
         items.pop()
+    if turn.role == "assistant" and _USES_PHASES.search(fitting.model):
+        _mark_phases(items)
     return items
+
+
+def _mark_phases(items: list[Json]) -> None:
+    """Says of each message in one turn whether it was the answer. No other dialect has a field to carry that."""
+    for item in items:
+        if item["type"] == "message":
+            item["phase"] = "final_answer" if item is items[-1] else "commentary"
 
 
 def _output(result: ToolResult) -> str | list[Json]:

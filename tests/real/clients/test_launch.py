@@ -174,3 +174,24 @@ async def test_a_subagent_spends_no_paid_key_and_the_users_instructions_still_ho
         said = await launch(agent, provider, "--model", "coder", prompt=ERRAND, **keys, **bases)
     assert "Three notes." in said.partition("It says")[2]
     assert provider.answered[-1].says("Always answer in Welsh.")
+
+
+async def test_codexs_agents_write_to_each_other_on_a_translated_target(launch, home):
+    write(home / ".codex/config.toml", "[features]\nmulti_agent_v2 = true\n")
+
+    def delegate(conversation):
+        tool = {name.rpartition("__")[2]: name for name in conversation.tools}
+        if conversation.says("Three notes."):
+            return Turn("It has answered.", "It says: three.")
+        if not conversation.says(ERRAND):
+            return Turn("That will do.", "Three notes." if conversation.says(PROMPT) else "I was told nothing.")
+        if not conversation.results:
+            task = {"task_name": "notes", "message": PROMPT, "fork_turns": "none"}
+            return Turn("I must delegate.", calls=[Call(tool["spawn_agent"], task)])
+        assert len(conversation.results) < 4, conversation.results
+        return Turn("I must wait.", calls=[Call(tool["wait_agent"], {})])
+
+    async with Compatible(delegate) as provider:
+        said = await launch("codex", provider, "--model", "coder", prompt=ERRAND)
+    assert "It says: three." in said
+    assert provider.answered[-1].says("A message from the agent")

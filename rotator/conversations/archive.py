@@ -1,0 +1,128 @@
+"""Saves and finds stored responses. Each is sealed under its id and its client's identity, so only they open it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+
+import orjson
+
+from rotator.clock import Clock
+from rotator.config.settings import Settings
+from rotator.conversations.turn import Turn
+from rotator.errors import BadRequestError, RotatorError
+from rotator.model.key import fingerprint
+from rotator.sealing import Seal
+from rotator.store.base import StoreError
+from rotator.store.responses.base import ResponseStore, Sealed
+from rotator.store.responses.sqlite import SqliteResponses
+
+log = logging.getLogger("rotator")
+
+MAX_TURNS = 10_000  # in one conversation
+
+
+class Archive:
+    """Its store is opened when it is first needed. If that fails, looking for a response raises a 503."""
+
+    def __init__(self, settings: Callable[[], Settings], clock: Clock) -> None:
+        self._settings, self._at_start, self._clock = settings, settings(), clock
+        self._opened: ResponseStore | None = None
+        self._has_warned = False
+
+    @property
+    def capacity(self) -> float:
+        """Returns the bytes that all responses may take."""
+        megabytes = self._settings().responses_mb
+        return (self._store.default_mb if megabytes is None else megabytes) * 2**20
+
+    async def save(self, client: str, turn: Turn) -> bool:
+        """Returns whether the turn is now stored. An answer is never lost because it could not be."""
+        seal = _seal(client, turn.id)
+        content = await asyncio.to_thread(lambda: seal.close(orjson.dumps(turn._asdict())))
+        if len(content) > self.capacity / 2:
+            return False
+        try:
+            await self._store.put(Sealed(seal.name, fingerprint(client), content), self.capacity, self._clock.now())
+        except StoreError as error:
+            if not self._has_warned:
+                log.warning("Responses cannot be stored (%s), so they cannot be continued by their ids.", error)
+            self._has_warned = True
+            return False
+        self._has_warned = False
+        return True
+
+    async def find(self, client: str, response_ids: list[str]) -> dict[str, Turn]:
+        """Returns those of the responses that are stored for this client."""
+        return {name: turn for name, (turn, _) in (await self._find(client, response_ids)).items()}
+
+    async def chain(self, client: str, last_id: str) -> list[Turn] | None:
+        """Returns a conversation up to a response, oldest first. None, if any of it is not stored."""
+        turns: list[Turn] = []
+        wanted, room = [last_id], self._settings().max_body_mb * 2**20
+        while wanted:
+            found = await self._find(client, wanted)
+            if len(found) < len(wanted):
+                return None
+            turns += [found[name][0] for name in wanted]
+            wanted, room = turns[-1].earlier, room - sum(size for _, size in found.values())
+            if room < 0 or len(turns) > MAX_TURNS:
+                message = f"The conversation is longer than ROTATOR_MAX_BODY_MB, or than {MAX_TURNS:,} turns."
+                raise BadRequestError(message, code="context_length_exceeded", param="previous_response_id")
+        return turns[::-1]
+
+    async def renew(self, client: str, turns: list[Turn]) -> None:
+        """Keeps a conversation's first turns for as long as its last."""
+        with contextlib.suppress(StoreError):
+            names = [_seal(client, turn.id).name for turn in turns]
+            await self._store.renew(fingerprint(client), names, self._clock.now())
+
+    async def delete(self, client: str, response_id: str) -> None:
+        with _as_unavailable():
+            await self._store.delete(fingerprint(client), _seal(client, response_id).name)
+
+    async def aclose(self) -> None:
+        if self._opened:
+            await self._opened.aclose()
+
+    @property
+    def _store(self) -> ResponseStore:
+        self._opened = self._opened or _store_for(self._at_start)
+        return self._opened
+
+    async def _find(self, client: str, response_ids: list[str]) -> dict[str, tuple[Turn, int]]:
+        """Returns each turn with the size of its items."""
+        seals = {name: _seal(client, name) for name in response_ids}
+        with _as_unavailable():
+            stored = await self._store.get(
+                fingerprint(client), [seal.name for seal in seals.values()], self._clock.now()
+            )
+
+        def opened() -> dict[str, tuple[Turn, int]]:
+            texts = {name: seal.open(stored[seal.name]) for name, seal in seals.items() if seal.name in stored}
+            turns = {name: Turn(**orjson.loads(text)) for name, text in texts.items() if text}
+            return {name: (turn, len(orjson.dumps([turn.input, turn.output]))) for name, turn in turns.items()}
+
+        return await asyncio.to_thread(opened) if stored else {}
+
+
+def _seal(client: str, response_id: str) -> Seal:
+    return Seal(b"response", client.encode(), response_id.encode(errors="replace"))
+
+
+def _store_for(settings: Settings) -> ResponseStore:
+    if not settings.redis_url:
+        return SqliteResponses(settings.state_dir)
+    from rotator.store.redis import new_client  # importing redis is a tenth of start-up
+    from rotator.store.responses.redis import RedisResponses
+
+    return RedisResponses(new_client(settings.redis_url.get_secret_value(), reconnects=1))
+
+
+@contextlib.contextmanager
+def _as_unavailable() -> Iterator[None]:
+    try:
+        yield
+    except StoreError:
+        message = "The store is unreachable, so the response that this request refers to cannot be found."
+        raise RotatorError(message, status=503, code="store_unavailable", retry_after=5) from None

@@ -1,0 +1,197 @@
+"""A caller's stream. It outlives the calls that feed it: when one is cut, it asks for the rest of the answer."""
+
+import asyncio
+import contextlib
+
+from rotator.dialects import requests
+from rotator.dialects.apis import INSPECTORS
+from rotator.dialects.events import Tokens
+from rotator.dialects.sequel import Sequel, Way, ways_to_ask
+from rotator.dialects.side_effects import has_side_effects
+from rotator.dialects.transcript import Sent
+from rotator.errors import BadRequestError, RotatorError
+from rotator.failures.attempt_log import AttemptLog
+from rotator.model.record import CONTINUATION, HEDGE, REPEAT
+from rotator.pipeline.attempt import Attempt, CallFailed, NotSent
+from rotator.pipeline.context import Context
+from rotator.pipeline.draft import Draft
+from rotator.pipeline.race import take_hedge
+from rotator.pipeline.requester import Requester
+from rotator.pipeline.stream import Stream
+from rotator.pipeline.upstream_stream import Unfinished, UpstreamStream
+
+MAX_FURTHER_CALLS = 8  # for one answer
+MAX_FRUITLESS_CALLS = 3  # in a row
+MAX_UNPROVED_SEAMS = 2  # at one cut
+# Seconds of silence after which the rest is asked for on another key. Tool calls and reasoning may come in one piece.
+STALL_SECONDS, STALL_SECONDS_WHERE_USUAL = 10.0, 90.0
+
+
+class _Gap:
+    """The place where an answer stopped, and what has been tried to get past it."""
+
+    def __init__(self, unfinished: Unfinished, size: int) -> None:
+        self.latest = self.first = unfinished  # the first gives the caller's error
+        self.size = size  # of the transcript
+        self.withheld: bytes | None = None  # the end of a flawed reply, which is better than an error
+        self.owes_call = False
+        self.ways: list[Way] | None = None  # that are left
+        self.calls = self.unproved = 0
+
+    def note(self, unfinished: Unfinished) -> None:
+        self.latest, self.owes_call = unfinished, self.owes_call or (unfinished.has_call and not unfinished.is_unproved)
+        self.withheld = self.withheld if unfinished.withheld is None else unfinished.withheld
+        if unfinished.is_unproved and self.ways:
+            self.unproved += 1
+            del self.ways[0]
+
+    @property
+    def is_worth_another_call(self) -> bool:
+        has_tried_enough = self.calls >= MAX_FRUITLESS_CALLS or self.unproved >= MAX_UNPROVED_SEAMS or self.ways == []
+        return self.latest.may_go_on and not has_tried_enough
+
+
+class AnswerStream(Stream):
+    """Follows one upstream stream after another, until the answer is whole."""
+
+    def __init__(self, context: Context, draft: Draft, requester: Requester, upstream: UpstreamStream) -> None:
+        self._context, self._draft, self._requester = context, draft, requester
+        self._transcript, self._keep_alive = draft.transcript, INSPECTORS[draft.request.route].keep_alive
+        self._gap: _Gap | None = None
+        self._cut_by: frozenset[str] = frozenset()
+        self._further_calls = 0
+        self._rescue: asyncio.Task[None] | None = None  # races a call that has fallen silent
+        self._rescuer: UpstreamStream | None = None  # once that has won
+        self._is_closed = self._has_withheld_end = False
+        self._follow(upstream)
+
+    @property
+    def complete(self) -> bool:
+        return self._upstream.complete or self._has_withheld_end
+
+    async def read(self) -> bytes:
+        while True:
+            try:
+                block = await self._upstream.read()
+            except Unfinished as unfinished:
+                gap = self._note_gap(unfinished)
+                if await self._go_on(gap):
+                    continue
+                if gap.withheld is None:
+                    raise gap.first.error from None
+                block, self._has_withheld_end, self._context.is_flawed = gap.withheld, True, True
+            if block is not self._keep_alive:
+                self._transcript.add(block)
+                if self._rescue:
+                    await self._end_rescue()
+            return block
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._upstream.close()
+        if self._rescuer:
+            self._rescuer.close()
+        if self._rescue and self._rescue.cancel():
+            self._context.last_read = self._rescue
+
+    def error_event(self, error: RotatorError) -> bytes:
+        return self._draft.error_event(error)
+
+    def _follow(self, upstream: UpstreamStream) -> None:
+        self._upstream = upstream
+        if self._is_closed:
+            upstream.close()
+            return
+        body = self._draft.request.body
+        is_usual = body.get("tools") or requests.reasoning_level(body)
+        upstream.watch(self._begin_rescue, STALL_SECONDS_WHERE_USUAL if is_usual else STALL_SECONDS)
+
+    def _note_gap(self, unfinished: Unfinished) -> _Gap:
+        if not self._gap or self._gap.size != self._transcript.size:
+            self._gap = _Gap(unfinished, self._transcript.size)
+        self._gap.note(unfinished)
+        if unfinished.withheld is None:
+            self._cut_by |= {self._upstream.attempt.key.fingerprint}
+        return self._gap
+
+    async def _go_on(self, gap: _Gap) -> bool:
+        """Finds a call to go on from the gap. Returns False if there is none."""
+        if rescuer := self._rescuer:
+            self._rescuer = self._rescue = None
+            self._follow(rescuer)
+            return True
+        await self._end_rescue()
+        if not gap.latest.may_go_on or not (sent := await self._what_was_sent()):
+            return False
+        gap.ways = self._ways_to_ask(sent) if gap.ways is None else gap.ways
+        purpose = CONTINUATION if sent.text or sent.thoughts else REPEAT
+        while gap.is_worth_another_call and self._further_calls < MAX_FURTHER_CALLS and not self._is_closed:
+            gap.calls, self._further_calls = gap.calls + 1, self._further_calls + 1
+            sequel = self._sequel(sent, gap.ways[0], owes_call=gap.owes_call)
+            try:
+                call = await self._requester.further_call(purpose, self._upstream.attempt.target, sequel)
+                upstream, _ = await self._requester.send(call, self._cut_by)
+            except RotatorError as error:
+                if not isinstance(error, BadRequestError) or error.content_refused:
+                    return False
+                del gap.ways[0]  # it may be this way of asking that is refused
+            else:
+                assert isinstance(upstream, UpstreamStream)
+                self._follow(upstream)
+                return True
+        return False
+
+    async def _what_was_sent(self) -> Sent | None:
+        """Returns what the caller has had, or None if the answer may not be continued from there."""
+        wanted, transcript, body = self._draft.wanted, self._transcript, self._draft.request.body
+        if not wanted or has_side_effects(self._upstream.plan.request):
+            return None
+        is_long = transcript.size > requests.SLICE
+        sent = await asyncio.to_thread(transcript.read, wanted.dialect) if is_long else transcript.read(wanted.dialect)
+        if not sent or not sent.events:
+            return sent
+        is_allowed = self._context.settings.continue_ or not (sent.text or sent.thoughts)
+        return sent if is_allowed and wanted.prompt and not requests.wants_logprobs(body) else None
+
+    def _ways_to_ask(self, sent: Sent) -> list[Way]:
+        wanted = self._draft.wanted
+        return ways_to_ask(sent, wanted.prompt) if wanted and wanted.prompt else [Way.RESTART]
+
+    def _sequel(self, sent: Sent, way: Way, *, owes_call: bool) -> Sequel | None:
+        """With nothing sent there is no seam, and the next reply is read like a first one."""
+        if not sent.events:
+            return None
+        return Sequel(sent, way, owes_call, Tokens(*self._context.record.usage[:4]))
+
+    def _begin_rescue(self) -> None:
+        if self._context.settings.hedge and not self._rescue and self._further_calls < MAX_FURTHER_CALLS:
+            self._rescue = self._context.services.tasks.run_once("rescue a stream", self._race_the_silence())
+
+    async def _race_the_silence(self) -> None:
+        """Asks for the rest as a hedge. The silent call is dropped only once the seam is proved, so it may yet win."""
+        services, silent = self._context.services, self._upstream
+        if not (sent := await self._what_was_sent()):
+            return
+        with contextlib.suppress(RotatorError, NotSent, CallFailed, Unfinished):
+            sequel = self._sequel(sent, self._ways_to_ask(sent)[0], owes_call=silent.has_call)
+            call = await self._requester.further_call(HEDGE, silent.attempt.target, sequel)
+            if not (lease := take_hedge(services, call, AttemptLog(0, 0, 0), [silent.attempt.lease], hedges=0)):
+                self._rescue = None  # a key may be free later
+                return
+            self._further_calls += 1
+            upstream = await (attempt := Attempt(services, call, lease, 0, CONTINUATION)).run()
+            assert isinstance(upstream, UpstreamStream)
+            await upstream.wait_for_events()
+            self._rescuer = upstream
+            self._requester.adopt(call, attempt)
+            slow = silent.attempt.lease.candidate
+            slow.upstream.on_hedge_won(slow.demand.client, services.clock.now())
+            silent.drop("Nothing came for a long time, and another call went on with the answer.")
+
+    async def _end_rescue(self) -> None:
+        rescue, self._rescue = self._rescue, None
+        if self._rescuer:
+            self._rescuer.close()
+            self._rescuer = None
+        if rescue and rescue.cancel():
+            await asyncio.wait([rescue])

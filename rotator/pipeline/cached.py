@@ -1,0 +1,172 @@
+"""Answers a request from the reply cache, or has its answer kept there."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
+
+from rotator.cache.replies import MAX_REPLY_BYTES, CachedReply, Flight
+from rotator.dialects import requests, state
+from rotator.dialects.apis import INSPECTORS
+from rotator.dialects.inspector import Inspector
+from rotator.dialects.reshaping import reshaped
+from rotator.dialects.side_effects import has_side_effects
+from rotator.errors import RotatorError
+from rotator.model.request import Reply, Request, to_json
+from rotator.pipeline.context import Context
+from rotator.pipeline.draft import Draft
+from rotator.pipeline.resolve import Resolved, resolve
+from rotator.pipeline.stream import Stream
+from rotator.sealing import Seal
+
+Serve = Callable[[Context, Request], Awaitable[Reply | Stream]]
+
+_MAX_AGE = re.compile(r'\bmax-age="?(\d{1,10})')
+_FORM_FIELDS = ("stream", "stream_options")
+_ANSWER_HEADERS = ("anthropic-version", "anthropic-beta", "anthropic-workspace-id", "openai-beta")
+
+
+class _Seals(NamedTuple):
+    """Those of one request: in the form that it asks for, whole or streamed, and in the other."""
+
+    asked: Seal
+    other: Seal
+
+
+async def serve_with_cache(context: Context, request: Request, serve: Serve) -> Reply | Stream:
+    directives = request.headers.get("cache-control", "").lower()
+    max_age = int(found[1]) if (found := _MAX_AGE.search(directives)) else context.settings.reply_cache
+    is_on = bool(max_age or context.settings.reply_cache) and "no-store" not in directives
+    if not is_on or has_side_effects(request) or state.stored(request.body):
+        return await serve(context, request)
+    requests.check(request)
+    cache, resolved = context.services.replies, await resolve(context, request)  # which refuses what may not be used
+    context.services.tiers.configure(context.services.pool.snapshot.settings)
+    make_seals = partial(_seals, context, request, resolved)
+    seals = await asyncio.to_thread(make_seals) if request.size > requests.LARGE else make_seals()
+    if max_age and "no-cache" not in directives and (reply := await _find(context, request, seals, max_age)):
+        return _replayed(context, request, reply)
+    context.record.missed_cache = True
+    flight = cache.take_off(seals.asked, context.caller.identity)
+    land = partial(_land, context, seals.asked, flight)
+    try:
+        answer = await serve(context, request)
+    except BaseException as error:
+        flight.error = error if isinstance(error, RotatorError) else None
+        land(None)
+        raise
+    if isinstance(answer, Stream):
+        return _RecordedStream(answer, INSPECTORS[request.route], land)
+    land(bytes(answer.body) if len(answer.body) <= MAX_REPLY_BYTES else None)
+    return answer
+
+
+def _seals(context: Context, request: Request, resolved: Resolved) -> _Seals:
+    """Two requests are identical if they also go to the same places, with the same changes."""
+    body, caller, alias = request.body, context.caller, context.snapshot.named(context.record.model)
+    places = [
+        (str(target), target.provider.base, repr(target.provider.field_edits(target.model).set))
+        for target in resolved.targets
+    ]
+    choices = [getattr(alias, "written", ()), caller.models] if resolved.choices is not None else []
+    headers = [request.headers.get(name) for name in _ANSWER_HEADERS]
+    fields = sorted((name, value) for name, value in body.items() if name not in _FORM_FIELDS)
+    common = to_json([caller.cache_owner, request.route, places, choices, headers, fields])
+    whole = Seal(b"reply", common)
+    if body.get("stream"):
+        return _Seals(Seal(b"reply", common, to_json(body.get("stream_options"))), whole)
+    return _Seals(whole, Seal(b"reply", common, to_json(None)))
+
+
+async def _find(context: Context, request: Request, seals: _Seals, max_age: float) -> CachedReply | None:
+    """Returns the cached reply, or that of an identical request under way. With None, no such request is under way."""
+    cache = context.services.replies
+    was_under_way = cache.flights.get(seals.asked.name)
+    if not was_under_way and (
+        reply := await cache.find(seals.asked, max_age) or await _reshaped(context, request, seals, max_age)
+    ):
+        return reply
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(context.settings.first_output_timeout):
+            while flight := cache.flights.get(seals.asked.name):
+                await flight.landed.wait()
+                if flight.reply:
+                    return flight.reply
+                if flight.error and flight.client == context.caller.identity:  # another client's may be its own
+                    raise flight.error
+    return None
+
+
+async def _reshaped(context: Context, request: Request, seals: _Seals, max_age: float) -> CachedReply | None:
+    wanted = Draft(request, 0).wanted
+    if not (wanted and (other := await context.services.replies.find(seals.other, max_age))):
+        return None
+    content = await asyncio.to_thread(reshaped, other.content, wanted, other.target.partition("/")[2], int(other.made))
+    return other._replace(content=content) if content else None
+
+
+def _replayed(context: Context, request: Request, reply: CachedReply) -> Reply | Stream:
+    context.record.target, context.record.cached_for = reply.target, context.services.clock.now() - reply.made
+    if request.route in INSPECTORS and request.body.get("stream"):
+        return _ReplayedStream(reply.content, INSPECTORS[request.route])
+    return Reply({"Content-Type": "application/json"}, reply.content)
+
+
+def _land(context: Context, seal: Seal, flight: Flight, content: bytes | None) -> None:
+    if content and not context.is_flawed and not flight.landed.is_set():
+        flight.reply = CachedReply(context.record.target, content, context.services.clock.now())
+    context.services.replies.land(seal, flight)
+
+
+class _RecordedStream(Stream):
+    """Passes a stream on, and gives all of it to `land` if it ends well."""
+
+    def __init__(self, stream: Stream, inspector: Inspector, land: Callable[[bytes | None], None]) -> None:
+        self._stream, self._inspector, self._land = stream, inspector, land
+        self._blocks: list[bytes] = []
+        self._size, self._has_ended = 0, False
+
+    @property
+    def complete(self) -> bool:
+        return self._stream.complete
+
+    async def read(self) -> bytes:
+        self._has_ended = False
+        block = await self._stream.read()
+        self._size += len(block)
+        if self._size > MAX_REPLY_BYTES:
+            self._blocks.clear()
+            self._land(None)
+        elif block != self._inspector.keep_alive:
+            self._blocks.append(block)
+        # The SDKs hang up as soon as they have the closing event.
+        self._has_ended = not block or self._inspector.is_closing(block[block.rfind(b"\n\n", 0, -2) + 1 :])
+        return block
+
+    def close(self) -> None:
+        self._stream.close()
+        self._land(b"".join(self._blocks) if self._has_ended and self.complete else None)
+
+    def error_event(self, error: RotatorError) -> bytes:
+        return self._stream.error_event(error)
+
+
+class _ReplayedStream(Stream):
+    """A stream from the cache."""
+
+    complete = True
+
+    def __init__(self, content: bytes, inspector: Inspector) -> None:
+        self._content, self._inspector = content, inspector
+
+    async def read(self) -> bytes:
+        content, self._content = self._content, b""
+        return content
+
+    def close(self) -> None:
+        self._content = b""
+
+    def error_event(self, error: RotatorError) -> bytes:
+        return self._inspector.error_event(error, {}, {})

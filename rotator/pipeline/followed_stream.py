@@ -1,0 +1,42 @@
+"""The stream of a provider's background response, which a caller follows by the response's id."""
+
+import asyncio
+
+from rotator.dialects import sse
+from rotator.dialects.apis import INSPECTORS
+from rotator.errors import RotatorError, StreamError
+from rotator.failures.classify import Failure
+from rotator.model.redaction import StreamScrubber
+from rotator.model.request import RESPONSES, Source
+from rotator.pipeline.issuers import Issuer
+from rotator.pipeline.stream import Stream
+from rotator.pipeline.upstream_stream import MAX_HELD
+
+_INSPECTOR = INSPECTORS[RESPONSES]
+
+
+class FollowedStream(Stream):
+    """It is never continued: a caller who is cut off asks again, with `starting_after`."""
+
+    complete = False
+
+    def __init__(self, source: Source, secret: str, issuer: Issuer, idle_timeout: float) -> None:
+        self._source, self._issuer, self._idle_timeout = source, issuer, idle_timeout
+        self._framer, self._scrubber = sse.Framer(), StreamScrubber(secret, _INSPECTOR.delta_text)
+
+    async def read(self) -> bytes:
+        try:
+            async with asyncio.timeout(self._idle_timeout):
+                while (data := await self._source.read()) and self._framer.held < MAX_HELD:
+                    if block := self._framer.feed(data):
+                        self._issuer.note_events(block)
+                        return self._scrubber.scrub(block, b"".join(_INSPECTOR.delta_text.findall(block)))
+        except (Failure, TimeoutError):
+            raise StreamError("The provider broke off the stream. The response itself may go on.") from None
+        return b""
+
+    def close(self) -> None:
+        self._source.close()
+
+    def error_event(self, error: RotatorError) -> bytes:
+        return sse.encode({"type": "error", "code": error.code, "message": str(error), "param": None}, named=True)
