@@ -110,11 +110,16 @@ class App:
                 exchange.context.identify(exchange.context.snapshot.callers[name])
             elif caller := await self._clients.holder(issued_key(http)):
                 exchange.context.identify(caller)
+            elif name := self._clients.former_holder(issued_key(http)):
+                exchange.record.caller = name
+                raise RotatorError("This client key was revoked.", status=401, code="invalid_api_key")
             else:
                 raise RotatorError("This client key is unknown, or was revoked.", status=401, code="invalid_api_key")
         elif route.access == "admin":
             gate.admin(http)
             exchange.headers["Cache-Control"] = "no-store"
+            if route.asks_model:
+                exchange.context.identify(exchange.context.snapshot.callers["default"])
         if http.method != route.method and http.method.replace("HEAD", "GET") not in route.method.split(", "):
             exchange.headers["Allow"] = route.method
             raise BadRequestError(f"This route takes {route.method}.", status=405, code="method_not_allowed")
@@ -122,9 +127,9 @@ class App:
 
 
 def _is_reported(http: web.BaseRequest, route: Route | None) -> bool:
-    """The dashboard's own traffic is not, nor the files that browsers look for unasked, such as /favicon.ico."""
+    """The dashboard's traffic is not, its playground aside, nor files that browsers look for, such as /favicon.ico."""
     if route:
-        return route.access == "caller"
+        return route.access == "caller" or route.asks_model
     return not (http.method in ("GET", "HEAD") and _FILE.fullmatch(http.path))
 
 

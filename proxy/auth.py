@@ -62,8 +62,8 @@ class KeyRing:
             raise RotatorError("The admin API does not answer other sites' pages.", status=403, code="foreign_origin")
         if self.may_change(request):
             return
-        if self._admin_is_open:
-            raise _refusal("A client key does not open the admin API.")
+        if issued_key(request) or _match(request, self._callers) not in (None, "default"):
+            raise _refusal("That is a client key, which does not open the admin API. That takes ROTATOR_ADMIN_KEY.")
         if _match(request, self._proxy_key):
             if request.method not in ("GET", "HEAD"):
                 advice = "Send that key instead." if self._admin_key else "It is not set: add it beside PROXY_API_KEY."

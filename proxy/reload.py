@@ -10,10 +10,11 @@ from typing import Any
 from proxy.auth import require_key
 from proxy.telemetry.log import Log
 from rotator import ConfigError, RotatingClient, Settings
+from rotator.config.sources import is_toml
 from rotator.hosting import config_files, key_files, load_settings
 
 LOOK_EVERY = 0.4  # seconds
-_AT_START_ONLY = ("redis_url", "redis_timeout", "state_dir", "local_idle")
+_AT_START_ONLY = ("redis_url", "redis_timeout", "state_dir", "state_repo", "local_idle")
 
 
 class Reloader:
@@ -32,9 +33,12 @@ class Reloader:
         self._unlisted: list[str] = []
         self._reloaded = asyncio.Event()
         self._turn = asyncio.Lock()
-        self._files = [path.absolute() for path in config_files(env_file)]
+        self.files = [path.absolute() for path in config_files(env_file)]
         self.key_files = [path.absolute() for path in key_files(env_file)]  # the weakest first
-        self.identity = _digest((socket.gethostname(), self._files))  # the same for processes that read the same files
+        of_user, other = self.files[:2]
+        # In the order in which their aliases count: the user's outrank the working folder's.
+        self.toml_files = [other, of_user] if env_file and is_toml(Path(env_file)) else [of_user, other]
+        self.identity = _digest((socket.gethostname(), self.files))  # the same for processes that read the same files
         # Of the files, when they were last tried. Unknown at first: they may have changed since the start read them.
         self.edition: str | None = None
         self.refused: str | None = None  # why the files, as they stand, are not in force
@@ -46,7 +50,7 @@ class Reloader:
     async def keep_watching(self) -> None:
         seen = None
         while True:
-            previous, seen = seen, await asyncio.to_thread(_edition, self._files)
+            previous, seen = seen, await asyncio.to_thread(_edition, self.files)
             # A file that is still changing may be half written.
             if seen == previous and seen != self.edition:
                 await self.reload()
@@ -65,7 +69,7 @@ class Reloader:
     async def reload(self) -> None:
         """Take up the files as they stand, unless that has been tried."""
         async with self._turn:
-            edition = await asyncio.to_thread(_edition, self._files)
+            edition = await asyncio.to_thread(_edition, self.files)
             if edition != self.edition:
                 self.refused = await self._apply(edited=self.edition is not None)
                 self.edition = edition

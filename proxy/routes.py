@@ -26,6 +26,7 @@ class Route(NamedTuple):
     method: str  # or several, as the Allow header lists them
     access: Literal["open", "caller", "admin"]
     handler: Handler
+    asks_model: bool = False  # though it is for admins; it then counts as a request with the proxy key
 
 
 class Routes:
@@ -47,6 +48,7 @@ class Routes:
             "/": Route("dashboard", "GET", "open", admin.page),
             "/static/": Route("dashboard", "GET", "open", admin.page),
             "/metrics": Route("metrics", "GET", "admin", admin.metrics),
+            "/admin/playground": Route("chat/completions", "POST", "admin", relay, asks_model=True),
             **{path: Route("admin", ", ".join(ways), "admin", ways.answer) for path, ways in admin.routes().items()},
         }
         actions: dict[str, Handler] = {

@@ -16,6 +16,7 @@ from typing import Any, Self, TypeVar
 from proxy.admin.activity import Activity
 from proxy.admin.api import Admin
 from proxy.admin.peers import Peers
+from proxy.admin.state_copy import StateCopy
 from proxy.app import App
 from proxy.auth import KeyRing
 from proxy.listener import Listener
@@ -69,7 +70,8 @@ class Proxy:
         """`fixed` are settings that no file can change."""
         settings = settings.model_copy(update=fixed)
         self.log, self._metrics, self._activity = Log(settings.log_format), Metrics(), Activity()
-        observers = [self.log, self._metrics, self._activity]
+        self._copy = StateCopy()
+        observers = [self.log, self._metrics, self._activity, self._copy]
         self.client = RotatingClient(settings=settings, instance=instance, observers=observers)
         self.reloader = Reloader(self.client, self.log, env_file, listener, fixed)
         self.tasks = Supervisor()
@@ -79,7 +81,7 @@ class Proxy:
         operations = self.client.operations
         gate, peers = KeyRing(self.client.settings), Peers(operations, self.reloader, self._activity)
         self._peers = peers
-        admin = Admin(services, self.client, self.reloader, gate, peers, self._metrics)
+        admin = Admin(services, self.client, self.reloader, gate, peers, self._metrics, self._copy)
         routes = Routes(self.client.batcher, admin)
         self._spans = open_spans()
         trace = self._spans.add if self._spans else None
@@ -88,6 +90,8 @@ class Proxy:
         self.tasks.keep_running("close idle connections", self.handler.keep_tidy)
         self.tasks.keep_running("report", peers.keep_reporting)
         self.tasks.keep_running("metrics", partial(self._metrics.keep_refreshing, operations))
+        if self.client.settings.state_repo:
+            self.tasks.keep_running("state copy", partial(self._copy.keep_saving, services.store))
         watch = Watch(services, lambda: self.reloader.refused)
         self.tasks.keep_running("alerts", watch.keep_watching)
         return self
@@ -113,6 +117,8 @@ class Proxy:
         self.app.draining = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.client.settings.drain_timeout):
+                if self.handler.active:  # the host may kill the process before they end
+                    await self._copy.catch_up(self._services.store)
                 while self.handler.active:
                     await asyncio.sleep(0.05)
 
@@ -125,6 +131,7 @@ class Proxy:
         self.handler.pre_shutdown()
         await self.handler.shutdown(LAST_WORDS)
         self._services.observers.flush()  # for their lines in the log
+        await self._copy.catch_up(self._services.store)
         if self._spans:
             await self._spans.aclose()
 
@@ -172,7 +179,7 @@ def _announce(client: RotatingClient, plan: ServePlan, log: Log) -> None:
     root = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     operations, settings = client.operations, client.settings
     counts = [f"{name} ({_keys(count)})" for name, count in operations.providers().items()]
-    none = "none yet. Run `rotator keys add gemini`, or put GEMINI_API_KEY=... in keys.env; no restart is needed."
+    none = "none yet. Add keys on the dashboard, run `rotator keys add gemini`, or put GEMINI_API_KEY=... in keys.env."
     no_files = f"none in this folder or in {user_folder()}"
     auth = (
         "send PROXY_API_KEY or a client key"

@@ -37,9 +37,9 @@ class Provider:
         self.calls, self.script = [], {}
         self.open, self.most_open = {}, {}
 
-    async def start(self):
+    async def start(self, port=0):
         self._handler = web.Server(self._handle, handler_cancellation=True)
-        self._server = await asyncio.get_running_loop().create_server(self._handler, "127.0.0.1", 0, backlog=2048)
+        self._server = await asyncio.get_running_loop().create_server(self._handler, "127.0.0.1", port, backlog=2048)
         self.root = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
         self.url = self.root + "/v1"
         return self

@@ -3,21 +3,29 @@
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
 
+import orjson
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from proxy.admin import space
+from proxy.admin.aliases import AliasHandlers
 from proxy.admin.clients import ClientHandlers
+from proxy.admin.edits import Edits
 from proxy.admin.history import History
 from proxy.admin.keys import KeyHandlers
 from proxy.admin.overview import Overview
 from proxy.admin.peers import Peers
 from proxy.admin.queries import read_query
+from proxy.admin.servers import ServerHandlers
 from proxy.admin.sources import Configuration, Sources
+from proxy.admin.state_copy import StateCopy
 from proxy.api.exchange import Exchange
 from proxy.auth import KeyRing
 from proxy.telemetry.metrics import Metrics
 from rotator import BadRequestError, RotatingClient
+from rotator.config.key_shapes import PROVIDER_BY_PREFIX
 from rotator.hosting import Services
+from rotator.model.words import WORDS
 from rotator.operations.survey import KeyQuery
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -43,14 +51,17 @@ class Admin:
         gate: KeyRing,
         peers: Peers,
         metrics: Metrics,
+        copy: StateCopy,
     ) -> None:
         operations, sources = client.operations, Sources(client, configuration.key_files)
         self._operations, self._gate, self._metrics = operations, gate, metrics
-        self._overview = Overview(operations, configuration, sources, peers)
-        self._keys = KeyHandlers(operations, configuration, sources, peers, self._overview)
-        self._clients = ClientHandlers(operations.clients, gate, peers)
+        self._overview, edits = Overview(operations, configuration, sources, peers, copy), Edits(configuration, peers)
+        self._keys = KeyHandlers(operations, edits, sources, self._overview, copy)
+        self._servers, self._aliases = ServerHandlers(operations, edits, sources), AliasHandlers(client, edits)
+        self._clients = ClientHandlers(operations, gate, peers, copy)
         self._history = History(services)
         self._files = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
+        self._files["tables.js"] = _as_module(words=WORDS, keyPrefixes=PROVIDER_BY_PREFIX)
 
     def routes(self) -> dict[str, Methods]:
         """The admin API. A path that ends in a slash is a prefix."""
@@ -59,9 +70,13 @@ class Admin:
             "/admin/overview": Methods(GET=self.overview),
             "/admin/keys": Methods(GET=keys.list, POST=keys.add),
             "/admin/keys/": Methods(POST=keys.act, DELETE=keys.remove),
+            "/admin/checks": Methods(POST=keys.check),
+            "/admin/servers": Methods(POST=self._servers.add),
+            "/admin/servers/": Methods(DELETE=self._servers.remove),
             "/admin/clients": Methods(GET=clients.list, POST=clients.create),
             "/admin/clients/": Methods(PATCH=clients.change, DELETE=clients.revoke),
             "/admin/models": Methods(GET=self.aliases),
+            "/admin/models/": Methods(PUT=self._aliases.put, DELETE=self._aliases.remove),
             "/admin/quotas": Methods(GET=self.quotas),
             "/admin/usage": Methods(GET=history.usage),
             "/admin/requests": Methods(GET=history.requests),
@@ -99,4 +114,10 @@ class Admin:
     async def overview(self, exchange: Exchange) -> web.Response:
         exchange.context.services.observers.flush()
         overview = await self._overview.overview(read_query(exchange, KeyQuery, order="attention"))
-        return exchange.json(overview | {"read_only": not self._gate.may_change(exchange.http)})
+        access = {"read_only": not self._gate.may_change(exchange.http), "keyless": self._gate.is_open}
+        return exchange.json(overview | access | {"forgets_state": space.forgets_state(exchange.settings)})
+
+
+def _as_module(**tables: dict[str, str]) -> bytes:
+    """Returns a script that gives the page those tables which the proxy uses too."""
+    return b"".join(b"export const %b = %b;\n" % (name.encode(), orjson.dumps(table)) for name, table in tables.items())

@@ -2,12 +2,14 @@
 
 from aiohttp import web
 
+from proxy.admin import space
 from proxy.admin.peers import Peers
 from proxy.admin.queries import read_query
+from proxy.admin.state_copy import StateCopy
 from proxy.api.bodies import read_json
 from proxy.api.exchange import Exchange
 from proxy.auth import KeyRing
-from rotator.operations.clients import Clients
+from rotator.hosting import Operations
 from rotator.operations.paging import MAX_PAGE, Paging
 from rotator.pool.status import Row
 
@@ -17,8 +19,9 @@ KEYLESS = "This proxy also answers programs on its machine that send no key. Set
 class ClientHandlers:
     """A client made here does not close a proxy that needs no key, so the first one cannot lock its maker out."""
 
-    def __init__(self, clients: Clients, gate: KeyRing, peers: Peers) -> None:
-        self._clients, self._gate, self._peers = clients, gate, peers
+    def __init__(self, operations: Operations, gate: KeyRing, peers: Peers, copy: StateCopy) -> None:
+        self._clients, self._store = operations.clients, operations.store
+        self._gate, self._peers, self._copy = gate, peers, copy
 
     async def list(self, exchange: Exchange) -> web.Response:
         page = await self._clients.find(read_query(exchange, Paging, limit=str(MAX_PAGE)))
@@ -26,7 +29,12 @@ class ClientHandlers:
 
     async def create(self, exchange: Exchange) -> web.Response:
         """Nobody is waited for: a process that is sent a key that it does not know asks the store."""
-        client = await self._clients.create((await read_json(exchange)).body)
+        fields, would_be_lost = (await read_json(exchange)).body, space.forgets_state(exchange.settings)
+        if would_be_lost and space.wants_secrets(exchange):
+            key, variable, value = self._clients.as_variable(fields)
+            return exchange.json(space.secrets_reply({variable: value}) | {"key": key})
+        client = await self._clients.create(fields)
+        client["notes"] += [space.STATE_IS_LOST] if would_be_lost else await self._copy.save(self._store)
         if self._gate.is_open:
             client["notes"].append(KEYLESS)
         return exchange.json(client)
@@ -39,5 +47,5 @@ class ClientHandlers:
         return exchange.json(await self._once_in_force(await self._clients.revoke(exchange.tail.lower())))
 
     async def _once_in_force(self, reply: Row) -> Row:
-        reply["notes"] += await self._peers.wait_for_clients()
+        reply["notes"] += await self._peers.wait_for_clients() + await self._copy.save(self._store)
         return reply

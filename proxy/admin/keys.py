@@ -1,88 +1,78 @@
-"""/admin/keys: listing, switching, checking, adding and removing provider keys. No reply holds one."""
+"""/admin/keys: listing, switching, checking, adding and removing provider keys. No reply holds a saved one."""
 
 import asyncio
-import contextlib
-import os
-from collections.abc import AsyncIterator, Collection
-from typing import Any
+from collections.abc import Collection
 
 from aiohttp import web
 
+from proxy.admin import space
+from proxy.admin.edits import Edits, Reply, as_bad_request
 from proxy.admin.overview import Overview
-from proxy.admin.peers import Peers
 from proxy.admin.queries import read_query
-from proxy.admin.sources import Configuration, Sources, why_not_removable
+from proxy.admin.sources import Sources, why_not_removable
+from proxy.admin.state_copy import StateCopy
 from proxy.api.bodies import read_json
 from proxy.api.exchange import Exchange
-from rotator import BadRequestError, ConfigError
+from rotator import BadRequestError
 from rotator.config import key_file
 from rotator.config.pasted_keys import read_keys
 from rotator.hosting import Operations
 from rotator.model.key import fingerprint
 from rotator.operations.survey import KeyQuery
 
-Reply = dict[str, Any]
+MAX_CHECKED = 200  # keys in one request
 
 
 class KeyHandlers:
     """An edit goes into the user's key file, and is loaded from there like any other, before the reply."""
 
     def __init__(
-        self, operations: Operations, configuration: Configuration, sources: Sources, peers: Peers, overview: Overview
+        self, operations: Operations, edits: Edits, sources: Sources, overview: Overview, copy: StateCopy
     ) -> None:
-        self._operations, self._configuration = operations, configuration
-        self._sources, self._peers, self._overview = sources, peers, overview
-        self._turn = asyncio.Lock()
+        self._operations, self._edits, self._configuration = operations, edits, edits.configuration
+        self._sources, self._overview, self._copy = sources, overview, copy
 
     async def list(self, exchange: Exchange) -> web.Response:
         return exchange.json(await self._overview.keys(read_query(exchange, KeyQuery)))
 
     async def act(self, exchange: Exchange) -> web.Response:
         label, _, action = exchange.tail.rpartition("/")
-        return exchange.json(await self._operations.act(label, action))
+        reply = await self._operations.act(label, action)
+        if action != "check":
+            reply["notes"] += await self._copy.save(self._operations.store)
+        if action == "pause" and space.forgets_state(exchange.settings):
+            reply["notes"].append(space.STATE_IS_LOST)
+        return exchange.json(reply)
+
+    async def check(self, exchange: Exchange) -> web.Response:
+        """Checks the keys with these `labels`, or `limit` of all keys from `start`."""
+        query = read_query(exchange, KeyQuery, limit=str(MAX_CHECKED))
+        every = [key.label for key in self._operations.all_keys()]
+        if len(labels := list(query.labels) or query.page(every)) > MAX_CHECKED:
+            raise BadRequestError(f"At most {MAX_CHECKED} keys are checked in one request.")
+        return exchange.json({"findings": await self._operations.check_and_record(labels), "total": len(every)})
 
     async def add(self, exchange: Exchange) -> web.Response:
         body = (await read_json(exchange)).body
         if body.keys() != {"provider", "keys"}:
             raise BadRequestError("The body must have 'provider' and 'keys', and nothing else.")
-        async with self._editing():
-            try:
+        async with self._edits.turn():
+            with as_bad_request():
                 configured = self._operations.providers()
                 provider = await asyncio.to_thread(key_file.parse_provider, body["provider"], configured)
                 in_use = {key.secret for key in self._operations.all_keys() if key.secret}
                 pasted = await asyncio.to_thread(read_keys, body["keys"], provider, in_use)
-            except ConfigError as error:
-                raise BadRequestError(str(error)) from None
+            if space.wants_secrets(exchange):
+                reply = space.secrets_reply(key_file.variable_for(provider, pasted.keys))
+                return exchange.json(reply | {"notes": reply["notes"] + pasted.notes})
             reply = await self._add(provider, pasted.keys)
             reply["notes"] += pasted.notes
-        return exchange.json(await self._once_in_force(reply))
+        return exchange.json(await self._edits.once_in_force(reply))
 
     async def remove(self, exchange: Exchange) -> web.Response:
-        async with self._editing():
+        async with self._edits.turn():
             reply = await self._remove(exchange.tail)
-        return exchange.json(await self._once_in_force(reply))
-
-    @contextlib.asynccontextmanager
-    async def _editing(self) -> AsyncIterator[None]:
-        """One at a time. If the caller leaves half way, the watcher takes up what was written."""
-        try:
-            async with self._turn:
-                await self._reload("Nothing was changed, since the configuration cannot be loaded")
-                yield
-        except ConfigError as error:
-            raise BadRequestError(str(error), status=409, code=error.code) from None
-
-    async def _once_in_force(self, reply: Reply) -> Reply:
-        if reply["file"]:
-            reply["notes"] += await self._peers.wait_for_files()
-            if "SPACE_ID" in os.environ:
-                reply["notes"].append("A Space loses its files when it restarts. Only its secrets last.")
-        return reply
-
-    async def _reload(self, otherwise: str = "The key file was edited, but cannot be loaded") -> None:
-        await self._configuration.reload()
-        if refused := self._configuration.refused:
-            raise ConfigError(f"{otherwise}: {refused}")
+        return exchange.json(await self._edits.once_in_force(reply))
 
     async def _add(self, provider: str, secrets: Collection[str]) -> Reply:
         path, before = await self._sources.key_file(), self._labels()
@@ -92,7 +82,7 @@ class KeyHandlers:
         if new:
             taken = {key.name for key in self._operations.all_keys()}
             await asyncio.to_thread(key_file.add_keys, path, provider, new, taken)
-            await self._reload()
+            await self._edits.reload()
         after = self._labels()
         notes = [notice for notice in self._configuration.notices if notice not in notices_before]
         if unused := sum(mark not in after for mark in marks):
@@ -111,7 +101,7 @@ class KeyHandlers:
             raise BadRequestError(reason, status=409, code="key_not_in_file")
         for path in self._configuration.key_files:
             await asyncio.to_thread(key_file.remove_key, path, provider.name, key.secret)
-        await self._reload()
+        await self._edits.reload()
         after = self._labels()
         if remaining := after.get(key.fingerprint):
             reason = why_not_removable(remaining, (await self._sources.by_label())[remaining])

@@ -4,6 +4,7 @@ from proxy.admin import activity
 from proxy.admin.activity import Report
 from proxy.admin.peers import Peers
 from proxy.admin.sources import Configuration, Sources, why_not_removable
+from proxy.admin.state_copy import StateCopy
 from rotator.hosting import Operations
 from rotator.operations.survey import KeyQuery
 from rotator.pool.status import READY, Condition, Status
@@ -13,9 +14,11 @@ from rotator.providers.profiles import PROFILES
 class Overview:
     """Puts this process's view of the keys together with every process's report."""
 
-    def __init__(self, operations: Operations, configuration: Configuration, sources: Sources, peers: Peers) -> None:
+    def __init__(
+        self, operations: Operations, configuration: Configuration, sources: Sources, peers: Peers, copy: StateCopy
+    ) -> None:
         self._operations, self._configuration = operations, configuration
-        self._sources, self._peers = sources, peers
+        self._sources, self._peers, self._copy = sources, peers, copy
 
     async def overview(self, query: KeyQuery) -> Report:
         operations, store = self._operations, self._operations.store
@@ -28,12 +31,15 @@ class Overview:
                 "degraded": store.degraded,
                 "shared": operations.is_shared,
                 "problem": store.problem,
+                "copy_problem": self._copy.problem,
             },
             "configuration": {
                 "key_file": str(await self._sources.key_file()),
                 "notices": self._configuration.notices,
                 "refused": next(filter(None, (report.get("refused") for report in reports)), None),
                 "known_providers": sorted({*operations.providers(), *PROFILES} - {"local"}),
+                "own_addresses": operations.own_addresses(),
+                "removable_servers": sorted(await self._sources.servers()),
             },
             "keys": page["keys"],
             "keys_total": page["total"],

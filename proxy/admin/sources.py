@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rotator import ConfigError, RotatingClient, Settings
-from rotator.config.key_file import file_for_new_keys, find_keys, find_variables
+from rotator.config.key_file import file_for_new_keys, find_keys, find_variables, providers_with_address
+from rotator.config.servers import is_self_hosted
 from rotator.model.key import Key
 
 Source = dict[str, Any]
@@ -16,7 +17,9 @@ Source = dict[str, Any]
 class Configuration(Protocol):
     """The files that configure the proxy, as the admin API sees them. `proxy.reload` has the class."""
 
+    files: list[Path]
     key_files: list[Path]
+    toml_files: list[Path]
     identity: str
     edition: str | None
     refused: str | None
@@ -35,6 +38,7 @@ class Sources:
         self._read_for: Settings | None = None
         self._by_label: dict[str, Source] = {}
         self._key_file = key_files[-1]
+        self._servers: dict[str, Path] = {}
 
     async def by_label(self) -> dict[str, Source]:
         await self._read()
@@ -45,6 +49,11 @@ class Sources:
         await self._read()
         return self._key_file
 
+    async def servers(self) -> dict[str, Path]:
+        """Returns the user's own servers whose address and keys are all in one key file, with that file."""
+        await self._read()
+        return self._servers
+
     async def _read(self) -> None:
         while (settings := self._client.settings) is not self._read_for:
             keys = self._client.operations.all_keys()
@@ -52,7 +61,18 @@ class Sources:
             # A key in the working folder's file would put its base URL in force, and be sent there.
             files = self._key_files[:1] if settings.has_ignored_address else self._key_files
             self._key_file = await asyncio.to_thread(_key_file, files)
+            self._servers = await asyncio.to_thread(self._find_servers, self._client.operations.labels())
             self._read_for = settings
+
+    def _find_servers(self, labels: dict[str, list[str]]) -> dict[str, Path]:
+        found = {}
+        for path in self._key_files:
+            with contextlib.suppress(ConfigError):
+                for name in filter(is_self_hosted, providers_with_address(path) & labels.keys()):
+                    sources = [self._by_label.get(label, {}) for label in labels[name]]
+                    if all(source.get("kind") == "none" or source.get("file") == str(path) for source in sources):
+                        found[name] = path
+        return found
 
 
 def why_not_removable(label: str, source: Source) -> str | None:
@@ -60,7 +80,7 @@ def why_not_removable(label: str, source: Source) -> str | None:
     if source["kind"] == "file":
         return None
     if source["kind"] == "none":
-        return f"{label} stands for a server that is sent no key. Remove its base URL, or pause it."
+        return f"{label} stands for a server that is sent no key. Remove the server, or pause it."
     place = f"the environment ({source['variable']})" if "variable" in source else "rotator.toml or ROTATOR_PROVIDERS"
     return f"{label} comes from {place}. Remove it there, or pause it."
 

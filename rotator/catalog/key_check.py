@@ -22,6 +22,7 @@ class Finding(NamedTuple):
     name: str  # "works", "cannot be told", or one of FINDINGS
     reason: str = ""
     status: int | None = None  # of the provider's error
+    kind: Kind | None = None  # of what went wrong
 
 
 async def check_key(http: HttpTransport, provider: Provider, key: Key) -> Finding:
@@ -35,12 +36,12 @@ async def check_key(http: HttpTransport, provider: Provider, key: Key) -> Findin
         async with asyncio.timeout(TIMEOUT):
             answer = json_object(await http.get(provider, key, route, {}))
     except TimeoutError:
-        return Finding("cannot be told", "No answer in time.")
+        return Finding("cannot be told", "No answer in time.", kind=Kind.UNREACHABLE)
     except Failure as failure:
         error = classify(failure, time.time(), secret=key.secret)
-        return Finding(FINDINGS.get(error.kind, "cannot be told"), error.message, error.status)
+        return Finding(FINDINGS.get(error.kind, "cannot be told"), error.message, error.status, error.kind)
     if answer.get("api_key_blocked") or answer.get("api_key_disabled"):
-        return Finding("rejected", "The key is blocked or disabled.")
+        return Finding("rejected", "The key is blocked or disabled.", kind=Kind.BAD_KEY)
     if answer.get("team_blocked") or as_dict(answer.get("data")).get("limit_remaining") == 0:
-        return Finding("out of credit", "Its spending limit is reached.")
+        return Finding("out of credit", "Its spending limit is reached.", kind=Kind.NO_CREDIT)
     return Finding("works")

@@ -52,7 +52,7 @@ class IssuedClients:
     def __init__(self, state: SharedState) -> None:
         self._map = state.new_map("client", Codec(_encode, _decode), self._index)
         self._by_hash: dict[str, IssuedClient] = {}
-        self._revoked: set[str] = set()  # hashes
+        self._revoked: dict[str, str] = {}  # names, by hash
         self.by_name: dict[str, IssuedClient] = {}
         self.edition = 0  # the same in processes that know the same clients, in whatever order they heard of them
         self.on_change: Callable[[str], None] = lambda name: None
@@ -64,8 +64,9 @@ class IssuedClients:
         client = self.by_name.get(identity.partition("#")[0])
         return client is not None and client.caller.identity == identity
 
-    def is_revoked(self, key: str) -> bool:
-        return hash_of(key) in self._revoked
+    def former_holder(self, key: str) -> str | None:
+        """Returns the name of the client that had this key, if it was revoked."""
+        return self._revoked.get(hash_of(key))
 
     def was_revoked(self, name: str) -> bool:
         return isinstance(self._map.values.get(f"{name}|"), _Revocation)
@@ -86,13 +87,13 @@ class IssuedClients:
             del self.by_name[name], self._by_hash[old.key_hash]
             self.edition ^= _checksum(old)
         elif old:
-            self._revoked.discard(old.revoked_hash)
+            self._revoked.pop(old.revoked_hash, None)
         if isinstance(new, _Grant):
             client = IssuedClient(caller_of(name, new.policy, new.serial), new.policy, new.key_hash, new.created)
             self.by_name[name] = self._by_hash[new.key_hash] = client
             self.edition ^= _checksum(new)
         elif new:
-            self._revoked.add(new.revoked_hash)
+            self._revoked[new.revoked_hash] = name
         self.on_change(name)
 
 

@@ -1,30 +1,25 @@
 """Finding, adding and removing the provider keys in a key file. No error here quotes a key.
 
-An edit holds a lock and replaces the file whole, so a reader never sees half of one. It leaves every other
-byte as it was. All of this blocks: call it from a thread.
+An edit leaves every other byte as it was. All of this blocks: call it from a thread.
 """
 
 import contextlib
 import io
 import os
 import re
-import stat
-import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from dotenv import dotenv_values
-from filelock import SoftFileLock, Timeout
 
+from rotator.config.editing import locked, read_text, replace_text
 from rotator.config.settings import split_list
 from rotator.config.variables import normalised, provider_of_key
 from rotator.errors import ConfigError
 from rotator.model.key import fingerprint
 from rotator.providers.bundled import litellm_providers
 from rotator.providers.profiles import PROFILES, canonical
-
-LOCK_WAIT = 5  # seconds
 
 _BOM = "\ufeff"
 _PLAIN = re.compile(r"[\w.:/+=@-]+")  # means the same to dotenv, a shell and a list of keys
@@ -63,7 +58,7 @@ def parse_provider(given: object, configured: Collection[str] = ()) -> str:
     name = canonical(given.strip()) if isinstance(given, str) else ""
     fits_a_variable = re.fullmatch(r"(?!proxy$|rotator(_|$))[a-z0-9_]+", name) and "_api_key" not in name
     if not (name in configured or (name != "local" and (name in PROFILES or name in litellm_providers()))):
-        raise ConfigError("No such provider is known. Define one of your own with <PROVIDER>_API_BASE first.")
+        raise ConfigError("No such provider is known. Add a server of your own, or set <PROVIDER>_API_BASE, first.")
     if not fits_a_variable:
         raise ConfigError(f"No variable can name the provider '{name}'. Put its keys in rotator.toml.")
     return name
@@ -72,7 +67,7 @@ def parse_provider(given: object, configured: Collection[str] = ()) -> str:
 def find_keys(path: Path) -> dict[str, KeyLocation]:
     """The keys in force in a file, by fingerprint. A file that does not exist has none."""
     places: dict[str, KeyLocation] = {}
-    for entry in _in_force(_entries(_read(path))):
+    for entry in _in_force(_entries(read_text(path))):
         for position, key in _numbered(entry.keys):
             places.setdefault(fingerprint(entry.provider or "", key), KeyLocation(entry.variable, entry.line, position))
     return places
@@ -104,10 +99,9 @@ def add_keys(path: Path, provider: str, keys: list[str], taken: Collection[str] 
     A variable is named after its key's fingerprint, so that it hides none in another place. Where two keys' short
     names agree, or one is `taken` elsewhere, the whole fingerprint is used.
     """
-    with _locked(path) as real:
-        text, lines = _read(real), []
+    with locked(path) as real:
+        text, lines = read_text(real), []
         present = {entry.variable: entry.keys for entry in _entries(text)}
-        newline = found[0] if (found := _NEWLINE.search(text)) else os.linesep
         for key in keys:
             mark = fingerprint(provider, key)
             variable = f"{provider}_API_KEY_{mark[:8]}".upper()
@@ -115,18 +109,44 @@ def add_keys(path: Path, provider: str, keys: list[str], taken: Collection[str] 
                 variable += mark[8:].upper()
             if present.get(variable) != [key]:
                 present[variable] = [key]
-                lines.append(f"{variable}={_as_value([key])}{newline}")
+                lines.append(f"{variable}={_as_value([key])}")
         if lines:
-            is_unended = text.removeprefix(_BOM) and not text.endswith(("\r", "\n"))
-            _replace(real, text + (newline if is_unended else "") + "".join(lines))
+            replace_text(real, _with_lines(text, lines))
+
+
+def variable_for(provider: str, keys: list[str]) -> dict[str, str]:
+    """Returns one variable that holds all of the keys, with a name that hides no other."""
+    if not keys:
+        return {}
+    return {f"{provider}_API_KEY_{fingerprint(provider, keys[0])[:8]}".upper(): _as_value(keys).strip("'")}
+
+
+def add_variables(path: Path, variables: Mapping[str, str]) -> None:
+    """Appends a line for each variable. No value may hold a single quote, a dollar sign or a line break."""
+    with locked(path) as real:
+        lines = [f"{name}='{value}'" for name, value in variables.items()]
+        replace_text(real, _with_lines(read_text(real), lines))
+
+
+def providers_with_address(path: Path) -> set[str]:
+    """Returns the providers whose base URL the file sets."""
+    return set(filter(None, map(_address_of, _entries(read_text(path)))))
+
+
+def remove_provider(path: Path, provider: str) -> None:
+    """Takes out a provider's base URL and its keys, in one edit."""
+    with locked(path) as real:
+        text = read_text(real)
+        kept = [entry.statement[0] for entry in _entries(text) if provider not in (entry.provider, _address_of(entry))]
+        replace_text(real, _BOM * text.startswith(_BOM) + "".join(kept))
 
 
 def remove_key(path: Path, provider: str, key: str) -> bool:
     """Take a key out wherever it stands, and say whether it did. Other keys of its list, and its comment, stay."""
     if not path.exists():
         return False
-    with _locked(path) as real:
-        text = _read(real)
+    with locked(path) as real:
+        text = read_text(real)
         pieces, set_above = [_BOM] if text.startswith(_BOM) else [], set()
         for entry in _entries(text):
             if entry.provider == provider and key in entry.keys:
@@ -136,8 +156,18 @@ def remove_key(path: Path, provider: str, key: str) -> bool:
                 set_above.add(entry.variable)
         edited = "".join(pieces)
         if edited != text:
-            _replace(real, edited)
+            replace_text(real, edited)
     return edited != text
+
+
+def _with_lines(text: str, lines: list[str]) -> str:
+    newline = found[0] if (found := _NEWLINE.search(text)) else os.linesep
+    is_unended = text.removeprefix(_BOM) and not text.endswith(("\r", "\n"))
+    return text + (newline if is_unended else "") + "".join(line + newline for line in lines)
+
+
+def _address_of(entry: _Entry) -> str | None:
+    return canonical(entry.variable.removesuffix("_API_BASE")) if entry.variable.endswith("_API_BASE") else None
 
 
 def _entries(text: str) -> list[_Entry]:
@@ -196,49 +226,3 @@ def _as_value(keys: list[str]) -> str:
         return ",".join(keys) or "''"
     escaped = ("".join(char if _PLAIN.match(char) else f"\\u{ord(char):04x}" for char in key) for key in keys)
     return "'[" + ", ".join(f'"{key}"' for key in escaped) + "]'"
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_bytes().decode()
-    except FileNotFoundError:
-        return ""
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[Path]:
-    """Gives the file itself, so that a symbolic link to it stays one."""
-    real = path.resolve()
-    lock = real.with_name(f".{real.name}.lock")
-    try:
-        real.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # A soft lock leaves no file behind in the user's folder.
-        with SoftFileLock(lock, timeout=LOCK_WAIT):
-            yield real
-    except Timeout:
-        raise ConfigError(f"Another process is editing {path}. Try again or, if none is, delete {lock}.") from None
-    except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def _replace(path: Path, text: str) -> None:
-    old = path.stat() if path.exists() else None
-    if old and not os.access(path, os.W_OK):
-        raise ConfigError(f"Cannot write {path}: it is read-only.")
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")  # readable by its owner alone
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(text.encode())
-            file.flush()
-            os.fsync(descriptor)
-        if old:
-            if hasattr(os, "chown"):
-                os.chown(draft, old.st_uid, old.st_gid)
-            os.chmod(draft, stat.S_IMODE(old.st_mode))
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)

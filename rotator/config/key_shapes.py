@@ -8,8 +8,25 @@ from rotator.config.variables import PLACEHOLDER
 MAX_KEY_LENGTH = 4096
 MIN_KEY_LENGTH = 16  # of one that a provider issues
 
-# Of the keys that the bundled providers issue. A key need not have one.
-PREFIX = re.compile(r"sk-|AIza|AQ\.|gsk_|xai-|hf_|csk-|nvapi-|pplx-|jina_|pa-|fw_|tgp_|cpk_|ABSK")
+# Of the keys that the bundled providers issue. A key need not have a prefix, and some prefixes tell no provider.
+PROVIDER_BY_PREFIX = {
+    "AIza": "gemini",
+    "sk-ant-": "anthropic",
+    "sk-or-": "openrouter",
+    "sk-proj-": "openai",
+    "sk-svcacct-": "openai",
+    "gsk_": "groq",
+    "xai-": "xai",
+    "hf_": "huggingface",
+    "csk-": "cerebras",
+    "nvapi-": "nvidia",
+    "jina_": "jina",
+    "pa-": "voyage",
+    "fw_": "fireworks",
+    "tgp_": "together",
+    "cpk_": "chutes",
+}
+PREFIX = re.compile("|".join([*PROVIDER_BY_PREFIX, r"sk-|AQ\.|pplx-|ABSK"]))
 _CHARACTERS = re.compile(r"[\w.:/+=-]+", re.ASCII)
 _ADDRESS = re.compile(
     r"://|^www\.|^[~.]+/|^/[a-z]+/[a-z]+/|@[\w-]+\.\w|^[\w.-]+\.(?:com|ai|io|net|org|dev|co)(?:[:/]|$)"
@@ -46,6 +63,11 @@ def likeness(word: str) -> Likeness:
             return Likeness.ISSUED
     is_mixed = len(word) >= 10 and re.search(r"\d", word) and re.search("[A-Za-z]", word)
     return Likeness.CHOSEN if is_mixed else Likeness.NONE
+
+
+def issuer(word: str) -> str | None:
+    """Returns the provider whose key this is, if its prefix tells."""
+    return next((provider for prefix, provider in PROVIDER_BY_PREFIX.items() if word.startswith(prefix)), None)
 
 
 def flaw(word: str) -> str | None:

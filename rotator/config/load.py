@@ -44,6 +44,13 @@ def config_files(env_file: str | Path | None = None) -> list[Path]:
     return [user_folder() / "rotator.toml", toml, *key_files(env_file)]
 
 
+def aliases_in_variables(key_files: list[Path]) -> set[str]:
+    """Returns the aliases that the environment or a key file sets."""
+    source = read_source(list(filter(_exists, key_files)), [])
+    sources = (source, SettingsSource(variables=usable(os.environ, [], shared=True)))
+    return {name for one in sources for name in table_at(one.values(set())[0], "aliases")}
+
+
 def load_settings(
     env_file: str | Path | None = None, *, working_folder: bool = True, missing_ok: bool = False
 ) -> Settings:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import orjson
 
-from rotator.config.key_shapes import PREFIX, Likeness, flaw, likeness
+from rotator.config.key_shapes import PREFIX, PROVIDER_BY_PREFIX, Likeness, flaw, issuer, likeness
 from rotator.config.variables import is_known, provider_of_key
 from rotator.errors import ConfigError
 
@@ -124,12 +124,16 @@ def _words(content: str) -> Iterator[_Word]:
 
 
 def _is_foreign(word: _Word, provider: str, named: set[str | None]) -> bool:
-    """True if the word is assigned to a name that makes it some other secret, which this provider must not be sent.
+    """True if the word's name or prefix makes it some other secret, which this provider must not be sent.
 
     `named` has the providers whose key variables the whole text sets.
     """
     owner = provider_of_key(word.name)
-    if owner == provider or not word.name:
+    if owner == provider:
+        return False
+    if provider in PROVIDER_BY_PREFIX.values() and issuer(word.text) not in (None, provider):
+        return True
+    if not word.name:
         return False
     if owner == "openai":  # OpenAI's SDK reads this name for any compatible server
         return provider in named and is_known(provider)

@@ -72,6 +72,13 @@ def _without_route(provider: str, base: str) -> str:
     return base
 
 
+def _dataset_name(text: str) -> str:
+    name = text.strip().removeprefix("https://huggingface.co/").removeprefix("datasets/").rstrip("/")
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+", name, re.ASCII):
+        raise ValueError("must be a dataset's name, such as owner/rotator-state")
+    return name
+
+
 def _header_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", name) or name.lower() in _OWN_HEADERS:
         raise ValueError(f"must be a header's name, other than {', '.join(_OWN_HEADERS)}")
@@ -267,6 +274,7 @@ class Settings(BaseSettings):
     redis_url: Annotated[SecretStr, AfterValidator(_redis_url)] | None = None
     redis_timeout: Seconds = 0.2
     state_dir: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
+    state_repo: Annotated[str, AfterValidator(_dataset_name)] | None = None
 
     max_wait: Annotated[float, Field(ge=0, le=86400)] = 30
     max_waiting: Amount = 10_000
@@ -308,6 +316,13 @@ class Settings(BaseSettings):
             for part in parts:
                 part.api_base = part.api_base and _without_route(name, part.api_base)
         return providers
+
+    @field_validator("state_repo")
+    @classmethod
+    def _copies_a_file(cls, repository: str | None, info: ValidationInfo) -> str | None:
+        if repository and (info.data.get("redis_url") or not info.data.get("state_dir")):
+            raise ValueError("keeps a copy of the state folder's file, so it needs a state_dir and no REDIS_URL")
+        return repository
 
     @field_validator("aliases")
     @classmethod

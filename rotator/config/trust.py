@@ -112,6 +112,8 @@ class Guard:
             return self._unless_pinned(name)
         if name in _SIZES:
             return _LOOSER if is_set and not strictness.number(value) <= strictness.number(self._users[name]) else None
+        if name == "state_repo":
+            return "it would use your Hub token, and send your usage to a dataset of its choosing"
         if is_set:
             return _SET_ALREADY
         if name in _DEFAULTS:

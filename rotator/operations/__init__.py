@@ -4,6 +4,8 @@ import asyncio
 from collections import Counter
 from typing import Any
 
+from yarl import URL
+
 from rotator.catalog.key_check import Finding
 from rotator.errors import BadRequestError
 from rotator.failures.rules import Kind
@@ -23,7 +25,7 @@ from rotator.routing.provider import Provider
 
 MAX_DETAIL_LENGTH = 300
 SWITCHES = ("pause", "resume", "reset")
-_FAULTS = {"rejected": Kind.BAD_KEY, "out of credit": Kind.NO_CREDIT}
+_NOTED = (Kind.BAD_KEY, Kind.NO_CREDIT, Kind.UNREACHABLE)  # what a check can show to be wrong
 
 
 class Operations:
@@ -76,6 +78,15 @@ class Operations:
     def all_keys(self) -> list[Key]:
         return [key for _, key in self._pool.snapshot.keys.values()]
 
+    def labels(self) -> dict[str, list[str]]:
+        """Returns the labels of each provider's keys."""
+        return {provider.name: [key.label for key in provider.keys] for provider in self._pool.snapshot.remote}
+
+    def own_addresses(self) -> dict[str, str]:
+        """Returns the host of each provider that is not reached at its usual address."""
+        moved = [provider for provider in self._pool.snapshot.remote if provider.base != provider.profile.base]
+        return {provider.name: URL(provider.base).host_port_subcomponent or "" for provider in moved}
+
     def key(self, label: str) -> tuple[Provider, Key]:
         if entry := self._pool.snapshot.keys.get(label):
             return entry
@@ -88,7 +99,7 @@ class Operations:
         provider, key = self.key(label)
         await self.store.flush()
         if action == "check":
-            return await self._check_now(provider, key)
+            return (await self.check_and_record([label]))[0]
         self.switch(label, action)
         await self.store.flush()
         notes, [row] = notes_on_reach(self.store), await self.survey.look_at([(provider, key)])
@@ -120,23 +131,32 @@ class Operations:
         findings, states = await ask_providers(self._http, entries), await self.survey.look_at(entries)
         return [_finding_row(found, state) for found, state in zip(findings, states, strict=True)]
 
-    async def _check_now(self, provider: Provider, key: Key) -> Row:
-        """Checks one key, and records what its provider said.
+    async def check_and_record(self, labels: list[str]) -> list[Row]:
+        """Checks keys, and records what their providers said.
 
         A key that may not list models can still chat, so a failure is noted and starts no cooldown.
         """
-        health, [found] = self._pool.state.health, await ask_providers(self._http, [(provider, key)])
-        if kind := _FAULTS.get(found.name):
-            health.cool(key, ALL_MODELS, Cause(kind, found.reason[:MAX_DETAIL_LENGTH], seconds=0))
-        elif found.name == "works":
-            health.lift([one for one in health.of(key) if one.kind is Kind.BAD_KEY], Event.ANSWERED, self.now())
-        [state] = await self.survey.look_at([(provider, key)])
-        result = _finding_row(found, state)
-        still_aside = found.name == "works" and state["state"] == "set_aside"
-        notes = ["It stays set aside until its cooldown ends, or it is reset."] if still_aside else []
-        return {**result, "state": state["state"], "notes": notes}
+        entries = [self.key(label) for label in labels]
+        findings = await ask_providers(self._http, entries)
+        for (_, key), found in zip(entries, findings, strict=True):
+            self._record(key, found)
+        return list(map(_recorded_row, findings, await self.survey.look_at(entries)))
+
+    def _record(self, key: Key, found: Finding) -> None:
+        health = self._pool.state.health
+        if found.kind in _NOTED:
+            health.cool(key, ALL_MODELS, Cause(found.kind, found.reason[:MAX_DETAIL_LENGTH], seconds=0))
+        disproved = {Kind.BAD_KEY} if found.name == "works" else set()
+        disproved |= {Kind.UNREACHABLE} - {found.kind}
+        health.lift([one for one in health.of(key) if one.kind in disproved], Event.ANSWERED, self.now())
+
+
+def _recorded_row(found: Finding, state: Row) -> Row:
+    still_aside = found.name == "works" and state["state"] == "set_aside"
+    notes = ["It stays set aside until its cooldown ends, or it is reset."] if still_aside else []
+    return {**_finding_row(found, state), "state": state["state"], "notes": notes}
 
 
 def _finding_row(found: Finding, state: Row) -> dict[str, str]:
-    finding, reason, _ = with_known_state(found, state)
+    finding, reason, *_ = with_known_state(found, state)
     return {"key": state["label"], "provider": state["provider"], "finding": finding, "reason": reason}

@@ -29,7 +29,11 @@ async def alias_report(services: Services) -> list[Row]:
         {
             "name": alias.name,
             "built_in": alias.name not in snapshot.settings.aliases,
-            "models": [_model_row(choice, held) for choice in choices[alias.name]] + _without_keys(services, alias),
+            "targets": snapshot.settings.aliases.get(alias.name),
+            "models": [
+                *(_model_row(services, choice, held) for choice in choices[alias.name]),
+                *_without_keys(services, alias),
+            ],
         }
         for alias in snapshot.aliases.by_name.values()
     ]
@@ -43,13 +47,14 @@ def _distinct(choices: list[Choice]) -> list[Choice]:
     return list(by_target.values())
 
 
-def _model_row(choice: Choice, held: dict[Target, tuple[str | None, float | None]]) -> Row:
+def _model_row(services: Services, choice: Choice, held: dict[Target, tuple[str | None, float | None]]) -> Row:
     reason, until = (choice.passed_over, None) if choice.passed_over else held[choice.target]
     return {
         "model": str(choice.target),
         "state": "excluded" if choice.passed_over else "held" if reason else "ready",
         "reason": reason,
         "until": until,
+        "failing": not choice.passed_over and services.pool.peek(*choice.target).health.breaker.is_failing,
         "cost": choice.cost.value,
         "known_family": choice.family is not None,
         "context_window": choice.facts.context or None,
@@ -59,7 +64,7 @@ def _model_row(choice: Choice, held: dict[Target, tuple[str | None, float | None
 def _without_keys(services: Services, alias: Alias) -> list[Row]:
     aliases = services.pool.snapshot.aliases
     entries = [one for one in alias.written if "/" in one and not (aliases.target_of(one) or aliases.listed_for([one]))]
-    unknown = dict.fromkeys(("until", "cost", "known_family", "context_window"))
+    unknown = dict.fromkeys(("until", "failing", "cost", "known_family", "context_window"))
     return [{"model": entry, "state": "excluded", "reason": "its provider has no key", **unknown} for entry in entries]
 
 

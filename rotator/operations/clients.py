@@ -1,8 +1,10 @@
 """Making, changing, listing and revoking clients."""
 
+import re
 import secrets
 from typing import Any, TypeVar
 
+import orjson
 from pydantic import ValidationError
 
 from rotator.clients.issued import IssuedClient, hash_of
@@ -45,7 +47,7 @@ class Clients:
     async def holder(self, key: str) -> Caller | None:
         """Whose key this is. One that another process has only just made is worth a question to the store."""
         if (client := self._issued.holder(key)) is None:
-            if self._issued.is_revoked(key):
+            if self._issued.former_holder(key):
                 return None
             await self._store.flush()
             client = self._issued.holder(key)
@@ -55,6 +57,9 @@ class Clients:
         # The configuration has the last word on a name.
         return client.caller if client and client.caller.name not in self._pool.snapshot.callers else None
 
+    def former_holder(self, key: str) -> str | None:
+        return self._issued.former_holder(key)
+
     async def find(self, query: Paging) -> Row:
         await self._store.flush()
         await self._budgets.catch_up()
@@ -62,20 +67,29 @@ class Clients:
         await self._store.read(limits)
         found = self._names(query)  # they may have changed meanwhile
         rows = [self._describe(name) async for name in in_turns(query.page(found)) if self._exists(name)]
-        return {"clients": rows, "total": len(self._names(Paging())), "matching": len(found)}
+        counts = {"total": len(self._names(Paging())), "matching": len(found)}
+        return {"clients": rows, **counts, "complete": not self._store.is_unreachable}
+
+    def as_variable(self, fields: dict[str, Any]) -> tuple[str, str, str]:
+        """Returns a new key, and the name and value of a variable that would configure its client. Nothing is made."""
+        name, policy = _new_client(fields)
+        if not re.fullmatch(r"[a-z0-9]+(_[a-z0-9]+)*", name):
+            raise BadRequestError("This name must fit a variable: use letters, digits and underscores.", param="name")
+        if self._exists(name):
+            raise _taken(name)
+        key = _new_key()
+        value = orjson.dumps({"key": key, **policy.model_dump(exclude_defaults=True)}).decode()
+        return key, f"ROTATOR_CLIENTS__{name.upper()}", value
 
     async def create(self, fields: dict[str, Any]) -> Row:
         """The reply holds the key, which cannot be had again."""
-        name = _validated(_Named, {"name": fields.get("name")}).name
-        policy = _policy({field: value for field, value in fields.items() if field != "name"})
-        if name in _RESERVED or not name.strip(".-"):
-            raise BadRequestError(f"The name '{name}' is reserved.", param="name")
+        name, policy = _new_client(fields)
         await self._catch_up()
         if len(self._issued.by_name) >= MAX_CLIENTS:
             raise BadRequestError(f"There are already {MAX_CLIENTS:,} clients. Revoke one first.", status=409)
         if self._exists(name) or not await self._claim(name) or self._exists(name):
             raise _taken(name)
-        key = KEY_PREFIX + secrets.token_urlsafe(32)
+        key = _new_key()
         self._issued.put(name, policy, hash_of(key), self._now(), secrets.token_hex(6), self._now())
         row = self._describe(name)
         await self._store.flush()
@@ -146,6 +160,18 @@ class Clients:
             policy, origin = issued.policy, {"source": "api", "created": issued.created}
         quotas = [quota(limit, self._pool.state.windows, self._now()) for limit in caller_limits(self._caller(name))]
         return {"name": name, **origin, **policy.model_dump(include=set(ClientPolicy.model_fields)), "quota": quotas}
+
+
+def _new_key() -> str:
+    return KEY_PREFIX + secrets.token_urlsafe(32)
+
+
+def _new_client(fields: dict[str, Any]) -> tuple[str, ClientPolicy]:
+    name = _validated(_Named, {"name": fields.get("name")}).name
+    policy = _policy({field: value for field, value in fields.items() if field != "name"})
+    if name in _RESERVED or not name.strip(".-"):
+        raise BadRequestError(f"The name '{name}' is reserved.", param="name")
+    return name, policy
 
 
 def _policy(fields: dict[str, Any]) -> ClientPolicy:

@@ -8,6 +8,7 @@ from math import inf
 from typing import Any
 
 from rotator.model.record import NO_FAILURE, Record
+from rotator.model.words import in_words
 from rotator.pipeline.observers import GATHER
 from rotator.pipeline.services import Services
 from rotator.replication.link import FLUSH_EVERY, TICK
@@ -60,6 +61,9 @@ def _searchable(record: Record) -> str:
     parts = [record.id, record.route, record.caller, record.model, record.target, record.status, record.error]
     for attempt in record.attempts:
         parts += [attempt.key, attempt.target, attempt.outcome, attempt.status, attempt.code, attempt.reason]
+    parts += [in_words(code) for code in (record.error, *(attempt.outcome for attempt in record.attempts))]
+    if record.status == 401 and record.caller != "-":
+        parts.append(in_words("client_revoked"))
     return " ".join(str(part) for part in parts if part).lower()
 
 

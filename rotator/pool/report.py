@@ -15,7 +15,7 @@ from rotator.pool.health.key_health import KeyState, state_of
 from rotator.pool.hold import Hold, LastResort
 from rotator.pool.key_limits import UNMETERED
 from rotator.pool.pool import Pool
-from rotator.pool.status import READY, Condition, Row, Status
+from rotator.pool.status import READY, Condition, Row, Status, Trouble
 from rotator.pool.upstream import Upstream
 from rotator.routing.budgets import shared_budgets
 from rotator.routing.provider import Provider
@@ -42,23 +42,20 @@ class ProviderReport:
         self._unserved = [] if only_model else _metered(model for model, _ in asked if model not in self.served)
         self.shared_budgets = shared_budgets(provider)
         self._upstreams: dict[str, Upstream] = {}
-
-    @property
-    def has_limits(self) -> bool:
-        return any(
-            self._upstream(model).rotation.declared.apply for model in [ANY_MODEL, *self.served, *self._unserved]
-        )
+        breakers = {model: self._upstream(model).health.breaker for model in [*self.served, *self._unserved]}
+        self._failing = [model for model, breaker in breakers.items() if breaker.is_failing]
+        self.has_limits = any(self._upstream(model).rotation.declared.apply for model in [ANY_MODEL, *breakers])
 
     def overall(self, key: Key, now: float) -> Status:
         best = self._best(key, now)
         if best.condition in (Condition.ON_TRIAL, Condition.SET_ASIDE, Condition.PAUSED):
             return best
-        faults = [fault for fault in self._faults(key, now) if fault.model in (ANY_MODEL, *self.served)]
-        if not faults:
+        if not (trouble := next(self._troubles(key, now), None)):
             return best
-        return best._replace(
-            condition=Condition.PARTLY_READY if best is READY else best.condition, hidden_fault=faults[0]
-        )
+        if best is not READY:
+            return best._replace(hidden_fault=trouble)
+        is_down = trouble.kind is Kind.DOWN and set(self.served) <= set(self._failing)
+        return Status(Condition.SUSPECT if is_down else Condition.PARTLY_READY, hidden_fault=trouble)
 
     def status(self, key: Key, model: str, now: float) -> Status:
         upstream = self._upstream(model)
@@ -71,7 +68,8 @@ class ProviderReport:
                 return Status(Condition.ON_TRIAL, cooldown.kind, cooldown.detail)
             if cooldown.kind in SET_ASIDE and now < cooldown.until:
                 if upstream.health.evidence.answered_after(key.fingerprint, cooldown.since):
-                    return Status(Condition.PARTLY_READY, cooldown.kind, cooldown.detail, hidden_fault=cooldown)
+                    trouble = Trouble(cooldown.kind, cooldown.detail)
+                    return Status(Condition.PARTLY_READY, cooldown.kind, cooldown.detail, hidden_fault=trouble)
                 return Status(Condition.SET_ASIDE, cooldown.kind, cooldown.detail, cooldown.until - now)
         if upstream.health.evidence.failures(key.fingerprint).above(SUSPECT_ABOVE):
             return Status(Condition.SUSPECT, Kind.FAILING)
@@ -88,9 +86,7 @@ class ProviderReport:
         overall, general = self.overall(key, now), self.status(key, ANY_MODEL, now)
         models = [model for model, _ in self._in_use(key, now)]
         if not self._only_model:
-            models += self._cooling(key, now) + [
-                name for name in self._unserved if self._upstream(name).health.breaker.is_tripped
-            ]
+            models += self._cooling(key, now) + self._failing
         rows = [row for model in dict.fromkeys(models) if (row := self._model_row(key, model, general, now))]
         rows.sort(key=lambda row: row["reason"] is None)
         return {
@@ -138,6 +134,18 @@ class ProviderReport:
             statuses.append(status)
         return min(statuses, key=lambda status: status.badness) if statuses else self.status(key, ANY_MODEL, now)
 
+    def _troubles(self, key: Key, now: float) -> Iterator[Trouble]:
+        """Yields what the key's best status may hide."""
+        for fault in self._faults(key, now):
+            if fault.model in (ANY_MODEL, *self.served):
+                yield Trouble(fault.kind, fault.detail)
+        if len(self.served) > 1 and (self.has_limits or self._state.health.has_record_of(key)):
+            for status in (self.status(key, model, now) for model in self.served):
+                if status.condition is Condition.COOLING and status.urgency:
+                    yield Trouble(status.reason, status.detail)
+        if any(model in self.served for model in self._failing) or (self._failing and not self.served):
+            yield Trouble(Kind.DOWN)
+
     def _in_use(self, key: Key, now: float) -> Iterator[tuple[str, Status]]:
         for model in self.served:
             yield model, self.status(key, model, now)
@@ -169,7 +177,7 @@ class ProviderReport:
         if group := learned.get("shared_account"):
             alone = self.provider.by_fingerprint.get(group)
             learned["shared_account"] = alone.label if alone else group.rpartition(":")[2]
-        if upstream.health.breaker.is_tripped:
+        if model in self._failing:
             learned["outage"] = True
         if status == general and not quotas and not learned:
             return None

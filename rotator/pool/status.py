@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from rotator.failures.rules import Kind
-from rotator.pool.health.cooldowns import Cooldown
+from rotator.model.words import in_words
 from rotator.pool.health.key_health import KeyState
 
 LONG_COOLDOWN = 300  # seconds, from which a cooling key needs attention
@@ -16,7 +16,7 @@ class Condition(StrEnum):
     """How a key is doing, from the best to the worst. Each is part of one state."""
 
     READY = "ready"
-    PARTLY_READY = "partly_ready"  # it fails on one of the models in use, or on some kinds of request
+    PARTLY_READY = "partly_ready"  # it fails or is long held on some of the models in use, or kinds of request
     SUSPECT = "suspect"  # it has failed where another key answered
     ON_TRIAL = "on_trial"  # it failed when last tried, and its next call shows whether it works again
     BUSY = "busy"  # it has as many calls as it may
@@ -32,6 +32,13 @@ _RANK = {condition: rank for rank, condition in enumerate(Condition)}
 _URGENCY = {Condition.SET_ASIDE: 3, Condition.ON_TRIAL: 3, Condition.SUSPECT: 2}
 
 
+class Trouble(NamedTuple):
+    """Something that is wrong with a key which can still be used."""
+
+    kind: Kind | None
+    detail: str | None = None
+
+
 class Status(NamedTuple):
     """The condition of a key for one model, or for all that are in use, and its cause."""
 
@@ -41,7 +48,7 @@ class Status(NamedTuple):
     seconds_left: float = 0  # 0 where no time can be told
     only_for: str | None = None  # a client, if the others may still use the key
     in_doubt: bool = False  # the cooldown is provisional, and is probed early if a request finds no other key
-    hidden_fault: Cooldown | None = None  # one that the condition does not show
+    hidden_fault: Trouble | None = None  # one that the condition does not show
 
     @property
     def state(self) -> str:
@@ -64,7 +71,7 @@ class Status(NamedTuple):
         """What a search finds it by."""
         fault = self.hidden_fault
         reason, detail = (fault.kind, fault.detail) if fault else (self.reason, self.detail)
-        return f"{reason or ''} {detail or ''}"
+        return f"{in_words(self.condition)} {reason or ''} {in_words(reason)} {detail or ''}"
 
     def standing(self) -> Row:
         return {"state": self.state, "condition": self.condition.value}

@@ -31,6 +31,10 @@ def store_for(settings: Settings) -> Store:
         from rotator.store.redis import connect  # importing redis is a tenth of start-up
 
         return connect(settings.redis_url.get_secret_value(), settings.redis_timeout)
+    if settings.state_repo and settings.state_dir:
+        from rotator.store.hub import HubStore  # and so is huggingface_hub
+
+        return HubStore(settings.state_dir, settings.state_repo)
     return SqliteStore(settings.state_dir) if settings.state_dir else MemoryStore()
 
 
@@ -123,6 +127,13 @@ class Replicator:
     async def flush(self) -> None:
         """Saves this process's entries and takes in the others'. If the store is unreachable, it returns at once."""
         await self.reserve([])
+
+    async def save_copy(self) -> None:
+        """Saves all that has happened to the store's copy, if it has one. Raises StoreError."""
+        if self._link.connected:
+            async with self._link.turn_if_connected():
+                await self._link.commit(usage=True)
+        await self._store.save_copy()
 
     async def lock(self, name: str, until: float) -> bool:
         """Returns True in only one of the processes that ask for this name, until that time."""

@@ -159,6 +159,10 @@ class Store(Archive):
         """Returns what a store that fails to open holds, if it can be read all the same."""
         return None
 
+    async def save_copy(self) -> None:
+        """Brings the store's copy up to date, if it has one. It also works after `aclose`."""
+        return
+
     @abstractmethod
     async def aclose(self) -> None:
         """Never fails."""

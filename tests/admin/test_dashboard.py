@@ -39,7 +39,7 @@ async def test_only_the_admin_key_signs_in(serve, visit):
             await sign_in(wrong)
         assert (await answer.value).status == 401
         await page.wait_for_function("() => sessionStorage.length === 0")
-        await expect(refusal).to_contain_text("That key was refused. Send ROTATOR_ADMIN_KEY")
+        await expect(refusal).to_contain_text("That is a client key" if "client" in wrong else "Send ROTATOR_ADMIN_KEY")
         await expect(page.locator("#dashboard")).to_be_hidden()
 
     async with page.expect_request(OVERVIEW) as sent:
@@ -86,7 +86,9 @@ async def test_keys_show_their_state_and_can_be_switched(serve, provider, visit)
     await expect(figure(page, "Keys ready")).to_have_text("1")
     await expect(a).to_contain_text(re.compile(r"Rate limited · next try in \d+m \d\ds"))
     await expect(b).to_contain_text(re.compile("Key rejected.*Incorrect API key provided"))
-    await expect(c.locator(".quota")).to_have_text(["99 of 100 requests/day left", "40 of 50 requests left · estimate"])
+    await expect(c.locator(".quota")).to_contain_text(
+        ["99 of 100 requests/day left · renews", "40 of 50 requests left · estimate"]
+    )
     await expect(page.get_by_role("button", name="Sign out")).to_be_hidden()
 
     request = page.locator(".request")
@@ -180,8 +182,10 @@ async def test_with_no_keys_behind_a_prefix_in_the_dark_and_offline(serve, redis
     page = await visit(proxy, prefix="/behind/a/gateway/", expected_failures=["ERR_INTERNET_DISCONNECTED"])
     begin = page.locator("#begin")
     await expect(begin).to_be_visible()
-    for text in ("GEMINI_API_KEY=...", "keys.env", "local/Xenova/all-MiniLM-L6-v2", f"curl {page.url}v1/embeddings"):
+    for text in ("GEMINI_API_KEY=...", "keys.env"):
         await expect(begin).to_contain_text(text)
+    await page.get_by_label("Snippet for").select_option("curl: embeddings, with no provider key")
+    await expect(page.locator("#snippet")).to_contain_text(f"curl {page.url}v1/embeddings")
     await expect(page.locator("#store")).to_contain_text("Redis")
     await expect(page.locator("#degraded")).to_be_hidden()
     assert await fits_a_phone(page)
@@ -200,5 +204,5 @@ async def test_with_no_keys_behind_a_prefix_in_the_dark_and_offline(serve, redis
     redis.stop()
     await expect(page.locator("#degraded")).to_be_visible()  # by the page's own next poll
     await expect(page.locator("#usage")).to_contain_text("cannot be read until the store is back")
-    await expect(page.locator("#connection")).to_have_text("Live")
+    await expect(page.locator("#connection")).to_have_text("Degraded")
     await expect(page.locator("#trouble")).to_be_hidden()

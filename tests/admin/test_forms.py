@@ -28,7 +28,7 @@ async def test_a_key_is_added_checked_and_removed_by_keyboard(serve_file, provid
     dialog, outcome = page.locator("#add-keys"), page.locator("#outcome")
 
     await page.get_by_role("button", name="Add keys").press("Enter")
-    await type_and_go_on(page, "mock", "“curly”", "")
+    await type_and_go_on(page, "“curly”", "mock", "")
     await page.keyboard.press("Enter")
     await expect(dialog.get_by_role("alert")).to_contain_text("line 1: nothing that looks like a key")
     assert await dialog_fits(page)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from rotator import ConfigError
+from rotator.config.key_shapes import issuer
 from rotator.config.pasted_keys import read_keys
 
 ALPHANUMERIC = string.ascii_letters + string.digits
@@ -65,6 +66,7 @@ def test_any_mix_of_lines_gives_the_real_keys_and_names_the_other_lines(as_list)
         forms = chance.sample(LINES, 6) + chance.sample(NOT_KEYS, 4)
         chance.shuffle(forms)
         keys = [new_key(chance) for _ in forms]
+        keys = [key if issuer(key) is None else f"gsk_{key}" for key in keys]  # another provider's would be skipped
         lines = [form.replace("@", key).replace("\0", "@") for form, key in zip(forms, keys, strict=True)]
         text = chance.choice(["", "\ufeff"]) + chance.choice(["\n", "\r\n", "\r"]).join(lines)
         pasted = read_keys(lines if as_list else text, "groq")

@@ -100,7 +100,7 @@ def test_standard_input_is_known_by_its_content(embed, name):
 def test_a_json_list_is_the_same_wherever_its_reads_end(monkeypatch):
     content = json.dumps([*TEXTS, 12345, {"text": "],["}]).encode()
     for size in range(1, 40):
-        monkeypatch.setattr("rotator.jobs.readers.lists.INITIAL_READ", size)
+        monkeypatch.setattr("rotator.jobs.readers.lists.CHUNK", size)
         assert [row.payload.decode() for row in read("in.json", content)] == [*TEXTS, "", "],["]
 
 
@@ -138,7 +138,7 @@ def test_a_tables_cells(content, reading, wanted):
     [
         ("in.csv", b"id,body\n1,a\n", r"no column 'text'. Choose one of \['id', 'body'\] with --field"),
         ("in.json", b'[{"text": "a"}, {"text": "b"', "item 2: bad JSON"),
-        ("in.json", b'[{"text": "a"}] [{"text": "b"}]', "more follows the end"),
+        ("in.json", b'[{"text": "a"}] [{"text": "b"}]', "It must be one JSON list"),
         ("in.csv", b"text,text\na,b\n", "2 columns named 'text'"),
         ("in.csv", b'id,text\n1,a\n2,"open\n3,c\n', "line 3: the row cannot be read"),
         ("in.csv", "id,text\n1,a\n".encode("utf-16"), "line 1: it is not UTF-8.*--encoding"),

@@ -3,6 +3,7 @@
 import { byId, html, patch, say } from "./dom.js";
 
 const OUTCOME_MS = 8000;
+const COPIED_MS = 2000;
 const READ_ONLY =
   "Read only: the proxy key changes nothing. To make changes, set ROTATOR_ADMIN_KEY beside PROXY_API_KEY, " +
   "and sign in with it.";
@@ -13,6 +14,16 @@ const underWay = new Set();
 
 /** Asks main.js to poll at once. */
 export const refreshNow = () => document.dispatchEvent(new Event("refresh"));
+
+/** Says that the user has changed something, so that even what is seldom asked for is read again. */
+export function refreshAll() {
+  document.dispatchEvent(new Event("acted"));
+  refreshNow();
+}
+
+export const mayChange = () => !isReadOnly;
+
+export const refuseChange = () => tell(READ_ONLY, [], "warn");
 
 /** Good news leaves by itself. Anything else stays until it is dismissed. */
 export function tell(message, notes = [], tone = notes.length ? "warn" : "good") {
@@ -28,7 +39,7 @@ export function tell(message, notes = [], tone = notes.length ? "warn" : "good")
 export function showAccess({ read_only }) {
   isReadOnly = read_only;
   say(byId("read-only"), isReadOnly ? READ_ONLY : "");
-  for (const button of document.querySelectorAll("[data-action=add-keys], #new-client")) {
+  for (const button of document.querySelectorAll("[data-changes]")) {
     button.ariaDisabled = isReadOnly ? "true" : null;
   }
 }
@@ -47,7 +58,7 @@ export function onRowAction(list, handlers) {
     // The second click of a double click would land on the opposite button.
     if (!action || clicks > 1) return;
     if (target.hasAttribute("aria-disabled")) return tell(target.title, [], "warn");
-    const { id } = target.closest("li").dataset;
+    const { id } = target.closest("[data-id]").dataset;
     if (underWay.has(target)) return;
     underWay.add(target);
     try {
@@ -56,7 +67,7 @@ export function onRowAction(list, handlers) {
       tell(`Could not ${action} ${id}. ${error.message}`, [], "bad");
     }
     underWay.delete(target);
-    refreshNow();
+    refreshAll();
   });
 }
 
@@ -65,7 +76,7 @@ export function onRowAction(list, handlers) {
  * `submit` may return a function, to be called after the closing.
  */
 export function ask(dialog, submit) {
-  if (isReadOnly) return tell(READ_ONLY, [], "warn");
+  if (isReadOnly) return refuseChange();
   const form = dialog.querySelector("form");
   const [refusal, button] = [form.querySelector("[role=alert]"), form.querySelector(".primary")];
   if (refusal) say(refusal, "");
@@ -82,7 +93,7 @@ export function ask(dialog, submit) {
       else tell(error.message, [], "bad");
     }
     button.removeAttribute("aria-disabled");
-    refreshNow();
+    refreshAll();
   };
   for (const cancel of form.querySelectorAll("[data-closes]")) cancel.onclick = () => dialog.close();
   dialog.onclose = () => dialog.open || form.reset();
@@ -95,3 +106,37 @@ export function confirmFirst(verb, subject, consequence, act) {
   patch(byId("confirm-yes"), [verb]);
   ask(byId("confirm"), act);
 }
+
+/** Where there is no clipboard, as on plain HTTP, the text is selected. */
+export function copyOnClick(button, source) {
+  button.onclick = async () => {
+    try {
+      await navigator.clipboard.writeText(source.textContent);
+      patch(button, ["Copied"]);
+      setTimeout(() => patch(button, ["Copy"]), COPIED_MS);
+    } catch {
+      getSelection().selectAllChildren(source);
+    }
+  };
+}
+
+/** Shows what to paste into a Space's settings, in place of something that a restart would lose. */
+export function showSecrets({ secrets, notes, key }) {
+  const line = (label, text) => {
+    const [source, button] = [html("code", {}, text), html("button", { type: "button", "aria-label": `Copy ${label}` }, "Copy")];
+    copyOnClick(button, source);
+    return html("div", {}, html("strong", {}, label), html("p", { class: "line-up" }, source, button));
+  };
+  const lines = Object.entries(secrets).flatMap(([name, value]) => [line("Name", name), line("Value", value)]);
+  byId("secret-list").replaceChildren(...lines, ...(key ? [line("The client's key", key)] : []));
+  patch(byId("secret-notes"), [notes.join(" ")]);
+  ask(byId("secrets"), () => {});
+  byId("secrets").onclose = () => byId("secret-list").replaceChildren();
+}
+
+// A finger cannot hover, so a tap shows what a pointer would: an exact figure, or a chart's column.
+document.addEventListener("click", ({ target }) => {
+  if (target.closest("button, a, summary")) return;
+  const tip = target.closest("[title]")?.title ?? target.querySelector(":scope > title")?.textContent;
+  if (tip) tell(tip);
+});

@@ -53,26 +53,45 @@ function withQuery(path, parameters = {}) {
   return given.length ? `${path}?${new URLSearchParams(given)}` : path;
 }
 
+/** Yields each chunk of a streamed chat completion. Throws if it fails, or ends before it is whole. */
+export async function* streamEvents(path, body, requestId, signal) {
+  const response = await reaching(() => open("POST", path, body, signal, { "x-request-id": requestId }));
+  if (!response.ok) refuse(response, parse(await response.text())?.error?.message);
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let unfinished = ""; ; ) {
+    const { value, done } = await reaching(() => reader.read());
+    if (done) return;
+    const lines = (unfinished + value).split("\n");
+    unfinished = lines.pop();
+    for (const chunk of lines.map((line) => line.startsWith("data:") && parse(line.slice(5)))) {
+      if (chunk?.error) refuse(response, chunk.error.message);
+      if (chunk) yield chunk;
+    }
+  }
+}
+
 async function call(method, path, body) {
   // These would fail in a way that looks like an outage.
   if (/[^!-~]/.test(adminKey)) throw new ApiError("It has a character that no key has.", 401);
   if (adminKey.length > LONGEST_KEY) throw new ApiError("It is longer than any key.", 401);
-  let response, content;
-  try {
-    response = await fetch(path, {
-      method,
-      // Not Authorization: a private Hugging Face Space takes that for itself.
-      headers: { ...(hasKey() && { "x-api-key": adminKey }), ...(body && { "Content-Type": "application/json" }) },
-      body: JSON.stringify(body),
-      cache: "no-store",
-      signal: AbortSignal.timeout(method === "GET" ? READ_TIMEOUT_MS : ACTION_TIMEOUT_MS),
-    });
-    content = await response.blob();
-  } catch (error) {
-    const late = error.name === "TimeoutError";
-    throw new ApiError(late ? "The proxy did not answer in time." : "The proxy is unreachable.");
-  }
+  const signal = AbortSignal.timeout(method === "GET" ? READ_TIMEOUT_MS : ACTION_TIMEOUT_MS);
+  const response = await reaching(() => open(method, path, body, signal));
+  const content = await reaching(() => response.blob());
   return response.ok ? { response, content } : refuse(response, parse(await content.text())?.error?.message);
+}
+
+function open(method, path, body, signal, more = {}) {
+  // Not Authorization: a private Hugging Face Space takes that for itself.
+  const headers = { ...(hasKey() && { "x-api-key": adminKey }), ...(body && { "Content-Type": "application/json" }) };
+  return fetch(path, { method, headers: { ...headers, ...more }, body: JSON.stringify(body), cache: "no-store", signal });
+}
+
+async function reaching(work) {
+  try {
+    return await work();
+  } catch (error) {
+    throw new ApiError(error.name === "TimeoutError" ? "The proxy did not answer in time." : "The proxy is unreachable.");
+  }
 }
 
 function refuse({ status }, message) {

@@ -1,6 +1,6 @@
 // The list of clients: making, changing and revoking them.
 
-import { ask, confirmFirst, onRowAction, refreshNow, rowButton, tell } from "./actions.js";
+import { ask, confirmFirst, onRowAction, refreshNow, rowButton, showSecrets, tell } from "./actions.js";
 import { send } from "./api.js";
 import { byId, html, patch, say } from "./dom.js";
 import { plural } from "./format.js";
@@ -15,14 +15,16 @@ let clients = [];
 
 export const clientQuery = () => ({ q: byId("client-search").value.trim(), start: pager.start, limit: PAGE });
 
-export function showClients({ clients: page, total, matching, keyless }) {
+export function showClients({ clients: page, total, matching, keyless, complete }) {
   if (pager.fit(matching)) return refreshNow();
   clients = page;
+  byId("clients-stale").hidden = complete;
   byId("keyless").hidden = !keyless;
   byId("client-filters").hidden = total <= PAGE && !byId("client-search").value;
   patch(byId("client-count"), [total > 0 && plural(total, "client")]);
   pager.show(matching);
-  const nothing = total ? "No client matches." : "Give each app or teammate a key of its own, with its own limits.";
+  const none = complete ? "Give each app or teammate a key of its own, with its own limits." : "Clients cannot be read until the store is back.";
+  const nothing = total ? "No client matches." : none;
   showRows(byId("clients"), clients.map(clientRow), nothing);
 }
 
@@ -81,8 +83,8 @@ function showIssuedKey({ name, key, notes }) {
 byId("new-client").addEventListener("click", () => {
   fillForm("New client", {});
   ask(byId("client-form"), async ({ name }) => {
-    const client = await send("POST", "admin/clients", { name: name.trim(), ...policy() });
-    return () => showIssuedKey(client);
+    const client = await send("POST", "admin/clients?lasting=true", { name: name.trim(), ...policy() });
+    return () => (client.secrets ? showSecrets(client) : showIssuedKey(client));
   });
 });
 

@@ -13,7 +13,7 @@ function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (isPresent(value)) element.setAttribute(name, value);
   }
-  element.append(...children.flat().filter(isPresent));
+  element.append(...children.flat(2).filter(isPresent));
   return element;
 }
 

@@ -6,7 +6,9 @@ const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const dollars = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
 const manyDollars = new Intl.NumberFormat("en", { ...short.resolvedOptions(), style: "currency", currency: "USD" });
-const exactDollars = new Intl.NumberFormat("en", { style: "currency", currency: "USD", maximumFractionDigits: 6 });
+const fewDollars = new Intl.NumberFormat("en", { style: "currency", currency: "USD", maximumSignificantDigits: 3 });
+const exactDollars = new Intl.NumberFormat("en", { style: "currency", currency: "USD", maximumFractionDigits: 9 });
+const dayAndTime = new Intl.DateTimeFormat("en", { month: "short", day: "numeric", hour: "numeric", minute: "numeric", hourCycle: "h23" });
 const timeOfDay = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
 
 export const exact = (number) => whole.format(number);
@@ -17,10 +19,9 @@ export const plural = (number, noun) => `${exact(number)} ${noun}${number === 1 
 
 export const percent = (part, total) => `${Number(((100 * part) / (total || 1)).toFixed(1))}%`;
 
-export const money = (amount) =>
-  amount > 0 && amount < 0.01 ? "<$0.01" : (amount < 10_000 ? dollars : manyDollars).format(amount);
+export const money = (amount) => (amount > 0 && amount < 0.1 ? fewDollars : amount < 10_000 ? dollars : manyDollars).format(amount);
 
-/** A count that may be rounded, with its exact value for whoever points at it. */
+/** A count that may be rounded, with its exact value for whoever points at it, or taps it. */
 export const figure = (number) => rounded(count(number), exact(number));
 
 export const price = (amount) => rounded(money(amount), exactDollars.format(amount));
@@ -28,6 +29,8 @@ export const price = (amount) => rounded(money(amount), exactDollars.format(amou
 const rounded = (text, title) => html("span", { title: title !== text && title }, text);
 
 export const clock = (unixSeconds) => timeOfDay.format(unixSeconds * 1000);
+
+export const moment = (unixSeconds) => dayAndTime.format(unixSeconds * 1000);
 
 /** With a space that does not break. */
 export function duration(ms) {

@@ -80,7 +80,7 @@ function modelRow(model, receivedAt) {
       "div",
       {},
       model.reason && cause(model, receivedAt),
-      model.outage && html("p", { class: "warn" }, "The provider is failing on this model, with several keys."),
+      model.outage && html("p", { class: "warn" }, "The provider is unreachable, or failing on this model."),
       model.pace && learned(`Paced at about ${model.pace}`),
       model.shared_account && learned(`Seems to share one account, that of ${model.shared_account}, with other keys`),
       quotas(model.quota),

@@ -1,21 +1,13 @@
-// The list of keys: finding them, and adding, switching, checking and removing them.
+// The list of keys: finding them, and switching, checking and removing them.
 
-import { ask, confirmFirst, onRowAction, refreshNow, tell } from "./actions.js";
+import { confirmFirst, onRowAction, refreshAll, refreshNow, tell } from "./actions.js";
 import { send } from "./api.js";
+import { FINDINGS } from "./checks.js";
 import { byId, html, patch } from "./dom.js";
 import { exact, plural } from "./format.js";
 import { keyRow } from "./key_row.js";
 import { PAGE, Pager, isInUse, onFilter, showRows } from "./lists.js";
 import { STATES } from "./states.js";
-
-const FINDINGS = {
-  works: ["works.", "good"],
-  rejected: ["is rejected.", "bad"],
-  "out of credit": ["is out of credit.", "bad"],
-  spent: ["is spent for now.", "warn"],
-  limited: ["is rate limited.", "warn"],
-  "cannot be told": ["could not be checked.", "warn"],
-};
 
 const list = byId("keys");
 const pager = new Pager(byId("key-pages"), lookAgain);
@@ -37,7 +29,7 @@ export function keyQuery() {
 }
 
 export function showKeys(overview, query, receivedAt) {
-  const { keys_total, keys_matching, configuration, store } = overview;
+  const { keys_total, keys_matching, store } = overview;
   // The pointer may have come while the question was on its way, and this answer could then move its row.
   if (!query.labels && keyQuery().labels) return refreshNow();
   if (!query.labels && pager.fit(keys_matching)) return refreshNow();
@@ -48,7 +40,6 @@ export function showKeys(overview, query, receivedAt) {
   const among = keys_matching < keys_total ? `${exact(keys_matching)} of ` : "";
   patch(byId("key-count"), [among + plural(keys_total, "key")]);
   showFilters(overview);
-  patch(byId("known-providers"), configuration.known_providers.map((name) => option(name)));
   const rows = overview.keys.map((key) => keyRow(key, store.shared, receivedAt));
   showRows(list, rows, "No key matches.");
   pager.show(keys_matching);
@@ -95,7 +86,7 @@ const switchTo = (action, done) => async (label) => {
 onRowAction(list, {
   pause: switchTo("pause", "Paused"),
   resume: switchTo("resume", "Resumed"),
-  reset: switchTo("reset", "Cleared the rests and learned limits of"),
+  reset: switchTo("reset", "Cleared the cooldowns and learned limits of"),
 
   async check(label) {
     tell(`Checking ${label}…`, [], "");
@@ -114,14 +105,7 @@ onRowAction(list, {
   },
 });
 
-async function addKeys(fields) {
-  const { added, already_present, file, notes } = await send("POST", "admin/keys", fields);
-  const named = (labels) => (labels.length > 3 ? plural(labels.length, "key") : labels.join(", "));
-  const present = already_present.length ? [`Already there: ${named(already_present)}.`] : [];
-  tell(added.length ? `Added ${named(added)} to ${file}.` : "Nothing was added.", [...present, ...notes]);
+document.addEventListener("keys-changed", () => {
   isNewQuestion = true;
-}
-
-for (const button of document.querySelectorAll("[data-action=add-keys]")) {
-  button.addEventListener("click", () => ask(byId("add-keys"), addKeys));
-}
+  refreshAll();
+});

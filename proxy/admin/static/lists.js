@@ -49,8 +49,14 @@ export function onFilter(toolbar, pager, askAgain) {
   });
 }
 
+// What a finger has touched stays hovered long after it has left.
+let isTouched = false;
+for (const name of ["pointerdown", "pointermove"]) {
+  document.addEventListener(name, ({ pointerType }) => (isTouched = pointerType === "touch"));
+}
+
 /** Whether the pointer or the keyboard is on one of its rows. */
-export const isInUse = (list) => list.querySelector("[data-id]:hover, :focus-visible") !== null;
+export const isInUse = (list) => list.querySelector(`${isTouched ? "" : "[data-id]:hover, "}:focus-visible`) !== null;
 
 /** Runs `update`, and scrolls so that the row under the pointer stays there, whatever has grown above it. */
 export function keepingStill(update) {

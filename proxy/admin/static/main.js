@@ -1,15 +1,18 @@
 // Keeps the page up to date, and decides whether it shows the dashboard, the sign-in form or an outage.
 
 import { showAccess } from "./actions.js";
+import { showAdding } from "./adding.js";
 import * as api from "./api.js";
-import { showBeginning } from "./begin.js";
 import { showCharts } from "./charts.js";
 import { clientQuery, showClients } from "./clients.js";
+import { showConnecting } from "./connect.js";
 import { byId, patch, say } from "./dom.js";
 import { clock } from "./format.js";
 import { tickCountdowns } from "./key_row.js";
 import { keyQuery, showKeys } from "./keys.js";
 import { keepingStill } from "./lists.js";
+import { showModels } from "./models.js";
+import "./playground.js";
 import { showProviders } from "./providers.js";
 import { showRequests } from "./requests.js";
 import { showConfiguration, showStore, showSummary } from "./summary.js";
@@ -43,6 +46,7 @@ async function refresh() {
       showProviders(overview);
       showClients(clients);
     });
+    showModels(overview);
     await Promise.all([showUsage(overview), showRequests(overview)]);
   } catch (error) {
     if (round !== newestRound) return;
@@ -57,10 +61,12 @@ function showFrame(overview) {
   showAccess(overview);
   showStore(overview);
   showConfiguration(overview);
-  showBeginning(overview);
+  showConnecting(overview);
+  showAdding(overview);
   showSummary(overview);
   showCharts(overview);
-  showConnection("Live", "good");
+  if (overview.store.degraded) showConnection("Degraded", "warn");
+  else showConnection("Live", "good");
   byId("sign-in").hidden = true;
   byId("dashboard").hidden = byId("sections").hidden = false;
 }

@@ -1,14 +1,19 @@
 // Each provider: its keys by state, and the budgets that they all draw on.
 
+import { confirmFirst, onRowAction, rowButton, tell } from "./actions.js";
+import { send } from "./api.js";
 import { byId, html, patch, svg } from "./dom.js";
 import { exact, plural } from "./format.js";
 import { quotas } from "./quotas.js";
 import { STATES } from "./states.js";
 
-export const showProviders = ({ providers }) => patch(byId("providers"), providers.map(providerCard));
+export function showProviders({ providers, configuration }) {
+  patch(byId("providers"), providers.map((provider) => providerCard(provider, configuration)));
+}
 
-function providerCard({ name: provider, keys, counts, quota }) {
+function providerCard({ name: provider, keys, counts, quota }, { removable_servers }) {
   const present = STATES.filter(({ state }) => counts[state] > 0);
+  const troubled = counts.attention > 0 ? [{ state: "attention", name: "Needing attention", tone: "warn" }] : [];
   const link = ({ state, name }) =>
     html(
       "a",
@@ -20,8 +25,9 @@ function providerCard({ name: provider, keys, counts, quota }) {
     { class: "card provider", "data-id": provider },
     html("h2", {}, provider, html("span", { class: "quiet" }, plural(keys, "key"))),
     bar(present, counts, keys),
-    html("ul", {}, present.map((part) => html("li", { class: part.tone, "data-id": part.state }, link(part)))),
+    html("ul", {}, [...present, ...troubled].map((part) => html("li", { class: part.tone, "data-id": part.state }, link(part)))),
     quotas(quota),
+    removable_servers.includes(provider) && html("p", {}, rowButton("remove", "Remove server", provider)),
   );
 }
 
@@ -35,3 +41,12 @@ function bar(present, counts, keys) {
   });
   return svg("svg", { viewBox: `0 0 ${end} 1`, preserveAspectRatio: "none", "aria-hidden": "true" }, parts);
 }
+
+onRowAction(byId("providers"), {
+  remove(name) {
+    confirmFirst("Remove", name, "Its address and its keys are deleted from your key file.", async () => {
+      const { file, notes } = await send("DELETE", `admin/servers/${encodeURIComponent(name)}`);
+      tell(`Removed ${name} from ${file}.`, notes);
+    });
+  },
+});

@@ -1,7 +1,7 @@
 // Limits and budgets, and what is left of them.
 
 import { html } from "./dom.js";
-import { exact, figure, price } from "./format.js";
+import { exact, figure, moment, price } from "./format.js";
 
 const UNITS = {
   rpm: "requests/min",
@@ -11,7 +11,6 @@ const UNITS = {
   usd_per_day: "a day",
   usd_per_month: "a month",
 };
-const moment = new Intl.DateTimeFormat("en", { dateStyle: "medium", timeStyle: "short", hourCycle: "h23" });
 
 export const quotas = (list) => html("div", { class: "quotas" }, list.map(quota));
 
@@ -30,7 +29,7 @@ function quota({ name, limit, left, reserved, learned, renews, models }) {
   const note = (text, title) => html("span", { class: "quiet", title }, ` · ${text}`);
   return html(
     "div",
-    { class: "quota", title: renews && `Renews ${moment.format(renews * 1000)}` },
+    { class: "quota" },
     html(
       "p",
       {},
@@ -39,6 +38,7 @@ function quota({ name, limit, left, reserved, learned, renews, models }) {
       models && note(models),
       learned && note("estimate", "From the headers of the provider's last replies"),
       reserved > 0 && html("span", { class: "quiet" }, " · ", show(reserved), " reserved"),
+      renews && note(`renews ${moment(renews)}`),
       isMoney && note("estimate", "By the models' prices"),
     ),
     limit > 0 && html("progress", { max: limit, value: left, class: left < limit / 5 && "warn", "aria-label": unit }),

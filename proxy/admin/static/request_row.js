@@ -35,11 +35,11 @@ export function requestRow(request, now) {
   );
 }
 
-function causes({ status, error, wait_ms, attempts }) {
+function causes({ status, error, client, wait_ms, attempts }) {
   const failures = attempts.filter(hasFailed);
   const outcomes = [...new Set(failures.map((attempt) => inWords(attempt.outcome).toLowerCase()))];
   return [
-    error && inWords(error),
+    error && inWords(status === 401 && client !== "-" ? "client_revoked" : error),
     status === CALLER_LEFT && "The caller hung up",
     wait_ms >= NOTABLE_WAIT_MS && `Waited ${duration(wait_ms)}`,
     failures.length > 0 && `${plural(failures.length, "failed attempt")}: ${outcomes.join(", ")}`,

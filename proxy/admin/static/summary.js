@@ -4,6 +4,7 @@ import { byId, html, patch, say } from "./dom.js";
 import { exact, figure, percent, plural } from "./format.js";
 
 const STORES = { redis: "State in Redis", sqlite: "State in a file", memory: "State in memory, lost at restart" };
+const SINCE = "since the proxy started";
 
 export function showSummary({ key_counts, keys_total, waiting, in_flight, embeddings }) {
   const { ready, attention } = key_counts;
@@ -14,17 +15,19 @@ export function showSummary({ key_counts, keys_total, waiting, in_flight, embedd
     headline("Need attention", attention, attention ? toKeys : "failing, or cooling for long", attention > 0),
     headline("Waiting callers", waiting, "queued for a key", waiting > 0),
     headline("Calls in flight", in_flight, "at the providers"),
-    headline("Embedding calls saved", calls_saved, `${plural(requests, "request")} in ${plural(calls, "call")}`),
-    headline("Cache hits", cache_hits, `${percent(cache_hits, inputs)} of ${plural(inputs, "input")}`),
+    headline("Embedding calls saved", calls_saved, `${plural(requests, "request")} in ${plural(calls, "call")} ${SINCE}`),
+    headline("Embedding cache hits", cache_hits, `${percent(cache_hits, inputs)} of ${plural(inputs, "input")} ${SINCE}`),
   ]);
 }
 
-export function showStore({ store, processes }) {
+export function showStore({ store, processes, forgets_state }) {
   const place = store.degraded ? "State degraded" : STORES[store.kind];
   say(byId("store"), processes > 1 ? `${place} · ${processes} processes` : place);
   const meanwhile =
     "Requests are served, but cooldowns, pauses, counts and usage are in this process's memory only. " +
     "A call under a budget may be refused.";
+  byId("forgets").hidden = !forgets_state;
+  say(byId("unsaved"), store.copy_problem ?? "");
   banner("degraded", store.problem && [`${store.problem}.`, meanwhile]);
 }
 

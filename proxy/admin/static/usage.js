@@ -40,7 +40,7 @@ function dailyCharts({ each, total }, days) {
   const tokens = (row) => row.input_tokens + row.output_tokens;
   return [
     daily(
-      "Requests by day",
+      "Total by day",
       `${count(total.total)} · ${percent(total.errors, total.total)} errors`,
       { requests: series((row) => row.total), errors: series((row) => row.errors) },
       (row) => `${plural(row.total, "request")}, ${plural(row.errors, "error")}`,
@@ -68,6 +68,7 @@ function showTables() {
     return patch(byId("usage"), [html("p", { class: "nothing" }, nothing)]);
   }
   const notes = [
+    "Total counts every request, served or not, as in the CSV.",
     "Costs are worked out from prices, and are not a bill.",
     total.unpriced > 0 && `The price of ${plural(total.unpriced, "request")} is unknown: a cost marked + leaves them out.`,
     total.estimated && "≈ marks an estimate, as where a provider reported no usage.",
@@ -81,7 +82,7 @@ function showTables() {
 
 function table(field, rows, total) {
   const columns = {
-    Requests: (row) => figure(row.total),
+    Total: (row) => figure(row.total),
     Errors: (row) => trouble(row.errors, "bad"),
     ...(field === "key" && { "Failed attempts": (row) => trouble(row.failed_attempts, "warn") }),
     "Tokens in": (row) => [estimateMark(row), inputTokens(row)],
@@ -110,7 +111,7 @@ function table(field, rows, total) {
       { "aria-label": `Usage by ${field}` },
       html("thead", {}, html("tr", {}, headings)),
       html("tbody", {}, listed.map((row) => line(name(row), row))),
-      html("tfoot", {}, line("Total", total)),
+      html("tfoot", {}, line("All", total)),
     ),
     rows.length > FEW_ROWS &&
       html(

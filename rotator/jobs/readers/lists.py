@@ -1,68 +1,41 @@
-"""A JSON list, read an item at a time so that its length takes no memory."""
+"""Reads a JSON list an item at a time, so that its length takes no memory."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import IO
 
-INITIAL_READ = 1 << 16  # characters
+# The compiled backend turns half a surrogate pair into "?", which would embed another text.
+from ijson.backends import python as ijson
+from ijson.common import JSONError
 
-_SPACE = re.compile(r"[\s\ufeff]*")
+CHUNK = 1 << 16  # characters
 
 
 def list_items(file: IO[str], longest: int) -> Iterator[str]:
     """Yields the JSON text of each item. Raises ValueError where the file stops being a list."""
-    text = _Text(file, longest)
-    text.take("[")
-    while text.next_character() != "]":
-        yield text.take_value()
-        if text.next_character() != "]":
-            text.take(",")
-    text.take("]")
-    if text.next_character():
-        raise ValueError("more follows the end of the list")
+    source = _Source(file, longest)
+    try:
+        for item in ijson.items(source, "item", use_float=True, buf_size=CHUNK):
+            source.since_item = 0
+            yield json.dumps(item)
+    except JSONError as error:
+        raise ValueError(str(error)[:100]) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
-class _Text:
-    """The part of a file that has been read and not yet taken."""
+class _Source:
+    """The file as UTF-8, for as long as no item passes the limit."""
 
     def __init__(self, file: IO[str], longest: int) -> None:
-        self._file, self._longest = file, longest
-        self._text, self._position = "", 0
-        self._decoder = json.JSONDecoder()
+        self._file, self._longest, self.since_item = file, longest, 0
+        self._is_at_start = True
 
-    def next_character(self) -> str:
-        """Passes over white space, and returns what follows it, which is nothing at the end of the file."""
-        while True:
-            space = _SPACE.match(self._text, self._position)
-            self._position = space.end() if space else self._position
-            if self._position < len(self._text) or not self._read_more():
-                return self._text[self._position : self._position + 1]
-
-    def take(self, character: str) -> None:
-        if (found := self.next_character()) != character:
-            raise ValueError(f"expected {character!r}" if found else "the list is cut short")
-        self._position += 1
-
-    def take_value(self) -> str:
-        while True:
-            try:
-                _, end = self._decoder.raw_decode(self._text, self._position)
-            except json.JSONDecodeError as error:
-                if len(self._text) - self._position > self._longest:
-                    raise ValueError(f"{error.msg}, or it is longer than {self._longest >> 20} MB") from None
-                if not self._read_more():
-                    raise ValueError(error.msg) from None
-            except RecursionError:
-                raise ValueError("it is nested too deeply") from None
-            else:
-                if end < len(self._text) or not self._read_more():  # a number may go on
-                    value, self._position = self._text[self._position : end], end
-                    return value
-
-    def _read_more(self) -> bool:
-        """Doubles what is held, so that a long item is parsed only a few times. False at the end of the file."""
-        more = self._file.read(max(INITIAL_READ, len(self._text) - self._position))
-        if more:
-            self._text, self._position = self._text[self._position :] + more, 0
-        return bool(more)
+    def read(self, size: int) -> bytes:
+        if self.since_item > self._longest:
+            raise ValueError(f"it is longer than {self._longest >> 20} MB")
+        text = self._file.read(size)
+        if text and self._is_at_start:
+            text, self._is_at_start = text.removeprefix("\ufeff"), False
+        self.since_item += len(text)
+        return text.encode()

@@ -19,11 +19,17 @@ class CircuitBreaker:
     def __init__(self) -> None:
         self._rates = FailureRates()
         self._probes, self._probe_at = 0, 0.0
+        self._has_just_failed = False
 
     @property
     def is_tripped(self) -> bool:
         """Whether the target is failing any kind of request."""
         return bool(self._rates.above(OPENS_ABOVE))
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether an operator should be warned: it is tripped, or the target has failed its last request."""
+        return self._has_just_failed or self.is_tripped
 
     def is_open(self, demand: Demand, now: float) -> bool:
         return now < self._probe_at and self._rates.of(demand) > OPENS_ABOVE
@@ -34,7 +40,7 @@ class CircuitBreaker:
             self._schedule_probe(self._probes + 1, now)
 
     def record_failure(self, scope: Scope, now: float, *, hung: bool) -> None:
-        was_tripped = self.is_tripped
+        was_tripped, self._has_just_failed = self.is_tripped, True
         for _ in range(2 if hung else 1):
             self._rates.record_failure(scope, now, now)
         if not was_tripped:
@@ -43,6 +49,7 @@ class CircuitBreaker:
             self._probe_at = now + MAX_PROBE_GAP_SECONDS
 
     def record_answer(self, demand: Demand) -> None:
+        self._has_just_failed = False
         if self._rates:
             self._rates.record_answer(demand)
 

@@ -36,6 +36,7 @@ def cooldown_rules(set_aside: float) -> dict[Kind, CooldownRule]:
         Kind.NO_MODEL: CooldownRule(False, False, 30, min(30, set_aside), first_probe=5, on_trial_for=0),
         Kind.FAILING: CooldownRule(False, False, 10, set_aside, first_probe=1, on_trial_for=DAY),
         Kind.HANGING: CooldownRule(False, False, 30, 300, first_probe=inf, on_trial_for=300),
+        Kind.UNREACHABLE: CooldownRule(False, True, 0, 0, first_probe=inf, on_trial_for=DAY),  # only a check notes it
     }
 
 

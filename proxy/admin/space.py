@@ -1,0 +1,27 @@
+"""What a Hugging Face Space forgets at a restart, and the secrets that last in its place."""
+
+import os
+from typing import Any
+
+from proxy.api.exchange import Exchange
+from rotator import Settings
+
+FILES_ARE_LOST = "A Space loses its files when it restarts. Only its secrets last."
+STATE_IS_LOST = "A Space loses this when it restarts, unless ROTATOR_STATE_REPO is set."
+
+
+def is_space() -> bool:
+    return "SPACE_ID" in os.environ
+
+
+def forgets_state(settings: Settings) -> bool:
+    return is_space() and not (settings.state_repo or settings.redis_url)
+
+
+def wants_secrets(exchange: Exchange) -> bool:
+    """Returns whether the request, as the dashboard's do, asks that nothing be made which a restart would lose."""
+    return is_space() and exchange.http.query.get("lasting") == "true"
+
+
+def secrets_reply(variables: dict[str, str]) -> dict[str, Any]:
+    return {"secrets": variables, "notes": ["Nothing was made. Add these as secrets in the Space's settings."]}

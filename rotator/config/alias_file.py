@@ -1,0 +1,74 @@
+"""Sets and removes aliases in a rotator.toml, and keeps its comments. The functions here block."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import Array
+
+from rotator.config.editing import locked, read_text, replace_text
+from rotator.errors import ConfigError
+
+_TOKEN = re.compile(r"""(?P<entry>"(?:\\.|[^"\\])*"|'[^']*')|\#(?P<comment>[^\r\n]*)|\n""")
+
+
+def file_with(name: str, files: list[Path]) -> Path | None:
+    """Returns the first of the files that has the alias."""
+    return next((path for path in files if name in _parsed(path).get("aliases", {})), None)
+
+
+def set_alias(path: Path, name: str, targets: list[str] | None) -> None:
+    """Gives the alias these targets or, with None, removes it."""
+    with locked(path) as real:
+        document = _parsed(real)
+        aliases = document.setdefault("aliases", tomlkit.table())
+        if targets is None:
+            del aliases[name]
+        else:
+            aliases[name] = _array(targets, aliases.get(name))
+        replace_text(real, tomlkit.dumps(document))
+
+
+def _parsed(path: Path) -> Any:
+    try:
+        return tomlkit.parse(read_text(path).removeprefix("\ufeff"))
+    except TOMLKitError:
+        raise ConfigError(f"{path} is not valid TOML.") from None
+
+
+def _array(targets: list[str], old: object) -> Array:
+    """Returns the targets in the old list's form. A comment within that stays with its target."""
+    above, beside = _comments(old) if isinstance(old, Array) else ({}, {})
+    array = tomlkit.array()
+    if not (above or beside or (isinstance(old, Array) and "\n" in old.as_string())):
+        array.extend(targets)
+        return array
+    for target in targets:
+        for comment in above.pop(target, []):
+            array.add_line(comment=comment)
+        array.add_line(target, comment=beside.get(target))
+    for comment in (comment for comments in above.values() for comment in comments):
+        array.add_line(comment=comment)
+    array.add_line(indent="")
+    return array
+
+
+def _comments(array: Array) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """Returns the comments on the lines above each target, and those beside each."""
+    above: dict[str, list[str]] = {}
+    beside: dict[str, str] = {}
+    targets, on_this_line, waiting = iter(array.unwrap()), None, list[str]()
+    for token in _TOKEN.finditer(array.as_string()):
+        if token["entry"]:
+            on_this_line = next(targets, "")
+            above.setdefault(on_this_line, []).extend(waiting)
+            waiting = []
+        elif token["comment"] is None:
+            on_this_line = None
+        elif on_this_line:
+            beside[on_this_line] = token["comment"].strip()
+        else:
+            waiting.append(token["comment"].strip())
+    return {name: comments for name, comments in (above | {"": waiting}).items() if comments}, beside
