@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import os
 
 import pytest
@@ -8,6 +9,12 @@ from proxy.server import Proxy
 from rotator.config.load import load_settings
 from tests.harness import Command, Endpoint, RedisServer
 from tests.provider import Provider
+
+
+def pytest_collection_finish():
+    """The SDKs have made millions of objects by now, which every collection would look over."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -22,6 +23,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 HI = [{"role": "user", "content": "hi"}]
 TEXT = "Hello from upstream"
+NO_ROOTS = ssl.SSLContext(
+    ssl.PROTOCOL_TLS_CLIENT
+)  # an SDK would load every certificate, which takes longer than most tests
 
 
 async def until(condition, seconds=10):
@@ -54,15 +58,16 @@ class Endpoint:
 
     @property
     def openai(self):
-        return self._sdk(openai.AsyncOpenAI, self.url)
+        return self._sdk(openai.AsyncOpenAI, openai.DefaultAsyncHttpxClient, self.url)
 
     @property
     def anthropic(self):
-        return self._sdk(anthropic.AsyncAnthropic, self.root)
+        return self._sdk(anthropic.AsyncAnthropic, anthropic.DefaultAsyncHttpxClient, self.root)
 
-    def _sdk(self, kind, url):
+    def _sdk(self, kind, http_client, url):
         if kind not in self._sdks:
-            self._sdks[kind] = kind(base_url=url, api_key=self.key or "unused", max_retries=0)
+            options = {"api_key": self.key or "unused", "max_retries": 0, "http_client": http_client(verify=NO_ROOTS)}
+            self._sdks[kind] = kind(base_url=url, **options)
         return self._sdks[kind]
 
     async def request(self, method, path, headers=None, key=..., **options):

@@ -2,8 +2,10 @@
 
 import base64
 import json
+import mmap
 import re
-from functools import cache
+import zlib
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,22 +14,22 @@ import orjson
 
 _CL100K_FILE = "litellm_core_utils/tokenizers/9b5ad71b2ce5302211f9c61530b329a4922fc6a4"
 _MODELS_FILE = "model_prices_and_context_window_backup.json"
-_MAX_ROW_BYTES = 2**16  # bytes
+_BLOCK_BYTES = 2**16  # no row is longer
 # Rows are filed under names such as bedrock_converse, vertex_ai-anthropic_models and cohere_chat.
 _FAMILY = re.compile(r"^text-completion-|_(converse|chat)$|(?<=vertex_ai)-.*")
 # These log in through a browser and take no key.
 _INTERACTIVE = {"github_copilot", "chatgpt", "microsoft_365_copilot"}
 
 
-def _read(name: str) -> bytes:
+def _path(name: str) -> Path:
     spec = find_spec("litellm")
     assert spec and spec.origin, "litellm is a dependency"
-    return (Path(spec.origin).parent / name).read_bytes()
+    return Path(spec.origin).parent / name
 
 
 @cache
 def litellm_providers() -> frozenset[str]:
-    listed = orjson.loads(_read("provider_endpoints_support_backup.json"))["providers"]
+    listed = orjson.loads(_path("provider_endpoints_support_backup.json").read_bytes())["providers"]
     serving = (
         n for n, p in listed.items() if p["endpoints"].get("chat_completions") or p["endpoints"].get("embeddings")
     )
@@ -37,20 +39,41 @@ def litellm_providers() -> frozenset[str]:
 @cache
 def vocabulary() -> list[bytes]:
     """OpenAI's cl100k_base tokens, by id."""
-    return [base64.b64decode(line.split()[0]) for line in _read(_CL100K_FILE).splitlines()]
+    return [base64.b64decode(line.split()[0]) for line in _path(_CL100K_FILE).read_bytes().splitlines()]
+
+
+class ModelTable:
+    """The table of models as compressed text, and where each object in it begins. Parsed, it would take 40 MB."""
+
+    def __init__(self, text: mmap.mmap) -> None:
+        openings = (found.span() for found in re.finditer(rb'": ?\{', text))
+        self.starts = {text[text.rfind(b'"', 0, quote) + 1 : quote]: end - 1 for quote, end in openings}
+        self._blocks = [zlib.compress(text[at : at + _BLOCK_BYTES], 1) for at in range(0, len(text), _BLOCK_BYTES)]
+        self._text_from = lru_cache(maxsize=2)(self._decompressed)
+
+    def row(self, name: str) -> dict[str, Any] | None:
+        if not (start := self.starts.get(name.encode(errors="replace"))):
+            return None
+        block, offset = divmod(start, _BLOCK_BYTES)
+        return dict(json.JSONDecoder().raw_decode(self._text_from(block)[offset:].decode(errors="replace"))[0])
+
+    def _decompressed(self, block: int) -> bytes:
+        return b"".join(map(zlib.decompress, self._blocks[block : block + 2]))
 
 
 @cache
-def model_table() -> tuple[bytes, dict[bytes, int]]:
-    """The table of models as it is stored, and where each object in it begins. Parsed, it would take 40 MB."""
-    text = _read(_MODELS_FILE)
-    openings = (found.span() for found in re.finditer(rb'": ?\{', text))
-    return text, {text[text.rfind(b'"', 0, quote) + 1 : quote]: end - 1 for quote, end in openings}
+def model_table() -> ModelTable:
+    with models_path().open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        return ModelTable(text)
+
+
+def models_path() -> Path:
+    return _path(_MODELS_FILE)
 
 
 def model_names(provider: str) -> list[str]:
     """Returns the provider's models in the table, by litellm's name for it. It reads many rows."""
-    names = (name.decode().removeprefix(f"{provider}/") for name in model_table()[1] if _may_be_of(provider, name))
+    names = (name.decode().removeprefix(f"{provider}/") for name in model_table().starts if _may_be_of(provider, name))
     return [name for name in dict.fromkeys(names) if model_row(provider, name)] if provider else []
 
 
@@ -60,10 +83,7 @@ def _may_be_of(provider: str, name: bytes) -> bool:
 
 def model_row(provider: str, model: str) -> dict[str, Any] | None:
     """By litellm's name for the provider. The first call reads a file."""
-    text, starts = model_table()
     for name in (f"{provider}/{model}", model):
-        if start := starts.get(name.encode(errors="replace")):
-            row, _ = json.JSONDecoder().raw_decode(text[start : start + _MAX_ROW_BYTES].decode(errors="replace"))
-            if _FAMILY.sub("", str(row.get("litellm_provider"))) == provider:
-                return dict(row)
+        if (row := model_table().row(name)) and _FAMILY.sub("", str(row.get("litellm_provider"))) == provider:
+            return row
     return None

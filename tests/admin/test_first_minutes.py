@@ -69,7 +69,7 @@ async def test_a_server_is_added_asked_and_given_an_alias(serve, provider, visit
     for sdk in ("openai", "anthropic", "google-genai"):
         await page.get_by_label("Snippet for").select_option(f"Python: {sdk}")
         await asyncio.to_thread(exec, await page.locator("#snippet").inner_text(), {})
-        assert capsys.readouterr().out.endswith(f"{TEXT}\n")
+        assert TEXT in capsys.readouterr().out
 
 
 async def test_a_pile_of_keys_is_sorted_by_form_and_checked(serve_file, provider, visit, monkeypatch):

@@ -1,15 +1,13 @@
 """A tool call with opaque state on each wire, and each dialect's SDK carrying it to the next turn."""
 
 import json
-import ssl
 
 from google import genai
 from google.genai import types
 
-from tests.harness import HI
+from tests.harness import HI, NO_ROOTS
 from tests.provider import DONE, USAGE, anthropic_events, chunk, completion, gemini, reply, stream
 
-NO_ROOTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # or each new client spends 75 ms on loading certificates
 STATE = "T3BhcXVl+/9zdGF0ZQ=="
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 CITY = {"city": "Oslo"}

@@ -45,7 +45,7 @@ async def test_rerank_has_one_shape_whoever_answers(serve, provider):
 
 async def test_coheres_rerank_and_whole_list_of_models_lie_outside_its_compatible_routes(serve, provider):
     proxy = await serve("", MOCK_API_BASE="", COHERE_API_BASE=f"{provider.root}/compatibility/v1", COHERE_API_KEY="c")
-    provider.script = {"c": [reply({"results": []}), reply({"models": [{"name": "command-a"}]})]}
+    provider.script = {"c": reply({"results": [], "models": [{"name": "command-a"}]})}
     assert (await proxy.post("/v1/rerank", {"model": "cohere/m", "query": "q", "documents": ["a"]})).status == 200
     assert "cohere/command-a" in (await proxy.get("/v1/models")).text
     assert [str(call.request.rel_url) for call in provider.calls] == ["/v2/rerank", "/v1/models?page_size=1000"]

@@ -85,8 +85,8 @@ AGENT_ITEMS = "multi_agent_call multi_agent_call_output"
             "responses",
             values("type", RESPONSES.ResponseOutputItem, OPENAI_BETA.BetaResponseOutputItem),
             lambda kind: {"output": [{"type": kind}], "status": "completed"},
-            f"""{AGENT_ITEMS} mcp_approval_request mcp_approval_response apply_patch_call_output computer_call_output
-            custom_tool_call_output function_call_output local_shell_call_output""",
+            f"""{AGENT_ITEMS} agent_message mcp_approval_request mcp_approval_response apply_patch_call_output
+            computer_call_output custom_tool_call_output function_call_output local_shell_call_output""",
         ),
         (
             "gemini",

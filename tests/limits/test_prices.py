@@ -7,7 +7,7 @@ import pytest
 from rotator import Settings
 from rotator.dialects.bills import bill_in
 from rotator.model.usage import Bill, Size, Usage
-from rotator.providers.bundled import model_row, model_table
+from rotator.providers.bundled import model_row, models_path
 from rotator.providers.prices import table_tariff
 from rotator.routing.price_book import PriceBook
 from rotator.routing.snapshot import Snapshot
@@ -18,7 +18,7 @@ from tests.provider import completion, reply
 
 @pytest.fixture(scope="module")
 def table():
-    return json.loads(model_table()[0])
+    return json.loads(models_path().read_bytes())
 
 
 def cost(target, *usage, **units):
