@@ -45,13 +45,13 @@ class MessagesClient(Audience):
     misreads_413_for = ("key",)
 
 
-class Agent(Audience):
+class CodingAgent(Audience):
     """A program that shows errors to a person in words of its own, by their status."""
 
     misreads_413_for = ("key", "client")
 
 
-class Codex(Agent):
+class Codex(CodingAgent):
     """Codex retries most statuses but 400, an incomplete response, and a failed one unless it knows the code."""
 
     _FINAL_CODES = ("context_length_exceeded", "cyber_policy", "bio_policy", "misalignment_policy_violation")
@@ -83,7 +83,7 @@ class Codex(Agent):
         return sse.encode(event | {"type": "response.failed", "response": event["response"] | failure}, named=True)
 
 
-class ClaudeCode(Agent):
+class ClaudeCode(CodingAgent):
     """Claude Code asks again after the stop reason `refusal`, and after an error event that no text block precedes."""
 
     _begun = False
@@ -119,7 +119,7 @@ class ClaudeCode(Agent):
         return block
 
 
-class GeminiCli(Agent):
+class GeminiCli(CodingAgent):
     """Gemini CLI retries a stream that lacks either text or a finish reason, and it does not read error events."""
 
     def adapt(self, block: bytes) -> bytes:
@@ -132,7 +132,7 @@ class GeminiCli(Agent):
         return _last_words(_with_code(error), "SAFETY") if error.content_refused else write(error)
 
 
-class OpenCode(Agent):
+class OpenCode(CodingAgent):
     """opencode waits out any Retry-After, and retries whatever reads like a rate limit."""
 
     def told(self, error: RotatorError) -> RotatorError:

@@ -9,7 +9,7 @@ EVERY_SPACE = b""  # as a prefix, it matches every digest
 
 
 class Cached(NamedTuple):
-    """A packed vector or, in its own space, a sealed reply; and when it was bought."""
+    """A packed vector or, in its own space, an encrypted reply; and when it was bought."""
 
     vector: bytes
     run: int  # stands for the process that bought it, the target, and the model that the reply named

@@ -1,4 +1,4 @@
-"""Keeps replies in the tiers, each sealed under its request, and lets identical requests at once share one call."""
+"""Keeps replies in the tiers, each encrypted under its request, and lets identical requests at once share one call."""
 
 import asyncio
 from typing import NamedTuple
@@ -6,8 +6,8 @@ from typing import NamedTuple
 from rotator.cache.entry import REPLY_SPACE, Cached
 from rotator.cache.tiers import Tiers
 from rotator.clock import Clock
+from rotator.encryption import Cipher
 from rotator.errors import RotatorError
-from rotator.sealing import Seal
 from rotator.tasks import Supervisor
 
 MAX_REPLY_BYTES = 16 * 2**20
@@ -36,52 +36,56 @@ class ReplyCache:
 
     def __init__(self, tiers: Tiers, clock: Clock) -> None:
         self._tiers, self._clock = tiers, clock
-        self.flights: dict[bytes, Flight] = {}  # by the seal's name, until the reply can be found in the tiers
+        self.flights: dict[bytes, Flight] = {}  # by the cipher's name, until the reply can be found in the tiers
         self._tasks = Supervisor()
         self._saving: set[asyncio.Task[None]] = set()
 
-    async def find(self, seal: Seal, max_age: float) -> CachedReply | None:
-        if (flight := self.flights.get(seal.name)) and flight.reply:  # it is being saved
+    async def find(self, cipher: Cipher, max_age: float) -> CachedReply | None:
+        if (flight := self.flights.get(cipher.name)) and flight.reply:  # it is being saved
             return flight.reply
         await self._tiers.follow_other_processes()
-        digest, now = REPLY_SPACE + seal.name, self._clock.now()
+        digest, now = REPLY_SPACE + cipher.name, self._clock.now()
         cached = self._tiers.memory.get(digest, now)
         is_fresh = cached is not None and now - cached.sent <= max_age
         if not is_fresh and (disk := self._tiers.disk) and (cached := (await disk.get([digest])).get(digest)):
             self._tiers.memory.put(digest, cached, now)
-        if not cached or now - cached.sent > max_age or not (text := await asyncio.to_thread(seal.open, cached.vector)):
+        if (
+            not cached
+            or now - cached.sent > max_age
+            or not (text := await asyncio.to_thread(cipher.decrypt, cached.vector))
+        ):
             return None
         target, _, content = text.partition(b"\n")
         return CachedReply(target.decode(), content, cached.sent)
 
-    def take_off(self, seal: Seal, client: str) -> Flight:
-        flight = self.flights[seal.name] = Flight(client)
+    def take_off(self, cipher: Cipher, client: str) -> Flight:
+        flight = self.flights[cipher.name] = Flight(client)
         return flight
 
-    def land(self, seal: Seal, flight: Flight) -> None:
+    def land(self, cipher: Cipher, flight: Flight) -> None:
         """Ends a flight, and keeps its reply if it has one. It may be repeated."""
         if flight.landed.is_set():
             return
         flight.landed.set()
         if flight.reply:
-            task = self._tasks.run_once("cache a reply", self._save(seal, flight, flight.reply))
+            task = self._tasks.run_once("cache a reply", self._save(cipher, flight, flight.reply))
             self._saving.add(task)
             task.add_done_callback(self._saving.discard)
         else:
-            self._forget(seal, flight)
+            self._forget(cipher, flight)
 
     async def aclose(self) -> None:
         if self._saving:
             await asyncio.wait(self._saving, timeout=SAVE_WITHIN)
         await self._tasks.aclose()
 
-    async def _save(self, seal: Seal, flight: Flight, reply: CachedReply) -> None:
+    async def _save(self, cipher: Cipher, flight: Flight, reply: CachedReply) -> None:
         try:
-            sealed = await asyncio.to_thread(seal.close, b"%b\n%b" % (reply.target.encode(), reply.content))
-            self._tiers.put(REPLY_SPACE + seal.name, Cached(sealed, run=0, sent=reply.made), self._clock.now())
+            encrypted = await asyncio.to_thread(cipher.encrypt, b"%b\n%b" % (reply.target.encode(), reply.content))
+            self._tiers.put(REPLY_SPACE + cipher.name, Cached(encrypted, run=0, sent=reply.made), self._clock.now())
         finally:
-            self._forget(seal, flight)
+            self._forget(cipher, flight)
 
-    def _forget(self, seal: Seal, flight: Flight) -> None:
-        if self.flights.get(seal.name) is flight:
-            del self.flights[seal.name]
+    def _forget(self, cipher: Cipher, flight: Flight) -> None:
+        if self.flights.get(cipher.name) is flight:
+            del self.flights[cipher.name]

@@ -10,7 +10,7 @@ from rotator.catalog.listed import Listed
 from rotator.providers import families
 from rotator.providers.bundled import model_names
 from rotator.providers.facts import ModelFacts, facts_of_inputs, model_facts
-from rotator.providers.families import BUILT_IN_ALIASES, Cost, Family
+from rotator.providers.families import BUILT_IN_ALIASES, Cost, ModelFamily
 from rotator.routing.price_book import PriceBook, own_price
 from rotator.routing.provider import Provider, Target
 
@@ -20,13 +20,13 @@ _VERSION = re.compile(r"(?<![\d.])(\d{1,2})(?:[.-](\d{1,2}))?(?![\dbk])")
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class ModelChoice:
     """One model that an alias could stand for."""
 
     target: Target
     facts: ModelFacts
     cost: Cost
-    family: Family | None
+    family: ModelFamily | None
     passed_over: str = ""  # why the alias does not use it, if it does not
 
 
@@ -47,12 +47,12 @@ def facts_of(target: Target, listed: Listed | None) -> ModelFacts:
     return replace(known, **facts) if facts else known
 
 
-def choice_of(target: Target, listed: Listed | None, prices: PriceBook) -> Choice:
+def choice_of(target: Target, listed: Listed | None, prices: PriceBook) -> ModelChoice:
     family = families.family_of(target.model)
-    return Choice(target, facts_of(target, listed), _cost(target, listed, family, prices), family)
+    return ModelChoice(target, facts_of(target, listed), _cost(target, listed, family, prices), family)
 
 
-def listed_choices(provider: Provider, models: dict[str, Listed], prices: PriceBook) -> list[Choice]:
+def listed_choices(provider: Provider, models: dict[str, Listed], prices: PriceBook) -> list[ModelChoice]:
     """Returns a provider's models, the newest first. Until it has given a list, the bundled table stands in."""
     if provider.profile.lists_base_models:
         models = dict.fromkeys(provider.settings.list_models, Listed())
@@ -63,7 +63,7 @@ def listed_choices(provider: Provider, models: dict[str, Listed], prices: PriceB
     return [replace(choice, passed_over=_why_unusable(choice)) for choice in choices]
 
 
-def expand(entry: str, by_provider: dict[Provider, list[Choice]]) -> list[Choice]:
+def expand(entry: str, by_provider: dict[Provider, list[ModelChoice]]) -> list[ModelChoice]:
     """Returns the models that one glob or built-in alias stands for, with those that it passes over last."""
     if entry in BUILT_IN_ALIASES:
         found = _ranked([choice for choices in by_provider.values() for choice in choices], BUILT_IN_ALIASES[entry])
@@ -85,7 +85,7 @@ def is_shown(provider: Provider, model: str) -> bool:
     return matches(provider.settings.whitelist_models) or not matches(provider.settings.ignore_models)
 
 
-def _ranked(choices: Iterable[Choice], groups: list[set[Cost]]) -> list[Choice]:
+def _ranked(choices: Iterable[ModelChoice], groups: list[set[Cost]]) -> list[ModelChoice]:
     """Returns the models by their group of costs, and then by strength.
 
     A model of an unknown family is the last of its group, so that nothing is paid for while it can serve.
@@ -93,7 +93,7 @@ def _ranked(choices: Iterable[Choice], groups: list[set[Cost]]) -> list[Choice]:
     """
     group_of = {cost: number for number, group in enumerate(groups) for cost in group}
 
-    def place(choice: Choice) -> tuple[int, ...]:
+    def place(choice: ModelChoice) -> tuple[int, ...]:
         is_unknown, is_paid = choice.family is None, choice.cost.is_paid
         strength = is_unknown, families.is_small(choice.target.model), choice.family.rank if choice.family else 0
         return is_unknown and is_paid, group_of.get(choice.cost, len(groups)), *strength, is_paid
@@ -104,7 +104,7 @@ def _ranked(choices: Iterable[Choice], groups: list[set[Cost]]) -> list[Choice]:
     ]
 
 
-def _why_unusable(choice: Choice) -> str:
+def _why_unusable(choice: ModelChoice) -> str:
     provider, model = choice.target
     if choice.facts.chats is False or families.is_for_other_work(model) or not provider.profile.chats:
         return NOT_FOR_CHAT
@@ -113,7 +113,7 @@ def _why_unusable(choice: Choice) -> str:
     return "" if is_shown(provider, model) else IGNORED
 
 
-def _cost(target: Target, listed: Listed | None, family: Family | None, prices: PriceBook) -> Cost:
+def _cost(target: Target, listed: Listed | None, family: ModelFamily | None, prices: PriceBook) -> Cost:
     """Returns the model's class of cost. A flagship is seldom on a free tier, so there it counts as paid for."""
     provider, model = target
     own = own_price(provider, model)

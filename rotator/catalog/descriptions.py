@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rotator.catalog.choices import Choice
+from rotator.catalog.choices import ModelChoice
 from rotator.providers.facts import ModelFacts
 from rotator.routing.price_book import PriceBook
 from rotator.routing.provider import Target
@@ -16,7 +16,7 @@ def model_row(target: Target, created: int, facts: ModelFacts, prices: PriceBook
     return _row(str(target), created, target.provider.name) | _described(target, facts, prices)
 
 
-def alias_row(name: str, choices: list[Choice], prices: PriceBook) -> Row:
+def alias_row(name: str, choices: list[ModelChoice], prices: PriceBook) -> Row:
     """Returns the most that the alias can serve, since each request goes to a target that can take it.
 
     Its price is its first target's.

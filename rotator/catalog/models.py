@@ -8,7 +8,7 @@ from math import inf
 
 from cachetools import FIFOCache
 
-from rotator.catalog.choices import Choice, choice_of, expand, facts_of, is_shown, listed_choices
+from rotator.catalog.choices import ModelChoice, choice_of, expand, facts_of, is_shown, listed_choices
 from rotator.catalog.descriptions import Row, alias_row, model_row
 from rotator.catalog.listed import Listed
 from rotator.catalog.lists import PATIENCE, ModelLists
@@ -53,7 +53,7 @@ class Catalog:
         known[target] = facts
         return facts
 
-    async def choices(self, snapshot: Snapshot, entries: list[str], headers: Headers) -> list[Choice]:
+    async def choices(self, snapshot: Snapshot, entries: list[str], headers: Headers) -> list[ModelChoice]:
         """Returns all that an alias's entries could stand for.
 
         A slow list is awaited only if no other has a model, or if it may spare the caller a paid one.
@@ -135,8 +135,8 @@ class Catalog:
     def _start_afresh(self) -> None:
         """Makes new tables, so that work that began before a change fills only the old ones."""
         self._facts: FIFOCache[Target, ModelFacts] = FIFOCache(MAX_FACTS)
-        self._by_provider: dict[Provider, list[Choice]] = {}
-        self._expansions: FIFOCache[tuple[Snapshot, str], list[Choice]] = FIFOCache(MAX_EXPANSIONS)
+        self._by_provider: dict[Provider, list[ModelChoice]] = {}
+        self._expansions: FIFOCache[tuple[Snapshot, str], list[ModelChoice]] = FIFOCache(MAX_EXPANSIONS)
         self._today = date.today()
 
     def _read_facts(self, target: Target) -> ModelFacts:
@@ -144,7 +144,7 @@ class Catalog:
             table_prices(target.provider.name, embeds=False)  # for its estimate, which takes many rows to find
         return facts_of(target, self._lists.find(*target))
 
-    async def _expanded(self, snapshot: Snapshot, entry: str) -> list[Choice]:
+    async def _expanded(self, snapshot: Snapshot, entry: str) -> list[ModelChoice]:
         if self._today != date.today():  # a model may have been retired overnight
             self._start_afresh()
         if (choices := self._expansions.get((snapshot, entry))) is not None:
@@ -155,7 +155,9 @@ class Catalog:
                 expansions[snapshot, entry] = await asyncio.to_thread(self._expand, snapshot, entry, self._by_provider)
             return expansions[snapshot, entry]
 
-    def _expand(self, snapshot: Snapshot, entry: str, by_provider: dict[Provider, list[Choice]]) -> list[Choice]:
+    def _expand(
+        self, snapshot: Snapshot, entry: str, by_provider: dict[Provider, list[ModelChoice]]
+    ) -> list[ModelChoice]:
         if target := snapshot.aliases.target_of(entry):
             return [choice_of(target, self._lists.find(*target), self._prices)]
         providers = snapshot.aliases.listed_for([entry])

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from dotenv import dotenv_values
 
 from rotator.config.editing import locked, read_text, replace_text
-from rotator.config.settings import split_list
+from rotator.config.values import split_list
 from rotator.config.variables import normalised, provider_of_key
 from rotator.errors import ConfigError
 from rotator.model.key import fingerprint

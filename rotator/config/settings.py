@@ -1,156 +1,48 @@
 """The settings, their types and their defaults."""
 
-import re
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import orjson
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    Discriminator,
     Field,
     JsonValue,
     SecretStr,
-    Tag,
     ValidationInfo,
     field_validator,
 )
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
-from yarl import URL
 
+from rotator.config.values import (
+    AliasSettings,
+    Amount,
+    BaseUrl,
+    Credential,
+    Dollars,
+    FieldPath,
+    Headers,
+    Lower,
+    Modality,
+    Name,
+    Seconds,
+    Targets,
+    Words,
+    checked_dataset_name,
+    checked_redis_url,
+    checked_webhook_url,
+    from_json,
+    split_list,
+    without_route,
+)
 from rotator.model.price import MICRODOLLARS
 from rotator.providers.families import BUILT_IN_ALIASES
 from rotator.providers.profiles import canonical
 
 DEEPEST_ALIAS = 16  # aliases that name one another in a chain
-_OWN_HEADERS = ("host", "connection", "content-length", "content-type", "transfer-encoding", "x-rotator-via")
-_ROUTE = re.compile(r"/(chat/completions|completions|embeddings|responses|messages)/?$")
-_AZURE_TARGET = re.compile(r"/openai/(deployments/[^/]+/)?(chat/completions|completions|embeddings|responses)/?$")
-
-
-def _json(value: Any) -> Any:
-    try:
-        return orjson.loads(value) if isinstance(value, str) else value
-    except orjson.JSONDecodeError:
-        raise ValueError("is not valid JSON") from None
-
-
-def split_list(value: Any) -> Any:
-    """A JSON list, or words separated by commas or white space."""
-    if not isinstance(value, str):
-        return value
-    if value.lstrip().startswith(("[", "{")):
-        return list(_json(value))
-    return [word for part in re.split(r"[,;\s]+", value) if (word := part.strip("\"'"))]
-
-
-def _credential(secret: SecretStr) -> SecretStr:
-    if not re.fullmatch(r"[!-~]+", text := secret.get_secret_value().strip()):
-        raise ValueError("has a space, a curly quote or another character that no key has")
-    return SecretStr(text)
-
-
-def _http_url(text: str) -> str:
-    url = URL(text.strip())
-    if url.scheme not in ("http", "https") or not url.host or url.user:
-        raise ValueError("must be a URL such as http://localhost:11434/v1, with no user name in it")
-    return str(url)
-
-
-def _without_route(provider: str, base: str) -> str:
-    """Consoles and examples show the whole URL of a call, and people paste that."""
-    url = URL(base)
-    if provider == "azure" and _AZURE_TARGET.search(url.path):
-        # On this route a request's model picks the deployment, and no api-version is needed.
-        return str(url.with_path(_AZURE_TARGET.sub("/openai/v1", url.path)))
-    if _ROUTE.search(url.path):
-        return str(url.with_path(_ROUTE.sub("", url.path), keep_query=True))
-    return base
-
-
-def _dataset_name(text: str) -> str:
-    name = text.strip().removeprefix("https://huggingface.co/").removeprefix("datasets/").rstrip("/")
-    if not re.fullmatch(r"[\w.-]+/[\w.-]+", name, re.ASCII):
-        raise ValueError("must be a dataset's name, such as owner/rotator-state")
-    return name
-
-
-def _header_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_.-]+", name) or name.lower() in _OWN_HEADERS:
-        raise ValueError(f"must be a header's name, other than {', '.join(_OWN_HEADERS)}")
-    return name.lower()
-
-
-def _header_value(value: SecretStr) -> SecretStr:
-    if not re.fullmatch(r"[ -~]+", text := value.get_secret_value().strip()):
-        raise ValueError("must be one line of ASCII")
-    return SecretStr(text)
-
-
-def _redis_url(url: SecretStr) -> SecretStr:
-    if URL(url.get_secret_value()).scheme not in ("redis", "rediss", "unix"):
-        raise ValueError("must start with redis://, rediss:// or unix://")
-    return url
-
-
-def _webhook_url(url: SecretStr) -> SecretStr:
-    text = url.get_secret_value().strip()
-    if text and not re.fullmatch(r"https?://[^\s/?#]+\S*", text, re.IGNORECASE):
-        raise ValueError("must be a URL that starts with https:// or http://")
-    return SecretStr(text)
-
-
-def _target(text: str) -> str:
-    if not re.fullmatch(r"[^/\s]+/.+", text.strip()):
-        raise ValueError("must be written provider/model")
-    return text.strip()
-
-
-def _alias_entry(text: str) -> str:
-    return _target(text) if "/" in text else text.strip()
-
-
-def _alias_form(value: Any) -> str:
-    return "weights" if isinstance(value, dict) else "list"
-
-
-def _name(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_.@-]{1,64}", text):
-        raise ValueError("a name may hold only letters, digits and _ . @ -")
-    return text.lower()
-
-
-def _field_path(text: str) -> str:
-    if not re.fullmatch(r"[\w$-]+(\.[\w$-]+){0,7}", text) or text in ("model", "stream"):
-        raise ValueError("must name a field other than model and stream, such as top_k or reasoning.summary")
-    return text
-
-
-Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-Words = Annotated[list[str], NoDecode, BeforeValidator(split_list)]
-Credential = Annotated[SecretStr, AfterValidator(_credential)]
-Name = Annotated[str, AfterValidator(_name)]
-FieldPath = Annotated[str, AfterValidator(_field_path)]
-Amount = Annotated[int, Field(ge=0, le=10**12)]
-Dollars = Annotated[float, Field(ge=0, le=10**6)]
-BaseUrl = Annotated[str, AfterValidator(_http_url)]
-Headers = Annotated[
-    dict[Annotated[str, AfterValidator(_header_name)], Annotated[SecretStr, AfterValidator(_header_value)]],
-    BeforeValidator(_json),
-]
-Modality = Literal["text", "image", "audio", "video", "file"]
-Seconds = Annotated[float, Field(gt=0, le=86400)]
-Targets = Annotated[list[Annotated[str, AfterValidator(_target)]], BeforeValidator(split_list), Field(min_length=1)]
-AliasEntry = Annotated[str, AfterValidator(_alias_entry)]  # provider/model, a glob, or another alias
-AliasList = Annotated[list[AliasEntry], BeforeValidator(split_list), Field(min_length=1)]
-AliasWeights = Annotated[dict[AliasEntry, Annotated[float, Field(ge=0, le=10**9)]], Field(min_length=1)]
-AliasSettings = Annotated[
-    Annotated[AliasList, Tag("list")] | Annotated[AliasWeights, Tag("weights")], Discriminator(_alias_form)
-]
 
 
 class Section(BaseModel):
@@ -192,7 +84,7 @@ class PriceSettings(Section):
 class ModelSettings(Limits):
     """For the models of one provider that match a name or a glob."""
 
-    price: Annotated[PriceSettings | None, BeforeValidator(_json)] = None
+    price: Annotated[PriceSettings | None, BeforeValidator(from_json)] = None
     # These five outrank what the provider lists, and the bundled table.
     context_window: Amount | None = None
     max_output_tokens: Amount | None = None
@@ -200,10 +92,10 @@ class ModelSettings(Limits):
     supports_tools: bool | None = None
     supports_structured_output: bool | None = None
     embed_batch: Amount | None = None
-    prompts: Annotated[dict[str, str], BeforeValidator(_json)] = {}
+    prompts: Annotated[dict[str, str], BeforeValidator(from_json)] = {}
     drop_fields: Annotated[list[FieldPath], NoDecode, BeforeValidator(split_list)] = []
-    rename_fields: Annotated[dict[FieldPath, FieldPath], BeforeValidator(_json)] = {}
-    set_fields: Annotated[dict[FieldPath, JsonValue], BeforeValidator(_json)] = {}
+    rename_fields: Annotated[dict[FieldPath, FieldPath], BeforeValidator(from_json)] = {}
+    set_fields: Annotated[dict[FieldPath, JsonValue], BeforeValidator(from_json)] = {}
 
 
 class KeySettings(Limits):
@@ -271,10 +163,10 @@ class Settings(BaseSettings):
     admin_key: Credential | None = None
     clients: dict[Name, ClientSettings] = {}
 
-    redis_url: Annotated[SecretStr, AfterValidator(_redis_url)] | None = None
+    redis_url: Annotated[SecretStr, AfterValidator(checked_redis_url)] | None = None
     redis_timeout: Seconds = 0.2
     state_dir: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
-    state_repo: Annotated[str, AfterValidator(_dataset_name)] | None = None
+    state_repo: Annotated[str, AfterValidator(checked_dataset_name)] | None = None
 
     max_wait: Annotated[float, Field(ge=0, le=86400)] = 30
     max_waiting: Amount = 10_000
@@ -301,7 +193,7 @@ class Settings(BaseSettings):
 
     history_requests: Annotated[int, Field(ge=0, le=100_000)] = 10_000
     history_days: Annotated[float, Field(gt=0, le=366)] = 30
-    webhook_url: Annotated[SecretStr, AfterValidator(_webhook_url)] | None = None
+    webhook_url: Annotated[SecretStr, AfterValidator(checked_webhook_url)] | None = None
 
     # What the loader wants the operator to know, such as a variable that it left unused.
     notices: list[str] = []
@@ -314,7 +206,7 @@ class Settings(BaseSettings):
         for name, section in providers.items():
             parts: list[ProviderSettings | KeySettings] = [section, *section.keys.values()]
             for part in parts:
-                part.api_base = part.api_base and _without_route(name, part.api_base)
+                part.api_base = part.api_base and without_route(name, part.api_base)
         return providers
 
     @field_validator("state_repo")

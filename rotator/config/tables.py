@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from rotator.config.settings import split_list
+from rotator.config.values import split_list
 from rotator.config.variables import Place
 
 Table = dict[str, Any]

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from pydantic_settings import EnvSettingsSource, SettingsError
 
-from rotator.config.settings import SETTING_NAMES, Settings, split_list
+from rotator.config.settings import SETTING_NAMES, Settings
+from rotator.config.values import split_list
 from rotator.errors import ConfigError
 from rotator.providers.bundled import litellm_providers
 from rotator.providers.profiles import PROFILES, canonical

@@ -1,4 +1,4 @@
-"""Saves and finds stored responses. Each is sealed under its id and its client's identity, so only they open it."""
+"""Saves and finds stored responses. Each is encrypted under its id and its client's identity, so only they open it."""
 
 import asyncio
 import contextlib
@@ -9,12 +9,12 @@ import orjson
 
 from rotator.clock import Clock
 from rotator.config.settings import Settings
-from rotator.conversations.turn import Turn
+from rotator.conversations.turn import StoredTurn
+from rotator.encryption import Cipher
 from rotator.errors import BadRequestError, RotatorError
 from rotator.model.key import fingerprint
-from rotator.sealing import Seal
 from rotator.store.base import StoreError
-from rotator.store.responses.base import ResponseStore, Sealed
+from rotator.store.responses.base import EncryptedResponse, ResponseStore
 from rotator.store.responses.sqlite import SqliteResponses
 
 log = logging.getLogger("rotator")
@@ -22,7 +22,7 @@ log = logging.getLogger("rotator")
 MAX_TURNS = 10_000  # in one conversation
 
 
-class Archive:
+class StoredResponses:
     """Its store is opened when it is first needed. If that fails, looking for a response raises a 503."""
 
     def __init__(self, settings: Callable[[], Settings], clock: Clock) -> None:
@@ -36,14 +36,16 @@ class Archive:
         megabytes = self._settings().responses_mb
         return (self._store.default_mb if megabytes is None else megabytes) * 2**20
 
-    async def save(self, client: str, turn: Turn) -> bool:
+    async def save(self, client: str, turn: StoredTurn) -> bool:
         """Returns whether the turn is now stored. An answer is never lost because it could not be."""
-        seal = _seal(client, turn.id)
-        content = await asyncio.to_thread(lambda: seal.close(orjson.dumps(turn._asdict())))
+        cipher = _cipher(client, turn.id)
+        content = await asyncio.to_thread(lambda: cipher.encrypt(orjson.dumps(turn._asdict())))
         if len(content) > self.capacity / 2:
             return False
         try:
-            await self._store.put(Sealed(seal.name, fingerprint(client), content), self.capacity, self._clock.now())
+            await self._store.put(
+                EncryptedResponse(cipher.name, fingerprint(client), content), self.capacity, self._clock.now()
+            )
         except StoreError as error:
             if not self._has_warned:
                 log.warning("Responses cannot be stored (%s), so they cannot be continued by their ids.", error)
@@ -52,13 +54,13 @@ class Archive:
         self._has_warned = False
         return True
 
-    async def find(self, client: str, response_ids: list[str]) -> dict[str, Turn]:
+    async def find(self, client: str, response_ids: list[str]) -> dict[str, StoredTurn]:
         """Returns those of the responses that are stored for this client."""
         return {name: turn for name, (turn, _) in (await self._find(client, response_ids)).items()}
 
-    async def chain(self, client: str, last_id: str) -> list[Turn] | None:
+    async def chain(self, client: str, last_id: str) -> list[StoredTurn] | None:
         """Returns a conversation up to a response, oldest first. None, if any of it is not stored."""
-        turns: list[Turn] = []
+        turns: list[StoredTurn] = []
         wanted, room = [last_id], self._settings().max_body_mb * 2**20
         while wanted:
             found = await self._find(client, wanted)
@@ -71,15 +73,15 @@ class Archive:
                 raise BadRequestError(message, code="context_length_exceeded", param="previous_response_id")
         return turns[::-1]
 
-    async def renew(self, client: str, turns: list[Turn]) -> None:
+    async def renew(self, client: str, turns: list[StoredTurn]) -> None:
         """Keeps a conversation's first turns for as long as its last."""
         with contextlib.suppress(StoreError):
-            names = [_seal(client, turn.id).name for turn in turns]
+            names = [_cipher(client, turn.id).name for turn in turns]
             await self._store.renew(fingerprint(client), names, self._clock.now())
 
     async def delete(self, client: str, response_id: str) -> None:
         with _as_unavailable():
-            await self._store.delete(fingerprint(client), _seal(client, response_id).name)
+            await self._store.delete(fingerprint(client), _cipher(client, response_id).name)
 
     async def aclose(self) -> None:
         if self._opened:
@@ -90,24 +92,26 @@ class Archive:
         self._opened = self._opened or _store_for(self._at_start)
         return self._opened
 
-    async def _find(self, client: str, response_ids: list[str]) -> dict[str, tuple[Turn, int]]:
+    async def _find(self, client: str, response_ids: list[str]) -> dict[str, tuple[StoredTurn, int]]:
         """Returns each turn with the size of its items."""
-        seals = {name: _seal(client, name) for name in response_ids}
+        ciphers = {name: _cipher(client, name) for name in response_ids}
         with _as_unavailable():
             stored = await self._store.get(
-                fingerprint(client), [seal.name for seal in seals.values()], self._clock.now()
+                fingerprint(client), [cipher.name for cipher in ciphers.values()], self._clock.now()
             )
 
-        def opened() -> dict[str, tuple[Turn, int]]:
-            texts = {name: seal.open(stored[seal.name]) for name, seal in seals.items() if seal.name in stored}
-            turns = {name: Turn(**orjson.loads(text)) for name, text in texts.items() if text}
+        def opened() -> dict[str, tuple[StoredTurn, int]]:
+            texts = {
+                name: cipher.decrypt(stored[cipher.name]) for name, cipher in ciphers.items() if cipher.name in stored
+            }
+            turns = {name: StoredTurn(**orjson.loads(text)) for name, text in texts.items() if text}
             return {name: (turn, len(orjson.dumps([turn.input, turn.output]))) for name, turn in turns.items()}
 
         return await asyncio.to_thread(opened) if stored else {}
 
 
-def _seal(client: str, response_id: str) -> Seal:
-    return Seal(b"response", client.encode(), response_id.encode(errors="replace"))
+def _cipher(client: str, response_id: str) -> Cipher:
+    return Cipher(b"response", client.encode(), response_id.encode(errors="replace"))
 
 
 def _store_for(settings: Settings) -> ResponseStore:

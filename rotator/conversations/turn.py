@@ -9,7 +9,7 @@ from rotator.dialects.responses import ids
 MAX_EARLIER = 32
 
 
-class Turn(NamedTuple):
+class StoredTurn(NamedTuple):
     """It holds nothing of the turns before it but a few ids, so a chain's size is in proportion to its length."""
 
     response: Json  # as its caller got it

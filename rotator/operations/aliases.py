@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from rotator.catalog.choices import Choice
+from rotator.catalog.choices import ModelChoice
 from rotator.failures.rules import Kind
 from rotator.operations.paging import in_turns
 from rotator.pipeline.errors import KEY_WORDS
@@ -39,15 +39,15 @@ async def alias_report(services: Services) -> list[Row]:
     ]
 
 
-def _distinct(choices: list[Choice]) -> list[Choice]:
+def _distinct(choices: list[ModelChoice]) -> list[ModelChoice]:
     """Returns each model once, with those that the alias never uses last."""
-    by_target: dict[Target, Choice] = {}
+    by_target: dict[Target, ModelChoice] = {}
     for choice in sorted(choices, key=lambda choice: bool(choice.passed_over)):
         by_target.setdefault(choice.target, choice)
     return list(by_target.values())
 
 
-def _model_row(services: Services, choice: Choice, held: dict[Target, tuple[str | None, float | None]]) -> Row:
+def _model_row(services: Services, choice: ModelChoice, held: dict[Target, tuple[str | None, float | None]]) -> Row:
     reason, until = (choice.passed_over, None) if choice.passed_over else held[choice.target]
     return {
         "model": str(choice.target),

@@ -8,7 +8,8 @@ import orjson
 from pydantic import ValidationError
 
 from rotator.clients.issued import IssuedClient, hash_of
-from rotator.config.settings import ClientPolicy, Name, Section
+from rotator.config.settings import ClientPolicy, Section
+from rotator.config.values import Name
 from rotator.errors import BadRequestError, RotatorError
 from rotator.limits.declared import caller_limits
 from rotator.model.caller import Caller

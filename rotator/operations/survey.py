@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rotator.config.settings import split_list
+from rotator.config.values import split_list
 from rotator.limits.declared import Limit
 from rotator.model.key import Key
 from rotator.operations.paging import MAX_PAGE, Lower, Paging, in_turns

@@ -13,13 +13,13 @@ from rotator.dialects.apis import INSPECTORS
 from rotator.dialects.inspector import Inspector
 from rotator.dialects.reshaping import reshaped
 from rotator.dialects.side_effects import has_side_effects
+from rotator.encryption import Cipher
 from rotator.errors import RotatorError
 from rotator.model.request import Reply, Request, to_json
 from rotator.pipeline.context import Context
 from rotator.pipeline.draft import Draft
-from rotator.pipeline.resolve import Resolved, resolve
+from rotator.pipeline.resolve import ResolvedModel, resolve
 from rotator.pipeline.stream import Stream
-from rotator.sealing import Seal
 
 Serve = Callable[[Context, Request], Awaitable[Reply | Stream]]
 
@@ -28,11 +28,11 @@ _FORM_FIELDS = ("stream", "stream_options")
 _ANSWER_HEADERS = ("anthropic-version", "anthropic-beta", "anthropic-workspace-id", "openai-beta")
 
 
-class _Seals(NamedTuple):
+class _Ciphers(NamedTuple):
     """Those of one request: in the form that it asks for, whole or streamed, and in the other."""
 
-    asked: Seal
-    other: Seal
+    asked: Cipher
+    other: Cipher
 
 
 async def serve_with_cache(context: Context, request: Request, serve: Serve) -> Reply | Stream:
@@ -44,13 +44,13 @@ async def serve_with_cache(context: Context, request: Request, serve: Serve) -> 
     requests.check(request)
     cache, resolved = context.services.replies, await resolve(context, request)  # which refuses what may not be used
     context.services.tiers.configure(context.services.pool.snapshot.settings)
-    make_seals = partial(_seals, context, request, resolved)
-    seals = await asyncio.to_thread(make_seals) if request.size > requests.LARGE else make_seals()
-    if max_age and "no-cache" not in directives and (reply := await _find(context, request, seals, max_age)):
+    make_ciphers = partial(_ciphers, context, request, resolved)
+    ciphers = await asyncio.to_thread(make_ciphers) if request.size > requests.LARGE else make_ciphers()
+    if max_age and "no-cache" not in directives and (reply := await _find(context, request, ciphers, max_age)):
         return _replayed(context, request, reply)
     context.record.missed_cache = True
-    flight = cache.take_off(seals.asked, context.caller.identity)
-    land = partial(_land, context, seals.asked, flight)
+    flight = cache.take_off(ciphers.asked, context.caller.identity)
+    land = partial(_land, context, ciphers.asked, flight)
     try:
         answer = await serve(context, request)
     except BaseException as error:
@@ -63,7 +63,7 @@ async def serve_with_cache(context: Context, request: Request, serve: Serve) -> 
     return answer
 
 
-def _seals(context: Context, request: Request, resolved: Resolved) -> _Seals:
+def _ciphers(context: Context, request: Request, resolved: ResolvedModel) -> _Ciphers:
     """Two requests are identical if they also go to the same places, with the same changes."""
     body, caller, alias = request.body, context.caller, context.snapshot.named(context.record.model)
     places = [
@@ -74,23 +74,23 @@ def _seals(context: Context, request: Request, resolved: Resolved) -> _Seals:
     headers = [request.headers.get(name) for name in _ANSWER_HEADERS]
     fields = sorted((name, value) for name, value in body.items() if name not in _FORM_FIELDS)
     common = to_json([caller.cache_owner, request.route, places, choices, headers, fields])
-    whole = Seal(b"reply", common)
+    whole = Cipher(b"reply", common)
     if body.get("stream"):
-        return _Seals(Seal(b"reply", common, to_json(body.get("stream_options"))), whole)
-    return _Seals(whole, Seal(b"reply", common, to_json(None)))
+        return _Ciphers(Cipher(b"reply", common, to_json(body.get("stream_options"))), whole)
+    return _Ciphers(whole, Cipher(b"reply", common, to_json(None)))
 
 
-async def _find(context: Context, request: Request, seals: _Seals, max_age: float) -> CachedReply | None:
+async def _find(context: Context, request: Request, ciphers: _Ciphers, max_age: float) -> CachedReply | None:
     """Returns the cached reply, or that of an identical request under way. With None, no such request is under way."""
     cache = context.services.replies
-    was_under_way = cache.flights.get(seals.asked.name)
+    was_under_way = cache.flights.get(ciphers.asked.name)
     if not was_under_way and (
-        reply := await cache.find(seals.asked, max_age) or await _reshaped(context, request, seals, max_age)
+        reply := await cache.find(ciphers.asked, max_age) or await _reshaped(context, request, ciphers, max_age)
     ):
         return reply
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(context.settings.first_output_timeout):
-            while flight := cache.flights.get(seals.asked.name):
+            while flight := cache.flights.get(ciphers.asked.name):
                 await flight.landed.wait()
                 if flight.reply:
                     return flight.reply
@@ -99,9 +99,9 @@ async def _find(context: Context, request: Request, seals: _Seals, max_age: floa
     return None
 
 
-async def _reshaped(context: Context, request: Request, seals: _Seals, max_age: float) -> CachedReply | None:
+async def _reshaped(context: Context, request: Request, ciphers: _Ciphers, max_age: float) -> CachedReply | None:
     wanted = Draft(request, 0).wanted
-    if not (wanted and (other := await context.services.replies.find(seals.other, max_age))):
+    if not (wanted and (other := await context.services.replies.find(ciphers.other, max_age))):
         return None
     content = await asyncio.to_thread(reshaped, other.content, wanted, other.target.partition("/")[2], int(other.made))
     return other._replace(content=content) if content else None
@@ -114,10 +114,10 @@ def _replayed(context: Context, request: Request, reply: CachedReply) -> Reply |
     return Reply({"Content-Type": "application/json"}, reply.content)
 
 
-def _land(context: Context, seal: Seal, flight: Flight, content: bytes | None) -> None:
+def _land(context: Context, cipher: Cipher, flight: Flight, content: bytes | None) -> None:
     if content and not context.is_flawed and not flight.landed.is_set():
         flight.reply = CachedReply(context.record.target, content, context.services.clock.now())
-    context.services.replies.land(seal, flight)
+    context.services.replies.land(cipher, flight)
 
 
 class _RecordedStream(Stream):

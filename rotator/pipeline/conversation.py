@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import orjson
 
-from rotator.conversations.turn import MAX_EARLIER, Turn
+from rotator.conversations.turn import MAX_EARLIER, StoredTurn
 from rotator.dialects import state
 from rotator.dialects.fields import as_text, dicts_in
 from rotator.dialects.form import Json
@@ -58,7 +58,7 @@ def not_found(field: str) -> BadRequestError:
     return BadRequestError(message, code="previous_response_not_found", param=field)
 
 
-async def _chain(context: Context, previous: str, *, is_ours: bool) -> list[Turn] | None:
+async def _chain(context: Context, previous: str, *, is_ours: bool) -> list[StoredTurn] | None:
     """Returns the conversation so far, if all of it is stored here."""
     archive, client = context.services.archive, context.caller.identity
     try:
@@ -72,7 +72,9 @@ async def _chain(context: Context, previous: str, *, is_ours: bool) -> list[Turn
     return chain
 
 
-async def _at_its_provider_first(context: Context, request: Request, chain: list[Turn], serve: Serve) -> Reply | Stream:
+async def _at_its_provider_first(
+    context: Context, request: Request, chain: list[StoredTurn], serve: Serve
+) -> Reply | Stream:
     try:
         return await serve(context, request)
     except RotatorError as error:
@@ -81,7 +83,7 @@ async def _at_its_provider_first(context: Context, request: Request, chain: list
     return await serve(context, await asyncio.to_thread(_with_history, request, chain))
 
 
-def _with_history(request: Request, chain: list[Turn]) -> Request:
+def _with_history(request: Request, chain: list[StoredTurn]) -> Request:
     """Returns the request with the earlier turns' items before its own. Their instructions do not carry over."""
     earlier = [item for turn in chain for item in (*turn.input, *turn.output)]
     body = {name: value for name, value in request.body.items() if name != "previous_response_id"}
@@ -115,7 +117,7 @@ async def _with_referred_items(context: Context, request: Request) -> Request:
     return replace(request, body=body, size=len(await asyncio.to_thread(to_json, body)))
 
 
-def _keeper(context: Context, request: Request, chain: list[Turn] | None) -> Keeper | None:
+def _keeper(context: Context, request: Request, chain: list[StoredTurn] | None) -> Keeper | None:
     """Returns what stores the answer and gives it its id, unless the answer is to go just as it comes."""
     body = request.body
     if request.route != RESPONSES or chain is None:
@@ -125,7 +127,7 @@ def _keeper(context: Context, request: Request, chain: list[Turn] | None) -> Kee
     if not (may_store or chain):
         return None
     earlier = [turn.id for turn in chain[-MAX_EARLIER:]][::-1]
-    turn = Turn({}, _own_items(body), as_text(body.get("model")), earlier)
+    turn = StoredTurn({}, _own_items(body), as_text(body.get("model")), earlier)
     needs_copy = bool(chain) or _may_leave_provider(context, turn.model)
     return Keeper(context, turn, may_store=may_store, needs_copy=needs_copy)
 

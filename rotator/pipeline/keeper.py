@@ -4,7 +4,7 @@ import re
 
 import orjson
 
-from rotator.conversations.turn import Turn
+from rotator.conversations.turn import StoredTurn
 from rotator.dialects import sse
 from rotator.dialects.apis import INSPECTORS
 from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
@@ -16,7 +16,7 @@ from rotator.model.request import RESPONSES, Reply
 from rotator.pipeline.context import Context
 from rotator.pipeline.stream import Stream
 
-MIN_SECRET_LENGTH = 32  # of a provider's id, for a copy to be sealed under it
+MIN_SECRET_LENGTH = 32  # of a provider's id, for a copy to be encrypted under it
 _ITEM_ID = re.compile(rb'"item_id": ?"([^"]*)"')
 _ENDS = ("completed", "incomplete")
 
@@ -24,7 +24,7 @@ _ENDS = ("completed", "incomplete")
 class Keeper:
     """Follows one response. It is saved before the caller has its end, so the next turn finds it on any replica."""
 
-    def __init__(self, context: Context, turn: Turn, *, may_store: bool, needs_copy: bool) -> None:
+    def __init__(self, context: Context, turn: StoredTurn, *, may_store: bool, needs_copy: bool) -> None:
         """With `needs_copy`, the response is stored even if its provider stores it too."""
         self._context, self._turn, self._may_store, self._needs_copy = context, turn, may_store, needs_copy
         self._id: str | None = None  # ours, or empty if it keeps its provider's; None until that is known

@@ -3,7 +3,7 @@
 import secrets
 from typing import NamedTuple
 
-from rotator.catalog.choices import Choice
+from rotator.catalog.choices import ModelChoice
 from rotator.dialects import requests
 from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.errors import BadRequestError
@@ -19,14 +19,14 @@ from rotator.routing.snapshot import checked_name
 DEFAULT_MODEL_HEADER = "x-rotator-default-model"
 
 
-class Resolved(NamedTuple):
+class ResolvedModel(NamedTuple):
     """What a name stands for: targets, or for an alias that has globs, models to choose from."""
 
     targets: list[Target]
-    choices: list[Choice] | None = None
+    choices: list[ModelChoice] | None = None
 
 
-async def resolve(context: Context, request: Request) -> Resolved:
+async def resolve(context: Context, request: Request) -> ResolvedModel:
     snapshot, caller = context.snapshot, context.caller
     given = request.body.get("model")
     if given is None and request.route in OPTIONAL_MODEL_ROUTES and (provider := snapshot.usual_provider()):
@@ -45,11 +45,11 @@ async def resolve(context: Context, request: Request) -> Resolved:
         message = f"The client key '{caller.name}' is limited to some models, so it may not send 'models'."
         raise BadRequestError(message, status=403, code="model_not_allowed", param="models")
     if isinstance(found, Target):
-        return Resolved([found] if caller.may_use(model) else _permitted(caller, model, [found]))
+        return ResolvedModel([found] if caller.may_use(model) else _permitted(caller, model, [found]))
     return await _of_alias(context, request, found)
 
 
-async def _of_alias(context: Context, request: Request, alias: Alias) -> Resolved:
+async def _of_alias(context: Context, request: Request, alias: Alias) -> ResolvedModel:
     aliases, caller, model = context.snapshot.aliases, context.caller, context.record.model
     entries, targets, is_open = alias.written, alias.targets, alias.is_open_to(caller, model)
     if alias.weighted and request.route != EMBEDDINGS:
@@ -58,12 +58,12 @@ async def _of_alias(context: Context, request: Request, alias: Alias) -> Resolve
     if alias.expands and request.route not in (*INSPECTORS, *COUNTING, COMPACT):
         _check_other_route(request, alias)
     if not alias.expands or request.route == EMBEDDINGS:
-        return Resolved(targets if is_open else _permitted(caller, model, targets))
+        return ResolvedModel(targets if is_open else _permitted(caller, model, targets))
     choices = await context.services.catalog.choices(context.snapshot, entries, request.headers)
     if not is_open:
         permitted = set(_permitted(caller, model, [choice.target for choice in choices]))
         choices = [choice for choice in choices if choice.target in permitted]
-    return Resolved([], choices)
+    return ResolvedModel([], choices)
 
 
 def _check_other_route(request: Request, alias: Alias) -> None:

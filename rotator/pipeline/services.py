@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from rotator.cache.replies import ReplyCache
 from rotator.cache.tiers import Tiers
 from rotator.catalog.models import Catalog
-from rotator.conversations.archive import Archive
+from rotator.conversations.archive import StoredResponses
 from rotator.pipeline.budget_watch import BudgetWatch
 from rotator.pipeline.deadlines import Deadlines
 from rotator.pipeline.lookout import Lookout
@@ -31,7 +31,7 @@ class Services:
         self.tiers = Tiers()
         self.replies, self.archive = (
             ReplyCache(self.tiers, self.clock),
-            Archive(lambda: pool.snapshot.settings, self.clock),
+            StoredResponses(lambda: pool.snapshot.settings, self.clock),
         )
         self.overrides = LearnedOverrides(self.clock)
         self.quotas = QuotaWatch(pool, self.store)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from rotator.catalog.choices import NOT_FOR_CHAT, Choice
+from rotator.catalog.choices import NOT_FOR_CHAT, ModelChoice
 from rotator.dialects import requests
 from rotator.dialects.apis import INSPECTORS
 from rotator.dialects.form import Prompt
@@ -35,12 +35,12 @@ MAX_REFUSALS = 3  # models that may find fault with a request, before no more ar
 class Shortlist:
     """Gives out an alias's models in order: those that are free now, and then each provider's that is free soonest."""
 
-    def __init__(self, context: Context, request: Request, tokens: int, choices: list[Choice]) -> None:
+    def __init__(self, context: Context, request: Request, tokens: int, choices: list[ModelChoice]) -> None:
         self._context, self._request, self._tokens, self._choices = context, request, tokens, choices
         self._size = tokens + requests.output_tokens(request.body)
         self.facts: dict[Target, ModelFacts] = {}  # of the models that have been looked at
         self.targets: list[Target] = []  # that have been planned for
-        self._ahead: Iterator[Choice] = iter(())
+        self._ahead: Iterator[ModelChoice] = iter(())
         self._held: dict[Provider, tuple[float, Target]] = {}
         self._failed: set[Target] = set()
         self._faults: Counter[tuple[Provider, int]] = Counter()  # by provider and the bound that they count against
@@ -86,7 +86,7 @@ class Shortlist:
         if self._conversation and mark != state.pins.get(self._conversation, self._usual):
             state.move(self._conversation, mark)
 
-    def _with_pinned_first(self, prompt: Prompt | None) -> list[Choice]:
+    def _with_pinned_first(self, prompt: Prompt | None) -> list[ModelChoice]:
         """Returns the choices with the conversation's model first. One that is paid for comes after the free ones."""
         context, is_chat = self._context, self._request.route in INSPECTORS
         choices = [
@@ -103,7 +103,7 @@ class Shortlist:
             choices.insert(place, pinned)
         return choices
 
-    def _able(self, choices: list[Choice], needs: Needs) -> Iterator[Choice]:
+    def _able(self, choices: list[ModelChoice], needs: Needs) -> Iterator[ModelChoice]:
         """Yields the models that meet the needs. If none does, the providers of the nearest are left to judge."""
         is_any = False
         for choice in choices:

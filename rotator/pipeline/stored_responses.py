@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from rotator.conversations.turn import Turn
+from rotator.conversations.turn import StoredTurn
 from rotator.dialects.form import Json
 from rotator.dialects.responses import ids
 from rotator.errors import BadRequestError, ProviderError, RateLimitError, RotatorError
@@ -66,7 +66,7 @@ async def _own(context: Context, lookup: Lookup) -> Json:
     return turn.response
 
 
-def _page(chain: list[Turn], query: dict[str, str]) -> Json:
+def _page(chain: list[StoredTurn], query: dict[str, str]) -> Json:
     """Returns a page of all the items that the last of these responses was made from."""
     items = [item for turn in chain[:-1] for item in (*turn.listed_input(), *turn.output)] + chain[-1].listed_input()
     order, limit = query.get("order", "desc"), query.get("limit", "20")

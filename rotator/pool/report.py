@@ -50,7 +50,7 @@ class ProviderReport:
         best = self._best(key, now)
         if best.condition in (Condition.ON_TRIAL, Condition.SET_ASIDE, Condition.PAUSED):
             return best
-        if not (trouble := next(self._troubles(key, now), None)):
+        if not (trouble := next(self._hidden_faults(key, now), None)):
             return best
         if best is not READY:
             return best._replace(hidden_fault=trouble)
@@ -134,7 +134,7 @@ class ProviderReport:
             statuses.append(status)
         return min(statuses, key=lambda status: status.badness) if statuses else self.status(key, ANY_MODEL, now)
 
-    def _troubles(self, key: Key, now: float) -> Iterator[Trouble]:
+    def _hidden_faults(self, key: Key, now: float) -> Iterator[Trouble]:
         """Yields what the key's best status may hide."""
         for fault in self._faults(key, now):
             if fault.model in (ANY_MODEL, *self.served):

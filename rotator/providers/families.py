@@ -23,7 +23,7 @@ class Cost(StrEnum):
         return self in (Cost.MID_PRICED, Cost.FLAGSHIP)
 
 
-class Family(NamedTuple):
+class ModelFamily(NamedTuple):
     """Models of about one strength."""
 
     rank: int  # 0 for the strongest
@@ -36,14 +36,14 @@ def _any_of(globs: list[str]) -> re.Pattern[str]:
 
 
 _TABLE = tomllib.loads((files(__package__) / "families.toml").read_text("utf-8"))
-_FAMILIES = [Family(rank, "flagship" in row, _any_of(row["names"])) for rank, row in enumerate(_TABLE["families"])]
+_FAMILIES = [ModelFamily(rank, "flagship" in row, _any_of(row["names"])) for rank, row in enumerate(_TABLE["families"])]
 _SMALL, _NOT_FOR_CHAT = _any_of(_TABLE["small"]), _any_of(_TABLE["not_for_chat"])
 _SAME_MODEL = re.compile(r"(-\d{4}-\d\d-\d\d)?(:free|:latest)?$")
 
 BUILT_IN_ALIASES = {name: [set(map(Cost, group)) for group in groups] for name, groups in _TABLE["aliases"].items()}
 
 
-def family_of(model: str) -> Family | None:
+def family_of(model: str) -> ModelFamily | None:
     name = _plain(model)
     return next((family for family in reversed(_FAMILIES) if family.names.match(name)), None)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import date
 from fnmatch import fnmatchcase
 
-from rotator.config.settings import AliasSettings
+from rotator.config.values import AliasSettings
 from rotator.model.caller import Caller
 from rotator.providers.facts import model_facts
 from rotator.providers.families import BUILT_IN_ALIASES

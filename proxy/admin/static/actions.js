@@ -123,7 +123,10 @@ export function copyOnClick(button, source) {
 /** Shows what to paste into a Space's settings, in place of something that a restart would lose. */
 export function showSecrets({ secrets, notes, key }) {
   const line = (label, text) => {
-    const [source, button] = [html("code", {}, text), html("button", { type: "button", "aria-label": `Copy ${label}` }, "Copy")];
+    const [source, button] = [
+      html("code", {}, text),
+      html("button", { type: "button", "aria-label": `Copy ${label}` }, "Copy"),
+    ];
     copyOnClick(button, source);
     return html("div", {}, html("strong", {}, label), html("p", { class: "line-up" }, source, button));
   };

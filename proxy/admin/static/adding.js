@@ -14,7 +14,10 @@ let addresses = new Map(); // of the providers that are not at their usual one
 
 export function showAdding({ configuration }) {
   addresses = new Map(Object.entries(configuration.own_addresses));
-  patch(byId("known-providers"), configuration.known_providers.map((value) => html("option", { value })));
+  patch(
+    byId("known-providers"),
+    configuration.known_providers.map((value) => html("option", { value })),
+  );
 }
 
 /** The providers that the keys in a text are of, by their prefixes, each with its lines. */

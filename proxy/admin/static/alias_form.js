@@ -12,12 +12,19 @@ let targets = [];
 export function offerForEditing(latest) {
   aliases = latest;
   const names = aliases.flatMap(({ name, models }) => [name, ...models.map(({ model }) => model)]);
-  patch(byId("known-models"), [...new Set(names)].map((value) => html("option", { value })));
+  patch(
+    byId("known-models"),
+    [...new Set(names)].map((value) => html("option", { value })),
+  );
 }
 
 function showTargets() {
   const button = (move, name, target, off) =>
-    html("button", { type: "button", "data-move": move, "aria-label": `${name} ${target}`, "aria-disabled": off && "true" }, name);
+    html(
+      "button",
+      { type: "button", "data-move": move, "aria-label": `${name} ${target}`, "aria-disabled": off && "true" },
+      name,
+    );
   const item = (target, place) =>
     html(
       "li",

@@ -58,7 +58,7 @@ export async function* streamEvents(path, body, requestId, signal) {
   const response = await reaching(() => open("POST", path, body, signal, { "x-request-id": requestId }));
   if (!response.ok) refuse(response, parse(await response.text())?.error?.message);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let unfinished = ""; ; ) {
+  for (let unfinished = ""; ;) {
     const { value, done } = await reaching(() => reader.read());
     if (done) return;
     const lines = (unfinished + value).split("\n");
@@ -83,14 +83,22 @@ async function call(method, path, body) {
 function open(method, path, body, signal, more = {}) {
   // Not Authorization: a private Hugging Face Space takes that for itself.
   const headers = { ...(hasKey() && { "x-api-key": adminKey }), ...(body && { "Content-Type": "application/json" }) };
-  return fetch(path, { method, headers: { ...headers, ...more }, body: JSON.stringify(body), cache: "no-store", signal });
+  return fetch(path, {
+    method,
+    headers: { ...headers, ...more },
+    body: JSON.stringify(body),
+    cache: "no-store",
+    signal,
+  });
 }
 
 async function reaching(work) {
   try {
     return await work();
   } catch (error) {
-    throw new ApiError(error.name === "TimeoutError" ? "The proxy did not answer in time." : "The proxy is unreachable.");
+    throw new ApiError(
+      error.name === "TimeoutError" ? "The proxy did not answer in time." : "The proxy is unreachable.",
+    );
   }
 }
 

@@ -23,7 +23,9 @@ export function showClients({ clients: page, total, matching, keyless, complete 
   byId("client-filters").hidden = total <= PAGE && !byId("client-search").value;
   patch(byId("client-count"), [total > 0 && plural(total, "client")]);
   pager.show(matching);
-  const none = complete ? "Give each app or teammate a key of its own, with its own limits." : "Clients cannot be read until the store is back.";
+  const none = complete
+    ? "Give each app or teammate a key of its own, with its own limits."
+    : "Clients cannot be read until the store is back.";
   const nothing = total ? "No client matches." : none;
   showRows(byId("clients"), clients.map(clientRow), nothing);
 }

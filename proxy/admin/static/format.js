@@ -8,7 +8,13 @@ const dollars = new Intl.NumberFormat("en", { style: "currency", currency: "USD"
 const manyDollars = new Intl.NumberFormat("en", { ...short.resolvedOptions(), style: "currency", currency: "USD" });
 const fewDollars = new Intl.NumberFormat("en", { style: "currency", currency: "USD", maximumSignificantDigits: 3 });
 const exactDollars = new Intl.NumberFormat("en", { style: "currency", currency: "USD", maximumFractionDigits: 9 });
-const dayAndTime = new Intl.DateTimeFormat("en", { month: "short", day: "numeric", hour: "numeric", minute: "numeric", hourCycle: "h23" });
+const dayAndTime = new Intl.DateTimeFormat("en", {
+  month: "short",
+  day: "numeric",
+  hour: "numeric",
+  minute: "numeric",
+  hourCycle: "h23",
+});
 const timeOfDay = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
 
 export const exact = (number) => whole.format(number);
@@ -19,7 +25,8 @@ export const plural = (number, noun) => `${exact(number)} ${noun}${number === 1 
 
 export const percent = (part, total) => `${Number(((100 * part) / (total || 1)).toFixed(1))}%`;
 
-export const money = (amount) => (amount > 0 && amount < 0.1 ? fewDollars : amount < 10_000 ? dollars : manyDollars).format(amount);
+export const money = (amount) =>
+  (amount > 0 && amount < 0.1 ? fewDollars : amount < 10_000 ? dollars : manyDollars).format(amount);
 
 /** A count that may be rounded, with its exact value for whoever points at it, or taps it. */
 export const figure = (number) => rounded(count(number), exact(number));

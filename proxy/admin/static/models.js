@@ -24,8 +24,14 @@ export async function showModels(overview) {
     shownAt = overview.now;
     offerForEditing(aliases);
     patch(byId("aliases"), aliases.toSorted((a, b) => b.built_in - a.built_in).map(aliasRow));
-    patch(byId("left"), models.length ? models.map(quotaRow) : [html("li", { class: "nothing" }, "No model is in use yet.")]);
-    say(byId("models-stale"), complete ? "" : "The store is away, so these are only the figures that this process knows.");
+    patch(
+      byId("left"),
+      models.length ? models.map(quotaRow) : [html("li", { class: "nothing" }, "No model is in use yet.")],
+    );
+    say(
+      byId("models-stale"),
+      complete ? "" : "The store is away, so these are only the figures that this process knows.",
+    );
   } catch (error) {
     if (round !== newestRound) return;
     say(byId("models-stale"), `${error.message}${shownAt ? ` This is how it stood at ${clock(shownAt)}.` : ""}`);
@@ -73,7 +79,9 @@ function quotaRow({ model, state, resets_at, runs_out_at, quota, budgets }) {
   const standing = {
     spent: ["warn", `Spent. Back ${moment(resets_at)}`],
     no_usable_key: ["bad", "No usable key"],
-    ready: runs_out_at ? ["warn", `Runs out ${moment(runs_out_at)}, at this rate`] : ["quiet", `Resets ${moment(resets_at)}`],
+    ready: runs_out_at
+      ? ["warn", `Runs out ${moment(runs_out_at)}, at this rate`]
+      : ["quiet", `Resets ${moment(resets_at)}`],
   }[state];
   return html(
     "li",
@@ -90,7 +98,10 @@ function quotaRow({ model, state, resets_at, runs_out_at, quota, budgets }) {
 }
 
 function dailyQuota({ name, limit, left, estimated, keys_unknown }) {
-  const notes = [estimated && "estimate", keys_unknown > 0 && `without ${plural(keys_unknown, "key")} of unknown limit`];
+  const notes = [
+    estimated && "estimate",
+    keys_unknown > 0 && `without ${plural(keys_unknown, "key")} of unknown limit`,
+  ];
   return html(
     "div",
     { class: "quota" },
@@ -100,7 +111,12 @@ function dailyQuota({ name, limit, left, estimated, keys_unknown }) {
       `${exact(left)} of ${exact(limit)} ${UNITS[name]} left`,
       notes.filter(Boolean).map((note) => html("span", { class: "quiet" }, ` · ${note}`)),
     ),
-    html("progress", { max: limit, value: left, class: left < limit / 5 && "warn", "aria-label": `${UNITS[name]} left` }),
+    html("progress", {
+      max: limit,
+      value: left,
+      class: left < limit / 5 && "warn",
+      "aria-label": `${UNITS[name]} left`,
+    }),
   );
 }
 

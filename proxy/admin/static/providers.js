@@ -8,7 +8,10 @@ import { quotas } from "./quotas.js";
 import { STATES } from "./states.js";
 
 export function showProviders({ providers, configuration }) {
-  patch(byId("providers"), providers.map((provider) => providerCard(provider, configuration)));
+  patch(
+    byId("providers"),
+    providers.map((provider) => providerCard(provider, configuration)),
+  );
 }
 
 function providerCard({ name: provider, keys, counts, quota }, { removable_servers }) {
@@ -25,7 +28,11 @@ function providerCard({ name: provider, keys, counts, quota }, { removable_serve
     { class: "card provider", "data-id": provider },
     html("h2", {}, provider, html("span", { class: "quiet" }, plural(keys, "key"))),
     bar(present, counts, keys),
-    html("ul", {}, [...present, ...troubled].map((part) => html("li", { class: part.tone, "data-id": part.state }, link(part)))),
+    html(
+      "ul",
+      {},
+      [...present, ...troubled].map((part) => html("li", { class: part.tone, "data-id": part.state }, link(part))),
+    ),
     quotas(quota),
     removable_servers.includes(provider) && html("p", {}, rowButton("remove", "Remove server", provider)),
   );

@@ -15,8 +15,16 @@ export function showSummary({ key_counts, keys_total, waiting, in_flight, embedd
     headline("Need attention", attention, attention ? toKeys : "failing, or cooling for long", attention > 0),
     headline("Waiting callers", waiting, "queued for a key", waiting > 0),
     headline("Calls in flight", in_flight, "at the providers"),
-    headline("Embedding calls saved", calls_saved, `${plural(requests, "request")} in ${plural(calls, "call")} ${SINCE}`),
-    headline("Embedding cache hits", cache_hits, `${percent(cache_hits, inputs)} of ${plural(inputs, "input")} ${SINCE}`),
+    headline(
+      "Embedding calls saved",
+      calls_saved,
+      `${plural(requests, "request")} in ${plural(calls, "call")} ${SINCE}`,
+    ),
+    headline(
+      "Embedding cache hits",
+      cache_hits,
+      `${percent(cache_hits, inputs)} of ${plural(inputs, "input")} ${SINCE}`,
+    ),
   ]);
 }
 
@@ -33,12 +41,17 @@ export function showStore({ store, processes, forgets_state }) {
 
 export function showConfiguration({ configuration: { key_file, refused, notices } }) {
   for (const element of document.querySelectorAll(".key-file")) patch(element, [key_file]);
-  const meanwhile = "The old configuration stays in force: every key that worked before still works, and no new one does.";
+  const meanwhile =
+    "The old configuration stays in force: every key that worked before still works, and no new one does.";
   banner("refused", refused && ["An edit to the configuration was refused.", `${refused} ${meanwhile}`]);
   byId("notes").hidden = notices.length === 0;
   patch(byId("notes"), [
     html("summary", {}, `${plural(notices.length, "note")} on the configuration`),
-    html("ul", {}, notices.map((notice) => html("li", {}, notice))),
+    html(
+      "ul",
+      {},
+      notices.map((notice) => html("li", {}, notice)),
+    ),
   ]);
 }
 

@@ -1,4 +1,4 @@
--- Keeps a sealed response or, given no content, deletes one. Times are in seconds, and sizes in bytes.
+-- Keeps an encrypted response or, given no content, deletes one. Times are in seconds, and sizes in bytes.
 -- Under the prefix, `text:<name>` is a response, `used:<owner>` scores each of a client's by its last use,
 -- `sizes` has each one's size, and `owners` scores the clients by the sum of theirs.
 local prefix, owner, name, content = ARGV[1], ARGV[2], ARGV[3], ARGV[4]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 KEPT_SECONDS = 30 * 86400  # after a response's last use
 
 
-class Sealed(NamedTuple):
+class EncryptedResponse(NamedTuple):
     """One response, as a store sees it."""
 
     name: bytes
@@ -23,7 +23,7 @@ class ResponseStore(ABC):
     default_mb: float
 
     @abstractmethod
-    async def put(self, sealed: Sealed, capacity: float, now: float) -> None:
+    async def put(self, encrypted: EncryptedResponse, capacity: float, now: float) -> None:
         """Keeps a response, within `capacity` bytes for all."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ from redis.exceptions import RedisError
 
 from rotator.store.base import StoreError, within
 from rotator.store.redis import PREFIX
-from rotator.store.responses.base import KEPT_SECONDS, ResponseStore, Sealed
+from rotator.store.responses.base import KEPT_SECONDS, EncryptedResponse, ResponseStore
 
 T = TypeVar("T")
 
@@ -28,8 +28,8 @@ class RedisResponses(ResponseStore):
         self._redis: Any = client
         self._script = self._redis.register_script((files("rotator.store") / "lua/responses.lua").read_text())
 
-    async def put(self, sealed: Sealed, capacity: float, now: float) -> None:
-        name, owner, content = sealed
+    async def put(self, encrypted: EncryptedResponse, capacity: float, now: float) -> None:
+        name, owner, content = encrypted
         arguments: list[Any] = [_PREFIX, owner, name.hex(), content, capacity, now, KEPT_SECONDS, KEY_OVERHEAD]
         await self._ask(self._script(args=arguments))
 
@@ -45,7 +45,7 @@ class RedisResponses(ResponseStore):
         await self._ask(commands.execute())
 
     async def delete(self, owner: str, name: bytes) -> None:
-        await self.put(Sealed(name, owner, b""), 0, 0)
+        await self.put(EncryptedResponse(name, owner, b""), 0, 0)
 
     async def aclose(self) -> None:
         with contextlib.suppress(StoreError):

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from rotator.sqlite_file import FileThread, open_sqlite, version_of
 from rotator.store.base import StoreError, within
-from rotator.store.responses.base import KEPT_SECONDS, ResponseStore, Sealed
+from rotator.store.responses.base import KEPT_SECONDS, EncryptedResponse, ResponseStore
 
 T = TypeVar("T")
 
@@ -51,9 +51,9 @@ class SqliteResponses(ResponseStore):
         self._thread = FileThread("rotator-responses")
         self._connection: sqlite3.Connection | None = None
 
-    async def put(self, sealed: Sealed, capacity: float, now: float) -> None:
+    async def put(self, encrypted: EncryptedResponse, capacity: float, now: float) -> None:
         def put(db: sqlite3.Connection) -> None:
-            name, owner, content = sealed
+            name, owner, content = encrypted
             db.execute("BEGIN IMMEDIATE")
             db.execute("DELETE FROM uses WHERE used <= ? OR name = ?", [now - KEPT_SECONDS, name])
             db.execute("INSERT INTO uses VALUES (?, ?, ?, ?)", [name, owner, len(content) + ROW_OVERHEAD, now])

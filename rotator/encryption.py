@@ -1,8 +1,8 @@
 """Encrypts text that has to be kept, under a secret that only a caller can supply.
 
 The secret is a response's id, or a whole request. Both the key and the name under which the text is stored are derived
-from it, so a store alone reveals nothing. Sealed text is a byte for its format, a nonce, and then the compressed text
-under AES-256-GCM. Sealing and opening block, so they belong on a thread.
+from it, so a store alone reveals nothing. Encrypted text is a byte for its format, a nonce, and then the compressed
+text under AES-256-GCM. Encrypting and decrypting block, so they belong on a thread.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ FORMAT = b"\x01"
 _NONCE_BYTES = 12
 
 
-class Seal:
+class Cipher:
     """The name and the key that one secret gives."""
 
     def __init__(self, purpose: bytes, *secret: bytes) -> None:
@@ -24,23 +24,23 @@ class Seal:
             digest.update(part)
         self.name, self._key = digest.digest()[:20], digest.digest()[32:]
 
-    def close(self, text: bytes) -> bytes:
+    def encrypt(self, text: bytes) -> bytes:
         nonce = os.urandom(_NONCE_BYTES)
-        return FORMAT + nonce + bytes(self._cipher().encrypt(nonce, zlib.compress(text, 1), FORMAT))
+        return FORMAT + nonce + bytes(self._aes().encrypt(nonce, zlib.compress(text, 1), FORMAT))
 
-    def open(self, sealed: bytes) -> bytes | None:
+    def decrypt(self, encrypted: bytes) -> bytes | None:
         """Returns the text, or None if it is damaged, or from a later release."""
         from cryptography.exceptions import InvalidTag
 
-        if not sealed.startswith(FORMAT):
+        if not encrypted.startswith(FORMAT):
             return None
         start = len(FORMAT) + _NONCE_BYTES
         try:
-            return zlib.decompress(self._cipher().decrypt(sealed[len(FORMAT) : start], sealed[start:], FORMAT))
+            return zlib.decompress(self._aes().decrypt(encrypted[len(FORMAT) : start], encrypted[start:], FORMAT))
         except (InvalidTag, ValueError):
             return None
 
-    def _cipher(self) -> Any:
+    def _aes(self) -> Any:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM  # most processes never need it
 
         return AESGCM(self._key)
