@@ -19,7 +19,7 @@ _NAME = re.compile(r"[!-~]{1,256}")  # of an alias or a target
 
 
 class AliasHandlers:
-    """An alias is changed in the file that has it. A new one goes into the user's own."""
+    """Sets and removes aliases, each in the file that has it. A new one goes into the user's own file."""
 
     def __init__(self, client: RotatingClient, edits: Edits) -> None:
         self._client, self._edits = client, edits

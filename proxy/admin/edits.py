@@ -22,7 +22,10 @@ class Edits:
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        """If the caller leaves half way, the watcher takes up what was written."""
+        """Waits for other edits to end, and loads the files as they stand. A ConfigError within becomes a 409.
+
+        If the caller leaves half way, the watcher takes up what was written.
+        """
         try:
             async with self._turn:
                 await self.reload("Nothing was changed, since the configuration cannot be loaded")
@@ -45,7 +48,7 @@ class Edits:
 
 @contextlib.contextmanager
 def as_bad_request() -> Iterator[None]:
-    """For checking what the caller sent."""
+    """Turns a ConfigError into a 400, for checks of what the caller sent."""
     try:
         yield
     except ConfigError as error:

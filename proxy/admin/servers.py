@@ -16,7 +16,7 @@ from rotator.hosting import Operations
 
 
 class ServerHandlers:
-    """A server needs a name that nothing uses yet, so that its address gets no key but those that come with it."""
+    """Adds and removes servers. A new one needs an unused name, so that no earlier key is sent to its address."""
 
     def __init__(self, operations: Operations, edits: Edits, sources: Sources) -> None:
         self._operations, self._edits, self._sources = operations, edits, sources

@@ -19,7 +19,7 @@ def forgets_state(settings: Settings) -> bool:
 
 
 def wants_secrets(exchange: Exchange) -> bool:
-    """Returns whether the request, as the dashboard's do, asks that nothing be made which a restart would lose."""
+    """Returns whether to reply with secrets to paste, and make nothing. The dashboard asks for that on a Space."""
     return is_space() and exchange.http.query.get("lasting") == "true"
 
 

@@ -13,7 +13,7 @@ SAVE_EVERY = 180  # seconds
 
 
 class StateCopy(Observer):
-    """An idle proxy saves nothing. Without a repository, nothing is ever saved."""
+    """Saves the state to its dataset, if it has one, and notes whether there has been traffic since the last save."""
 
     def __init__(self) -> None:
         self._is_behind = False

@@ -32,7 +32,7 @@ class Flight:
 
 
 class ReplyCache:
-    """Nobody waits for a write."""
+    """Finds and keeps replies, and tracks the requests that are under way. No caller waits for a write."""
 
     def __init__(self, tiers: Tiers, clock: Clock) -> None:
         self._tiers, self._clock = tiers, clock

@@ -23,7 +23,7 @@ MAX_TURNS = 10_000  # in one conversation
 
 
 class StoredResponses:
-    """Its store is opened when it is first needed. If that fails, looking for a response raises a 503."""
+    """Saves, finds and deletes turns. The store opens on first use; while it is unreachable, a lookup raises a 503."""
 
     def __init__(self, settings: Callable[[], Settings], clock: Clock) -> None:
         self._settings, self._at_start, self._clock = settings, settings(), clock

@@ -10,7 +10,7 @@ MAX_EARLIER = 32
 
 
 class StoredTurn(NamedTuple):
-    """It holds nothing of the turns before it but a few ids, so a chain's size is in proportion to its length."""
+    """One turn of a conversation. It names earlier turns only by id, so a chain grows in proportion to its length."""
 
     response: Json  # as its caller got it
     input: list[Json]

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -18,10 +18,9 @@ from rotator.errors import RotatorError
 from rotator.model.request import Reply, Request, to_json
 from rotator.pipeline.context import Context
 from rotator.pipeline.draft import Draft
+from rotator.pipeline.phases import Serve
 from rotator.pipeline.resolve import ResolvedModel, resolve
 from rotator.pipeline.stream import Stream
-
-Serve = Callable[[Context, Request], Awaitable[Reply | Stream]]
 
 _MAX_AGE = re.compile(r'\bmax-age="?(\d{1,10})')
 _FORM_FIELDS = ("stream", "stream_options")

@@ -5,7 +5,6 @@ goes to that provider. If that fails, and we hold a copy, it too is sent with th
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 import orjson
@@ -19,10 +18,9 @@ from rotator.errors import BadRequestError, RotatorError
 from rotator.model.request import RESPONSES, Reply, Request, to_json
 from rotator.pipeline.context import Context
 from rotator.pipeline.keeper import Keeper, KeptStream
+from rotator.pipeline.phases import Serve
 from rotator.pipeline.stream import Stream
 from rotator.routing.aliases import Alias
-
-Serve = Callable[[Context, Request], Awaitable[Reply | Stream]]
 
 MAX_REFERRED = 256  # responses of ours whose items one request may name
 _HELD_BY_PROVIDER = ("conversation", "prompt")

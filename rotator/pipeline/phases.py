@@ -1,6 +1,7 @@
 """Runs the phases of one request, in order."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 import orjson
 
@@ -22,6 +23,8 @@ from rotator.pipeline.stream import Stream
 from rotator.planning.planner import Planner, PlanningInputs, dialect_of
 from rotator.providers.facts import ModelFacts
 from rotator.routing.provider import Provider, Target
+
+Serve = Callable[[Context, Request], Awaitable[Reply | Stream]]  # as `run_phases` does
 
 
 async def run_phases(context: Context, request: Request) -> Reply | Stream:
