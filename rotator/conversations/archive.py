@@ -1,4 +1,7 @@
-"""Saves and finds stored responses. Each is encrypted under its id and its client's identity, so only they open it."""
+"""Saves and finds stored responses.
+
+Each is encrypted under its id and its client's identity, so both are needed to read it.
+"""
 
 import asyncio
 import contextlib
@@ -26,18 +29,21 @@ class StoredResponses:
     """Saves, finds and deletes turns. The store opens on first use; while it is unreachable, a lookup raises a 503."""
 
     def __init__(self, settings: Callable[[], Settings], clock: Clock) -> None:
-        self._settings, self._at_start, self._clock = settings, settings(), clock
+        self._settings, self._initial_settings, self._clock = settings, settings(), clock
         self._opened: ResponseStore | None = None
         self._has_warned = False
 
     @property
     def capacity(self) -> float:
-        """Returns the bytes that all responses may take."""
+        """Returns the limit, in bytes, on all stored responses together."""
         megabytes = self._settings().responses_mb
         return (self._store.default_mb if megabytes is None else megabytes) * 2**20
 
     async def save(self, client: str, turn: StoredTurn) -> bool:
-        """Returns whether the turn is now stored. An answer is never lost because it could not be."""
+        """Stores a turn, and returns whether that succeeded.
+
+        A turn that is too large, or a store that fails, raises nothing: the caller must still get its answer.
+        """
         cipher = _cipher(client, turn.id)
         content = await asyncio.to_thread(lambda: cipher.encrypt(orjson.dumps(turn._asdict())))
         if len(content) > self.capacity / 2:
@@ -55,11 +61,11 @@ class StoredResponses:
         return True
 
     async def find(self, client: str, response_ids: list[str]) -> dict[str, StoredTurn]:
-        """Returns those of the responses that are stored for this client."""
+        """Returns the turns by response id, leaving out any that are not stored for this client."""
         return {name: turn for name, (turn, _) in (await self._find(client, response_ids)).items()}
 
     async def chain(self, client: str, last_id: str) -> list[StoredTurn] | None:
-        """Returns a conversation up to a response, oldest first. None, if any of it is not stored."""
+        """Returns the turns up to and including `last_id`, oldest first, or None if any of them is missing."""
         turns: list[StoredTurn] = []
         wanted, room = [last_id], self._settings().max_body_mb * 2**20
         while wanted:
@@ -74,7 +80,7 @@ class StoredResponses:
         return turns[::-1]
 
     async def renew(self, client: str, turns: list[StoredTurn]) -> None:
-        """Keeps a conversation's first turns for as long as its last."""
+        """Marks the turns as just used, so that a conversation's first turns do not expire before its last."""
         with contextlib.suppress(StoreError):
             names = [_cipher(client, turn.id).name for turn in turns]
             await self._store.renew(fingerprint(client), names, self._clock.now())
@@ -89,25 +95,25 @@ class StoredResponses:
 
     @property
     def _store(self) -> ResponseStore:
-        self._opened = self._opened or _store_for(self._at_start)
+        self._opened = self._opened or _store_for(self._initial_settings)
         return self._opened
 
     async def _find(self, client: str, response_ids: list[str]) -> dict[str, tuple[StoredTurn, int]]:
-        """Returns each turn with the size of its items."""
+        """Returns each turn that is found, with the size of its items in bytes, by response id."""
         ciphers = {name: _cipher(client, name) for name in response_ids}
         with _as_unavailable():
             stored = await self._store.get(
                 fingerprint(client), [cipher.name for cipher in ciphers.values()], self._clock.now()
             )
 
-        def opened() -> dict[str, tuple[StoredTurn, int]]:
+        def decrypt() -> dict[str, tuple[StoredTurn, int]]:
             texts = {
                 name: cipher.decrypt(stored[cipher.name]) for name, cipher in ciphers.items() if cipher.name in stored
             }
             turns = {name: StoredTurn(**orjson.loads(text)) for name, text in texts.items() if text}
             return {name: (turn, len(orjson.dumps([turn.input, turn.output]))) for name, turn in turns.items()}
 
-        return await asyncio.to_thread(opened) if stored else {}
+        return await asyncio.to_thread(decrypt) if stored else {}
 
 
 def _cipher(client: str, response_id: str) -> Cipher:
@@ -117,7 +123,7 @@ def _cipher(client: str, response_id: str) -> Cipher:
 def _store_for(settings: Settings) -> ResponseStore:
     if not settings.redis_url:
         return SqliteResponses(settings.state_dir)
-    from rotator.store.redis import new_client  # importing redis is a tenth of start-up
+    from rotator.store.redis import new_client  # imported late: redis takes a tenth of start-up time
     from rotator.store.responses.redis import RedisResponses
 
     return RedisResponses(new_client(settings.redis_url.get_secret_value(), reconnects=1))
@@ -125,6 +131,7 @@ def _store_for(settings: Settings) -> ResponseStore:
 
 @contextlib.contextmanager
 def _as_unavailable() -> Iterator[None]:
+    """Turns a StoreError into a 503 for the caller."""
     try:
         yield
     except StoreError:

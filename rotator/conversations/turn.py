@@ -1,4 +1,4 @@
-"""One stored response: what its request added to the conversation, and what was answered."""
+"""Defines one stored response: what its request added to the conversation, and the answer."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,11 @@ from rotator.dialects.fields import as_text, dicts_in
 from rotator.dialects.form import Json
 from rotator.dialects.responses import ids
 
-MAX_EARLIER = 32
+MAX_EARLIER = 32  # ids in `StoredTurn.earlier`
 
 
 class StoredTurn(NamedTuple):
-    """One turn of a conversation. It names earlier turns only by id, so a chain grows in proportion to its length."""
+    """One turn of a conversation. It refers to earlier turns only by id, so storage grows linearly with length."""
 
     response: Json  # as its caller got it
     input: list[Json]
@@ -26,12 +26,12 @@ class StoredTurn(NamedTuple):
         return dicts_in(self.response.get("output"))
 
     def item(self, place: int) -> Json | None:
-        """Returns the item that has this place in its id. The output's come first, and then the input's."""
+        """Returns the item at the position that its id gives. Output items are numbered first, then input items."""
         items = [*self.output, *self.input]
         return items[place] if place < len(items) else None
 
     def listed_input(self) -> list[Json]:
-        """Returns the input as the API lists it: each item with a type and an id, and each content as parts."""
+        """Returns the input as the API lists it: each item has a type and an id, and its content is a list of parts."""
         return [self._listed(item, place) for place, item in enumerate(self.input, len(self.output))]
 
     def _listed(self, item: Json, place: int) -> Json:

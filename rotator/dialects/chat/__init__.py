@@ -1,1 +1,1 @@
-"""OpenAI's Chat Completions, which nearly every provider speaks."""
+"""The dialect of OpenAI's Chat Completions API, which nearly every provider supports."""

@@ -1,4 +1,4 @@
-"""This dialect's parts, put together."""
+"""Gathers the Chat Completions readers, writers, fitter and inspector into one `Dialect`."""
 
 from rotator.dialects.base import Dialect
 from rotator.dialects.chat.fit import fit

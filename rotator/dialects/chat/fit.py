@@ -1,4 +1,4 @@
-"""Fits a chat request, relayed or translated, to its target. Unknown fields stay."""
+"""Adapts a Chat Completions request, relayed or translated, to what its target accepts. Unknown fields are kept."""
 
 import re
 from typing import Any
@@ -16,10 +16,11 @@ from rotator.dialects.writing import call_instruction, json_instruction
 _CALL_FIELDS = frozenset({"id", "type", "function", "custom"})
 _OPAQUE_FIELDS = ("reasoning_details", "thinking_blocks")
 _REASONING_MODELS = re.compile(r"o\d|gpt-([5-9]|\d\d)")
-_BRIDGE = {"role": "assistant", "content": "Noted."}  # between a tool's message and the user's
+_BRIDGE = {"role": "assistant", "content": "Noted."}  # inserted where only the assistant may follow a tool
 
 
 def fit(request: Json, fitting: Fitting) -> Json:
+    """Returns a copy of the request that the target accepts, and records dropped fields on `fitting`."""
     body = {**request, "model": fitting.model}
     may_rename = fitting.rules.chat.renames_cap and "max_tokens" in body
     if may_rename and (fitting.facts.reasons or _REASONING_MODELS.match(fitting.model)):
@@ -42,6 +43,7 @@ def fit(request: Json, fitting: Fitting) -> Json:
 
 
 def _fit_schema(body: Json, fitting: Fitting) -> None:
+    """Replaces a JSON schema with JSON mode and an instruction, if the target cannot enforce schemas."""
     asked = as_dict(body["response_format"])
     if asked.get("type") == "json_schema" and (not fitting.rules.chat.json_schema or fitting.facts.schemas is False):
         instruction = json_instruction(as_dict(asked.get("json_schema")).get("schema"))
@@ -53,6 +55,11 @@ def _fit_schema(body: Json, fitting: Fitting) -> None:
 
 
 def _fit_tool_choice(body: Json, fitting: Fitting) -> None:
+    """Rewrites a forced `tool_choice` that the target does not support.
+
+    If it cannot be forced to call a tool, an instruction asks for the call. If it only cannot be told which tool, it is
+    offered just the named one.
+    """
     name = as_text(as_dict(as_dict(body["tool_choice"]).get("function")).get("name"))
     if (name or body["tool_choice"] == "required") and not fitting.facts.forced_tools:
         body |= {"tool_choice": "auto", "messages": with_instruction(body["messages"], call_instruction(name))}
@@ -76,12 +83,12 @@ def _messages(messages: list[Any], fitting: Fitting) -> list[Any]:
             elif role == "developer" and not (rules.developer_role and fitting.facts.developer_role):
                 message = message | {"role": "system"}
             if rules.turn_fields is not None:
-                message = _strictly(message, rules.turn_fields, fitting)
+                message = _with_allowed_fields(message, rules.turn_fields, fitting)
         fitted.append(message)
     return _in_fixed_order(fitted) if rules.fixed_order else fitted
 
 
-def _strictly(message: Json, allowed: frozenset[str], fitting: Fitting) -> Json:
+def _with_allowed_fields(message: Json, allowed: frozenset[str], fitting: Fitting) -> Json:
     if not allowed.issuperset(message):
         if message.get("name") and "name" not in allowed and message.get("role") != "tool":
             fitting.drop("messages.name")
@@ -100,6 +107,7 @@ def _part(original: Json, fitting: Fitting) -> Json:
 
 
 def _in_fixed_order(messages: list[Any]) -> list[Any]:
+    """Returns the messages adjusted to the ordering rules described at `ChatRules.fixed_order`."""
     ordered: list[Any] = []
     previous_role = None
     for message in messages:
@@ -123,7 +131,7 @@ def _assistant(original: Json, ids: CallIds, fitting: Fitting) -> Json:
         ):
             message[rules.reasoning_field] = next(filter(None, thoughts), "")
     for name in _OPAQUE_FIELDS:
-        if name in message and not _may_return(message[name], fitting):
+        if name in message and not _may_send_back(message[name], fitting):
             del message[name]
     if not rules.opaque_reasoning:
         _remove_thinking_parts(message)
@@ -132,19 +140,21 @@ def _assistant(original: Json, ids: CallIds, fitting: Fitting) -> Json:
     return message
 
 
-def _may_return(blocks: Any, fitting: Fitting) -> bool:
+def _may_send_back(blocks: Any, fitting: Fitting) -> bool:
+    """Returns whether the target accepts reasoning blocks, and may be sent all the opaque state in these."""
     states = (as_text(block.get("signature") or block.get("data")) for block in dicts_in(blocks))
     return fitting.rules.chat.opaque_reasoning and all(fitting.owns_state(state, "chat") for state in states if state)
 
 
 def _remove_thinking_parts(message: Json) -> None:
-    """Mistral alone puts reasoning among the parts of `content`."""
+    """Removes the reasoning parts from a message's `content`. Only Mistral puts reasoning there."""
     parts = dicts_in(message.get("content"))
     if any(part.get("type") == "thinking" for part in parts):
         message["content"] = [part for part in parts if part.get("type") != "thinking"] or ""
 
 
 def _call(original: Json, ids: CallIds, fitting: Fitting, *, is_first: bool) -> Json:
+    """Returns a past tool call with a valid id and arguments, and any thought signature where the target wants it."""
     rules, given = fitting.rules.chat, original.get("id")
     if not isinstance(given, str):
         return original
@@ -154,7 +164,7 @@ def _call(original: Json, ids: CallIds, fitting: Fitting, *, is_first: bool) -> 
     if rules.turn_fields is not None and not _CALL_FIELDS.issuperset(call):
         call = {name: value for name, value in call.items() if name in _CALL_FIELDS}
     if not rules.signatures:
-        if opaque.plain_id(given) != given:  # the signature beside such an id is another provider's
+        if opaque.plain_id(given) != given:  # an id that carries a signature came from another provider
             call.pop("extra_content", None)
         return call
     found = opaque.split_id(given)[1] or [OpaqueState("gemini", thought_signature(original))]

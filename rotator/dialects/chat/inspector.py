@@ -1,4 +1,4 @@
-"""Progress in the replies of chat and of legacy completions."""
+"""Recognises output, tool calls and the end in the replies and chunks of chat and of legacy completions."""
 
 import re
 
@@ -13,23 +13,23 @@ _NOT_ANSWER = frozenset({"role", "index", "channel", "extra_content", "provider_
 
 
 class ChatInspector(Inspector):
-    """A reply has choices, and each finishes by itself."""
+    """Inspects chat replies. A reply has a list of choices, each with its own finish reason."""
 
     closing = sse.DONE
     call_mark = re.compile(rb'"tool_calls": ?\[\s*\{')
 
     def says(self, event: Json) -> bool:
-        return any(map(_says, dicts_in(event.get("choices")))) or bool(event.get("promptFeedback"))
+        return any(map(_has_answer, dicts_in(event.get("choices")))) or bool(event.get("promptFeedback"))
 
     def thinks(self, event: Json) -> bool:
-        said = (as_dict(choice.get("delta") or choice.get("message")) for choice in dicts_in(event.get("choices")))
-        return any(fields.get(name) for fields in said for name in (*_REASONING, "content"))
+        messages = (as_dict(choice.get("delta") or choice.get("message")) for choice in dicts_in(event.get("choices")))
+        return any(fields.get(name) for fields in messages for name in (*_REASONING, "content"))
 
     def text_of(self, event: Json) -> str:
-        return as_text(_first_said(event).get("content"))
+        return as_text(_first_message(event).get("content"))
 
     def begins_call(self, event: Json) -> bool:
-        return bool(_first_said(event).get("tool_calls"))
+        return bool(_first_message(event).get("tool_calls"))
 
     def is_closing(self, event: bytes) -> bool:
         return event.rstrip().endswith(b"[DONE]")
@@ -52,21 +52,21 @@ class ChatInspector(Inspector):
 
 
 class CompletionInspector(ChatInspector):
-    """Legacy completions have text where chat has a delta."""
+    """Inspects legacy completions, whose choices have `text` where chat's have `delta`."""
 
     delta_text = IN_TEXT
 
 
-def _first_said(event: Json) -> Json:
+def _first_message(event: Json) -> Json:
     choices = dicts_in(event.get("choices"))
     return as_dict(choices[0].get("delta") or choices[0].get("message")) if choices else {}
 
 
-def _says(choice: Json) -> bool:
+def _has_answer(choice: Json) -> bool:
     if choice.get("text"):
         return True
     for name, value in as_dict(choice.get("delta") or choice.get("message")).items():
-        if name == "content" and isinstance(value, list):  # Mistral's parts
+        if name == "content" and isinstance(value, list):  # Mistral sends a list of parts
             value = any(part.get("type") != "thinking" for part in dicts_in(value))
         elif isinstance(value, dict):  # some hosts fill unused fields with blanks
             value = any(value.values())
@@ -76,7 +76,10 @@ def _says(choice: Json) -> bool:
 
 
 def without_usage_chunk(block: bytes) -> bytes:
-    """Some clients fail on a chunk with no choices, so one that they did not ask for is taken out."""
+    """Returns a block of events without its usage chunk, for a client that did not ask for usage.
+
+    That chunk has no choices, which makes some clients fail.
+    """
     if (last_count := block.rfind(b'_tokens"')) < 0:
         return block
     start, end = block.rfind(b"\n\n", 0, last_count), block.index(b"\n\n", last_count) + 2

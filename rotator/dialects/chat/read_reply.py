@@ -1,4 +1,4 @@
-"""A chat completion or its chunks, into neutral events."""
+"""Reads a Chat Completions reply, whole or streamed, into neutral events."""
 
 import orjson
 
@@ -13,18 +13,18 @@ from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
 from rotator.dialects.usage import chat_tokens
 
-# The types of the parts of `content`. A reference is Mistral's footnote mark.
-_PARTS = (None, "text", "thinking", "reference")
+# The known types of the parts in `content`. A "reference" is Mistral's footnote mark.
+_PART_TYPES = (None, "text", "thinking", "reference")
 
 
 class ChatReader(ReplyReader):
-    """Reads the first choice. A whole completion is read as one chunk."""
+    """Reads the first choice of a reply. A whole completion is read as if it were one chunk."""
 
     def __init__(self, fitting: Fitting) -> None:
         super().__init__(fitting)
         self._calls: dict[int | str, OpenCall] = {}  # by index and by id
         self._latest_call: OpenCall | None = None
-        self._reasoning_field = ""  # of thoughts that have no opaque state yet
+        self._reasoning_field = ""  # the field that the current reasoning came in, until that reasoning ends
         self._thoughts: list[str] = []
         self._details: list[Json] = []
 
@@ -39,46 +39,47 @@ class ChatReader(ReplyReader):
             return
         if not self._started:
             self._start(Start(as_text(event.get("id")), as_text(event.get("model"))))
-        said = choice.get("delta") or choice.get("message")
-        if isinstance(said, dict):
-            text = said.get("content")
-            if len(said) == 1 and text and isinstance(text, str) and not self._reasoning_field:
-                self._emit(TextDelta(text))  # nearly every chunk
+        message = choice.get("delta") or choice.get("message")
+        if isinstance(message, dict):
+            text = message.get("content")
+            if len(message) == 1 and text and isinstance(text, str) and not self._reasoning_field:
+                self._emit(TextDelta(text))  # the fast path, which nearly every chunk takes
             else:
-                self._read_message(said, is_whole="delta" not in choice)
+                self._read_message(message, is_whole="delta" not in choice)
         if reason := choice.get("finish_reason"):
-            self._seal_reasoning()
+            self._end_reasoning()
             self._note_reason(str(reason))
 
-    def _read_message(self, said: Json, *, is_whole: bool) -> None:
-        self._read_reasoning(said)
-        content = said.get("content")
-        self._say(as_text(content) or as_text(as_dict(said.get("audio")).get("transcript")))
-        for part in dicts_in(content):  # Mistral
-            if part.get("type") not in _PARTS:
+    def _read_message(self, message: Json, *, is_whole: bool) -> None:
+        self._read_reasoning(message)
+        content = message.get("content")
+        self._emit_text(as_text(content) or as_text(as_dict(message.get("audio")).get("transcript")))
+        for part in dicts_in(content):  # Mistral sends a list of parts
+            if part.get("type") not in _PART_TYPES:
                 self._refuse_block(part["type"])
-            self._think("".join(as_text(piece.get("text")) for piece in dicts_in(part.get("thinking"))), "content")
-            self._say(as_text(part.get("text")))
-        self._say(as_text(said.get("refusal")), refusal=True)
-        for image in dicts_in(said.get("images")):
+            thought = "".join(as_text(piece.get("text")) for piece in dicts_in(part.get("thinking")))
+            self._emit_reasoning(thought, "content")
+            self._emit_text(as_text(part.get("text")))
+        self._emit_text(as_text(message.get("refusal")), refusal=True)
+        for image in dicts_in(message.get("images")):
             address = as_text(as_dict(image.get("image_url")).get("url"))
             if ";base64," in address[:100] and isinstance(read := media.located(address, "image", ""), Media):
                 self._emit(read)
-        for annotation in dicts_in(said.get("annotations")):
+        for annotation in dicts_in(message.get("annotations")):
             if cited := read_citation(as_dict(annotation.get("url_citation"))):
                 self._citations.append(cited)
-        retired_form = [{"function": function}] if (function := as_dict(said.get("function_call"))) else []
-        for piece in dicts_in(said.get("tool_calls")) or retired_form:
-            self._seal_reasoning()
+        legacy_calls = [{"function": function}] if (function := as_dict(message.get("function_call"))) else []
+        for piece in dicts_in(message.get("tool_calls")) or legacy_calls:
+            self._end_reasoning()
             self._add_to_call(self._open_call(OpenCall()) if is_whole else self._call_for(piece), piece)
 
-    def _read_reasoning(self, said: Json) -> None:
-        field = "reasoning_content" if said.get("reasoning_content") else "reasoning"
-        self._think(as_text(said.get(field)), field)
-        if details := dicts_in(said.get("reasoning_details")):
+    def _read_reasoning(self, message: Json) -> None:
+        field = "reasoning_content" if message.get("reasoning_content") else "reasoning"
+        self._emit_reasoning(as_text(message.get(field)), field)
+        if details := dicts_in(message.get("reasoning_details")):
             self._details += details
             self._reasoning_field = "reasoning_details"
-        for block in dicts_in(said.get("thinking_blocks")):
+        for block in dicts_in(message.get("thinking_blocks")):
             # In a stream, the signature comes in a block of its own after the text.
             if opaque_state := thinking_state(
                 {**block, "thinking": block.get("thinking") or "".join(self._thoughts)}, self._issuer
@@ -86,19 +87,23 @@ class ChatReader(ReplyReader):
                 self._emit(opaque_state)
                 self._reasoning_field, self._thoughts = "", []
 
-    def _think(self, text: str, field: str) -> None:
+    def _emit_reasoning(self, text: str, field: str) -> None:
         if text:
             self._reasoning_field = self._reasoning_field or field
             self._thoughts.append(text)
             self._emit(ReasoningDelta(text))
 
-    def _say(self, text: str, *, refusal: bool = False) -> None:
+    def _emit_text(self, text: str, *, refusal: bool = False) -> None:
         if text:
-            self._seal_reasoning()
+            self._end_reasoning()
             self._emit(TextDelta(text, refusal))
 
-    def _seal_reasoning(self) -> None:
-        """Record who thought and in which field, and OpenRouter's `reasoning_details`, which it needs back."""
+    def _end_reasoning(self) -> None:
+        """Ends the current reasoning, if any, by emitting its opaque state.
+
+        The state records the provider and the field that the reasoning came in. It also holds any `reasoning_details`,
+        which OpenRouter needs back on the next turn.
+        """
         if not self._reasoning_field:
             return
         data = ""
@@ -109,6 +114,7 @@ class ChatReader(ReplyReader):
         self._reasoning_field, self._thoughts, self._details = "", [], []
 
     def _call_for(self, piece: Json) -> OpenCall:
+        """Returns the tool call that a streamed piece belongs to, and opens a new call if there is none."""
         index, call_id = piece.get("index"), as_text(piece.get("id"))
         name = _function(piece).get("name")
         if isinstance(index, int):
@@ -124,7 +130,7 @@ class ChatReader(ReplyReader):
         return call
 
     def _add_to_call(self, call: OpenCall, piece: Json) -> None:
-        if piece.get("custom"):  # only a relayed reply has one
+        if piece.get("custom"):  # custom tool calls occur only in relayed replies
             self._refuse_block("custom")
         function = _function(piece)
         call_id, carried = opaque.split_id(as_text(piece.get("id")))
@@ -136,7 +142,7 @@ class ChatReader(ReplyReader):
             call.opaque_state = OpaqueState("gemini", signature, self._issuer, "call")
 
     def finish(self) -> list[Event]:
-        self._seal_reasoning()
+        self._end_reasoning()
         return super().finish()
 
 
@@ -145,7 +151,7 @@ def _function(piece: Json) -> Json:
 
 
 def read_citation(cited: Json) -> Citation | None:
-    """From a `url_citation`, of chat or of Responses."""
+    """Returns the Citation for a chat or Responses `url_citation`, or None if it has no URL."""
     if not (url := as_text(cited.get("url"))):
         return None
     start, end = as_count(cited.get("start_index")), as_count(cited.get("end_index"))

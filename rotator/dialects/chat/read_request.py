@@ -1,4 +1,4 @@
-"""A chat request, into the neutral form."""
+"""Reads a Chat Completions request into the neutral form."""
 
 from typing import Any
 
@@ -50,6 +50,7 @@ _HANDLED = frozenset(
 
 
 def read_request(body: Json) -> Prompt:
+    """Returns the request as a Prompt. Raises UnfitError for content that no other dialect can carry."""
     if body.get("n") not in (None, 1):
         raise UnfitError("n", "several answers at once")
     if body.get("functions"):
@@ -115,7 +116,7 @@ def _read_assistant(prompt: Prompt, message: Json, content: list[Text | Media], 
 
 
 def thinking_state(block: Json, issuer: str = "") -> OpaqueState | None:
-    """From one of Anthropic's blocks, which litellm and its users put in `thinking_blocks`."""
+    """Returns the opaque state in an Anthropic thinking block, if any. litellm puts these in `thinking_blocks`."""
     if data := as_text(block.get("data")):
         return OpaqueState("messages", data, issuer, label="redacted")
     signature = as_text(block.get("signature"))
@@ -123,6 +124,7 @@ def thinking_state(block: Json, issuer: str = "") -> OpaqueState | None:
 
 
 def thought_signature(call: Json) -> str:
+    """Returns the Gemini thought signature in a tool call's `extra_content`, or an empty string."""
     return as_text(as_dict(as_dict(call.get("extra_content")).get("google")).get("thought_signature"))
 
 
@@ -142,7 +144,7 @@ def _content(prompt: Prompt, content: Any, where: str) -> list[Text | Media]:
         return [Text(content)]
     parts = []
     for item, place in objects(content, where):
-        if item.get("type") != "thinking":  # Mistral's reasoning, which is for Mistral alone
+        if item.get("type") != "thinking":  # Mistral's reasoning parts are of no use to other providers
             parts.append(part := _part(item, place))
             part.cache = cache_marker(prompt, item, place)
     return parts
@@ -221,7 +223,10 @@ def _named(tool: Json) -> str:
 
 
 def read_output_format(fields: Json, where: str) -> OutputFormat | None:
-    """Chat nests a schema's fields under `json_schema`, and Responses does not."""
+    """Returns the JSON format that chat's `response_format` or Responses' `text.format` asks for, if any.
+
+    Chat nests a schema's fields under `json_schema`, and Responses does not.
+    """
     match fields.get("type"):
         case None | "text":
             return None
@@ -235,7 +240,7 @@ def read_output_format(fields: Json, where: str) -> OutputFormat | None:
 
 
 def _thinking(body: Json) -> Thinking | None:
-    """OpenAI's field, or else OpenRouter's or Anthropic's, which chat clients also send."""
+    """Returns the reasoning settings from OpenAI's field, or else OpenRouter's or Anthropic's: clients use all."""
     if effort := string(body, "reasoning_effort", ""):
         return Thinking("reasoning_effort", effort)
     if asked := member(body, "reasoning", ""):

@@ -1,4 +1,4 @@
-"""Mending relayed chat replies: Gemini's loose tool calls, and a whole reply where a stream was asked for."""
+"""Repairs relayed chat replies: Gemini's incomplete tool calls, and a whole reply to a request for a stream."""
 
 from rotator.dialects import sse
 from rotator.dialects.chat.read_request import thought_signature
@@ -8,24 +8,25 @@ from rotator.dialects.opaque import OpaqueState, join_id
 from rotator.dialects.writing import new_id
 
 
-def _mend_call(call: Json, issuer: str) -> Json:
-    """Most clients echo only a call's standard fields, so its signature travels in its id."""
+def _repaired_call(call: Json, issuer: str) -> Json:
+    """Returns the call with a type and an id. Its signature goes in the id: most clients echo only standard fields."""
     signature = thought_signature(call)
     carried = [OpaqueState("gemini", signature, issuer, "call")] if signature else []
     return {"type": "function", **call, "id": join_id(as_text(call.get("id")) or new_id("call_"), carried)}
 
 
 def repair_reply(reply: Json, issuer: str) -> Json:
+    """Repairs the tool calls and the finish reasons of a whole completion in place, and returns it."""
     for choice in dicts_in(reply.get("choices")):
         if calls := dicts_in(as_dict(choice.get("message")).get("tool_calls")):
-            choice["message"]["tool_calls"] = [_mend_call(call, issuer) for call in calls]
+            choice["message"]["tool_calls"] = [_repaired_call(call, issuer) for call in calls]
             if choice.get("finish_reason") == "stop":
                 choice["finish_reason"] = "tool_calls"
     return reply
 
 
 def as_stream(reply: Json) -> bytes:
-    """A whole completion as a stream, for a server that ignores `stream`."""
+    """Returns a whole completion as a stream of one chunk, for a server that ignores `stream`. It changes `reply`."""
     for choice in dicts_in(reply.get("choices")):
         if "message" in choice:
             choice["delta"] = as_dict(choice.pop("message"))
@@ -43,41 +44,43 @@ class ToolCallRepairer:
 
     def __init__(self, issuer: str) -> None:
         self._issuer = issuer
-        self._held: dict[int, list[Json]] = {}
-        self._called: dict[int, int] = {}
-        self._chunk: Json = {}
+        self._held: dict[int, list[Json]] = {}  # the calls not yet sent, by choice index
+        self._call_counts: dict[int, int] = {}  # how many calls have been sent, by choice index
+        self._chunk: Json = {}  # the latest chunk, as a template for the final one if the provider omits that
 
     def feed(self, block: bytes) -> bytes:
-        return b"".join(map(self._mend, sse.events(block)))
+        """Returns the repaired form of a block of whole events."""
+        return b"".join(map(self._repair_event, sse.events(block)))
 
-    def _mend(self, event: bytes) -> bytes:
+    def _repair_event(self, event: bytes) -> bytes:
         chunk = sse.parse(event)
         if sse.payload(event) == b"[DONE]" and self._held:
             ends = [{"index": index, "delta": {}, "finish_reason": "stop"} for index in self._held]
-            return self._mend(sse.encode(self._chunk | {"choices": ends})) + event
+            return self._repair_event(sse.encode(self._chunk | {"choices": ends})) + event
         if not (choices := dicts_in(chunk.get("choices"))):
             return event
         self._chunk = chunk
         for choice in choices:
             index = choice["index"] = choice["index"] if isinstance(choice.get("index"), int) else 0
             delta = choice["delta"] = as_dict(choice.get("delta"))
-            if index not in self._called:
-                self._called[index], delta["role"] = 0, "assistant"
+            if index not in self._call_counts:
+                self._call_counts[index], delta["role"] = 0, "assistant"
             for piece in dicts_in(delta.pop("tool_calls", None)):
-                _fold(self._held.setdefault(index, []), piece)
+                _merge_piece(self._held.setdefault(index, []), piece)
             if choice.get("finish_reason"):
                 if calls := self._held.pop(index, None):
                     delta["tool_calls"] = [
-                        _mend_call(call, self._issuer) | {"index": position}
-                        for position, call in enumerate(calls, self._called[index])
+                        _repaired_call(call, self._issuer) | {"index": position}
+                        for position, call in enumerate(calls, self._call_counts[index])
                     ]
-                    self._called[index] += len(calls)
-                if self._called[index] and choice["finish_reason"] == "stop":
+                    self._call_counts[index] += len(calls)
+                if self._call_counts[index] and choice["finish_reason"] == "stop":
                     choice["finish_reason"] = "tool_calls"
         return sse.encode(chunk)
 
 
-def _fold(calls: list[Json], piece: Json) -> None:
+def _merge_piece(calls: list[Json], piece: Json) -> None:
+    """Adds a streamed piece to `calls`: as a new call if it has a name, or else to the call that it continues."""
     function = as_dict(piece.get("function"))
     same = [call for call in calls if piece.get("id") and call.get("id") == piece["id"]]
     if not calls or function.get("name"):

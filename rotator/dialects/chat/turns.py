@@ -1,4 +1,4 @@
-"""Puts chat messages into the order that the strictest templates want: one system message, and then turn about."""
+"""Puts chat messages in the order that the strictest templates need: one system message, then alternating roles."""
 
 from typing import Any
 
@@ -7,7 +7,11 @@ from rotator.dialects.form import Json
 
 
 def alternating(messages: list[Any], *, has_system_role: bool) -> list[Any]:
-    """Returns the messages with neighbours of one role joined. A system message that is not the first is the user's."""
+    """Returns the messages with consecutive ones of the same role joined.
+
+    A system message becomes a user message unless it opens the conversation and the model has a system role. If the
+    assistant would speak first, a placeholder user message is inserted.
+    """
     ordered: list[Any] = []
     for message in messages:
         role, previous = as_dict(message).get("role"), as_dict(ordered[-1]).get("role") if ordered else None
@@ -24,7 +28,7 @@ def alternating(messages: list[Any], *, has_system_role: bool) -> list[Any]:
 
 
 def with_instruction(messages: list[Any], text: str) -> list[Any]:
-    """Returns the messages with a text added to their system message, or as one."""
+    """Returns the messages with `text` appended to the opening system message, which is added if there is none."""
     instruction = {"role": "system", "content": text}
     if messages and as_dict(messages[0]).get("role") in ("system", "developer"):
         return [_joined(messages[0], instruction), *messages[1:]]

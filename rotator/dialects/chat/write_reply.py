@@ -1,4 +1,4 @@
-"""Neutral events, as a chat completion or its chunks."""
+"""Writes neutral events as a Chat Completions reply, whole or streamed."""
 
 from typing import Self
 
@@ -45,7 +45,7 @@ def error_body(error: RotatorError) -> Json:
 
 
 class ChatWriter:
-    """Writes one stream of chunks."""
+    """Writes one reply as a stream of `chat.completion.chunk` events."""
 
     def __init__(self, recipient: Recipient) -> None:
         self._recipient = recipient
@@ -55,7 +55,7 @@ class ChatWriter:
 
     @classmethod
     def after(cls, recipient: Recipient, sent: list[Json]) -> Self:
-        """Returns a writer that goes on after these events."""
+        """Returns a writer that continues a stream of which the caller already has the events in `sent`."""
         writer = cls(recipient)
         named = {name: sent[-1][name] for name in ("id", "created", "model") if name in sent[-1]}
         writer._envelope = _envelope(Start(), recipient, "chat.completion.chunk") | named
@@ -82,7 +82,7 @@ class ChatWriter:
                 return self._chunk({"role": "assistant", "content": ""})
             case Finish():
                 return self._finish(event)
-        return b""  # opaque state rides on the next call's id
+        return b""  # chat has no field for opaque state, so it travels in the next tool call's id
 
     def fail(self, error: RotatorError) -> bytes:
         return sse.encode(error_body(error))
@@ -112,7 +112,7 @@ def _call(call_id: str, name: str, kind: ToolKind, arguments: str) -> Json:
 
 
 def _image(part: Media) -> Json:
-    """As OpenRouter and litellm give it: OpenAI's own chat has no images in replies."""
+    """Returns an image in the form that OpenRouter and litellm use. OpenAI's own chat replies have no images."""
     return {"type": "image_url", "image_url": {"url": media.address_of(part)}}
 
 

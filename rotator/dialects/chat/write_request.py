@@ -1,4 +1,4 @@
-"""The neutral form, as a chat request."""
+"""Writes the neutral form as a Chat Completions request."""
 
 from typing import Any
 
@@ -61,7 +61,7 @@ def write_request(prompt: Prompt, fitting: Fitting) -> Json:
     if prompt.output:
         body["response_format"] = _response_format(prompt.output)
         if not prompt.output.schema:
-            # OpenAI and Groq refuse JSON mode unless a message has the word.
+            # OpenAI and Groq refuse JSON mode unless a message contains the word "JSON".
             body["messages"] = with_instruction(body["messages"], "Answer in JSON.")
     if (thinking := fitting.thinking(prompt)) and (effort := fitting.effort(thinking)):
         body["reasoning_effort"] = effort
@@ -73,13 +73,13 @@ def write_request(prompt: Prompt, fitting: Fitting) -> Json:
 
 
 def _is_plain_search(tool: HostedTool) -> bool:
-    """`web_search_options` searches on every turn, and in any domain."""
+    """Returns whether `web_search_options` can express the tool. It always searches, and has no domain filter."""
     return tool.kind == "web_search" and not (tool.optional or tool.allowed_domains or tool.blocked_domains)
 
 
 def _messages(prompt: Prompt, fitting: Fitting) -> list[Json]:
     system, turns = split_system(prompt)
-    # One system message, since many chat templates take no more.
+    # The opening instructions become one system message, since many chat templates accept only one.
     messages = [{"role": "system", "content": _content(list(system), fitting)}] if system else []
     for turn in results_first(turns):
         if turn.role == "assistant":
@@ -93,7 +93,7 @@ def _messages(prompt: Prompt, fitting: Fitting) -> list[Json]:
 
 
 def _content(parts: list[Part], fitting: Fitting) -> str | list[Json]:
-    """A string wherever that will do, since text-only servers refuse a list."""
+    """Returns a message's `content`, as a string where possible, since text-only servers reject a list of parts."""
     marks = fitting.rules.chat.cache_markers
     texts = [part.text for part in parts if isinstance(part, Text) and not (marks and part.cache)]
     if len(texts) == len(parts):
@@ -125,7 +125,7 @@ def _media(part: Media, fitting: Fitting) -> Json:
 
 
 def _results(parts: list[Part], fitting: Fitting) -> list[Json]:
-    """A tool's message holds only text, so its images and files follow in a message of the user's."""
+    """Returns a tool message for each result. Those hold only text, so images and files follow in a user message."""
     messages: list[Json] = []
     attached: list[Part] = []
     for result in parts:
@@ -150,7 +150,7 @@ def _assistant(parts: list[Part], fitting: Fitting) -> list[Json]:
             texts.append(part.text)
         elif isinstance(part, ToolUse):
             function = {"name": part.name, "arguments": part.arguments}
-            # The fitter takes the signature from the id to where this provider wants it.
+            # `fit` later moves the signature from the id to the field in which this provider wants it.
             calls.append({"id": join_id(part.id, signature), "type": "function", "function": function})
             signature = []
         elif isinstance(part, Reasoning):
@@ -166,7 +166,7 @@ def _assistant(parts: list[Part], fitting: Fitting) -> list[Json]:
 
 
 def _add_reasoning(message: Json, part: Reasoning, fitting: Fitting) -> None:
-    """Thoughts go in the provider's field for them, or else back in the field that it sent them in."""
+    """Adds reasoning to a message, in the provider's field for it, or else in the field that it first came in."""
     field, opaque_state = fitting.rules.chat.reasoning_field, part.opaque_state
     if opaque_state and fitting.owns(opaque_state, "chat"):
         if opaque_state.label == "reasoning_details":
@@ -202,5 +202,6 @@ def _response_format(output: OutputFormat) -> Json:
 
 
 def write_json_schema(output: OutputFormat, schema: Json) -> Json:
+    """Returns the fields of a `json_schema` format. Strict mode is kept only if the schema qualifies for it."""
     strict = output.strict and schemas.is_strict(schema)
     return {"name": output.name, **present(description=output.description), "schema": schema, "strict": strict}

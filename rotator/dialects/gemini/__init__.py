@@ -1,1 +1,1 @@
-"""Google's generateContent."""
+"""The dialect of Google's Gemini API (`generateContent`)."""

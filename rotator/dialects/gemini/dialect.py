@@ -1,4 +1,4 @@
-"""This dialect's parts, put together."""
+"""Gathers the Gemini readers, writers, fitter and inspector into one `Dialect`."""
 
 from rotator.dialects.base import Dialect
 from rotator.dialects.gemini.fit import fit

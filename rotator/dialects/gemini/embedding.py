@@ -1,4 +1,4 @@
-"""Gemini's embedding requests, as OpenAI's."""
+"""Converts Gemini's embedding requests into OpenAI's form."""
 
 from rotator.dialects.fields import camel_keys
 from rotator.dialects.form import Json
@@ -8,7 +8,7 @@ _PARAMETERS = {"outputDimensionality": "dimensions", "taskType": "input_type"}
 
 
 def embedding_request(body: Json, *, is_batch: bool) -> Json:
-    """All but its model."""
+    """Returns the OpenAI request body, without `model`, for `embedContent` or `batchEmbedContents`."""
     items = list(objects(body.get("requests"), "requests")) if is_batch else [(body, "")]
     if not items:
         raise malformed("requests", "a list that is not empty")
@@ -25,7 +25,7 @@ def embedding_request(body: Json, *, is_batch: bool) -> Json:
 
 
 def _text(item: Json, where: str) -> str:
-    """A title goes before its text, since no other provider has a field for it."""
+    """Returns the text to embed for one item. Any title is put first, since no other provider has a field for it."""
     place = f"{where}.content.parts".removeprefix(".")
     pieces = []
     for part, inner in objects(member(item, "content", where).get("parts"), place):

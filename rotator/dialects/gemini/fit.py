@@ -1,4 +1,4 @@
-"""Fits a Gemini request, relayed or translated, to its target. Unknown fields stay."""
+"""Adapts a Gemini request, relayed or translated, to what its target accepts. Unknown fields are kept."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ _SIGNATURE_FIELDS = ("thoughtSignature", "thought_signature")
 
 
 def fit(request: Json, fitting: Fitting) -> Json:
+    """Returns a copy of the request that the target accepts, and records dropped fields on `fitting`."""
     body = {**request, "model": fitting.model}
     if "maxOutputTokens" in as_dict(body.get("generationConfig")):
         body["generationConfig"] = dict(body["generationConfig"])
@@ -22,7 +23,10 @@ def fit(request: Json, fitting: Fitting) -> Json:
 
 
 def _content(content: Any, fitting: Fitting) -> Any:
-    """None if the content held nothing but another provider's signature."""
+    """Returns a turn without other providers' signatures, or None if nothing else was in it.
+
+    If the turn's first function call is left with no signature, it gets Gemini's placeholder.
+    """
     if not isinstance(content, dict) or content.get("role") != "model" or not isinstance(content.get("parts"), list):
         return content
     parts = []

@@ -1,4 +1,4 @@
-"""Progress in Gemini's replies."""
+"""Recognises output, tool calls and the end in Gemini replies and stream events."""
 
 import re
 
@@ -11,15 +11,15 @@ from rotator.errors import RotatorError
 
 
 class GeminiInspector(Inspector):
-    """A reply has candidates, and each finishes by itself. A blocked prompt has none."""
+    """Inspects Gemini replies. Each candidate has its own finish reason, and a blocked prompt has no candidates."""
 
-    keep_alive = b"\n"  # Google's SDKs do not know comments
+    keep_alive = b"\n"  # Google's SDKs cannot parse SSE comments
     delta_text = IN_TEXT
     call_mark = re.compile(rb'"functionCall"')
 
     def says(self, event: Json) -> bool:
-        spoken = (part for part in _parts(event) if not part.get("thought"))
-        return any(value for part in spoken for name, value in part.items() if name != "thoughtSignature")
+        answer_parts = (part for part in _parts(event) if not part.get("thought"))
+        return any(value for part in answer_parts for name, value in part.items() if name != "thoughtSignature")
 
     def thinks(self, event: Json) -> bool:
         return any(part.get("text") for part in _parts(event))

@@ -1,4 +1,4 @@
-"""A Gemini reply or its stream, into neutral events."""
+"""Reads a Gemini reply, whole or streamed, into neutral events."""
 
 import re
 from typing import Any
@@ -10,7 +10,7 @@ from rotator.dialects.events import Citation, Event, ReasoningDelta, Start, Text
 from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json, Media
-from rotator.dialects.gemini.read_request import HOSTED_STEPS, PART_NOTES
+from rotator.dialects.gemini.read_request import HOSTED_STEPS, PART_METADATA
 from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
 from rotator.dialects.usage import gemini_tokens
@@ -19,13 +19,13 @@ _PATH_STEP = re.compile(r"\.([^.\[]+)|\[(\d{1,6})\]")
 
 
 class GeminiReader(ReplyReader):
-    """Reads the first candidate. A whole reply has the shape of one event."""
+    """Reads the first candidate of a reply. A whole reply has the same shape as one stream event."""
 
     def __init__(self, fitting: Fitting) -> None:
         super().__init__(fitting)
         self._usage: Any = None
-        self._text_state: OpaqueState | None = None  # held until the text ends, so that it does not cut the text in two
-        self._call: OpenCall | None = None  # whose arguments come in pieces
+        self._text_state: OpaqueState | None = None  # held until the text ends, so as not to split the text in two
+        self._call: OpenCall | None = None  # the call whose arguments are still arriving
         self._arguments: Json = {}
 
     def read_whole(self, reply: Json) -> None:
@@ -64,7 +64,7 @@ class GeminiReader(ReplyReader):
             mime = as_text(blob.get("mimeType"))
             self._emit(Media(media.kind_of(mime), "", mime, as_text(blob.get("data"))))
         elif "text" not in part:
-            for name in part.keys() - HOSTED_STEPS - PART_NOTES:
+            for name in part.keys() - HOSTED_STEPS - PART_METADATA:
                 if part[name]:
                     self._refuse_block(name)
             return
@@ -101,7 +101,10 @@ class GeminiReader(ReplyReader):
 
 
 def _add_argument(arguments: Json, piece: Json) -> None:
-    """Vertex streams arguments as values at paths such as `$.stops[0].city`. A string may come in several."""
+    """Stores one streamed piece of a call's arguments in `arguments`.
+
+    Vertex streams arguments as values at paths such as `$.stops[0].city`. A string may come in several pieces.
+    """
     steps: list[Any] = [name or int(index) for name, index in _PATH_STEP.findall(as_text(piece.get("jsonPath")))]
     holder: Any = arguments
     for position, step in enumerate(steps):

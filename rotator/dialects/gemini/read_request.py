@@ -1,4 +1,4 @@
-"""A Gemini request, into the neutral form. Its fields may be in camelCase or snake_case."""
+"""Reads a Gemini request into the neutral form. Its fields may be in camelCase or snake_case."""
 
 from collections import OrderedDict
 from typing import Any
@@ -53,12 +53,13 @@ _HANDLED_CONFIG = frozenset(
 _ROLES: dict[str, Role] = {"": "user", "user": "user", "function": "user", "tool": "user", "model": "assistant"}
 HOSTED_STEPS = frozenset({"executableCode", "codeExecutionResult", "toolCall", "toolResponse"})
 # Fields of a part that add nothing to its content.
-PART_NOTES = frozenset({"thought", "thoughtSignature", "partMetadata", "mediaResolution"})
-_PART_FIELDS = frozenset({"text", "inlineData", "fileData"}) | HOSTED_STEPS | PART_NOTES
+PART_METADATA = frozenset({"thought", "thoughtSignature", "partMetadata", "mediaResolution"})
+_PART_FIELDS = frozenset({"text", "inlineData", "fileData"}) | HOSTED_STEPS | PART_METADATA
 _FILES_API = "https://generativelanguage.googleapis.com/"
 
 
 def read_request(request: Json) -> Prompt:
+    """Returns the request as a Prompt. Raises UnfitError for content that no other dialect can carry."""
     body = camel_keys(request)
     if body.get("cachedContent"):
         raise UnfitError("cachedContent", "a cache that is stored with Google")
@@ -85,17 +86,18 @@ def _member(holder: Json, name: str, where: str) -> Json:
 
 
 def _listed(value: Any) -> Any:
-    """Google takes a lone object for a list of one."""
+    """Wraps a lone object in a list, since Google accepts one in place of a list."""
     return [value] if isinstance(value, dict) else value
 
 
 class _History:
-    """Reads contents in order. Calls need have no id here, so a result is matched by id or else by name."""
+    """Reads `contents` in order. Gemini's call ids are optional, so a result is matched by id or else by name."""
 
     def __init__(self, prompt: Prompt) -> None:
         self._prompt = prompt
         self._call_count = 0
-        self._unanswered: dict[str, OrderedDict[str, None]] = {}  # ids by the function's name
+        # The ids of the calls that have no result yet, by function name.
+        self._unanswered: dict[str, OrderedDict[str, None]] = {}
 
     def read(self, role: Role, content: Json, where: str) -> None:
         if role == "assistant" and self._prompt.turns and self._prompt.turns[-1].role != "assistant":

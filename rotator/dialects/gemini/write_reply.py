@@ -1,7 +1,7 @@
-"""Neutral events, as a Gemini reply or its stream.
+"""Writes neutral events as a Gemini reply, whole or streamed.
 
-Gemini's clients drop thoughts from their history and keep the signatures on other parts. So states ride on the
-next function call, or else on the reply's last part.
+Gemini's clients drop thought parts from their history, but keep the signatures on other parts. So opaque state is
+attached to the next function call, or else to the reply's last part.
 """
 
 import math
@@ -72,7 +72,7 @@ def error_body(error: RotatorError) -> Json:
 
 
 class GeminiWriter:
-    """Writes one stream. A call's arguments are an object here, so each call is held until it is whole."""
+    """Writes one reply as a stream. Gemini sends arguments as an object, so a call is held until it is complete."""
 
     def __init__(self, recipient: Recipient) -> None:
         self._recipient = recipient
@@ -83,7 +83,7 @@ class GeminiWriter:
 
     @classmethod
     def after(cls, recipient: Recipient, sent: list[Json]) -> Self:
-        """Returns a writer that goes on after these events."""
+        """Returns a writer that continues a stream of which the caller already has the events in `sent`."""
         writer = cls(recipient)
         writer._envelope = {name: sent[-1][name] for name in ("modelVersion", "responseId") if name in sent[-1]}
         return writer

@@ -1,4 +1,4 @@
-"""The neutral form, as a Gemini request. `model` and `stream` are fields here, and are sent in the URL."""
+"""Writes the neutral form as a Gemini request. `model` and `stream` stay in the body until they move to the URL."""
 
 import re
 
@@ -9,11 +9,11 @@ from rotator.dialects.form import Json, Media, Part, Prompt, Reasoning, Text, Th
 from rotator.dialects.gemini.read_request import SETTINGS
 from rotator.dialects.writing import alternate, arguments_object, callable_tools, has_cache_markers, split_system
 
-MAX_BUDGET = 24576  # the most that every model with a budget takes
+MAX_BUDGET = 24576  # the largest thinking budget that all models with budgets accept
 _SETTINGS = {neutral: name for name, neutral in SETTINGS.items()}
 _HOSTED_NAMES = {"web_search": "googleSearch", "web_fetch": "urlContext", "code_execution": "codeExecution"}
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
-_USUAL_TYPES = {"image": "image/jpeg", "audio": "audio/mpeg", "video": "video/mp4", "document": media.PDF}
+_DEFAULT_MIME_TYPES = {"image": "image/jpeg", "audio": "audio/mpeg", "video": "video/mp4", "document": media.PDF}
 _TAKES_LEVELS = re.compile(r"gemini-([3-9]|\d\d|[a-z-]+-latest)")
 
 
@@ -21,7 +21,7 @@ def write_request(prompt: Prompt, fitting: Fitting) -> Json:
     if has_cache_markers(prompt):
         fitting.drop("cache_control")
     system, turns = split_system(prompt)
-    names: dict[str, str] = {}  # of the functions called, by the call's id
+    names: dict[str, str] = {}  # function names by call id, since a result must name its function
     contents: list[Json] = []
     for turn in alternate(turns):
         role = "model" if turn.role == "assistant" else "user"
@@ -43,8 +43,8 @@ def write_request(prompt: Prompt, fitting: Fitting) -> Json:
 
 def _parts(parts: list[Part], names: dict[str, str], fitting: Fitting) -> list[Json]:
     written: list[Json] = []
-    attached: list[Json] = []  # the media of results, which only newer models take inside a result
-    signatures: dict[str, str] = {}  # by the kind of part that each belongs on
+    attached: list[Json] = []  # media from tool results; it follows them, as only newer models take it inside
+    signatures: dict[str, str] = {}  # by the kind of part that each belongs on: "call" or "text"
     for part in parts:
         match part:
             case Text() if part.text:
@@ -63,22 +63,25 @@ def _parts(parts: list[Part], names: dict[str, str], fitting: Fitting) -> list[J
                 result = {"id": part.call_id, "name": names.get(part.call_id, "unknown"), "response": response}
                 written.append({"functionResponse": result})
                 attached += map(media_part, part.media)
-    spoken = [part for part in written if "functionCall" not in part]
-    if spoken and "text" in signatures:
-        spoken[-1]["thoughtSignature"] = signatures["text"]
+    other_parts = [part for part in written if "functionCall" not in part]
+    if other_parts and "text" in signatures:
+        other_parts[-1]["thoughtSignature"] = signatures["text"]
     result_count = sum("functionResponse" in part for part in written)
     return written[:result_count] + attached + written[result_count:]
 
 
 def media_part(part: Media) -> Json:
-    mime = part.mime or _USUAL_TYPES[part.kind]
+    mime = part.mime or _DEFAULT_MIME_TYPES[part.kind]
     if part.url:
         return {"fileData": {"mimeType": mime, "fileUri": part.url}}
     return {"inlineData": {"mimeType": mime, "data": part.data}}
 
 
 def _tools(prompt: Prompt, fitting: Fitting) -> Json:
-    """Most models refuse a hosted tool beside functions, and none can keep a search to some domains."""
+    """Returns the request's `tools` and `toolConfig` fields.
+
+    Most models reject a hosted tool alongside functions, and none can restrict a search by domain.
+    """
     hosted = fitting.hosted_tools(
         prompt, lambda tool: not (prompt.tools or tool.allowed_domains or tool.blocked_domains)
     )
@@ -99,7 +102,7 @@ def _tools(prompt: Prompt, fitting: Fitting) -> Json:
 
 
 def _declaration(tool: Tool) -> Json:
-    """`parametersJsonSchema` takes JSON Schema as it is, where `parameters` takes few of its keywords."""
+    """Returns a function declaration. It uses `parametersJsonSchema`, as `parameters` takes few schema keywords."""
     return {"name": tool.name, "description": tool.description, "parametersJsonSchema": schemas.parameters(tool.schema)}
 
 

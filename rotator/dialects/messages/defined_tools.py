@@ -1,4 +1,8 @@
-"""The tools that Anthropic defines and the client runs. Claude knows them by heart, and another model must be told."""
+"""Describes the tools that Anthropic defines and the client runs, such as bash and the text editor.
+
+Claude is trained on them, so a request gives only their type and name. Any other model needs a description and a
+schema.
+"""
 
 from rotator.dialects.form import Json, Tool
 
@@ -37,4 +41,5 @@ _DEFINITIONS = {
 
 
 def defined_tool(kind: str, name: str) -> Tool | None:
+    """Returns the full definition of the tool whose `type` is `kind`, or None if that type is unknown."""
     return Tool(name, *_DEFINITIONS[kind]) if kind in _DEFINITIONS else None

@@ -1,4 +1,4 @@
-"""Fits a Messages request, relayed or translated, to its target. Unknown fields stay."""
+"""Adapts a Messages request, relayed or translated, to what its target accepts. Unknown fields are kept."""
 
 from typing import Any
 
@@ -19,7 +19,10 @@ _PLAIN_BLOCKS = ("text", "image", "tool_use", "tool_result", *_THINKING_BLOCKS)
 
 
 def is_plain(request: Json) -> bool:
-    """Whether a provider that only imitates the API takes all of the request. It may ignore what it does not know."""
+    """Returns whether the request can be relayed to a provider that only emulates this API on top of chat.
+
+    Such a provider may silently ignore the features that it does not know.
+    """
     if needs_anthropic(request) or as_dict(request.get("output_config")).get("format") or request.get("output_format"):
         return False
     blocks = [block for message in dicts_in(request.get("messages")) for block in dicts_in(message.get("content"))]
@@ -32,6 +35,7 @@ def is_plain(request: Json) -> bool:
 
 
 def fit(request: Json, fitting: Fitting) -> Json:
+    """Returns a copy of the request that the target accepts, and records dropped fields on `fitting`."""
     body = {**request, "model": fitting.model}
     fitting.cap_output(body, "max_tokens")
     if isinstance(messages := body.get("messages"), list):
@@ -44,7 +48,7 @@ def fit(request: Json, fitting: Fitting) -> Json:
         body["messages"] = [message for message in fitted if message is not None]
         if not fitting.facts.forced_tools:
             _ask_for_call(body, fitting)
-    if "system" in body and not fitting.rules.signs_thinking:  # only Anthropic itself does
+    if "system" in body and not fitting.rules.signs_thinking:  # the target is not Anthropic itself
         body["system"] = without_billing_header(body["system"])
     if "thinking" in body or "output_config" in body:
         convert_thinking(body, fitting)
@@ -59,7 +63,7 @@ def fit(request: Json, fitting: Fitting) -> Json:
 
 
 def _ask_for_call(body: Json, fitting: Fitting) -> None:
-    """Asks in words for the call that the request would force. They go last, so that the prompt's cache holds."""
+    """Replaces a forced `tool_choice` with an instruction, placed last so that the cached prefix still matches."""
     choice, messages = dict(as_dict(body.get("tool_choice"))), body["messages"]
     if choice.get("type") not in ("any", "tool"):
         return
@@ -72,7 +76,7 @@ def _ask_for_call(body: Json, fitting: Fitting) -> None:
 
 
 def _message(message: Any, ids: CallIds, fitting: Fitting) -> Any:
-    """None if the message held nothing but another provider's thinking."""
+    """Returns the message with valid call ids and without other providers' blocks, or None if nothing is left."""
     if not isinstance(message, dict) or not isinstance(content := message.get("content"), list) or not content:
         return message
     blocks = []
@@ -82,23 +86,25 @@ def _message(message: Any, ids: CallIds, fitting: Fitting) -> Any:
             block = block | {"id": ids.of_call(block["id"])}
         elif kind == "tool_result" and isinstance(block.get("tool_use_id"), str):
             block = block | {"tool_use_id": ids.of_result(block["tool_use_id"])}
-        elif kind in _THINKING_BLOCKS and not _may_return(block, fitting):
+        elif kind in _THINKING_BLOCKS and not _may_send_back(block, fitting):
             continue
         elif kind in _SEARCH_BLOCKS and SEARCH_MARK in as_text(block.get("id") or block.get("tool_use_id")):
-            continue  # they stand for another provider's search
+            continue  # written by `write_reply` to represent another provider's search
         elif kind == "text" and any(cited.get("encrypted_index") == "" for cited in dicts_in(block.get("citations"))):
-            block = block | {"citations": None}  # translated from another provider's search
+            block = block | {"citations": None}  # the citations came from another provider's search
         blocks.append(block)
     return message | {"content": blocks} if blocks else None
 
 
-def _may_return(block: Json, fitting: Fitting) -> bool:
+def _may_send_back(block: Json, fitting: Fitting) -> bool:
+    """Returns whether a thinking block from the history may be sent to this target."""
     if state := block.get("signature") or block.get("data"):
         return fitting.owns_state(state, "messages")
     return not (fitting.rules.signs_thinking or fitting.stateless)
 
 
 def _fit_thinking(body: Json, fitting: Fitting) -> None:
+    """Resolves conflicts with thinking: turns it off, or else lowers its budget and drops sampling settings."""
     thinking, cap = body["thinking"], as_count(body.get("max_tokens"))
     has_budget = thinking["type"] == "enabled"
     forces_a_call = as_dict(body.get("tool_choice")).get("type") in ("any", "tool")
@@ -118,7 +124,7 @@ def _fit_thinking(body: Json, fitting: Fitting) -> None:
 
 
 def _continues_without_thinking(messages: list[Json]) -> bool:
-    """Whether the assistant is in the middle of a turn, tool calls included, that it began without thinking."""
+    """Returns whether the request continues an assistant turn, tool calls included, that began without thinking."""
     opening = None
     for message in reversed(messages):
         blocks = dicts_in(message.get("content"))
@@ -130,7 +136,7 @@ def _continues_without_thinking(messages: list[Json]) -> bool:
 
 
 def _keep_context_edits_valid(body: Json) -> None:
-    """An edit that clears old thinking is refused when thinking is off."""
+    """Removes the context edits that clear old thinking, which Anthropic rejects when thinking is off."""
     management = as_dict(body.get("context_management"))
     if edits := dicts_in(management.get("edits")):
         kept = [edit for edit in edits if not str(edit.get("type")).startswith("clear_thinking")]

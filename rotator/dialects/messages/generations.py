@@ -1,4 +1,4 @@
-"""Carries a Messages request between Claude's generations.
+"""Converts a Messages request between the forms that older and newer Claude models take.
 
 An older model thinks within a budget. A newer one thinks adaptively, takes an effort, and allows a system message
 in mid-conversation. A client that knows its model only by an alias may send either form.
@@ -14,6 +14,7 @@ from rotator.dialects.reading import UnfitError
 
 
 def convert_thinking(body: Json, fitting: Fitting) -> None:
+    """Rewrites `thinking` and `output_config.effort` in place, into the form that the target model takes."""
     facts, thinking = fitting.facts, dict(as_dict(body.get("thinking")))
     config = dict(as_dict(body.get("output_config")))
     asked = Thinking("output_config.effort", as_text(config.get("effort")), as_count(thinking.pop("budget_tokens", 0)))
@@ -32,9 +33,9 @@ def convert_thinking(body: Json, fitting: Fitting) -> None:
 
     if level and not facts.takes_effort:
         level = ""
-        if kind != "adaptive":  # or else the budget stands for it
+        if kind != "adaptive":  # with adaptive thinking the effort became a budget, so it is not lost
             fitting.drop(asked.where)
-    elif level and facts.adaptive_thinking is not None:  # only of Claude are the levels known
+    elif level and facts.adaptive_thinking is not None:  # the accepted levels are known only for Claude
         level = fitting.effort(asked)
     if level != asked.effort:
         config.pop("effort", None)
@@ -43,7 +44,7 @@ def convert_thinking(body: Json, fitting: Fitting) -> None:
 
 
 def without_system_turns(messages: list[Any]) -> list[Any]:
-    """What a system message says becomes part of the user's turn before it, or a turn of its own."""
+    """Returns the messages with each system message merged into the user turn before it, or made a user turn."""
     fitted: list[Any] = []
     for position, message in enumerate(messages):
         if as_dict(message).get("role") != "system":

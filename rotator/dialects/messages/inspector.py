@@ -1,4 +1,4 @@
-"""Progress in Messages replies."""
+"""Recognises output, tool calls and the end in Messages replies and stream events."""
 
 import re
 
@@ -11,7 +11,7 @@ from rotator.errors import RotatorError
 
 
 class MessagesInspector(Inspector):
-    """A reply has blocks and one stop reason, and a stream has a closing event."""
+    """Inspects Messages replies. A reply has blocks and one stop reason, and a stream ends with `message_stop`."""
 
     closing = sse.encode({"type": "message_stop"}, named=True)
     call_mark = re.compile(rb'"tool_use"')

@@ -1,4 +1,4 @@
-"""A Messages reply or its stream, into neutral events."""
+"""Reads a Messages reply, whole or streamed, into neutral events."""
 
 import orjson
 
@@ -10,19 +10,19 @@ from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reply_reader import OpenCall, ReplyReader
 from rotator.dialects.usage import messages_tokens
 
-# Blocks that record what Anthropic did on its side. They are no part of the answer.
+# Blocks that record steps taken on Anthropic's servers. They are not part of the answer.
 _STEPS = ("server_tool_use", "mcp_tool_use", "mcp_tool_listing", "compaction", "fallback")
 
 
 class MessagesReader(ReplyReader):
-    """Reads one block after another. The steps of Anthropic's own tools are left out, and their citations kept."""
+    """Reads a reply's blocks in order. The steps of Anthropic's hosted tools are skipped, but citations are kept."""
 
     def __init__(self, fitting: Fitting) -> None:
         super().__init__(fitting)
         self._usage: Json = {}
         self._text_length = 0
         self._block: Json = {}
-        self._block_start = 0  # within all the text
+        self._block_start = 0  # the current block's offset in the whole answer's text
         self._call: OpenCall | None = None
         self._thoughts: list[str] = []
         self._signature = ""
@@ -51,9 +51,9 @@ class MessagesReader(ReplyReader):
             case "message_stop":
                 self.ended = True
 
-    def _read_outcome(self, stopped: Json, counted: Json) -> None:
-        self._note_reason(as_text(stopped.get("stop_reason")))
-        self._usage |= {name: count for name, count in as_dict(counted.get("usage")).items() if count}
+    def _read_outcome(self, with_reason: Json, with_usage: Json) -> None:
+        self._note_reason(as_text(with_reason.get("stop_reason")))
+        self._usage |= {name: count for name, count in as_dict(with_usage.get("usage")).items() if count}
         self._tokens = messages_tokens(self._usage)
 
     def _open(self, block: Json) -> None:
@@ -88,7 +88,7 @@ class MessagesReader(ReplyReader):
     def _close(self) -> None:
         if self._call and not self._call.pieces and self._block.get("input"):
             self._call.pieces.append(orjson.dumps(self._block["input"]).decode())
-        if self._signature or self._thoughts:  # providers that sign nothing still want their thoughts back
+        if self._signature or self._thoughts:  # providers that do not sign thinking still need its text back
             self._emit(OpaqueState("messages", self._signature, self._issuer, text="".join(self._thoughts)))
         for cited in self._cited:
             if url := as_text(cited.get("url")):

@@ -1,4 +1,4 @@
-"""A Messages request, into the neutral form."""
+"""Reads a Messages request into the neutral form."""
 
 from typing import Any
 
@@ -38,14 +38,14 @@ from rotator.dialects.reading import (
 )
 from rotator.dialects.tuning import only_tunes
 
-MAX_USER_LENGTH = 64  # OpenAI's limit, and Claude Code's ids are longer
+MAX_USER_LENGTH = 64  # OpenAI's limit on `user`; Claude Code's ids exceed it, and are dropped
 _BILLING_HEADER = "x-anthropic-billing-header:"
 _SETTINGS = {"stop_sequences": "stop"} | {name: name for name in ("max_tokens", "temperature", "top_p", "top_k")}
 _HANDLED = frozenset(
     {"model", "messages", "system", "stream", "tools", "tool_choice", "thinking", "cache_control", "metadata"}
     | {"output_config", "output_format"}
 )
-_HELD_BY_ANTHROPIC = {
+_ANTHROPIC_ONLY = {
     "container": "a container at Anthropic",
     "mcp_servers": "servers for Anthropic to call",
     "thread": "a conversation that is stored with Anthropic",
@@ -56,12 +56,12 @@ _HELD_BY_ANTHROPIC = {
 
 
 def needs_anthropic(body: Json) -> list[str]:
-    """The fields of a request that only Anthropic can honour."""
-    return [name for name in _HELD_BY_ANTHROPIC if body.get(name) and not only_tunes(name, body[name])]
+    """Returns the names of the request's fields that only Anthropic can honour."""
+    return [name for name in _ANTHROPIC_ONLY if body.get(name) and not only_tunes(name, body[name])]
 
 
 def without_billing_header(system: Any) -> Any:
-    """Returns the instructions without Claude Code's note to Anthropic, which changes each turn and spoils caches."""
+    """Returns the system prompt without Claude Code's billing line, which changes each turn and defeats caching."""
     if isinstance(system, str):
         return system.partition("\n")[2].lstrip() if system.startswith(_BILLING_HEADER) else system
     if isinstance(system, list) and system and as_text(as_dict(system[0]).get("text")).startswith(_BILLING_HEADER):
@@ -71,8 +71,9 @@ def without_billing_header(system: Any) -> Any:
 
 
 def read_request(body: Json) -> Prompt:
+    """Returns the request as a Prompt. Raises UnfitError for content that no other dialect can carry."""
     if names := needs_anthropic(body):
-        raise UnfitError(names[0], _HELD_BY_ANTHROPIC[names[0]])
+        raise UnfitError(names[0], _ANTHROPIC_ONLY[names[0]])
     prompt = Prompt(stream=bool(body.get("stream")), asks_for_caching=True)
     _read_content(prompt, "system", without_billing_header(body.get("system")), "system")
     for message, where in objects(body.get("messages"), "messages"):
@@ -163,7 +164,7 @@ def _parts(prompt: Prompt, block: Json, where: str) -> list[Text | Media]:
 
 
 def _added_tool(prompt: Prompt, block: Json, where: str) -> str:
-    """Returns the name of a tool that joins in mid-conversation. If it is defined there, it is added to the tools."""
+    """Returns the name of a tool added in mid-conversation. If the block defines it, it joins `prompt.tools`."""
     tool, place = member(block, "tool", where), f"{where}.tool"
     if definition := member(tool, "definition", place):
         _read_tool(prompt, definition, f"{place}.definition")

@@ -1,8 +1,10 @@
-"""Neutral events, as a Messages reply or its stream.
+"""Writes neutral events as a Messages reply, whole or streamed.
 
-Every thinking block is signed with a token, if only an empty one, so that it is known for ours when it comes back.
-Reasoning with no text becomes a redacted block, for a client that asked for thinking. It never ends a plain
-answer, since clients take the last block for the result.
+Every thinking block gets an `opaque` token as its signature, even an empty token, so that the block is recognised as
+ours when the client sends it back.
+
+Reasoning with no text becomes a redacted block, if the client asked for thinking. Such a block ends a reply only after
+tool calls, because clients take the last block of any other reply as its result.
 """
 
 from typing import Self
@@ -27,10 +29,10 @@ from rotator.dialects.writing import Recipient, arguments_object, new_id
 from rotator.errors import RotatorError
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", "filtered": "refusal"}
-# Anthropic's words for a refusal. After a 400 without them, Claude Code sends the request up to three more times.
+# Anthropic's message for blocked content. After a 400 without it, Claude Code resends the request up to three times.
 _BLOCKED = "Output blocked by content filtering policy"
-SEARCH_MARK = "srvtoolu_rotator"  # begins the id of each search that is written here
-_SIGNED = "signed"  # stands for a thinking block that lacks only its stop
+SEARCH_MARK = "srvtoolu_rotator"  # the id prefix of the search blocks that this module writes
+_SIGNED = "signed"  # a value of `_open`: a thinking block that has its signature, and lacks only its stop event
 _ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -77,7 +79,7 @@ def error_body(error: RotatorError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
     message = str(error)
     if error.code == "context_length_exceeded" and "prompt is too long" not in message:
-        message = f"prompt is too long: {message}"  # the words on which Claude Code compacts
+        message = f"prompt is too long: {message}"  # this phrase makes Claude Code compact its history
     elif error.content_refused and _BLOCKED not in message:
         message = f"{_BLOCKED}: {message} ({error.code})"
     details = {"details": {"error_code": error.code, **error.extra}} if error.extra or error.content_refused else {}
@@ -85,17 +87,17 @@ def error_body(error: RotatorError) -> Json:
 
 
 class MessagesWriter:
-    """Writes one stream, in which each block is started, filled and stopped before the next."""
+    """Writes one reply as a stream. Each block is started, filled and stopped before the next begins."""
 
     def __init__(self, recipient: Recipient) -> None:
         self._recipient = recipient
         self._index = -1
         self._open = ""  # the type of the block that is being filled
-        self._hidden: list[OpaqueState] = []
+        self._hidden: list[OpaqueState] = []  # reasoning with no text, waiting to be written as a redacted block
 
     @classmethod
     def after(cls, recipient: Recipient, sent: list[Json]) -> Self:
-        """Returns a writer that goes on after these events."""
+        """Returns a writer that continues a stream of which the caller already has the events in `sent`."""
         writer = cls(recipient)
         for event in sent:
             if block := as_dict(event.get("content_block")):
@@ -196,7 +198,7 @@ def _redacted(hidden: list[OpaqueState]) -> Json:
 
 
 def _markdown(part: Media) -> str:
-    """Messages has no block for an image in a reply."""
+    """Returns an image as Markdown, since a Messages reply has no image block."""
     return f"![image]({media.address_of(part)})"
 
 
@@ -206,7 +208,7 @@ def _citation(cited: Citation) -> Json:
 
 
 def _search_blocks(citations: list[Citation], recipient: Recipient) -> list[Json]:
-    """Returns the pages that an answer cites as a search's result, which is where Claude Code looks for them."""
+    """Returns web search blocks that list the cited pages, since that is where Claude Code looks for them."""
     if not (citations and any(tool.kind == "web_search" for tool in recipient.prompt.hosted_tools)):
         return []
     search_id, titles = new_id(SEARCH_MARK), {cited.url: cited.title for cited in citations}

@@ -1,4 +1,4 @@
-"""The neutral form, as a Messages request."""
+"""Writes the neutral form as a Messages request."""
 
 from rotator.dialects import effort, media, schemas
 from rotator.dialects.fields import present
@@ -53,7 +53,7 @@ def write_request(prompt: Prompt, fitting: Fitting) -> Json:
         system += _write_output(body, prompt.output, fitting)
     body.setdefault("max_tokens", fitting.facts.output or DEFAULT_MAX_TOKENS)
     if "temperature" in body:
-        body["temperature"] = min(body["temperature"], 1)  # the others' scale goes to 2
+        body["temperature"] = min(body["temperature"], 1)  # Anthropic's range ends at 1, and the others' at 2
     if thinking := fitting.thinking(prompt):
         _write_thinking(body, thinking, fitting)
     if "user" in body:
@@ -64,7 +64,10 @@ def write_request(prompt: Prompt, fitting: Fitting) -> Json:
 
 
 def _messages(turns: list[tuple[str, list[Json]]]) -> list[Json]:
-    """Anthropic refuses a turn that is empty, a first turn that is not the user's, and a last one ending in space."""
+    """Returns the turns as messages that Anthropic accepts.
+
+    It rejects an empty turn, a first turn that is not the user's, and a final assistant turn that ends in whitespace.
+    """
     messages: list[Json] = []
     for role, blocks in turns:
         if all(block["type"] in ("thinking", "redacted_thinking") for block in blocks):
@@ -110,6 +113,7 @@ def _blocks(parts: list[Part], fitting: Fitting) -> list[Json]:
 
 
 def thinking_block(opaque_state: OpaqueState) -> Json:
+    """Returns the thinking or redacted thinking block that the state was read from."""
     if opaque_state.label == "redacted":
         return {"type": "redacted_thinking", "data": opaque_state.data}
     return {"type": "thinking", "thinking": opaque_state.text, "signature": opaque_state.data}
@@ -146,7 +150,7 @@ def _write_tools(body: Json, prompt: Prompt, fitting: Fitting) -> None:
 
 def _tool(tool: Tool, fitting: Fitting) -> Json:
     if tool.strict:
-        # Anthropic caps the number and the size of strict tools, and refuses a request that is past the cap.
+        # Anthropic caps the number and the size of strict tools, and refuses a request that exceeds the cap.
         fitting.drop("tools.strict")
     described = present(description=tool.description, cache_control=tool.cache)
     return {"name": tool.name, "input_schema": schemas.parameters(tool.schema), **described}
@@ -159,7 +163,7 @@ def _hosted_tool(tool: HostedTool) -> Json:
 
 
 def _write_output(body: Json, output: OutputFormat, fitting: Fitting) -> list[Json]:
-    """Returns an instruction for the system prompt, where Anthropic cannot enforce the format."""
+    """Sets the output schema on `body`. If Anthropic cannot enforce it, returns a system instruction instead."""
     if output.schema and fitting.facts.output_schema and (schema := schemas.for_anthropic(output.schema)):
         body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
         return []
@@ -167,7 +171,7 @@ def _write_output(body: Json, output: OutputFormat, fitting: Fitting) -> list[Js
 
 
 def _write_thinking(body: Json, thinking: Thinking, fitting: Fitting) -> None:
-    """What conflicts with thinking is for the fitter to settle."""
+    """Sets `thinking` in the form that the model takes. `fit` later resolves any conflict with other fields."""
     if thinking.effort == "none":
         if fitting.facts.always_thinks and not fitting.facts.between_tools:
             fitting.drop(thinking.where)
@@ -182,9 +186,9 @@ def _write_thinking(body: Json, thinking: Thinking, fitting: Fitting) -> None:
 
 
 def _mark_for_caching(system: list[Json], tools: list[Json], messages: list[Json]) -> None:
-    """Mark what the next turn will repeat: the instructions, and the conversation so far.
+    """Puts cache markers on what the next turn will repeat: the instructions, and the conversation so far.
 
-    The turn before is marked too, as Anthropic looks back only 20 blocks for a match. Writing to the cache costs
+    The previous user turn is marked too, as Anthropic looks back only 20 blocks for a match. Writing to the cache costs
     extra, so a lone question with no tools is left unmarked.
     """
     marked = (system or tools)[-1:]

@@ -1,4 +1,4 @@
-"""Fits a Responses request, relayed or translated, to its target. Unknown fields stay."""
+"""Adapts a Responses request, relayed or translated, to what its target accepts. Unknown fields are kept."""
 
 from typing import Any
 
@@ -25,7 +25,10 @@ _PLAIN_ITEMS = (
 
 
 def is_plain(request: Json) -> bool:
-    """Whether a provider that only imitates the API takes all of the request. It may ignore what it does not know."""
+    """Returns whether the request can be relayed to a provider that only emulates this API on top of chat.
+
+    Such a provider may silently ignore the features that it does not know.
+    """
     if as_dict(as_dict(request.get("text")).get("format")).get("type") == "json_schema":
         return False
     kinds = (as_text(tool.get("type")) for tool in dicts_in(request.get("tools")))
@@ -35,10 +38,11 @@ def is_plain(request: Json) -> bool:
 
 
 def fit(request: Json, fitting: Fitting) -> Json:
+    """Returns a copy of the request that the target accepts, and records dropped fields on `fitting`."""
     body = {**request, "model": fitting.model}
     if not fitting.rules.stores_responses:
         refuse_stored_state(body)
-        fitting.remove(body, "background")  # the response then comes finished
+        fitting.remove(body, "background")  # the caller then gets a finished response, with nothing to poll
     fitting.cap_output(body, "max_output_tokens")
     if not fitting.facts.sampling:
         fitting.remove(body, "temperature", "top_p")
@@ -53,13 +57,15 @@ def fit(request: Json, fitting: Fitting) -> Json:
 def _items(items: list[Any], fitting: Fitting) -> list[Any]:
     ids = CallIds(CALL_IDS)
     fitted = []
-    orphaned = False  # an item that has an id is refused without the reasoning that led to it
+    # True after a reasoning item is removed. The items that follow it lose their ids, because OpenAI rejects an item
+    # that has an id but lacks the reasoning that led to it.
+    orphaned = False
     for position, item in enumerate(items):
         if isinstance(item, dict):
             item = _repaired(item)
             kind = as_text(item.get("type"))
             if kind == "reasoning":
-                if orphaned := not _may_return(item, fitting):
+                if orphaned := not _may_send_back(item, fitting):
                     continue
             elif kind == "compaction" and fitting.is_foreign(as_text(item.get("encrypted_content"))):
                 raise UnfitError(f"input[{position}]", "a history that another provider has compacted")
@@ -72,6 +78,7 @@ def _items(items: list[Any], fitting: Fitting) -> list[Any]:
 
 
 def _repaired(item: Json) -> Json:
+    """Returns the item with cut arguments, mislabelled plain text or a replaced reasoning id put right."""
     match item.get("type"):
         case "function_call" if "arguments" in item:
             return item | {"arguments": whole_arguments(item["arguments"])}
@@ -85,7 +92,8 @@ def _repaired(item: Json) -> Json:
     return item
 
 
-def _may_return(item: Json, fitting: Fitting) -> bool:
+def _may_send_back(item: Json, fitting: Fitting) -> bool:
+    """Returns whether a reasoning item from the history may be sent to this target."""
     if state := item.get("encrypted_content") or item.get("id"):
         return ITEM_MARK not in as_text(item.get("id")) and fitting.owns_state(state, "responses")
     return fitting.rules.imitates and not fitting.stateless

@@ -1,4 +1,4 @@
-"""Progress in responses."""
+"""Recognises output, tool calls and the end in Responses replies and stream events."""
 
 import re
 
@@ -11,7 +11,7 @@ from rotator.errors import RotatorError
 
 
 class ResponsesInspector(Inspector):
-    """A response has items and a status, and a stream ends with the whole response."""
+    """Inspects responses. A response has items and a status, and a stream's last event repeats all of it."""
 
     pending = ("queued", "in_progress")
     call_mark = re.compile(rb'"type": ?"(?:function|custom_tool)_call"')

@@ -1,4 +1,4 @@
-"""A response or its stream, into neutral events."""
+"""Reads a Responses reply, whole or streamed, into neutral events."""
 
 import orjson
 
@@ -15,7 +15,7 @@ from rotator.dialects.usage import responses_tokens
 
 # Calls of the tools that OpenAI defines and the client runs, and the field that holds their arguments.
 _BUILT_IN_CALLS = {"local_shell_call": "action", "computer_call": "action", "apply_patch_call": "operation"}
-# Items that record what the provider did on its side. They are no part of the answer.
+# Items that record steps taken on the provider's servers. They are not part of the answer.
 _STEPS = frozenset(
     {"web_search_call", "x_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"}
     | {"mcp_call", "mcp_list_tools", "tool_search_call", "tool_search_output", "additional_tools", "compaction"}
@@ -26,15 +26,15 @@ _STEPS = frozenset(
 
 
 class ResponsesReader(ReplyReader):
-    """Passes deltas on, and takes from each finished item whatever no delta has given.
+    """Reads a response by passing on its deltas, and then taking from each finished item what no delta gave.
 
-    Servers differ in which events they send, so an item counts as finished at its own `done` event or, failing
-    that, in the closing response. A whole response is only that last step.
+    Servers differ in which events they send, so an item counts as finished at its own `done` event or, failing that, in
+    the closing response. A reply that was not streamed is read like that closing response.
     """
 
     def __init__(self, fitting: Fitting) -> None:
         super().__init__(fitting)
-        self._streamed: set[int] = set()  # here and below, items are known by their output_index
+        self._streamed: set[int] = set()  # this and the next two identify items by their output_index
         self._finished: set[int] = set()
         self._calls: dict[int, OpenCall] = {}
 

@@ -1,4 +1,4 @@
-"""A Responses request, into the neutral form."""
+"""Reads a Responses request into the neutral form."""
 
 from typing import Any
 
@@ -48,12 +48,13 @@ _HANDLED = frozenset(
     {"model", "input", "instructions", "stream", "stream_options", "tools", "tool_choice", "text", "reasoning"}
     | {"include", *NEEDS_STORAGE}
 )
-_ENCRYPTED = "gAAAA"  # how OpenAI's encrypted content begins
+_ENCRYPTED = "gAAAA"  # the prefix of content that OpenAI has encrypted
 _ROLES: dict[str, Role] = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 _HOSTED_STEPS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools")
 
 
 def refuse_stored_state(body: Json) -> None:
+    """Raises UnfitError if the request refers to anything that its provider would have to have stored."""
     for name in NEEDS_STORAGE:
         if body.get(name):
             raise UnfitError(name, "it needs a provider that stores responses", "Send the whole history.")
@@ -63,6 +64,7 @@ def refuse_stored_state(body: Json) -> None:
 
 
 def read_request(body: Json) -> Prompt:
+    """Returns the request as a Prompt. Raises UnfitError for content that no other dialect can carry."""
     refuse_stored_state(body)
     prompt = Prompt(stream=bool(body.get("stream")))
     if instructions := string(body, "instructions", ""):
@@ -124,7 +126,7 @@ def _read_item(prompt: Prompt, item: Json, where: str) -> None:
 
 
 def is_plain_text(part: Json) -> bool:
-    """Returns whether a part of an agent's message is called encrypted, and is not.
+    """Returns whether a part of an agent's message is labelled `encrypted_content` but holds plain text.
 
     Codex passes on as `encrypted_content` whatever the sending model wrote, and only OpenAI encrypts that.
     """
@@ -132,7 +134,7 @@ def is_plain_text(part: Json) -> bool:
 
 
 def _agent_message(item: Json, where: str) -> list[Text | Media]:
-    """Returns what one of Codex's agents says to another."""
+    """Returns the parts of a message from one Codex agent to another, after a line that names the sender."""
     parts: list[Text | Media] = [Text(f"A message from the agent {string(item, 'author', where)}:")]
     for part, place in objects(item.get("content"), f"{where}.content"):
         if part.get("type") == "encrypted_content" and not is_plain_text(part):
@@ -147,7 +149,7 @@ def _call(item: Json, arguments: str, where: str) -> ToolUse:
 
 
 def _read_found_tools(prompt: Prompt, item: Json, where: str) -> None:
-    """Tools that join in mid-conversation are offered from the start."""
+    """Adds tools that appear in mid-conversation to `prompt.tools`, so that they are offered from the start."""
     known = len(prompt.tools)
     for tool, place in objects(item.get("tools"), f"{where}.tools"):
         _read_tool(prompt, tool, place)
@@ -221,7 +223,10 @@ def _read_web_search(prompt: Prompt, tool: Json, where: str) -> None:
 
 
 def _mark_optional_search(prompt: Prompt) -> None:
-    """Codex offers a search on every turn, beside tools of its own. A search that stands alone is the task itself."""
+    """Marks web search as optional if the client also has tools of its own, and does not require a tool call.
+
+    Codex offers search on every turn, whatever the task. If search is the only tool, the task depends on it.
+    """
     if not prompt.hosted_tools or (prompt.tool_choice and prompt.tool_choice.mode == "required"):
         return
     has_own_tools = bool(prompt.tools) or any(isinstance(part, ToolUse) for t in prompt.turns for part in t.parts)

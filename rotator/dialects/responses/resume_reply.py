@@ -1,4 +1,4 @@
-"""Writes the rest of a response's stream, whose beginning the caller has had from another call."""
+"""Writes the rest of a Responses stream that was cut, after the caller got its beginning from an earlier call."""
 
 from rotator.dialects import opaque
 from rotator.dialects.events import Event, ReasoningDelta, TextDelta
@@ -8,8 +8,8 @@ from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.responses.write_reply import ResponsesWriter
 from rotator.dialects.writing import Recipient
 
-_Events = list[tuple[str, Json]]  # each with its type
-# By a part's type: the item's field that lists it, and how the types of its own events and of its text's begin.
+_Events = list[tuple[str, Json]]  # pairs of an event's type and its fields
+# For each type of part: the item's field that lists it, and the type prefixes of its part events and its text events.
 _PARTS = {
     "output_text": ("content", "response.content_part", "response.output_text"),
     "reasoning_text": ("content", "response.content_part", "response.reasoning_text"),
@@ -19,17 +19,17 @@ _TEXT_EVENTS = {text_events: kind for kind, (_, _, text_events) in _PARTS.items(
 
 
 class _CutItem:
-    """The message or reasoning item that the stream was cut in, as far as the caller has it."""
+    """The message or reasoning item that was open when the stream was cut, as the caller has it so far."""
 
     def __init__(self, item: Json, index: int) -> None:
         self.is_message = item.get("type") == "message"
         self.item: Json = item | ({"content": []} if self.is_message else {"summary": []})
         self._index = index
-        self._part: Json = {}  # that has been added, and is not done
-        self._pieces: list[str] | None = None  # of that part's text, unless that is done
+        self._part: Json = {}  # the open part, or empty if there is none
+        self._pieces: list[str] | None = None  # the open part's text so far, or None once that text is done
 
     def follow(self, event: Json) -> None:
-        """Takes in an event that was sent."""
+        """Updates the item from an event that the caller has already received."""
         subject, _, step = as_text(event.get("type")).rpartition(".")
         if subject.endswith("_part") and step == "added" and as_dict(event.get("part")).get("type") in _PARTS:
             self._add_part(event["part"]["type"])
@@ -41,7 +41,7 @@ class _CutItem:
             self._end_text()
 
     def add_text(self, text: str, kind: str) -> _Events:
-        """Adds to the open part or, if there is none, to a new one of that kind."""
+        """Adds text to the open part, or else to a new part of type `kind`. Returns the events to send."""
         events = self._add_part(kind) if self._pieces is None else []
         assert self._pieces is not None
         self._pieces.append(text)
@@ -52,9 +52,10 @@ class _CutItem:
         return self._pieces is not None
 
     def end(self, state: OpaqueState | None) -> _Events:
+        """Completes the item, and returns the events that close it."""
         events = self._end_part()
         self.item |= {"status": "completed"}
-        if not self.is_message:  # its provider never finished it, so it must be known for ours when it comes back
+        if not self.is_message:  # its provider never finished it, so a token marks it as ours when it is sent back
             self.item["encrypted_content"] = opaque.pack([state] if state else [])
         return [*events, ("response.output_item.done", {"output_index": self._index, "item": self.item})]
 
@@ -92,7 +93,7 @@ class _CutItem:
 
 
 class ResumedResponsesWriter(ResponsesWriter):
-    """First finishes the item that was cut, under its own id, and then writes as any other."""
+    """A ResponsesWriter that first finishes the item that was cut, under that item's original id."""
 
     def __init__(self, recipient: Recipient, sent: list[Json]) -> None:
         super().__init__(recipient)
@@ -100,7 +101,7 @@ class ResumedResponsesWriter(ResponsesWriter):
         self._sequence = as_count(sent[-1].get("sequence_number")) or len(sent) - 1
         for event in sent:
             if response := as_dict(event.get("response")):
-                self._response = response | {"store": False}  # no provider has stored all of it
+                self._response = response | {"store": False}  # no provider has stored the whole response
             elif event.get("type") == "response.output_item.added":
                 self._keep_cut_item()
                 self._cut = _CutItem(as_dict(event.get("item")), len(self._output))
@@ -116,7 +117,8 @@ class ResumedResponsesWriter(ResponsesWriter):
         if cut.is_message and isinstance(event, TextDelta) and not event.refusal:
             return self._events(cut.add_text(event.text, "output_text"))
         if not cut.is_message and isinstance(event, ReasoningDelta):
-            text = event.text if cut.has_open_text else event.text.removeprefix("\n\n")  # which stands between parts
+            # The reader separates summary parts with a blank line, which a new part must not begin with.
+            text = event.text if cut.has_open_text else event.text.removeprefix("\n\n")
             return self._events(cut.add_text(text, "summary_text"))
         state = event if isinstance(event, OpaqueState) and not cut.is_message else None
         written = self._events(cut.end(state))

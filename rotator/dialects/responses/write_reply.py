@@ -1,4 +1,4 @@
-"""Neutral events, as a response or its stream."""
+"""Writes neutral events as a Responses reply, whole or streamed."""
 
 from dataclasses import dataclass, field
 
@@ -31,7 +31,7 @@ _ECHOED: Json = {
     **{"temperature": 1, "top_p": 1, "presence_penalty": 0, "frequency_penalty": 0, "top_logprobs": 0},
 }
 _INCOMPLETE = {"length": "max_output_tokens", "filtered": "content_filter"}
-# Codex gives up or compacts on these codes, and on `invalid_prompt`. On any other it tries again.
+# Codex gives up or compacts on these codes, and on `invalid_prompt`. On any other code it retries.
 _FINAL_CODES = ("context_length_exceeded", "insufficient_quota")
 
 
@@ -46,10 +46,10 @@ def error_body(error: RotatorError) -> Json:
 
 
 def failure(error: RotatorError) -> Json:
-    """The fields of a response that has failed."""
+    """Returns the `status` and `error` fields of a failed response."""
     code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
-    is_providers = isinstance(error, StreamError) and error.code != StreamError.code
-    if is_providers or error.content_refused or error.code in _FINAL_CODES:
+    has_provider_code = isinstance(error, StreamError) and error.code != StreamError.code
+    if has_provider_code or error.content_refused or error.code in _FINAL_CODES:
         code = error.code
     return {"status": "failed", "error": {**error.extra, "code": code, "message": str(error)}}
 
@@ -59,13 +59,13 @@ class _OpenItem:
     """The item that is being streamed."""
 
     part: AnswerPart
-    place: Json  # the fields by which each of its events names it
+    place: Json  # the id and indexes that identify the item in each of its events
     delta_type: str
     pieces: list[str] = field(default_factory=list)
 
 
 class ResponsesWriter:
-    """Writes one stream. Each part is an item, which is added, filled and done before the next."""
+    """Writes one reply as a stream. Each part becomes an item, which is added, filled and done before the next."""
 
     def __init__(self, recipient: Recipient) -> None:
         self._recipient = recipient
@@ -181,7 +181,7 @@ def _item_id(part: AnswerPart) -> str:
 
 
 def _item(part: AnswerPart, item_id: str, finish: Finish | None = None) -> Json:
-    """`finish` is given with the reply's last part."""
+    """Returns a part as an output item. `finish` is passed only for the reply's last part."""
     head = {"id": item_id, "status": "incomplete" if finish and finish.stop in _INCOMPLETE else "completed"}
     match part:
         case Text():
@@ -215,7 +215,7 @@ def _summary_part(text: str) -> Json:
 
 
 def _response(start: Start, recipient: Recipient) -> Json:
-    """A response that is in progress."""
+    """Returns a new response object, in progress and with no output yet."""
     request = recipient.request
     reasoning = as_dict(request.get("reasoning"))
     blank_function = dict.fromkeys(("description", "parameters", "strict"))

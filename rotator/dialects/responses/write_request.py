@@ -1,4 +1,4 @@
-"""The neutral form, as a Responses request. Nothing is stored with the provider: the whole history goes each time."""
+"""Writes the neutral form as a Responses request. It sets `store: false`, and sends the whole history each time."""
 
 import re
 
@@ -17,7 +17,7 @@ from rotator.dialects.writing import (
     split_system,
 )
 
-SMALLEST_OUTPUT = 16  # OpenAI refuses a lower cap, and clients test a model with a cap of 1
+MIN_OUTPUT_TOKENS = 16  # OpenAI refuses a lower cap, and clients test a model with a cap of 1
 _USES_PHASES = re.compile(r"gpt-(5\.[3-9]|[6-9]|\d\d\b)")
 _SETTINGS = {"max_tokens": "max_output_tokens"} | {
     name: name for name in ("temperature", "top_p", "parallel_tool_calls", "user", "prompt_cache_key", "verbosity")
@@ -31,7 +31,7 @@ def write_request(prompt: Prompt, fitting: Fitting) -> Json:
         fitting.drop("cache_control")
     body: Json = fitting.settings(prompt, _SETTINGS) | {"store": False}
     if "max_output_tokens" in body:
-        body["max_output_tokens"] = max(body["max_output_tokens"], SMALLEST_OUTPUT)
+        body["max_output_tokens"] = max(body["max_output_tokens"], MIN_OUTPUT_TOKENS)
     system, turns = split_system(prompt)
     body["input"] = [item for turn in results_first(turns) for item in _items(turn, fitting)]
     _write_tools(body, prompt, fitting)
@@ -41,7 +41,8 @@ def write_request(prompt: Prompt, fitting: Fitting) -> Json:
         text["format"] = {"type": "json_schema", **write_json_schema(prompt.output, prompt.output.schema)}
     elif prompt.output:
         text["format"] = {"type": "json_object"}
-        body["input"].insert(0, {"role": "system", "content": "Answer in JSON."})  # the input must have the word
+        # OpenAI refuses JSON mode unless the input contains the word "JSON".
+        body["input"].insert(0, {"role": "system", "content": "Answer in JSON."})
     return body | present(instructions="\n\n".join(part.text for part in system), text=text, stream=prompt.stream)
 
 
@@ -64,7 +65,7 @@ def _items(turn: Turn, fitting: Fitting) -> list[Json]:
                 items[-1]["content"].append(_input(part))
             case Text() | Media():
                 items.append({"type": "message", "role": turn.role, "content": [_input(part)]})
-    while items and items[-1]["type"] == "reasoning":  # refused without the item that it led to
+    while items and items[-1]["type"] == "reasoning":  # OpenAI rejects reasoning that no item follows
         items.pop()
     if turn.role == "assistant" and _USES_PHASES.search(fitting.model):
         _mark_phases(items)
@@ -72,7 +73,10 @@ def _items(turn: Turn, fitting: Fitting) -> list[Json]:
 
 
 def _mark_phases(items: list[Json]) -> None:
-    """Says of each message in one turn whether it was the answer. No other dialect has a field to carry that."""
+    """Labels each message of a turn as the final answer or as commentary, by its position.
+
+    The phase has to be inferred, because no other dialect has a field for it.
+    """
     for item in items:
         if item["type"] == "message":
             item["phase"] = "final_answer" if item is items[-1] else "commentary"
@@ -125,7 +129,7 @@ def _write_tools(body: Json, prompt: Prompt, fitting: Fitting) -> None:
 
 
 def _tool(tool: Tool, fitting: Fitting) -> Json:
-    """`strict` is always stated: left out, it is true here, and optional parameters become required."""
+    """Returns a function tool. `strict` is always set: it defaults to true, making optional parameters required."""
     schema = schemas.parameters(tool.schema)
     function = {"name": tool.name, **present(description=tool.description), "parameters": schema}
     return {"type": "function", **function, "strict": tool.strict and fitting.strict(schema)}
