@@ -9,7 +9,7 @@ from rotator.model.request import COMPLETIONS, COUNT_CONTENT, COUNT_TOKENS, INPU
 
 BY_NAME = {module.DIALECT.name: module.DIALECT for module in (chat, responses, messages, gemini)}
 BY_ROUTE = {dialect.route: dialect for dialect in BY_NAME.values()}
-# The routes that generate, and so can stream.
+# The inspector of each route that generates text, and so can stream.
 INSPECTORS = {route: dialect.inspector for route, dialect in BY_ROUTE.items()} | {COMPLETIONS: CompletionInspector()}
 # The routes that count a request's tokens, and the dialect of that request.
 COUNTING = {COUNT_TOKENS: messages.DIALECT, COUNT_CONTENT: gemini.DIALECT, INPUT_TOKENS: responses.DIALECT}

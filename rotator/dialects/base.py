@@ -1,4 +1,4 @@
-"""What every dialect provides."""
+"""Defines the interface that every dialect implements."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ class StreamWriter(Protocol):
     def write(self, event: Event) -> bytes: ...
 
     def fail(self, error: RotatorError) -> bytes:
-        """End the stream with an error."""
+        """Returns the events that end the stream with an error."""
 
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
-    """One API, as it faces a client and as it faces a provider."""
+    """The readers and writers of one API: first those that face a client, then those that face a provider."""
 
     name: str
     route: str
@@ -33,10 +33,11 @@ class Dialect:
     read_request: Callable[[Json], Prompt]
     write_reply: Callable[[Answer, Recipient], Json]
     stream_writer: Callable[[Recipient], StreamWriter]
-    resumed_writer: Callable[[Recipient, list[Json]], StreamWriter]  # goes on after the events that were sent
+    resumed_writer: Callable[[Recipient, list[Json]], StreamWriter]  # continues after the events already sent
     error_body: Callable[[RotatorError], Json]
 
     write_request: Callable[[Prompt, Fitting], Json]
     fit: Callable[[Json, Fitting], Json]
     reply_reader: Callable[[Fitting], ReplyReader]
-    is_plain: Callable[[Json], bool] = lambda request: True  # fit to relay to a provider that only imitates the API
+    # Whether a request is simple enough to relay to a provider that only imitates the API.
+    is_plain: Callable[[Json], bool] = lambda request: True

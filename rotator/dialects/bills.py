@@ -1,4 +1,4 @@
-"""Reads all that a reply of any route says of what it used: its tokens by kind, its model, its tier and its cost."""
+"""Reads the bill in a reply of any route: its tokens by kind, its model, its service tier and its cost."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from rotator.model.usage import Bill, Item, Usage
 MAX_NAME_LENGTH = 256
 MAX_ITERATIONS = 100
 MAX_USAGE_BYTES = 4096
-TICKS = 10**10  # in a dollar, at xAI
+TICKS_PER_DOLLAR = 10**10  # xAI states costs in ticks
 
 # Where each item's count lies in `usage`.
 _ITEM_PATHS = {
@@ -44,11 +44,14 @@ def bill_in(event: Json) -> Bill | None:
     )
     if usage := as_dict(holder.get("usage")):
         return _bill(usage, holder)
-    return _geminis_bill(event) if "usageMetadata" in event else None
+    return _gemini_bill(event) if "usageMetadata" in event else None
 
 
 def usage_at_the_end(content: bytes) -> Json:
-    """Returns just the `usage` field of a reply that is too large to parse, such as images or vectors."""
+    """Returns just the `usage` field of a reply that is too large to parse, such as images or vectors.
+
+    Only the last few kilobytes are searched, and then the first few.
+    """
     for part in (content[-MAX_USAGE_BYTES:], content[:MAX_USAGE_BYTES]):
         if found := re.search(r'"usage"\s*:\s*', text := part.decode(errors="replace")):
             with contextlib.suppress(ValueError, RecursionError):
@@ -57,7 +60,7 @@ def usage_at_the_end(content: bytes) -> Json:
 
 
 def merged(earlier: Bill | None, later: Bill) -> Bill:
-    """Returns the bill of a stream, whose events each state a part of it, or all of it so far."""
+    """Combines two bills from one stream. Each event may state a part of the bill, or the running total."""
     if earlier is None:
         return later
     return Bill(
@@ -108,7 +111,7 @@ def _with_iterations(bill: Bill, iterations: list[Json]) -> Bill:
     parts = [
         _bill(one | {"iterations": None}, one)._replace(options=bill.options) for one in iterations[:MAX_ITERATIONS]
     ]
-    if sum(part.usage.total for part in parts) < bill.usage.total:  # then it lists only what the totals leave out
+    if sum(part.usage.total for part in parts) < bill.usage.total:  # only the work outside the totals is listed
         return bill._replace(others=tuple(parts))
     searches = {Item.SEARCH: bill.items.get(Item.SEARCH, 0)}
     last = parts[-1]
@@ -116,17 +119,17 @@ def _with_iterations(bill: Bill, iterations: list[Json]) -> Bill:
 
 
 def _stated_cost(usage: Json) -> float | None:
-    """Returns the dollars, as OpenRouter, Perplexity, DeepInfra or xAI states them."""
+    """Returns the cost in dollars, if the reply states it as OpenRouter, Perplexity, DeepInfra or xAI does."""
     cost = usage.get("cost", usage.get("estimated_cost"))
     if cost is None:
-        return ticks / TICKS if type(ticks := usage.get("cost_in_usd_ticks")) is int and ticks >= 0 else None
+        return ticks / TICKS_PER_DOLLAR if type(ticks := usage.get("cost_in_usd_ticks")) is int and ticks >= 0 else None
     parts: list[Any] = [cost.get("total_cost") if isinstance(cost, dict) else cost]
     if usage.get("is_byok"):  # the cost is only OpenRouter's fee, and the user's own provider bills the rest
         parts.append(as_dict(usage.get("cost_details")).get("upstream_inference_cost"))
     return sum(parts) if all(type(part) in (int, float) and isfinite(part) and part >= 0 for part in parts) else None
 
 
-def _geminis_bill(reply: Json) -> Bill:
+def _gemini_bill(reply: Json) -> Bill:
     usage = as_dict(reply["usageMetadata"])
     tokens = gemini_tokens(usage)
     items = Counter({Item.REASONING: tokens.reasoning})

@@ -1,4 +1,4 @@
-"""Folds the chunks of a stream into the completion that a whole reply would have been."""
+"""Assembles the chunks of a stream into the completion that an unstreamed call would have returned."""
 
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
@@ -7,7 +7,7 @@ from typing import Any
 from rotator.dialects.form import Json
 from rotator.errors import StreamError
 
-# Strings that arrive in pieces. Any other (role, id, name, finish reason) is set once, as hosts repeat them.
+# String fields that arrive in pieces. Any other (role, id, name, finish reason) is set once, because hosts repeat it.
 _APPENDED = {"content", "text", "refusal", "arguments", "input", "transcript", "data"}
 _APPENDED |= {"reasoning", "reasoning_content", "thinking", "summary"}
 # List items that continue the item before them. Others, such as encrypted reasoning, arrive whole.
@@ -15,7 +15,7 @@ _CONTINUED = ("text", "thinking", "reasoning.text", "reasoning.summary")
 
 
 class _Pieces(list[str]):
-    """A string still growing. Joining once, at the end, keeps the work linear."""
+    """The pieces of a string that is still arriving. Joining them once, at the end, keeps the work linear."""
 
 
 def assemble_stream(chunks: Iterable[Mapping[str, Any] | object], *, done: bool = False) -> dict[str, Any]:
@@ -44,6 +44,7 @@ def assemble_stream(chunks: Iterable[Mapping[str, Any] | object], *, done: bool 
 
 
 def _add_envelope(whole: Json, chunk: Mapping[str, Any]) -> None:
+    """Copies a chunk's top-level fields into `whole`. Raises StreamError if the chunk reports an error."""
     groq = chunk.get("x_groq") or {}
     if error := chunk.get("error") or groq.get("error"):
         detail = error.get("message", error) if isinstance(error, Mapping) else error
@@ -56,6 +57,8 @@ def _add_envelope(whole: Json, chunk: Mapping[str, Any]) -> None:
 
 
 class _Choice:
+    """Accumulates the chunks of one choice."""
+
     def __init__(self) -> None:
         self.fields: Json = {}
         self.message: Json | None = None
@@ -72,6 +75,7 @@ class _Choice:
                 _merge(self._call_for(part), {**part, "index": None})
 
     def _call_for(self, part: Mapping[str, Any]) -> Json:
+        """Returns the tool call that a fragment belongs to, and starts a new one if there is none."""
         index, id_ = part.get("index"), part.get("id")
         if index is not None:
             call = self.open.get(int(index))
@@ -130,7 +134,7 @@ def _extend(items: list[Any], more: list[Any]) -> None:
             items.append(deepcopy(item))
             continue
         last = items[-1] if items else {}
-        # A signature covers its block: the provider checks it against exactly that text.
+        # A signed block is never extended, because the provider checks the signature against exactly that text.
         if last.get("signature") or any(last.get(key) != item.get(key) for key in ("type", "index")):
             items.append({})
         _merge(items[-1], item)

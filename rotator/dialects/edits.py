@@ -1,11 +1,11 @@
-"""Dropping, renaming and setting a request's fields. A name with dots reaches into objects, and through lists."""
+"""Drops, renames and sets a request's fields. A dotted path reaches into objects, and into each item of a list."""
 
 from typing import Any
 
 from rotator.dialects.form import Json
 from rotator.providers.rules import FieldEdits
 
-# Always dropped: a gateway behind us might obey these, and send a key somewhere else.
+# Always dropped: an upstream gateway might obey these, and send a key somewhere else.
 DESTINATION_FIELDS = frozenset(
     {"api_base", "base_url", "api_key", "api_version", "user_config", "client_id", "client_secret", "extra_headers"}
     | {"vertex_ai_credentials", "vertex_credentials", "custom_llm_provider", "aws_bedrock_runtime_endpoint"}
@@ -13,7 +13,10 @@ DESTINATION_FIELDS = frozenset(
 
 
 def apply(edits: FieldEdits, body: Json) -> list[str]:
-    """Returns the fields that were there to drop. Only `body` itself is changed: what it holds is copied first."""
+    """Applies the edits to `body` in place, and returns the paths of the fields that were dropped.
+
+    Nested objects and lists are copied before they are changed, so `body` may be a shallow copy.
+    """
     dropped = [path for path in edits.drop if _take(body, path) is not None]
     for old, new in edits.rename.items():
         old_holder, _, old_name = old.rpartition(".")
@@ -29,7 +32,7 @@ def apply(edits: FieldEdits, body: Json) -> list[str]:
 
 
 def _holders(fields: Json, path: str) -> list[Json]:
-    """The objects that have the path's last field, ready to be changed."""
+    """Returns the objects that contain the path's last field. Nested ones are copied, so they are safe to change."""
     name, _, rest = path.partition(".")
     if not rest:
         return [fields] if name in fields else []
@@ -44,6 +47,7 @@ def _holders(fields: Json, path: str) -> list[Json]:
 
 
 def _take(fields: Json, path: str) -> Any:
+    """Removes the field wherever the path matches, and returns the first of its values that is not None."""
     taken = [holder.pop(path.rpartition(".")[2]) for holder in _holders(fields, path)]
     return next((value for value in taken if value is not None), None)
 

@@ -1,4 +1,4 @@
-"""Reasoning effort, between the providers that take a level and those that take a budget of tokens."""
+"""Converts reasoning effort between a named level and a budget of tokens, since providers take one or the other."""
 
 from rotator.dialects.form import Thinking
 
@@ -8,11 +8,12 @@ _BUDGETS = {"minimal": SMALLEST_BUDGET, "low": 1024, "medium": 2048, "high": 409
 
 
 def budget(thinking: Thinking) -> int:
+    """Returns the token budget that the client gave, or else the budget for its effort level."""
     return thinking.budget or _BUDGETS.get(thinking.effort, _BUDGETS["medium"])
 
 
 def level(thinking: Thinking, taken: frozenset[str]) -> str:
-    """The nearest level that the model takes, or none to leave the choice to it."""
+    """Returns the level in `taken` that is nearest to the request, or "" to leave the choice to the model."""
     wanted = thinking.effort
     if not wanted and thinking.budget:
         wanted = next((name for name in ("high", "medium") if thinking.budget >= _BUDGETS[name]), "low")

@@ -1,7 +1,7 @@
 """The neutral form of a reply: events, and the answer that they add up to.
 
 A reply is a Start, then one part after another, then a Finish. Parts never overlap: a part ends when
-an event of another kind comes. An OpaqueState ends the reasoning before it, or stands for reasoning that is not shown.
+an event of another kind comes. An OpaqueState ends the reasoning before it, or stands for hidden reasoning.
 """
 
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ Stop = Literal["stop", "length", "tool_calls", "filtered"]
 
 @dataclass(slots=True)
 class Tokens:
-    """What a call used. `input` includes both cache counts, and `output` the reasoning."""
+    """The tokens that a call used. `input` includes both cache counts, and `output` includes the reasoning."""
 
     input: int = 0
     output: int = 0
@@ -37,7 +37,7 @@ class Citation:
 
 @dataclass(slots=True)
 class Start:
-    """The provider's names for the reply and its model, if it gave any."""
+    """The first event of a reply, with the provider's id for it and the model's name, if the provider gave them."""
 
     id: str = ""
     model: str = ""
@@ -46,7 +46,7 @@ class Start:
 
 @dataclass(slots=True)
 class TextDelta:
-    """More of the answer."""
+    """The next piece of the answer's text."""
 
     text: str
     refusal: bool = False
@@ -54,14 +54,14 @@ class TextDelta:
 
 @dataclass(slots=True)
 class ReasoningDelta:
-    """More of the model's thoughts."""
+    """The next piece of the model's reasoning."""
 
     text: str
 
 
 @dataclass(slots=True)
 class CallStart:
-    """A tool call begins."""
+    """The start of a tool call."""
 
     id: str
     name: str
@@ -71,14 +71,14 @@ class CallStart:
 
 @dataclass(slots=True)
 class ArgumentsDelta:
-    """More of the latest call's arguments."""
+    """The next piece of the latest tool call's arguments."""
 
     text: str
 
 
 @dataclass(slots=True)
 class Finish:
-    """Why the reply ended, and what is known only then."""
+    """The last event of a reply, with its stop reason, usage and citations."""
 
     stop: Stop = "stop"
     tokens: Tokens = field(default_factory=Tokens)
@@ -99,6 +99,7 @@ class Answer:
 
 
 def assemble(events: Iterable[Event]) -> Answer:
+    """Joins a reply's events into a whole answer."""
     answer = Answer(Start(), [], Finish())
     parts = answer.parts
     for event in events:

@@ -1,4 +1,4 @@
-"""Reading JSON that someone else wrote, where any field may be absent or of the wrong type."""
+"""Reads untrusted JSON, in which any field may be absent or of the wrong type. Such a field reads as empty."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def as_text(value: Any) -> str:
 
 
 def camel_case(name: str) -> str:
-    """Google's APIs take `max_output_tokens` as well as `maxOutputTokens`."""
+    """Converts a snake_case name. Google's APIs take `max_output_tokens` as well as `maxOutputTokens`."""
     if "_" not in name:
         return name
     first, *others = name.split("_")
@@ -32,5 +32,5 @@ def camel_keys(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def present(**fields: Any) -> dict[str, Any]:
-    """The fields that hold something, for JSON in which an empty one is better left out."""
+    """Returns the arguments that are truthy, for JSON in which an empty field is better left out."""
     return {name: value for name, value in fields.items() if value}

@@ -1,4 +1,4 @@
-"""One request's fit to one target: what the target takes, and what had to be left out for it."""
+"""Holds what is needed to fit one request to one target: what the target accepts, and what was dropped for it."""
 
 import hashlib
 import re
@@ -16,8 +16,8 @@ from rotator.dialects.reading import UnfitError, undroppable
 from rotator.providers.facts import UNKNOWN, ModelFacts
 from rotator.providers.rules import RequestRules
 
-MAX_DROPPED = 32  # fields that are named
-PROMPT_MARGIN = 1.25  # on the estimate of a prompt's tokens
+MAX_DROPPED = 32  # the most dropped fields that are reported by name
+PROMPT_MARGIN = 1.25  # a safety factor for the estimate of a prompt's tokens
 
 
 def _unknown_issuer(state: str) -> str | None:
@@ -26,25 +26,29 @@ def _unknown_issuer(state: str) -> str | None:
 
 @dataclass(slots=True)
 class Fitting:
-    """Writers and fitters read the target from this, and note on it each tuning field that they drop."""
+    """Describes the target to request writers and fitters, and records each tuning field that they drop."""
 
     provider: str
     model: str
     rules: RequestRules = field(default_factory=RequestRules)
     facts: ModelFacts = UNKNOWN
     prompt_caching: bool = True
-    issuer_of: Callable[[str], str | None] = _unknown_issuer  # of state that reached the client as relayed bytes
+    issuer_of: Callable[[str], str | None] = _unknown_issuer  # who issued opaque state that was relayed as bytes
     stateless: bool = False  # the target has refused this request's opaque state, so none is sent
     users_drops: frozenset[str] = frozenset()  # the fields that the user has chosen to drop for this target
     prompt_tokens: int = 0  # an estimate
     dropped: list[str] = field(default_factory=list)
 
     def drop(self, name: str) -> None:
+        """Records that a field was dropped. It does not change the request; `remove` does both."""
         if len(self.dropped) < MAX_DROPPED and name not in self.dropped:
             self.dropped.append(name)
 
     def required_fields(self, prompt: Prompt) -> Json:
-        """The fields that go to the target as they came. Raises UnfitError for one that the target does not know."""
+        """Returns the fields with no neutral form that go to the target unchanged.
+
+        Raises UnfitError for one that the target does not know, unless the user has chosen to drop it.
+        """
         kept = {}
         for where, value in prompt.required.items():
             if where in self.users_drops or where in DESTINATION_FIELDS:
@@ -56,23 +60,29 @@ class Fitting:
         return kept
 
     def owns(self, opaque_state: OpaqueState, dialect: str) -> bool:
-        """Whether opaque state may go to this target. That of an unknown issuer may, if the format is right."""
+        """Returns whether opaque state may be sent to this target.
+
+        It must be in the dialect's format, and must not be known to come from another provider.
+        """
         if self.stateless or opaque_state.dialect != dialect:
             return False
         return opaque_state.issuer == self.provider if opaque_state.issuer else not self.is_foreign(opaque_state.data)
 
     def is_foreign(self, state: str) -> bool:
-        """Whether another provider is known to have issued it."""
+        """Returns whether another provider is known to have issued the opaque state."""
         return self.issuer_of(state) not in (None, self.provider)
 
     def owns_state(self, state: Any, dialect: str) -> bool:
-        """The same for a field of a relayed request. A token there was made for this client from another dialect."""
+        """Returns whether the opaque state in a field of a relayed request may be sent to this target.
+
+        One of our own tokens (see `opaque`) may not, since it was made when a reply was translated.
+        """
         if not isinstance(state, str) or not state or state.startswith(opaque.PREFIX):
             return False
         return self.owns(OpaqueState(dialect, state), dialect)
 
     def settings(self, prompt: Prompt, names: Mapping[str, str]) -> Json:
-        """The tuning fields that have a name in the target's dialect."""
+        """Returns the tuning fields under the target's names for them, and drops those that have no name there."""
         written = {}
         for neutral, setting in prompt.settings.items():
             if neutral in names:
@@ -82,7 +92,7 @@ class Fitting:
         return written
 
     def thinking(self, prompt: Prompt) -> Thinking | None:
-        """The client's wish to reason or not to, unless the model is known not to reason."""
+        """Returns the client's reasoning setting, or None if it gave none or the model is known not to reason."""
         if prompt.thinking and self.facts.reasons is False:
             if prompt.thinking.effort != "none":
                 self.drop(prompt.thinking.where)
@@ -90,12 +100,17 @@ class Fitting:
         return prompt.thinking
 
     def effort(self, thinking: Thinking) -> str:
+        """Returns the nearest effort level that the model takes, or "" to send none."""
         level = effort.level(thinking, self.facts.efforts)
         if thinking.effort and not level:
             self.drop(thinking.where)
         return level
 
     def hosted_tools(self, prompt: Prompt, can_write: Callable[[HostedTool], bool]) -> list[HostedTool]:
+        """Returns the hosted tools that the target can run.
+
+        Any other is dropped if it is optional, and otherwise raises UnfitError.
+        """
         kept = []
         for tool in prompt.hosted_tools:
             if tool.kind in self.rules.hosted_tools and can_write(tool) and not tool.cached_only:
@@ -107,17 +122,21 @@ class Fitting:
         return kept
 
     def strict(self, schema: Json) -> bool:
-        """Whether a tool that asks for OpenAI's strict mode can have it."""
+        """Returns whether a tool's schema allows OpenAI's strict mode. If not, `strict` is recorded as dropped."""
         if not (possible := schemas.is_strict(schema)):
             self.drop("tools.strict")
         return possible
 
     def drop_detail(self, part: Media) -> None:
+        """Records that an image's `detail` was dropped, unless it had the default value."""
         if part.detail not in ("", "auto"):
             self.drop(f"{part.where}.detail")
 
     def cap_output(self, fields: Json, name: str) -> None:
-        """Lowers a cap to the model's longest output and, if that could fill its context, to what the prompt leaves."""
+        """Lowers the output cap in `fields[name]` to the model's longest output.
+
+        If that length is unknown or could fill the context, the limit is the room that the prompt leaves.
+        """
         context, longest = self.facts.context, self.facts.output
         room = context - int(self.prompt_tokens * PROMPT_MARGIN)
         if room >= MIN_ROOM and not 0 < longest < context:
@@ -126,16 +145,17 @@ class Fitting:
             fields[name] = longest
 
     def remove(self, fields: Json, *names: str) -> None:
+        """Removes fields from a request, and records each one that was set as dropped."""
         for name in names:
             if fields.pop(name, None) is not None:
                 self.drop(name)
 
 
 class CallIds:
-    """Gives a history's tool calls ids that the target takes, and gives each result its call's.
+    """Maps the ids of a history's tool calls and results to ids that the target accepts.
 
-    A target that has a pattern for ids also wants them distinct, and some providers number calls afresh on each
-    turn. A new id depends only on the history before it, so a provider's prompt cache keeps matching.
+    A target that has a pattern for ids also needs them to be distinct, but some providers restart their numbering on
+    each turn. A new id depends only on the history before it, so a provider's prompt cache keeps matching.
     """
 
     def __init__(self, pattern: str) -> None:
@@ -163,5 +183,5 @@ class CallIds:
 
 
 def _short_id(text: str) -> str:
-    """Nine letters and digits, which is Mistral's rule and suits every other."""
+    """Hashes text to nine letters and digits, which Mistral requires and every other provider accepts."""
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=5).hexdigest()[:9]

@@ -15,7 +15,10 @@ ToolKind = Literal["function", "custom", "search"]
 
 @dataclass(slots=True)
 class Text:
-    """Words. Here and below, `cache` is Anthropic's marker that the prompt up to this part is worth caching."""
+    """A piece of text.
+
+    In this class and those below, `cache` is Anthropic's marker that the prompt up to this part is worth caching.
+    """
 
     text: str
     cache: Json | None = None
@@ -24,10 +27,10 @@ class Text:
 
 @dataclass(slots=True)
 class Media:
-    """An image, a sound, a film or a file, given as base64 `data` or as a `url`."""
+    """An image, audio, video or a document, given as base64 `data` or as a `url`."""
 
     kind: MediaKind
-    where: str  # its place in the client's request, for a refusal to name
+    where: str  # its path in the client's request, for error messages
     mime: str = ""
     data: str = ""
     url: str = ""
@@ -38,7 +41,7 @@ class Media:
 
 @dataclass(slots=True)
 class Reasoning:
-    """A model's thoughts: the text that may be shown, the state that only their issuer can read, or both."""
+    """A model's reasoning: text that may be shown, opaque state that only its issuer can read, or both."""
 
     text: str = ""
     opaque_state: OpaqueState | None = None
@@ -79,7 +82,7 @@ Part = Text | Media | Reasoning | ToolUse | ToolResult
 
 @dataclass(slots=True)
 class Turn:
-    """One side's contribution to a conversation. The results of tools are the user's."""
+    """One side's contribution to a conversation. Tool results belong to the user's turn."""
 
     role: Role
     parts: list[Part]
@@ -95,7 +98,7 @@ class Tool:
     strict: bool = False
     kind: ToolKind = "function"
     namespace: str = ""
-    grammar: str = ""  # of a custom tool's text
+    grammar: str = ""  # that a custom tool's input must follow
     cache: Json | None = None
 
 
@@ -105,7 +108,7 @@ class HostedTool:
 
     kind: Literal["web_search", "web_fetch", "code_execution"]
     where: str
-    optional: bool = False  # offered on every turn, whatever the task, so the answer does not depend on it
+    optional: bool = False  # the client offers it on every turn, whatever the task, so it may be dropped
     cached_only: bool = False  # it may use only OpenAI's copy of the web, and no other provider has one
     allowed_domains: list[str] | None = None
     blocked_domains: list[str] | None = None
@@ -122,7 +125,7 @@ class ToolChoice:
 
 @dataclass(slots=True)
 class OutputFormat:
-    """The answer must be JSON: any object, or one that fits `schema`."""
+    """A requirement that the answer be JSON: any object, or one that fits `schema`."""
 
     schema: Json | None = None
     name: str = "output"
@@ -142,7 +145,7 @@ class Thinking:
 
 @dataclass(slots=True)
 class Setting:
-    """A tuning field, and the client's own name for it."""
+    """The value of a tuning field, and its path in the client's request."""
 
     value: Any
     where: str
@@ -150,7 +153,7 @@ class Setting:
 
 @dataclass(slots=True)
 class Prompt:
-    """A whole request, but for its model."""
+    """A whole request in the neutral form, without the model's name."""
 
     turns: list[Turn] = field(default_factory=list)
     tools: list[Tool] = field(default_factory=list)
@@ -158,14 +161,14 @@ class Prompt:
     tool_choice: ToolChoice | None = None
     output: OutputFormat | None = None
     thinking: Thinking | None = None
-    settings: dict[str, Setting] = field(default_factory=dict)  # by chat's names
+    settings: dict[str, Setting] = field(default_factory=dict)  # keyed by the chat API's field names
     stream: bool = False
     image_output: str = ""  # the field that asks for images in the answer
-    cache: Json | None = None  # a marker for the whole prompt
+    cache: Json | None = None  # a cache marker for the whole prompt
     asks_for_caching: bool = False  # the client placed cache markers, or could have
     echoes_reasoning: bool = False  # the client will send the reply's reasoning back
     dropped: list[str] = field(default_factory=list)  # tuning fields that no other dialect has
-    required: Json = field(default_factory=dict)  # by place, the fields with no neutral form that must not be dropped
+    required: Json = field(default_factory=dict)  # fields with no neutral form that must not be dropped, by path
 
     def media(self) -> Iterator[Media]:
         for turn in self.turns:
@@ -176,7 +179,7 @@ class Prompt:
                     yield from part.media
 
     def add(self, role: Role, parts: list[Part]) -> None:
-        """Append to the conversation. Neighbours of one role become one turn."""
+        """Appends parts to the conversation. Consecutive parts with the same role share one turn."""
         if not parts:
             return
         if self.turns and self.turns[-1].role == role:

@@ -1,4 +1,4 @@
-"""What counts as output, an end and an error in replies and streams, whether they are relayed or translated."""
+"""Recognizes output, the end and errors in replies and streams, whether they are relayed or translated."""
 
 import re
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from rotator.dialects.form import Json
 from rotator.dialects.stops import outcome_of
 from rotator.errors import RotatorError
 
-# The text that an event adds, found without parsing it. Each pattern begins with a literal, which keeps it fast.
+# These find the text that an event adds, without parsing it. Each begins with a literal, which keeps it fast.
 _STRING = rb'"(?!")([^"\\]*+(?:\\.[^"\\]*+)*+)"'
 _DELTA_FIELDS = rb"(?:content|text|thinking|reasoning|arguments|partial_json|refusal)"
 IN_DELTA = re.compile(rb'delta": ?(?:\{[^\n]*?' + _DELTA_FIELDS + rb'": ?)?' + _STRING)
@@ -17,25 +17,25 @@ IN_TEXT = re.compile(rb'text": ?' + _STRING)
 
 
 class Inspector(ABC):
-    """How one dialect's replies show their progress. Each method takes a whole reply or one event of a stream."""
+    """Tells how far a reply in one dialect has got. An `event` may be a whole reply or one event of a stream."""
 
     closing = b""  # what a complete stream ends with
     keep_alive = b": keep-alive\n\n"
     delta_text = IN_DELTA
-    call_mark: re.Pattern[bytes]  # is in every event that begins a tool call, and in few others
+    call_mark: re.Pattern[bytes]  # matches in every event that begins a tool call, and in few others
     pending: tuple[str, ...] = ()  # finish reasons which say that the answer is to be fetched later
 
     @abstractmethod
     def says(self, event: Json) -> bool:
-        """Whether it holds some of the answer itself."""
+        """Returns whether the event holds some of the answer itself, as opposed to reasoning or metadata."""
 
     @abstractmethod
     def thinks(self, event: Json) -> bool:
-        """Whether it holds reasoning. It is asked only of one that says nothing."""
+        """Returns whether the event holds reasoning. It is called only if `says` is false."""
 
     @abstractmethod
     def text_of(self, event: Json) -> str:
-        """Returns the answer's text in it, of the first choice."""
+        """Returns the answer text of the event's first choice."""
 
     @abstractmethod
     def begins_call(self, event: Json) -> bool:
@@ -46,23 +46,28 @@ class Inspector(ABC):
 
     @abstractmethod
     def error_event(self, error: RotatorError, first: Json, last: Json) -> bytes:
-        """How a relayed stream ends in an error, after its `first` and `last` events, if it has had any."""
+        """Returns the bytes that end a relayed stream with an error.
+
+        `first` and `last` are the first and last events that were sent, if there were any.
+        """
 
     def is_end(self, event: Json) -> bool:
         return bool(self.finish_reasons(event))
 
     def is_closing(self, event: bytes) -> bool:
-        """Returns whether it is the dialect's own last event, after which a connection may stay open for nothing."""
+        """Returns whether this is the dialect's closing event. Nothing follows it, even on an open connection."""
         return False
 
     def choices_asked(self, body: Json) -> int:
+        """Returns how many choices the request asks for."""
         return 1
 
     def choices_finished(self, event: Json) -> set[int]:
+        """Returns the indexes of the choices that finish in this event."""
         return set()
 
     def is_output(self, event: Json) -> bool:
-        """Whether a reply is an answer, or an event is the first that is worth sending on."""
+        """Returns whether a reply counts as an answer, or an event as a stream's first output."""
         if self.says(event):
             return True
         if self.finish_reasons(event):
@@ -70,12 +75,15 @@ class Inspector(ABC):
         return self.thinks(event)
 
     def unexplained(self, event: Json) -> str:
-        """A finish reason that makes a failure of an empty answer, such as a malformed function call."""
+        """Returns the finish reason if it makes an empty answer a failure, and otherwise "".
+
+        Examples are a malformed function call, and `tool_calls` with no call.
+        """
         reasons = (reason for reason in self.finish_reasons(event) if reason not in self.pending)
         return next((reason for reason in reasons if outcome_of(reason) in ("failed", "tool_calls")), "")
 
     def is_filtered(self, event: Json) -> bool:
-        """Whether it says that the provider's content filter ended the reply."""
+        """Returns whether the provider's content filter ended the reply."""
         return any(outcome_of(reason) == "filtered" for reason in self.finish_reasons(event))
 
 
@@ -92,7 +100,7 @@ def is_error(event: Json) -> bool:
 
 
 def split_at_error(block: bytes) -> tuple[bytes, bytes]:
-    """The events before the first error event, and that event's data."""
+    """Returns the events before the first error event, and that event's data, which is empty if there is none."""
     if block.rfind(b'error"') >= 0:  # CPython searches backwards twice as fast
         events = sse.events(block)
         for position, event in enumerate(events):

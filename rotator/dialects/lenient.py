@@ -1,4 +1,4 @@
-"""Reading a provider's JSON, which is not always valid. An answer that has been paid for is not refused for that."""
+"""Parses a provider's JSON even if it is slightly invalid, so that an answer that was paid for is not lost."""
 
 import json
 import sys
@@ -8,17 +8,17 @@ import orjson
 
 from rotator.dialects.fields import as_dict
 
-# Python servers write these for a log probability. OpenAI's own word for "as good as impossible" is -9999.
+# Python servers write these as log probabilities. OpenAI uses -9999 for a token that is all but impossible.
 _CONSTANTS = {"-Infinity": -9999.0, "Infinity": sys.float_info.max, "NaN": None}
 
 
 def json_object(content: bytes) -> dict[str, Any]:
-    """Empty if it is no JSON object."""
+    """Returns the parsed object, or an empty one if the content is not a JSON object."""
     return read(content)[0]
 
 
 def read(content: bytes) -> tuple[dict[str, Any], bytes]:
-    """A JSON object, and bytes for it that any client can parse: the same bytes, unless they needed mending."""
+    """Returns the parsed object, and its bytes as valid JSON. They are the same bytes unless they needed repair."""
     try:
         return as_dict(orjson.loads(content)), content
     except orjson.JSONDecodeError:

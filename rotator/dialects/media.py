@@ -1,4 +1,4 @@
-"""Images, sounds, films and files, between the ways that dialects spell them."""
+"""Converts images, audio, video and files between the forms that the dialects use."""
 
 import base64
 import mimetypes
@@ -19,12 +19,12 @@ def kind_of(mime: str) -> MediaKind:
 
 
 def guess_mime(name: str) -> str:
-    """From the extension of a file's name or of a URL."""
+    """Returns the MIME type for the extension of a file name or URL, or "" if it is unknown."""
     return _EXTENSIONS.get(posixpath.splitext(name.partition("?")[0])[1].lower(), "")
 
 
 def inline(mime: str, data: str, where: str, name: str = "") -> Media | Text:
-    """A file of plain text becomes text, which every model takes."""
+    """Returns the part for base64 data. A plain-text file becomes text, which every model takes."""
     if not mime.startswith(_TEXT_TYPES):
         return Media(kind_of(mime), where, mime, data, name=name)
     try:
@@ -39,7 +39,7 @@ def document_text(text: str, title: str) -> Text:
 
 
 def located(address: str, kind: MediaKind, where: str, name: str = "") -> Media | Text:
-    """From a data URL, a web address, or the bare base64 that OpenAI allows for a file."""
+    """Returns the part for a data URL, a web address, or the bare base64 that OpenAI allows for a file."""
     if address.startswith("data:"):
         header, _, data = address.partition(",")
         if not header.endswith(";base64"):
@@ -55,26 +55,29 @@ def located(address: str, kind: MediaKind, where: str, name: str = "") -> Media 
 
 
 def stored_file(where: str) -> UnfitError:
+    """Returns the error for a reference to a file that only another provider can read."""
     return UnfitError(where, "a file that is stored with another provider")
 
 
 def unfit(media: Media) -> UnfitError:
+    """Returns the error for media that the target cannot take."""
     described = media.mime[:64] or media.kind
     return UnfitError(media.where, f"{described} given as a URL" if media.url else described)
 
 
 def address_of(media: Media) -> str:
+    """Returns the media's URL, or a data URL if it is inline."""
     return media.url or f"data:{media.mime};base64,{standard_base64(media)}"
 
 
 def standard_base64(media: Media) -> str:
-    """Google's SDKs send the URL-safe alphabet, which the other providers refuse."""
+    """Returns the data in standard base64. Google's SDKs send the URL-safe alphabet, which other providers refuse."""
     data = media.data.replace("-", "+").replace("_", "/")
     return data + "=" * (-len(data) % 4) if "\n" not in data else data
 
 
 def file_name(media: Media) -> str:
-    """OpenAI wants a name with each file."""
+    """Returns the file's name, or makes one up, because OpenAI requires a name with each file."""
     extension = next((suffix for suffix, mime in _EXTENSIONS.items() if mime == media.mime), "")
     return media.name or f"document{extension}"
 

@@ -1,4 +1,7 @@
-"""Gemini's and Cohere's own embedding routes. Unlike their OpenAI-compatible ones, they take the task."""
+"""Translates embedding calls for Gemini's and Cohere's own routes.
+
+Unlike their OpenAI-compatible routes, these accept a task type.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -12,7 +15,7 @@ _HANDLED = frozenset({"model", "input", "dimensions", "task_type", "encoding_for
 
 
 def _other_fields(parameters: Json) -> Json:
-    """Return the fields that pass as they are. Dropping one could change a vector unseen, so the provider judges."""
+    """Returns the fields that are passed on unchanged, since dropping one could silently change a vector."""
     return {name: value for name, value in parameters.items() if name not in _HANDLED}
 
 
@@ -21,21 +24,22 @@ class NativeRoute(ABC):
 
     @abstractmethod
     def path(self, model: str) -> str:
-        """Under the provider's base URL, less the part that leads to its compatible routes."""
+        """Returns the route's path, relative to the base URL without its OpenAI-compatible suffix."""
 
     @abstractmethod
-    def credentials(self, secret: str) -> dict[str, str]: ...
+    def credentials(self, secret: str) -> dict[str, str]:
+        """Returns the headers that carry the key."""
 
     @abstractmethod
     def write(self, model: str, texts: list[str], parameters: Json) -> Json: ...
 
     @abstractmethod
     def read(self, reply: Json) -> tuple[list[Any], int]:
-        """What stands where the vectors should, and the tokens billed, or 0."""
+        """Returns the reply's vectors, not yet validated, and the tokens billed (0 if it does not say)."""
 
 
 class GeminiRoute(NativeRoute):
-    """batchEmbedContents, in which each text repeats the model and the parameters."""
+    """Gemini's batchEmbedContents route, in which each text repeats the model and the parameters."""
 
     def path(self, model: str) -> str:
         return f"models/{quote(model.removeprefix('models/'), safe='')}:batchEmbedContents"
@@ -57,7 +61,7 @@ class GeminiRoute(NativeRoute):
 
 
 class CohereRoute(NativeRoute):
-    """/v2/embed."""
+    """Cohere's /v2/embed route."""
 
     def path(self, model: str) -> str:
         return "v2/embed"

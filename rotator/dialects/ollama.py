@@ -1,6 +1,6 @@
 """Converts chat and legacy completions to and from Ollama's own API.
 
-Ollama's imitations of other APIs cut a prompt that is longer than the model's `num_ctx`, and answer with a 200. Only
+Ollama's compatibility routes truncate a prompt that is longer than the model's `num_ctx`, and answer with a 200. Only
 its own routes take `truncate: false`, which makes that an error.
 """
 
@@ -19,11 +19,11 @@ ROUTES = {CHAT: "api/chat", COMPLETIONS: "api/generate"}
 _OPTIONS = {"max_tokens": "num_predict"} | {
     name: name for name in ("temperature", "top_p", "top_k", "seed", "stop", "frequency_penalty", "presence_penalty")
 }
-_DEFAULT_OPTIONS = {"temperature": 1, "top_p": 1}  # OpenAI's, which Ollama's chat route applies too
+_DEFAULT_OPTIONS = {"temperature": 1, "top_p": 1}  # OpenAI's defaults, as on Ollama's compatibility route
 
 
 def write_request(route: str, request: Json) -> Json:
-    """The body for Ollama's own route. Raises BadRequestError for content that Ollama cannot take."""
+    """Returns the body for Ollama's own route. Raises BadRequestError for content that Ollama cannot take."""
     if request.get("n") not in (None, 1):
         raise UnfitError("n", "several answers at once")
     options = {option: request[name] for name, option in _OPTIONS.items() if request.get(name) is not None}
@@ -76,7 +76,7 @@ def _call(call: Json) -> Json:
 
 
 def _content(content: Any, where: str) -> tuple[str, list[str]]:
-    """A message's text, and its images in base64."""
+    """Returns a message's text, and its images in base64."""
     if isinstance(content, str):
         return content, []
     texts, images = [], []
@@ -94,7 +94,7 @@ def _content(content: Any, where: str) -> tuple[str, list[str]]:
 
 
 class ReplyConverter:
-    """Converts one reply of Ollama's: whole, or a line of its stream at a time."""
+    """Converts one Ollama reply to OpenAI's shape, either whole or one line of its stream at a time."""
 
     def __init__(self, route: str, request: Json, now: int) -> None:
         self._is_chat = route == CHAT
@@ -107,13 +107,13 @@ class ReplyConverter:
         self._call_count = 0
 
     def whole(self, reply: Json) -> Json:
-        """The completion. What is not a finished reply, such as an error, is returned as it is."""
+        """Returns the completion. Anything but a finished reply, such as an error, is returned unchanged."""
         if not reply.get("done"):
             return reply
         return self._completion(reply, "message", "chat.completion") | {"usage": _usage(reply)}
 
     def events(self, line: Json) -> bytes:
-        """The server-sent events for one line."""
+        """Returns the server-sent events for one line of the stream."""
         if error := line.get("error"):
             return sse.encode({"error": as_dict(error) or {"message": error}})
         chunk = self._completion(line, "delta", "chat.completion.chunk")

@@ -1,12 +1,12 @@
 """Tells from an error whether a prompt is too long for its model, or only leaves too little room for its cap.
 
-Providers word this in many ways, and some in other languages. So the figures in a message count as well as its words.
+Providers word this in many ways, and some in other languages. So a message's numbers are checked as well as its words.
 """
 
 import re
 
 MIN_ROOM = 256  # tokens; a prompt that leaves less is too long
-MIN_WINDOW = 2000
+MIN_WINDOW = 2000  # tokens; a smaller number is not taken for a context window
 
 _PHRASES = re.compile(
     r"context.(length|window|size)|prompt is too long|input token count .{0,20}exceeds|too many tokens"
@@ -18,14 +18,14 @@ _FIGURE = re.compile(r"(?<![\w.-])(?:\d{1,3}(?:,\d{3})+|\d{1,9})(?![\w-]|\.\d)")
 
 
 def is_overflow(message: str) -> bool:
-    """Returns whether the message says so in words that we know."""
+    """Returns whether an error message has a known phrase for a prompt that is too long."""
     return bool(_PHRASES.search(message))
 
 
 def is_overflow_by_size(message: str, tokens: int, context: int) -> bool:
-    """Returns whether a prompt of about so many tokens is past its model's context, or a window that the error names.
+    """Returns whether a prompt of about `tokens` exceeds the model's context, or a window that the error names.
 
-    The estimate of a prompt's tokens can be too low by half.
+    The estimate can be too low by half, so a named window counts if it is at most twice `tokens`.
     """
     if _OTHER_SUBJECT.search(message):
         return False
@@ -56,4 +56,5 @@ def _figures(message: str) -> list[int]:
 
 
 def _is_round(size: int) -> bool:
+    """Returns whether a number looks like a context window: a multiple of 128 or 1,000, or one less."""
     return any((size + off) % step == 0 for step in (128, 1000) for off in (0, 1))

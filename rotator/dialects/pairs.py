@@ -1,7 +1,7 @@
 """Repairs a history in which a tool call has no result, or a result has no call.
 
 Clients leave such histories when they are interrupted or trim old turns, and a strict server then refuses every later
-turn. A call gets a result that says that there is none, and a stray result becomes the user's text.
+turn. An unanswered call gets a placeholder result, and a result with no call becomes text from the user.
 """
 
 from typing import Any
@@ -16,7 +16,10 @@ NO_RESULT = "This call gave no result."
 
 
 def whole_arguments(arguments: Any) -> Any:
-    """Returns a past call's arguments as a JSON object, since a server that renders them refuses any that were cut."""
+    """Returns a past call's arguments as the text of a JSON object, wrapping them if they are not one.
+
+    A server that renders the arguments into its template refuses any that were cut short.
+    """
     if not isinstance(arguments, str):
         return arguments
     parsed = arguments_object(arguments)
@@ -24,6 +27,7 @@ def whole_arguments(arguments: Any) -> Any:
 
 
 def paired_chat(messages: list[Any]) -> list[Any]:
+    """Returns the repaired messages of a chat request."""
     paired: list[Any] = []
     waiting: list[Any] = []  # the ids of the latest calls that have no result yet
     for message in messages:
@@ -40,6 +44,7 @@ def paired_chat(messages: list[Any]) -> list[Any]:
 
 
 def paired_messages(messages: list[Any]) -> list[Any]:
+    """Returns the repaired messages of a request to Anthropic's Messages API."""
     paired: list[Any] = []
     waiting: list[Any] = []
     for message in messages:
@@ -62,7 +67,7 @@ def paired_messages(messages: list[Any]) -> list[Any]:
 
 
 def paired_items(items: list[Any]) -> list[Any]:
-    """Returns the input of a Responses request, in which a result may come anywhere after its call."""
+    """Returns the repaired input of a Responses request, in which a result may come anywhere after its call."""
     calls, results = (
         {as_text(item.get("call_id")) for item in dicts_in(items) if item.get("type") == kind}
         for kind in ("function_call", "function_call_output")

@@ -1,6 +1,6 @@
 """Reads tool calls that a model has printed as text, in the forms that common chat templates teach.
 
-A server with no parser for its model's template passes them on like that.
+A server with no parser for its model's template returns such calls as ordinary text.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rotator.dialects.fields import as_dict
 from rotator.dialects.form import Json
 
-# How such a reply begins, with no white space.
+# The ways in which such a reply can begin, once white space is removed.
 OPENINGS = ("<tool_call>", "<function=", "[TOOL_CALLS]", "<|python_tag|>", '{"name":', "<｜tool", "<|tool_call")  # noqa: RUF001
 
 
@@ -55,7 +55,7 @@ def _tagged_arguments(text: str, head: re.Match[str]) -> tuple[list[PrintedCall]
     return [PrintedCall(head[1], arguments, is_untyped=True)], end
 
 
-# Each form is a head, a body and a tail.
+# Each form has a pattern for its head, a function that reads its body, and a pattern for its tail.
 _FORMS: list[tuple[str, _Body, str]] = [
     (r"<tool_call>\s*(?=[{[])", _json_calls, r"(?:</tool_call>|\Z)"),  # Hermes, Qwen; the tail may be the stop token
     (rf"(?:<tool_call>\s*)?<function={_NAME}>\s*(?=\{{)", _json_arguments, r"</function>(?:\s*</tool_call>)?"),  # Llama

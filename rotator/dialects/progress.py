@@ -1,4 +1,4 @@
-"""Following a provider's stream: whether it has output yet, whether it ended properly, and what it used."""
+"""Follows a provider's stream, to tell whether it has output yet, whether it ended properly, and what it used."""
 
 from collections import deque
 
@@ -12,13 +12,17 @@ _TAIL = 4  # the finish reason, the usage and the closing event are among the la
 
 
 class StreamProgress:
-    """Parses as little as it can: each event until the answer begins, and then only the last few, once it is over."""
+    """Tracks the state of one upstream stream.
+
+    To save CPU it parses each event only until the answer begins, and then the last few when the stream ends. A stream
+    with several choices is parsed throughout.
+    """
 
     def __init__(self, inspector: Inspector, choices: int) -> None:
         self.has_output = False
         self.complete = False  # known after `conclude`
-        self.was_closed = False  # by the dialect's own closing event
-        self.unexplained = ""  # the reason for which it ended with no answer
+        self.was_closed = False  # the dialect's closing event was seen
+        self.unexplained = ""  # the finish reason, if the stream failed before any answer
         self._inspector, self._choices = inspector, choices
         self._has_answer = False
         self._finished: set[int] = set()
@@ -27,7 +31,10 @@ class StreamProgress:
         self.text_size = 0  # bytes
 
     def follow(self, block: bytes) -> tuple[bytes, bytes]:
-        """The events, cut where the stream ends with no answer, and the text that they add."""
+        """Takes a block of events, and returns the events to pass on and the text that they add.
+
+        If the stream fails before any answer, the events are cut just before the one that says so.
+        """
         if not self._has_answer:
             block = self._until_answer(block)
         if b"data:" in block:  # keep-alive comments must not push the end out of the tail
@@ -40,12 +47,12 @@ class StreamProgress:
         return block, text
 
     def note_last(self, block: bytes) -> None:
-        """Takes events that came after the end, and that nobody will get."""
+        """Records events that the caller will not get, so that `conclude` can read their usage."""
         if b"data:" in block:
             self._tail.append(block)
 
     def conclude(self) -> None:
-        """Take the usage and the end from the last events."""
+        """Reads the last events, to learn the usage and whether the stream is complete."""
         all_finished = self._choices == 1 or len(self._finished) >= self._choices
         for text in self._last_events():
             if self._inspector.is_closing(text):

@@ -1,4 +1,4 @@
-"""What the readers of requests share. A client's JSON is checked as it is read, and a fault names its place."""
+"""Helpers shared by the request readers. They validate a client's JSON, and each error names the field's path."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.tuning import only_tunes
 from rotator.errors import BadRequestError
 
-# Values that ask for nothing. They are left out unsaid, since some providers refuse the field whatever it holds.
+# Default values. Such a field is omitted and not reported as dropped, since some providers refuse it with any value.
 _NEUTRAL: dict[str, Any] = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
@@ -41,7 +41,7 @@ _SETTING_TYPES: dict[str, tuple[type, ...]] = {
 
 
 class UnfitError(BadRequestError):
-    """A target cannot be given some content of the request. Another target may take it."""
+    """Some content of the request cannot be sent to this target. Another target may take it."""
 
     code = "unsupported_content"
 
@@ -54,6 +54,7 @@ def malformed(where: str, expected: str) -> BadRequestError:
 
 
 def undroppable(where: str, provider: str) -> UnfitError:
+    """Returns the error for a field that the target's API lacks, and that is not safe to drop."""
     advice = f"To go without it, leave it out or add it to {provider.upper()}_DROP_FIELDS."
     return UnfitError(where[:128], "its API lacks the field, which may do more than tune the answer", advice)
 
@@ -63,7 +64,7 @@ def unknown_type(item: Json, where: str) -> UnfitError:
 
 
 def objects(value: Any, where: str) -> Iterator[tuple[Json, str]]:
-    """Each object of a list that may be absent, with its place."""
+    """Yields each object in a list, with its path. An absent list counts as empty."""
     if value is None:
         return
     if not isinstance(value, list):
@@ -75,7 +76,7 @@ def objects(value: Any, where: str) -> Iterator[tuple[Json, str]]:
 
 
 def string(holder: Json, name: str, where: str) -> str:
-    """A field's text, or none if it is absent."""
+    """Returns a string field, or "" if it is absent."""
     value = holder.get(name)
     if isinstance(value, str):
         return value
@@ -85,6 +86,7 @@ def string(holder: Json, name: str, where: str) -> str:
 
 
 def required(holder: Json, name: str, where: str) -> str:
+    """Returns a string field that must not be absent or empty."""
     if value := string(holder, name, where):
         return value
     raise malformed(_place(where, name), "a string that is not empty")
@@ -98,7 +100,7 @@ def strings(holder: Json, name: str, where: str) -> list[str]:
 
 
 def member(holder: Json, name: str, where: str) -> Json:
-    """A field's object, or an empty one if it is absent."""
+    """Returns an object field, or an empty object if it is absent."""
     value = holder.get(name)
     if isinstance(value, dict):
         return value
@@ -121,7 +123,11 @@ def json_text(value: Any, where: str) -> str:
 def read_settings(
     prompt: Prompt, fields: Json, names: Mapping[str, str], handled: Collection[str], where: str = ""
 ) -> None:
-    """Take the tuning fields in `names`. Of the rest that is not `handled`, only what is known to tune is dropped."""
+    """Copies the tuning fields in `names`, which maps each to its neutral name, into `prompt.settings`.
+
+    Fields in `handled` are skipped. Any other goes into `prompt.dropped` if it only tunes the answer, and otherwise
+    into `prompt.required`.
+    """
     for name, value in fields.items():
         if name in handled or value in (None, "", [], {}):
             continue
@@ -140,6 +146,7 @@ def read_settings(
 
 
 def cache_marker(prompt: Prompt, holder: Json, where: str) -> Json | None:
+    """Returns an object's `cache_control`, and notes on the prompt that the client has used that field."""
     if "cache_control" not in holder:
         return None
     prompt.asks_for_caching = True
@@ -147,21 +154,24 @@ def cache_marker(prompt: Prompt, holder: Json, where: str) -> Json | None:
 
 
 def reasoning(text: str, found: list[OpaqueState]) -> list[Part]:
-    """Thoughts and the states that came with them. The last state is the one that ended the text."""
+    """Returns the parts for reasoning text and the states that came with it. The text goes with the last state."""
     if not found:
         return [Reasoning(text)] if text else []
     return [*(Reasoning(opaque_state=opaque_state) for opaque_state in found[:-1]), Reasoning(text, found[-1])]
 
 
 def add_call(prompt: Prompt, call: ToolUse) -> None:
-    """Add a call to the conversation, with the reasoning that its id carries back where it stood."""
+    """Adds a tool call to the conversation, and restores any opaque state that its id carries."""
     call.id, carried = opaque.split_id(call.id)
     prompt.add("assistant", [call])
     restore_opaque_state(prompt, carried)
 
 
 def restore_opaque_state(prompt: Prompt, carried: list[OpaqueState]) -> None:
-    """Put back the states that rode on the latest part. A turn's first reasoning comes before its text."""
+    """Inserts the states that the latest part carried back into its turn, unless the client echoed them too.
+
+    They go before that part and any text that directly precedes it, because reasoning comes before text.
+    """
     if not carried:
         return
     parts = prompt.turns[-1].parts
@@ -182,7 +192,7 @@ def restore_opaque_state(prompt: Prompt, carried: list[OpaqueState]) -> None:
 
 
 def hosted_trace(item: Json, where: str) -> Text:
-    """What a provider's own tool did on an earlier turn, as text that any model can read."""
+    """Returns what a hosted tool did on an earlier turn, as text that any model can read."""
     return Text(f"[{json_text(_readable(item, depth=8), where)}]")
 
 

@@ -1,4 +1,4 @@
-"""Passes a reply on in its own dialect. It stays bytes, unless it needs a repair or continues another."""
+"""Relays a reply in its own dialect. It stays as bytes, unless it needs a repair or continues a cut answer."""
 
 import contextlib
 from collections.abc import Callable
@@ -21,40 +21,43 @@ from rotator.model.request import Request
 
 
 class Wanted:
-    """What kind of reply a caller wants. Its request is read only when that is asked."""
+    """Describes the kind of reply that a caller wants. The request is parsed only on first use."""
 
     def __init__(self, dialect: Dialect, request: Request) -> None:
         self.dialect, self.request = dialect, request
 
     @cached_property
     def prompt(self) -> Prompt | None:
-        """Returns all but the conversation. None, if the request wants what the neutral events cannot carry."""
+        """Returns the request in the neutral form, without its conversation.
+
+        It is None if the request asks for something that the neutral events cannot carry.
+        """
         body = self.request.body
         with contextlib.suppress(BadRequestError):
             return None if body.get("functions") else self.dialect.read_request(without_turns(self.request.route, body))
         return None
 
     def translator(self, fitting: Fitting, now: int, options: ReplyOptions) -> ReplyTranslator:
-        """Returns a translator from the caller's dialect into the same."""
+        """Returns a translator that both reads and writes the caller's dialect, to repair or continue a reply."""
         prompt = self.prompt or Prompt()
         recipient = Recipient(self.request.body, prompt, fitting.model, now)
         return ReplyTranslator(self.dialect, fitting, recipient, self.dialect, tools.as_functions(prompt)[1], options)
 
 
 def is_plain_text(reply: Json, content: bytes, inspector: Inspector) -> bool:
-    """Returns whether a whole reply is ordinary text and no call. Most are, and need no closer look."""
+    """Returns whether a whole reply is ordinary text with no tool call. Most are, and need no further checks."""
     return is_ordinary(inspector.text_of(reply)) and not inspector.call_mark.search(content)
 
 
 def repair_whole(reply: Json, wanted: Wanted, translator: Callable[[], ReplyTranslator]) -> Json | None:
-    """Returns a whole reply as repaired, or None if it is to go as it is."""
+    """Returns a whole reply with its markup repaired, or None if it should be sent unchanged."""
     text = wanted.dialect.inspector.text_of(reply)
     if not text or Opening(lambda: wanted.prompt or Prompt()).add(text) is not TextKind.MARKUP:
         return None
     repairing = translator()
     with contextlib.suppress(UntranslatableReplyError):
         repaired = repairing.whole(reply)
-        # A later request may name a response by its id.
+        # The provider's id is kept, because a later request may refer to it.
         return (
             repaired | {name: reply[name] for name in ("id", "store") if name in reply}
             if repairing.has_repaired
@@ -64,6 +67,7 @@ def repair_whole(reply: Json, wanted: Wanted, translator: Callable[[], ReplyTran
 
 
 def flaw_of_whole(reply: Json, content: bytes, dialect: Dialect) -> Flaw | None:
+    """Returns the flaw that makes a whole reply worth asking for again, if it has one."""
     if dialect.inspector.says(reply) and not dialect.inspector.call_mark.search(content):
         return None
     reader = dialect.reply_reader(Fitting("", ""))
@@ -78,10 +82,10 @@ def _flaw_of(reader: ReplyReader) -> Flaw | None:
 
 
 class StreamRelayer:
-    """Passes a stream's events on as they come, but for two things that are held until its end.
+    """Relays a stream's events as they arrive, except for two kinds that it holds until the stream ends.
 
-    One is tool calls, so that one that is cut or is not JSON can be asked for again. The other is a text that opens
-    like markup, which may need a repair. Events are parsed only until the text has begun, and from a call on.
+    Tool calls are held so that the request can be retried if one is cut or is not JSON. Text that begins like markup is
+    held because it may need a repair. Events are parsed only until the text has begun, and from a tool call on.
     """
 
     error = None
@@ -96,7 +100,7 @@ class StreamRelayer:
         self._wanted, self._transcript, self._translator = wanted, transcript, translator
         self._inspector = wanted.dialect.inspector
         self._holds_calls = not streams_arguments and bool(wanted.request.body.get("tools"))
-        self._opening: Opening | None = Opening(lambda: wanted.prompt or Prompt())  # until it has decided
+        self._opening: Opening | None = Opening(lambda: wanted.prompt or Prompt())  # None once the kind is known
         self._held: list[bytes] = []
         self._holds_all = self._is_markup = False
         self.has_call = self.has_ended = False
@@ -104,7 +108,7 @@ class StreamRelayer:
         self.flaw: Flaw | None = None
 
     def feed(self, block: bytes) -> bytes:
-        """Returns those of the events so far that may go to the caller now."""
+        """Takes a block of events, and returns those that may go to the caller now."""
         passed = b""
         if self._opening:
             passed, block = self._follow_opening(block)
@@ -137,7 +141,7 @@ class StreamRelayer:
         self.has_ended = self.has_ended or self._inspector.is_closing(block[block.rfind(b"\n\n", 0, -2) + 1 :])
 
     def _follow_opening(self, block: bytes) -> tuple[bytes, bytes]:
-        """Returns the events that may go, and those that come after the opening has decided."""
+        """Reads events until the kind of text is known. Returns those that may be sent, and the unread rest."""
         passed, start = [], 0
         while self._opening and (end := block.find(b"\n\n", start) + 2) > 1:
             event, start = block[start:end], end
@@ -149,7 +153,10 @@ class StreamRelayer:
         return b"".join(passed), block[start:]
 
     def _lets_through(self, event: Json, opening: Opening) -> bool:
-        """Returns whether an event may go, with those before it. One that only prepares for output waits for that."""
+        """Returns whether an event may be sent now, along with those held before it.
+
+        An event with no output, such as one that only gives the role, is held until output follows.
+        """
         inspector = self._inspector
         if inspector.begins_call(event):
             self._opening, self.has_call, self._holds_all = None, True, self._holds_calls
@@ -176,7 +183,7 @@ class StreamRelayer:
         return len(block)
 
     def _repaired(self, held: bytes) -> bytes:
-        """Returns the rest of the stream as repaired, or nothing if it needs no repair."""
+        """Returns the rest of the stream with its markup repaired, or b"" if no repair was made."""
         earlier, first = self._transcript.content(), sse.events(held)[0]
         # The stream keeps its provider's id, which a later request may name.
         lead = b"" if earlier or self._inspector.is_output(sse.parse(first)) else first

@@ -1,4 +1,4 @@
-"""Repairs a reply's neutral events where a model has plainly fumbled its form. In any doubt, text stays text."""
+"""Repairs a reply's neutral events where a model has clearly used the wrong format. Ambiguous text is left alone."""
 
 import re
 from collections.abc import Callable
@@ -18,28 +18,29 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.S | re.I)
 
 
 class TextKind(Enum):
-    """What the opening of a reply's text shows."""
+    """What kind of text a reply has, judged by how it begins."""
 
     UNDECIDED = auto()
     THOUGHTS = auto()  # it is inside a leading think block, so what follows that will decide
     ORDINARY = auto()
-    MARKUP = auto()  # it may need a repair, which only its end can tell
+    MARKUP = auto()  # it may need a repair, which is known only once the text is complete
 
 
 def is_ordinary(text: str) -> bool:
-    """Returns whether a reply's first character already shows that it is no markup."""
+    """Returns whether a reply's first character already shows that it is not markup."""
     return text.lstrip()[:1] not in "<[{`"
 
 
 class Opening:
-    """Follows the first characters of a reply's text. Ordinary text is known by its very first."""
+    """Classifies a reply's text from its first characters. For ordinary text, one character is enough."""
 
     def __init__(self, prompt: Callable[[], Prompt]) -> None:
         """`prompt` is called only if the text begins unusually, since it may have to read the request."""
         self._prompt, self._is_in_thoughts = prompt, False
-        self.text = ""  # after any think block
+        self.text = ""  # so far, without any leading think block
 
     def add(self, text: str) -> TextKind:
+        """Takes the next piece of text, and returns what is known of its kind so far."""
         self.text += text
         if not self._is_in_thoughts and is_ordinary(self.text):
             return TextKind.ORDINARY
@@ -57,6 +58,7 @@ class Opening:
         return TextKind.UNDECIDED if may_become_one else TextKind.ORDINARY
 
     def _marks(self) -> tuple[str, ...]:
+        """Returns the prefixes that count as markup for this request."""
         prompt = self._prompt()
         # An answer that must be JSON may have the shape of a call by chance.
         calls = [mark for mark in OPENINGS if not (prompt.output and mark[0] == "{")] if prompt.tools else []
@@ -64,7 +66,7 @@ class Opening:
 
 
 class MarkupRepairer:
-    """Turns a text that is nothing but printed calls into calls, and frees JSON that was asked for from its fence."""
+    """Turns text that is nothing but printed tool calls into real calls, and strips the fence from requested JSON."""
 
     def __init__(self, prompt: Prompt) -> None:
         self._prompt, self._opening = prompt, Opening(lambda: prompt)
@@ -108,7 +110,7 @@ class MarkupRepairer:
         events: list[Event] = [TextDelta(thoughts)] if thoughts else []
         if (fenced := _FENCED.fullmatch(text)) and is_json(fenced[1]):
             events.append(TextDelta(fenced[1].strip()))
-        elif calls := printed_calls(text, _callable(self._prompt)):
+        elif calls := printed_calls(text, _callable_schemas(self._prompt)):
             names = {tool.name: function_name(tool.name, tool.namespace) for tool in self._prompt.tools}
             for name, arguments in calls:
                 events += [CallStart(new_id("call_"), names.get(name, name)), ArgumentsDelta(arguments)]
@@ -119,7 +121,7 @@ class MarkupRepairer:
         return [*events, *(event for event in self._held if isinstance(event, OpaqueState)), finish]
 
 
-def _callable(prompt: Prompt) -> dict[str, Json]:
+def _callable_schemas(prompt: Prompt) -> dict[str, Json]:
     """Returns the schemas of the functions that the model may call, by the client's name and by any that we gave."""
     choice = prompt.tool_choice
     if choice and choice.mode == "none":
@@ -133,7 +135,7 @@ def _callable(prompt: Prompt) -> dict[str, Json]:
 
 
 class _Place(Enum):
-    """Where a text is, with regard to its think block."""
+    """The position in a reply's text, relative to its think block."""
 
     BEFORE = auto()
     INSIDE = auto()
@@ -163,7 +165,7 @@ class ThoughtSplitter:
                 self._held += event.text
                 passed += self._advance()
             else:
-                passed += [*self._let_go(), event]
+                passed += [*self._flush(), event]
         return passed
 
     def _advance(self) -> list[Event]:
@@ -171,7 +173,7 @@ class ThoughtSplitter:
         if self._place is _Place.BEFORE:
             start = self._held.lstrip()
             if not start.startswith(THINK):
-                return [] if THINK.startswith(start) else self._let_go()
+                return [] if THINK.startswith(start) else self._flush()
             self._place, self._held = _Place.INSIDE, start.removeprefix(THINK)
         if self._place is _Place.INSIDE:
             thought, end, rest = (self._held if self._has_thought else self._held.lstrip()).partition(END_THINK)
@@ -184,10 +186,10 @@ class ThoughtSplitter:
                 passed.append(ReasoningDelta(thought))
         if self._place is _Place.JUST_AFTER:
             self._held = self._held.lstrip()
-            passed += self._let_go() if self._held else []
+            passed += self._flush() if self._held else []
         return passed
 
-    def _let_go(self) -> list[Event]:
+    def _flush(self) -> list[Event]:
         event = ReasoningDelta(self._held) if self._place is _Place.INSIDE else TextDelta(self._held)
         self._place = _Place.PAST
         return [event] if event.text else []

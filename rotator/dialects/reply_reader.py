@@ -1,4 +1,4 @@
-"""What the readers of replies share: putting a provider's output into the order that neutral events have."""
+"""The base class of the reply readers, which puts a provider's output into the order that neutral events require."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from rotator.dialects.writing import new_id
 
 
 class UntranslatableReplyError(Exception):
-    """A reply would look like a whole answer in the client's dialect, and is not one."""
+    """A reply is incomplete, but would look like a whole answer if it were written in the client's dialect."""
 
 
 class UnknownBlockError(UntranslatableReplyError):
@@ -36,18 +36,18 @@ class OpenCall:
     name: str = ""
     pieces: list[str] = field(default_factory=list)
     opaque_state: OpaqueState | None = None
-    passed: int | None = None  # how many of its pieces have gone on, once its start has
+    passed: int | None = None  # how many pieces have been emitted; None until its CallStart has been
 
     def is_whole(self) -> bool:
         return bool(self.pieces) and self.pieces[-1].rstrip().endswith("}") and is_json("".join(self.pieces))
 
     def is_broken(self) -> bool:
-        """Returns whether its arguments are not JSON. To have none at all is usual for a tool that takes none."""
+        """Returns whether the arguments are invalid JSON. Empty arguments are normal for a tool that takes none."""
         arguments = "".join(self.pieces)
         return bool(arguments.strip()) and not is_json(arguments)
 
     def new_events(self) -> list[Event]:
-        """Returns the events for what has come of it since this was last called."""
+        """Returns the events for the parts of the call that have arrived since this method was last called."""
         events: list[Event] = [self.opaque_state] if self.opaque_state else []
         if self.passed is None:
             events.append(CallStart(self.id or new_id("call_"), self.name))
@@ -60,8 +60,8 @@ class OpenCall:
 class ReplyReader(ABC):
     """Reads one reply, whole or as a stream, into events.
 
-    Agents run a tool call as soon as they have it, and only the stop reason tells whether it is fit to run. So calls,
-    and whatever follows the first of them, are held until the reply ends, unless `streams_arguments` is set.
+    Agents run a tool call as soon as they have it, and only the stop reason tells whether it is safe to run. So
+    calls, and whatever follows the first of them, are held until the reply ends, unless `streams_arguments` is set.
     """
 
     def __init__(self, fitting: Fitting) -> None:
@@ -70,7 +70,7 @@ class ReplyReader(ABC):
         self.flaw: Flaw | None = None  # known after `finish`
         self.streams_arguments = self.has_call = self._has_output = False
         self._issuer = fitting.provider
-        self._reason = ""  # for stopping, in the provider's words
+        self._reason = ""  # the stop reason, as the provider gave it
         self._tokens = Tokens()
         self._citations: list[Citation] = []
         self._ready: list[Event] = []
@@ -97,7 +97,10 @@ class ReplyReader(ABC):
         return ready
 
     def finish(self) -> list[Event]:
-        """All the remaining events, once the reply has ended. Raises UntranslatableReplyError if it is no answer."""
+        """Returns all remaining events, once the reply has ended, and sets `flaw`.
+
+        Raises UntranslatableReplyError if the reply is not a usable answer.
+        """
         self._start(Start())
         if self.error:
             raise self.error
@@ -123,7 +126,7 @@ class ReplyReader(ABC):
         return [*self.take(), Finish(stop, self._tokens, self._citations)]
 
     def _pass_on_calls(self) -> None:
-        """Makes ready what has come of the first call that is held and, once that is whole, of what follows it."""
+        """Releases what has arrived of the first held call. What follows is released once that call is complete."""
         while self._held:
             if not isinstance(first := self._held[0], OpenCall):
                 self._ready.append(first)
@@ -140,6 +143,7 @@ class ReplyReader(ABC):
             self._reason = reason
 
     def _refuse_block(self, kind: object) -> None:
+        """Records that the reply has a block that cannot be translated. `finish` raises the error."""
         message = f"The reply holds a block of type {str(kind)[:64]}, which only the provider's own API can carry."
         self.error = self.error or UnknownBlockError(message)
 

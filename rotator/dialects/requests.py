@@ -33,7 +33,10 @@ _REQUIRED: dict[str, tuple[str, tuple[type, ...]]] = {
 
 
 def check(request: Request) -> None:
-    """Only what would otherwise waste a call or confuse us. The provider judges the rest."""
+    """Raises BadRequestError for the few faults that would waste a call or break our own handling.
+
+    All other validation is left to the provider.
+    """
     if required := _REQUIRED.get(request.route):
         name, types = required
         if not isinstance(value := request.body.get(name), types) or value == []:
@@ -44,7 +47,7 @@ def check(request: Request) -> None:
 
 
 def prompt_tokens(request: Request) -> int:
-    """An estimate: four bytes a token, but a flat amount for an inline image or file."""
+    """Estimates a prompt's tokens, at four bytes each, with a flat amount for each inline image or file."""
     size = request.size
     if size > 4 * LONG_PROMPT:
         inline = [len(text) for _, field, text in _long_strings(request.body, LONG_PROMPT) if _is_media(field, text)]
@@ -53,7 +56,7 @@ def prompt_tokens(request: Request) -> int:
 
 
 def _is_media(field: object, text: str) -> bool:
-    """Going by where it stands, since text too can be long and have no spaces."""
+    """Returns whether a long string is encoded media. Its field counts too, since text can also lack spaces."""
     encoded = field == "data" or (field in _MEDIA_URL_FIELDS and text.startswith("data:"))
     return encoded and " " not in text[:1000]
 
@@ -65,7 +68,10 @@ def service_tier(body: dict[str, Any]) -> str:
 
 
 def features(body: dict[str, Any]) -> frozenset[str]:
-    """Returns what the request uses that some keys may lack. Media counts only in its last turns."""
+    """Returns the features that the request uses and that some keys may lack.
+
+    Only the last few turns are searched for media.
+    """
     found = [name for name in ("stream", "tools") if body.get(name)]
     turns = body.get("messages") or body.get("input") or body.get("contents")
     for turn in turns[-_LAST_TURNS:] if isinstance(turns, list) else ():
@@ -80,6 +86,7 @@ def _is_media_part(part: object) -> bool:
 
 
 def output_tokens(body: dict[str, Any]) -> int:
+    """Returns the request's output cap, in any dialect, or 0 if it has none."""
     asked = body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
     config = body.get("generationConfig") or body.get("generation_config")
     return as_count(asked or (config and camel_keys(as_dict(config)).get("maxOutputTokens")))
@@ -115,7 +122,7 @@ def wants_logprobs(body: dict[str, Any]) -> bool:
 
 
 def with_cap(route: str, body: dict[str, Any], tokens: int) -> dict[str, Any]:
-    """Returns the request with that cap on its output, in place of any that it has."""
+    """Returns a copy of the request with its output capped at `tokens`, in place of any cap that it has."""
     if route == GENERATE_CONTENT:
         body = camel_keys(body)
         return body | {
@@ -152,7 +159,7 @@ def conversation(request: Request, caller: str, shortest: int = LONG_PROMPT) -> 
         opening.append(turn.get("content") or turn.get("parts") if isinstance(turn, dict) else turn)
         if as_dict(turn).get("role") == "user":
             break
-    # Only the text: clients move their cache markers from turn to turn.
+    # Only the text is hashed, because clients move their cache markers from turn to turn.
     texts = [text for part in opening for text in ([p.get("text") for p in dicts_in(part)[:8]] or [part])]
     return digest("|".join(text[:2000] + text[-500:] for text in texts if isinstance(text, str)))
 
@@ -162,7 +169,10 @@ def digest(text: str) -> str:
 
 
 def encode_ahead(body: dict[str, Any]) -> Iterator[None]:
-    """Replace very long strings with their JSON, yielding after each slice: in one go it would stall the loop."""
+    """Replaces very long strings with their encoded JSON, in place.
+
+    It yields after each slice, because encoding them all at once would stall the event loop.
+    """
     for holder, place, text in list(_long_strings(body, SLICE)):
         pieces = [b'"']
         for start in range(0, len(text), SLICE):
@@ -172,7 +182,7 @@ def encode_ahead(body: dict[str, Any]) -> Iterator[None]:
 
 
 def _long_strings(body: dict[str, Any], longer_than: int) -> Iterator[tuple[Any, Any, str]]:
-    """Each with the dictionary or list that holds it, and its place there."""
+    """Yields each long string as (the dict or list that holds it, its key or index there, the string)."""
     unread: list[Any] = [body]
     budget = _MAX_WALKED
     while unread and (budget := budget - len(holder := unread.pop())) >= 0:

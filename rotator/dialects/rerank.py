@@ -1,4 +1,4 @@
-"""Rerank, between Cohere's shape, which clients use, and the shapes of TEI and Voyage."""
+"""Converts rerank calls between Cohere's shape, which clients use, and the shapes of TEI and Voyage."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from rotator.dialects.form import Json
 
 
 def with_texts(body: Json) -> Json:
-    """Cohere's request, which the others follow, as TEI takes it."""
+    """Converts a request from Cohere's shape to TEI's. The other providers take Cohere's."""
     documents = body.get("documents")
     if not isinstance(documents, list):
         return body
@@ -19,7 +19,10 @@ def with_texts(body: Json) -> Json:
 
 
 def with_results(content: bytes, asked: Json) -> bytes:
-    """A reply with Cohere's `results`. Voyage calls them `data`, and TEI sends a bare list of all the texts."""
+    """Returns the reply with Cohere's `results` field.
+
+    Voyage calls that field `data`, and TEI sends a bare list that ranks all the texts.
+    """
     try:
         reply: Any = orjson.loads(content)
     except orjson.JSONDecodeError:

@@ -14,7 +14,10 @@ from rotator.dialects.writing import Recipient
 
 
 def reshaped(content: bytes, wanted: Wanted, model: str, now: int) -> bytes | None:
-    """Returns the reply in the form that is wanted, from the other form. None, if that would lose some of it."""
+    """Converts a whole reply to a stream if the request wants one, and otherwise a stream to a whole reply.
+
+    Returns None if the conversion would lose anything.
+    """
     dialect, body, prompt = wanted.dialect, wanted.request.body, wanted.prompt
     if not prompt or requests.wants_logprobs(body) or prompt.hosted_tools or as_functions(prompt)[1]:
         return None

@@ -39,7 +39,7 @@ _DESCRIBED = {
     re.compile(r"reasoning summar", re.I): ("summary",),
     re.compile(r"encrypted content is not supported", re.I): ("include",),
 }
-# What a refusal shows that a model lacks, by its name in ModelFacts. The request is then fitted anew.
+# Errors which show that a model lacks an ability, by the ability's name in ModelFacts. The request is then refitted.
 _LACKS = {
     "adaptive_thinking": re.compile(r"\badaptive\W+(thinking )?is\s+not\s+supported", re.I),
     "thinking_budget": re.compile(r"\.enabled\W+is not supported", re.I),
@@ -62,22 +62,27 @@ _OTHER_NAMES = {"max_tokens": "max_completion_tokens", "max_completion_tokens": 
 
 @dataclass(frozen=True, slots=True)
 class Rewrite:
-    """A change to make for one target: a field to drop, rename or cap, an ability that its model lacks, a route to
-    avoid, or no opaque state."""
+    """A change to a request for one target.
+
+    It drops, renames or caps a field, marks an ability as lacking in the model, avoids a route, or leaves out all
+    opaque state.
+    """
 
     kind: Literal["drop", "rename", "cap", "lacks", "avoid", "stateless"]
     name: str = ""
     value: str | int = ""  # the new name; the cap; or the one value for which the field is dropped
-    lasting: bool = True  # or else the refusal was of this request, and says nothing of the next
+    lasting: bool = True  # False if the error was specific to this request, so the rewrite is not remembered
 
 
 AVOID_ROUTE = Rewrite("avoid")
 STATELESS = Rewrite("stateless", lasting=False)
-# Templates refuse these in words of their own, so each is tried after any refusal, if it would change the request.
+# Each chat template words these errors differently, so they are not matched by text. Both repairs are tried after
+# any client error that might be about the history, if they would change the request.
 HISTORY_REPAIRS = [[Rewrite("lacks", "unpaired_calls")], [Rewrite("lacks", "loose_turns")]]
 
 
 def as_edits(rewrites: list[Rewrite], body: Json) -> FieldEdits:
+    """Returns the field edits that carry out the drop, rename and cap rewrites on this request."""
     dropped, renamed, lowered = set(), {}, dict[str, int]()
     for rewrite in rewrites:
         name, held = rewrite.name, _value_at(body, rewrite.name)
@@ -92,6 +97,7 @@ def as_edits(rewrites: list[Rewrite], body: Json) -> FieldEdits:
 
 
 def corrected(facts: ModelFacts, rewrites: list[Rewrite]) -> ModelFacts:
+    """Returns the facts with each ability that a rewrite marks as lacking set to False."""
     lacked: dict[str, Any] = {rewrite.name: False for rewrite in rewrites if rewrite.kind == "lacks"}
     return replace(facts, **lacked)
 
@@ -106,21 +112,29 @@ def _caps_asked(body: Json) -> dict[str, int]:
 
 
 def refuses_state(message: str) -> bool:
+    """Returns whether an error message rejects the request's opaque state."""
     return bool(_REFUSED_STATE.search(message))
 
 
 def lacks_route(route: str, status: int, message: str) -> bool:
-    """Whether the server has no such route, or none for this model. Chat is missing only at a wrong address."""
+    """Returns whether an error means that the server lacks the route, entirely or for this model.
+
+    A 404, 405 or 501 alone does not count for chat, where it means that the base URL is wrong.
+    """
     is_missing = route != CHAT and status in (404, 405, 501) and not _NOT_THE_ROUTE.search(message)
     return is_missing or bool(_OTHER_ROUTE.search(message))
 
 
 def lacking(message: str) -> list[Rewrite]:
+    """Returns a rewrite for each ability that an error message says the model lacks."""
     return [Rewrite("lacks", ability) for ability, pattern in _LACKS.items() if pattern.search(message)]
 
 
 def stated_cap(message: str, body: Json) -> list[Rewrite]:
-    """Agents ask for more output than most models give, and the refusal says how much is allowed."""
+    """Returns a rewrite that lowers the output cap to the maximum that the error states, if it states one.
+
+    Agents often ask for more output than a model can give.
+    """
     asked = max(_caps_asked(body).values(), default=0)
     if not _NAMES_CAP.search(message) or _DEPENDS_ON_INPUT.search(message):
         return []
@@ -129,14 +143,14 @@ def stated_cap(message: str, body: Json) -> list[Rewrite]:
 
 
 def cap_that_fits(message: str, body: Json, tokens: int) -> list[Rewrite]:
-    """Returns a lower cap, if the refusal says that a prompt of about so many tokens leaves too little for its own."""
+    """Returns a lower cap, if the error says that the cap and a prompt of about `tokens` overflow the context."""
     asked = max(_caps_asked(body).values(), default=0)
     room = room_stated(message, tokens, asked) if asked else None
     return [Rewrite("cap", value=room, lasting=False)] if room else []
 
 
 def unknown_fields(message: str, param: str | None, body: Json) -> list[Rewrite]:
-    """What to do about the tuning fields of `body` that a refusal names as unknown."""
+    """Returns rewrites that drop or rename the tuning fields of `body` that an error names as unknown."""
     if "stream_options" in body and re.search("stream_options|include_usage", f"{message} {param}"):
         return [Rewrite("drop", "stream_options")]  # mostly our own addition, so any complaint about it will do
     if not _UNKNOWN.search(message):
@@ -154,13 +168,17 @@ def unknown_fields(message: str, param: str | None, body: Json) -> list[Rewrite]
     if not found:
         described = [names for pattern, names in _DESCRIBED.items() if pattern.search(message)]
         found = [path for path in paths if described and path.rpartition(".")[2] in described[-1]]
-    # Of `reasoning` and `reasoning.summary`, the narrower is meant.
+    # If both `reasoning` and `reasoning.summary` match, only the narrower is dropped.
     narrowest = [path for path in found if not any(other.startswith(f"{path}.") for other in found)]
     return [_dropping(path, _value_at(body, path), message, words) for path in narrowest]
 
 
 def _dropping(path: str, value: object, message: str, words: set[str]) -> Rewrite:
-    """A refusal may be of one value only, or of the field only beside something else."""
+    """Returns the rewrite that drops a field.
+
+    If the error names the field's value, only that value is dropped. If it objects to a combination of fields, the
+    rewrite is not remembered.
+    """
     refused_value = value if isinstance(value, str) and value in words else ""
     return Rewrite("drop", path, refused_value, lasting=not _CONDITIONAL.search(message))
 
@@ -172,13 +190,16 @@ def _tuning_paths(body: Json) -> list[str]:
 
 
 def _may_drop(path: str, value: object, body: Json) -> bool:
-    """Chat stores nothing unless it is asked to, so there `store` may go whatever it holds."""
+    """Returns whether a field may be dropped. In chat, `store` always may, since chat stores nothing by default."""
     group, _, name = path.rpartition(".")
     return group == "messages" or only_tunes(name, value) or (path == "store" and "messages" in body)
 
 
 def _is_named(path: str, message: str, words: set[str]) -> bool:
-    """A name that is also a plain word, such as `user`, counts only where it is marked as a name."""
+    """Returns whether an error message names the field.
+
+    A name that is also an ordinary word, such as `user`, counts only where quotes or wording mark it as a name.
+    """
     name = path.rpartition(".")[2]
     if not name.isalpha() or not name.islower():
         return any(name in (word, camel_case(word)) for word in words)

@@ -1,4 +1,4 @@
-"""JSON schemas, as each provider's constrained decoding wants them. No schema is changed in place."""
+"""Adapts JSON schemas to what each provider's constrained decoding accepts. No schema is changed in place."""
 
 from collections.abc import Callable
 from typing import Any
@@ -40,14 +40,17 @@ def _is_object(node: Json) -> bool:
 
 
 def parameters(schema: Json | None) -> Json:
-    """A tool's parameters as every provider takes them: an object with properties, and no `$schema`."""
+    """Returns a tool's schema in the form that every provider takes: an object with properties, and no `$schema`."""
     fitted = {"type": "object", "properties": {}, **(schema or {})}
     fitted.pop("$schema", None)
     return fitted if _COMBINERS.isdisjoint(fitted) else _flattened(fitted)
 
 
 def _flattened(schema: Json) -> Json:
-    """Anthropic and OpenAI refuse alternatives at the top. So their properties join, and the rule is described."""
+    """Merges the properties of a top-level oneOf, anyOf or allOf, and moves the rule into the description.
+
+    Anthropic and OpenAI refuse those keywords at the top level.
+    """
     rule = {keyword: value for keyword, value in schema.items() if keyword in _COMBINERS}
     properties: Json = {}
     for branches in rule.values():
@@ -64,7 +67,10 @@ def _described(schema: Json, keywords: Json) -> str:
 
 
 def is_strict(schema: Json) -> bool:
-    """Whether OpenAI's strict mode takes it as it is. Making it so would turn optional properties into required."""
+    """Returns whether OpenAI's strict mode accepts the schema as it is.
+
+    A schema is never converted, because that would make its optional properties required.
+    """
     faults = []
 
     def inspect(node: Json) -> Json:
@@ -82,9 +88,9 @@ def is_strict(schema: Json) -> bool:
 
 
 def for_anthropic(schema: Json) -> Json | None:
-    """With closed objects, and with the bounds that its decoder refuses moved into descriptions.
+    """Returns the schema with its objects closed, and the bounds that Anthropic refuses moved into descriptions.
 
-    None if the schema has an object with free keys, since closing that would leave it no content.
+    Returns None if an object allows arbitrary keys, since closing it would forbid its content.
     """
     open_objects = []
 
@@ -105,7 +111,7 @@ def for_anthropic(schema: Json) -> Json | None:
 
 
 def from_openapi(schema: Json) -> Json:
-    """Gemini's own Schema type as JSON Schema."""
+    """Converts Gemini's own Schema type to JSON Schema."""
 
     def change(node: Json) -> Json:
         node = {camel_case(keyword): value for keyword, value in node.items() if value is not None}

@@ -1,4 +1,7 @@
-"""Proves that a sequel joins on to what the caller has had, and trims what it repeats. Nothing passes before that."""
+"""Checks that a sequel continues the text that the caller has received, and trims the part that it repeats.
+
+The sequel must begin by repeating the quote (see `sequel`). None of its text is passed on until it has.
+"""
 
 import re
 from dataclasses import astuple, replace
@@ -11,7 +14,8 @@ from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.dialects.sequel import Sequel, Way
 
-TELLING_OPENING = 24  # characters; text that follows the quote with so much of the answer's opening has started again
+# A sequel has restarted the answer if the quote is followed by this many of the answer's first characters.
+RESTART_LENGTH = 24
 _FINISHED = re.compile(r"([.!?。！？][\"'”)*]*|```)\s*\Z")  # noqa: RUF001
 
 
@@ -22,19 +26,21 @@ class UnprovedSeamError(UntranslatableReplyError):
 class Seam:
     """Filters one sequel's neutral events.
 
-    Its text must begin with an end of the sent text that is at least as long as the quote. Reasoning cannot be asked
-    for again, so it goes on only if it comes out the same. Otherwise it is left out, and the answer follows.
+    Its text must begin with a suffix of the sent text that is at least as long as the quote. A model cannot be asked
+    to repeat its reasoning, so new reasoning is passed on only if it begins with the reasoning that was sent.
+    Otherwise it is left out, and the answer follows.
     """
 
     def __init__(self, sequel: Sequel, prompt: Prompt) -> None:
         self._sequel, self._prompt, self._sent, self._quote = sequel, prompt, sequel.sent, sequel.quote
         self._is_proved = not self._sent.text
         self._owes_call = sequel.owes_call and bool(self._sent.text.strip())
-        self._heard = ""  # of its text, until the seam is proved
+        self._received = ""  # the sequel's text, collected until the seam is proved
         self._added: list[str] = []
+        # The sent reasoning that the sequel has yet to repeat; None if its reasoning is to be left out.
         self._thoughts_due: str | None = self._sent.thoughts if self._sent.is_thinking else None
-        self._held: list[Event] = []  # until the call that is owed
-        self._states: list[OpaqueState] = []  # for a call, which may need them on the next turn
+        self._held: list[Event] = []  # held until the sequel begins the tool call that was cut
+        self._states: list[OpaqueState] = []  # sent with the next tool call, since the next turn may need them
 
     def feed(self, events: list[Event]) -> list[Event]:
         """Returns the events that are new to the caller. Raises UnprovedSeamError."""
@@ -58,9 +64,9 @@ class Seam:
             case OpaqueState():
                 return [event]
             case TextDelta(refusal=False) if self._is_proved:
-                return self._say(event.text)
+                return self._add_text(event.text)
             case TextDelta(refusal=False):
-                self._heard += event.text
+                self._received += event.text
                 return self._past_the_quote(has_ended=False)
         text = [] if self._is_proved else self._past_the_quote(has_ended=True)
         if isinstance(event, CallStart):
@@ -76,38 +82,38 @@ class Seam:
         self._thoughts_due, new = due[len(text) :], text[len(due) :]
         return [ReasoningDelta(new)] if new else []
 
-    def _say(self, text: str) -> list[Event]:
+    def _add_text(self, text: str) -> list[Event]:
         self._added.append(text)
         return [TextDelta(text)] if text else []
 
     def _past_the_quote(self, *, has_ended: bool) -> list[Event]:
-        """Returns the text after the quote, once it is sure that the seam holds."""
+        """Returns the text after the quote once the seam is proved, and nothing until then."""
         rest = self._rest_at_the_end() if has_ended else self._rest()
         if rest is None:
             return []
-        opening, start = self._sent.text.lstrip()[:TELLING_OPENING], rest.lstrip()
-        if self._sequel.way is Way.REPEAT and len(opening) == TELLING_OPENING and self._sent.text.count(opening) == 1:
+        opening, start = self._sent.text.lstrip()[:RESTART_LENGTH], rest.lstrip()
+        if self._sequel.way is Way.REPEAT and len(opening) == RESTART_LENGTH and self._sent.text.count(opening) == 1:
             if start.startswith(opening):
                 raise UnprovedSeamError("The continuation started the answer again.")
             if opening.startswith(start) and not has_ended:
                 return []
         self._is_proved = True
-        return self._say(rest)
+        return self._add_text(rest)
 
     def _rest(self) -> str | None:
-        """Returns what was heard after the quote, or None while the quote may still come."""
-        sent, heard = self._sent.text, self._heard.lstrip()
+        """Returns the text received after the quote, or None while the quote may still come."""
+        sent, received = self._sent.text, self._received.lstrip()
         if not self._quote:  # only white space was sent
-            return None if sent.startswith(self._heard) else self._heard.removeprefix(sent)
-        repeated, quote, rest = heard.partition(self._quote)
-        if not (sent.endswith(repeated + quote) if quote else heard in sent):
+            return None if sent.startswith(self._received) else self._received.removeprefix(sent)
+        repeated, quote, rest = received.partition(self._quote)
+        if not (sent.endswith(repeated + quote) if quote else received in sent):
             raise UnprovedSeamError("The continuation did not repeat the last words that were sent.")
         return rest if quote else None
 
     def _rest_at_the_end(self) -> str:
-        heard = self._heard.strip()
-        is_whole_quote = self._sent.text.rstrip().endswith(heard) and len(heard) >= len(self._quote.rstrip())
-        if is_whole_quote or (self._owes_call and not heard):
+        received = self._received.strip()
+        is_whole_quote = self._sent.text.rstrip().endswith(received) and len(received) >= len(self._quote.rstrip())
+        if is_whole_quote or (self._owes_call and not received):
             return ""
         if (rest := self._rest()) is None:
             raise UnprovedSeamError("The continuation ended before it had repeated the last words that were sent.")
@@ -120,14 +126,17 @@ class Seam:
             raise UnprovedSeamError("The continuation stopped where the answer was not whole.")
         tokens = Tokens(*map(add, astuple(finish.tokens), astuple(self._sequel.used)))
         # The offsets of citations are those of the sequel's own text.
-        shift = len(self._sent.text) + sum(map(len, self._added[:1])) - len(self._heard) if self._heard else 0
+        shift = len(self._sent.text) + sum(map(len, self._added[:1])) - len(self._received) if self._received else 0
         cited = [
             replace(one, start=one.start + shift, end=one.end + shift) if one.end else one for one in finish.citations
         ]
         return Finish(finish.stop, tokens, cited)
 
     def _is_whole(self) -> bool:
-        """A model that was asked to repeat some words may stop after them, though the answer does not."""
+        """Returns whether the joined answer looks complete.
+
+        A model that was asked to repeat some words may stop right after them, in the middle of the answer.
+        """
         sent, added = self._sent.text, "".join(self._added)
         if self._prompt.output and sent.lstrip()[0] in "{[":
             return is_json(sent + added)

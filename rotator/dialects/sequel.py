@@ -1,7 +1,7 @@
-"""Builds the request for the rest of an answer that was cut.
+"""Builds a sequel: the request for the rest of an answer that was cut.
 
-Every way of asking makes the model write some of the sent text again. That repeat, the quote, is the proof that its
-reply joins on; seam.py checks it.
+Every way of asking makes the model write the end of the sent text again. That text is the quote, and `seam` checks it
+to prove that the new reply continues the old one.
 """
 
 from enum import Enum, auto
@@ -16,8 +16,8 @@ from rotator.model.request import GENERATE_CONTENT, RESPONSES
 
 # All in characters.
 REPEAT_QUOTE, PREFILL_QUOTE = 40, 12
-TOO_SHORT_TO_QUOTE = 8  # any reply might begin with so little
-MAX_WORD = 24
+MIN_QUOTE = 8  # a shorter quote proves little, since any reply might begin with it
+MAX_WORD = 24  # how far back a quote is extended so that it starts at a word
 MIN_CAP = 16  # tokens
 
 _CONTEXT_FIELDS = ("system", "instructions", "systemInstruction", "previous_response_id", "cachedContent")
@@ -37,20 +37,23 @@ class Way(Enum):
 
     REPEAT = auto()  # the sent text is the assistant's turn, and a user's turn asks for its last words and the rest
     PREFILL = auto()  # the assistant's turn is left open just before those words; newer models refuse this
-    RESTART = auto()  # the request goes as it was, and all of the sent text must come again
+    RESTART = auto()  # the original request is sent again, and the reply must repeat all of the sent text
 
 
 class Sequel(NamedTuple):
-    """One try at the rest of an answer."""
+    """One attempt to get the rest of an answer."""
 
     sent: Sent
     way: Way
-    owes_call: bool  # a tool call had begun after the text, so that is complete
-    used: Tokens  # by the calls so far
+    owes_call: bool  # the cut came inside a tool call, so the text is complete and the sequel must make a call
+    used: Tokens  # the tokens that the earlier calls used
 
     @property
     def quote(self) -> str:
-        """Returns the end of the sent text. It occurs only once there, so a repeat cannot be mistaken for a restart."""
+        """Returns the end of the sent text, which the model must repeat.
+
+        It is lengthened until it occurs only once in that text, so a repeat cannot be mistaken for a restart.
+        """
         text = self.sent.text.lstrip()
         length = {Way.REPEAT: REPEAT_QUOTE, Way.PREFILL: PREFILL_QUOTE, Way.RESTART: len(text)}[self.way]
         while (start := len(text.rstrip()) - length) > 0:
@@ -66,14 +69,17 @@ def ways_to_ask(sent: Sent, prompt: Prompt) -> list[Way]:
     """Returns the ways to try, the likeliest first."""
     if not (text := sent.text.strip()):
         return [Way.RESTART]
-    if len(text) < TOO_SHORT_TO_QUOTE:
+    if len(text) < MIN_QUOTE:
         return [Way.RESTART, Way.REPEAT]
-    # A model that is held to a format can only begin at the beginning.
+    # A model that is constrained to an output format must start from the beginning, so a prefill cannot work.
     return [Way.REPEAT, Way.RESTART] if prompt.output else [Way.REPEAT, Way.PREFILL, Way.RESTART]
 
 
 def sequel_request(route: str, body: Json, prompt: Prompt, sequel: Sequel) -> Json:
-    """Returns the request in the caller's own dialect, so that it is planned for each target like any other."""
+    """Returns the request for the rest of the answer.
+
+    It is in the caller's own dialect, so that it is planned for each target like any other request.
+    """
     text, quote = sequel.sent.text, sequel.quote
     before = text[: len(text) - len(quote)].rstrip()
     if sequel.way is Way.REPEAT:
@@ -88,14 +94,13 @@ def sequel_request(route: str, body: Json, prompt: Prompt, sequel: Sequel) -> Js
         turns = [_turn(route, "user", turns) if isinstance(turns, str) else turns]
     body = body | {field: [*turns, *added]}
     if (cap := requests.output_tokens(body)) > MIN_CAP and not (prompt.output or prompt.thinking):
-        # A word is at least a token, so the answer never ends sooner than it would have.
+        # The cap is lowered by the words already sent. Each is at least a token, so the answer is never cut sooner.
         return requests.with_cap(route, body, max(cap - len(before.split()), MIN_CAP))
     return body
 
 
 def without_turns(route: str, body: Json) -> Json:
     """Returns the request with one short turn. It is quick to read, and still says what kind of reply is wanted."""
-
     kept = {
         name: value
         for name, value in body.items()

@@ -20,7 +20,10 @@ def is_hosted(tool: Json) -> bool:
 
 
 def has_side_effects(request: Request) -> bool:
-    """Returns whether the provider may act on the request, or make images or sound, which cost too much to repeat."""
+    """Returns whether a request is unsafe to send twice.
+
+    It is if the provider may act on it, or may make images or audio, which cost too much to repeat.
+    """
     body = request.body
     if request.route not in _PURE_ROUTES or any(map(body.get, _ACTING_FIELDS)) or "web_search_options" in body:
         return True

@@ -1,4 +1,4 @@
-"""Server-sent events as bytes. Any split of a stream gives the same events."""
+"""Frames, parses and encodes server-sent events as bytes. The events are the same however a stream is split."""
 
 from codecs import BOM_UTF8
 from typing import Any
@@ -23,7 +23,7 @@ class Framer:
         return len(self._held)
 
     def feed(self, data: bytes) -> bytes:
-        """The events that `data` completes, with every line ending in LF."""
+        """Returns the events that `data` completes, with every line ending in LF."""
         if self._at_start:
             data = bytes(self._held) + data
             self._held.clear()
@@ -45,7 +45,7 @@ class Framer:
         return block
 
     def finish(self) -> bytes:
-        """A last event that lacks only its blank line. One cut in the middle is dropped."""
+        """Returns the last event if it lacks only its blank line. An event that was cut in the middle is dropped."""
         last = bytes(self._held).strip()
         self._held.clear()
         return last + b"\n\n" if payload(last) == b"[DONE]" or parse(last) else b""
@@ -56,6 +56,7 @@ def events(block: bytes) -> list[bytes]:
 
 
 def payload(event: bytes) -> bytes:
+    """Returns the content of an event's `data:` lines."""
     if event.startswith(b"data:") and b"\n" not in (only := event[5:].strip()):
         return only
     return b"\n".join(line[5:].strip() for line in event.split(b"\n") if line.startswith(b"data:"))
@@ -66,11 +67,12 @@ def payloads(block: bytes) -> list[bytes]:
 
 
 def parse(event: bytes) -> dict[str, Any]:
-    """An event's JSON object; empty for comments, `[DONE]` and anything else."""
+    """Returns an event's JSON object, or an empty one for comments, `[DONE]` and anything else."""
     data = payload(event)
     return json_object(data) if data.startswith(b"{") else {}
 
 
 def encode(data: dict[str, Any], *, named: bool = False) -> bytes:
+    """Returns one event. With `named`, it has an `event:` line that gives the data's type."""
     name = f"event: {data['type']}\n".encode() if named else b""
     return name + b"data: " + orjson.dumps(data) + b"\n\n"

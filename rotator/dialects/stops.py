@@ -1,4 +1,4 @@
-"""What each provider's reason for stopping means. A reason that is not listed is a failure, never a clean stop."""
+"""Classifies the stop reasons of all providers. A reason that is not listed is a failure, never a clean stop."""
 
 from typing import Literal
 

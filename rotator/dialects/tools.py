@@ -1,4 +1,4 @@
-"""Custom tools, namespaces and unusual names become plain functions on the way out, and themselves again in replies."""
+"""Converts custom tools, namespaces and unusual names to plain functions in requests, and back again in replies."""
 
 import hashlib
 import re
@@ -21,7 +21,7 @@ _TEXT_INPUT = {
 
 
 def function_name(name: str, namespace: str = "") -> str:
-    """A name that every provider takes. It is the same on every turn."""
+    """Returns a name for the tool that every provider accepts. It is the same on every turn."""
     if namespace and namespace != name:
         name = f"{namespace.removesuffix('__')}__{name}"
     if _PLAIN_NAME.fullmatch(name):
@@ -32,7 +32,7 @@ def function_name(name: str, namespace: str = "") -> str:
 
 
 def as_functions(prompt: Prompt) -> tuple[Prompt, dict[str, Tool]]:
-    """A prompt with only plain functions, and the client's tools that were changed, by their new names."""
+    """Returns the prompt with only plain functions, and the original of each changed tool by its new name."""
     functions: dict[str, Tool] = {}  # a tool that is declared twice keeps its later form
     changed: dict[str, Tool] = {}
     for tool in prompt.tools:
@@ -95,6 +95,9 @@ class CallRestorer:
 
 
 def _text_input(arguments: str) -> str:
-    """Models sometimes give the one argument another name, or send the text bare."""
+    """Returns a custom tool's text from a function's arguments.
+
+    Models sometimes give the one argument another name, or send the text without JSON around it.
+    """
     values = list(arguments_object(arguments).values())
     return values[0] if len(values) == 1 and isinstance(values[0], str) else arguments

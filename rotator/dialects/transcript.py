@@ -1,4 +1,4 @@
-"""Keeps what a caller has had of a stream, as bytes, and reads it only if the stream has to be continued."""
+"""Keeps the bytes that a caller has received of a stream, and parses them only to continue or repair the stream."""
 
 import zlib
 from dataclasses import dataclass
@@ -10,18 +10,18 @@ from rotator.dialects.fitting import Fitting
 from rotator.dialects.form import Json
 from rotator.dialects.opaque import OpaqueState
 
-PAGE_BYTES = 2**15  # are compressed together; events repeat themselves so much that a twentieth is left
+PAGE_BYTES = 2**15  # compressed together; events are so repetitive that they shrink to a twentieth
 MAX_BYTES = 2**25  # before compression; a longer stream is not continued
 
 
 @dataclass(frozen=True, slots=True)
 class Sent:
-    """The part of an answer that a caller has had."""
+    """The part of an answer that a caller has received."""
 
     events: list[Json]  # in the caller's dialect
     text: str = ""
     thoughts: str = ""
-    is_thinking: bool = True  # it has had nothing after its reasoning, if it has had any
+    is_thinking: bool = True  # the caller has received nothing yet, or only reasoning that may go on
 
 
 class Transcript:
@@ -38,8 +38,8 @@ class Transcript:
         self._blocks.append(block)
         if self.size >= self._page_ends:
             if self.size > MAX_BYTES:
-                del self._pages[1:]  # only its first and last events are still of use
-            # A large block, such as an image, would take long and gain little.
+                del self._pages[1:]  # too long to continue, so only the first and last events are needed
+            # A large block, such as an image, is not compressed: that would take long and gain little.
             self._pages.append(zlib.compress(b"".join(self._blocks), level=1 if len(block) < PAGE_BYTES else 0))
             self._blocks, self._page_ends = [], self.size + PAGE_BYTES
 

@@ -1,4 +1,4 @@
-"""One call across two dialects: its request on the way out, and its reply on the way back."""
+"""Translates one call between two dialects: the request for the provider, and the reply for the client."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,16 +21,16 @@ from rotator.dialects.writing import Recipient
 class ReplyOptions(NamedTuple):
     """How one reply is to be translated."""
 
-    estimated_input: int = 0  # stands for the prompt's tokens if the provider reports none
+    estimated_input: int = 0  # used as the prompt's tokens if the provider reports none
     streams_arguments: bool = False
-    sequel: Sequel | None = None  # if it continues an answer
+    sequel: Sequel | None = None  # set if the reply continues an answer that was cut
 
 
 _PLAIN = ReplyOptions()
 
 
 class Translation:
-    """A client's request, written for one target. Raises UnfitError if some of its content cannot arrive."""
+    """A client's request, written for one target. Raises UnfitError if the target cannot take some of its content."""
 
     def __init__(self, client: Dialect, request: Json, prompt: Prompt, wire: Dialect, fitting: Fitting) -> None:
         self._client, self._request, self._prompt, self._wire, self._fitting = client, request, prompt, wire, fitting
@@ -63,17 +63,18 @@ class ReplyTranslator:
         sent = options.sequel.sent if options.sequel else Sent([])
         self._writer = client.resumed_writer(recipient, sent.events) if sent.events else client.stream_writer(recipient)
         self._filters: list[Callable[[list[Event]], list[Event]]] = [self._repairer.feed]
-        # A relayed reply keeps its think block as text. So must its sequel, if that is where it was cut.
+        # A leading think block becomes reasoning, except in a relayed reply, which keeps it as text. A sequel also
+        # keeps it as text if the caller has already received it that way.
         if (wire is not client or sent.text) and not sent.text.lstrip().startswith(THINK[: len(sent.text)] or THINK):
             self._filters.insert(0, ThoughtSplitter().feed)
         if options.sequel:
             self._filters.append(Seam(options.sequel, recipient.prompt).feed)
         if changed_tools:
             self._filters.append(tools.CallRestorer(changed_tools).restore)
-        self._riding: list[OpaqueState] = []  # for the next call's id
+        self._pending_states: list[OpaqueState] = []  # to be packed into the next tool call's id
         self._is_finished = False
         self.has_ended = False  # the stream's closing event has come
-        self.kept_bytes = 0  # at most
+        self.kept_bytes = 0  # an upper bound on the bytes that are held in memory
         self.error: UntranslatableReplyError | None = None  # why a stream cannot go on
 
     @property
@@ -89,12 +90,12 @@ class ReplyTranslator:
         return self._repairer.has_repaired
 
     def whole(self, reply: Json) -> Json:
-        """Raises UntranslatableReplyError if the reply is no answer in the client's dialect."""
+        """Translates an unstreamed reply. Raises UntranslatableReplyError if it is not a usable answer."""
         self._reader.read_whole(reply)
         return self._client.write_reply(assemble(self._adapt(self._reader.finish())), self._recipient)
 
     def feed(self, block: bytes) -> bytes:
-        """Translates whole server-sent events."""
+        """Translates a block of whole server-sent events, and returns what may go to the client now."""
         reader = self._reader
         self.kept_bytes += len(block)
         for data in sse.payloads(block):
@@ -106,7 +107,7 @@ class ReplyTranslator:
         return self._write(reader.take)
 
     def finish(self) -> bytes:
-        """Returns the end of a stream that is known to be complete. It is written once."""
+        """Returns the end of a stream that is known to be complete. A second call returns nothing."""
         was_finished, self._is_finished, self.has_ended = self._is_finished, True, True
         return b"" if was_finished else self._write(self._reader.finish)
 
@@ -123,9 +124,9 @@ class ReplyTranslator:
         for event in events:
             if isinstance(event, OpaqueState):
                 if event.holds_state and not self._recipient.prompt.echoes_reasoning:
-                    self._riding.append(event)
+                    self._pending_states.append(event)
             elif isinstance(event, CallStart):
-                event.id, self._riding = opaque.join_id(event.id, self._riding), []
+                event.id, self._pending_states = opaque.join_id(event.id, self._pending_states), []
             elif isinstance(event, Start):
                 event.input_tokens = event.input_tokens or self._estimated_input
             elif isinstance(event, Finish):

@@ -1,6 +1,6 @@
-"""The request fields that a provider need not get. Any other field arrives, or the request is refused.
+"""Lists the tuning fields, which may be dropped. Any other field reaches the provider, or the request is refused.
 
-A field is listed only if the answer without it is an answer to the same question, on the same terms. So nothing here
+A field is listed only if dropping it changes neither the question nor how the prompt is handled. So nothing here
 chooses where a prompt goes, what is kept of it or how it is screened, and nothing refers to stored state.
 """
 
@@ -27,7 +27,8 @@ def _blocks_nothing(settings: Any) -> bool:
     return bool(thresholds) and all(threshold in ("BLOCK_NONE", "OFF") for threshold in thresholds)
 
 
-# These may be left out only with a value that permits something, since the provider then does less than it may.
+# These may be dropped only if their value grants a permission, such as to store the reply. Without the field, the
+# provider only does less than it was allowed to.
 _BY_VALUE: dict[str, Callable[[Any], bool]] = {
     "store": lambda value: value is True,
     "promptCacheRetention": lambda value: value == "24h",
@@ -38,6 +39,6 @@ _BY_VALUE: dict[str, Callable[[Any], bool]] = {
 
 
 def only_tunes(field: str, value: Any) -> bool:
-    """Whether the field, named in snake_case or camelCase, may be left out when it has this value."""
+    """Returns whether the field, named in snake_case or camelCase, may be dropped when it has this value."""
     name = camel_case(field)
     return value is None or name in _ALWAYS or (name in _BY_VALUE and _BY_VALUE[name](value))

@@ -1,4 +1,4 @@
-"""The tokens that a provider reports, in each dialect's terms."""
+"""Reads the token counts from each dialect's usage object."""
 
 from rotator.dialects.events import Tokens
 from rotator.dialects.fields import as_count, as_dict

@@ -1,4 +1,4 @@
-"""What the writers of requests and replies share."""
+"""Helpers shared by the writers of requests and replies."""
 
 import secrets
 from dataclasses import dataclass
@@ -23,7 +23,10 @@ def new_id(prefix: str) -> str:
 
 
 def arguments_object(arguments: str) -> Json:
-    """For the dialects in which arguments are an object. Text that is not one is kept, for the tool to refuse."""
+    """Parses a tool call's arguments, for the dialects in which they are an object.
+
+    Text that is not a JSON object is kept under `invalid_json`, so that the tool can reject it.
+    """
     try:
         value = orjson.loads(arguments.strip() or "{}")
     except orjson.JSONDecodeError:
@@ -32,7 +35,7 @@ def arguments_object(arguments: str) -> Json:
 
 
 def result_text(result: ToolResult) -> str:
-    """For the dialects that have no flag for a tool's failure."""
+    """Returns a tool result's text, with a prefix if it is an error, for the dialects that have no error flag."""
     return f"Error: {result.text}" if result.is_error else result.text
 
 
@@ -48,7 +51,7 @@ def call_instruction(name: str) -> str:
 
 
 def split_system(prompt: Prompt) -> tuple[list[Text], list[Turn]]:
-    """The instructions that open a conversation, and the rest of it."""
+    """Returns the system text that opens a conversation, and the other turns. System media becomes a user turn."""
     if not prompt.turns or prompt.turns[0].role != "system":
         return [], prompt.turns
     opening, *rest = prompt.turns
@@ -58,7 +61,10 @@ def split_system(prompt: Prompt) -> tuple[list[Text], list[Turn]]:
 
 
 def alternate(turns: list[Turn]) -> list[Turn]:
-    """Only the user and the assistant, by turns, with the results of tools directly after their calls."""
+    """Returns alternating user and assistant turns, with tool results directly after their calls.
+
+    System turns are merged into the user's.
+    """
     merged: list[Turn] = []
     for turn in turns:
         if turn.role == "assistant":
@@ -74,7 +80,7 @@ def alternate(turns: list[Turn]) -> list[Turn]:
 
 
 def results_first(turns: list[Turn]) -> list[Turn]:
-    """The same turns with their roles kept, but with the results of tools directly after their calls."""
+    """Returns the turns with tool results moved directly after their calls. Unlike `alternate`, it keeps roles."""
     ordered: list[Turn] = []
     results = Turn("user", [])
     for turn in turns:
@@ -94,7 +100,10 @@ def _is_not_result(part: Part) -> bool:
 
 
 def callable_tools(prompt: Prompt) -> list[Tool]:
-    """For the dialects that can force one tool but cannot list several as allowed: the others are not offered."""
+    """Returns the tools to offer in a dialect that can force one tool, but cannot list several as allowed.
+
+    If the client allows only some tools, the others are left out.
+    """
     choice = prompt.tool_choice
     if not choice or not choice.names or forced_tool(prompt):
         return prompt.tools
@@ -103,6 +112,7 @@ def callable_tools(prompt: Prompt) -> list[Tool]:
 
 
 def forced_tool(prompt: Prompt) -> str:
+    """Returns the name of the one tool that the model must call, or "" if there is none."""
     choice = prompt.tool_choice
     return choice.names[0] if choice and choice.mode == "required" and len(choice.names) == 1 else ""
 

@@ -1,17 +1,17 @@
-"""Says what a request needs of a model, and what a model lacks of that."""
+"""Works out what a request needs of a model, and whether a given model has it."""
 
 from typing import NamedTuple
 
 from rotator.dialects.form import Prompt
 from rotator.providers.facts import ModelFacts
 
-# The fact that tells whether a model has each.
+# The field of ModelFacts for each thing that a request can use.
 _ABILITIES = {"tools": "tools", "image": "images", "audio": "audio", "video": "video", "document": "files"}
 MIN_ANSWER = 1024  # tokens of a context that the prompt must leave, unless the request has a lower cap
 
 
 class Needs(NamedTuple):
-    """What is not known of a model is taken to be there."""
+    """The abilities and context size that a request needs. A model is assumed to have any that its facts omit."""
 
     abilities: tuple[str, ...]  # by their names in ModelFacts
     has_schema: bool
@@ -19,7 +19,7 @@ class Needs(NamedTuple):
 
     @classmethod
     def of(cls, prompt: Prompt | None, *, has_tools: bool, tokens: int, cap: int) -> "Needs":
-        """`prompt` is None for a request that can only be relayed."""
+        """Returns a request's needs. `prompt` is None for a request that can only be relayed."""
         used = [*["tools"] * has_tools, *(part.kind for part in (prompt.media() if prompt else ()))]
         has_schema = bool(prompt and prompt.output and prompt.output.schema)
         return cls(
@@ -27,7 +27,7 @@ class Needs(NamedTuple):
         )
 
     def lacking(self, facts: ModelFacts) -> list[str]:
-        """Returns the abilities without which the model cannot serve the request."""
+        """Returns the abilities that the request needs and that the model is known to lack."""
         return [name for name in self.abilities if getattr(facts, name) is False]
 
     def are_met_by(self, facts: ModelFacts) -> bool:

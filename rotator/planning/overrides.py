@@ -10,16 +10,17 @@ from rotator.routing.provider import Target
 
 REMEMBERED = 3600  # seconds
 MAX_TARGETS = 1024
-MAX_PER_TARGET = 64  # pairs of an rewrite and a client
+MAX_PER_TARGET = 64  # pairs of an override and a client
 
-Override = tuple[str, Rewrite]  # and the route that it applies to
+Override = tuple[str, Rewrite]  # a route, and a rewrite that applies on it
 
 
 class LearnedOverrides:
-    """An override applies only to the client whose request caused it, and to all once a second client needs it too.
+    """The rewrites that have been learned for each target.
 
-    So no client can have a field dropped from the requests of others. Using an override does not renew it:
-    when it lapses, the provider is asked again.
+    An override applies only to the client whose request caused it, and to all once a second client needs it too. So no
+    client can have a field dropped from the requests of others. Using an override does not renew it: once it expires,
+    the next request is sent without it.
     """
 
     def __init__(self, clock: Clock) -> None:
@@ -27,13 +28,14 @@ class LearnedOverrides:
         self._expiries: FIFOCache[tuple[str, str, str], dict[tuple[Override, str], float]] = FIFOCache(MAX_TARGETS)
 
     def recall(self, target: Target, client: str) -> set[Override]:
+        """Returns the unexpired overrides that apply to this client's requests to the target."""
         known = self._expiries.get(_name(target))
         if not known:
             return set()
         now, overrides, seen = self._clock.now(), set(), set()
-        for (override, teacher), expires in list(known.items()):  # a large request is planned in a thread
+        for (override, reporter), expires in list(known.items()):  # copied, as this may run in another thread
             if expires > now:
-                if teacher == client or override in seen:
+                if reporter == client or override in seen:
                     overrides.add(override)
                 seen.add(override)
         return overrides

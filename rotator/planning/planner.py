@@ -1,4 +1,4 @@
-"""How a request goes to each of its targets: relayed or translated, on which route, and with which changes."""
+"""Plans how a request goes to each of its targets: relayed or translated, on which route, and with which changes."""
 
 import asyncio
 import contextlib
@@ -40,12 +40,12 @@ class Plan:
     dropped: list[str] = field(default_factory=list)
     extra_usage: bool = False  # its stream will end with a usage chunk that the caller did not ask for
     has_fallback: bool = False  # the provider has another route that could be tried
-    doubtful: bool = False  # by the table of models it cannot take the request, so it is asked last
+    likely_unfit: bool = False  # the model's facts say that it lacks tools or context, so it is tried last
     rewrites: frozenset[Override] = frozenset()  # made in answer to errors of this very request
 
 
 class PlanningInputs(NamedTuple):
-    """What a request is planned against."""
+    """Everything that planning needs besides the request itself."""
 
     settings: Settings
     model: str  # as the caller named it
@@ -56,12 +56,16 @@ class PlanningInputs(NamedTuple):
 
 
 def dialect_of(request: Request) -> Dialect | None:
+    """Returns the dialect of a request's body, or None if its route has none."""
     return BY_ROUTE.get(RESPONSES if request.route == COMPACT else request.route) or COUNTING.get(request.route)
 
 
 class Planner:
-    """Plans one request for each target. If the target speaks the caller's dialect, the request is only fitted.
-    Otherwise it is translated, into the first of the provider's dialects that loses none of its content."""
+    """Plans one request for each target.
+
+    If the target speaks the caller's dialect, the request is only fitted. Otherwise it is translated, into the first of
+    the provider's dialects that loses none of its content.
+    """
 
     def __init__(self, request: Request, tokens: int, inputs: PlanningInputs) -> None:
         self._request, self._tokens, self._inputs, self._facts = request, tokens, inputs, inputs.facts
@@ -70,7 +74,10 @@ class Planner:
         self._has_rewritten = False
 
     async def plan(self, targets: list[Target], *, has_others: bool = False) -> list[Plan]:
-        """Returns a plan for each target that can take the request. With none, raises the first target's error."""
+        """Returns a plan for each target that can take the request. If none can, raises the first target's error.
+
+        `has_others` means that the request has more targets than these, so none of them is its only one.
+        """
         if self._request.size > requests.LARGE:  # it may have so many parts that other requests would stall
             return await asyncio.to_thread(self._plan_all, targets, has_others)
         return self._plan_all(targets, has_others)
@@ -86,18 +93,18 @@ class Planner:
     def _plan_all(self, targets: list[Target], has_others: bool) -> list[Plan]:
         if len(targets) == 1 and not has_others:
             return [self._plan_for(targets[0], set(), alone=True)]
-        plans, refusal = [], None
+        plans, first_error = [], None
         for target in targets:
             try:
                 plans.append(self._plan_for(target, set(), alone=False))
             except BadRequestError as error:
-                refusal = refusal or error
-        if refusal and not plans:
-            raise refusal
-        return [plan for plan in plans if not plan.doubtful] + [plan for plan in plans if plan.doubtful]
+                first_error = first_error or error
+        if first_error and not plans:
+            raise first_error
+        return [plan for plan in plans if not plan.likely_unfit] + [plan for plan in plans if plan.likely_unfit]
 
     def rewrite(self, plan: Plan, changes: list[Rewrite]) -> Plan | None:
-        """Returns a new plan for the same target, unless it would be the same."""
+        """Returns a new plan with the changes applied, or None if they change nothing or the target cannot take it."""
         self._has_rewritten = True
         rewritten = plan.rewrites | {(plan.request.route, change) for change in changes}
         try:
@@ -112,7 +119,7 @@ class Planner:
         return Planner(replace(self._request, body=body), self._tokens, self._inputs)
 
     def plan_again(self, plan: Plan) -> Plan:
-        """Returns this planner's plan for another's target, with the same rewrites."""
+        """Plans this request for the target of another planner's plan, with the same rewrites."""
         self._has_rewritten = True
         return replace(self._plan_for(plan.target, set(plan.rewrites), alone=True), rewrites=plan.rewrites)
 
@@ -122,7 +129,7 @@ class Planner:
             self._inputs.overrides.learn(plan.target, self._inputs.client, lasting)
 
     def _plan_for(self, target: Target, rewritten: set[Override], *, alone: bool) -> Plan:
-        """Raises BadRequestError if the target cannot take the request."""
+        """Returns the plan for one target. Raises BadRequestError if the target cannot take the request."""
         overrides = rewritten | self._inputs.overrides.recall(target, self._inputs.client)
         if self._client and self._request.route in BY_ROUTE:
             plan = self._on_best_wire(self._client, target, overrides)
@@ -136,6 +143,7 @@ class Planner:
         return plan
 
     def _untranslatable(self, target: Target) -> Plan:
+        """Returns the plan for a route that is never translated, such as token counting or legacy completions."""
         body = dict(self._request.body)
         if self._client:  # it counts or compacts a request, which is fitted in the same way
             body = self._client.fit(body, self._fitting(target, []))
@@ -144,10 +152,11 @@ class Planner:
         return Plan(target, replace(self._request, body=body))
 
     def _on_best_wire(self, client: Dialect, target: Target, overrides: set[Override]) -> Plan:
+        """Returns a plan in the first of the provider's dialects that can carry the request."""
         wires = wires_for(target.provider, self._facts[target], client, self._request.body)
         if overrides:
             wires = sorted(wires, key=lambda wire: (wire.route, AVOID_ROUTE) in overrides)
-        refusal = None
+        first_error = None
         for wire in wires:
             fitting = self._fitting(target, _on_route(overrides, wire.route) if overrides else [])
             try:
@@ -156,11 +165,11 @@ class Planner:
                     translation = Translation(client, self._request.body, self._read(client), wire, fitting)
                 body = translation.body if translation else wire.fit(self._request.body, fitting)
             except UnfitError as error:
-                refusal = refusal or error
+                first_error = first_error or error
             else:
                 request = Request(wire.route, body, self._request.headers, self._request.size)
                 return Plan(target, request, translation, fitting.dropped, has_fallback=len(wires) > 1)
-        raise refusal or self._unserved()
+        raise first_error or self._unserved()
 
     def _fitting(self, target: Target, learned: list[Rewrite]) -> Fitting:
         provider, caching = target.provider, self._inputs.settings.prompt_caching
@@ -181,11 +190,14 @@ class Planner:
         return self._prompt
 
     def _check_abilities(self, plan: Plan, *, alone: bool) -> None:
-        """The table may be out of date, so a request that is relayed to its only target is left to the provider."""
+        """Sets `likely_unfit`, and raises UnfitError if the request has media that the target does not take.
+
+        A model's facts may be out of date, so a request that is relayed to its only target is never refused here.
+        """
         assert self._client
         facts = self._facts[plan.target]
         lacks_tools = facts.tools is False and bool(plan.request.body.get("tools"))
-        plan.doubtful = lacks_tools or 0 < facts.context < self._tokens
+        plan.likely_unfit = lacks_tools or 0 < facts.context < self._tokens
         if (alone and not plan.translation) or not (lacking := _media_lacking(plan, facts)):
             return
         try:
@@ -197,7 +209,7 @@ class Planner:
                 raise UnfitError(part.where, f"{plan.target} takes no {part.kind}")
 
     def _edit(self, plan: Plan, overrides: set[Override]) -> None:
-        """Apply the profile's changes, then those learned from refusals, then the user's."""
+        """Applies the profile's field edits, then those learned from upstream errors, then the user's."""
         provider, route, body = plan.target.provider, plan.request.route, plan.request.body
         if body.get("stream") and route in (CHAT, COMPLETIONS):
             options = as_dict(body.get("stream_options"))
@@ -216,7 +228,7 @@ class Planner:
                     raise undroppable(name, provider.name)
                 plan.dropped.append(name)
         if plan.extra_usage and "stream_options" in plan.dropped:
-            plan.dropped.remove("stream_options")  # it was ours
+            plan.dropped.remove("stream_options")  # we added it, so the caller has lost nothing
 
     def _unserved(self) -> BadRequestError:
         return BadRequestError(f"'{self._inputs.model}' cannot serve /v1/{self._request.route}.", param="model")
@@ -227,7 +239,7 @@ def _on_route(overrides: set[Override], route: str) -> list[Rewrite]:
 
 
 def _media_lacking(plan: Plan, facts: ModelFacts) -> set[str]:
-    """The kinds of media that the request may hold, and that its model or its route does not take."""
+    """Returns the kinds of media that the request may hold, and that its model or its route does not take."""
     lacking = {kind for kind, taken in (("image", facts.images), ("audio", facts.audio)) if taken is False}
     if plan.request.route != CHAT:
         return lacking

@@ -1,4 +1,4 @@
-"""Which of a provider's dialects a request should travel in."""
+"""Chooses which of a provider's dialects a request is sent in."""
 
 from rotator.dialects.apis import BY_NAME
 from rotator.dialects.base import Dialect
@@ -9,13 +9,14 @@ from rotator.transports.registry import serves
 
 
 def wires_for(provider: Provider, facts: ModelFacts, client: Dialect, body: Json) -> list[Dialect]:
-    """In the order to try them: the caller's own, and then the provider's fullest."""
+    """Returns the dialects to try, in order: the caller's own, and then the provider's most capable."""
     if provider.dialects == (client.name,) and provider.base:
         return [client]
     names = list(provider.dialects)
     if provider.rules.imitates and "chat" in names:
-        # Its other routes are worth using only to relay, and only what they understand.
-        relays = not provider.profile.ollama_routes and client.is_plain(body)  # Ollama's would cut a prompt unseen
+        # The provider's other routes only imitate their APIs, so they are used only to relay simple requests.
+        # Ollama's are never used, because they would silently truncate a long prompt.
+        relays = not provider.profile.ollama_routes and client.is_plain(body)
         names = [name for name in names if name == "chat" or (name == client.name and relays)]
     if "responses" in names and facts.responses_only:
         names = ["responses"]
