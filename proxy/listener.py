@@ -1,4 +1,4 @@
-"""Callers' connections. Each takes a file descriptor, so those that ask for nothing must not keep others out."""
+"""Tracks callers' connections and closes idle ones, so that they cannot use up the process's file descriptors."""
 
 import asyncio
 import logging
@@ -12,10 +12,10 @@ from aiohttp import web
 log = logging.getLogger("rotator")
 
 FIRST_REQUEST_WITHIN = 15.0  # seconds
-KEPT_ALIVE = 620  # seconds; longer than a load balancer's, which are 600 at most
-DESCRIPTOR_SHARE = 0.8  # the rest are for files, the store and idle upstream connections
-GRACE = 0.25  # seconds for a new connection to send its request, or for a reply to leave
-WARN_EVERY = 60
+KEEPALIVE_SECONDS = 620  # longer than load balancers' idle timeouts, which are at most 600 seconds
+DESCRIPTOR_SHARE = 0.8  # of the open-file limit; the rest is for files, the store and idle upstream connections
+GRACE = 0.25  # seconds for a new connection to send its request, or for a finished reply to be sent
+WARN_EVERY = 60  # seconds
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
@@ -25,46 +25,49 @@ class _Connection:
     """One caller's socket."""
 
     transport: asyncio.Transport
-    since: float  # of its present state
+    since: float  # when it was opened, or its latest request began or ended
     request: web.BaseRequest | None = None
-    used: bool = False
+    used: bool = False  # whether it has ever carried a request
 
     @property
     def quiet(self) -> bool:
-        """Whether nothing would be lost upstream if it were closed."""
+        """True if it has no request, or the body is still arriving. Closing it then wastes no upstream call."""
         return self.request is None or not self.request.content.is_eof()
 
 
 class Listener(web.Server):
-    """aiohttp's low-level server, which also closes connections that never ask, and idle ones when room runs out."""
+    """aiohttp's low-level server, extended to close unused connections.
+
+    A connection that sends no request in time is always closed. Idle ones are closed when file descriptors run short.
+    """
 
     def __init__(self, handler: Handler) -> None:
-        # A caller who leaves cancels the handler.
-        super().__init__(self._handle, handler_cancellation=True, access_log=None, keepalive_timeout=KEPT_ALIVE)
+        # With handler_cancellation, a caller's disconnect cancels the request's handler.
+        super().__init__(self._handle, handler_cancellation=True, access_log=None, keepalive_timeout=KEEPALIVE_SECONDS)
         self._answer, self._clock = handler, asyncio.get_running_loop().time
         self._open: dict[object, _Connection] = {}
-        self._most = DESCRIPTOR_SHARE * _descriptor_limit()
-        self._looked_at = self._warned_at = -inf
+        self._max_sockets = DESCRIPTOR_SHARE * _descriptor_limit()
+        self._swept_at = self._warned_at = -inf
         self.active = 0  # requests under way
 
     def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
         self._open[handler] = _Connection(transport, self._clock())
-        if self._excess() > 0 and self._clock() > self._looked_at + GRACE / 4:
+        if self._excess() > 0 and self._clock() > self._swept_at + GRACE / 4:
             self._close_quiet()
 
     def connection_lost(self, handler: web.RequestHandler, exc: BaseException | None = None) -> None:
         super().connection_lost(handler, exc)
         self._open.pop(handler, None)
 
-    async def keep_tidy(self) -> None:
+    async def keep_closing_idle(self) -> None:
         while True:
             await asyncio.sleep(GRACE if self._excess() > 0 else 1)
             self._close_quiet()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         if not (connection := self._open.get(request.protocol)):
-            raise asyncio.CancelledError  # it has just been closed
+            raise asyncio.CancelledError  # the connection has just been closed
         connection.request, connection.used, connection.since = request, True, self._clock()
         self.active += 1
         try:
@@ -74,11 +77,12 @@ class Listener(web.Server):
             connection.request, connection.since = None, self._clock()
 
     def _excess(self) -> float:
-        """A request under way has a second socket, to its provider."""
-        return len(self._open) + self.active - self._most
+        """Returns the number of sockets over the limit. A request under way has a second one, to its provider."""
+        return len(self._open) + self.active - self._max_sockets
 
     def _close_quiet(self) -> None:
-        now = self._looked_at = self._clock()
+        """Closes connections that sent no request in time. Over the limit, closes quiet ones: unused, then oldest."""
+        now = self._swept_at = self._clock()
         closing = [name for name, one in self._open.items() if not one.used and now > one.since + FIRST_REQUEST_WITHIN]
         if (excess := int(self._excess()) - len(closing)) > 0:
             quiet = [name for name, one in self._open.items() if one.quiet and now > one.since + GRACE]

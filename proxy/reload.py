@@ -1,4 +1,4 @@
-"""Taking up edits to the configuration's files."""
+"""Watches the configuration files, and applies edits to the running proxy."""
 
 import asyncio
 import hashlib
@@ -18,7 +18,7 @@ _AT_START_ONLY = ("redis_url", "redis_timeout", "state_dir", "state_repo", "loca
 
 
 class Reloader:
-    """Applies each edit whole, or says why the old configuration stays."""
+    """Reloads the configuration when its files change. An edit is applied whole, or refused with a reason."""
 
     def __init__(
         self,
@@ -30,24 +30,26 @@ class Reloader:
     ) -> None:
         self._client, self._log, self._env_file, self._listener = client, log, env_file, listener
         self._at_start, self._fixed = client.settings, fixed
-        self._unlisted: list[str] = []
+        self._unlisted: list[str] = []  # notes on alias targets that their providers do not list
         self._reloaded = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self.files = [path.absolute() for path in config_files(env_file)]
-        self.key_files = [path.absolute() for path in key_files(env_file)]  # the weakest first
+        self.key_files = [path.absolute() for path in key_files(env_file)]  # lowest precedence first
         of_user, other = self.files[:2]
-        # In the order in which their aliases count: the user's outrank the working folder's.
+        # Highest precedence for aliases first: a file given by --env-file, the user's file, the working folder's.
         self.toml_files = [other, of_user] if env_file and is_toml(Path(env_file)) else [of_user, other]
         self.identity = _digest((socket.gethostname(), self.files))  # the same for processes that read the same files
-        # Of the files, when they were last tried. Unknown at first: they may have changed since the start read them.
+        # A digest of the files' metadata at the last attempt to load them. It starts as None, because the files may
+        # have changed since start-up read them.
         self.edition: str | None = None
-        self.refused: str | None = None  # why the files, as they stand, are not in force
+        self.refused: str | None = None  # why the current files were not applied
 
     @property
     def notices(self) -> list[str]:
         return [*self._client.operations.notices, *self._unlisted, *_unapplied(self._at_start, self._client.settings)]
 
     async def keep_watching(self) -> None:
+        """Polls the files, and reloads once a change has stayed the same for two polls in a row."""
         seen = None
         while True:
             previous, seen = seen, await asyncio.to_thread(_edition, self.files)
@@ -57,7 +59,10 @@ class Reloader:
             await asyncio.sleep(LOOK_EVERY)
 
     async def keep_checking_targets(self) -> None:
-        """Asking providers for their lists takes seconds, which neither the start nor a reload waits for."""
+        """Warns of alias targets that their providers do not list, at the start and after each reload.
+
+        Fetching the providers' lists takes seconds, so this is a task of its own that nothing waits for.
+        """
         catalog = (await self._client.open()).catalog
         while True:
             self._reloaded.clear()
@@ -67,8 +72,8 @@ class Reloader:
             await self._reloaded.wait()
 
     async def reload(self) -> None:
-        """Take up the files as they stand, unless that has been tried."""
-        async with self._turn:
+        """Loads and applies the files, unless they are unchanged since the last attempt."""
+        async with self._lock:
             edition = await asyncio.to_thread(_edition, self.files)
             if edition != self.edition:
                 self.refused = await self._apply(edited=self.edition is not None)
@@ -77,7 +82,7 @@ class Reloader:
                     self._log.say(f"The old configuration stays: {self.refused}", "warning")
 
     async def _apply(self, edited: bool) -> str | None:
-        """Returns the reason, if it cannot."""
+        """Applies the files' settings. Returns None, or the reason why they were refused."""
         before = self._client.settings
         try:
             settings = (await asyncio.to_thread(load_settings, self._env_file)).model_copy(update=self._fixed)
@@ -101,7 +106,10 @@ class Reloader:
 
 
 def require_auth_kept(before: Settings, after: Settings) -> None:
-    """An emptied file looks just like this, and the keys that callers hold should go on working."""
+    """Raises ConfigError if the new settings drop the proxy key or the admin key, with nothing in its place.
+
+    A file that was emptied by accident has this effect, and the keys that callers hold should go on working.
+    """
     if before.proxy_api_key and not (after.proxy_api_key or after.clients):
         raise ConfigError("PROXY_API_KEY is gone. To serve without a key, restart.")
     if before.admin_key and not (after.admin_key or after.proxy_api_key):
@@ -109,6 +117,7 @@ def require_auth_kept(before: Settings, after: Settings) -> None:
 
 
 def _unapplied(before: Settings, after: Settings) -> list[str]:
+    """Returns a note for each change since start-up that needs a restart to take effect."""
     notices = [
         f"A new {name} takes a restart." for name in _AT_START_ONLY if getattr(after, name) != getattr(before, name)
     ]
@@ -118,7 +127,7 @@ def _unapplied(before: Settings, after: Settings) -> list[str]:
 
 
 def _edition(paths: list[Path]) -> str:
-    """It changes whenever one of the files is written, replaced, made or deleted."""
+    """Returns a digest that changes whenever one of the files is written, replaced, created or deleted."""
     return _digest([_stamp(path) for path in paths])
 
 

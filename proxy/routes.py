@@ -1,4 +1,4 @@
-"""Every path that the proxy answers, and who may ask for it."""
+"""The routing table: every path that the proxy answers, and who may call it."""
 
 import re
 from collections.abc import Awaitable, Callable
@@ -20,17 +20,20 @@ Handler = Callable[[Exchange], Awaitable[web.StreamResponse]]
 
 
 class Route(NamedTuple):
-    """One thing that can be asked for. Its name is what the log and the metrics show."""
+    """One endpoint. Its name is what the log and the metrics show."""
 
     name: str
     method: str  # or several, as the Allow header lists them
     access: Literal["open", "caller", "admin"]
     handler: Handler
-    asks_model: bool = False  # though it is for admins; it then counts as a request with the proxy key
+    asks_model: bool = False  # an admin route that calls a model; it counts as a request with the proxy key
 
 
 class Routes:
-    """A dictionary by path, which is faster than aiohttp's router. A path that ends in a slash is a prefix."""
+    """Maps paths to routes with a dictionary, which is faster than aiohttp's router.
+
+    A path that ends in a slash matches as a prefix.
+    """
 
     def __init__(self, batcher: EmbeddingBatcher, admin: Admin) -> None:
         api = {f"/{name}": Route(name, "POST", "caller", relay) for name in JSON_ROUTES + FORM_ROUTES} | {
@@ -44,7 +47,7 @@ class Routes:
         self._by_path = {root + path: route for path, route in api.items() for root in ("", "/v1", "/v1/v1")} | {
             "/v1beta/models": api["/models"],
             "/v1beta/models/": api["/models/"],
-            "/v2/rerank": api["/rerank"],  # where Cohere's SDK asks
+            "/v2/rerank": api["/rerank"],  # the path that Cohere's SDK uses
             "/": Route("dashboard", "GET", "open", admin.page),
             "/static/": Route("dashboard", "GET", "open", admin.page),
             "/metrics": Route("metrics", "GET", "admin", admin.metrics),
@@ -62,7 +65,7 @@ class Routes:
         self._prefixes = [path for path in self._by_path if path.endswith("/") and path != "/"]
 
     def find(self, path: str) -> tuple[Route | None, str]:
-        """The route, and what follows its prefix: for Gemini's actions, the model."""
+        """Returns the path's route, if any, and the text after its prefix. For a Gemini action, that is the model."""
         if (route := self._by_path.get(path)) and route.name != "responses/{id}":
             return route, ""
         path = re.sub("//+", "/", path).rstrip("/")

@@ -1,4 +1,4 @@
-"""One serving process: it listens, and drains on a signal."""
+"""Runs one serving process: builds the proxy, listens on a socket, and drains on SIGINT or SIGTERM."""
 
 import asyncio
 import contextlib
@@ -34,21 +34,22 @@ from rotator.transports.wiretap import Wiretap
 T = TypeVar("T")
 
 BACKLOG = 4096
-LAST_WORDS = 1.0  # seconds for the errors of a shutdown to reach their callers
+SHUTDOWN_REPLY_SECONDS = 1.0  # time allowed for the error replies of a shutdown to reach their callers
 
 
 @dataclass
 class ServePlan:
-    """What a serving process is told by the command that starts it."""
+    """The options that `rotator serve` passes to each serving process."""
 
     listener: socket.socket
     env_file: str | None
     instance: str
     debug: bool = False
-    announce: bool = True
+    announce: bool = True  # true in one worker only, which prints the banner and checks the aliases' targets
 
 
 def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine to completion on uvloop, or on asyncio's own loop on Windows."""
     if sys.platform == "win32":
         return asyncio.run(main)
     import uvloop
@@ -57,7 +58,7 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
 
 
 class Proxy:
-    """The parts of one serving process, put together. Use it with `async with`."""
+    """Builds and owns the parts of one serving process. Use it with `async with`."""
 
     def __init__(
         self,
@@ -67,7 +68,7 @@ class Proxy:
         listener: socket.socket | None = None,
         fixed: Mapping[str, Any] | None = None,
     ) -> None:
-        """`fixed` are settings that no file can change."""
+        """`fixed` holds settings that override the configuration files, at the start and at every reload."""
         settings = settings.model_copy(update=fixed)
         self.log, self._metrics, self._activity = Log(settings.log_format), Metrics(), Activity()
         self._copy = StateCopy()
@@ -79,15 +80,15 @@ class Proxy:
     async def __aenter__(self) -> Self:
         services = self._services = await self.client.open()
         operations = self.client.operations
-        gate, peers = KeyRing(self.client.settings), Peers(operations, self.reloader, self._activity)
+        key_ring, peers = KeyRing(self.client.settings), Peers(operations, self.reloader, self._activity)
         self._peers = peers
-        admin = Admin(services, self.client, self.reloader, gate, peers, self._metrics, self._copy)
+        admin = Admin(services, self.client, self.reloader, key_ring, peers, self._metrics, self._copy)
         routes = Routes(self.client.batcher, admin)
         self._spans = open_spans()
         trace = self._spans.add if self._spans else None
-        self.app = App(services, operations, gate, routes, self.client.instance, trace)
+        self.app = App(services, operations, key_ring, routes, self.client.instance, trace)
         self.handler = Listener(self.app)
-        self.tasks.keep_running("close idle connections", self.handler.keep_tidy)
+        self.tasks.keep_running("close idle connections", self.handler.keep_closing_idle)
         self.tasks.keep_running("report", peers.keep_reporting)
         self.tasks.keep_running("metrics", partial(self._metrics.keep_refreshing, operations))
         if self.client.settings.state_repo:
@@ -98,9 +99,9 @@ class Proxy:
 
     @contextlib.asynccontextmanager
     async def listening(self, listener: socket.socket, *, debug: bool = False) -> AsyncIterator[asyncio.Server]:
-        """Serve on the socket, log for the whole process, and take up edits."""
+        """Starts the proxy and serves on the socket. Also handles the process's logging and reloads edited files."""
         logging.getLogger().addHandler(self.log)
-        # Its messages about malformed HTTP quote the request's lines, which may hold a key.
+        # aiohttp's messages about malformed HTTP quote the request's lines, which may hold a key.
         logging.getLogger("aiohttp.server").disabled = True
         with contextlib.closing(self.log):
             async with self:
@@ -113,11 +114,11 @@ class Proxy:
                     yield server
 
     async def drain(self) -> None:
-        """Give open requests time to finish."""
+        """Marks the proxy as draining, and waits up to `drain_timeout` for open requests to finish."""
         self.app.draining = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.client.settings.drain_timeout):
-                if self.handler.active:  # the host may kill the process before they end
+                if self.handler.active:  # save the state now: the host may kill the process before they finish
                     await self._copy.catch_up(self._services.store)
                 while self.handler.active:
                     await asyncio.sleep(0.05)
@@ -125,23 +126,24 @@ class Proxy:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.tasks.aclose()
         self._services.observers.flush()
-        await self._peers.publish()  # the charts go on showing this process's last requests
+        await self._peers.publish()  # so that the charts still show this process's last requests
         await self.client.aclose()
-        # Closing the client has ended what was left with an error, which is now on its way out.
+        # Closing the client failed the remaining requests. Give their error replies time to be sent.
         self.handler.pre_shutdown()
-        await self.handler.shutdown(LAST_WORDS)
-        self._services.observers.flush()  # for their lines in the log
+        await self.handler.shutdown(SHUTDOWN_REPLY_SECONDS)
+        self._services.observers.flush()  # so that those requests are logged
         await self._copy.catch_up(self._services.store)
         if self._spans:
             await self._spans.aclose()
 
 
 async def serve(plan: ServePlan, settings: Settings) -> None:
+    """Serves until a signal arrives or the parent process dies, and then drains."""
     stop, proxy = _stop_on_signal(), Proxy(settings, plan.instance, plan.env_file, plan.listener)
     async with proxy.listening(plan.listener, debug=plan.debug) as server:
         if plan.announce:
             _announce(proxy.client, plan, proxy.log)
-        # What start-up made lives for ever, and need not be looked at by each collection.
+        # Objects made at start-up are never freed, so the garbage collector need not scan them.
         gc.freeze()
         gc.set_threshold(20_000)
         proxy.tasks.keep_running("watch the parent", partial(_stop_with_parent, stop))
@@ -167,7 +169,7 @@ def _stop_on_signal() -> asyncio.Event:
 
 
 async def _stop_with_parent(stop: asyncio.Event) -> None:
-    """A worker does not outlive the process that started it."""
+    """Sets `stop` when the parent process dies, so that a worker does not outlive its supervisor."""
     if parent := multiprocessing.parent_process():
         while parent.is_alive():
             await asyncio.sleep(0.4)
@@ -175,6 +177,7 @@ async def _stop_with_parent(stop: asyncio.Event) -> None:
 
 
 def _announce(client: RotatingClient, plan: ServePlan, log: Log) -> None:
+    """Prints the start-up banner, or logs it if the log format is JSON."""
     host, port = plan.listener.getsockname()[:2]
     root = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     operations, settings = client.operations, client.settings
@@ -197,7 +200,8 @@ def _announce(client: RotatingClient, plan: ServePlan, log: Log) -> None:
     ]
     if plan.debug:
         lines.insert(0, "Debug      on: this log shows every prompt and reply, with keys redacted. Keep it private.")
-    lines = ["".join(filter(str.isprintable, line)) for line in lines]  # a cloned project can word a note
+    # A note can quote an untrusted project's configuration, so control characters are removed.
+    lines = ["".join(filter(str.isprintable, line)) for line in lines]
     if settings.log_format == "json":
         log.say("\n".join(lines))
     else:

@@ -1,4 +1,4 @@
-"""Several serving processes on one socket. One that dies is replaced."""
+"""Runs several serving processes on one socket, and replaces any that dies."""
 
 import multiprocessing
 import os
@@ -19,6 +19,7 @@ from rotator.hosting import load_settings
 
 
 def supervise(plan: ServePlan, settings: Settings, count: int) -> None:
+    """Keeps `count` workers running until SIGINT or SIGTERM, and then waits for them to drain."""
     context, stopping = multiprocessing.get_context("spawn"), []
 
     def start(announce: bool) -> BaseProcess:
@@ -28,7 +29,7 @@ def supervise(plan: ServePlan, settings: Settings, count: int) -> None:
 
     with tempfile.TemporaryDirectory(prefix="rotator-metrics-") as folder:
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        os.environ["PYTHONSAFEPATH"] = "1"  # or a new process would import modules from the working folder
+        os.environ["PYTHONSAFEPATH"] = "1"  # keeps the working folder off the workers' import path
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, frame: stopping.append(number))
         workers = [start(index == 0) for index in range(count)]
@@ -47,7 +48,7 @@ def supervise(plan: ServePlan, settings: Settings, count: int) -> None:
 
 
 def _work(plan: ServePlan, settings: Settings) -> None:
-    # A replacement takes up the files as they are now, unless an edit has broken them.
+    # A replacement worker loads the current files. If they are refused, it uses the settings from start-up.
     try:
         current = load_settings(plan.env_file)
         require_key(current, plan.listener)

@@ -10,7 +10,7 @@ from typing import Any
 from rotator.hosting import Ended, Observer, Record
 
 STEP = 10  # seconds in a point of a chart
-POINTS = 90
+POINTS = 90  # in a chart
 _BINS_PER_DOUBLING = 4  # latency is kept as a histogram, since percentiles cannot be merged
 
 Report = dict[str, Any]
@@ -26,7 +26,7 @@ class Point:
     latencies: Counter[int] = field(default_factory=Counter)  # by bin
 
     def as_row(self) -> list[Any]:
-        """As reports carry it between processes."""
+        """Returns the compact form in which reports carry a point between processes."""
         return [self.start, self.requests, self.errors, list(self.latencies.items())]
 
     @classmethod
@@ -44,11 +44,14 @@ class Point:
         }
 
     def count(self, records: list[Record]) -> None:
-        """Latency is of what a model answered: a refusal or a list of models is quick, and would flatter it."""
+        """Adds finished requests to this point.
+
+        Latency covers only requests that a model answered. Errors and model lists are quick, and would skew it.
+        """
         self.requests += len(records)
-        sound = [record for record in records if not record.error]
-        self.errors += len(records) - len(sound)
-        times = [record.first_output or record.seconds for record in sound if record.target]
+        succeeded = [record for record in records if not record.error]
+        self.errors += len(records) - len(succeeded)
+        times = [record.first_output or record.seconds for record in succeeded if record.target]
         self.latencies.update([int(_BINS_PER_DOUBLING * math.log2(1 + 1000 * seconds)) for seconds in times])
 
     def add(self, other: "Point") -> None:
@@ -58,7 +61,7 @@ class Point:
 
 
 class Activity(Observer):
-    """This process's last minutes of traffic."""
+    """An observer that keeps this process's last 15 minutes of traffic, and its embedding totals."""
 
     def __init__(self) -> None:
         self._points: deque[Point] = deque(maxlen=POINTS)
@@ -90,7 +93,7 @@ class Activity(Observer):
 
 
 def merge(reports: list[Report], ended: Sequence[Report], now: float) -> Report:
-    """Processes that have `ended` still count in the charts."""
+    """Combines the processes' reports into the dashboard's figures. Those in `ended` count only in the charts."""
     last = int(now) // STEP * STEP
     points = {start: Point(start) for start in range(last - (POINTS - 1) * STEP, last + 1, STEP)}
     embeddings = Counter(dict.fromkeys(("requests", "inputs", "calls", "calls_saved", "cache_hits"), 0))

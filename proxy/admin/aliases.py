@@ -19,7 +19,10 @@ _NAME = re.compile(r"[!-~]{1,256}")  # of an alias or a target
 
 
 class AliasHandlers:
-    """Sets and removes aliases, each in the file that has it. A new one goes into the user's own file."""
+    """Sets and removes aliases.
+
+    An alias is edited in the file that defines it. A new one goes into the file with the highest precedence.
+    """
 
     def __init__(self, client: RotatingClient, edits: Edits) -> None:
         self._client, self._edits = client, edits
@@ -39,6 +42,7 @@ class AliasHandlers:
         return await self._set(exchange, None)
 
     async def _set(self, exchange: Exchange, targets: list[str] | None) -> web.Response:
+        """Gives the alias in the path these targets, or removes it if `targets` is None."""
         name, configuration = exchange.tail, self._edits.configuration
         async with self._edits.turn():
             aliases = {alias: kept for alias, kept in (self._client.settings.aliases | {name: targets}).items() if kept}

@@ -1,4 +1,4 @@
-"""The dashboard's files, the admin API's routes, /metrics and /health."""
+"""Serves the dashboard's files, the admin API, /metrics and /health."""
 
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
@@ -29,7 +29,7 @@ from rotator.model.words import WORDS
 from rotator.operations.survey import KeyQuery
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-# A Space's own page shows the app in a frame.
+# huggingface.co may frame the dashboard, because that is how a Space's page shows its app.
 _POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'self' https://huggingface.co"
 
 
@@ -41,30 +41,30 @@ class Methods(dict[str, Callable[[Exchange], Awaitable[web.Response]]]):
 
 
 class Admin:
-    """The handlers of the routes that are for operators."""
+    """Holds the handlers of the dashboard, the admin API, /metrics and /health."""
 
     def __init__(
         self,
         services: Services,
         client: RotatingClient,
         configuration: Configuration,
-        gate: KeyRing,
+        key_ring: KeyRing,
         peers: Peers,
         metrics: Metrics,
         copy: StateCopy,
     ) -> None:
         operations, sources = client.operations, Sources(client, configuration.key_files)
-        self._operations, self._gate, self._metrics = operations, gate, metrics
+        self._operations, self._key_ring, self._metrics = operations, key_ring, metrics
         self._overview, edits = Overview(operations, configuration, sources, peers, copy), Edits(configuration, peers)
         self._keys = KeyHandlers(operations, edits, sources, self._overview, copy)
         self._servers, self._aliases = ServerHandlers(operations, edits, sources), AliasHandlers(client, edits)
-        self._clients = ClientHandlers(operations, gate, peers, copy)
+        self._clients = ClientHandlers(operations, key_ring, peers, copy)
         self._history = History(services)
         self._files = {file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()}
         self._files["tables.js"] = _as_module(words=WORDS, keyPrefixes=PROVIDER_BY_PREFIX)
 
     def routes(self) -> dict[str, Methods]:
-        """The admin API. A path that ends in a slash is a prefix."""
+        """Returns the admin API's handlers by path. A path that ends in a slash matches as a prefix."""
         keys, clients, history = self._keys, self._clients, self._history
         return {
             "/admin/overview": Methods(GET=self.overview),
@@ -84,6 +84,7 @@ class Admin:
         }
 
     async def page(self, exchange: Exchange) -> web.Response:
+        """Serves one of the dashboard's static files."""
         name = exchange.tail or "index.html"
         if name not in self._files:
             raise BadRequestError("No such file.", status=404)
@@ -114,10 +115,10 @@ class Admin:
     async def overview(self, exchange: Exchange) -> web.Response:
         exchange.context.services.observers.flush()
         overview = await self._overview.overview(read_query(exchange, KeyQuery, order="attention"))
-        access = {"read_only": not self._gate.may_change(exchange.http), "keyless": self._gate.is_open}
+        access = {"read_only": not self._key_ring.may_change(exchange.http), "keyless": self._key_ring.is_open}
         return exchange.json(overview | access | {"forgets_state": space.forgets_state(exchange.settings)})
 
 
 def _as_module(**tables: dict[str, str]) -> bytes:
-    """Returns a script that gives the page those tables which the proxy uses too."""
+    """Returns a JavaScript module that exports these tables, so that the dashboard shares them with the proxy."""
     return b"".join(b"export const %b = %b;\n" % (name.encode(), orjson.dumps(table)) for name, table in tables.items())

@@ -1,4 +1,4 @@
-"""The admin API's view of the past: requests, and usage as JSON or CSV."""
+"""/admin/requests and /admin/usage: the request history, and usage as JSON or CSV."""
 
 import asyncio
 import csv
@@ -35,7 +35,10 @@ _Groupings = Annotated[list[Literal["day", "client", "model", "key"]], BeforeVal
 
 
 class _RequestsQuery(BaseModel):
-    """A mistyped filter is refused, since the whole history would pass for its result."""
+    """The query of /admin/requests.
+
+    Unknown parameters are rejected. Otherwise a mistyped filter would return the whole history as if it all matched.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
@@ -55,7 +58,7 @@ class _RequestsQuery(BaseModel):
 
 
 class _UsageQuery(BaseModel):
-    """Other parameters are passed over, as the first release did."""
+    """The query of /admin/usage. Unknown parameters are ignored, for backward compatibility."""
 
     days: Annotated[int, Field(ge=0, le=USAGE_DAYS)] = 1
     by: _Groupings = []
@@ -67,7 +70,7 @@ class _UsageQuery(BaseModel):
 
 
 class History:
-    """The handlers. Each reply says whether it is `complete`, which it is not while the store is unreachable."""
+    """Handles the history and usage routes. A reply's `complete` is false while the store is unreachable."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
@@ -119,7 +122,11 @@ def _as_csv(report: UsageReport, by: Sequence[str]) -> bytes:
 
 
 def _cell(value: object) -> object:
-    """An apostrophe keeps a spreadsheet from reading text as a formula, even one that splits cells at `;`."""
+    """Formats a value for the CSV.
+
+    Text that a spreadsheet would read as a formula gets a leading apostrophe. So does such text after a `;`, a tab or a
+    line break, since some spreadsheets split cells there.
+    """
     if isinstance(value, str):
         return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])", r"\1'", value)
     if isinstance(value, bool):

@@ -1,4 +1,4 @@
-"""/admin/keys: listing, switching, checking, adding and removing provider keys. No reply holds a saved one."""
+"""/admin/keys: listing, pausing, checking, adding and removing provider keys. No reply contains a saved key."""
 
 import asyncio
 from collections.abc import Collection
@@ -24,7 +24,7 @@ MAX_CHECKED = 200  # keys in one request
 
 
 class KeyHandlers:
-    """An edit goes into the user's key file, and is loaded from there like any other, before the reply."""
+    """Handles the key routes. Additions and removals are written to a key file and reloaded before the reply."""
 
     def __init__(
         self, operations: Operations, edits: Edits, sources: Sources, overview: Overview, copy: StateCopy
@@ -36,6 +36,7 @@ class KeyHandlers:
         return exchange.json(await self._overview.keys(read_query(exchange, KeyQuery)))
 
     async def act(self, exchange: Exchange) -> web.Response:
+        """Pauses, resumes, resets or checks one key. The path ends in `{label}/{action}`."""
         label, _, action = exchange.tail.rpartition("/")
         reply = await self._operations.act(label, action)
         if action != "check":
@@ -107,10 +108,11 @@ class KeyHandlers:
             reason = why_not_removable(remaining, (await self._sources.by_label())[remaining])
             message = f"{label} was taken out of the key file, but is still in use. {reason or ''}"
             raise BadRequestError(message.strip(), status=409, code="key_not_in_file")
-        # A weaker file may set the same variable, and a server with a base URL is used even with no key.
+        # A removal can bring another key into use: a file of lower precedence may set the same variable, and a
+        # server with a base URL is used even with no key.
         notes = [f"{after[mark]} has come into use in its place." for mark in after if mark not in before]
         return {"removed": label, "file": source["file"], "notes": notes[:3]}
 
     def _labels(self) -> dict[str, str]:
-        """By fingerprint."""
+        """Returns the label of every key in use, by fingerprint."""
         return {key.fingerprint: key.label for key in self._operations.all_keys()}

@@ -1,4 +1,4 @@
-"""What the dashboard shows. Whichever process is asked answers for all that share its store."""
+"""Builds the dashboard's overview. Any process can answer for all the processes that share its store."""
 
 from proxy.admin import activity
 from proxy.admin.activity import Report
@@ -12,7 +12,7 @@ from rotator.providers.profiles import PROFILES
 
 
 class Overview:
-    """Puts this process's view of the keys together with every process's report."""
+    """Combines this process's view of the keys with every process's report."""
 
     def __init__(
         self, operations: Operations, configuration: Configuration, sources: Sources, peers: Peers, copy: StateCopy
@@ -22,7 +22,7 @@ class Overview:
 
     async def overview(self, query: KeyQuery) -> Report:
         operations, store = self._operations, self._operations.store
-        reports, ended = await self._peers.roll()
+        reports, ended = await self._peers.membership()
         page, now = await self._page_of_keys(query, reports), operations.now()
         return {
             "now": now,
@@ -55,7 +55,8 @@ class Overview:
 
     async def _page_of_keys(self, query: KeyQuery, reports: list[Report]) -> Report:
         page, sources = await self._operations.survey.find(query), await self._sources.by_label()
-        page["keys"] = [key for key in page["keys"] if key["label"] in sources]  # a reload may have come between
+        # A reload between the two lookups may have removed a key.
+        page["keys"] = [key for key in page["keys"] if key["label"] in sources]
         by_label = {key["label"]: key for key in page["keys"]}
         for label, key in by_label.items():
             key |= {"source": sources[label], "not_removable": why_not_removable(label, sources[label])}
@@ -68,10 +69,10 @@ class Overview:
 
 
 def _merge_key(ours: Report, theirs: Report, *, all_models: bool) -> None:
-    """Add another process's calls, and the quotas that it has seen. A key's state is this process's to say."""
+    """Adds another process's in-flight calls and observed quotas to a key's row. The key's state stays ours."""
     ours["in_flight"] += theirs["in_flight"]
     rows = {row["model"]: row for row in ours["models"]}
-    # A model in use that has no row is as the key is for other models.
+    # A model that only the other process has a row for gets the key's state for all other models.
     blank: Report = Status(Condition(ours["other_models"])).standing() | READY.cause() | {"quota": []}
     for seen in theirs["models"]:
         if all_models or seen["model"] in rows:
@@ -81,6 +82,7 @@ def _merge_key(ours: Report, theirs: Report, *, all_models: bool) -> None:
 
 
 def _least_left(quotas: list[Report]) -> list[Report]:
+    """Returns, for each quota name, the observation with the least left."""
     least: dict[str, Report] = {}
     for quota in sorted(quotas, key=lambda quota: (quota["name"], quota["left"])):
         least.setdefault(quota["name"], quota)

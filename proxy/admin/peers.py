@@ -1,4 +1,4 @@
-"""The processes that share a store, as their reports show them."""
+"""Exchanges status reports with the other processes that share the store, and waits for them to apply edits."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,7 +12,7 @@ KEYS_REPORTED = 200  # of each provider
 # All in seconds.
 REPORT_EVERY = 1.0  # a report that has not changed is not sent
 LOOK_EVERY = 0.1
-MAX_WAIT_SECONDS = 4.0  # a process that was killed leaves a report that never changes
+MAX_WAIT_SECONDS = 4.0  # a limit is needed, since a killed process leaves a report that never changes
 
 
 class Peers:
@@ -23,7 +23,10 @@ class Peers:
         self.name = operations.process_id
 
     async def keep_reporting(self) -> None:
-        """Out of turn when an edit has come into force here, since its author is waiting to hear so."""
+        """Publishes this process's report every second.
+
+        It publishes early once an edit has been applied here, since the process that made it is waiting for that.
+        """
         loop = asyncio.get_running_loop()
         while True:
             in_force, due = self._in_force(), loop.time() + REPORT_EVERY
@@ -36,14 +39,15 @@ class Peers:
             await self._operations.store.members.publish(self._report())
 
     async def reports(self) -> list[Report]:
-        """One for each live process, this one among them."""
-        return (await self.roll()).live
+        """Returns the report of each live process, including this one."""
+        return (await self.membership()).live
 
-    async def roll(self) -> Membership:
+    async def membership(self) -> Membership:
+        """Publishes this process's report, and returns those of the live and the recently ended processes."""
         return await self._operations.store.members.exchange(self._report())
 
     async def wait_for_files(self) -> list[str]:
-        """Until every process that reads the same files has loaded them. Returns notes on those that have not."""
+        """Waits until every process that reads the same files has loaded them. Returns notes on any that may not."""
         files = self._configuration.identity
         notes = await self._wait_for("edition", lambda report: report.get("files") == files)
         if self._operations.store.kind == "redis":
@@ -53,7 +57,7 @@ class Peers:
         return notes
 
     async def wait_for_clients(self) -> list[str]:
-        """Until every process knows the clients that this one does. Returns a note if some do not."""
+        """Waits until every process has the same clients as this one. Returns a note if some do not in time."""
         return await self._wait_for("clients", lambda report: "clients" in report)
 
     async def _wait_for(self, field: str, concerned: Callable[[Report], bool]) -> list[str]:
@@ -68,6 +72,7 @@ class Peers:
         return []
 
     def _in_force(self) -> Report:
+        """Returns the versions of the files and of the clients that this process last loaded."""
         return {"edition": self._configuration.edition, "clients": self._operations.clients.edition}
 
     def _report(self) -> Report:

@@ -1,4 +1,4 @@
-"""Reading an admin route's query string."""
+"""Parses an admin route's query string."""
 
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ Query = TypeVar("Query", bound=BaseModel)
 
 
 def read_query(exchange: Exchange, shape: type[Query], **defaults: str) -> Query:
-    """An empty parameter counts as left out."""
+    """Validates the query string as `shape`, or raises BadRequestError. An empty parameter counts as absent."""
     given = {name: value.strip() for name, value in exchange.http.query.items() if value.strip()}
     try:
         return shape.model_validate(defaults | given)

@@ -1,4 +1,4 @@
-"""Where each key in force came from, so that an operator can find it and the admin API can remove it."""
+"""Finds where each key in use is defined, so that an operator can locate it and the admin API can remove it."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ Source = dict[str, Any]
 
 
 class Configuration(Protocol):
-    """The files that configure the proxy, as the admin API sees them. `proxy.reload` has the class."""
+    """The proxy's configuration files, as the admin API sees them. `proxy.reload.Reloader` implements this."""
 
     files: list[Path]
     key_files: list[Path]
@@ -31,7 +31,7 @@ class Configuration(Protocol):
 
 
 class Sources:
-    """Reads the key files once for each configuration, and only when asked."""
+    """Looks up where keys and servers are defined. It reads the key files on demand, once for each configuration."""
 
     def __init__(self, client: RotatingClient, key_files: list[Path]) -> None:
         self._client, self._key_files = client, key_files
@@ -45,7 +45,7 @@ class Sources:
         return self._by_label
 
     async def key_file(self) -> Path:
-        """The one that new keys go into."""
+        """Returns the file that new keys are written to."""
         await self._read()
         return self._key_file
 
@@ -58,7 +58,8 @@ class Sources:
         while (settings := self._client.settings) is not self._read_for:
             keys = self._client.operations.all_keys()
             self._by_label = await asyncio.to_thread(find_sources, keys, self._key_files)
-            # A key in the working folder's file would put its base URL in force, and be sent there.
+            # If the working folder names a base URL that is being ignored, use the user's file. A key added to the
+            # working folder's file would activate that URL, and be sent to it.
             files = self._key_files[:1] if settings.has_ignored_address else self._key_files
             self._key_file = await asyncio.to_thread(_key_file, files)
             self._servers = await asyncio.to_thread(self._find_servers, self._client.operations.labels())
@@ -76,7 +77,7 @@ class Sources:
 
 
 def why_not_removable(label: str, source: Source) -> str | None:
-    """None for a key in a key file."""
+    """Returns the reason why the key cannot be removed, or None if it is in a key file and so can be."""
     if source["kind"] == "file":
         return None
     if source["kind"] == "none":
@@ -86,16 +87,19 @@ def why_not_removable(label: str, source: Source) -> str | None:
 
 
 def _key_file(key_files: list[Path]) -> Path:
-    """With none in use, the working folder's, or the user's if that folder cannot be written, as in the image."""
+    """Chooses the file for new keys: the key file in use that has the highest precedence.
+
+    If none is in use, it is the working folder's, or the user's if that folder is read-only, as in the Docker image.
+    """
     of_user, here = key_files[0], key_files[-1]
     return file_for_new_keys(key_files, otherwise=here if os.access(here.parent, os.W_OK) else of_user)
 
 
 def find_sources(keys: list[Key], key_files: list[Path]) -> dict[str, Source]:
-    """Where a key stands twice, the stronger place is given."""
+    """Returns where each key is defined, by label. For a key defined twice, the place of higher precedence wins."""
     found: dict[str, Source] = {}
     for path in key_files:
-        with contextlib.suppress(ConfigError):  # the refused edit says so
+        with contextlib.suppress(ConfigError):  # the reloader already reports a broken file
             for mark, place in find_keys(path).items():
                 found[mark] = {"kind": "file", "file": str(path), **place._asdict()}
     for mark, (variable, position) in find_variables(os.environ).items():

@@ -1,4 +1,4 @@
-"""What a Hugging Face Space forgets at a restart, and the secrets that last in its place."""
+"""Support for Hugging Face Spaces, which lose their files at a restart and keep only their secrets."""
 
 import os
 from typing import Any
@@ -19,7 +19,7 @@ def forgets_state(settings: Settings) -> bool:
 
 
 def wants_secrets(exchange: Exchange) -> bool:
-    """Returns whether to reply with secrets to paste, and make nothing. The dashboard asks for that on a Space."""
+    """True if the reply should list secrets to paste, and change nothing. The dashboard asks for this on a Space."""
     return is_space() and exchange.http.query.get("lasting") == "true"
 
 

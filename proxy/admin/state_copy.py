@@ -28,11 +28,12 @@ class StateCopy(Observer):
             await self.catch_up(store)
 
     async def catch_up(self, store: Replicator) -> None:
+        """Saves the state if there has been traffic since the last save, or that save failed."""
         if self._is_behind:
             await self.save(store)
 
     async def save(self, store: Replicator) -> list[str]:
-        """Returns a note if it fails. It is then tried again in a few minutes."""
+        """Saves the state now. On failure it returns a note, and the next periodic save tries again."""
         self._is_behind = False
         try:
             await store.save_copy()

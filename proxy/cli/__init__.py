@@ -23,7 +23,7 @@ COMMANDS = {
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # on Windows a pipe or a file takes few characters
+        sys.stdout.reconfigure(errors="backslashreplace")  # on Windows, redirected output may not be Unicode
     parser = argparse.ArgumentParser(prog="rotator", description="One base URL in front of all your API keys.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
@@ -31,7 +31,7 @@ def main() -> None:
         command.add_argument(
             "--env-file", metavar="FILE", help="trust this file, and read it in place of keys.env and .env"
         )
-        if sys.argv[1:2] == [name]:  # the others' imports would only slow the start
+        if sys.argv[1:2] == [name]:  # importing the other commands would slow the start
             import_module(f"proxy.cli.{name}").add_arguments(command)
     own, passed_on = sys.argv[1:], []
     if own[:1] == ["launch"] and "--" in own:
@@ -44,7 +44,7 @@ def _run(args: argparse.Namespace) -> int:
     from rotator.hosting import load_settings
 
     try:
-        if args.command != "keys":  # which reads only the files that each of its actions may trust
+        if args.command != "keys":  # `keys` loads its own settings, since its actions trust different files
             args.settings = load_settings(args.env_file)
             args.proxy_key = args.settings.proxy_api_key and args.settings.proxy_api_key.get_secret_value()
         outcome = import_module(f"proxy.cli.{args.command}").run(args)

@@ -1,4 +1,4 @@
-"""`rotator batch`: a file of requests in, a file of their replies out."""
+"""`rotator batch`: sends a file of requests, and writes a file of their replies."""
 
 import argparse
 import sys
@@ -6,7 +6,8 @@ from math import inf
 from pathlib import Path
 
 from proxy.cli import job
-from proxy.cli.progress import cost, counted, printable
+from proxy.cli.progress import cost, counted
+from proxy.cli.table import printable
 from rotator import ConfigError
 from rotator.jobs.batch import REPEATED_ID, BatchWork, output_line, read_answers, read_requests
 from rotator.jobs.ledger import Ledger
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """0 once every row is answered or refused, and 1 if none was answered or running it again could answer more."""
+    """Runs the batch. Returns 1 if no row was answered or a rerun could answer more, and 0 once the job is done."""
     if not 1 <= args.concurrency <= MAX_CONCURRENCY:
         raise ConfigError(f"--concurrency must be from 1 to {MAX_CONCURRENCY}.")
     settings = args.settings
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         _check(ledger, name_of(args.file))
         ledger.refuse_repeated_ids(REPEATED_ID)
         if args.out.exists():
-            _carry_on_from(args.out, ledger)
+            _resume_from(args.out, ledger)
         ledger.plan()
         work = BatchWork(args.concurrency, args.max_wait)
         ending = job.run_job(ledger, work, settings, min(args.max_wait, settings.max_wait))
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(ledger: Ledger, name: str) -> None:
-    """One bad row is an error row, but a file of nothing else is the wrong file."""
+    """Raises ConfigError if the input has no readable request. A few bad rows only become error rows."""
     if not ledger.count_rows():
         raise ConfigError(f"{name} has no requests.")
     if ledger.count_unreadable() == ledger.count_rows():
@@ -61,8 +62,8 @@ def _check(ledger: Ledger, name: str) -> None:
         raise ConfigError(printable(f"{name} has no request in OpenAI's batch format. At {first.place}, {first.error}"))
 
 
-def _carry_on_from(out: Path, ledger: Ledger) -> None:
-    """An output is replaced only by one that keeps all of its answers."""
+def _resume_from(out: Path, ledger: Ledger) -> None:
+    """Loads the answers in an existing output. Raises ConfigError if overwriting it would lose anything."""
     try:
         ledger.take_back(read_answers(out))
     except ValueError:
@@ -70,6 +71,7 @@ def _carry_on_from(out: Path, ledger: Ledger) -> None:
 
 
 def _write(out: Path, ledger: Ledger) -> int:
+    """Writes the output, prints a summary, and returns the exit status."""
     write_json_lines(out, map(output_line, ledger.finished()))
     rows, answered, left, spent = ledger.count_rows(), ledger.count_answered(), ledger.count_left(), ledger.spent()
     ledger.complete = not left

@@ -1,4 +1,4 @@
-"""rotator cache"""
+"""`rotator cache`: shows the size of the disk cache of vectors and replies, or clears it."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""rotator check"""
+"""`rotator check`: tests every configured key against its provider, at no cost."""
 
 import argparse
 import asyncio
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace) -> int:
-    """0 if no key is rejected or out of credit, and otherwise 1."""
+    """Prints the findings. Returns 1 if any key is rejected or out of credit, and otherwise 0."""
     rows, notices = await check(args.settings)
     if args.json:
         print(orjson.dumps({"keys": rows, "notices": notices}, option=orjson.OPT_INDENT_2).decode())
@@ -26,7 +26,7 @@ async def run(args: argparse.Namespace) -> int:
 
 
 async def check(settings: Settings) -> tuple[list[dict[str, str]], list[str]]:
-    """Returns a finding for each key, and notes. It reads the store for keys that are spent, and creates none."""
+    """Returns a finding for each key, and notes. An existing store is read for spent keys, but none is created."""
     async with client_on_the_store(settings) as client:
         services = await client.open()
         rows, notes = await asyncio.gather(client.operations.check(), services.catalog.unlisted_notes())

@@ -1,11 +1,12 @@
-"""`rotator embed`: texts in, an array of vectors out."""
+"""`rotator embed`: embeds the texts of a file or folder, and writes an array of vectors."""
 
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
 from proxy.cli import job
-from proxy.cli.progress import cost, counted, duration, printable
+from proxy.cli.progress import cost, counted, duration
+from proxy.cli.table import printable
 from rotator import ConfigError, RateLimitError, RotatorError
 from rotator.jobs.embed import EmbedWork, ids_path, is_parquet, pinned, saved_width, skipped_path, write_vectors
 from rotator.jobs.ledger import Ledger
@@ -16,9 +17,8 @@ from rotator.jobs.readers.texts import FORMATS, is_folder, is_pipe, read_texts, 
 from rotator.jobs.rows import Row
 from rotator.jobs.upgrade import upgrade
 
-MAX_QUEUE_SECONDS = (
-    3600  # seconds. Texts that wait in the pool's queue leave in full calls, which spares a scarce quota.
-)
+# This is long because texts that wait in the pool's queue are sent in full batches, which saves scarce quota.
+MAX_QUEUE_SECONDS = 3600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,11 +43,11 @@ def run(args: argparse.Namespace) -> int:
     names = ("model", "dimensions", "input_type", "prompt_name")
     parameters = {name: value for name in names if (value := getattr(args, name)) is not None}
     if is_parquet(args.out):
-        load_pyarrow()  # before anything is paid for
+        load_pyarrow()  # if it is missing, fail before anything is paid for
     with job.locked(args.out):
         if args.out.exists():
             raise job.already_exists(args.out)
-        if not Path(f"{args.out}.partial").exists():  # a job that was begun so may be finished so
+        if not Path(f"{args.out}.partial").exists():  # a job that is being resumed skips this check
             refuse_table_as_lines(args.file, _reading(args))
         identity = pinned(parameters, args.settings)
         upgrade(args.out, identity, None if is_pipe(args.file) else _rows(args))
@@ -77,7 +77,10 @@ def _reading(args: argparse.Namespace) -> Reading:
 
 
 def _rows(args: argparse.Namespace) -> Iterator[Row]:
-    """All are read before any is sent, so that a bad one is found before anything is paid for."""
+    """Yields the input's rows, and raises ConfigError at a bad one unless --skip-bad was given.
+
+    All rows are read before any is sent, so a bad one is found before anything is paid for.
+    """
     for row in read_texts(args.file, _reading(args), args.model, args.out):
         if row.problem and not args.skip_bad:
             problem = f"{name_of(args.file)}, {row.place}: {row.problem}"
@@ -86,7 +89,7 @@ def _rows(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def _failure(ending: job.JobEnd, ledger: Ledger, name: str) -> RotatorError | None:
-    """Why there can be no output yet, and what to do about it."""
+    """Returns an error that says why the output cannot be written yet and what to do, or None if it can be."""
     if ending.error and ending.error.place:
         advice = "Mend that line, then run the same command to resume, or add --skip-bad."
         return _explained(f"{name}, {ending.error.place}: {ending.error.error}", ledger, advice)

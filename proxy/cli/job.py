@@ -14,7 +14,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from proxy.cli.progress import ProgressBar, cost, printable
+from proxy.cli.progress import ProgressBar, cost
+from proxy.cli.table import printable
 from rotator import ConfigError, RotatingClient, RotatorError, Settings
 from rotator.jobs.ledger import Ledger
 from rotator.jobs.readers.streams import STANDARD_INPUT
@@ -22,14 +23,15 @@ from rotator.jobs.runner import Runner
 from rotator.jobs.work import JobError, Work
 
 RESUME = "Run the same command to resume."
-ECHO = 0.1  # seconds. A launcher may pass on a signal that the whole process group has just had.
+# A second signal within this many seconds is ignored: a launcher may forward one that its whole process group got.
+ECHO = 0.1
 
 
 @dataclass(slots=True)
 class JobEnd:
     """How a run ended."""
 
-    signal: int | None = None  # that stopped it
+    signal: int | None = None  # the signal that stopped it, if any
     error: JobError | None = None
     given_up: dict[str, RotatorError] = field(default_factory=dict)  # by model
 
@@ -46,7 +48,7 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
 
 
 def seconds(text: str) -> float:
-    """An argument's type."""
+    """Parses a non-negative number of seconds, as an argparse type."""
     if not float(text) >= 0:
         raise ValueError(text)
     return float(text)
@@ -58,7 +60,7 @@ def already_exists(out: Path, note: str = "") -> ConfigError:
 
 @contextlib.contextmanager
 def locked(out: Path) -> Iterator[None]:
-    """Keeps other runs away from the output, and turns trouble with files into a message."""
+    """Locks the output against other runs, and turns file and SQLite errors in the block into ConfigError."""
     if out == STANDARD_INPUT or (out.exists() and (out.is_symlink() or not out.is_file())):
         raise ConfigError(f"--out must name a plain file, beside which the job saves its progress, and {out} is none.")
     lock, is_ours = Path(f"{out}.lock"), False
@@ -73,7 +75,8 @@ def locked(out: Path) -> Iterator[None]:
     except sqlite3.Error as error:
         raise ConfigError(f"Cannot use {out}.partial or the temporary folder: {error}.") from error
     finally:
-        # Deleted while a job is unfinished, it could be locked by two runs at once: one by each file.
+        # Keep the lock file while the job is unfinished. Otherwise one run could lock the deleted file while
+        # another locks a new one.
         with contextlib.suppress(OSError):
             if is_ours and not Path(f"{out}.partial").exists():
                 lock.unlink()
@@ -81,6 +84,7 @@ def locked(out: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_ledger(out: Path, parameters: dict[str, Any]) -> Iterator[Ledger]:
+    """Opens the job's saved progress, in `OUT.partial`, and says how to resume if the user presses Ctrl-C."""
     with contextlib.closing(Ledger(Path(f"{out}.partial"), parameters)) as ledger:
         try:
             yield ledger
@@ -90,7 +94,10 @@ def open_ledger(out: Path, parameters: dict[str, Any]) -> Iterator[Ledger]:
 
 
 def run_job(ledger: Ledger, work: Work, settings: Settings, queue_wait: float) -> JobEnd:
-    """A row waits up to `queue_wait` in the pool's queue. A longer wait is the runner's, up to the work's own limit."""
+    """Runs the job with a progress bar, and returns how it ended.
+
+    A row waits up to `queue_wait` seconds in the pool's queue. The runner handles longer waits, up to `work.max_wait`.
+    """
     for notice in settings.notices:
         print(printable(f"rotator: {notice}"), file=sys.stderr)
     total, settings = ledger.count_rows(), settings.model_copy(update={"max_wait": queue_wait})
@@ -133,7 +140,7 @@ async def _run(ledger: Ledger, work: Work, settings: Settings, progress: Progres
 
 @contextlib.contextmanager
 def _handling_signals(handle: Callable[[int], None]) -> Iterator[None]:
-    """The loop's own way to do this is missing on Windows."""
+    """Calls `handle` on the event loop at SIGINT or SIGTERM. `loop.add_signal_handler` is missing on Windows."""
     loop = asyncio.get_running_loop()
     before = {
         number: signal.signal(number, lambda number, frame: loop.call_soon_threadsafe(handle, number))

@@ -1,4 +1,4 @@
-"""rotator keys"""
+"""`rotator keys`: adds, lists and removes provider keys in the key files."""
 
 import argparse
 import asyncio
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
     add = actions.add_parser("add", help="ask for a key or read standard input, check it, and save it")
     add.add_argument("provider", help="such as gemini, groq or openai")
-    add.add_argument("misplaced", nargs="*", help=argparse.SUPPRESS)  # argparse's own refusal would quote a key
+    add.add_argument("misplaced", nargs="*", help=argparse.SUPPRESS)  # argparse's own error would print the key
     add.add_argument("--no-check", action="store_true", help="save it without asking the provider")
     listing = actions.add_parser("list", help="show each key's label, and where the key stands")
     listing.add_argument("--json", action="store_true", help="print them as JSON")
@@ -44,11 +44,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _add(args: argparse.Namespace) -> int:
-    """1 if the provider rejected a key."""
+    """Reads, checks and saves new keys. Returns 1 if the provider rejected any, and otherwise 0."""
     if args.misplaced:
         raise ConfigError("A key on the command line stays in the shell's history. Type it when asked, or pipe it in.")
     path = key_files(args.env_file)[0]
-    # A key for the user's folder is checked at no address that the working folder chose.
+    # For a key that goes into the user's folder, ignore the working folder: it must not choose where the key is sent.
     settings = load_settings(args.env_file, working_folder=path.parent != user_folder(), missing_ok=True)
     name = key_file.parse_provider(args.provider, settings.providers)
     present = {key.secret: key.label for _, key in Snapshot(settings).keys.values()}
@@ -76,7 +76,7 @@ def _add(args: argparse.Namespace) -> int:
 
 
 def _provider_with(name: str, settings: Settings, keys: list[str]) -> Provider:
-    """As it is configured, but with these keys alone."""
+    """Builds the provider as it is configured, but with only these keys."""
     only = {"api_keys": list(map(SecretStr, keys)), "named_keys": {}, "keys": {}}
     notices: list[str] = []
     if provider := build_provider(
@@ -87,13 +87,13 @@ def _provider_with(name: str, settings: Settings, keys: list[str]) -> Provider:
 
 
 def _findings(args: argparse.Namespace, provider: Provider, settings: Settings) -> dict[str, tuple[str, str]]:
-    """Each key's finding and its reason, by label."""
+    """Checks the provider's keys. Returns each key's finding and its reason, by label."""
     if args.no_check:
         return {}
     with contextlib.suppress(ConfigError):  # a broken file in the working folder need not stop this
         here = load_settings(args.env_file, missing_ok=True).providers.get(provider.name)
         if here and here.api_base and not provider.settings.api_base:
-            # The key may well be that server's, and then the provider's usual one should not see it.
+            # The key may be meant for that address, so do not send it to the provider's default one.
             reason = "The working folder names another address for this provider."
             return {key.label: ("not checked", reason) for key in provider.keys}
     alone = settings.model_copy(update={"providers": {provider.name: provider.settings}, "aliases": {}})
@@ -102,7 +102,10 @@ def _findings(args: argparse.Namespace, provider: Provider, settings: Settings) 
 
 
 def _keep_private(path: Path) -> list[str]:
-    """A file outside the user's folder may be open on purpose, to a container's user for one."""
+    """Makes a key file in the user's folder private. Returns a note if other users can still read the file.
+
+    A file elsewhere is left alone, since it may be readable on purpose, such as by a container's user.
+    """
     if os.name != "posix" or not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
         return []
     if path.parent == user_folder():
@@ -159,7 +162,7 @@ def _remove(args: argparse.Namespace) -> int:
 
 
 def _all_keys(in_use: Snapshot, env_file: str | None) -> dict[str, tuple[Provider, Key]]:
-    """By label, with those of the user's folder that the working folder leaves unused."""
+    """Returns the keys in use, by label, plus those of the user's folder that are unused in this working folder."""
     elsewhere = Snapshot(load_settings(env_file, working_folder=False)).keys if not env_file else {}
     return {label: entry for label, entry in elsewhere.items() if entry[1].secret} | in_use.keys
 

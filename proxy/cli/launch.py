@@ -1,4 +1,4 @@
-"""rotator launch"""
+"""`rotator launch`: runs a coding agent through a running proxy, or through one started just for it."""
 
 import argparse
 import contextlib
@@ -26,8 +26,8 @@ from rotator import ConfigError, RotatorError
 from rotator.config.load import state_folder
 from rotator.routing.snapshot import Snapshot, checked_name
 
-USUAL_ROOT = "http://127.0.0.1:8000"
-NO_KEY = "no-key-needed"  # agents insist on one
+DEFAULT_ROOT = "http://127.0.0.1:8000"
+NO_KEY = "no-key-needed"  # a placeholder, since agents refuse to start without a key
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     args.program = shutil.which(args.agent)
     if not (args.program or args.print):
-        raise ConfigError(f"{args.agent} is not on PATH. To install it: {AGENTS[args.agent].package}")
+        raise ConfigError(f"{args.agent} is not on PATH. To install it: {AGENTS[args.agent].install_command}")
     with output_in_log() as (stdout, stderr):
         return run_loop(_launch(args, stdout, stderr))
 
@@ -58,7 +58,7 @@ async def _launch(args: argparse.Namespace, stdout: TextIO, stderr: TextIO) -> i
         if args.print:
             if not running:
                 print("# No proxy is running. These settings are for `rotator serve`.", file=stdout)
-                proxy = Endpoint(USUAL_ROOT, args.proxy_key or NO_KEY)
+                proxy = Endpoint(DEFAULT_ROOT, args.proxy_key or NO_KEY)
             setup = _prepare(args, proxy, model, state_folder() / "launch")
             print(_as_script(setup, unset, [args.agent, *setup.flags, *args.passed_on]), file=stdout)
             return 0
@@ -69,6 +69,7 @@ async def _launch(args: argparse.Namespace, stdout: TextIO, stderr: TextIO) -> i
 
 
 async def _running_proxy(args: argparse.Namespace, stderr: TextIO) -> Endpoint | None:
+    """Returns the proxy at --url, or else the first running proxy that answers, or else None."""
     key = args.proxy_key or NO_KEY
     for proxy in [Endpoint(root_of(args.url), key)] if args.url else running_proxies(args.env_file, key):
         try:
@@ -82,7 +83,7 @@ async def _running_proxy(args: argparse.Namespace, stderr: TextIO) -> Endpoint |
 
 
 def _check_own_pool(args: argparse.Namespace, stderr: TextIO) -> None:
-    """Say now what is wrong: soon the screen is the agent's."""
+    """Prints the configuration's notes before the agent takes over the screen. Raises ConfigError if it has no keys."""
     snapshot = Snapshot(args.settings)
     files = ", ".join(str(path.absolute()) for path in args.settings.files)
     for line in [f"Read {files or 'no files'}.", *snapshot.notices]:
@@ -92,7 +93,7 @@ def _check_own_pool(args: argparse.Namespace, stderr: TextIO) -> None:
 
 
 async def _model(args: argparse.Namespace, proxy: Endpoint, stderr: TextIO) -> Model | None:
-    """None if the pool can serve the names that the agent has built in."""
+    """Chooses the agent's model. Returns None if the agent should keep its built-in model names."""
     agent = AGENTS[args.agent]
     if args.model is not None:
         if model := await models.find(proxy, checked_name(args.model)):
@@ -101,12 +102,13 @@ async def _model(args: argparse.Namespace, proxy: Endpoint, stderr: TextIO) -> M
         return Model(args.model)
     listed: list[Row] = (await proxy.get("/v1/models"))["data"]
     names = {row["id"] for row in listed}
-    for alias in (args.agent, models.USUAL_ALIAS):
+    for alias in (args.agent, models.DEFAULT_ALIAS):
         if alias in names:
             return await models.find(proxy, alias)
-    if caught := await models.find(proxy, models.USUAL_ALIAS):
-        return caught
-    # With any other provider, the agent's own names would leave that one idle, and might be paid for needlessly.
+    if matched := await models.find(proxy, models.DEFAULT_ALIAS):  # by a wildcard alias
+        return matched
+    # Keep the built-in names only if their provider is the only one, or an alias covers them. Otherwise they would
+    # leave the other providers idle, and might cost money needlessly.
     has_only_its_own = {row["owned_by"] for row in listed} - {"rotator", "local"} == {agent.own_provider}
     if agent.own_family and (has_only_its_own or await models.find(proxy, f"{agent.own_family}*")):
         return None
@@ -114,6 +116,7 @@ async def _model(args: argparse.Namespace, proxy: Endpoint, stderr: TextIO) -> M
 
 
 def _prepare(args: argparse.Namespace, proxy: Endpoint, model: Model | None, folder: Path) -> Setup:
+    """Builds the agent's setup, and writes the files that it needs."""
     setup = AGENTS[args.agent].set_up(proxy, model, folder)
     if is_loopback(host := URL(proxy.root).host or ""):
         setup.variables |= without_web_proxy(os.environ, host)

@@ -1,4 +1,4 @@
-"""rotator models"""
+"""`rotator models`: shows the models that each alias resolves to now."""
 
 import argparse
 import time
@@ -13,7 +13,7 @@ from proxy.cli.table import print_table, printable
 from rotator import ConfigError
 from rotator.limits.waits import when
 
-MAX_SHOWN = 15  # models of an alias, and names for one reason, unless the alias is asked for by name
+MAX_SHOWN = 15  # models in each list, unless the alias is asked for by name
 
 Row = dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""Looks at the pool through its store, with no proxy running."""
+"""Lets commands inspect the pool through its store when no proxy is running."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,10 @@ NO_KEYS = "No keys are configured. Add one with `rotator keys add PROVIDER`."
 
 @contextlib.asynccontextmanager
 async def client_on_the_store(settings: Settings) -> AsyncIterator[RotatingClient]:
-    """Gives an open client that reads the store, and creates none. Raises ConfigError if there is no provider."""
+    """Yields an open client that uses the store if one exists, and never creates one.
+
+    Raises ConfigError if no provider is configured.
+    """
     folder = settings.state_dir
     has_file = folder is not None and await asyncio.to_thread(os.path.exists, folder / FILE_NAME)
     if not (has_file or settings.redis_url):

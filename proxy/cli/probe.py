@@ -46,7 +46,7 @@ async def run(args: argparse.Namespace) -> int:
     key = args.proxy_key if args.base_url is None else None
     if args.api_key_env is not None:
         key = os.environ.get(args.api_key_env, "").strip()
-    if problem := _misuse(args, url, key):
+    if problem := _usage_error(args, url, key):
         print(f"rotator probe: {problem}", file=sys.stderr)
         return 2
     async with new_session(
@@ -86,7 +86,7 @@ async def run(args: argparse.Namespace) -> int:
 
 async def _send(session: aiohttp.ClientSession, url: URL, route: str, body: Json) -> ProbeReply:
     started = time.perf_counter()
-    headers = {"Cache-Control": "no-cache"}  # a cached vector would agree with itself
+    headers = {"Cache-Control": "no-cache"}  # a cached vector would pass the comparisons trivially
     reads, size = [], 0
     try:
         async with session.post(url / route, json=body, headers=headers, allow_redirects=False) as response:
@@ -102,7 +102,7 @@ async def _send(session: aiohttp.ClientSession, url: URL, route: str, body: Json
         raise FailedError(f"the connection broke ({type(error).__name__})") from None
     text = b"".join(data for _, data in reads).decode(errors="replace")
     if response.status != 200:
-        raise _refusal(route, response.status, text)
+        raise _error_for_status(route, response.status, text)
     wanted = "text/event-stream" if body.get("stream") else "application/json"
     if response.content_type != wanted:
         raise FailedError(f"Content-Type is not {wanted}")
@@ -116,8 +116,10 @@ async def _send(session: aiohttp.ClientSession, url: URL, route: str, body: Json
     return ProbeReply(assemble_stream((chunk for _, chunk in chunks), done=end is not None), chunks)
 
 
-def _refusal(route: str, status: int, text: str) -> Exception:
-    # A mistyped model must not pass as a missing route. Many chat models do lack the legacy route.
+def _error_for_status(route: str, status: int, text: str) -> Exception:
+    """Returns the exception for a reply that is not a 200. Its class decides between failed and unsupported."""
+    # An unknown model is a failure, not an unsupported route. The exception is the legacy completions route, which
+    # many chat models really do lack.
     mistyped = "model_not_found" in text and route != "completions"
     try:
         text = json.loads(text)["error"]["message"]
@@ -129,7 +131,8 @@ def _refusal(route: str, status: int, text: str) -> Exception:
     return RefusedError(message) if status in (400, 422) else FailedError(message)
 
 
-def _misuse(args: argparse.Namespace, url: URL, key: str | None) -> str | None:
+def _usage_error(args: argparse.Namespace, url: URL, key: str | None) -> str | None:
+    """Returns what is wrong with the arguments, or None."""
     # No message quotes its argument: a key is easily typed in the wrong place.
     if url.scheme not in ("http", "https") or not url.host or url.user or url.password or url.query:
         return "--base-url must be an http(s) URL with no credentials or query"
@@ -143,6 +146,9 @@ def _misuse(args: argparse.Namespace, url: URL, key: str | None) -> str | None:
 
 
 def _printable(detail: str, key: str | None) -> str:
-    """Endpoints echo keys and may send terminal escapes. Cut last, or half a key could survive."""
+    """Redacts the key, removes control characters and shortens the text.
+
+    Endpoints echo keys and may send terminal escapes. Redaction comes first, or truncation could leave half a key.
+    """
     detail = detail.replace(key, "[key]") if key else detail
     return " ".join("".join(c if c.isprintable() else " " for c in detail[:300]).split())

@@ -1,4 +1,4 @@
-"""What the probe asks of an endpoint. A check passes by returning."""
+"""The checks that `rotator probe` runs. Each returns if it passes, or raises FailedError or UnsupportedError."""
 
 import asyncio
 import base64
@@ -32,9 +32,9 @@ WEATHER: Json = {
     "max_tokens": ROOMY,
 }
 WITH_USAGE: Json = {"stream": True, "stream_options": {"include_usage": True}}
-# Unequal lengths, so that a server which averages over its padding shows.
+# The lengths differ, to expose a server that includes padding tokens when it pools a batch.
 TEXTS = ["A cat.", "Interest rates rose again in the third quarter, to the surprise of nobody.", "Déjà vu"]
-TOLERANCE = 0.02  # of a vector's length: above half-precision noise, far below another text
+TOLERANCE = 0.02  # of a vector's length: above half-precision noise, far below the gap between two texts
 
 
 class FailedError(Exception):
@@ -46,17 +46,21 @@ class UnsupportedError(Exception):
 
 
 class RefusedError(FailedError):
-    """A 400 or 422: a fault in answer to a plain request, but a fair answer to an optional feature."""
+    """The endpoint answered 400 or 422. That is a failure for a plain request, but fair for an optional feature."""
 
 
 @dataclass
 class ProbeReply:
+    """One successful reply from the endpoint."""
+
     body: Json  # assembled, if it was streamed
-    chunks: list[tuple[float, Json]] = field(default_factory=list)  # with seconds since the request
+    chunks: list[tuple[float, Json]] = field(default_factory=list)  # (seconds since the request, chunk), if streamed
 
 
 @dataclass
 class ProbeTarget:
+    """The endpoint under test, with the models to ask for and the requests already sent."""
+
     send: Callable[[str, Json], Awaitable[ProbeReply]]
     model: str
     embedding_model: str | None
@@ -64,7 +68,10 @@ class ProbeTarget:
     _calls: dict[str, asyncio.Future[ProbeReply]] = field(default_factory=dict)
 
     async def post(self, route: str, body: Json, *, again: bool = False) -> ProbeReply:
-        """Requests cost money, so each is sent once however many checks read its outcome."""
+        """Sends a request, or reuses the outcome of an identical one, since requests cost money.
+
+        With `again`, the request is sent a second time, and that outcome is remembered separately.
+        """
         name = json.dumps([route, body, again], sort_keys=True)
         if name not in self._calls:
             self._calls[name] = asyncio.ensure_future(self.send(route, body))
@@ -72,6 +79,7 @@ class ProbeTarget:
 
 
 def checks(endpoint: ProbeTarget) -> dict[str, Callable[[], Awaitable[object]]]:
+    """Returns every check by name, in the order in which they run."""
     table: dict[str, Callable[[], Awaitable[object]]] = {}
     for name, route in (("chat", CHAT), ("completions", LEGACY)):
         for suffix, check in _GENERATION.items():
@@ -80,7 +88,10 @@ def checks(endpoint: ProbeTarget) -> dict[str, Callable[[], Awaitable[object]]]:
 
 
 async def speed(endpoint: ProbeTarget) -> tuple[float, float | None]:
-    """Seconds to the first output of a sound chat stream, and tokens a second from then on."""
+    """Returns a chat stream's seconds to first output, and its tokens per second after that, if known.
+
+    Call it only after the "chat stream" check has passed.
+    """
     reply = await _stream(endpoint, CHAT)
     times = [at for at, chunk in reply.chunks if any(map(_output, chunk.get("choices") or ()))]
     usage, span = reply.body.get("usage"), times[-1] - times[0]
@@ -98,12 +109,13 @@ def _choice(reply: ProbeReply) -> Any:
 
 
 def _output(choice: Json) -> Any:
-    """A thinking model may spend its few tokens on reasoning, which then stands in for the answer."""
+    """Returns a choice's text, or else its reasoning, on which a thinking model may spend all of its few tokens."""
     message = choice.get("message") or choice.get("delta") or choice
     return next(filter(None, map(message.get, ("content", "text", "reasoning_content", "reasoning"))), "")
 
 
 async def _optional(call: Awaitable[ProbeReply]) -> ProbeReply:
+    """Awaits a request for an optional feature, for which a 400 or 422 means unsupported and not failed."""
     try:
         return await call
     except RefusedError as error:
@@ -201,7 +213,7 @@ def _calls(reply: ProbeReply) -> Any:
 
 
 async def _tool_reply(endpoint: ProbeTarget) -> ProbeReply:
-    await _ask(endpoint, CHAT)  # a refusal is about tools only if plain chat works
+    await _ask(endpoint, CHAT)  # a 400 can be blamed on tools only if plain chat works
     reply = await _optional(_ask(endpoint, CHAT, **WEATHER))
     if not _choice(reply)["message"].get("tool_calls") and _choice(reply)["finish_reason"] != "tool_calls":
         raise UnsupportedError("the model did not call the tool")

@@ -1,4 +1,4 @@
-"""Showing how a job is going."""
+"""Shows a job's progress and cost on standard error."""
 
 import shutil
 import sys
@@ -10,23 +10,24 @@ from typing import Any
 
 from tqdm import tqdm
 
+from proxy.cli.table import printable
 from rotator import RateLimitError, RotatorError
 from rotator.jobs.rows import Row, Spent
 
-FIRST_LINE_AFTER, LINE_EVERY = 2, 30  # seconds, where there is no terminal to draw a bar on
-LONG_WAIT = 65  # a shorter one may come every minute, and is told of only once
+FIRST_LINE_AFTER, LINE_EVERY = 2, 30  # seconds; these lines replace the bar when there is no terminal
+LONG_WAIT = 65  # seconds; shorter waits for a rate limit may recur every minute, so they are reported only once
 BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} rows, {remaining} left{postfix}"
 
 
 class ProgressBar:
-    """A bar with the time left and the cost so far or, in a log, the same as a line now and then."""
+    """A progress bar with the time left and the cost so far. With no terminal, it prints a line now and then."""
 
     def __init__(self, total: int, done: int, spent: Spent) -> None:
         self._total, self._done, self._done_before = total, done, done
         self._began = time.monotonic()
         self._next_line_at = self._began + FIRST_LINE_AFTER
         self._has_told_of_a_limit = False
-        self._told_until: dict[str, float] = {}  # the end of the latest wait for each thing
+        self._told_until: dict[str, float] = {}  # when the last reported wait ends, by what is waited for
         self._bar = _bar(total=total, initial=done, bar_format=BAR, postfix=cost(spent), smoothing=0.05)
 
     def advanced(self, rows: int, spent: Spent) -> None:
@@ -43,6 +44,7 @@ class ProgressBar:
         self._bar.refresh()
 
     def waiting(self, what: str, seconds: float, error: RotatorError) -> None:
+        """Reports a wait, unless it adds little to one that was already reported."""
         now, told_until = time.monotonic(), self._told_until.get(what, -inf)
         if now < told_until and now + seconds < told_until + LONG_WAIT:
             return
@@ -62,7 +64,7 @@ class ProgressBar:
 
 
 def counted(rows: Iterable[Row]) -> Iterable[Row]:
-    """Shows a terminal that a long input is being read."""
+    """Wraps the rows in a counter, which appears on a terminal if reading them takes over a second."""
     return _bar(iterable=rows, desc="Reading", unit=" rows", delay=1, leave=False)
 
 
@@ -77,12 +79,10 @@ def duration(seconds: float) -> str:
     return str(timedelta(seconds=ceil(seconds)))
 
 
-def printable(message: str) -> str:
-    """File names, models and providers' words can hold anything, and must not steer the terminal."""
-    return "".join(char if char.isprintable() else " " for char in message)
-
-
 def _bar(**options: Any) -> "tqdm[Any]":
-    """Drawn only on a terminal. Left to itself, tqdm draws nothing on one that states no size, as in a container."""
+    """Returns a tqdm bar that is drawn only on a terminal.
+
+    The size is passed in because tqdm draws nothing on a terminal that reports no size, as in a container.
+    """
     columns, lines = shutil.get_terminal_size()
     return tqdm(ncols=columns - 1, nrows=lines, disable=None, **options)

@@ -1,4 +1,4 @@
-"""Finding the proxies that this user has running, and asking them things."""
+"""Registers and finds the proxies that this user has running, and sends requests to them."""
 
 import argparse
 import contextlib
@@ -18,7 +18,7 @@ from rotator import ConfigError, RotatorError
 from rotator.config.load import state_folder
 from rotator.transports.network import new_session
 
-ANSWER_WITHIN = aiohttp.ClientTimeout(total=20, connect=3)  # seconds; a first list of models asks every provider
+ANSWER_WITHIN = aiohttp.ClientTimeout(total=20, connect=3)  # seconds; the first model list queries every provider
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -30,7 +30,7 @@ class Endpoint:
     key: str
 
     async def get(self, path: str) -> Any:
-        """Raises RotatorError, with the proxy's status if it gave one."""
+        """Returns the JSON reply to a GET. Raises RotatorError, with the proxy's status if it gave one."""
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
             async with (
@@ -48,22 +48,25 @@ class Endpoint:
 
 
 async def ask_admin(args: argparse.Namespace, path: str) -> tuple[Endpoint, Any] | None:
-    """Returns the first proxy that opens its admin API to us, with its answer. None, if no proxy is running."""
+    """GETs an admin path from the first proxy that answers it, and returns that proxy and its reply.
+
+    Returns None if no proxy is running. If every proxy fails, raises the first error.
+    """
     secret = args.settings.admin_key or args.settings.proxy_api_key
-    key, refusals = secret.get_secret_value() if secret else "", []
+    key, errors = secret.get_secret_value() if secret else "", []
     proxies = [Endpoint(root_of(args.url), key)] if args.url else running_proxies(args.env_file, key, of_agents=True)
     for proxy in proxies:
         try:
             return proxy, await proxy.get(path)
         except RotatorError as error:
-            refusals.append(error)
-    if refusals:
-        raise refusals[0]
+            errors.append(error)
+    if errors:
+        raise errors[0]
     return None
 
 
 def root_of(url: str) -> str:
-    """Of a base URL as the user typed it."""
+    """Returns the root of a URL that the user typed, with a scheme and without `/v1`. Raises ConfigError."""
     with contextlib.suppress(ValueError):
         parsed = URL(url.strip() if "://" in url else f"http://{url.strip()}")
         if parsed.scheme in ("http", "https") and parsed.host:
@@ -72,20 +75,22 @@ def root_of(url: str) -> str:
 
 
 def root_at(listener: socket.socket) -> str:
+    """Returns the URL at which this machine can reach the listening socket."""
     host, port = listener.getsockname()[:2]
     return str(URL.build(scheme="http", host=_LOOPBACK.get(host, host), port=port))
 
 
 @contextlib.contextmanager
 def registered(listener: socket.socket, env_file: str | None, admin_key: str | None = None) -> Iterator[None]:
-    """Leave a note of this proxy. Its lock ends with the process, so a note left by a crash is known for one.
+    """Records this proxy in a file for the duration of the block, so that other commands can find it.
 
-    A proxy that serves one agent gives its `admin_key`, which is in no file of the user's.
+    The process holds a lock on the record, so an unlocked record is known to be left over from a crash. A proxy that
+    serves one agent includes its `admin_key`, which is in none of the user's files.
     """
     path = _folder() / f"{os.getpid()}.json"
     note = {"version": 1, "root": root_at(listener), "source": _source(env_file), "admin_key": admin_key}
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # with nowhere to write, it is only not found
+        with contextlib.suppress(OSError):  # if this fails, the proxy still runs but cannot be found
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             stack.callback(_remove, path)
             stack.enter_context(_lock_of(path))
@@ -95,9 +100,10 @@ def registered(listener: socket.socket, env_file: str | None, admin_key: str | N
 
 
 def running_proxies(env_file: str | None, key: str, *, of_agents: bool = False) -> list[Endpoint]:
-    """Those that read the same files first. Naming a key file rules out the others.
+    """Returns the running proxies, starting with those that read the same files as this command.
 
-    A proxy that serves one agent ends with it, so it counts only with `of_agents`, and then last.
+    If `env_file` is given, proxies that read other files are left out. A proxy that serves one agent ends with that
+    agent, so it is included only with `of_agents`, and comes last.
     """
     found = []
     for path in sorted(_folder().glob("*.json")):
@@ -113,11 +119,15 @@ def running_proxies(env_file: str | None, key: str, *, of_agents: bool = False) 
 
 
 def _folder() -> Path:
-    """Not `state_dir`: a cloned project can set that, and would then choose where PROXY_API_KEY is sent."""
+    """Returns the folder that holds the records of running proxies.
+
+    It ignores `state_dir`. An untrusted project can set that, and could then choose where PROXY_API_KEY is sent.
+    """
     return state_folder() / "running"
 
 
 def _source(env_file: str | None) -> str:
+    """Identifies the files that a proxy reads: its --env-file, or else its working folder."""
     return Path(env_file or ".").resolve().as_uri()
 
 

@@ -1,4 +1,4 @@
-"""Reading secrets from standard input, unseen if that is a terminal."""
+"""Reads secrets from standard input, with echo off if that is a terminal."""
 
 import getpass
 import os
@@ -38,7 +38,7 @@ def _from_terminal(prompt: str, max_bytes: int) -> bytes:
         termios.tcsetattr(terminal, termios.TCSAFLUSH, silent)
         print(prompt, end="", file=sys.stderr, flush=True)
         content = piece = os.read(terminal, max_bytes)
-        tty.setcbreak(terminal, termios.TCSANOW)  # the last line of a paste may have no end
+        tty.setcbreak(terminal, termios.TCSANOW)  # the last line of a paste may have no newline
         while piece and len(content) <= max_bytes and select.select([terminal], [], [], PASTE_PAUSE_SECONDS)[0]:
             content += (piece := os.read(terminal, max_bytes))
         return content

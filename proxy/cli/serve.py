@@ -1,4 +1,4 @@
-"""rotator serve"""
+"""`rotator serve`: binds the socket, and runs the proxy in one process or several."""
 
 import argparse
 import contextlib
@@ -43,11 +43,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _check_for_workers(settings: Settings) -> None:
-    """A bad setting or state folder is said once, and not by each worker in turn."""
+    """Raises ConfigError for a bad setting or an unusable store, so that it is reported once and not by each worker."""
     client = RotatingClient(settings=settings)
     if settings.redis_url:
-        return  # it may come up later, and /health says so until it does
-    logging.disable(logging.WARNING)  # the store's warning would promise to go on in memory
+        return  # Redis may come up later, and /health says so until it does
+    logging.disable(logging.WARNING)  # the store would warn that it continues in memory, which is untrue here
     try:
         async with client:
             store = client.operations.store
@@ -77,7 +77,7 @@ def _bind(args: argparse.Namespace) -> socket.socket:
 
 
 def _allow_many_sockets() -> None:
-    """Each stream takes two, and many systems start a process with room for 1,024 or fewer."""
+    """Raises the soft limit on open files. Each stream takes two sockets, and the default is often 1,024 or less."""
     if sys.platform != "win32":
         import resource
 

@@ -1,4 +1,4 @@
-"""rotator status"""
+"""`rotator status`: shows the keys, today's usage and the quotas, from a running proxy or else from the store."""
 
 import argparse
 import math
@@ -16,7 +16,7 @@ from rotator.limits.waits import when
 from rotator.operations.survey import KeyQuery
 from rotator.operations.usage import usage_report
 
-MAX_KEYS = 1000  # that the admin API gives at once; those that need attention come first
+MAX_KEYS = 1000  # the admin API's largest page; keys that need attention come first
 _FIGURES = ["REQUESTS", "ERRORS", "TOKENS IN", "TOKENS OUT", "COST"]
 
 Row = dict[str, Any]
@@ -113,7 +113,7 @@ def _figures(usage: Row | None) -> list[str]:
 
 
 def _why(key: Row) -> str:
-    """What holds the key back, or else what holds back the first of its models."""
+    """Returns why the key is held back or, if it is not, why the first of its held models is."""
     for part in (key, *key["models"]):
         if part["reason"]:
             model = f" for {part['model']}" if "model" in part else ""

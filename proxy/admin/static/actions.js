@@ -1,4 +1,4 @@
-// What every action shares: buttons in rows, dialogs, and telling how it went.
+// The parts that every action shares: row buttons, dialogs, and the banner that reports the outcome.
 
 import { byId, html, patch, say } from "./dom.js";
 
@@ -15,7 +15,7 @@ const underWay = new Set();
 /** Asks main.js to poll at once. */
 export const refreshNow = () => document.dispatchEvent(new Event("refresh"));
 
-/** Says that the user has changed something, so that even what is seldom asked for is read again. */
+/** Polls at once after a change by the user, including the sections that are normally polled less often. */
 export function refreshAll() {
   document.dispatchEvent(new Event("acted"));
   refreshNow();
@@ -25,7 +25,7 @@ export const mayChange = () => !isReadOnly;
 
 export const refuseChange = () => tell(READ_ONLY, [], "warn");
 
-/** Good news leaves by itself. Anything else stays until it is dismissed. */
+/** Shows a message in the outcome banner. A success hides itself; anything else stays until it is dismissed. */
 export function tell(message, notes = [], tone = notes.length ? "warn" : "good") {
   clearTimeout(outcomeTimer);
   const text = html("p", {}, [message, ...notes].join(" "));
@@ -35,7 +35,7 @@ export function tell(message, notes = [], tone = notes.length ? "warn" : "good")
   if (tone === "good") outcomeTimer = setTimeout(dismiss.onclick, OUTCOME_MS);
 }
 
-/** Says whether the key in use may make changes. Rows that are built afterwards follow it. */
+/** Shows whether the key in use is read-only, and marks the buttons to match. Rows built later do the same. */
 export function showAccess({ read_only }) {
   isReadOnly = read_only;
   say(byId("read-only"), isReadOnly ? READ_ONLY : "");
@@ -44,7 +44,7 @@ export function showAccess({ read_only }) {
   }
 }
 
-/** It is never `disabled`, which would take the focus away. */
+/** Builds a row's action button. It uses `aria-disabled`, because `disabled` would take the focus away. */
 export function rowButton(action, name, subject, { hint, off = false } = {}) {
   if (isReadOnly) [hint, off] = [READ_ONLY, true];
   const attributes = { "data-action": action, "aria-label": `${name} ${subject}`, "aria-disabled": off && "true" };
@@ -55,7 +55,7 @@ export function rowButton(action, name, subject, { hint, off = false } = {}) {
 export function onRowAction(list, handlers) {
   list.addEventListener("click", async ({ target, detail: clicks }) => {
     const { action } = target.dataset;
-    // The second click of a double click would land on the opposite button.
+    // The second click of a double click would hit the button that replaced this one, such as Resume for Pause.
     if (!action || clicks > 1) return;
     if (target.hasAttribute("aria-disabled")) return tell(target.title, [], "warn");
     const { id } = target.closest("[data-id]").dataset;
@@ -72,14 +72,14 @@ export function onRowAction(list, handlers) {
 }
 
 /**
- * Opens a dialog. It closes, and forgets what was typed, once `submit(fields)` succeeds; or else it says why not.
- * `submit` may return a function, to be called after the closing.
+ * Opens a dialog. If `submit(fields)` succeeds, the dialog closes and its form is reset; otherwise it shows the error.
+ * `submit` may return a function, which is called after the dialog closes.
  */
 export function ask(dialog, submit) {
   if (isReadOnly) return refuseChange();
   const form = dialog.querySelector("form");
-  const [refusal, button] = [form.querySelector("[role=alert]"), form.querySelector(".primary")];
-  if (refusal) say(refusal, "");
+  const [errorLine, button] = [form.querySelector("[role=alert]"), form.querySelector(".primary")];
+  if (errorLine) say(errorLine, "");
   form.onsubmit = async (event) => {
     event.preventDefault();
     if (button.hasAttribute("aria-disabled")) return;
@@ -89,7 +89,7 @@ export function ask(dialog, submit) {
       dialog.close();
       next?.();
     } catch (error) {
-      if (dialog.open) say(refusal, error.message);
+      if (dialog.open) say(errorLine, error.message);
       else tell(error.message, [], "bad");
     }
     button.removeAttribute("aria-disabled");
@@ -107,7 +107,7 @@ export function confirmFirst(verb, subject, consequence, act) {
   ask(byId("confirm"), act);
 }
 
-/** Where there is no clipboard, as on plain HTTP, the text is selected. */
+/** Makes the button copy the text of `source`. With no clipboard, as on plain HTTP, it selects the text instead. */
 export function copyOnClick(button, source) {
   button.onclick = async () => {
     try {
@@ -137,7 +137,7 @@ export function showSecrets({ secrets, notes, key }) {
   byId("secrets").onclose = () => byId("secret-list").replaceChildren();
 }
 
-// A finger cannot hover, so a tap shows what a pointer would: an exact figure, or a chart's column.
+// Touch screens have no hover, so a tap shows the tooltip: an exact figure, or the values of a chart's column.
 document.addEventListener("click", ({ target }) => {
   if (target.closest("button, a, summary")) return;
   const tip = target.closest("[title]")?.title ?? target.querySelector(":scope > title")?.textContent;

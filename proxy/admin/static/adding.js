@@ -1,4 +1,4 @@
-// Adding keys and servers, which are checked as soon as they are in.
+// The dialogs that add keys and servers. New keys are checked as soon as they are saved.
 
 import { ask, showSecrets, tell } from "./actions.js";
 import { send } from "./api.js";
@@ -10,7 +10,7 @@ import { keyPrefixes } from "./tables.js";
 const keysForm = byId("add-keys").querySelector("form").elements;
 const serverForm = byId("add-server").querySelector("form").elements;
 const SERVERS_BY_PORT = { 11434: "ollama", 8080: "llamacpp", 8000: "vllm" };
-let addresses = new Map(); // of the providers that are not at their usual one
+let addresses = new Map(); // by provider, for those that have a custom base URL
 
 export function showAdding({ configuration }) {
   addresses = new Map(Object.entries(configuration.own_addresses));
@@ -20,8 +20,8 @@ export function showAdding({ configuration }) {
   );
 }
 
-/** The providers that the keys in a text are of, by their prefixes, each with its lines. */
-function sortedByForm(text) {
+/** Groups the lines of a text by provider, going by the prefixes of the keys in them. */
+function linesByProvider(text) {
   const lines = new Map();
   for (const line of text.split(/\r\n|\r|\n/)) {
     for (const [prefix, provider] of Object.entries(keyPrefixes)) {
@@ -38,7 +38,7 @@ function suggest(field, value) {
 }
 
 function explainKeys({ target }) {
-  const found = [...sortedByForm(keysForm.keys.value).keys()];
+  const found = [...linesByProvider(keysForm.keys.value).keys()];
   if (target === keysForm.keys) suggest(keysForm.provider, found.length === 1 ? found[0] : "");
   keysForm.provider.required = found.length < 2;
   const named = keysForm.provider.value.trim().toLowerCase();
@@ -52,7 +52,7 @@ function explainKeys({ target }) {
 }
 
 async function addKeys({ provider, keys }) {
-  const sorted = provider.trim() ? new Map([[provider, [keys]]]) : sortedByForm(keys);
+  const sorted = provider.trim() ? new Map([[provider, [keys]]]) : linesByProvider(keys);
   const replies = [];
   for (const [name, lines] of sorted) {
     replies.push(await send("POST", "admin/keys?lasting=true", { provider: name, keys: lines.join("\n") }));

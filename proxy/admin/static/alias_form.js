@@ -91,7 +91,7 @@ onRowAction(byId("aliases"), {
   remove(name) {
     confirmFirst("Remove", name, "Requests that name it will no longer reach its models.", async () => {
       const next = afterEdit("Removed", await send("DELETE", pathOf(name)));
-      return next ?? (() => byId("new-alias").focus({ preventScroll: true })); // its own button is about to go
+      return next ?? (() => byId("new-alias").focus({ preventScroll: true })); // the focused row is about to go
     });
   },
 });

@@ -1,8 +1,8 @@
-// The admin API, and the key that opens it. URLs are relative, so the page works behind a path prefix.
+// Calls the admin API, and stores its key. URLs are relative, so the page works behind a path prefix.
 
 const READ_TIMEOUT_MS = 8000;
 const ACTION_TIMEOUT_MS = 60_000; // checking a key waits for its provider
-const LONGEST_KEY = 4096; // a server refuses a much longer header before it looks at it
+const MAX_KEY_LENGTH = 4096; // a server rejects a much longer header without reading the key
 const STORED_AS = "rotator-admin-key";
 
 export class ApiError extends Error {
@@ -38,7 +38,7 @@ export async function send(method, path, body) {
   return parse(await content.text()) ?? refuse(response);
 }
 
-/** A plain link would not carry the key. */
+/** Fetches a file and saves it. A plain link would not send the admin key. */
 export async function download(path, parameters) {
   const { response, content } = await call("GET", withQuery(path, parameters));
   const link = document.createElement("a");
@@ -53,7 +53,7 @@ function withQuery(path, parameters = {}) {
   return given.length ? `${path}?${new URLSearchParams(given)}` : path;
 }
 
-/** Yields each chunk of a streamed chat completion. Throws if it fails, or ends before it is whole. */
+/** Yields each chunk of a streamed chat completion. Throws on an error status or event, or a broken connection. */
 export async function* streamEvents(path, body, requestId, signal) {
   const response = await reaching(() => open("POST", path, body, signal, { "x-request-id": requestId }));
   if (!response.ok) refuse(response, parse(await response.text())?.error?.message);
@@ -71,9 +71,9 @@ export async function* streamEvents(path, body, requestId, signal) {
 }
 
 async function call(method, path, body) {
-  // These would fail in a way that looks like an outage.
+  // Sending such a key would fail in a way that looks like an outage, so it is rejected here.
   if (/[^!-~]/.test(adminKey)) throw new ApiError("It has a character that no key has.", 401);
-  if (adminKey.length > LONGEST_KEY) throw new ApiError("It is longer than any key.", 401);
+  if (adminKey.length > MAX_KEY_LENGTH) throw new ApiError("It is longer than any key.", 401);
   const signal = AbortSignal.timeout(method === "GET" ? READ_TIMEOUT_MS : ACTION_TIMEOUT_MS);
   const response = await reaching(() => open(method, path, body, signal));
   const content = await reaching(() => response.blob());
@@ -81,7 +81,7 @@ async function call(method, path, body) {
 }
 
 function open(method, path, body, signal, more = {}) {
-  // Not Authorization: a private Hugging Face Space takes that for itself.
+  // The key goes in x-api-key, because a private Hugging Face Space uses Authorization for its own token.
   const headers = { ...(hasKey() && { "x-api-key": adminKey }), ...(body && { "Content-Type": "application/json" }) };
   return fetch(path, {
     method,
@@ -92,6 +92,7 @@ function open(method, path, body, signal, more = {}) {
   });
 }
 
+/** Runs `work`, and turns a network failure or a timeout into an ApiError. */
 async function reaching(work) {
   try {
     return await work();

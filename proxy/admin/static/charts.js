@@ -1,16 +1,16 @@
-// Charts, and those of recent traffic. Each plot stretches to fit, so its labels are HTML and keep their size.
+// Chart drawing, and the charts of recent traffic. Plots stretch to fit, so labels are HTML, which keeps its size.
 
 import { byId, html, patch, svg } from "./dom.js";
 import { clock, count, duration, exact, percent } from "./format.js";
 
 const HEIGHT = 100; // of a plot, in its own units; each point is one unit wide
-const FEWEST_POINTS = 30;
+const MIN_POINTS = 30;
 const PERCENTILES = ["p50", "p95"];
 
 export function showCharts({ series, period }) {
-  // A proxy that has just started would have all of its traffic squeezed against the right edge.
+  // Drop leading idle points. Otherwise a new proxy's traffic would be squeezed against the right edge.
   const firstBusy = series.findIndex((point) => point.requests > 0);
-  const points = series.slice(Math.max(Math.min(firstBusy, series.length - FEWEST_POINTS), 0));
+  const points = series.slice(Math.max(Math.min(firstBusy, series.length - MIN_POINTS), 0));
   const step = series[1].time - series[0].time;
   const span = `in ${Math.ceil((points.length * step) / 60)} min`;
   const recent = (title, headline, { scale, marks, describe }) => {
@@ -31,7 +31,7 @@ export function showCharts({ series, period }) {
   ]);
 }
 
-/** `tips` has a text for each point, for whoever points at it. */
+/** Builds a chart with its caption and axes. `tips` holds the tooltip of each point. */
 export function chart({ title, headline, scale, marks, tips, from, to }, frame = "") {
   const width = tips.length;
   const plot = svg(
@@ -51,7 +51,7 @@ export function chart({ title, headline, scale, marks, tips, from, to }, frame =
   );
 }
 
-/** Each of the `layers` is a list of values under its class, and is drawn over those before it. */
+/** Returns bars and the top of their scale. `layers` maps a CSS class to values; later layers are drawn on top. */
 export function bars(layers, least = 0) {
   const top = roundUp(Math.max(...Object.values(layers).flat(), least) || 1);
   const bar = (value, x) => (value ? `M${x + 0.15} ${HEIGHT}V${level(value / top)}h.7V${HEIGHT}z` : "");
@@ -59,7 +59,7 @@ export function bars(layers, least = 0) {
   return { top, marks: Object.entries(layers).map(layer) };
 }
 
-/** On a log scale, or one long wait would flatten everything else. */
+/** Returns the p50 and p95 lines. The scale is logarithmic, so that one long wait does not flatten the rest. */
 function latencyLines(points) {
   const all = points.flatMap((point) => (point.p50_ms === null ? [] : [point.p50_ms, point.p95_ms]));
   const top = roundUp(Math.max(...all, 10));

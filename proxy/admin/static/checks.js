@@ -6,9 +6,9 @@ import { byId, html, patch } from "./dom.js";
 import { exact, plural } from "./format.js";
 
 const AT_ONCE = 50;
-const MOST_LISTED = 50;
+const MAX_LISTED = 50;
 
-// The worst first: what is said of one key, and its tone.
+// The wording and tone of each finding, worst first.
 export const FINDINGS = {
   rejected: ["is rejected.", "bad"],
   "out of credit": ["is out of credit.", "bad"],
@@ -60,8 +60,8 @@ function showFindings(findings, trouble = null) {
   patch(byId("checks"), [
     html("p", {}, html("strong", {}, `Checked ${plural(findings.length, "key")}. `), counts.join(" · ")),
     trouble && html("p", { class: "bad" }, trouble),
-    html("ul", {}, listed.slice(0, MOST_LISTED).map(item)),
-    listed.length > MOST_LISTED && html("p", { class: "quiet" }, `And ${exact(listed.length - MOST_LISTED)} more.`),
+    html("ul", {}, listed.slice(0, MAX_LISTED).map(item)),
+    listed.length > MAX_LISTED && html("p", { class: "quiet" }, `And ${exact(listed.length - MAX_LISTED)} more.`),
   ]);
 }
 

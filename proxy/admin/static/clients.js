@@ -52,7 +52,7 @@ function clientRow({ name, source, created, models, quota }) {
   );
 }
 
-/** The form's fields as the API takes them, where null removes a limit. */
+/** Returns the form's fields as the API takes them. A null removes a limit. */
 function policy() {
   const limits = limitFields.map(({ name, value }) => [name, value === "" ? null : Number(value)]);
   return { models: form.elements.models.value.trim() || null, ...Object.fromEntries(limits) };
@@ -73,7 +73,7 @@ function showIssuedKey({ name, key, notes }) {
   say(byId("issued-notes"), notes.join(" "));
   elements.key.value = key;
   elements.url.value = new URL("v1", location.href);
-  byId("copy-key").hidden = !navigator.clipboard; // plain HTTP has none
+  byId("copy-key").hidden = !navigator.clipboard; // there is no clipboard on plain HTTP
   byId("copy-key").onclick = async () => {
     await navigator.clipboard.writeText(elements.key.value);
     patch(byId("copy-key"), ["Copied"]);
@@ -100,7 +100,7 @@ onRowAction(byId("clients"), {
     fillForm(`Change ${name}`, client);
     const before = policy();
     ask(byId("client-form"), async () => {
-      // Only what was touched is sent, so that somebody else's edit to another field stays.
+      // Only changed fields are sent, so that somebody else's edit to another field is kept.
       const changes = Object.entries(policy()).filter(([field, value]) => value !== before[field]);
       const { notes } = await send("PATCH", pathOf(name), Object.fromEntries(changes));
       tell(`Changed ${name}.`, notes);
@@ -111,7 +111,7 @@ onRowAction(byId("clients"), {
     confirmFirst("Revoke", name, "Its key stops working at once, and cannot be brought back.", async () => {
       const { notes } = await send("DELETE", pathOf(name));
       tell(`Revoked ${name}.`, notes);
-      return () => byId("new-client").focus({ preventScroll: true }); // its own button is about to go
+      return () => byId("new-client").focus({ preventScroll: true }); // the focused row is about to go
     });
   },
 });

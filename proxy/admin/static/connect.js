@@ -1,4 +1,4 @@
-// How to begin, and how to use the proxy: its base URL, and snippets to copy.
+// The getting-started card, the proxy's base URL, and code snippets to copy.
 
 import { copyOnClick } from "./actions.js";
 import { byId, html, patch } from "./dom.js";
@@ -13,7 +13,7 @@ const curl = (key, route, body) => [
   `  -d '${body}'`,
 ];
 
-// Each takes the proxy's key as every language names it. The page itself never holds that key.
+// Each snippet takes NO_KEY or PROXY_KEY, which say how each language refers to the key. None contains the key itself.
 const SNIPPETS = {
   "Python: openai": (key) =>
     python(

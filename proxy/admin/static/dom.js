@@ -55,7 +55,7 @@ function update(old, fresh) {
     return old;
   }
   for (const name of old.getAttributeNames()) {
-    // Whether a row is open is for the reader to say.
+    // Keep `open`, so that an update does not collapse a row that the user has expanded.
     if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) {

@@ -1,4 +1,4 @@
-// Numbers and times, for people.
+// Formats numbers, money and times for display.
 
 import { html } from "./dom.js";
 
@@ -28,7 +28,7 @@ export const percent = (part, total) => `${Number(((100 * part) / (total || 1)).
 export const money = (amount) =>
   (amount > 0 && amount < 0.1 ? fewDollars : amount < 10_000 ? dollars : manyDollars).format(amount);
 
-/** A count that may be rounded, with its exact value for whoever points at it, or taps it. */
+/** Returns an element with a count. If the count is rounded, its tooltip has the exact value. */
 export const figure = (number) => rounded(count(number), exact(number));
 
 export const price = (amount) => rounded(money(amount), exactDollars.format(amount));
@@ -39,7 +39,7 @@ export const clock = (unixSeconds) => timeOfDay.format(unixSeconds * 1000);
 
 export const moment = (unixSeconds) => dayAndTime.format(unixSeconds * 1000);
 
-/** With a space that does not break. */
+/** Formats milliseconds. Below a minute, a non-breaking space joins the number to its unit. */
 export function duration(ms) {
   if (ms < 999.5) return `${Math.round(ms)}\u00a0ms`;
   return ms < 60_000 ? `${(ms / 1000).toFixed(1)}\u00a0s` : countdown(ms / 1000);

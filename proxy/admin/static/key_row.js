@@ -1,4 +1,4 @@
-// One key: its state and why, when it is back, what has been learned of it, and where it came from.
+// One key's row: its state and the reason, when its cooldown ends, its learned limits, and where it is defined.
 
 import { rowButton } from "./actions.js";
 import { html, patch } from "./dom.js";
@@ -14,7 +14,7 @@ const HINTS = {
   Check: "Ask the provider whether it knows this key, at no cost",
 };
 
-/** `receivedAt` is by performance.now(), so a browser whose clock is wrong still counts down right. */
+/** Builds a key's row. `receivedAt` is from performance.now(), so countdowns are right even if the clock is wrong. */
 export function keyRow(key, isShared, receivedAt) {
   const [badge, tone] = CONDITIONS[key.condition];
   const paused = key.state === "paused";

@@ -1,4 +1,4 @@
-// The list of keys: finding them, and switching, checking and removing them.
+// The list of keys: filtering, pausing, resuming, resetting, checking and removing them.
 
 import { confirmFirst, onRowAction, refreshAll, refreshNow, tell } from "./actions.js";
 import { send } from "./api.js";
@@ -12,11 +12,11 @@ import { STATES } from "./states.js";
 const list = byId("keys");
 const pager = new Pager(byId("key-pages"), lookAgain);
 let shown = new Map(); // by label
-let isNewQuestion = true;
+let isNewQuery = true;
 
-/** While the list is in use, it asks for the very keys that it shows: they stay true, and none moves. */
+/** Returns the list's query. While the list is in use, it names the keys shown, so rows update but do not move. */
 export function keyQuery() {
-  const held = !isNewQuestion && isInUse(list);
+  const held = !isNewQuery && isInUse(list);
   const scope = byId("key-scope").value; // a provider, or provider/model
   return {
     q: byId("key-search").value,
@@ -30,10 +30,10 @@ export function keyQuery() {
 
 export function showKeys(overview, query, receivedAt) {
   const { keys_total, keys_matching, store } = overview;
-  // The pointer may have come while the question was on its way, and this answer could then move its row.
+  // If the pointer entered the list during the request, this reply could move the row under it. Ask again.
   if (!query.labels && keyQuery().labels) return refreshNow();
   if (!query.labels && pager.fit(keys_matching)) return refreshNow();
-  isNewQuestion = false;
+  isNewQuery = false;
   shown = new Map(overview.keys.map((key) => [key.label, key]));
   byId("keys-card").hidden = keys_total === 0;
   byId("keys-held").hidden = !query.labels;
@@ -59,13 +59,13 @@ function showFilters({ key_counts, providers }) {
 const option = (value, text = value) => html("option", { value, "data-id": value }, text);
 
 function lookAgain() {
-  isNewQuestion = true;
+  isNewQuery = true;
   refreshNow();
 }
 
 onFilter(byId("key-filters"), pager, lookAgain);
 
-// A count elsewhere on the page leads to the keys that it counts.
+// Clicking a count elsewhere on the page filters the list to the keys that it counts.
 byId("dashboard").addEventListener("click", ({ target }) => {
   const link = target.closest("a[data-state]");
   if (!link) return;
@@ -100,12 +100,12 @@ onRowAction(list, {
     confirmFirst("Remove", label, consequence, async () => {
       const { file, notes } = await send("DELETE", pathOf(label));
       tell(`Removed ${label} from ${file}.`, notes);
-      return () => byId("key-search").focus({ preventScroll: true }); // its own button is about to go
+      return () => byId("key-search").focus({ preventScroll: true }); // the focused row is about to go
     });
   },
 });
 
 document.addEventListener("keys-changed", () => {
-  isNewQuestion = true;
+  isNewQuery = true;
   refreshAll();
 });

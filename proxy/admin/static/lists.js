@@ -1,4 +1,4 @@
-// What the lists of keys and of clients share: pages, filters, and keeping still while they are used.
+// What the lists of keys and of clients share: paging, filters, and holding rows in place while they are in use.
 
 import { html, patch } from "./dom.js";
 import { exact } from "./format.js";
@@ -6,7 +6,7 @@ import { exact } from "./format.js";
 export const PAGE = 25;
 const TYPING_MS = 200;
 
-/** Which rows of a long list are shown. */
+/** Tracks which page of a long list is shown, and draws its Previous and Next buttons. */
 export class Pager {
   start = 0;
 
@@ -19,7 +19,7 @@ export class Pager {
     });
   }
 
-  /** Goes back to the last page if the list has shrunk, and then returns true. */
+  /** Moves to the last page if the current one no longer exists. Returns whether it moved. */
   fit(total) {
     const before = this.start;
     this.start = Math.min(before, Math.floor(Math.max(total - 1, 0) / PAGE) * PAGE);
@@ -39,7 +39,7 @@ export class Pager {
   }
 }
 
-/** A change of filter goes back to the first page, and asks again once the typing has paused. */
+/** When a filter changes, goes back to the first page and calls `askAgain` once the typing has paused. */
 export function onFilter(toolbar, pager, askAgain) {
   let timer;
   toolbar.addEventListener("input", ({ target }) => {
@@ -49,13 +49,13 @@ export function onFilter(toolbar, pager, askAgain) {
   });
 }
 
-// What a finger has touched stays hovered long after it has left.
+// On a touch screen, :hover stays on after the finger lifts, so it is ignored there.
 let isTouched = false;
 for (const name of ["pointerdown", "pointermove"]) {
   document.addEventListener(name, ({ pointerType }) => (isTouched = pointerType === "touch"));
 }
 
-/** Whether the pointer or the keyboard is on one of its rows. */
+/** True if the pointer or the keyboard focus is on one of the list's rows. */
 export const isInUse = (list) => list.querySelector(`${isTouched ? "" : "[data-id]:hover, "}:focus-visible`) !== null;
 
 /** Runs `update`, and scrolls so that the row under the pointer stays there, whatever has grown above it. */
@@ -66,7 +66,7 @@ export function keepingStill(update) {
   if (row?.isConnected) scrollBy(0, row.getBoundingClientRect().top - before);
 }
 
-/** While a list is in use its rows do not shrink, since the page may have no room to scroll that away. */
+/** Updates a list. While it is in use its rows do not shrink, since the page may have no room to scroll to make up. */
 export function showRows(list, rows, nothing) {
   const heights = isInUse(list) ? new Map([...list.children].map((row) => [row, row.offsetHeight])) : new Map();
   patch(list, rows.length ? rows : [html("li", { class: "nothing" }, nothing)]);

@@ -19,9 +19,9 @@ import { showConfiguration, showStore, showSummary } from "./summary.js";
 import { showUsage } from "./usage.js";
 
 const POLL_MS = 2000;
-// A large pool takes the proxy a while to look over, so it is asked less often.
-const REST = 10; // times as long as the answer took
-const LONGEST_POLL_MS = 10_000;
+// The overview of a large pool is slow to build, so the pause between polls grows with the response time.
+const PAUSE_FACTOR = 10;
+const MAX_POLL_MS = 10_000;
 
 let latest = null;
 let newestRound = 0;
@@ -30,14 +30,14 @@ let pollTimer;
 async function refresh() {
   clearTimeout(pollTimer);
   if (document.hidden) return;
-  // An answer that a later round has overtaken would undo what that one shows.
+  // Rounds are numbered so that a late reply cannot overwrite what a newer round has shown.
   const round = ++newestRound;
   let pause = POLL_MS;
   try {
     const [query, askedAt] = [keyQuery(), performance.now()];
     const overview = await api.get("admin/overview", query);
     const receivedAt = performance.now();
-    pause = Math.min(Math.max(POLL_MS, REST * (receivedAt - askedAt)), LONGEST_POLL_MS);
+    pause = Math.min(Math.max(POLL_MS, PAUSE_FACTOR * (receivedAt - askedAt)), MAX_POLL_MS);
     const clients = await api.get("admin/clients", clientQuery());
     if (round !== newestRound) return;
     keepingStill(() => {

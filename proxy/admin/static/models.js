@@ -8,12 +8,12 @@ import { clock, exact, moment, plural } from "./format.js";
 import { quotas } from "./quotas.js";
 
 const ASK_EVERY_MS = 10_000;
-const MOST_MODELS = 50; // of one alias
+const MAX_MODELS = 50; // listed for one alias
 const UNITS = { rpd: "requests", tpd: "tokens" };
 
 let [askAt, newestRound, shownAt] = [0, 0, null];
 
-/** Never fails, and is not waited for: a provider may be slow to list its models. */
+/** Refreshes the aliases and quotas when due. It never throws, and is not awaited: model lists can be slow. */
 export async function showModels(overview) {
   if (performance.now() < askAt) return;
   const round = ++newestRound;
@@ -57,8 +57,8 @@ function aliasRow({ name, built_in, targets, models }) {
         first ? `${isWeighted ? "By weight, such as" : "Now"} ${first.model}` : why,
         html("span", { class: "quiet" }, ` · ${plural(usable.length, "model")}`),
       ),
-      html("ol", {}, models.slice(0, MOST_MODELS).map(modelItem)),
-      models.length > MOST_MODELS && html("p", { class: "quiet" }, `And ${exact(models.length - MOST_MODELS)} more.`),
+      html("ol", {}, models.slice(0, MAX_MODELS).map(modelItem)),
+      models.length > MAX_MODELS && html("p", { class: "quiet" }, `And ${exact(models.length - MAX_MODELS)} more.`),
     ),
     html(
       "div",
@@ -120,5 +120,5 @@ function dailyQuota({ name, limit, left, estimated, keys_unknown }) {
   );
 }
 
-// Whatever the user has done shows at once.
+// After a change by the user, the next poll refreshes this section without waiting for ASK_EVERY_MS.
 document.addEventListener("acted", () => (askAt = 0));

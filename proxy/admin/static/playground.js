@@ -13,7 +13,7 @@ async function ask({ model, prompt }) {
   const id = `playground-${Math.random().toString(36).slice(2)}`;
   const messages = [{ role: "user", content: prompt }];
   const body = { model: model.trim() || "auto", messages, stream: true, stream_options: { include_usage: true } };
-  // The admin key is no key for apps, so it has a route of its own.
+  // The admin key is not accepted on /v1, so it uses a route of its own.
   const path = mayChange() ? "admin/playground" : "v1/chat/completions";
   let text = "";
   try {

@@ -38,7 +38,7 @@ function providerCard({ name: provider, keys, counts, quota }, { removable_serve
   );
 }
 
-/** One key among thousands still gets a mark that can be seen. */
+/** Draws the bar of keys by state. Each part has a minimum width, so one key among thousands is still visible. */
 function bar(present, counts, keys) {
   let end = 0;
   const parts = present.map(({ state, tone }) => {

@@ -14,7 +14,7 @@ const UNITS = {
 
 export const quotas = (list) => html("div", { class: "quotas" }, list.map(quota));
 
-/** For a key whose provider has not been asked for any model yet. */
+/** Describes a key's declared limits. It is shown until the key has a state or quota of its own to show. */
 export function limitsInWords(limits) {
   const amounts = Object.entries(limits).map(([name, amount]) => `${exact(amount)} ${UNITS[name]}`);
   return amounts.length ? `Declared for each model: ${amounts.join(", ")}` : "No limit seen";
@@ -23,7 +23,7 @@ export function limitsInWords(limits) {
 function quota({ name, limit, left, reserved, learned, renews, models }) {
   const isMoney = name.startsWith("usd");
   const show = isMoney ? price : figure;
-  // A provider may say what is left without saying of how much.
+  // A provider may report what is left without reporting the limit.
   const amount = limit ? [show(left), " of ", show(limit)] : [show(left)];
   const unit = UNITS[name] ?? name;
   const note = (text, title) => html("span", { class: "quiet", title }, ` · ${text}`);

@@ -24,7 +24,7 @@ export function requestRow(request, now) {
       "summary",
       {},
       html("span", { class: "quiet when" }, day === date.format(now * 1000) ? clock(time) : day),
-      // A stream's status has gone out before anything can break it.
+      // A stream that fails midway has already sent its 200, so the status alone would look like a success.
       html("span", { class: `badge ${tone}` }, error && status < 400 ? "Broke" : status),
       html("span", { class: "what" }, request.model || request.route),
       html("span", { class: "quiet who" }, request.client),

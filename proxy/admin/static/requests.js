@@ -1,4 +1,4 @@
-// The history of requests: finding them, and turning its pages.
+// The request history, with its filters and paging.
 
 import { tell } from "./actions.js";
 import { byId, html, patch } from "./dom.js";
@@ -11,12 +11,12 @@ const TYPING_MS = 250;
 
 const list = byId("requests");
 const reader = new Reader("admin/requests");
-const cursors = []; // of the pages that were turned to, the present one last
+const cursors = []; // one for each page after the first, with the current page's last
 let overview, older, typingTimer;
-let isNewQuestion = true;
+let isNewQuery = true;
 
-/** The list stands still while it is being read: under load, a row is gone in a second. */
-const isHeld = () => !isNewQuestion && (isInUse(list) || list.querySelector("details[open]") !== null);
+/** True while the user is reading the list, which then stops updating. Under load a row would be gone in a second. */
+const isHeld = () => !isNewQuery && (isInUse(list) || list.querySelector("details[open]") !== null);
 
 export async function showRequests(latest) {
   overview = latest;
@@ -25,7 +25,7 @@ export async function showRequests(latest) {
   byId("requests-held").hidden = !isHeld();
   if (isHeld()) return reader.forget();
   if (!page) return;
-  [older, isNewQuestion] = [page.next, false];
+  [older, isNewQuery] = [page.next, false];
   byId("requests-incomplete").hidden = page.complete;
   const rows = page.requests.map((request) => requestRow(request, overview.now));
   patch(list, rows.length ? rows : [html("p", { class: "nothing" }, whyNone(page, filters))]);
@@ -50,7 +50,7 @@ function showPager({ requests, days }) {
 }
 
 function lookAgain() {
-  isNewQuestion = true;
+  isNewQuery = true;
   reader.forget();
   showRequests(overview).catch((error) => tell(error.message, [], "bad"));
 }
@@ -62,7 +62,7 @@ byId("request-filters").addEventListener("input", ({ target }) => {
 });
 
 byId("request-pages").addEventListener("click", ({ target }) => {
-  if (!target.dataset.turn || target.hasAttribute("aria-disabled") || isNewQuestion) return;
+  if (!target.dataset.turn || target.hasAttribute("aria-disabled") || isNewQuery) return;
   if (target.dataset.turn === "Older") cursors.push(older);
   else cursors.pop();
   lookAgain();

@@ -1,4 +1,4 @@
-// The headline figures, where state is kept, and what the configuration has to say.
+// The headline figures, where state is kept, and the configuration's notes and errors.
 
 import { byId, html, patch, say } from "./dom.js";
 import { exact, figure, percent, plural } from "./format.js";

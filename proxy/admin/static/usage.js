@@ -9,7 +9,7 @@ import { Reader } from "./reader.js";
 
 const TABLES = { model: "Model", client: "Client", key: "Key" };
 const FEW_ROWS = 8;
-const MOST_ROWS = 200;
+const MAX_ROWS = 200;
 const STAND_INS = { "-": "none", other: "all others" };
 
 const reader = new Reader("admin/usage");
@@ -98,10 +98,10 @@ function table(field, rows, total) {
     );
   const name = (row) =>
     Object.hasOwn(STAND_INS, row[field]) ? html("span", { class: "quiet" }, STAND_INS[row[field]]) : row[field];
-  const dearestFirst = rows.toSorted(
+  const costliestFirst = rows.toSorted(
     (a, b) => b.known_cost - a.known_cost || b.total + b.failed_attempts - a.total - a.failed_attempts,
   );
-  const listed = dearestFirst.slice(0, opened.has(field) ? MOST_ROWS : FEW_ROWS);
+  const listed = costliestFirst.slice(0, opened.has(field) ? MAX_ROWS : FEW_ROWS);
   const headings = [TABLES[field], ...Object.keys(columns)].map((title) => html("th", { scope: "col" }, title));
   return html(
     "div",
@@ -117,7 +117,7 @@ function table(field, rows, total) {
       html(
         "p",
         { class: "more quiet" },
-        `${exact(listed.length)} of ${plural(rows.length, field)}${listed.length === MOST_ROWS ? "; the CSV has all" : ""}`,
+        `${exact(listed.length)} of ${plural(rows.length, field)}${listed.length === MAX_ROWS ? "; the CSV has all" : ""}`,
         html("button", { "data-table": field }, opened.has(field) ? "Show fewer" : "Show more"),
       ),
   );

@@ -1,4 +1,4 @@
-"""A home for Gemini CLI that mirrors the user's, but for the way of signing in.
+"""Builds a home folder for Gemini CLI that mirrors the user's, except that it signs in with an API key.
 
 Only a settings file can choose an API key over a Google login. Gemini CLI skips a system one that root does not own,
 and forgets GEMINI_CLI_AUTH_OVERRIDE when it restarts itself, as it does once a folder is trusted.
@@ -14,14 +14,17 @@ from rotator import ConfigError
 from rotator.config.load import state_folder
 
 SETTINGS = ".gemini/settings.json"
-# Enforced, so that a project's own choice of login is an error and not a way round the proxy.
+# With enforcedType, a project that selects another login gets an error instead of bypassing the proxy.
 _BY_KEY = {"selectedType": "gemini-api-key", "enforcedType": "gemini-api-key"}
 
 
 def mirror_home() -> Path:
-    """It outlasts a launch, since sessions are kept there for a user who has no ~/.gemini."""
+    """Creates the mirror, with links to the user's own files, and returns its path.
+
+    The mirror is kept between launches, because it holds the saved chats of a user who has no ~/.gemini.
+    """
     mirror, own = state_folder() / "gemini", _own_home()
-    with contextlib.suppress(OSError):  # Windows may refuse links; it then has the user's settings alone
+    with contextlib.suppress(OSError):  # Windows may refuse symlinks; the mirror then has only the settings
         (mirror / ".gemini").mkdir(mode=0o700, parents=True, exist_ok=True)
         for entry in (*own.glob(".agents"), *own.glob(".gemini/*")):
             link = mirror / entry.relative_to(own)
@@ -31,6 +34,7 @@ def mirror_home() -> Path:
 
 
 def settings_with_key() -> dict[str, Any]:
+    """Returns the user's Gemini CLI settings, changed to sign in with an API key."""
     path = _own_home() / SETTINGS
     try:
         settings: dict[str, Any] = read_jsonc(path)

@@ -1,4 +1,4 @@
-"""JSON with comments and trailing commas, as the agents' settings files allow."""
+"""Reads JSON with comments and trailing commas, which the agents' settings files allow."""
 
 import json
 import re
@@ -11,6 +11,6 @@ _TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])")
 
 
 def read_jsonc(path: Path) -> Any:
-    """A file that does not exist is an empty object. Raises OSError and ValueError."""
+    """Returns the file's value, or an empty object if the file is missing or empty. Raises OSError or ValueError."""
     text = path.read_text("utf-8-sig") if path.is_file() else ""
     return json.loads(_TRAILING_COMMA.sub(r"\1", _COMMENT.sub(r"\1", text)).strip() or "{}")

@@ -1,4 +1,4 @@
-"""Which of the pool's models a coding agent gets."""
+"""Chooses which of the pool's models a coding agent uses."""
 
 import re
 from typing import Any, NamedTuple
@@ -8,16 +8,16 @@ from proxy.cli.running import Endpoint
 from rotator import ConfigError, RotatorError
 from rotator.providers.families import BUILT_IN_ALIASES
 
-USUAL_ALIAS = "default"
+DEFAULT_ALIAS = "default"
 FALLBACK = "auto"
-MAX_NAMED = 4  # of the models that an alias stands for
+MAX_NAMED = 4  # how many of an alias's models are named in the launch message
 _NOT_FOR_CHAT = re.compile(r"embed|minilm|rerank|whisper|tts|guard|moderation|image|^local/", re.I)
 
 Row = dict[str, Any]
 
 
 class Model(NamedTuple):
-    """A name that the proxy takes, and what it knows of the model. Zero means unknown."""
+    """A model name that the proxy accepts, and what the proxy knows of that model. A zero limit means unknown."""
 
     name: str
     context: int = 0
@@ -27,7 +27,7 @@ class Model(NamedTuple):
 
 
 async def find(proxy: Endpoint, name: str) -> Model | None:
-    """None if the proxy neither lists the name nor has an alias that fits it."""
+    """Looks up a model at the proxy. Returns None if the name is not listed and matches no alias."""
     try:
         return _model(await proxy.get(f"/v1/models/{quote(name)}"))._replace(name=name)
     except RotatorError as error:
@@ -50,6 +50,7 @@ def first_alias(listed: list[Row]) -> Model:
 
 
 def described(model: Model | None) -> str:
+    """Returns the model as the launch message shows it. None means the agent's built-in models."""
     if model is None:
         return "its own models"
     more = f", and {count} more" if (count := len(model.stands_for) - MAX_NAMED) > 0 else ""

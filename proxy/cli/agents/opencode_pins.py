@@ -1,6 +1,6 @@
-"""The agents of the user's OpenCode that name a model of their own. Each must be overridden by name.
+"""Finds the user's OpenCode agents that are pinned to a model, since each must be overridden by name.
 
-A plugin could do it for all of them, but then OpenCode waits for npm at its start: over a minute, when offline.
+A plugin could override them all, but OpenCode would then wait for npm at start-up: over a minute, when offline.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ _FRONT_MATTER = re.compile(r"---\s*\n(.*?)\n---", re.DOTALL)
 
 
 def pinned_agents() -> list[str]:
-    """A file that cannot be read is left for OpenCode to complain of."""
+    """Returns the names of the agents that set a model. Unreadable files are skipped, for OpenCode to report."""
     above = [Path.cwd(), *Path.cwd().parents]
     folders = [Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "opencode"]
     folders += [folder / ".opencode" for folder in (*above, Path.home())] + _named_by("OPENCODE_CONFIG_DIR")

@@ -1,4 +1,4 @@
-"""A proxy inside the launching process, which lasts as long as the agent."""
+"""Runs a private proxy inside the `rotator launch` process, for as long as the agent runs."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from proxy.server import Proxy
 from rotator import Settings
 from rotator.config.load import state_folder
 
-MAX_LOG_BYTES = 5 * 2**20  # bytes, above which the next launch begins it afresh
+MAX_LOG_BYTES = 5 * 2**20  # a larger log is emptied at the next launch
 
 
 def log_file() -> Path:
@@ -25,7 +25,10 @@ def log_file() -> Path:
 
 @contextlib.asynccontextmanager
 async def own_proxy(settings: Settings, env_file: str | None) -> AsyncIterator[Endpoint]:
-    """On a free port, with a key that is good for this launch alone, and that does not open the admin API."""
+    """Starts a proxy on a free port and yields its endpoint.
+
+    The endpoint's key is valid only for this launch, and gives no access to the admin API.
+    """
     key, admin_key = secrets.token_urlsafe(24), secrets.token_urlsafe(24)
     listener = socket.create_server(("127.0.0.1", 0))
     fixed = {"proxy_api_key": SecretStr(key), "admin_key": SecretStr(admin_key), "clients": {}}
@@ -37,7 +40,10 @@ async def own_proxy(settings: Settings, env_file: str | None) -> AsyncIterator[E
 
 @contextlib.contextmanager
 def output_in_log() -> Iterator[list[TextIO]]:
-    """Gives the real standard output and error. Meanwhile all that this process writes, in any library, is logged."""
+    """Redirects this process's standard output and error to the launch log, and yields the original two streams.
+
+    The file descriptors themselves are redirected, so the output of every library is caught.
+    """
     with contextlib.ExitStack() as stack:
         log, screen = stack.enter_context(_open_log()), []
         for stream in (sys.stdout, sys.stderr):

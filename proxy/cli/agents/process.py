@@ -1,4 +1,4 @@
-"""The agent's process: what it inherits, which signals reach it, and how it ends."""
+"""Runs the agent's process: filters its environment, forwards signals to it, and returns its exit status."""
 
 import asyncio
 import contextlib
@@ -12,13 +12,12 @@ from rotator import ConfigError, Settings
 from rotator.config.variables import is_known, normalised, provider_of_key
 
 MIN_KEY_LENGTH = 8  # anything shorter could be part of any value by chance
-# The terminal sends the first kind to the agent as well. The second kind may have been sent to this process alone.
-_FROM_THE_TERMINAL = ("SIGINT", "SIGQUIT", "SIGBREAK")
-_PASSED_ON = ("SIGTERM", "SIGHUP")
+_FROM_THE_TERMINAL = ("SIGINT", "SIGQUIT", "SIGBREAK")  # ignored here, since the terminal sends them to the agent too
+_PASSED_ON = ("SIGTERM", "SIGHUP")  # forwarded, since they may have been sent only to this process
 
 
 def withheld(environment: Mapping[str, str], settings: Settings) -> list[str]:
-    """The variables that hold a provider's key under any name, or a setting of the proxy's."""
+    """Returns the variables to hide from the agent: the proxy's settings, and any that holds a provider's key."""
     secrets = [
         secret
         for provider in settings.providers.values()
@@ -40,7 +39,7 @@ def withheld(environment: Mapping[str, str], settings: Settings) -> list[str]:
 
 
 def without_web_proxy(environment: Mapping[str, str], host: str) -> dict[str, str]:
-    """What keeps the agent's calls to this machine from going through HTTP_PROXY."""
+    """Returns the NO_PROXY variables that keep the agent's calls to `host` from going through HTTP_PROXY."""
     if not any(name.upper() in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY") for name in environment):
         return {}
     exempt = environment.get("no_proxy") or environment.get("NO_PROXY")
@@ -50,7 +49,7 @@ def without_web_proxy(environment: Mapping[str, str], host: str) -> dict[str, st
 async def run_agent(
     command: list[str], variables: Mapping[str, str], unset: Collection[str], stdout: TextIO, stderr: TextIO
 ) -> int:
-    """Its exit status, as a shell would give it."""
+    """Runs the agent until it ends. Returns its exit status as a shell would: 128 + N if signal N killed it."""
     environment = {name: value for name, value in os.environ.items() if name not in unset} | dict(variables)
     try:
         agent = subprocess.Popen(command, env=environment, stdout=stdout, stderr=stderr)  # noqa: ASYNC220

@@ -1,4 +1,4 @@
-"""How each coding agent is pointed at the proxy, by means that outrank its own settings and leave them as they are."""
+"""Points each coding agent at the proxy, in ways that override the agent's own settings without editing them."""
 
 import json
 from collections.abc import Callable
@@ -16,21 +16,21 @@ PROVIDER = "rotator"  # what the agent calls the proxy
 
 @dataclass
 class Setup:
-    """What an agent is started with."""
+    """The environment variables, flags and files that an agent is started with."""
 
     variables: dict[str, str]
     flags: list[str] = field(default_factory=list)
-    files: dict[Path, Any] = field(default_factory=dict)  # each a text, or to be written as JSON
+    files: dict[Path, Any] = field(default_factory=dict)  # a string is written as it is, anything else as JSON
 
 
 class Agent(NamedTuple):
-    """One coding agent. Given no model, `set_up` leaves it the names that it has built in."""
+    """One supported coding agent. If `set_up` is given no model, the agent keeps its built-in model names."""
 
     set_up: Callable[[Endpoint, Any, Path], Setup]
-    package: str  # the command that installs it
-    own_family: str = ""  # how those names begin
-    own_provider: str = ""  # and whose they are
-    bypasses: tuple[str, ...] = ()  # variables that would take it round the proxy
+    install_command: str
+    own_family: str = ""  # the prefix of its built-in model names
+    own_provider: str = ""  # the provider of those models
+    bypasses: tuple[str, ...] = ()  # environment variables that would make it bypass the proxy
 
 
 _CLAUDE_MODELS = (
@@ -79,7 +79,8 @@ def gemini(proxy: Endpoint, model: Model | None, folder: Path) -> Setup:
     home = gemini_home.mirror_home()
     variables = {"GOOGLE_GEMINI_BASE_URL": proxy.root, "GEMINI_API_KEY": proxy.key, "GEMINI_CLI_HOME": str(home)}
     if model:
-        # To Gemini CLI, `auto` means an extra call on each turn to choose a model. The header stands in for any name.
+        # To Gemini CLI, `auto` means an extra call on each turn to choose a model, so it gets another name.
+        # The header tells the proxy which model to use in place of that name.
         name = f"{PROVIDER}-auto" if model.name == "auto" else model.name
         variables |= {"GEMINI_MODEL": name, "GEMINI_CLI_CUSTOM_HEADERS": f"{DEFAULT_MODEL_HEADER}: {model.name}"}
     return Setup(variables, files={home / gemini_home.SETTINGS: gemini_home.settings_with_key()})
@@ -103,9 +104,9 @@ def opencode(proxy: Endpoint, model: Model, folder: Path) -> Setup:
 
 
 def aider(proxy: Endpoint, model: Model, folder: Path) -> Setup:
-    # It loads a project's .env over its environment, then the file of --env-file, and then applies its options.
+    # Aider loads a project's .env over its environment, then the file of --env-file, and then applies its options.
     name, url = f"openai/{model.name}", f"{proxy.root}/v1"
-    key_file = folder / "aider.env"  # other users can read a flag
+    key_file = folder / "aider.env"  # not a flag, since other users can read a command line
     flags = ["--openai-api-base", url, "--set-env", f"OPENAI_BASE_URL={url}", "--env-file", str(key_file)]
     flags += ["--model", name, "--weak-model", name, "--editor-model", name, "--no-show-model-warnings"]
     variables = {"AIDER_OPENAI_API_KEY": proxy.key, "OPENAI_API_KEY": proxy.key, "OPENAI_API_BASE": url}
