@@ -1,4 +1,4 @@
-"""The tier on disk, as the event loop sees it."""
+"""The disk tier's async interface. The blocking work, in `file.py`, is done on threads."""
 
 import asyncio
 import logging
@@ -20,26 +20,26 @@ log = logging.getLogger("rotator")
 T = TypeVar("T")
 
 READ_AT_ONCE = 512  # digests
-WRITTEN_AT_ONCE = 256  # vectors, and no more than this share of the capacity:
-WRITE_SHARE = 0.02
+WRITTEN_AT_ONCE = 256  # vectors
+WRITE_SHARE = 0.02  # a write also stops growing once it passes this share of the capacity
 GATHER = 0.05  # seconds that a vector waits for others to share its write
-DISK_WAIT = 10.0  # before the disk is taken to hang
-RETRY_AFTER = 30.0  # after a failure, before the file is tried again
+DISK_WAIT = 10.0  # seconds, after which the disk is assumed to hang
+RETRY_AFTER = 30.0  # seconds after a failure before the file is tried again
 NOTICE_INTERVAL = 0.05  # seconds between two readings of other processes' drop notices
-MAX_NOTICE_SECONDS = 2.0  # that a request waits for its own to be written
+MAX_NOTICE_SECONDS = 2.0  # how long a request waits for this process's drops to be written
 MAX_UNWRITTEN = 256 * 2**20  # bytes
-MAX_UNRENEWED = 2**17  # digests
+MAX_PENDING_RENEWALS = 2**17  # digests
 
 
 class _Lookup(NamedTuple):
-    """A few digests that somebody waits for."""
+    """Some digests to read, and the future that gets their vectors."""
 
     digests: list[bytes]
     found: "asyncio.Future[dict[bytes, Cached]]"
 
 
 class _Thread:
-    """A thread, and its own connection to the file. After a failure it pauses, and then connects anew."""
+    """A thread with its own connection to the file. After a failure it pauses, and then reconnects."""
 
     def __init__(self, folder: Path, failed: Callable[[str], None]) -> None:
         self._file, self._failed = VectorFile(folder), failed
@@ -51,7 +51,7 @@ class _Thread:
         return time.monotonic() < self._paused_until
 
     async def run(self, work: Callable[[VectorFile], T]) -> T | None:
-        """What `work` returns, or None if it could not be done. Another process's lock is waited for."""
+        """Returns the result of `work`, or None if it failed or the thread is paused. It waits out a locked file."""
         if self.is_paused:
             return None
         try:
@@ -79,10 +79,10 @@ class _Thread:
 
 
 class DiskCache:
-    """Vectors by their digests, in a file of at most `capacity` bytes.
+    """Stores vectors by their digests, in a file of at most `capacity` bytes.
 
-    Reads and writes each have a thread, so a lookup never waits for a write. Lookups that arrive together
-    share one query. Nobody waits for a write. Whatever goes wrong with the file, a lookup only misses.
+    Reads and writes each have a thread, so a lookup never waits for a write. Lookups that arrive together share one
+    query. Writes happen in the background. If anything goes wrong with the file, a lookup is just a miss.
     """
 
     def __init__(self, folder: Path, capacity: float) -> None:
@@ -94,8 +94,8 @@ class DiskCache:
         self._lookups: deque[_Lookup] = deque()
         self._unwritten: dict[bytes, Cached] = {}
         self._unwritten_size = 0
-        self._unrenewed: list[bytes] = []
-        self._unforgotten: set[bytes] = set()  # spaces whose rows are still in the file, and must not be read
+        self._pending_renewals: list[bytes] = []
+        self._pending_drops: set[bytes] = set()  # dropped spaces whose rows are still in the file, and must not be read
         self._author = os.urandom(8)
         self._notices: set[DropNotice] = set()  # as last read
         self._dropped_elsewhere: set[bytes] = set()
@@ -108,8 +108,8 @@ class DiskCache:
         for start in range(0, len(digests), READ_AT_ONCE):
             some = digests[start : start + READ_AT_ONCE]
             unwritten = {digest: self._unwritten[digest] for digest in some if digest in self._unwritten}
-            if self._unforgotten:
-                some = [digest for digest in some if digest[:SPACE_BYTES] not in self._unforgotten]
+            if self._pending_drops:
+                some = [digest for digest in some if digest[:SPACE_BYTES] not in self._pending_drops]
             lookup = _Lookup(some, asyncio.get_running_loop().create_future())
             self._lookups.append(lookup)
             if self._reading is None or self._reading.done():
@@ -127,13 +127,14 @@ class DiskCache:
             self._start_writing()
 
     def forget(self, space: bytes) -> None:
+        """Drops a space. Lookups miss at once, while its rows are deleted in the background."""
         for digest in [digest for digest in self._unwritten if digest.startswith(space)]:
             self._unqueue(digest)
-        self._unforgotten.add(space)
+        self._pending_drops.add(space)
         self._start_writing()
 
     async def take_drops(self) -> set[bytes]:
-        """Return the spaces that other processes have dropped since the last call. Callers share one reading."""
+        """Returns the spaces that other processes have dropped since the last call. Concurrent calls share a query."""
         if self._polling is None or (self._polling.done() and time.monotonic() >= self._next_poll):
             self._next_poll = time.monotonic() + NOTICE_INTERVAL
             self._polling = self._tasks.run_once("read the vector cache's notices", self._read_notices())
@@ -143,13 +144,13 @@ class DiskCache:
         return spaces
 
     async def spread_drops(self) -> None:
-        """Wait until other processes would hear of this one's drops, so that no old vector follows a new one."""
-        if self._unforgotten:
+        """Waits until other processes would see this one's drops, so that none serves an old vector after a new one."""
+        if self._pending_drops:
             await asyncio.wait([self._start_writing()], timeout=MAX_NOTICE_SECONDS)
             await asyncio.sleep(NOTICE_INTERVAL)
 
     async def flush(self) -> None:
-        """Wait until all that was put is in the file, or has failed to get there."""
+        """Waits until every pending write has succeeded or failed."""
         await asyncio.wait([self._start_writing()])
 
     async def aclose(self) -> None:
@@ -182,8 +183,8 @@ class DiskCache:
 
     async def _read(self, digests: list[bytes]) -> dict[bytes, Cached]:
         found = await self._reader.run(lambda file: file.read(digests, time.time())) or Found({}, [])
-        if found.to_renew and len(self._unrenewed) < MAX_UNRENEWED:
-            self._unrenewed += found.to_renew
+        if found.to_renew and len(self._pending_renewals) < MAX_PENDING_RENEWALS:
+            self._pending_renewals += found.to_renew
             self._start_writing()
         return found.vectors
 
@@ -193,14 +194,14 @@ class DiskCache:
         return self._writing
 
     async def _write_all(self) -> None:
-        while self._unwritten or self._unrenewed or (self._unforgotten and not self._writer.is_paused):
-            if len(self._unwritten) + len(self._unrenewed) < WRITTEN_AT_ONCE:
+        while self._unwritten or self._pending_renewals or (self._pending_drops and not self._writer.is_paused):
+            if len(self._unwritten) + len(self._pending_renewals) < WRITTEN_AT_ONCE:
                 await asyncio.sleep(GATHER)
-            if self._unforgotten:
-                await self._forget(next(iter(self._unforgotten)))
+            if self._pending_drops:
+                await self._forget(next(iter(self._pending_drops)))
             if self._writer.is_paused:
-                self._unwritten, self._unwritten_size, self._unrenewed = {}, 0, []
-            elif not self._unforgotten:
+                self._unwritten, self._unwritten_size, self._pending_renewals = {}, 0, []
+            elif not self._pending_drops:
                 await self._renew_some()
                 await self._write_some()
 
@@ -209,11 +210,11 @@ class DiskCache:
         while await self._writer.run(lambda file: file.forget_some(space)):
             pass
         if not self._writer.is_paused:
-            self._unforgotten.discard(space)
+            self._pending_drops.discard(space)
 
     async def _renew_some(self) -> None:
-        if digests := self._unrenewed[:READ_AT_ONCE]:
-            del self._unrenewed[:READ_AT_ONCE]
+        if digests := self._pending_renewals[:READ_AT_ONCE]:
+            del self._pending_renewals[:READ_AT_ONCE]
             await self._writer.run(lambda file: file.renew(digests, time.time()))
 
     async def _write_some(self) -> None:

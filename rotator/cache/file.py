@@ -14,12 +14,12 @@ from rotator.sqlite_file import LaterVersionError, open_sqlite, version_of
 FILE_NAME = "vectors.db"
 LOCK_WAIT = 2.0  # seconds for another process's write
 DAY = 86_400
-SAFE_WHEN_NEW = DAY  # for this long, a kept vector does not give way to a new one
-SAFE_WHEN_USED = 7 * DAY
+SAFE_WHEN_NEW = DAY  # after it is written, a kept vector is not replaced as idle for this long
+SAFE_WHEN_USED = 7 * DAY  # and for this long after it is read
 LOG_SHARE = 1 / 16  # of the capacity, for SQLite's write-ahead log
 MAX_LOG = 16 * 2**20
 PAGE = 4096
-MAX_NOTICES = 256  # the latest are kept
+MAX_NOTICES = 256  # drop notices; older ones are deleted
 
 _ROW_OVERHEAD = 120  # bytes, with its indexes
 _DROPPED_AT_ONCE = 2000  # rows, so that other processes can write in between
@@ -49,7 +49,7 @@ class Found(NamedTuple):
     """What a lookup found."""
 
     vectors: dict[bytes, Cached]
-    to_renew: list[bytes]  # those whose use is worth a write
+    to_renew: list[bytes]  # hits that are on probation, or whose `safe_until` is a day or more out of date
 
 
 class DropNotice(NamedTuple):
@@ -63,7 +63,8 @@ class DropNotice(NamedTuple):
 class VectorFile:
     """One connection to the file, for one thread. It opens on first use.
 
-    Statements take many rows at once: each step gives up Python's lock, and must win it back from a busy loop.
+    Each statement handles many rows, because every SQLite call releases the GIL and must then get it back from a busy
+    event loop.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -77,14 +78,14 @@ class VectorFile:
         for row_id, digest, run, sent, checksum, kept, safe_until, vector in rows:
             # SQLite notices damage to its own structure, but not to a value.
             if isinstance(vector, bytes) and checksum == _checksum(digest, vector):
-                legacy = sent is None  # then the order of writing stands for the order of buying
+                legacy = sent is None  # version 1 stored no time, so the row id gives the order instead
                 found.vectors[digest] = Cached(vector, run, row_id if legacy else sent, legacy)
                 if not kept or safe_until < now + SAFE_WHEN_USED - DAY:
                     found.to_renew.append(digest)
         return found
 
     def write(self, vectors: dict[bytes, Cached], capacity: float, now: float) -> None:
-        """Add a few vectors, which together are a small part of the capacity."""
+        """Adds vectors, and evicts others to make room. Together they must be a small part of the capacity."""
         size = sum(len(cached.vector) + _ROW_OVERHEAD for cached in vectors.values())
         log_size = int(min(LOG_SHARE * capacity, MAX_LOG))
         self._db.execute(f"PRAGMA wal_autocheckpoint = {log_size // PAGE + 1}")
@@ -92,7 +93,8 @@ class VectorFile:
         room = capacity - log_size
         with _transaction(self._db):
             kept = self._used() + size <= KEPT_SHARE * room or self._drop_idle(len(vectors), now)
-            # However many are promoted, a new vector stays until half of the probation's share has followed it.
+            # A new vector is spared until enough newer ones to fill half of the probation segment have been written,
+            # however many vectors are promoted meanwhile.
             recent = int(len(vectors) * (1 - KEPT_SHARE) / 2 * room / size)
             while self._used() + size > room and self._evict(len(vectors), recent):
                 pass
@@ -101,11 +103,12 @@ class VectorFile:
             self._db.executescript("PRAGMA incremental_vacuum")
 
     def renew(self, digests: list[bytes], now: float) -> None:
+        """Marks these vectors as kept and recently used."""
         statement = f"UPDATE vectors SET kept = 1, safe_until = ? WHERE digest IN ({_marks(len(digests))})"
         self._db.execute(statement, [int(now) + SAFE_WHEN_USED, *digests])
 
     def forget_some(self, space: bytes) -> bool:
-        """Whether the space had any vectors left."""
+        """Deletes some of a space's vectors. Returns False if there were none left."""
         some = "SELECT id FROM vectors WHERE digest BETWEEN ? AND ? LIMIT ?"
         return self._delete(some, space, space + b"\xff" * 32, _DROPPED_AT_ONCE)
 
@@ -126,7 +129,7 @@ class VectorFile:
         return sum(path.stat().st_size for path in self._paths() if path.exists())
 
     def clear(self) -> None:
-        """Empty it in place, since other processes may have it open. One that is damaged is deleted."""
+        """Empties the file in place, since other processes may have it open. An unreadable file is deleted."""
         try:
             self._db.execute("DELETE FROM vectors")
             self.announce(EVERY_SPACE, os.urandom(8))
@@ -171,7 +174,10 @@ class VectorFile:
         return self._delete(idle, now, count)
 
     def _evict(self, count: int, recent: int) -> bool:
-        """The oldest on probation go first, unless they are among the `recent` last written."""
+        """Deletes up to `count` vectors, and returns False if there were none.
+
+        The oldest on probation go first, except for the `recent` last written. Next go the kept ones, and then any.
+        """
         oldest = "SELECT id FROM vectors WHERE kept = ? ORDER BY safe_until LIMIT ?"
         not_recent = f"SELECT id FROM ({oldest}) WHERE id <= (SELECT max(id) FROM vectors) - ?"
         return (
@@ -181,7 +187,7 @@ class VectorFile:
         )
 
     def _delete(self, selection: str, *values: bytes | float) -> bool:
-        """Whether there were any."""
+        """Deletes the rows whose ids the query selects, and returns whether there were any."""
         return self._db.execute(f"DELETE FROM vectors WHERE id IN ({selection})", values).rowcount > 0
 
 
@@ -190,7 +196,7 @@ def is_busy(error: Exception) -> bool:
 
 
 def is_unreadable(error: Exception) -> bool:
-    """ERROR is what a missing table or column gives."""
+    """Whether the file is damaged or from a later version. A missing table or column gives SQLITE_ERROR."""
     damaged = _code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
     return damaged or isinstance(error, LaterVersionError)
 

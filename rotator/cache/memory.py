@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rotator.cache.entry import KEPT_SHARE, Cached
 
-IDLE_AFTER = 3600.0  # seconds without use, after which a kept vector gives way to a new one
+IDLE_AFTER = 3600.0  # seconds without use, after which a new vector may replace a kept one
 _OVERHEAD = 350  # bytes that Python spends on an entry
 
 
@@ -47,7 +47,7 @@ class _Segment:
 
 
 class MemoryCache:
-    """Vectors by their digests, within `capacity` bytes."""
+    """A segmented LRU cache of vectors by their digests, within `capacity` bytes."""
 
     def __init__(self) -> None:
         self.capacity = 0.0

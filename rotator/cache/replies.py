@@ -1,4 +1,4 @@
-"""Keeps replies in the tiers, each encrypted under its request, and lets identical requests at once share one call."""
+"""Caches replies, each encrypted with a key derived from its request. Concurrent identical requests share a call."""
 
 import asyncio
 from typing import NamedTuple
@@ -23,12 +23,13 @@ class CachedReply(NamedTuple):
 
 
 class Flight:
-    """A request under way, for which identical ones wait."""
+    """A request in progress, whose result identical requests wait for."""
 
     def __init__(self, client: str) -> None:
         self.client, self.landed = client, asyncio.Event()
         self.reply: CachedReply | None = None
-        self.error: RotatorError | None = None  # with neither, its caller left or its answer was not whole
+        # If both are None at the end, the caller left or the reply was incomplete.
+        self.error: RotatorError | None = None
 
 
 class ReplyCache:
@@ -59,11 +60,12 @@ class ReplyCache:
         return CachedReply(target.decode(), content, cached.sent)
 
     def take_off(self, cipher: Cipher, client: str) -> Flight:
+        """Registers a request as in progress, so that identical ones can wait for it."""
         flight = self.flights[cipher.name] = Flight(client)
         return flight
 
     def land(self, cipher: Cipher, flight: Flight) -> None:
-        """Ends a flight, and keeps its reply if it has one. It may be repeated."""
+        """Ends a flight, wakes its waiters, and caches its reply if it has one. A second call does nothing."""
         if flight.landed.is_set():
             return
         flight.landed.set()

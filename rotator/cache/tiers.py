@@ -12,13 +12,13 @@ DEFAULT_DISK_MB = 1024
 
 
 class Follower(Protocol):
-    """Knows something of what the tiers hold, and so must hear when another process drops some of it."""
+    """An object with state about the cached entries, which must be told when another process drops some."""
 
     def on_dropped(self, prefix: bytes) -> None: ...
 
 
 def disk_capacity(settings: Settings) -> float:
-    """Returns it in bytes. Turning the cache in memory off turns this off too, unless it has a size of its own."""
+    """Returns the disk tier's size in bytes. Unless it is set, turning off the memory tier turns off this too."""
     if settings.disk_cache_mb is not None:
         return settings.disk_cache_mb * 2**20
     return DEFAULT_DISK_MB * 2**20 if settings.cache_mb else 0
@@ -57,7 +57,7 @@ class Tiers:
                 follower.on_dropped(prefix)
 
     async def aclose(self) -> None:
-        """Returns when every entry is on disk."""
+        """Closes the disk tier, once its pending writes are done."""
         disk, self._disk, self._closed = self._disk, None, True
         if disk:
             await disk.aclose()

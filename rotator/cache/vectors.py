@@ -1,4 +1,4 @@
-"""The cache of vectors, whose answers have passed their spot checks."""
+"""The vector cache. It spot-checks its hits against the provider, in case the model has changed."""
 
 import asyncio
 import logging
@@ -17,22 +17,22 @@ from rotator.errors import BadRequestError, RotatorError
 
 log = logging.getLogger("rotator")
 
-MAX_SPACES = 4096  # whose checks are remembered
-_TURN = 4096  # vectors handled in one turn of the event loop
+MAX_SPACES = 4096  # spaces whose spot checks are remembered
+_YIELD_EVERY = 4096  # vectors to handle before yielding to the event loop
 
 
 @dataclass(frozen=True, slots=True)
 class CacheQuery:
-    """What one request asks of the cache. The cache holds no text, so what needs one is done by the request."""
+    """One request's lookup. The cache holds no texts, so the request supplies callbacks for what needs them."""
 
     space: bytes
     digests: list[bytes]
     model: str  # the name for the log
-    buy: Callable[[list[bytes]], Awaitable[dict[bytes, bytes]]]  # new vectors for some of the digests
-    maybe_cut: Callable[[list[bytes]], Awaitable[list[bytes]]]  # those whose legacy vectors may be of cut texts
+    embed_again: Callable[[list[bytes]], Awaitable[dict[bytes, bytes]]]  # fetches new vectors for some of the digests
+    maybe_cut: Callable[[list[bytes]], Awaitable[list[bytes]]]  # picks the legacy vectors of truncated texts
 
 
-class Purchase(NamedTuple):
+class FetchedVectors(NamedTuple):
     """What one upstream call returned."""
 
     vectors: dict[bytes, bytes]
@@ -42,7 +42,7 @@ class Purchase(NamedTuple):
 
 
 class Cache:
-    """Packed vectors by their digests. The texts of a spot check are those of the request that it falls on."""
+    """Caches packed vectors by their digests. A spot check uses the texts of the request that triggers it."""
 
     def __init__(self) -> None:
         self._tiers = Tiers()  # until it is configured
@@ -56,7 +56,7 @@ class Cache:
             tiers.followers.add(self)
 
     async def find(self, query: CacheQuery) -> dict[bytes, Cached]:
-        """Return the vectors that may be served. They are unproven only if the provider gives no answer to a check."""
+        """Returns the cached vectors that may be served. They are unproven only if a spot check got no answer."""
         await self._tiers.follow_other_processes()
         evidence = self._evidence_of(query.space)
         while True:
@@ -72,7 +72,7 @@ class Cache:
                 await self._tiers.disk.spread_drops()
 
     def proves(self, space: bytes, hits: dict[bytes, Cached]) -> bool:
-        """Whether there is evidence, as of now, for all of these."""
+        """Whether all these hits may be served now without a spot check."""
         evidence = self._evidence.get(space)
         return evidence is not None and not evidence.unproven(hits, self._clock.now())
 
@@ -83,20 +83,23 @@ class Cache:
             return cached.vector
         return None
 
-    def put(self, space: bytes, purchase: Purchase) -> None:
-        """Keep a call's vectors. One that is unlike its cached twin shows that the model has changed."""
+    def put(self, space: bytes, fetched: FetchedVectors) -> None:
+        """Stores a call's vectors. If one differs from its copy in memory, the model has changed.
+
+        The space is then dropped first. The vectors of a call that was sent before the last drop are ignored.
+        """
         evidence = self._evidence_of(space)
-        if purchase.sent < evidence.dropped_at:
+        if fetched.sent < evidence.dropped_at:
             return
-        evidence.answered(purchase.target, purchase.model_name)
-        twins = ((self._tiers.memory.peek(digest), vector) for digest, vector in purchase.vectors.items())
-        if any(twin and not twin.legacy and not alike(twin.vector, vector) for twin, vector in twins):
-            self._model_changed(space, purchase.target, purchase.sent)
-        for digest, vector in purchase.vectors.items():
-            self._store(digest, Cached(vector, evidence.latest_run, purchase.sent))
+        evidence.answered(fetched.target, fetched.model_name)
+        pairs = ((self._tiers.memory.peek(digest), vector) for digest, vector in fetched.vectors.items())
+        if any(old and not old.legacy and not alike(old.vector, vector) for old, vector in pairs):
+            self._model_changed(space, fetched.target, fetched.sent)
+        for digest, vector in fetched.vectors.items():
+            self._store(digest, Cached(vector, evidence.latest_run, fetched.sent))
 
     def forget(self, space: bytes, sent: float) -> None:
-        """Drop the space in every process. `sent` is when the call was sent that showed the need."""
+        """Drops the space in every process. `sent` is the send time of the call that showed it to be stale."""
         self._evidence_of(space).dropped(sent)
         self._tiers.memory.forget(space)
         if self._tiers.disk:
@@ -120,7 +123,7 @@ class Cache:
         for count, digest in enumerate(digests, 1):
             if cached := self._tiers.memory.get(digest, now):
                 hits[digest] = cached
-            if count % _TURN == 0:
+            if count % _YIELD_EVERY == 0:
                 await asyncio.sleep(0)
         if len(hits) == len(digests) or not self._tiers.disk:
             return hits
@@ -129,7 +132,7 @@ class Cache:
             if evidence.drops == drops and not is_zero(cached.vector):
                 hits[digest] = cached
                 self._tiers.memory.put(digest, cached, now)
-            if count % _TURN == 0:
+            if count % _YIELD_EVERY == 0:
                 await asyncio.sleep(0)
         return hits
 
@@ -147,7 +150,8 @@ class Cache:
             try:
                 if await self._spot_check(sample, query, evidence):
                     await self._store_proven(unproven, sample, evidence)
-            except BadRequestError:  # the model that embedded these texts would not refuse them
+            # The model that embedded these texts would not refuse them, so count them as misses.
+            except BadRequestError:
                 return {digest: cached for digest, cached in hits.items() if digest not in unproven}
             break
         return hits
@@ -158,7 +162,7 @@ class Cache:
         with evidence.checking(sample) as check:
             try:
                 async with asyncio.timeout(evidence.patience(began)):
-                    fresh = await query.buy(list(sample))
+                    fresh = await query.embed_again(list(sample))
             except BadRequestError:
                 raise
             except (RotatorError, TimeoutError):
@@ -178,9 +182,10 @@ class Cache:
     async def _store_proven(
         self, proven: dict[bytes, Cached], sample: dict[bytes, Cached], evidence: SpotCheck
     ) -> None:
-        """Keep a passed check from adding to the number of runs, since each run costs later checks a text.
+        """Stores vectors again after a passed check, so that the check does not add to the number of runs.
 
-        The sample returns to the runs that it came from. If those are many, all their hits join the check's own run.
+        Each run costs later checks one text. So the sampled vectors are put back in the runs that they came from or,
+        if those runs are many, all the proven vectors are moved to the check's own run.
         """
         if len({cached.run for cached in sample.values()}) < SAMPLE_SIZE:
             for digest, cached in sample.items():
@@ -189,7 +194,7 @@ class Cache:
         now, drops = self._clock.now(), evidence.drops
         for count, (digest, cached) in enumerate(proven.items(), 1):
             self._store(digest, Cached(cached.vector, evidence.latest_run, now))
-            if count % _TURN == 0:
+            if count % _YIELD_EVERY == 0:
                 await asyncio.sleep(0)
                 if evidence.drops != drops:
                     return

@@ -1,4 +1,4 @@
-"""One upstream embedding call: filled when it holds a key, and checked when it is answered."""
+"""One upstream embedding call, which takes its texts once it has a key and checks the vectors that come back."""
 
 import asyncio
 import re
@@ -30,7 +30,7 @@ from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Target
 from rotator.transports.base import unusable
 
-MAX_RECORDED = 64  # attempts in the record of one request
+MAX_RECORDED = 64  # attempts kept in the record of one request
 
 # In "batch size 40 > maximum allowed batch size 32", the cap is the number that no ">" follows.
 _STATED_CAP = re.compile(r"(?:at most|batch size(?: limit)?(?: is| of)?|max(?:imum)?(?: of)?|<=) (\d{1,6})\b(?!.* > )")
@@ -47,17 +47,18 @@ class BatchSpec:
     targets: list[Target]
     parameters: dict[str, Any]
     headers: dict[str, str]
-    space: bytes  # where its vectors are cached
+    space: bytes  # the prefix under which its vectors are cached
     learned: LearnedLimits
-    whole: bool  # the texts affect each other, so they go together or not at all
+    whole: bool  # the texts affect each other's vectors, so they must all go in one call
 
 
 class Batch(Call[Vectors]):
-    """The texts of one call.
+    """The texts of one upstream call, in the form that the retry loop sends.
 
-    An open batch waits for a key empty, and fills itself from the queue when it has one, so scarce quota
-    makes batches larger. If that key turns out to be spent, it gives the texts back. After any other
-    refusal it keeps them, and so does a part of a refused batch, which is made with its texts.
+    A new batch is "open": it waits for a key while empty, and fills itself from the queue once it has one, so scarce
+    quota makes batches larger. If that key gets a rate limit or quota error, the batch returns its texts to the
+    queue. After any other error it keeps them. A part of a refused batch is created with its texts, and is never
+    open.
     """
 
     route = EMBEDDINGS
@@ -65,24 +66,24 @@ class Batch(Call[Vectors]):
     def __init__(
         self, spec: BatchSpec, queue: TextQueue, wake: Callable[[], None], entries: list[QueuedText] | None = None
     ):
-        """`wake` is called when it takes a key or gives its texts back."""
+        """`wake` is called when the batch gets a key or returns its texts to the queue."""
         self._spec, self._queue, self._wake = spec, queue, wake
         self._open = entries is None and not spec.whole
-        self._fused = self._base64 = self._is_out = False
-        self._payers: list[Submission | None] = []  # of the texts in its latest attempt
-        self._weights: list[int] = []  # likewise
-        self._riders: list[Submission] = []  # that wanted any of them
+        self._fused = self._base64 = self._in_flight = False
+        self._payers: list[Submission | None] = []  # who pays for each text of the latest attempt
+        self._weights: list[int] = []  # the tokens of each of those texts, by which the bill is divided
+        self._participants: list[Submission] = []  # the submissions that wanted any of those texts
         self.record, self.settings = Record(), spec.settings
         self.entries: list[QueuedText] = []
-        self.submissions: list[Submission] = []  # that want them
-        self.handed_over: list[QueuedText] = []  # to its parts
+        self.submissions: list[Submission] = []  # those that want any of `entries`
+        self.handed_over: list[QueuedText] = []  # texts that were given to smaller batches
         loop = asyncio.get_running_loop()
         self.made_at = loop.time()
-        self.landed: asyncio.Future[None] = loop.create_future()  # done once its tries end
-        self.lease: Lease | None = None  # of its latest attempt but for hedges, unless it waits empty
-        self.error: ClassifiedError | None = None  # on its latest refusal, 429s aside
+        self.finished: asyncio.Future[None] = loop.create_future()  # done when the retry loop has ended
+        self.lease: Lease | None = None  # of the latest attempt that was not a hedge; None while it waits empty
+        self.error: ClassifiedError | None = None  # the latest upstream error other than a 429
         self._hold(queue.take(inf, inf) if spec.whole else entries or [])
-        self.head = self.entries[0] if self.entries else queue.first()  # the least that a key must have room for
+        self.head = self.entries[0] if self.entries else queue.first()  # a key must have room for this text
         pool = spec.services.pool
         self.candidates = [
             Candidate(target, pool.upstream(target.provider, target.model), Demand(client=spec.client))
@@ -96,12 +97,13 @@ class Batch(Call[Vectors]):
 
     @property
     def overdue(self) -> bool:
+        """Whether the call has taken far longer than is usual for its target."""
         now = self._spec.services.clock.now()
         return self.lease is not None and self.lease.candidate.upstream.health.evidence.is_overdue(self.sent_at, now)
 
     @property
     def abandoned(self) -> bool:
-        """Whether it has texts, itself or in its parts, and all who asked for them have left."""
+        """Whether every caller who asked for its texts, or its parts' texts, has left. False if it has no texts."""
         entries = self.entries + self.handed_over
         return bool(entries) and not any(entry.waiters for entry in entries)
 
@@ -112,8 +114,8 @@ class Batch(Call[Vectors]):
             self.is_withdrawn = True  # other batches took the texts while this one waited
             raise NotSent
         lease.resize(self._requests(lease.target), self.tokens)
-        if not self._is_out:  # or else this is a hedge, and the answer may still be that of the earlier call
-            self.lease, self.kind, self._is_out = lease, CallKind.of(EMBEDDINGS, self.tokens), True
+        if not self._in_flight:  # a hedge does not replace the lease, since the earlier call may still answer first
+            self.lease, self.kind, self._in_flight = lease, CallKind.of(EMBEDDINGS, self.tokens), True
         self._wake()
         spec, contents = self._spec, [entry.content for entry in self.entries]
         self._base64 = spec.learned.encoding.base64(lease.started) and may_ask_for_base64(lease.target, spec.parameters)
@@ -127,8 +129,8 @@ class Batch(Call[Vectors]):
         super().sending(attempt)
         # Whoever first asked for a text pays for it, even after leaving.
         self._payers = [next(iter(entry.waiters), None) for entry in self.entries]
-        self._weights, self._riders = [entry.tokens for entry in self.entries], list(self.submissions)
-        for submission in self._riders:
+        self._weights, self._participants = [entry.tokens for entry in self.entries], list(self.submissions)
+        for submission in self._participants:
             submission.record.attempts.append(attempt)
             del submission.record.attempts[:-MAX_RECORDED]
 
@@ -137,7 +139,7 @@ class Batch(Call[Vectors]):
         parts: Counter[Submission | None] = Counter()
         for payer, share in zip(self._payers, share_out(attempt.usage.input, self._weights), strict=True):
             parts[payer] += share
-        for submission in self._riders:
+        for submission in self._participants:
             tokens, record = parts[submission], submission.record
             cost = attempt.cost and attempt.cost * tokens / max(attempt.usage.input, 1)
             part = replace(attempt, usage=Usage(tokens), cost=cost if tokens else 0.0)
@@ -165,21 +167,24 @@ class Batch(Call[Vectors]):
         return to_json([self._parameters(), self._spec.targets[0].model, [entry.content for entry in self.entries]])
 
     def failed(self, lease: Lease, error: ClassifiedError | None) -> bool:
-        """Learns from the error. A batch that should be cut or asked for differently is withdrawn, and filled again."""
-        self._is_out = False
+        """Learns from the error, and withdraws the batch if it should be smaller or use another encoding.
+
+        A withdrawn batch's texts go back to the queue. It always returns False, since a batch is never rewritten.
+        """
+        self._in_flight = False
         if error is None or error.kind in (Kind.RATE, Kind.QUOTA):
-            self._make_way(error)
+            self._requeue(error)
             return False
-        self.error, self._open = error, False  # whatever comes of this is about these very texts
+        self.error, self._open = error, False  # keep these texts, since they may have caused the error
         if self.divisible and (cap := self._stated_cap(error)):
             self._spec.learned.inputs.lower(cap)
             self.is_withdrawn = True
         else:
-            self.is_withdrawn = self._base64 and self._turns_to_floats(error)
+            self.is_withdrawn = self._base64 and self._fall_back_to_floats(error)
         return False
 
     def hand_over(self, entries: list[QueuedText]) -> None:
-        """A smaller batch answers for these from now on."""
+        """Gives these texts to a smaller batch, which is responsible for them from now on."""
         given = set(entries)
         self.handed_over += entries
         self._hold([entry for entry in self.entries if entry not in given])
@@ -187,38 +192,40 @@ class Batch(Call[Vectors]):
     def take_back(self, entries: list[QueuedText]) -> None:
         self._hold(entries + self.entries)
 
-    def let_go(self) -> list[QueuedText]:
+    def release_texts(self) -> list[QueuedText]:
+        """Empties the batch, and returns the texts that it held."""
         entries = self.entries
         self._hold([])
         return entries
 
     def give_back(self, *, last: bool = False) -> None:
+        """Returns its texts to the front of the queue or, with `last`, behind those of other submissions."""
         if self.entries:
-            self._queue.put_back(self.let_go(), last=last)
+            self._queue.put_back(self.release_texts(), last=last)
             self._wake()
 
     def _fill(self, lease: Lease) -> None:
         learned, room = self._spec.learned, lease.room()
-        most_inputs: float = learned.inputs.allow(self._queue.inputs)
+        max_inputs: float = learned.inputs.allow(self._queue.inputs)
         if profile_of(lease.target).input_is_request:
-            most_inputs = min(most_inputs, room.requests)
-        most_tokens = min(learned.tokens.allow(self._queue.tokens), learned.search.most, room.tokens)
-        self._hold(self._queue.take(most_inputs, most_tokens))
+            max_inputs = min(max_inputs, room.requests)
+        max_tokens = min(learned.tokens.allow(self._queue.tokens), learned.search.limit, room.tokens)
+        self._hold(self._queue.take(max_inputs, max_tokens))
 
-    def _make_way(self, error: ClassifiedError | None) -> None:
-        """The key had no room after all, so the wait for another begins empty."""
+    def _requeue(self, error: ClassifiedError | None) -> None:
+        """Returns an open batch's texts to the queue when its key had no room, so that it waits for another empty."""
         if not self._open:
             return
         if error and error.unit != "requests" and self.lease and self.divisible:
             now = self._spec.services.clock.now()
             self._spec.learned.search.refused(self.lease.key.fingerprint, self.tokens, self.sent_at, now)
-        # A lone text may be more than any key's bucket holds, and must not keep the others waiting.
+        # A single text may be larger than any key's token bucket, so it goes last and does not block the others.
         self.give_back(last=error is not None and not self.divisible)
         self.lease, self.head = None, self._queue.first()
         self._size_demands()
 
     def _stated_cap(self, error: ClassifiedError) -> int | None:
-        """The most inputs that a call may hold, if the reply leaves no doubt."""
+        """Returns the cap on inputs for one call, if the provider's reply makes it certain."""
         if self._fused:
             return 1
         if error.kind is not Kind.OVERFULL or "token" in error.message.lower():
@@ -228,20 +235,20 @@ class Batch(Call[Vectors]):
             return int(found[1])
         return None
 
-    def _turns_to_floats(self, error: ClassifiedError) -> bool:
-        """Later calls ask for floats if base64 may be what was refused. True if this one should start again."""
+    def _fall_back_to_floats(self, error: ClassifiedError) -> bool:
+        """Makes later calls ask for floats if base64 may have caused the error. Returns True to resend this one."""
         encoding = self._spec.learned.encoding
         found = _ENCODING.search(f"{error.param} {error.message}")
         named = found is not None and not (encoding.proven and found[0].encode() in self.sent())
         if not named and (encoding.proven or error.kind is not Kind.CALLER):
             return False
         encoding.refused(self._spec.services.clock.now())
-        # Otherwise the next key, or a half, will try them.
+        # With several keys or several texts, floats are tried anyway: on the next key, or on half of the batch.
         only_chance = not self.divisible and self.lease is not None and len(self.lease.target.provider.keys) == 1
         return named or (only_chance and error.client_error is None)
 
     def _parameters(self) -> dict[str, Any]:
-        """With `user`, if the call is for one user alone."""
+        """Returns the call's parameters. They include `user` only if all its texts come from the same user."""
         user = self.submissions[0].user if self.submissions else None
         if user is None or any(submission.user != user for submission in self.submissions):
             return self._spec.parameters
@@ -251,6 +258,7 @@ class Batch(Call[Vectors]):
         return max(len(self.entries), 1) if profile_of(target).input_is_request else 1
 
     def _size_demands(self) -> None:
+        """Updates the requests and tokens that the batch needs from a key at each target."""
         least = self.head.tokens if self.head else 1
         self.candidates = [
             one._replace(demand=Demand(self._requests(one.target), self.tokens or least, self._spec.client))
@@ -258,13 +266,14 @@ class Batch(Call[Vectors]):
         ]
 
     def _hold(self, entries: list[QueuedText]) -> None:
+        """Makes `entries` the batch's texts, and updates everything that is derived from them."""
         for submission in self.submissions:
-            submission.calls.discard(self.landed)
+            submission.calls.discard(self.finished)
         self.entries, self.tokens = entries, tokens_in(entries)
         self.divisible = len(entries) > 1 and not self._spec.whole
         self.submissions = list(dict.fromkeys(submission for entry in entries for submission in entry.waiters))
         for submission in self.submissions:
-            submission.calls.add(self.landed)
+            submission.calls.add(self.finished)
 
     async def _read(self, content: bytes, headers: Mapping[str, str]) -> Vectors:
         reader = VectorReader(content, len(self.entries))

@@ -1,4 +1,4 @@
-"""The way in for embedding requests: check them, read the cache, and queue the rest in a lane."""
+"""The entry point for embedding requests. It checks them, reads the cache, and queues the other texts in a lane."""
 
 from dataclasses import replace
 from functools import partial
@@ -27,10 +27,13 @@ class Coalescer:
         self._lanes = Lanes(self._cache, batch_size)
 
     async def embed(self, context: Context, sent: Request, on_vector: OnVector | None = None) -> Embeddings:
-        """The pipeline's phases, but a lane orders the targets and makes the attempts, for many requests at once.
+        """Returns the vectors for one request.
 
-        `on_vector` gets each new vector as it lands, and the cached ones last. If the request fails, it still gets
-        those of the calls under way.
+        The request passes the pipeline's usual phases, except that a lane orders the targets and makes the attempts,
+        for many requests at once.
+
+        `on_vector` gets each new vector as it arrives, and the cached ones last. If the request fails, it still gets
+        the vectors of the calls in flight.
         """
         record, request = context.record, read_request(sent.body)
         targets = self._aliases.one_model(context, (await resolve(context, sent)).targets)
@@ -53,13 +56,14 @@ class Coalescer:
         return Embeddings(record.model, provider, in_order, sum(resolved.billed), request.packing)
 
     async def aclose(self) -> None:
-        """Every waiting caller gets an error. It returns when the vectors that were paid for are on disk."""
+        """Fails every waiting request, and returns once the vectors already received are on disk."""
         await self._lanes.aclose()
         await self._cache.flush()
 
     async def _vectors(
         self, resolved: Resolved, texts: dict[bytes, InputText], digests: list[bytes], on_vector: OnVector | None
     ) -> dict[bytes, bytes]:
+        """Returns each text's vector by its digest, from the cache where possible and otherwise from the provider."""
         context = resolved.context
         hits = await self._cached(resolved, texts) if resolved.cached else {}
         missing = {digest: text for digest, text in texts.items() if digest not in hits}
@@ -68,12 +72,13 @@ class Coalescer:
             for target in resolved.targets:
                 await prepare_prices(context, target, size)
             resolved = replace(resolved, targets=affordable(context, size, resolved.targets))
-        vectors = await self._buy(resolved, missing, cached=resolved.cached, on_vector=on_vector)
+        vectors = await self._fetch(resolved, missing, cached=resolved.cached, on_vector=on_vector)
         if vectors and hits and not self._cache.proves(resolved.space, hits):
-            # The provider answers again after an outage, or its answer has cast doubt on the hits.
+            # The hits lack evidence: their spot check got no answer, or the new reply voided it. The provider has just
+            # answered, so look them up again, which checks them.
             hits = await self._cached(resolved, {digest: texts[digest] for digest in hits})
             dropped = {digest: text for digest, text in texts.items() if digest not in hits and digest not in vectors}
-            vectors = vectors | await self._buy(resolved, dropped, cached=True, on_vector=on_vector)
+            vectors = vectors | await self._fetch(resolved, dropped, cached=True, on_vector=on_vector)
         vectors = vectors | {digest: cached.vector for digest, cached in hits.items()}
         if len(set(map(len, vectors.values()))) > 1:
             self._cache.forget(resolved.space, resolved.context.services.clock.now())
@@ -85,17 +90,18 @@ class Coalescer:
         return vectors
 
     async def _cached(self, resolved: Resolved, texts: dict[bytes, InputText]) -> dict[bytes, Cached]:
-        async def buy_again(sample: list[bytes]) -> dict[bytes, bytes]:
-            return await self._buy(resolved, {digest: texts[digest] for digest in sample}, cached=False)
+        async def embed_again(sample: list[bytes]) -> dict[bytes, bytes]:
+            return await self._fetch(resolved, {digest: texts[digest] for digest in sample}, cached=False)
 
         model = resolved.context.record.model
         return await self._cache.find(
-            CacheQuery(resolved.space, list(texts), model, buy_again, partial(maybe_cut, resolved, texts))
+            CacheQuery(resolved.space, list(texts), model, embed_again, partial(maybe_cut, resolved, texts))
         )
 
-    async def _buy(
+    async def _fetch(
         self, resolved: Resolved, texts: dict[bytes, InputText], *, cached: bool, on_vector: OnVector | None = None
     ) -> dict[bytes, bytes]:
+        """Gets vectors through a lane. With `cached`, one that has reached the cache meanwhile is not sent for."""
         if not texts:
             return {}
         record = resolved.context.record

@@ -1,4 +1,4 @@
-"""Finding what in a refused batch is at fault, so that nobody else fails."""
+"""Finds the text that made a batch fail, so that only the requests that hold it get the error."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,18 +10,18 @@ from rotator.embeddings.sender import Sender
 from rotator.errors import BadRequestError, ProviderError, RateLimitError, RotatorError
 from rotator.failures.rules import KEY_FAULTS, Kind
 
-CONTROLS = 3  # lone texts that must fail too before a 5xx is taken for an outage
+CONTROLS = 3  # texts that must also fail when sent alone before a 5xx counts as an outage
 _NEVER_A_TEXTS_FAULT = KEY_FAULTS | {Kind.UNREACHABLE, Kind.LOADING, Kind.STALE, Kind.BLOCKED}
 
 
 class Bisector:
-    """Sends a batch and, if a text in it may be why it was refused, its halves, and theirs.
+    """Sends a batch, and halves it repeatedly if one of its texts may have caused an error.
 
-    A 4xx is about the call, so halving begins at once. A 5xx may be an outage, which halving would only swell.
-    So it is halved only while the target answers somebody. If nobody else is asking, a few of the batch's
-    own texts go alone, as controls, and when they all fail the batch fails with them.
+    A 4xx is about the call, so halving begins at once. A 5xx may be an outage, which more calls would only make
+    worse, so the batch is halved only if the target is answering other calls. If it has answered none, a few of the
+    batch's own texts are sent alone, as controls. If they all fail, the whole batch fails.
 
-    When both halves are answered, no text was at fault, and the lane's caps hear that the size may have been.
+    When both halves are answered, no text was at fault, and the lane's caps are told that the size may have been.
     """
 
     def __init__(self, spec: BatchSpec, queue: TextQueue, sender: Sender, wake: Callable[[], None]) -> None:
@@ -29,7 +29,10 @@ class Bisector:
         self._blame = Blame(spec, queue)
 
     async def resolve(self, batch: Batch, parent: Batch | None = None) -> bool:
-        """Whether it was answered whole. In the end each of its texts is answered, failed or back in the queue."""
+        """Sends the batch, and returns True if it was answered without being split.
+
+        Afterwards each of its texts is answered, failed or back in the queue.
+        """
         try:
             return await self._sender.send(batch)
         except RotatorError as error:
@@ -43,7 +46,7 @@ class Bisector:
             self._blame.everyone(batch, error)
             return
         if batch.divisible and self._spec.learned.exceeded_by(len(batch.entries), batch.tokens):
-            return  # a probe, or the cap has fallen since: the queue will cut it to size
+            return  # it probed past the cap, or the cap has fallen since, so its texts go back to the queue
         since = parent.sent_at if parent else batch.sent_at
         may_be_outage = not isinstance(error, BadRequestError) and not _answered_since(batch, since)
         if not batch.divisible and (parent or not may_be_outage):
@@ -58,16 +61,17 @@ class Bisector:
             return error.status != 404 and error.param not in ("model", *self._spec.parameters)
         if batch.error is None or batch.error.kind in _NEVER_A_TEXTS_FAULT:
             return False
-        # A 429 here means that one key refused the batch, and the others had no room for a second opinion.
+        # A 429 here means that one key failed on the batch, and the other keys had no room to retry it.
         return isinstance(error, ProviderError) or (isinstance(error, RateLimitError) and batch.divisible)
 
     async def _a_control_passes(self, batch: Batch) -> bool:
+        """Sends a few of the batch's texts alone, and returns True as soon as the target answers any call."""
         controls = _controls(batch.entries)
         for entry in controls:
             if not entry.wanted:
                 continue
             control = self._part(batch, [entry])
-            # Only the last tries every key and sits out the retry loop's pauses.
+            # Only the last control tries every key and waits through the retry loop's backoff.
             control.divisible = control.suspected = entry is not controls[-1]
             try:
                 if await self._sender.send(control):
@@ -76,7 +80,7 @@ class Bisector:
                 if _answered_since(batch, batch.sent_at):
                     return True
             finally:
-                batch.take_back(control.let_go())
+                batch.take_back(control.release_texts())
         return False
 
     async def _halve(self, batch: Batch, error: RotatorError) -> None:
@@ -86,13 +90,13 @@ class Bisector:
             halves = _halves(by_caller)
             answered = await asyncio.gather(*(self._resolve_part(batch, half) for half in halves))
         else:
-            # In turn, so that the first bad input is the one named, and nothing after it is paid for.
+            # One half after the other, so that the error names the first bad input and no later one is paid for.
             halves = _halves([[entry] for entry in batch.entries if entry.wanted])
             answered = [await self._resolve_part(batch, half) for half in halves]
-        if not all(answered) or sum(map(len, halves)) < inputs:  # a caller who left may have taken the cause along
+        if not all(answered) or sum(map(len, halves)) < inputs:  # the bad text may have left with its caller
             return
         learned, now = self._spec.learned, self._spec.services.clock.now()
-        if _speaks_of_length(error):
+        if _mentions_length(error):
             learned.tokens.suspect(tokens, max(map(tokens_in, halves)), batch.sent_at, now)
         else:
             learned.inputs.suspect(inputs, max(map(len, halves)), batch.sent_at, now)
@@ -114,7 +118,7 @@ def _answered_since(batch: Batch, time: float) -> bool:
     return any(candidate.upstream.health.evidence.answered_at > time for candidate in batch.candidates)
 
 
-def _speaks_of_length(error: RotatorError) -> bool:
+def _mentions_length(error: RotatorError) -> bool:
     words = str(error).lower()
     return error.status == 413 or "token" in words or "too large" in words
 
@@ -135,7 +139,7 @@ def _halves(groups: list[list[QueuedText]]) -> list[list[QueuedText]]:
 
 
 def _controls(entries: list[QueuedText]) -> list[QueuedText]:
-    """Texts from far apart, and of different callers if there are enough."""
+    """Chooses the texts to send alone: spread over the batch, and from different callers if there are enough."""
     by_caller = _by_caller(entries)
     if len(by_caller) >= CONTROLS:
         choice = [group[0] for group in by_caller]

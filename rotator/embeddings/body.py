@@ -1,4 +1,4 @@
-"""Writing an embedding call in a provider's own words."""
+"""Builds the body of an embedding call, with the field names and values that its provider uses."""
 
 from typing import Any
 
@@ -24,7 +24,10 @@ def takes_token_ids(target: Target) -> bool:
 
 
 def may_ask_for_base64(target: Target, parameters: dict[str, Any]) -> bool:
-    """Packed bytes do not say what they hold, and an unknown parameter could make them anything but float32."""
+    """Whether the provider offers base64 and every parameter is a known one.
+
+    Base64 does not say what type of number it holds, and an unknown parameter could make that other than float32.
+    """
     return bool(profile_of(target).base64) and _KNOWN_PARAMETERS.issuperset(parameters)
 
 

@@ -1,4 +1,4 @@
-"""Finding the cached vectors that a local model made from only the start of their texts."""
+"""Finds the cached vectors that a local model made from truncated texts."""
 
 from rotator.dialects.vectors import truncation_in
 from rotator.embeddings.inputs import InputText
@@ -9,9 +9,10 @@ from rotator.transports.local import LocalModels
 
 
 async def maybe_cut(resolved: Resolved, texts: dict[bytes, InputText], digests: list[bytes]) -> list[bytes]:
-    """Of these vectors from version 1 of the cache, return those that are cut although the request wants them whole.
+    """Returns the digests whose legacy vectors are of truncated texts, if the request does not set `truncate`.
 
-    Only the model's tokenizer can tell. If the model cannot be loaded, any of them may be.
+    Legacy vectors come from version 1 of the cache, when local models truncated long texts by default. Only the
+    model's tokenizer can tell which texts are too long, so all the digests are returned if it cannot be loaded.
     """
     parameters = resolved.request.parameters
     if truncation_in(parameters) is not None:

@@ -1,4 +1,4 @@
-"""Reading an embedding request. Everything in it is checked before anything is sent."""
+"""Parses an embedding request. Everything in it is checked before anything is sent."""
 
 import asyncio
 import hashlib
@@ -15,14 +15,14 @@ from rotator.providers.bundled import vocabulary
 from rotator.routing.provider import Target
 
 MAX_INPUTS = 65_536
-MAX_PARAMETER_BYTES = 65_536  # they are sent again with every call
+MAX_PARAMETER_BYTES = 65_536  # parameters are limited because every upstream call repeats them
 
-_TURN = 100_000  # roughly the bytes of input to take in between turns of the event loop
+_YIELD_EVERY = 100_000  # roughly the bytes of input to read before yielding to the event loop
 _DIMENSIONS = ("dimensions", "output_dimension", "outputDimensionality", "output_dimensionality")
 _TASKS = ("input_type", "task", "task_type", "taskType")
 _QUERIES = ("query", "search_query", "retrieval.query", "retrieval_query")
 _DOCUMENTS = ("document", "passage", "search_document", "retrieval.passage", "retrieval_document")
-# How the reply is written is settled here, and never by the provider.
+# These fields set the format of our reply. We apply them ourselves, and do not pass them to the provider.
 _FORMATS = {"encoding_format", "embedding_type", "embedding_types", "output_dtype", "embed_dtype", "endianness"}
 _NOT_PARAMETERS = DESTINATION_FIELDS | _FORMATS | {"model", "input", "stream"}
 _FLOAT_TYPES = {"float32": "f4", "float16": "f2"}
@@ -36,12 +36,12 @@ class EmbeddingRequest:
     inputs: list[Any]  # not yet checked
     token_ids: bool
     parameters: dict[str, Any]  # with `dimensions` and `input_type` under those names
-    user: Any  # changes no vector, so it is no parameter
+    user: Any  # kept out of `parameters`, since it does not affect the vectors
     packing: str | None  # the numpy type in which the caller wants base64, or None for numbers
 
     @property
     def whole(self) -> bool:
-        """Whether the inputs affect each other's vectors, so that they go together or not at all."""
+        """Whether the inputs affect each other's vectors, so that they must all go in one call."""
         return bool(self.parameters.get("late_chunking"))
 
 
@@ -51,7 +51,7 @@ class InputText:
 
     digest: bytes
     content: Content
-    index: int  # where the request first has it
+    index: int  # of its first occurrence in the request
 
     def estimate_tokens(self) -> int:
         if not isinstance(self.content, str):
@@ -67,7 +67,11 @@ def read_request(body: dict[str, Any]) -> EmbeddingRequest:
 
 
 def take_prefix(parameters: dict[str, Any], target: Target) -> str:
-    """The text that `prompt_name`, or else the task, stands for in the configuration. Local models have their own."""
+    """Returns the configured prompt to put before each text, or "" if there is none.
+
+    `prompt_name` chooses it, or else `input_type` does. What has been applied here is removed from `parameters`. A
+    local model applies the prompts from its own files itself.
+    """
     provider = target.provider
     prompts = provider.model_settings(target.model).prompts or provider.settings.prompts
     name = parameters.get("prompt_name", prompt_for(parameters.get("input_type"), prompts))
@@ -78,14 +82,17 @@ def take_prefix(parameters: dict[str, Any], target: Target) -> str:
         raise BadRequestError(f"{target} has no prompt of that name (it has: {known}).", param="prompt_name")
     parameters.pop("prompt_name", None)
     if provider.wire == "local":
-        parameters.pop("input_type", None)  # or the model would add its own prompt too
+        parameters.pop("input_type", None)  # otherwise the model would add its own prompt too
     return prompts[name]
 
 
 async def read_texts(
     request: EmbeddingRequest, targets: list[Target], prefix: str, space: bytes
 ) -> tuple[dict[bytes, InputText], list[bytes]]:
-    """The distinct texts by their digests, and each input's digest. A digest begins with its `space`."""
+    """Checks the inputs. Returns the distinct texts by their digests, and the digest of each input in order.
+
+    A digest begins with `space`. In a `whole` request it is just the input's index, so no inputs are merged.
+    """
     must_decode = request.token_ids and (prefix or not all(map(takes_token_ids, targets)))
     words = await asyncio.to_thread(vocabulary) if must_decode else None
     takes_empty, whole = profile_of(targets[0]).takes_empty, request.whole
@@ -104,7 +111,7 @@ async def read_texts(
             texts[digest] = InputText(digest, content, index)
         digests.append(digest)
         work += 200 + len(given) * (10 if request.token_ids else 1)
-        if work > _TURN:
+        if work > _YIELD_EVERY:
             work = 0
             await asyncio.sleep(0)
     return texts, digests
@@ -128,7 +135,7 @@ def _parameters(body: dict[str, Any]) -> dict[str, Any]:
     if len(to_json(given)) > MAX_PARAMETER_BYTES:
         message = f"The fields besides 'input' may take {MAX_PARAMETER_BYTES} bytes in all."
         raise BadRequestError(message, status=413, code="request_too_large")
-    parameters = {_own_name(name): value for name, value in given.items()}
+    parameters = {_canonical_name(name): value for name, value in given.items()}
     width = parameters.get("dimensions", 1)
     if type(width) is not int or not 0 < width <= 2**20:
         raise BadRequestError("'dimensions' must be a whole number above zero.", param="dimensions")
@@ -136,7 +143,7 @@ def _parameters(body: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(parameters.get(name, ""), str):
             raise BadRequestError(f"'{name}' must be a string.", param=name)
     if task := parameters.pop("input_type", None):
-        parameters["input_type"] = _own_task(task)
+        parameters["input_type"] = _canonical_task(task)
     return parameters
 
 
@@ -154,20 +161,20 @@ def _packing(body: dict[str, Any]) -> str | None:
 
 
 def _chosen(body: dict[str, Any], name: str, choices: dict[str, str]) -> str:
-    """The first choice is the default."""
+    """Returns what the value of the field `name` maps to in `choices`. The first choice is the default."""
     given = body.get(name) or next(iter(choices))
     if not isinstance(given, str) or given not in choices:
         raise BadRequestError(f"'{name}' must be {' or '.join(choices)}.", param=name)
     return choices[given]
 
 
-def _own_task(task: str) -> str:
+def _canonical_task(task: str) -> str:
     if task.lower() in _QUERIES:
         return QUERY
     return DOCUMENT if task.lower() in _DOCUMENTS else task
 
 
-def _own_name(name: str) -> str:
+def _canonical_name(name: str) -> str:
     if name in _DIMENSIONS:
         return "dimensions"
     return "input_type" if name in _TASKS else name
@@ -184,7 +191,10 @@ def _checked(given: Any, index: int, token_ids: bool) -> Content:
 
 
 def _decoded(ids: list[int], index: int, words: list[bytes]) -> str:
-    """LangChain sends OpenAI's token ids to every model, and cuts long texts in the middle of a character."""
+    """Decodes OpenAI's token ids to text, since LangChain sends them to every model.
+
+    Invalid UTF-8 is replaced, because LangChain also cuts long texts in the middle of a character.
+    """
     try:
         return b"".join([words[token] for token in ids]).decode(errors="replace")
     except IndexError:
@@ -193,7 +203,7 @@ def _decoded(ids: list[int], index: int, words: list[bytes]) -> str:
 
 def _hashed(content: Content, index: int) -> bytes:
     try:
-        # No UTF-8 holds the byte FF, so token ids never hash as a text does.
+        # The byte FF never occurs in UTF-8, so token ids cannot have the same hash as a text.
         data = content.encode() if isinstance(content, str) else b"\xff" + array("I", content).tobytes()
     except UnicodeEncodeError:
         raise _bad_input(index, "is not valid Unicode") from None

@@ -1,4 +1,4 @@
-"""When a batch leaves."""
+"""Decides when a lane starts its next batch."""
 
 import asyncio
 from math import inf
@@ -13,21 +13,21 @@ from rotator.errors import RotatorError
 from rotator.failures.demand import Demand
 from rotator.tasks import Supervisor
 
-LINGER_SHARE = 0.1  # of the latency, for each batch that is out
-MAX_LINGER_SECONDS = 0.25  # seconds
-MAX_LANDING_SECONDS = 10.0  # that a failed submission waits for the calls that it has paid for
-HUNG_ALLOWANCE = 8  # with those that hang, a lane may have this many times its parallel calls out
+LINGER_SHARE = 0.1  # of the recent latency, for each batch in flight
+MAX_LINGER_SECONDS = 0.25
+MAX_IN_FLIGHT_WAIT_SECONDS = 10.0  # how long a failed submission waits for its other calls
+HUNG_ALLOWANCE = 8  # counting overdue calls, a lane may have this many times its limit of parallel calls
 
-_TURN = 2048  # texts queued in one turn of the event loop
+_YIELD_EVERY = 2048  # texts to queue before yielding to the event loop
 _MIN_TIMER_SECONDS = 0.001
 
 
 class Lane:
-    """The submissions that may share calls, and the decision to start a batch for them.
+    """Holds the submissions that may share calls, and starts batches for them.
 
-    An idle lane sends at the end of the loop's turn. A busy one lingers for a small share of the recent
-    latency, so load sets the batch size. Only one batch at a time is started to wait for a key. A call that
-    is overdue is left to finish, but gives up its place among the parallel calls.
+    An idle lane starts a batch on the next iteration of the event loop. A busy one first lingers for a small share of
+    the recent latency, so load sets the batch size. No batch is started while another is waiting for a key. An
+    overdue call is left to finish, but no longer counts against the limit on parallel calls.
     """
 
     def __init__(self, spec: BatchSpec, cache: Cache, tasks: Supervisor) -> None:
@@ -53,25 +53,25 @@ class Lane:
             await self._enqueue(submission, cached)
             if error := await submission.outcome:
                 self._queue.withdraw(submission)
-                # What it has bought should reach the cache, or a second try would pay again.
-                if under_way := [call for call in submission.calls if not call.done()]:
-                    await asyncio.wait(under_way, timeout=None if submission.on_vector else MAX_LANDING_SECONDS)
+                # Let its calls in flight reach the cache, so that a retry does not pay for their texts again.
+                if in_flight := [call for call in submission.calls if not call.done()]:
+                    await asyncio.wait(in_flight, timeout=None if submission.on_vector else MAX_IN_FLIGHT_WAIT_SECONDS)
                 raise error
         finally:
             self._leave(submission)
 
-    def turn_away(self, error: RotatorError) -> None:
+    def fail_all(self, error: RotatorError) -> None:
         for submission in self._submissions:
             submission.end(error)
 
     async def _enqueue(self, submission: Submission, cached: bool) -> None:
         now, tokens = self._loop.time(), 0
         for count, text in enumerate(submission.texts.values(), 1):
-            if cached and (vector := self._cache.recent(text.digest)):  # it came since the cache was read
+            if cached and (vector := self._cache.recent(text.digest)):  # it arrived after the cache was read
                 submission.deliver(text.digest, vector, now)
             else:
                 tokens += self._queue.add(submission, text).tokens
-            if count % _TURN == 0 and not self._spec.whole:
+            if count % _YIELD_EVERY == 0 and not self._spec.whole:
                 await asyncio.sleep(0)
                 if submission.over:
                     return
@@ -91,23 +91,24 @@ class Lane:
         may_abandon = self.idle or len(submission.vectors) < len(submission.texts)
         if may_abandon and self._batches and not self._dropping:
             self._dropping = True
-            self._loop.call_soon(self._drop_abandoned)  # once for all who leave in this turn
+            self._loop.call_soon(self._drop_abandoned)  # once for all that leave in this loop iteration
 
     def _drop_abandoned(self) -> None:
-        """Calls that nobody waits for are dropped, which frees their keys."""
+        """Cancels the calls that nobody waits for, which frees their keys."""
         self._dropping = False
         for task, batch in self._batches.items():
             if self.idle or batch.abandoned:
                 task.cancel()
 
     def _wake(self) -> None:
-        """Something changed: look again at the end of this turn of the loop."""
+        """Schedules `_consider` after a change, unless it is already scheduled or the lane should keep lingering."""
         lingering = self._timer is not None and bool(self._batches) and not self._has_a_full_batch()
         if not self._woken and not lingering:
             self._woken = True
             self._loop.call_soon(self._consider)
 
     def _consider(self) -> None:
+        """Starts a batch if one is due, or sets a timer to check again."""
         if self._timer:
             self._timer.cancel()
         self._timer, self._woken = None, False
@@ -116,7 +117,7 @@ class Lane:
             return
         self._lingering_since = min(self._lingering_since, self._loop.time())
         if any(batch.lease is None for batch in self._batches.values()):
-            return  # that one will take what is queued
+            return  # that batch is waiting for a key, and will take what is queued
         delay = self._delay()
         if delay > _MIN_TIMER_SECONDS:
             self._timer = self._loop.call_later(delay, self._consider)
@@ -136,7 +137,7 @@ class Lane:
 
     def _has_a_full_batch(self) -> bool:
         learned = self._spec.learned
-        return self._queue.inputs >= learned.inputs.most or self._queue.tokens >= learned.tokens.most
+        return self._queue.inputs >= learned.inputs.limit or self._queue.tokens >= learned.tokens.limit
 
     def _start(self, batch: Batch) -> None:
         task = self._tasks.run_once("embedding batch", self._resolve(batch))
@@ -147,12 +148,12 @@ class Lane:
         try:
             await self._bisector.resolve(batch)
         except Exception:
-            self.turn_away(RotatorError("An internal error stopped the batch."))
+            self.fail_all(RotatorError("An internal error stopped the batch."))
             raise
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         del self._batches[task]
-        if self._timer:  # it was set with one more batch out
+        if self._timer:  # its delay was computed with one more batch in flight
             self._timer.cancel()
             self._timer = None
         self._wake()

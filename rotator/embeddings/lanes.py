@@ -1,4 +1,4 @@
-"""Which requests share a lane, and how much of the lanes one client may fill."""
+"""Assigns requests to lanes, and limits the inputs that one client may have in progress."""
 
 import contextlib
 from bisect import bisect_left
@@ -19,14 +19,14 @@ from rotator.pipeline.context import Context
 from rotator.routing.provider import Target
 from rotator.tasks import Supervisor
 
-MAX_HELD_INPUTS = 16 * MAX_INPUTS  # of all the requests under way
-MAX_LEARNED = 64  # sets of them, for each client
+MAX_HELD_INPUTS = 16 * MAX_INPUTS  # across all the requests in progress
+MAX_LEARNED = 64  # sets of learned limits kept for each client
 SIZE_CLASSES = (48, 1024)  # the most tokens in a query, and in a request of a passage or two
 
 
 @dataclass(frozen=True, slots=True)
 class Resolved:
-    """A request, and where it goes."""
+    """An embedding request with its targets resolved."""
 
     context: Context
     request: EmbeddingRequest
@@ -38,7 +38,10 @@ class Resolved:
 
 
 class Lanes:
-    """The lanes that have callers. One is made for its first, and only its learned limits outlast its last."""
+    """The lanes that have callers.
+
+    A lane is created for its first caller and deleted when its last one leaves. Only its learned limits are kept.
+    """
 
     def __init__(self, cache: Cache, batch_size: int | None) -> None:
         self._cache, self._batch_size = cache, batch_size or MAX_INPUTS
@@ -50,7 +53,10 @@ class Lanes:
 
     @contextlib.contextmanager
     def room_for(self, client: str, inputs: int) -> Iterator[None]:
-        """A client may hold no more than is still free, so those who flood always leave room for the rest."""
+        """Counts a request's inputs against its client for the length of the block, or raises a 429.
+
+        A client may hold no more inputs than are still free, so one that floods always leaves room for the others.
+        """
         if self._held[client] + inputs > MAX_HELD_INPUTS - self._held.total():
             message = f"This client key already has {self._held[client]} inputs under way."
             raise RateLimitError(message, code="queue_full", retry_after=1)
@@ -76,7 +82,7 @@ class Lanes:
     async def aclose(self) -> None:
         self._closed = True
         for lane in self._lanes.values():
-            lane.turn_away(shutting_down())
+            lane.fail_all(shutting_down())
         await self._tasks.aclose()
 
     def _spec(self, resolved: Resolved) -> BatchSpec:
@@ -107,6 +113,7 @@ class Lanes:
 
 
 def _lane_name(resolved: Resolved, submission: Submission) -> Hashable:
+    """Returns the key of the request's lane. A request that must go in one call gets a lane to itself."""
     if resolved.request.whole:
         return submission
     profile = profile_of(resolved.targets[0])
@@ -116,7 +123,10 @@ def _lane_name(resolved: Resolved, submission: Submission) -> Hashable:
 
 
 def _size_class(submission: Submission, call_tokens: int) -> int:
-    """A text is never split between calls, so one that is larger than a call gets a lane for each doubling."""
+    """Returns a number that puts requests of very different sizes in different lanes.
+
+    A text is never split between calls, so one larger than a call gets a further class for each doubling in size.
+    """
     sizes = [text.estimate_tokens() for text in submission.texts.values()]
     return bisect_left(SIZE_CLASSES, sum(sizes)) + (max(sizes) // call_tokens).bit_length()
 

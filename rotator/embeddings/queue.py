@@ -1,4 +1,4 @@
-"""The texts that wait in one lane. The unit is one text, so merging and splitting are one mechanism."""
+"""The queue of texts in one lane. Its unit is one text, so merging and splitting requests are one mechanism."""
 
 import asyncio
 from collections import OrderedDict, deque
@@ -22,8 +22,8 @@ class Submission:
         self.record, self.texts, self.user, self.on_vector = record, texts, user, on_vector
         self.vectors: dict[bytes, bytes] = {}
         self.outcome: asyncio.Future[RotatorError | None] = loop.create_future()
-        self.calls: set[asyncio.Future[None]] = set()  # one for each batch that holds a text of its
-        self.tokens = 0  # its share of the bills of those that answered
+        self.calls: set[asyncio.Future[None]] = set()  # one for each batch that holds any of its texts
+        self.tokens = 0  # its share of the tokens billed for calls that succeeded
         self.progressed_at = loop.time()
 
     @property
@@ -31,6 +31,7 @@ class Submission:
         return self.outcome.done()
 
     def stalled_for(self) -> float:
+        """Returns the seconds since it was created or last got a vector, or 0 while a batch holds any of its texts."""
         return 0 if self.calls else asyncio.get_running_loop().time() - self.progressed_at
 
     def deliver(self, digest: bytes, vector: bytes, now: float) -> None:
@@ -53,7 +54,7 @@ class QueuedText:
     content: Content
     tokens: int  # an estimate
     waiters: dict[Submission, None] = field(default_factory=dict)  # a set, in order of arrival
-    queued: bool = True  # or else a batch holds it, or nobody wants it any more
+    queued: bool = True  # False while a batch holds it, and once nobody wants it
 
     @property
     def wanted(self) -> bool:
@@ -65,16 +66,16 @@ def tokens_in(entries: list[QueuedText]) -> int:
 
 
 class TextQueue:
-    """Forms batches: it takes from each submission in turn, and holds each distinct text once.
+    """Holds each distinct text once, and fills batches from the submissions in round-robin order.
 
-    An entry stands in the line of every submission that wants it, so a query need not wait for a bulk job
-    to reach the same text. When it is taken from one line, the others skip it.
+    Each submission has its own line of texts. A text is in the line of every submission that wants it, so a query
+    need not wait for a bulk job to reach the same text. When it is taken from one line, the others skip it.
     """
 
     def __init__(self) -> None:
         self._entries: dict[bytes, QueuedText] = {}  # queued, or in a batch
-        self._lines: OrderedDict[Submission, deque[QueuedText]] = OrderedDict()  # whose turn it is comes first
-        self.inputs = self.tokens = 0  # of those queued
+        self._lines: OrderedDict[Submission, deque[QueuedText]] = OrderedDict()  # in round-robin order
+        self.inputs = self.tokens = 0  # totals of the queued texts
 
     @property
     def submissions(self) -> list[Submission]:
@@ -91,6 +92,7 @@ class TextQueue:
         return entry
 
     def first(self) -> QueuedText | None:
+        """Returns the text that would be taken next, and discards stale entries and lines on the way."""
         while self._lines:
             submission, line = next(iter(self._lines.items()))
             while line and not line[0].queued:
@@ -100,12 +102,12 @@ class TextQueue:
             self.withdraw(submission)
         return None
 
-    def take(self, most_inputs: float, most_tokens: float) -> list[QueuedText]:
-        """One text from each submission in turn. The first is taken even if it is over the caps."""
+    def take(self, max_inputs: float, max_tokens: float) -> list[QueuedText]:
+        """Takes texts up to the caps, one from each submission in turn. The first is taken whatever its size."""
         taken: list[QueuedText] = []
         tokens = 0
         while entry := self.first():
-            if taken and (len(taken) >= most_inputs or tokens + entry.tokens > most_tokens):
+            if taken and (len(taken) >= max_inputs or tokens + entry.tokens > max_tokens):
                 break
             submission, line = self._lines.popitem(last=False)
             line.popleft()
@@ -117,7 +119,7 @@ class TextQueue:
         return taken
 
     def put_back(self, entries: list[QueuedText], *, last: bool = False) -> None:
-        """Their submissions have the next turns, or with `last`, wait for all the others."""
+        """Queues the entries again. Their submissions get the next turns or, with `last`, the last ones."""
         for entry in reversed(entries):
             if not entry.wanted:
                 self.finish(entry)
@@ -128,7 +130,7 @@ class TextQueue:
                 self._lines.move_to_end(submission, last=last)
 
     def finish(self, entry: QueuedText) -> None:
-        """The entry is answered, or nobody wants it."""
+        """Removes an entry that has been answered, or that nobody wants."""
         entry.waiters.clear()
         del self._entries[entry.digest]
 
@@ -140,7 +142,7 @@ class TextQueue:
                 self.finish(entry)
 
     def leave(self, submission: Submission) -> None:
-        """Keep nothing of a submission that is over."""
+        """Removes every reference to a submission that is over."""
         self.withdraw(submission)
         if len(submission.vectors) < len(submission.texts):
             for digest in submission.texts:

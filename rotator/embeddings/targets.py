@@ -1,4 +1,4 @@
-"""Which of an alias's targets an embedding request may go to, and which requests can share vectors."""
+"""Decides which targets an embedding request may go to, and which requests can share vectors."""
 
 import hashlib
 import logging
@@ -19,12 +19,16 @@ log = logging.getLogger("rotator")
 
 
 class AliasModels:
-    """Holds each alias to the model of its first target as written, even while that target has no key."""
+    """Restricts each alias to the model of its first configured target, even while that target has no key.
+
+    Vectors from two models cannot be compared, so an alias must not fail over to another model.
+    """
 
     def __init__(self) -> None:
         self._models: WeakKeyDictionary[Snapshot, dict[str, set[str]]] = WeakKeyDictionary()
 
     def one_model(self, context: Context, targets: list[Target]) -> list[Target]:
+        """Returns the targets that serve the alias's model. For any other name, `targets` is returned unchanged."""
         alias = context.snapshot.named(context.record.model)
         if not isinstance(alias, Alias):
             return targets
@@ -44,7 +48,10 @@ class AliasModels:
 
 
 def agree_on_task(parameters: dict[str, Any], targets: list[Target]) -> list[Target]:
-    """`input_type` changes a vector, so it goes to every target or to none, as the first can take it."""
+    """Returns the targets that treat `input_type` as the first one does, since it changes the vectors.
+
+    If the first target takes it, those that do not are left out. Otherwise it is removed from `parameters`.
+    """
     if "input_type" in parameters and profile_of(targets[0]).task:
         return [target for target in targets if profile_of(target).task]
     parameters.pop("input_type", None)
@@ -52,7 +59,10 @@ def agree_on_task(parameters: dict[str, Any], targets: list[Target]) -> list[Tar
 
 
 def space_of(context: Context, parameters: dict[str, Any], targets: list[Target]) -> bytes:
-    """A digest of all that requests must agree on to share their vectors. It is stored, so it must not change."""
+    """Returns the request's cache space: a digest of all that requests must have in common to share vectors.
+
+    It is stored in the cache file, so the way in which it is computed must not change.
+    """
     places = sorted((provider.name, provider.base, model) for provider, model in targets)
     scope = [context.caller.cache_owner, places, sorted(parameters.items())]
     return hashlib.sha256(to_json(scope)).digest()[:SPACE_BYTES]

@@ -24,8 +24,8 @@ REPEATED_ID = "an earlier line has the same 'custom_id'."
 class BatchWork(Work):
     """Sends each row as the proxy would, and keeps the body of its reply."""
 
-    def __init__(self, most_rows: int, max_wait: float) -> None:
-        self.most_rows, self.max_wait = most_rows, max_wait
+    def __init__(self, max_rows: int, max_wait: float) -> None:
+        self.max_rows, self.max_wait = max_rows, max_wait
 
     async def send(self, context: Context, batcher: Coalescer, tasks: list[Task], answered: Answered) -> None:
         (task,) = tasks
@@ -42,16 +42,16 @@ class BatchWork(Work):
             answered(0, bytes(reply.body))
 
     def is_refusal(self, error: RotatorError) -> bool:
-        return isinstance(error, BadRequestError) and error.status != 402  # credit can be added
+        return isinstance(error, BadRequestError) and error.status != 402  # a 402 may pass once credit is added
 
 
-def read_requests(path: Path, encoding: str, longest: int) -> Iterator[Row]:
+def read_requests(path: Path, encoding: str, max_length: int) -> Iterator[Row]:
     with open_text(path, encoding) as file:
-        yield from map(_row, read_json(file, name_of(path), longest))
+        yield from map(_row, read_json(file, name_of(path), max_length))
 
 
 def read_answers(out: Path) -> Iterator[tuple[bytes, bytes]]:
-    """The digests and results in an earlier output. Raises ValueError if the file is anything else."""
+    """Yields the digest and result of each answer in an earlier output. Raises ValueError for any other file."""
     with out.open("rb") as file:
         for line in map(orjson.loads, file):
             match line:
@@ -64,9 +64,9 @@ def read_answers(out: Path) -> Iterator[tuple[bytes, bytes]]:
 
 
 def output_line(row: Finished) -> dict[str, Any]:
-    """A failed row has its `error`, and a `response` as well unless it was never sent.
+    """Returns a row's line of the output. A failed row has an `error`, and also a `response` unless it was unreadable.
 
-    An answer's id is the digest of its request, by which a later run knows that the request has not changed.
+    An answer's id holds the digest of its request, which tells a later run that the request has not changed.
     """
     serial = digest_of(b"%d " % row.number + row.payload if row.error else row.payload).hex()
     response: dict[str, Any] | None = None

@@ -18,21 +18,21 @@ from rotator.pipeline.context import Context
 from rotator.routing.aliases import Alias
 from rotator.routing.snapshot import Snapshot
 
-MAX_FIRST_REFUSALS = 100  # with no text ever answered, after which the texts are not the trouble
+MAX_FIRST_REFUSALS = 100  # if this many texts are refused before any is answered, the cause is not the texts
 
 _INPUT = re.compile(r"input\[(\d+)\]")
 
 
 class EmbedWork(Work):
-    """Asks for some texts at a time, and leaves it to the batcher to merge or split them into full calls."""
+    """Submits texts in groups, and leaves it to the batcher to merge or split them into full calls."""
 
-    most_rows = 8192
+    max_rows = 8192
     rows_per_request = 256
 
     def __init__(
         self, parameters: dict[str, Any], width: int, *, skip_bad: bool, max_wait: float, drain_timeout: float
     ) -> None:
-        """`width` is that of the vectors already saved, or 0."""
+        """`width` is the width of the vectors already saved, or 0 if there are none."""
         self._parameters, self._skip_bad = parameters, skip_bad
         self._width, self.max_wait, self.drain_timeout = width, max_wait, drain_timeout
         self._refusals = 0
@@ -50,19 +50,20 @@ class EmbedWork(Work):
         except BadRequestError as error:
             if self.is_refusal(error):
                 raise
-            raise JobError(error) from None  # it is about the model or a parameter, which every row has
+            raise JobError(error) from None  # the model or a parameter is at fault, so every row would fail
         if _width_of(answer.vectors[0]) != self._width:
             raise JobError(ProviderError(f"The model's vectors are no longer {self._width} wide."))
 
     def is_refusal(self, error: RotatorError) -> bool:
-        return self.culprit(error) is not None or (error.status in (400, 413, 422) and error.param in (None, "input"))
+        names_a_text = self.index_at_fault(error) is not None
+        return names_a_text or (error.status in (400, 413, 422) and error.param in (None, "input"))
 
-    def culprit(self, error: RotatorError) -> int | None:
+    def index_at_fault(self, error: RotatorError) -> int | None:
         found = _INPUT.fullmatch(error.param or "")
         return int(found[1]) if found else None
 
     def refused(self, task: Task, error: RotatorError) -> JobError | None:
-        error.message = _INPUT.sub("the text", error.message)  # its place in a request means nothing to the user
+        error.message = _INPUT.sub("the text", error.message)  # its index in our request means nothing to the user
         self._refusals += 1
         if not self._skip_bad:
             return JobError(error, task.place)
@@ -72,7 +73,7 @@ class EmbedWork(Work):
 
 
 def pinned(parameters: dict[str, Any], settings: Settings) -> dict[str, Any]:
-    """With the model that an alias stands for, so that editing the alias cannot put two models in one output."""
+    """Returns the parameters plus an alias's first target, so that editing the alias cannot mix two models' vectors."""
     alias = Snapshot(settings).named(parameters["model"])
     return parameters | {"target": str(alias.written[0])} if isinstance(alias, Alias) else parameters
 
@@ -94,14 +95,17 @@ def skipped_path(out: Path) -> Path:
 
 
 def write_vectors(out: Path, ledger: Ledger, *, with_ids: bool) -> None:
-    """The output comes last, so that the files beside it are whole and its own whenever it is there."""
+    """Writes the output, and beside it the files of ids and skipped rows.
+
+    The output is written last, so that whenever it exists, the other files are complete and belong to it.
+    """
     count, width = ledger.count_rows(), saved_width(ledger)
     skipped_path(out).unlink(missing_ok=True)
     ids_path(out).unlink(missing_ok=True)
     if ledger.count_answered() < count:
         write_json_lines(skipped_path(out), _skipped(ledger.finished()))
     if is_parquet(out):
-        id_type = "int64" if ledger.has_only_whole_ids() else "string"
+        id_type = "int64" if ledger.has_only_integer_ids() else "string"
         write_parquet(out, ledger.finished(), width, id_type if with_ids else None)
         return
     if with_ids:

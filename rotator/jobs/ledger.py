@@ -1,4 +1,4 @@
-"""What a job has still to send, and the results that it has paid for."""
+"""A job's SQLite file, which tracks what is still to be sent and keeps the results received so far."""
 
 import dataclasses
 import sqlite3
@@ -36,11 +36,11 @@ _NOT_SKIPPED = "tasks.model NOT IN (SELECT value FROM json_each(:skipped))"
 
 @dataclass(slots=True)
 class Outcomes:
-    """What became of some tasks."""
+    """The outcomes of some tasks, to be saved together."""
 
     answered: list[tuple[Task, bytes]] = field(default_factory=list)
-    refused: list[tuple[Task, RotatorError]] = field(default_factory=list)  # for a fault of their own
-    failed: list[tuple[Task, RotatorError]] = field(default_factory=list)  # for one that may pass
+    refused: list[tuple[Task, RotatorError]] = field(default_factory=list)  # the row itself is at fault
+    failed: list[tuple[Task, RotatorError]] = field(default_factory=list)  # the error may be transient
 
     @property
     def ended(self) -> list[Task]:
@@ -48,18 +48,21 @@ class Outcomes:
 
 
 class Ledger:
-    """A SQLite file of results, each under the digest of what was sent for it.
+    """A SQLite file of results, each stored under the digest of the payload that was sent for it.
 
-    So a result outlives any edit of the input: rows may be mended, added, dropped or moved between runs.
+    Results therefore survive any edit of the input: rows may be fixed, added, removed or moved between runs.
 
-    The input, the tasks and the errors are temporary tables, in a nameless file that goes with the process. No
-    text is left behind, a pipe is read only once, and every run gives a row that has an error another try.
+    The input, the tasks and the errors are in temporary tables, whose unnamed file disappears with the process. So no
+    input text is left on disk, a pipe is read only once, and every run retries the rows that had errors.
 
-    It blocks, and is for one thread at a time.
+    Its methods block, and only one thread may use it at a time.
     """
 
     def __init__(self, path: Path, parameters: dict[str, Any]) -> None:
-        """`parameters` are all that a result depends on besides its payload. Raises ConfigError if they differ."""
+        """Opens or creates the file. `parameters` are all that a result depends on besides its payload.
+
+        Raises ConfigError if the file holds results that were made with other parameters.
+        """
         self.path = path
         self.complete = False  # the output is written, and no run could add to it
         self._db = _open(path)
@@ -71,7 +74,7 @@ class Ledger:
             raise
 
     def close(self) -> None:
-        """The file stays only if a later run has a use for it."""
+        """Closes the file, and deletes it if the job is complete or has no results."""
         try:
             needless = self.complete or self.any_result() is None
         finally:
@@ -86,7 +89,7 @@ class Ledger:
         result: bytes | None = self._value("SELECT result FROM results LIMIT 1")
         return result
 
-    # Taking in the input
+    # Loading the input
 
     def take_in(self, rows: Iterable[Row]) -> None:
         values = (
@@ -104,7 +107,7 @@ class Ledger:
             )
 
     def take_back(self, results: Iterable[tuple[bytes, bytes]]) -> None:
-        """Keep the results of an earlier output. Raises ValueError, and keeps none, if one is for no row."""
+        """Imports the results of an earlier output. Raises ValueError, and imports none, if one matches no row."""
         with self._db:
             self._db.executemany("INSERT INTO earlier VALUES (?, ?)", results)
             if self._value("SELECT 1 FROM earlier WHERE digest NOT IN (SELECT digest FROM rows)"):
@@ -133,19 +136,19 @@ class Ledger:
     def count_answered(self) -> int:
         return int(self._value("SELECT count(*) FROM rows JOIN results USING (digest) WHERE problem IS NULL"))
 
-    def has_only_whole_ids(self) -> bool:
+    def has_only_integer_ids(self) -> bool:
         return not self._value("SELECT 1 FROM rows WHERE typeof(id) = 'text' LIMIT 1")
 
     # Running
 
     def fewest_failures(self, skipped: list[str]) -> int | None:
-        """Of any task but those of the `skipped` models. None if there is no such task."""
+        """Returns the lowest failure count of the tasks left, ignoring `skipped` models, or None if there are none."""
         query = f"SELECT min(failures) FROM tasks WHERE {_NOT_SKIPPED}"
         fewest: int | None = self._db.execute(query, {"skipped": orjson.dumps(skipped).decode()}).fetchone()[0]
         return fewest
 
     def next_tasks(self, after: int, failures: int, skipped: list[str]) -> list[Task]:
-        """A block of the tasks that follow row `after` and have failed so many times."""
+        """Returns the next block of tasks after row `after` that have failed exactly `failures` times."""
         found = self._db.execute(
             f"""SELECT number, place, digest, tasks.model, payload, copies FROM tasks CROSS JOIN rows USING (number)
             WHERE tasks.number > :after AND failures = :failures AND {_NOT_SKIPPED} ORDER BY tasks.number""",
@@ -161,6 +164,7 @@ class Ledger:
         return block
 
     def record(self, outcomes: Outcomes, spent: Spent) -> None:
+        """Saves the results and errors, removes the tasks that have ended, and counts a failure against the rest."""
         ended = [[task.number] for task in outcomes.ended]
         failed = [[task.number] for task, _ in outcomes.failed]
         errors = [(task.digest, *_columns(error)) for task, error in [*outcomes.refused, *outcomes.failed]]
@@ -171,13 +175,13 @@ class Ledger:
             self._db.executemany("INSERT OR REPLACE INTO errors VALUES (?, ?, ?, ?, ?)", errors)
 
     def save(self, results: Iterable[tuple[bytes, bytes]], spent: Spent) -> None:
-        """Keep results by their digests, and what the job has used in all."""
+        """Stores results by their digests, and the job's total usage."""
         with self._db:
             self._db.executemany("INSERT OR IGNORE INTO results VALUES (?, ?)", results)
             self._db.execute("UPDATE job SET spent = ?", [orjson.dumps(dataclasses.asdict(spent))])
 
     def give_up(self, model: str, error: RotatorError) -> None:
-        """Give this error to each of the model's tasks that has none of its own."""
+        """Records this error for each of the model's remaining tasks that has no error yet."""
         with self._db:
             self._db.execute(
                 """INSERT OR IGNORE INTO errors
@@ -229,7 +233,7 @@ class Ledger:
 
 def _open(path: Path) -> sqlite3.Connection:
     try:
-        # With the lock held throughout, the log needs no shared memory, which network disks lack.
+        # With an exclusive lock the write-ahead log needs no shared memory, which network disks lack.
         connection = open_sqlite(path, VERSION, first=["locking_mode = EXCLUSIVE"])
     except sqlite3.DatabaseError as error:
         if isinstance(error, LaterVersionError) or primary_code(error) in (

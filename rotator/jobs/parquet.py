@@ -1,11 +1,11 @@
-"""Parquet, which needs an extra."""
+"""Recognises Parquet files, and imports pyarrow, which is an optional dependency."""
 
 from typing import Any
 
 from rotator.errors import ConfigError
 
 SUFFIXES = (".parquet", ".pq")
-MAGIC = b"PAR1\x15"  # with the first byte of a page, since a text could begin with the letters
+MAGIC = b"PAR1\x15"  # includes the first byte of a page header, since a text file could begin with "PAR1"
 
 
 def load_pyarrow() -> Any:

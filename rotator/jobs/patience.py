@@ -9,16 +9,17 @@ OUTAGE_AFTER = 8  # failures with no answer between them
 # All in seconds.
 INITIAL_PAUSE, MAX_PAUSE_SECONDS = 1.0, 30.0
 MAX_OUTAGE_SECONDS = 900.0
-MAX_FALSE_START_SECONDS = 20.0  # a model that has never answered is more likely set up wrongly than down
-ASK_AGAIN_AFTER = 120.0  # however long a limit is said to last, since the pool probes only keys that are asked for
+MAX_FALSE_START_SECONDS = 20.0  # a model that has never answered is more likely misconfigured than down
+ASK_AGAIN_AFTER = 120.0  # the longest pause for any limit, since the pool probes keys only when it has requests
 
 
 class Patience:
-    """How long a job waits for one model.
+    """A job's backoff state for one model: when to send again, and when to give up.
 
     The pool has already tried every key by the time that an error arrives here. A rate limit pauses the job for as
-    long as the error says. A run of failures pauses it for a time that doubles whenever the rows sent afterwards
-    fail too. Once the wait would be longer than the job allows, it gives up on the model. Any answer starts afresh.
+    long as the error says. A run of failures pauses it for a time that doubles whenever the rows sent afterwards fail
+    too. Once the total wait would be longer than the job allows, it gives up on the model. Any answer resets the
+    counts and the total wait.
     """
 
     def __init__(self, max_wait: float) -> None:

@@ -1,24 +1,24 @@
-"""How many of a job's rows are out at once."""
+"""Limits how many of a job's rows are in flight at once."""
 
 import asyncio
 
 from rotator.jobs.rows import Task
 
 INITIAL_SIZE = 32
-MIN_REQUESTS = 8  # that share a full window, so that one can start while the others are out
+MIN_REQUESTS = 8  # a full window is split over this many, so that one can start while the others are in flight
 MAX_BYTES = 32 << 20
 
 
 class RowWindow:
-    """Counts the rows that have been started and not yet saved, which bounds a job's memory and what a crash loses.
+    """Counts the rows that are started but not yet saved, which bounds a job's memory and what a crash loses.
 
-    It starts small, so that a mistake shows early and cheaply, and doubles with each round of answers. The pool
-    decides when a row is really sent: the window only keeps its queue supplied.
+    The window starts small, so that a mistake shows early and cheaply. It grows by one row for each answer, and so
+    doubles with each round. The pool decides when a row is really sent: the window only keeps its queue supplied.
     """
 
-    def __init__(self, most_rows: int) -> None:
-        self._most_rows = most_rows
-        self._size = min(INITIAL_SIZE, most_rows)
+    def __init__(self, max_rows: int) -> None:
+        self._max_rows = max_rows
+        self._size = min(INITIAL_SIZE, max_rows)
         self._rows = self._bytes = 0
         self._freed = asyncio.Event()
 
@@ -28,10 +28,10 @@ class RowWindow:
         return max(self._size // MIN_REQUESTS, 1)
 
     def grow(self) -> None:
-        self._size = min(self._size + 1, self._most_rows)
+        self._size = min(self._size + 1, self._max_rows)
 
     def shrink(self) -> None:
-        self._size = min(INITIAL_SIZE, self._most_rows)
+        self._size = min(INITIAL_SIZE, self._max_rows)
 
     def take(self, tasks: list[Task]) -> None:
         self._rows += len(tasks)

@@ -1,4 +1,4 @@
-"""What passes between a job's readers, its ledger, its runner and its writers."""
+"""The values that pass between a job's readers, its ledger, its runner and its writers."""
 
 import hashlib
 from dataclasses import dataclass
@@ -21,14 +21,14 @@ class Row(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A payload that has no result yet, as the first row that holds it."""
+    """A distinct payload that has no result yet. `number` and `place` are those of the first row that holds it."""
 
     number: int
     place: str
     digest: bytes
     model: str
     payload: bytes
-    copies: int  # the rows that wait for it
+    copies: int  # how many rows have this payload
 
 
 class Finished(NamedTuple):
@@ -59,7 +59,7 @@ class Spent:
 
 
 class UnreadableRow(RotatorError):
-    """A row that was never sent, since the file does not say what to send."""
+    """The error of a row that was never sent, because it is malformed in the input."""
 
     status = 400
     code = "invalid_row"

@@ -1,4 +1,4 @@
-"""Sending a job's tasks through the pipeline, as fast as the pool takes them."""
+"""Sends a job's tasks through the pipeline, as fast as the pool takes them."""
 
 import asyncio
 import logging
@@ -28,21 +28,20 @@ NOTICEABLE_WAIT = 1.0  # seconds
 
 
 class Runner:
-    """One run of a job. A request may carry several tasks, but each is answered, refused and saved by itself.
+    """One run of a job. A request may carry several tasks, but each is answered, refused and saved separately.
 
-    It makes passes over the tasks that are left, always taking those that have failed least. A task that fails is
-    thus tried again only when all the others have had their turn, by when an outage may be over. One that is
-    rate limited has not failed, and just waits for the next pass. A model's `Patience` says when to send it nothing: a
-    short wait is sat out, and during a long one the pass goes on to other models' tasks.
+    It makes passes over the remaining tasks, always taking those that have failed least. A failed task is thus
+    retried only after all the others have had their turn, when an outage may be over. A rate limit does not count as
+    a failure: the task just waits for the next pass. A model's `Patience` says when to pause sending to it. The
+    runner sleeps through a short pause, and during a long one goes on to other models' tasks.
 
-    To stop, it closes the pool. That turns away the requests that have no key yet, and leaves the calls under
-    way to finish.
+    To stop, it closes the pool. That rejects the requests that have no key yet, and lets calls in flight finish.
     """
 
     def __init__(self, ledger: Ledger, work: Work, services: Services, batcher: Coalescer, watcher: Watcher) -> None:
         self._ledger, self._work, self._watcher = ledger, work, watcher
         self._services, self._batcher = services, batcher
-        self._window = RowWindow(work.most_rows)
+        self._window = RowWindow(work.max_rows)
         self._saver = Saver(ledger, self._window, watcher)
         self._patience: defaultdict[str, Patience] = defaultdict(lambda: Patience(work.max_wait))
         self._requests: set[asyncio.Task[None]] = set()
@@ -55,14 +54,14 @@ class Runner:
         return {model: patience.final_error for model, patience in self._patience.items() if patience.final_error}
 
     async def run(self) -> None:
-        """Returns, with every outcome saved, when nothing is left to try or it was stopped. Raises JobError."""
+        """Runs until nothing is left to try or `stop` is called, and saves every outcome. May raise JobError."""
         saving, feeding = asyncio.create_task(self._saver.keep_saving()), asyncio.create_task(self._feed())
         stopping = asyncio.create_task(self._stopping.wait())
         try:
             ends = [saving, feeding, stopping]
             while not any(end.done() for end in ends):
                 self._watcher.refresh()
-                self._tell_of_a_standstill()
+                self._report_quota_wait()
                 await asyncio.wait(ends, timeout=NOTICEABLE_WAIT / 2, return_when=asyncio.FIRST_COMPLETED)
             if feeding.done():
                 feeding.result()
@@ -83,8 +82,8 @@ class Runner:
         for request in self._requests:
             request.cancel()
 
-    def _tell_of_a_standstill(self) -> None:
-        """A wait that the pool sits out brings no error, so the watcher would not hear of it."""
+    def _report_quota_wait(self) -> None:
+        """Tells the watcher when every key is at its limit. Waiting in the pool's queue raises no error to show it."""
         pool, now = self._services.pool, self._services.clock.now()
         if pool.waiting and NOTICEABLE_WAIT < (wait := _next_free(pool, now) - now) < inf:
             self._watcher.waiting("quota", wait, RateLimitError("Every key is at its limit."))
@@ -108,7 +107,7 @@ class Runner:
             await self._window.wait_until_empty()
 
     async def _make_a_pass(self, failures: int) -> bool:
-        """Start the tasks that have failed so many times. False if none could be."""
+        """Starts the tasks that have failed exactly `failures` times. Returns False if none could be started."""
         after, started = -1, False
         while True:
             skipped = [model for model in self._patience if self._paused_for(model) > MAX_PAUSE_SECONDS]
@@ -116,14 +115,14 @@ class Runner:
             if not tasks:
                 return started
             after = tasks[-1].number
-            # One that has failed goes alone, so that it is not charged with another's failure again.
+            # A task that has failed is retried alone, so that another task cannot make it fail again.
             size = 1 if failures else self._work.rows_per_request
             waiting = iter(tasks)
             while group := list(islice(waiting, min(size, self._window.share))):
                 started |= await self._start(group)
 
     async def _start(self, tasks: list[Task]) -> bool:
-        """False if they are passed over, since their model is paused for long."""
+        """Sends the tasks once the window has room. Returns False, and sends none, if their model has a long pause."""
         await self._window.wait_for_room(len(tasks))
         while (wait := self._paused_for(tasks[0].model)) > 0:
             if wait > MAX_PAUSE_SECONDS:
@@ -161,7 +160,7 @@ class Runner:
             self._saver.spend(record)
 
     def _not_answered(self, left: dict[int, Task], error: RotatorError, sent_at: float) -> None:
-        """`left` has the request's tasks that got no result, by their index in it."""
+        """Handles a request's error. `left` has the tasks that got no result, by their index in the request."""
         if self._stopping.is_set() or not left:
             return
         if self._work.is_refusal(error):
@@ -176,13 +175,13 @@ class Runner:
             self._saver.failed(left.values(), error)
             patience.failed(error, sent_at, now)
             if patience.resumes_at > now:
-                self._window.shrink()  # so that few rows spend a try on finding out whether it is over
+                self._window.shrink()  # so that few rows use up a try to find out whether the outage is over
         if now < patience.resumes_at < inf:
             self._watcher.waiting(model, patience.expected_at - now, error)
 
     def _refused(self, left: dict[int, Task], error: RotatorError) -> None:
-        """The tasks that are not known to be at fault go again, each alone, since bad rows come in runs."""
-        index = next(iter(left)) if len(left) == 1 else self._work.culprit(error)
+        """Records the task at fault, if it is known. The others are resent one by one, since bad rows cluster."""
+        index = next(iter(left)) if len(left) == 1 else self._work.index_at_fault(error)
         if index in left:
             task = left.pop(index)
             self._saver.refused(task, error)
@@ -202,7 +201,7 @@ class Runner:
 
 
 def _next_free(pool: Pool, now: float) -> float:
-    """When a key can next take a call, for any of the models in use. One that is busy may at any moment."""
+    """Returns when a key can next take a call for any model in use. A key that is only busy counts as free now."""
     soonest = inf
     for upstream in pool.upstreams.values():
         for key in upstream.rotation.provider.keys:

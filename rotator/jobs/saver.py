@@ -1,4 +1,4 @@
-"""A run's only way to its ledger, which blocks and so is kept off the event loop."""
+"""Runs all of a runner's ledger operations on one thread, since they would block the event loop."""
 
 import asyncio
 import dataclasses
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Saver:
-    """Saves outcomes as soon as they land. Those that land during one commit share the next."""
+    """Saves outcomes as soon as they arrive. Those that arrive during one commit share the next."""
 
     def __init__(self, ledger: Ledger, window: RowWindow, watcher: Watcher) -> None:
         self._ledger, self._window, self._watcher = ledger, window, watcher
@@ -47,7 +47,7 @@ class Saver:
         self._wanted.set()
 
     async def keep_saving(self) -> None:
-        """Returns after `close`, when all is saved."""
+        """Saves outcomes until `close` is called and none is left unsaved."""
         with self._thread:
             while self._wanted.is_set() or not self._closing:
                 await self._wanted.wait()

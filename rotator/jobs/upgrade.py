@@ -1,4 +1,7 @@
-"""Carrying on from a run of the first release, which left an array in OUT.partial and its length in OUT.progress."""
+"""Converts an unfinished job of the first release into a ledger.
+
+That release left an array in OUT.partial, and its length in OUT.progress.
+"""
 
 import contextlib
 import hashlib
@@ -18,20 +21,20 @@ HEADER = 128  # bytes before the first vector
 
 
 class ProgressFile(BaseModel):
-    """OUT.progress."""
+    """The contents of OUT.progress."""
 
     version: Literal[1]
     job: dict[str, Any]
     rows: int
     width: int
     tokens: int
-    sha256: str  # of the texts that have rows
+    sha256: str  # of the texts whose vectors were saved
 
 
 def upgrade(out: Path, parameters: dict[str, Any], rows: Iterable[Row] | None) -> None:
-    """Turn such a run, if there is one, into a ledger. Its files are left as they are unless that succeeds.
+    """Converts the first release's files for `out`, if any, into a ledger. They are left alone if that fails.
 
-    There are no `rows` if the input is a pipe, which cannot be read for this and then again.
+    `rows` is None if the input is a pipe, which cannot be read once for the conversion and again for the job.
     """
     partial, record = Path(f"{out}.partial"), Path(f"{out}.progress")
     if _is_array(partial):
@@ -49,7 +52,7 @@ def _is_array(partial: Path) -> bool:
         return False
     with partial.open("rb") as file:
         start = file.read(HEADER)
-    # Its header is all zeros until the last moment.
+    # The first release left the header as zeros until the array was complete.
     return not start.strip(b"\0") or start.startswith(np.lib.format.MAGIC_PREFIX)
 
 
@@ -58,7 +61,7 @@ def _read(record: Path, partial: Path, parameters: dict[str, Any]) -> ProgressFi
         done = ProgressFile.model_validate_json(record.read_bytes())
     except ValidationError:
         raise cannot_resume(f"{record} is damaged or from another version", partial) from None
-    if done.job != {name: value for name, value in parameters.items() if name != "target"}:  # which it did not record
+    if done.job != {name: value for name, value in parameters.items() if name != "target"}:  # `target` was not recorded
         raise cannot_resume(f"the earlier run used {done.job}, not {parameters}", partial)
     if partial.stat().st_size < HEADER + done.rows * done.width * 4:
         raise cannot_resume(f"{partial} has lost rows", partial)

@@ -1,4 +1,4 @@
-"""What the runner needs from a kind of job, and from whoever watches it."""
+"""The interfaces that the runner uses: `Work` for a kind of job, and `Watcher` for progress reports."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Answered = Callable[[int, bytes], None]  # takes the index of a task in its requ
 
 
 class JobError(Exception):
-    """Ends a run: going on would only draw the same error, or break the user's rule about bad rows."""
+    """Ends a run, because going on would only get the same error, or a bad row may not be skipped."""
 
     def __init__(self, error: RotatorError, place: str | None = None) -> None:
         self.error = error
@@ -23,36 +23,36 @@ class JobError(Exception):
 class Work(ABC):
     """One kind of job: how a row is sent, and what its refusal means."""
 
-    most_rows: int  # under way at once
+    max_rows: int  # in flight at once
     rows_per_request = 1  # more only if all rows are for one model
-    max_wait: float  # for a model that answers nothing, be it limited or down
-    drain_timeout: float | None = None  # for the calls under way, once the run is told to stop
+    max_wait: float  # seconds to wait for a model that is rate limited or down
+    drain_timeout: float | None = None  # seconds to wait for calls in flight, once the run is told to stop
 
     @abstractmethod
     async def send(self, context: Context, batcher: Coalescer, tasks: list[Task], answered: Answered) -> None:
-        """Make one request, and report each result as it lands. Raises RotatorError, or JobError to end the run."""
+        """Makes one request, and reports each result as it arrives. Raises RotatorError, or JobError to end the run."""
 
     @abstractmethod
     def is_refusal(self, error: RotatorError) -> bool:
         """Whether a row itself is at fault, so that it is not sent again in this run."""
 
-    def culprit(self, error: RotatorError) -> int | None:
-        """The index of the task that a refusal names."""
+    def index_at_fault(self, error: RotatorError) -> int | None:
+        """Returns the index in its request of the task that the error names, if it names one."""
         return None
 
     def refused(self, task: Task, error: RotatorError) -> JobError | None:
-        """Hears of a refused task, and may end the run."""
+        """Called for each refused task. Returns a JobError to end the run, or None to go on."""
         return None
 
 
 class Watcher(Protocol):
-    """Is told how a run is going."""
+    """Receives a run's progress."""
 
     def advanced(self, rows: int, spent: Spent) -> None:
-        """So many more rows are answered or refused, and saved."""
+        """Called when `rows` more rows have been answered or refused, and saved."""
 
     def refresh(self) -> None:
-        """Time has passed, whether or not anything has happened."""
+        """Called at regular intervals, whether or not anything has happened."""
 
     def waiting(self, what: str, seconds: float, error: RotatorError) -> None:
-        """The run waits so long for a model, or for quota. It may say so many times."""
+        """Called when the run must wait for `what`, a model's name or "quota". One wait may be reported many times."""

@@ -1,4 +1,4 @@
-"""The files that a job leaves. None is at its path until it is whole."""
+"""Writes a job's output files. Each appears at its path only once it is complete."""
 
 import contextlib
 import itertools
@@ -19,7 +19,8 @@ ROW_GROUP_ROWS = 32_768
 
 
 @contextlib.contextmanager
-def whole_file(path: Path) -> Iterator[IO[bytes]]:
+def atomic_file(path: Path) -> Iterator[IO[bytes]]:
+    """Opens a temporary file, which replaces `path` if the block ends without an error."""
     draft = Path(f"{path}.new")
     try:
         with draft.open("wb") as file:
@@ -32,15 +33,15 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_json_lines(path: Path, values: Iterable[Any]) -> None:
-    with whole_file(path) as file:
+    with atomic_file(path) as file:
         for value in values:
             file.write(orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE))
 
 
 def write_npy(path: Path, rows: Iterable[Finished], count: int, width: int) -> None:
-    """A row without a vector is all NaN, which no search can take for a real one."""
+    """Writes a float32 array. A row without a vector is all NaN, so that no search mistakes it for a real one."""
     missing = np.full(width, np.nan, FLOAT).tobytes()
-    with whole_file(path) as file:
+    with atomic_file(path) as file:
         np.lib.format.write_array_header_1_0(
             file, {"descr": FLOAT.str, "fortran_order": False, "shape": (count, width)}
         )
@@ -49,13 +50,13 @@ def write_npy(path: Path, rows: Iterable[Finished], count: int, width: int) -> N
 
 
 def write_parquet(path: Path, rows: Iterable[Finished], width: int, id_type: str | None) -> None:
-    """The columns are `id`, if there is a type for it, and `embedding`, which is null in a row without a vector."""
+    """Writes the columns `id`, if `id_type` is given, and `embedding`, which is null in a row without a vector."""
     pyarrow = load_pyarrow()
     vector_type = pyarrow.list_(pyarrow.float32())
     schema = pyarrow.schema([("id", id_type), ("embedding", vector_type)] if id_type else [("embedding", vector_type)])
     group_size = min(ROW_GROUP_BYTES // (width * FLOAT.itemsize) + 1, ROW_GROUP_ROWS)
     pairs = ((row.id, row.result) for row in rows)
-    with whole_file(path) as file, pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=False) as writer:
+    with atomic_file(path) as file, pyarrow.parquet.ParquetWriter(file, schema, use_dictionary=False) as writer:
         while group := list(itertools.islice(pairs, group_size)):
             ids = [str(one) if id_type == "string" and one is not None else one for one, _ in group]
             vectors = [np.frombuffer(vector, FLOAT) if vector else None for _, vector in group]

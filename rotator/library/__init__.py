@@ -1,1 +1,1 @@
-"""The library's face: the client, its calls and what they return. `rotator.__all__` has the public names."""
+"""The library's client, its calls and what they return. `rotator.__all__` lists the public names."""

@@ -1,4 +1,4 @@
-"""A library call's arguments, as users of the OpenAI SDK and of litellm write them."""
+"""Reads a library call's arguments, as users of the OpenAI SDK and of litellm write them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -20,7 +20,7 @@ _UNSET = ("NotGiven", "Omit")  # the types of the SDKs' markers for an argument 
 
 
 class TimedOut(ProviderError, TimeoutError):
-    """A call's own `timeout` has passed. Either base catches it."""
+    """A call's own `timeout` has passed. It can be caught as a ProviderError or as a TimeoutError."""
 
     status = 504
     code = "timeout"
@@ -28,14 +28,14 @@ class TimedOut(ProviderError, TimeoutError):
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """The arguments that are about a call, and no part of its body."""
+    """The arguments that control how a call is made, and are not sent in its body."""
 
     timeout: float | None
     retries: int
     headers: Mapping[str, str]
 
     async def apply(self, send: Callable[[], Awaitable[T]]) -> T:
-        """Each try goes through the whole pool, and has the whole timeout."""
+        """Awaits `send` with the caller's retries and timeout. Each try may use the whole pool and the full timeout."""
         for failures in range(1, self.retries + 1):
             try:
                 return await self.in_time(send)
@@ -56,14 +56,14 @@ class Options:
 
 
 def take_options(parameters: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
-    """The options, and the fields that are left for the body."""
+    """Splits a call's arguments into its options and the fields of its body."""
     fields = {name: value for name, value in parameters.items() if _is_set(value)}
     timeout = _take(fields, "timeout", "request_timeout")
     timeout = getattr(timeout, "read", timeout)  # of an httpx.Timeout
     retries = _take(fields, "max_retries", "num_retries")
     headers = _take(fields, "extra_headers") or {}
     extra_body = _take(fields, "extra_body") or {}
-    _take(fields, "extra_query")  # a caller has no say in where a key is sent
+    _take(fields, "extra_query")  # ignored, since a caller may not change the URL that a key is sent to
     options = Options(
         timeout=None if timeout is None else _amount(timeout, "timeout"),
         retries=int(_amount(retries or 0, "max_retries")),
@@ -73,7 +73,7 @@ def take_options(parameters: Mapping[str, Any]) -> tuple[Options, dict[str, Any]
 
 
 def encode(value: Any) -> bytes:
-    """As JSON, with numpy's numbers and arrays, Pydantic objects and any other iterable in their plain forms."""
+    """Returns the value as JSON. It also takes numpy's numbers and arrays, Pydantic objects and other iterables."""
     try:
         return orjson.dumps(value, default=_simpler, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
     except orjson.JSONEncodeError as error:
@@ -82,6 +82,7 @@ def encode(value: Any) -> bytes:
 
 
 def plain(value: Any) -> Any:
+    """Returns a deep copy of the value that holds only JSON types."""
     return orjson.loads(encode(value))
 
 
@@ -92,7 +93,7 @@ def _simpler(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
-    # A table would give the names of its columns, and bytes their values.
+    # DataFrames and bytes are refused, since iterating them would give column names and integers.
     if isinstance(value, Iterable) and not isinstance(value, bytes | bytearray) and not hasattr(value, "columns"):
         return list(value)
     raise TypeError

@@ -1,4 +1,4 @@
-"""The embedding batcher as the library's users hold it."""
+"""The library's public embedding batcher, which wraps the coalescer for use from any event loop."""
 
 import asyncio
 import contextlib
@@ -28,8 +28,8 @@ class Client(Protocol):
 class EmbeddingBatcher(Coalescer):
     """Merges concurrent embedding requests into few upstream calls, and splits large ones.
 
-    `RotatingClient.aembedding` already uses one. Another has its own queues, and shares its cache.
-    Like its client, it can be used from any event loop.
+    `RotatingClient.aembedding` already uses one. A batcher that you create has its own queues, and shares the
+    client's cache. Like its client, it can be used from any event loop.
     """
 
     def __init__(self, client: Client, *, batch_size: int | None = None) -> None:
@@ -40,15 +40,15 @@ class EmbeddingBatcher(Coalescer):
         return await self._owner.loop_thread.run(self.prepare(model, input, parameters))
 
     def prepare(self, model: str, input: Any, parameters: dict[str, Any]) -> Callable[[], Awaitable[EmbeddingList]]:
-        """The work to do on the client's loop. The arguments are read here, in their caller's thread."""
+        """Reads the arguments in the caller's thread, and returns the work to run on the client's loop."""
         options, fields = take_options(parameters)
         are_texts = isinstance(input, list) and all(isinstance(text, str) for text in input)
         fields = plain(fields) | {"model": model, "input": input if are_texts else plain(input)}
         return partial(self._answer, Request(EMBEDDINGS, fields, options.headers), options)
 
     async def aclose(self) -> None:
-        """Every waiting caller gets an error."""
-        with contextlib.suppress(RotatorError):  # the client has closed, and taken its loop along
+        """Closes the batcher. Every waiting caller gets an error."""
+        with contextlib.suppress(RotatorError):  # the client has already closed, and its loop with it
             await self._owner.loop_thread.run(super().aclose)
 
     async def __aenter__(self) -> Self:
@@ -58,7 +58,7 @@ class EmbeddingBatcher(Coalescer):
         await self.aclose()
 
     async def _answer(self, request: Request, options: Options) -> EmbeddingList:
-        services = await self._owner.open()  # the client's start is no part of a call's timeout
+        services = await self._owner.open()  # the client's start-up does not count against the timeout
         return await options.apply(partial(self._send, services, request))
 
     async def _send(self, services: Services, request: Request) -> EmbeddingList:

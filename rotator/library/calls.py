@@ -1,4 +1,4 @@
-"""The library's calls, from their arguments to their answers. They run on the client's own loop."""
+"""Runs the library's chat, rerank and model list calls on the client's own loop."""
 
 import contextlib
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ class PreparedCall:
     def __init__(self, route: str, parameters: Mapping[str, Any]) -> None:
         self._options, body = take_options(parameters)
         self._shape = None
-        if structured.is_shape(shape := body.get("response_format")):
+        if structured.is_pydantic_class(shape := body.get("response_format")):
             self._shape, body["response_format"] = shape, structured.response_format(shape)
         if isinstance(bias := body.get("logit_bias"), Mapping):  # numpy's token ids cannot be keys in JSON
             body["logit_bias"] = {str(token): weight for token, weight in bias.items()}
@@ -54,7 +54,7 @@ class PreparedCall:
         return _ranking(answer)
 
     async def _answer(self, engine: Engine) -> bytes | Feed:
-        services = await engine.open()  # the client's start is no part of a call's timeout
+        services = await engine.open()  # the client's start-up does not count against the timeout
         return await self._options.apply(partial(self._send, services))
 
     async def _send(self, services: Services) -> bytes | Feed:

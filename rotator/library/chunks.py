@@ -1,4 +1,4 @@
-"""A stream as the library's users read it."""
+"""The iterators that the library returns for a streamed completion."""
 
 import contextlib
 from collections import deque
@@ -14,20 +14,20 @@ from rotator.pipeline.stream import Stream
 
 
 class StreamOwner(Protocol):
-    """A stream's client, which would close if the stream did not hold on to it."""
+    """The client of a stream. The stream refers to it, so that it is not garbage collected and closed meanwhile."""
 
     loop_thread: LoopThread
 
 
 class Feed:
-    """The side of a stream that is on its client's loop. It owns the request."""
+    """The part of a stream that runs on the client's loop. It owns the request's context, and closes it."""
 
     def __init__(self, context: Context, stream: Stream, options: Options) -> None:
         self._context, self._stream, self._options = context, stream, options
         self.closed = False
 
     async def read(self) -> bytes:
-        """The next whole events, or none at the end."""
+        """Returns the next complete SSE events, or empty bytes at the end. An error or the end closes the feed."""
         events = b""
         try:
             events = await self._options.in_time(self._stream.read)
@@ -77,12 +77,12 @@ class Chunks:
         await self.aclose()
 
     def __del__(self) -> None:
-        # A finaliser may run in any thread and in the middle of anything.
+        # A finaliser may run in any thread at any moment, so the feed is closed on its own loop.
         if not self._feed.closed:
             self._owner.loop_thread.call_soon(self._feed.close)
 
     async def _read(self) -> bool:
-        """False at the end."""
+        """Reads more events into `_unread`. Returns False at the end of the stream."""
         if self._ended:
             return False
         if self._owner.loop_thread.closed:
@@ -97,23 +97,23 @@ class Chunks:
 
 
 class BlockingChunks:
-    """The same for a `for` loop."""
+    """A streamed completion for a plain `for` loop. It wraps `Chunks`."""
 
-    def __init__(self, chunks: Chunks, home: LoopThread) -> None:
-        self._chunks, self._home = chunks, home
+    def __init__(self, chunks: Chunks, loop_thread: LoopThread) -> None:
+        self._chunks, self._loop_thread = chunks, loop_thread
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Chunk:
-        chunk = self._home.block(self._next)
+        chunk = self._loop_thread.block(self._next)
         if chunk is None:
             raise StopIteration
         return chunk
 
     def close(self) -> None:
         with contextlib.suppress(RotatorError):
-            self._home.block(self._chunks.aclose)
+            self._loop_thread.block(self._chunks.aclose)
 
     def __enter__(self) -> Self:
         return self

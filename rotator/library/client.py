@@ -1,4 +1,4 @@
-"""RotatingClient: the library's face. Each call comes in two forms, one to await and one that blocks."""
+"""RotatingClient, the library's entry point. Chat, embedding and rerank calls have async and blocking forms."""
 
 import asyncio
 import logging
@@ -24,8 +24,8 @@ from rotator.pipeline.services import Services
 class RotatingClient:
     """Chat, embeddings and reranking through a pool of keys, from any thread or event loop.
 
-    `api_keys` and `api_bases` go by provider name. Any other setting is a keyword, such as
-    `aliases`, `max_wait` or `redis_url`. Nothing is read from the environment: `from_env` does that.
+    `api_keys` and `api_bases` are keyed by provider name. Any other setting is a keyword argument, such as `aliases`,
+    `max_wait` or `redis_url`. Nothing is read from the environment: use `from_env` for that.
     """
 
     def __init__(
@@ -47,14 +47,14 @@ class RotatingClient:
             )
         for name, base in (api_bases or {}).items():
             providers.setdefault(name, {})["api_base"] = base
-        self.instance = instance or secrets.token_hex(8)  # marks our upstream requests, so that a loop shows
+        self.instance = instance or secrets.token_hex(8)  # marks our upstream requests, to detect a proxy loop
         self._engine = Engine(settings or validate({"providers": providers, **options}), self.instance, observers)
         self.loop_thread, self.batcher = self._engine.loop_thread, self._engine.batcher
         weakref.finalize(self, self._engine.close)
 
     @classmethod
     def from_env(cls, env_file: str | Path | None = None) -> Self:
-        """Configured as the proxy is: by the environment, keys.env, .env and rotator.toml."""
+        """Returns a client configured as the proxy is: by the environment, keys.env, .env and rotator.toml."""
         settings = load_settings(env_file)
         for notice in settings.notices:
             logging.getLogger("rotator").warning("%s", notice)
@@ -112,28 +112,32 @@ class RotatingClient:
         return self.loop_thread.block(self.batcher.prepare(model, input, parameters))
 
     async def arerank(self, *, model: str, query: str, documents: Iterable[Any], **parameters: Any) -> Ranking:
-        """How well each document answers the query."""
+        """Scores each document by its relevance to the query."""
         call = PreparedCall(RERANK, {**parameters, "model": model, "query": query, "documents": documents})
         return await self.loop_thread.run(partial(call.rank, self._engine))
 
     def rerank(self, *, model: str, query: str, documents: Iterable[Any], **parameters: Any) -> Ranking:
-        """How well each document answers the query."""
+        """Scores each document by its relevance to the query."""
         call = PreparedCall(RERANK, {**parameters, "model": model, "query": query, "documents": documents})
         return self.loop_thread.block(partial(call.rank, self._engine))
 
     async def models(self) -> list[Fields]:
-        """The aliases and the providers' models."""
+        """Lists the aliases and the providers' models."""
         return await self.loop_thread.run(partial(list_models, self._engine))
 
     async def reconfigure(self, settings: Settings) -> None:
-        """Requests under way go on, and cooldowns and counts are kept. Raises ConfigError."""
+        """Applies new settings, or raises ConfigError. Running requests go on, and cooldowns and counts are kept."""
         await self.loop_thread.run(partial(self._engine.reconfigure, settings))
 
     async def aclose(self) -> None:
-        """Calls under way get an error, and usage is saved. A client does this too when dropped, or at exit."""
+        """Closes the client: calls in progress get an error, and usage is saved.
+
+        A client also closes when it is garbage collected, or when the process exits.
+        """
         await asyncio.shield(asyncio.wrap_future(self._engine.close()))
 
     def close(self) -> None:
+        """The blocking form of `aclose`."""
         self.loop_thread.check_may_block()
         self._engine.close().result()
 
@@ -153,8 +157,11 @@ class RotatingClient:
     # The rest is for the bundled proxy and its commands, and is no part of the public interface.
 
     async def open(self) -> Services:
-        """The running parts. Call it before anything else, and they run on your loop, where you may use them."""
-        self.loop_thread.settle_here()
+        """Starts the client and returns its services.
+
+        If this is the client's first call, they run on the caller's event loop, and may be used directly from there.
+        """
+        self.loop_thread.use_running_loop()
         return await self.loop_thread.run(self._engine.open)
 
     @property

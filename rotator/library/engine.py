@@ -1,4 +1,4 @@
-"""A client's running parts: building, starting and closing them."""
+"""Builds, starts and closes a client's services."""
 
 import asyncio
 import atexit
@@ -21,15 +21,15 @@ from rotator.pool.state import State
 from rotator.routing.snapshot import Snapshot
 from rotator.transports.registry import Transports
 
-MAX_EXIT_SECONDS = 15  # seconds that a process waits for its clients to close
+MAX_EXIT_SECONDS = 15  # how long an exiting process waits for its clients to close
 
 _running: "set[Engine]" = set()
 
 
 class Engine:
-    """The parts behind a RotatingClient. It does not refer to the client, so it can close when that is dropped.
+    """The services and state behind a RotatingClient. Its coroutines run on its loop thread.
 
-    Its coroutines run on its loop thread.
+    It holds no reference to the client, so that the client can be garbage collected, which closes the engine.
     """
 
     operations: Operations
@@ -43,6 +43,7 @@ class Engine:
         self._opening: asyncio.Task[Services] | None = None
 
     async def open(self) -> Services:
+        """Returns the services, and starts them on the first call."""
         if self.loop_thread.closed:
             raise shutting_down()
         self._opening = self._opening or asyncio.create_task(self._start())

@@ -1,4 +1,4 @@
-"""The event loop that a client's parts live on, and the way there from any other loop or thread."""
+"""The event loop that a client runs on, and the means to call into it from any other loop or thread."""
 
 import asyncio
 import contextlib
@@ -14,14 +14,16 @@ T = TypeVar("T")
 
 
 class LoopThread:
-    """Connections, timers and queues belong to one loop, but a script's loops come and go, and a notebook's is
-    busy while a cell runs. So the parts get a loop and a thread of their own, on first use.
+    """Runs a client's work on one event loop, which by default gets a thread of its own on first use.
 
-    A server has a lasting loop and cannot spare the trip between threads. It calls `settle_here` first.
+    Connections, timers and queues belong to one loop. The caller's will not do: a script may start and end many
+    loops, and a notebook's is blocked while a cell runs.
+
+    A server has a long-lived loop and cannot afford to switch threads, so it calls `use_running_loop` first.
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # a finaliser may close it in the middle of anything
+        self._lock = threading.RLock()  # reentrant, since a finaliser may call `close` while it is held
         self._loop: asyncio.AbstractEventLoop | None = None
         self._has_own_thread = False
         self._process = 0
@@ -31,8 +33,8 @@ class LoopThread:
     def closed(self) -> bool:
         return self._closing is not None
 
-    def settle_here(self) -> None:
-        """Take the running loop, unless there is one already."""
+    def use_running_loop(self) -> None:
+        """Adopts the caller's event loop, unless a loop has already been chosen."""
         if self._loop is None:
             with self._lock:
                 self._loop, self._process = self._loop or asyncio.get_running_loop(), os.getpid()
@@ -43,12 +45,13 @@ class LoopThread:
         return await asyncio.wrap_future(self._submit(work))
 
     def block(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Runs `work` on the loop, and blocks the calling thread until it has a result."""
         self.check_may_block()
         future = self._submit(work)
         try:
             return future.result()
         finally:
-            future.cancel()  # after Ctrl-C
+            future.cancel()  # stops the work if Ctrl-C interrupted the wait
 
     def check_may_block(self) -> None:
         try:
@@ -59,7 +62,7 @@ class LoopThread:
             raise RuntimeError("A blocking call would stop the loop that must answer it. Await the async method.")
 
     def call_soon(self, callback: Callable[[], None]) -> None:
-        """From any thread, and harmless once the loop has gone."""
+        """Schedules a callback from any thread. It does nothing once the loop has closed."""
         if self._loop and self._process == os.getpid():
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(callback)
@@ -108,7 +111,7 @@ class LoopThread:
 
 
 def _start_loop() -> asyncio.AbstractEventLoop:
-    """Returns once it is running."""
+    """Starts an event loop in a daemon thread, and returns it once it is running."""
     loop, running = asyncio.new_event_loop(), threading.Event()
 
     def run() -> None:

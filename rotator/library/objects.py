@@ -129,6 +129,7 @@ class Ranking(Fields):
 
 
 def wrap(value: Any) -> Any:
+    """Converts the dictionaries in a JSON value to `Fields`, recursively."""
     if isinstance(value, dict):
         return Fields({name: wrap(item) for name, item in value.items()})
     if isinstance(value, list) and value and isinstance(value[0], dict):

@@ -1,1 +1,1 @@
-"""From the files that people have to records. A record that cannot be used is still one, and says why."""
+"""Readers that turn input files into records. An unusable record is still yielded, with its `problem` set."""

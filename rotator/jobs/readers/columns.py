@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""Reads records from Parquet files."""
 
 import contextlib
 import io
@@ -32,7 +32,7 @@ def parquet_entries(file: IO[bytes], name: str, reading: Reading) -> Iterator[Ra
 
 @contextlib.contextmanager
 def _seekable(file: IO[bytes]) -> Iterator[IO[bytes]]:
-    """Parquet has its index at the end, which a pipe or a compressed file cannot reach and come back from."""
+    """Yields the file, or a temporary copy if it is a pipe or compressed, since Parquet's index is at the end."""
     if isinstance(file, io.BufferedReader) and file.seekable():
         yield file
         return

@@ -1,4 +1,4 @@
-"""A folder, in which each file is one text."""
+"""Reads a folder in which each file is one text."""
 
 import os
 from collections.abc import Iterator
@@ -6,13 +6,16 @@ from pathlib import Path
 
 from rotator.errors import ConfigError
 from rotator.jobs.readers.records import MAX_TEXT_LENGTH, RawRecord, Reading
-from rotator.jobs.readers.streams import flaw_in, open_text
+from rotator.jobs.readers.streams import encoding_problem, open_text
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 
 
 def folder_entries(folder: Path, reading: Reading, out: Path) -> Iterator[RawRecord]:
-    """In order of path, which is also the id. Hidden files are left out, and so are the job's own."""
+    """Yields a record for each file, in order of path, which is also its id.
+
+    Hidden files, the operating system's own and the job's output files are left out.
+    """
     own_folder = out.resolve().parent
     for path in _files(folder):
         if f"{path.name}.".startswith(f"{out.name}.") and path.parent.resolve() == own_folder:
@@ -47,7 +50,7 @@ def _read(path: Path, encoding: str) -> str:
         text = file.read(MAX_TEXT_LENGTH).removeprefix("\ufeff")
         if file.read(1):
             raise ValueError(f"it is longer than {MAX_TEXT_LENGTH >> 20} MB.")
-    if flaw := flaw_in(text, encoding):
+    if flaw := encoding_problem(text, encoding):
         raise ValueError(flaw)
     if not text.strip():
         raise ValueError("it is empty.")

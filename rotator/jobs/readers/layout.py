@@ -1,4 +1,4 @@
-"""Working out from a table's first lines where it begins, and what separates its cells."""
+"""Works out from a table's first lines where it begins, and what separates its cells."""
 
 import csv
 import logging
@@ -14,7 +14,8 @@ log = logging.getLogger("rotator")
 SEPARATORS = ",;\t|"
 NO_HEADER_ADVICE = "If it has no header, give --no-header, and --field with the column's number, counting from 1."
 MAX_TITLE_LINES = 10
-_NO_SEPARATOR = "\x1f"  # for a lone column, whose commas a spreadsheet that uses semicolons leaves bare
+# Used for a table of one column. A spreadsheet that separates by semicolons does not quote its commas.
+_NO_SEPARATOR = "\x1f"
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t ]*\n?', re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
@@ -22,7 +23,7 @@ _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 class Layout(NamedTuple):
     """How a table is written."""
 
-    start: int  # the lines above its first row
+    start: int  # the number of lines above its first row
     separator: str
     is_spaced: bool  # whether a space follows each separator, as when it is typed by hand
 
@@ -33,7 +34,7 @@ class Layout(NamedTuple):
 
 
 def find_layout(lines: list[str], name: str, reading: Reading) -> Layout | None:
-    """Returns None for a table with no rows. Raises ConfigError if the lines can be read in two ways."""
+    """Returns the table's layout, or None if it has no rows. Raises ConfigError if the lines are ambiguous."""
     declared, filled = _declared_and_filled(lines)
     if not filled:
         return None
@@ -54,7 +55,10 @@ def find_layout(lines: list[str], name: str, reading: Reading) -> Layout | None:
 
 
 def begins_as_table(lines: list[str], reading: Reading) -> bool:
-    """True if the lines begin with a header that has the wanted column, or with a title above one of several."""
+    """True if the lines declare a separator, or begin with a header that has the wanted column.
+
+    The header may be under a title only if it has several columns.
+    """
     declared, filled = _declared_and_filled(lines)
     if declared or not filled:
         return bool(declared)
@@ -64,7 +68,7 @@ def begins_as_table(lines: list[str], reading: Reading) -> bool:
 
 
 def has_columns(lines: list[str], reading: Reading) -> bool:
-    """True if some separator parts every row into the same number of cells."""
+    """True if some separator splits every row into the same number of cells, and more than one."""
     return any(_evenness(lines, separator, reading) == 1 for separator in SEPARATORS)
 
 
@@ -81,7 +85,10 @@ def _layout(lines: list[str], start: int, separator: str) -> Layout:
 
 
 def _header_line(lines: list[str], filled: list[int], reading: Reading) -> int:
-    """Returns the index of the line that names the wanted column under no more than a title, or else of the first."""
+    """Returns the index of the header: a line that names the wanted column and has at most a title above it.
+
+    If there is no such line, it returns the first line with content.
+    """
     field, found = reading.text_field, None
     for count, index in enumerate(filled[: MAX_TITLE_LINES + 1]):
         cells, separator = _header_cells(lines[index], field), _header_separator(lines[index], field)
@@ -94,7 +101,7 @@ def _header_line(lines: list[str], filled: list[int], reading: Reading) -> int:
             continue
         if width > 1 and (found is None or _evenness(lines[index:], separator, reading)):
             return index
-        # The name alone on its line may yet be a title, such as "Reviews" above "id,reviews".
+        # Keep looking: the name alone on its line may be a title, such as "Reviews" above "id,reviews".
         found = index if found is None else found
     return filled[0] if found is None else found
 
@@ -118,7 +125,7 @@ def _could_be_data(rows: list[list[str]], reading: Reading) -> bool:
 
 
 def _header_separator(header: str, field: str) -> str:
-    """Returns the one that sets the wanted column apart. Of several such, or of none, it finds most columns."""
+    """Returns the separator that makes the wanted name a cell. In a tie, the one that gives most cells wins."""
 
     def merit(separator: str) -> tuple[bool, int]:
         cells = _cells(header, separator)
@@ -128,7 +135,7 @@ def _header_separator(header: str, field: str) -> str:
 
 
 def _common_separator(lines: list[str], name: str, reading: Reading) -> str:
-    """Returns the separator that parts the rows most evenly, for a table with no header to show it."""
+    """Returns the separator that splits the rows most evenly, for a table that has no header."""
     evenness = {separator: _evenness(lines, separator, reading) for separator in SEPARATORS}
     best = [separator for separator, share in evenness.items() if share == max(evenness.values()) > 0]
     if len(best) < 2 or "\t" in best:
@@ -152,7 +159,7 @@ def _evenness(lines: list[str], separator: str, reading: Reading) -> float:
 
 
 def _rows(lines: list[str], dialect: dict[str, Any]) -> list[list[str]]:
-    """Returns the rows that are not blank. One that cannot be read is reported when its turn comes."""
+    """Returns the rows that are not blank, or none on a CSV error, which is reported later when that row is read."""
     try:
         return [row for row in csv.reader(lines, **dialect) if _count_filled(row)]
     except csv.Error:

@@ -1,4 +1,4 @@
-"""Files of plain lines, and of JSON records: one on each line, or all in one list."""
+"""Reads files of plain lines, of JSON Lines, and of one JSON list."""
 
 import io
 from collections.abc import Iterator
@@ -9,48 +9,48 @@ import orjson
 from rotator.errors import ConfigError
 from rotator.jobs.readers.lists import list_items
 from rotator.jobs.readers.records import BLANK, MAX_TEXT_LENGTH, RawRecord, Reading, matching, shown
-from rotator.jobs.readers.streams import first_text, flaw_in
+from rotator.jobs.readers.streams import encoding_problem, first_text
 
 
 class Line(NamedTuple):
-    """A line without its end, or an item of a JSON list."""
+    """A line without its line ending, or an item of a JSON list."""
 
     place: str
     text: str
     problem: str | None
 
 
-def read_lines(file: IO[str], encoding: str, longest: int = MAX_TEXT_LENGTH) -> Iterator[Line]:
-    for number, line in enumerate(iter(lambda: file.readline(longest), ""), 1):
-        if len(line) == longest:
+def read_lines(file: IO[str], encoding: str, max_length: int = MAX_TEXT_LENGTH) -> Iterator[Line]:
+    for number, line in enumerate(iter(lambda: file.readline(max_length), ""), 1):
+        if len(line) == max_length:
             while line and not line.endswith("\n"):
-                line = file.readline(longest)
-            yield Line(f"line {number}", "", f"it is longer than {longest >> 20} MB.")
+                line = file.readline(max_length)
+            yield Line(f"line {number}", "", f"it is longer than {max_length >> 20} MB.")
         else:
-            text = line.removeprefix("\ufeff").rstrip("\r\n")  # files that were joined have a mark in each part
-            yield Line(f"line {number}", text, flaw_in(text, encoding) or _misshapen(text))
+            text = line.removeprefix("\ufeff").rstrip("\r\n")  # concatenated files have a BOM in each part
+            yield Line(f"line {number}", text, encoding_problem(text, encoding) or _line_problem(text))
 
 
-def read_json(file: io.TextIOWrapper, name: str, longest: int = MAX_TEXT_LENGTH) -> Iterator[Line]:
-    """Yields the text of each record of a JSON list or of JSON Lines, in which a blank line is no record."""
+def read_json(file: io.TextIOWrapper, name: str, max_length: int = MAX_TEXT_LENGTH) -> Iterator[Line]:
+    """Yields the text of each record of a JSON list or of JSON Lines. Blank lines are skipped."""
     file.reconfigure(newline=None)  # no JSON string holds a bare CR, so one ends a line
     if not first_text(cast(IO[bytes], file.buffer), file.encoding).lstrip().startswith("["):
-        yield from (line for line in read_lines(file, file.encoding, longest) if line.problem != BLANK)
+        yield from (line for line in read_lines(file, file.encoding, max_length) if line.problem != BLANK)
         return
     number = 0
     try:
-        for number, text in enumerate(list_items(file, longest), 1):
-            too_long = f"it is longer than {longest >> 20} MB." if len(text) > longest else None
-            yield Line(f"item {number}", text, too_long or flaw_in(text, file.encoding))
+        for number, text in enumerate(list_items(file, max_length), 1):
+            too_long = f"it is longer than {max_length >> 20} MB." if len(text) > max_length else None
+            yield Line(f"item {number}", text, too_long or encoding_problem(text, file.encoding))
     except UnicodeError:
-        raise  # whoever opened the file explains it
+        raise  # `streams.decoded` turns it into a ConfigError
     except ValueError as error:
         advice = "It must be one JSON list, or have one object on each line."
         raise ConfigError(f"{name}, item {number + 1}: bad JSON ({error}). {advice}") from None
 
 
 def json_object(line: Line) -> dict[str, Any]:
-    """Raises ValueError, which says what is wrong with the line."""
+    """Parses the line as a JSON object, or raises a ValueError that says what is wrong with it."""
     if line.problem:
         raise ValueError(line.problem)
     try:
@@ -91,7 +91,7 @@ def _field(record: dict[str, Any], name: str, flag: str) -> Any:
     return record[found[0]]
 
 
-def _misshapen(text: str) -> str | None:
+def _line_problem(text: str) -> str | None:
     if "\r" in text:
         return "it holds a lone CR. Remove it, or save the file with LF or CRLF line ends."
     return None if text.strip() else BLANK

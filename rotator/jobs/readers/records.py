@@ -1,4 +1,4 @@
-"""What every reader yields, and the rules that they share."""
+"""The record type that every reader yields, and the rules that the readers share."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ BLANK = "it is blank, and every record needs a row. Remove it."
 class Reading:
     """How the user has asked for the input to be read."""
 
-    format: str | None = None  # or else it goes by the name
+    format: str | None = None  # if None, the file's name or content decides
     field: str | None = None
     id_field: str | None = None
     encoding: str = "utf-8"
     quotes: bool = True  # whether a quote in a table's cell has a meaning
-    header: bool | None = None  # whether a table has one. If unsaid, it must plainly have.
+    header: bool | None = None  # whether a table has one. If None, its first row must clearly be a header.
 
     @property
     def text_field(self) -> str:
@@ -37,7 +37,7 @@ class RawRecord(NamedTuple):
 
 
 def without_blank_end(entries: Iterable[RawRecord]) -> Iterator[RawRecord]:
-    """Blank records at the end of a file are no records. Dropping any other would shift the rows after it."""
+    """Drops blank records at the end of a file. Others are kept, since dropping one would shift later rows."""
     held: list[RawRecord] = []
     for entry in entries:
         held.append(entry)
@@ -47,13 +47,14 @@ def without_blank_end(entries: Iterable[RawRecord]) -> Iterator[RawRecord]:
 
 
 def matching(names: Iterable[str], wanted: str) -> list[str]:
-    """The names that mean `wanted`: itself if it is there, and else any that differ in letter case or spaces."""
+    """Returns the names equal to `wanted` or, if there are none, those that differ only in case or outer spaces."""
     names = list(names)
     exact = [name for name in names if name == wanted]
     return exact or [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
 
 
 def column(names: Sequence[str], wanted: str, flag: str, table: str) -> str:
+    """Returns the one name that matches `wanted`, or raises ConfigError."""
     found = matching(names, wanted)
     if len(found) > 1:
         raise ConfigError(f"{table} has {len(found)} columns named {wanted!r}. Rename all but one.")
@@ -63,4 +64,5 @@ def column(names: Sequence[str], wanted: str, flag: str, table: str) -> str:
 
 
 def shown(names: Iterable[str]) -> list[str]:
+    """Returns the first few names, shortened for an error message."""
     return [name[:40] for name in list(names)[:20]]

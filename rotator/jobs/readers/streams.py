@@ -1,4 +1,4 @@
-"""Opening an input, be it a file, a pipe or either of them compressed."""
+"""Opens an input, which is a file or a pipe and may be compressed with gzip."""
 
 import contextlib
 import gzip
@@ -42,7 +42,10 @@ def open_text(path: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
 
 @contextlib.contextmanager
 def decoded(content: IO[bytes], name: str, encoding: str) -> Iterator[io.TextIOWrapper]:
-    """Line ends are left as they are. Bytes that do not decode are kept too, for `flaw_in` to find their record."""
+    """Wraps the bytes as text, and leaves line endings unchanged.
+
+    Bytes that do not decode are kept as surrogates, so that `encoding_problem` can report the record that has them.
+    """
     try:
         with io.TextIOWrapper(content, encoding, errors="surrogateescape", newline="\n") as file:
             yield file
@@ -51,17 +54,17 @@ def decoded(content: IO[bytes], name: str, encoding: str) -> Iterator[io.TextIOW
 
 
 def peek(file: IO[bytes]) -> bytes:
-    """The first bytes, which are still there to be read."""
+    """Returns the first bytes without consuming them."""
     return cast(io.BufferedReader, file).peek(io.DEFAULT_BUFFER_SIZE)
 
 
 def first_text(file: IO[bytes], encoding: str) -> str:
-    """Returns the start of a file as text, which is still there to be read."""
+    """Returns the start of a file as text, without consuming it."""
     return peek(file).decode(encoding, errors="replace").removeprefix("\ufeff")
 
 
-def flaw_in(text: str, encoding: str) -> str | None:
-    """Why this cannot be what its writer meant, if it cannot."""
+def encoding_problem(text: str, encoding: str) -> str | None:
+    """Returns a message if the text has undecodable bytes or a NUL, which suggest the wrong encoding."""
     if not text.isascii() and _UNDECODED.search(text):
         return f"it is not {encoding.upper()}. Save the file as UTF-8, or name its encoding with --encoding."
     if "\0" in text:

@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets save them."""
+"""Reads CSV and TSV files, as spreadsheets save them."""
 
 import csv
 import io
@@ -10,13 +10,13 @@ from typing import Any
 from rotator.errors import ConfigError
 from rotator.jobs.readers.layout import NO_HEADER_ADVICE, find_layout
 from rotator.jobs.readers.records import BLANK, MAX_TEXT_LENGTH, RawRecord, Reading, column
-from rotator.jobs.readers.streams import flaw_in
+from rotator.jobs.readers.streams import encoding_problem
 
 MAX_SAMPLE_LINES = 200  # from which the layout is worked out
 
 
 def table_entries(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterator[RawRecord]:
-    """Yields a table's records. Its columns go by their names in the header, or else by their numbers."""
+    """Yields a table's records. Columns are chosen by name or, if there is no header, by number."""
     file.reconfigure(newline=None)  # so that a cell of several lines is the same text on every system
     csv.field_size_limit(MAX_TEXT_LENGTH)
     lines = _lines(file, name)
@@ -26,7 +26,7 @@ def table_entries(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterat
         if any(map(str.strip, lines)):
             raise ConfigError(f"{name} begins with {MAX_SAMPLE_LINES} blank lines. Remove them.")
         return
-    if reading.header is not False and (flaw := flaw_in(sample[layout.start], reading.encoding)):
+    if reading.header is not False and (flaw := encoding_problem(sample[layout.start], reading.encoding)):
         raise ConfigError(f"{name}, line {layout.start + 1}: {flaw}")
 
     rows = _numbered(itertools.chain(sample[layout.start :], lines), layout.dialect(reading), layout.start, name)
@@ -37,7 +37,7 @@ def table_entries(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterat
         table = _by_name(next(rows)[1], name, reading)
     for place, cells in rows:
         is_empty_line = len(cells) <= 1 and not "".join(cells).strip()
-        if table.width == 1 or not is_empty_line:  # under several columns, that is no record at all
+        if table.width == 1 or not is_empty_line:  # in a table of several columns, an empty line is skipped
             yield table.entry(place, cells)
 
 
@@ -59,7 +59,7 @@ class _Table:
         cells += [""] * (self.width - len(cells))
         text = cells[self._text]
         record_id = None if self._id is None else cells[self._id].strip()
-        if flaw := flaw_in(text + (record_id or ""), self._encoding):
+        if flaw := encoding_problem(text + (record_id or ""), self._encoding):
             return RawRecord(place, id=record_id, problem=flaw)
         return RawRecord(place, text, record_id)
 
@@ -74,7 +74,7 @@ def _by_name(header: list[str], name: str, reading: Reading) -> _Table:
 
 
 def _by_number(rows: list[list[str]], name: str, reading: Reading) -> _Table:
-    """Takes the table's first rows, whose commonest number of cells is its width."""
+    """Returns the reader for a table with no header. Its width is the commonest number of cells in `rows`."""
     [(width, _)] = Counter(len(cells) for cells in rows if "".join(cells).strip()).most_common(1)
 
     def position(number: str, flag: str) -> int:
@@ -95,7 +95,10 @@ def _lines(file: io.TextIOWrapper, name: str) -> Iterator[str]:
 
 
 def _numbered(lines: Iterator[str], dialect: dict[str, Any], above: int, name: str) -> Iterator[tuple[str, list[str]]]:
-    """Each row, with the line on which it begins. After a stray quote, nobody can tell where the rows end."""
+    """Yields each row with the line on which it begins.
+
+    A stray quote raises ConfigError for the whole file, since the rows after it cannot be told apart.
+    """
     reader, place = csv.reader(lines, strict=True, **dialect), f"line {above + 1}"
     try:
         for cells in reader:

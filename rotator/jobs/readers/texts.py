@@ -1,4 +1,4 @@
-"""Choosing the reader for an input, and checking the texts and ids that it finds."""
+"""Chooses the reader for an input, and checks the texts and ids that it yields."""
 
 import io
 import logging
@@ -30,7 +30,7 @@ _JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"')
 
 
 def read_texts(path: Path, reading: Reading, model: str, out: Path) -> Iterator[Row]:
-    """One row for each record. Raises ConfigError if the input as a whole cannot be read."""
+    """Yields one row for each record. Raises ConfigError if the input as a whole cannot be read."""
     for entry in without_blank_end(_entries(path, reading, out)):
         record_id = _plain_id(entry.id)
         if problem := entry.problem or _problem(entry.text, record_id, reading):
@@ -100,7 +100,10 @@ def _first_lines(content: IO[bytes], reading: Reading) -> list[str]:
 
 
 def _format_by_content(content: IO[bytes], path: Path, reading: Reading) -> str:
-    """For an input whose name does not say. A table or JSON taken for plain lines would be embedded as it stands."""
+    """Guesses the format of an input whose name does not give it.
+
+    Otherwise a table or JSON would be read as plain lines, and embedded with its syntax.
+    """
     if peek(content).startswith(parquet.MAGIC):
         return "parquet"
     lines = _first_lines(content, reading)
@@ -109,7 +112,7 @@ def _format_by_content(content: IO[bytes], path: Path, reading: Reading) -> str:
         return "jsonl" if seems == "jsonl" else "csv"
     if seems == "lines" or is_pipe(path):
         return seems
-    # Any line is a fair text, and a file could have been given the name of its format.
+    # Only warn: any line is a valid text, and a file, unlike a pipe, could have had a suffix for its format.
     log.warning("%r is read as one text a line, but may be %s. If so, give --format %s.", path.name, seems, seems)
     return "lines"
 
@@ -125,7 +128,7 @@ def _problem(text: Any, record_id: Id, reading: Reading) -> str | None:
 
 
 def _plain_id(value: Any) -> Id:
-    """A whole number stays one, if it fits in 64 bits. Anything else that could be an id becomes text."""
+    """Returns the value as an id: an integer if it is one of 64 bits, None if it cannot be an id, or else text."""
     if value is None or value == "" or isinstance(value, list | dict):
         return None
     if type(value) is int and -(2**63) <= value < 2**63:
