@@ -1,1 +1,1 @@
-"""Knows which models the providers have, and checks keys."""
+"""Tracks which models the providers have, and checks keys."""

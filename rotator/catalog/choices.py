@@ -1,4 +1,4 @@
-"""Works out which models a glob or a built-in alias stands for, and in what order. It makes no call."""
+"""Works out which models a glob or a built-in alias stands for, and in what order. It calls no provider."""
 
 import re
 from collections.abc import Iterable
@@ -15,6 +15,7 @@ from rotator.routing.price_book import PriceBook, own_price
 from rotator.routing.provider import Provider, Target
 
 NOT_FOR_CHAT, RETIRED, IGNORED = "not for chat", "retired", "ignored by your settings"
+# Why a built-in alias skips a model, by the model's cost class.
 _COSTS = {Cost.MID_PRICED: "not free", Cost.FLAGSHIP: "has, or may have, a flagship's price"}
 _VERSION = re.compile(r"(?<![\d.])(\d{1,2})(?:[.-](\d{1,2}))?(?![\dbk])")
 
@@ -27,11 +28,14 @@ class ModelChoice:
     facts: ModelFacts
     cost: Cost
     family: ModelFamily | None
-    passed_over: str = ""  # why the alias does not use it, if it does not
+    passed_over: str = ""  # why the alias skips it; empty if it is usable
 
 
 def facts_of(target: Target, listed: Listed | None) -> ModelFacts:
-    """Returns what the user declares of a model, over what its provider lists, over the table. It reads a file."""
+    """Returns a model's facts. The user's settings override the provider's list, which overrides the bundled table.
+
+    It may read a file.
+    """
     provider, model = target
     facts = dict(listed.facts if listed else {})
     for section in (provider.settings, provider.model_settings(model)):
@@ -53,7 +57,7 @@ def choice_of(target: Target, listed: Listed | None, prices: PriceBook) -> Model
 
 
 def listed_choices(provider: Provider, models: dict[str, Listed], prices: PriceBook) -> list[ModelChoice]:
-    """Returns a provider's models, the newest first. Until it has given a list, the bundled table stands in."""
+    """Returns a provider's models, the newest first. The bundled table is used if `models` is empty."""
     if provider.profile.lists_base_models:
         models = dict.fromkeys(provider.settings.list_models, Listed())
     elif not models and provider.has_profile:
@@ -64,7 +68,7 @@ def listed_choices(provider: Provider, models: dict[str, Listed], prices: PriceB
 
 
 def expand(entry: str, by_provider: dict[Provider, list[ModelChoice]]) -> list[ModelChoice]:
-    """Returns the models that one glob or built-in alias stands for, with those that it passes over last."""
+    """Returns the models that one glob or built-in alias stands for, with the skipped ones last."""
     if entry in BUILT_IN_ALIASES:
         found = _ranked([choice for choices in by_provider.values() for choice in choices], BUILT_IN_ALIASES[entry])
     else:
@@ -79,6 +83,8 @@ def expand(entry: str, by_provider: dict[Provider, list[ModelChoice]]) -> list[M
 
 
 def is_shown(provider: Provider, model: str) -> bool:
+    """True unless `ignore_models` matches the model and `whitelist_models` does not."""
+
     def matches(globs: list[str]) -> bool:
         return any(fnmatchcase(name, glob) for glob in globs for name in (model, f"{provider.name}/{model}"))
 
@@ -86,10 +92,10 @@ def is_shown(provider: Provider, model: str) -> bool:
 
 
 def _ranked(choices: Iterable[ModelChoice], groups: list[set[Cost]]) -> list[ModelChoice]:
-    """Returns the models by their group of costs, and then by strength.
+    """Returns the models sorted by cost group and then by strength. Those in no group are marked as skipped.
 
-    A model of an unknown family is the last of its group, so that nothing is paid for while it can serve.
-    If it is itself paid for, it is the last of all.
+    A model of an unknown family sorts last in its group, so a free one is still tried before any paid group. If it is
+    itself a paid model, it sorts last of all.
     """
     group_of = {cost: number for number, group in enumerate(groups) for cost in group}
 
@@ -114,7 +120,7 @@ def _why_unusable(choice: ModelChoice) -> str:
 
 
 def _cost(target: Target, listed: Listed | None, family: ModelFamily | None, prices: PriceBook) -> Cost:
-    """Returns the model's class of cost. A flagship is seldom on a free tier, so there it counts as paid for."""
+    """Returns the model's cost class. Free tiers seldom include flagships, so a flagship counts as paid even there."""
     provider, model = target
     own = own_price(provider, model)
     stated = own or (listed.price if listed else None)
@@ -126,13 +132,13 @@ def _cost(target: Target, listed: Listed | None, family: ModelFamily | None, pri
     has_free_tier = provider.profile.has_free_tier and not own
     price = prices.known(*target).price
     if price is None and family is None and not has_free_tier:
-        price = prices.tariff(provider, model, False).price  # the provider's dearest
+        price = prices.tariff(provider, model, False).price  # the provider's highest known price
     if (family and family.is_flagship) or (price and families.is_above_mid_price(price)):
         return Cost.FLAGSHIP
     return Cost.FREE if has_free_tier else Cost.MID_PRICED
 
 
 def _version(model: str) -> tuple[int, int]:
-    """Returns the version in a name, for lists that give no dates. Sizes such as `70b` are none."""
+    """Returns the version number in a name, to sort lists that give no dates. A size such as `70b` is not a version."""
     found = _VERSION.search(model.rpartition("/")[2].lower())
     return (int(found[1]), int(found[2] or 0)) if found else (0, 0)

@@ -17,9 +17,9 @@ def model_row(target: Target, created: int, facts: ModelFacts, prices: PriceBook
 
 
 def alias_row(name: str, choices: list[ModelChoice], prices: PriceBook) -> Row:
-    """Returns the most that the alias can serve, since each request goes to a target that can take it.
+    """Returns an alias's row, with the greatest limits and capabilities of its targets and the first one's price.
 
-    Its price is its first target's.
+    The greatest are right because each request is routed to a target that can take it.
     """
     targets = [_described(choice.target, choice.facts, prices) for choice in choices]
 

@@ -22,11 +22,14 @@ class Finding(NamedTuple):
     name: str  # "works", "cannot be told", or one of FINDINGS
     reason: str = ""
     status: int | None = None  # of the provider's error
-    kind: Kind | None = None  # of what went wrong
+    kind: Kind | None = None  # the kind of failure, if there was one
 
 
 async def check_key(http: HttpTransport, provider: Provider, key: Key) -> Finding:
-    """Returns how one free call with the key ends. Here "works" means only that the call was answered."""
+    """Makes the provider's free call with the key, and returns the result.
+
+    "works" means only that this call succeeded.
+    """
     route = provider.profile.key_check
     if route and route != "models" and provider.base != provider.profile.base:
         route = "models" if route in provider.profile.paths else route

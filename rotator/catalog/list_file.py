@@ -1,7 +1,7 @@
-"""Keeps a provider's last good list of models in a file, so that a restart needs no provider to be up.
+"""Caches a provider's last good list of models in a file, so that a restart works while the provider is down.
 
-A file is `{"version": 1, "rows": [...]}`, with the rows as the provider gave them. It is only a cache: one that
-cannot be read or written is passed over.
+A file is `{"version": 1, "rows": [...]}`, with the rows as the provider gave them. It is only a cache, so a
+failure to read or write it is ignored.
 """
 
 import contextlib

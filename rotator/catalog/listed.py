@@ -1,4 +1,4 @@
-"""Reads a provider's list of models. Each provider has names of its own for the same few facts."""
+"""Parses a provider's list of models. Each provider has its own field names for the same few facts."""
 
 import contextlib
 from collections.abc import Mapping
@@ -13,14 +13,15 @@ from rotator.providers.facts import facts_of_inputs
 from rotator.providers.prices import listed_price
 
 MAX_LISTED = 20_000
-LONG_AGO = "1970-01-01"  # stands for the date of a retirement that a list states without one
+LONG_AGO = "1970-01-01"  # the retirement date of a model that a list marks as retired without giving a date
 
-# As OpenRouter, Groq, Mistral, vLLM, Anthropic and Gemini spell them.
+# The field names used by OpenRouter, Groq, Mistral, vLLM, Anthropic and Gemini.
 _CONTEXT = "context_length context_window max_context_length max_model_len max_input_tokens inputTokenLimit".split()  # noqa: SIM905
 _OUTPUT = ("max_completion_tokens", "max_output_tokens", "outputTokenLimit")
 _RETIRES = ("shutdown_date", "expiration_date", "deprecation", "retirement_date")
 _TOGETHERS_TYPES = ("chat", "language", "code", "image", "embedding", "moderation", "rerank", "audio", "transcribe")
-# The fact that each flag states, in Mistral's and Anthropic's `capabilities`, or in a row of Fireworks' or Gemini's.
+# Maps each flag to its ModelFacts field. Mistral and Anthropic put flags in `capabilities`; Fireworks and Gemini put
+# them in the row itself.
 _FLAGS = {
     **dict.fromkeys(("completion_chat", "supports_chat"), "chats"),
     **dict.fromkeys(("function_calling", "supports_tools"), "tools"),
@@ -33,25 +34,27 @@ _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 
 
 class Listed(NamedTuple):
-    """What a provider's own list says of a model. It is newer than the bundled table, so it wins."""
+    """What a provider's list says about one model. The list is newer than the bundled table, so it takes precedence."""
 
     created: int = 0
-    facts: Mapping[str, Any] = MappingProxyType({})  # only those that it states, by their names in ModelFacts
+    facts: Mapping[str, Any] = MappingProxyType({})  # only the facts that are listed, by ModelFacts field name
     price: Price | None = None
 
 
 def rows_in(answer: object) -> list[Json]:
+    """Returns the rows of a model-list response, which is an array or has one under `data` or `models`."""
     return (dicts_in(answer) or dicts_in(as_dict(answer).get("data") or as_dict(answer).get("models")))[:MAX_LISTED]
 
 
 def read_list(rows: list[Json]) -> dict[str, Listed]:
+    """Parses the rows of a model list, and returns them by model name."""
     named = ((as_text(row.get("id") or row.get("name")), row) for row in rows)
     return {name.removeprefix("models/"): _read(row) for name, row in named if name and name.isprintable()}
 
 
 def _read(row: Json) -> Listed:
     fields = row | _stated(as_dict(row.get("top_provider"))) | as_dict(row.get("architecture"))
-    facts = {**_sizes(fields), **_abilities(fields), **_purpose(fields), **_retirement(fields), **_claudes(fields)}
+    facts = {**_sizes(fields), **_abilities(fields), **_purpose(fields), **_retirement(fields), **_claude_facts(fields)}
     return Listed(_created(row), facts, listed_price(as_dict(row.get("pricing"))))
 
 
@@ -102,13 +105,13 @@ def _purpose(row: Json) -> Json:
 def _retirement(row: Json) -> Json:
     if row.get("active") is False or row.get("lifecycle") == "retired":
         return {"retires": as_text(row.get("retires_at"))[:10] or LONG_AGO}
-    if "lifecycle" in row:  # Anthropic says that only this tells, and not a date that has passed
+    if "lifecycle" in row:  # Anthropic says that only this field marks a retirement, and a past date does not
         return {"retires": ""}
     return next(({"retires": date[:10]} for name in _RETIRES if (date := as_text(row.get(name)))), {})
 
 
-def _claudes(row: Json) -> Json:
-    """Returns how a Claude thinks and shapes its output, which differs from one generation to the next."""
+def _claude_facts(row: Json) -> Json:
+    """Returns the thinking and output options that a Claude model supports, which differ between generations."""
     capabilities = as_dict(row.get("capabilities"))
     ways, effort = as_dict(as_dict(capabilities.get("thinking")).get("types")), as_dict(capabilities.get("effort"))
     flags = {

@@ -26,9 +26,10 @@ from rotator.transports.addresses import list_routes
 from rotator.transports.http import HttpTransport
 
 # All in seconds.
-FRESH, FRESH_AFTER_FAILURE = 600, 15
+LIST_TTL, LIST_RETRY_INTERVAL = 600, 15
 LIST_TIMEOUT = 5
-PATIENCE = 1.0  # after a list is first asked for, until requests go on without it
+INITIAL_LIST_WAIT = 1.0  # how long requests wait for a provider's first list, from the start of the fetch
+
 MAX_KEYS_ASKED = 5
 
 
@@ -37,7 +38,7 @@ class _Listing:
     """One provider's models, as last fetched."""
 
     models: dict[str, Listed] = field(default_factory=dict)
-    loading: "asyncio.Task[None] | None" = None  # from its file
+    loading: "asyncio.Task[None] | None" = None  # reads the cache file
     fetching: "asyncio.Task[None] | None" = None
     has_been_tried: bool = False
     asked_at: float = -inf
@@ -45,7 +46,10 @@ class _Listing:
 
 
 class ModelLists:
-    """Only a provider's very first list is ever waited for. After that a stale one serves while the next comes."""
+    """Caches each provider's list of models.
+
+    Callers wait only for a provider's first list. After that, a stale list is served while it is being refreshed.
+    """
 
     def __init__(self, pool: Pool, http: HttpTransport, on_change: Callable[[], None]) -> None:
         self._pool, self._http, self._on_change = pool, http, on_change
@@ -66,19 +70,22 @@ class ModelLists:
         return listing is not None and bool(listing.models)
 
     async def load(self, provider: Provider) -> None:
-        """Takes up the list that an earlier run has kept. It asks no provider."""
+        """Loads the list that an earlier run cached on disk, once. It does not call the provider."""
         listing = self._listings.setdefault((provider.name, provider.base), _Listing())
         listing.loading = listing.loading or self._tasks.run_once("load models", self._load(provider, listing))
         if not listing.loading.done():
             await asyncio.wait([listing.loading])
 
-    async def update(self, providers: Iterable[Provider], headers: Mapping[str, str], patience: float = inf) -> None:
-        """Asks for each list that is stale. It waits for first lists, until `patience` seconds after their asking."""
+    async def update(self, providers: Iterable[Provider], headers: Mapping[str, str], max_wait: float = inf) -> None:
+        """Refreshes each stale list in the background, and waits for the providers that have no list yet.
+
+        The wait for a list ends `max_wait` seconds after its fetch began.
+        """
         listings = [self.refresh(provider, headers) for provider in providers]
         for listing in [listing for listing in listings if not (listing.models or listing.has_been_tried)]:
             assert listing.loading
             await asyncio.wait([listing.loading])
-            seconds = listing.asked_at + min(patience, 2 * LIST_TIMEOUT) - asyncio.get_running_loop().time()
+            seconds = listing.asked_at + min(max_wait, 2 * LIST_TIMEOUT) - asyncio.get_running_loop().time()
             if listing.fetching and not listing.models and seconds > 0:
                 await asyncio.wait([listing.fetching], timeout=seconds)
 
@@ -94,7 +101,7 @@ class ModelLists:
         return listing
 
     def mark_stale(self) -> None:
-        """Has each list fetched again when it is next wanted, since the keys or the providers have changed."""
+        """Marks every list as stale, and forgets those of removed providers. Call it when the configuration changes."""
         wanted = {(provider.name, provider.base) for provider in self._pool.snapshot.remote}
         self._listings = {name: listing for name, listing in self._listings.items() if name in wanted}
         for listing in self._listings.values():
@@ -106,22 +113,25 @@ class ModelLists:
     async def _load(self, provider: Provider, listing: _Listing) -> None:
         if (folder := self._pool.snapshot.settings.state_dir) and provider.base:
             path = list_file.path_of(folder, provider)
-            self._take_up(provider, listing, await asyncio.to_thread(lambda: read_list(list_file.load(path))))
+            self._install(provider, listing, await asyncio.to_thread(lambda: read_list(list_file.load(path))))
 
     async def _fetch(self, provider: Provider, listing: _Listing, headers: Mapping[str, str]) -> None:
-        fresh = FRESH_AFTER_FAILURE
+        ttl = LIST_RETRY_INTERVAL
         try:
             await self.load(provider)
             if rows := await self._ask(provider, headers):
                 if folder := self._pool.snapshot.settings.state_dir:
                     await asyncio.to_thread(list_file.save, list_file.path_of(folder, provider), rows)
-                self._take_up(provider, listing, await asyncio.to_thread(read_list, rows))
-                fresh = FRESH
+                self._install(provider, listing, await asyncio.to_thread(read_list, rows))
+                ttl = LIST_TTL
         finally:
-            listing.has_been_tried, listing.expires = True, asyncio.get_running_loop().time() + fresh
+            listing.has_been_tried, listing.expires = True, asyncio.get_running_loop().time() + ttl
 
     async def _ask(self, provider: Provider, headers: Mapping[str, str]) -> list[Json]:
-        """Returns the list's rows. A key that may not list models can still chat, so a failure here cools nothing."""
+        """Fetches the list's rows, trying a few keys. Returns [] on failure.
+
+        A failure here starts no cooldown, since a key that may not list models may still be able to chat.
+        """
         keys = itertools.islice((key for key in provider.keys if self._is_usable(provider, key)), MAX_KEYS_ASKED)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LIST_TIMEOUT):
@@ -131,7 +141,7 @@ class ModelLists:
                         return await asyncio.to_thread(_rows, content, key.secret)
         return []
 
-    def _take_up(self, provider: Provider, listing: _Listing, models: dict[str, Listed]) -> None:
+    def _install(self, provider: Provider, listing: _Listing, models: dict[str, Listed]) -> None:
         if models and models != listing.models:
             listing.models = models
             self._pool.state.prices.learn(provider, {provider.model_id(name): _tariff(models[name]) for name in models})

@@ -11,7 +11,7 @@ from cachetools import FIFOCache
 from rotator.catalog.choices import ModelChoice, choice_of, expand, facts_of, is_shown, listed_choices
 from rotator.catalog.descriptions import Row, alias_row, model_row
 from rotator.catalog.listed import Listed
-from rotator.catalog.lists import PATIENCE, ModelLists
+from rotator.catalog.lists import INITIAL_LIST_WAIT, ModelLists
 from rotator.model.caller import Caller
 from rotator.model.usage import Size
 from rotator.pool.pool import Pool
@@ -27,20 +27,23 @@ MAX_FACTS = 4096
 MAX_EXPANSIONS = 1024
 _VERSION = re.compile(r"(:latest|-\d{4,8}|-\d{4}-\d\d-\d\d)$")
 
-Headers = Mapping[str, str]  # of the request that asks, so that a proxy that lists itself is found out
+Headers = Mapping[str, str]  # the caller's headers, passed on so that a proxy that is its own provider detects the loop
 
 
 class Catalog:
-    """What it works out from the providers' lists is kept until one of them, or the configuration, changes."""
+    """Looks up models' facts and expands aliases, using the providers' model lists.
+
+    Results are cached until a list or the configuration changes.
+    """
 
     def __init__(self, pool: Pool, http: HttpTransport) -> None:
         self._pool, self._prices = pool, pool.state.prices
-        self._lists = ModelLists(pool, http, on_change=self._start_afresh)
+        self._lists = ModelLists(pool, http, on_change=self._reset_caches)
         self._expanding = asyncio.Lock()
-        self._start_afresh()
+        self._reset_caches()
 
     async def facts(self, target: Target, headers: Headers) -> ModelFacts:
-        """Returns what is known of a model. A name that is like no model's is no reason to ask its provider."""
+        """Returns what is known about a model. The provider's list is fetched only if the name looks like a model's."""
         if facts := self._facts.get(target):
             return facts
         (provider, model), known = target, self._facts
@@ -48,19 +51,20 @@ class Catalog:
         facts = await asyncio.to_thread(self._read_facts, target)
         is_likely = facts.context or family_of(model) or model.startswith(provider.profile.families)
         if is_likely and provider.profile.lists_facts:
-            await self._lists.update([provider], headers, PATIENCE / 4 if facts.context else PATIENCE)
+            await self._lists.update([provider], headers, INITIAL_LIST_WAIT / 4 if facts.context else INITIAL_LIST_WAIT)
             facts = await asyncio.to_thread(self._read_facts, target)
         known[target] = facts
         return facts
 
     async def choices(self, snapshot: Snapshot, entries: list[str], headers: Headers) -> list[ModelChoice]:
-        """Returns all that an alias's entries could stand for.
+        """Returns every model that an alias's entries could stand for.
 
-        A slow list is awaited only if no other has a model, or if it may spare the caller a paid one.
+        A slow list is waited for only if no other list has a usable model, or if it may offer a free model where the
+        best so far is a paid one.
         """
         providers = snapshot.aliases.listed_for(entries)
-        for patience in (PATIENCE, inf):
-            await self._lists.update(providers, headers, patience)
+        for max_wait in (INITIAL_LIST_WAIT, inf):
+            await self._lists.update(providers, headers, max_wait)
             choices = [choice for entry in entries for choice in await self._expanded(snapshot, entry)]
             first = next((choice for choice in choices if not choice.passed_over), None)
             may_be_free = any(one.profile.free_variant and not self._lists.has(one) for one in providers)
@@ -70,8 +74,8 @@ class Catalog:
 
     async def listed_by(self, snapshot: Snapshot, name: str, headers: Headers) -> list[Provider]:
         """Returns the providers that list a model. A slow list is awaited only if no other has the model."""
-        for patience in (PATIENCE, inf):
-            await self._lists.update(snapshot.remote, headers, patience)
+        for max_wait in (INITIAL_LIST_WAIT, inf):
+            await self._lists.update(snapshot.remote, headers, max_wait)
             if found := [provider for provider in snapshot.remote if name in self._lists.of(provider)]:
                 break
         return found
@@ -81,9 +85,9 @@ class Catalog:
         await self._lists.update(providers, {})
 
     async def models(self, snapshot: Snapshot, caller: Caller, headers: Headers) -> list[Row]:
-        """Returns the user's aliases, the models and the built-in aliases that the caller may use."""
-        for patience in (2 * PATIENCE, inf):
-            await self._lists.update(snapshot.remote, headers, patience)
+        """Returns the rows of /v1/models for a caller: the user's aliases, the models, then the built-in aliases."""
+        for max_wait in (2 * INITIAL_LIST_WAIT, inf):
+            await self._lists.update(snapshot.remote, headers, max_wait)
             if any(map(self._lists.has, snapshot.remote)):
                 break
         lists = {provider: self._lists.of(provider) for provider in snapshot.remote}
@@ -96,14 +100,14 @@ class Catalog:
         return [row for row in rows if caller.may_use(row["id"])]
 
     async def caught_by_glob(self, snapshot: Snapshot, caller: Caller, name: str) -> Row | None:
-        """Returns the row for a name that no list has, if an alias such as `claude-*` would take it."""
+        """Returns the row for an unlisted name, if a glob alias such as `claude-*` opens it to the caller."""
         found = snapshot.named(name) or snapshot.aliases.catch_all
         if not isinstance(found, Alias) or not found.is_open_to(caller, name):
             return None
         return await self._alias_row(snapshot, name, found)
 
     async def unlisted_notes(self) -> list[str]:
-        """Returns a note for each target of an alias that its provider's list lacks. With no list, there is none."""
+        """Returns a notice for each alias target that is missing from its provider's list, if there is a list."""
         targets = [one for one in self._pool.snapshot.aliases.targets if not one.provider.profile.lists_base_models]
         await self.fetch_lists([target.provider for target in targets])
         return [
@@ -113,7 +117,7 @@ class Catalog:
         ]
 
     async def load_prices(self, target: Target, size: Size) -> None:
-        """Gets all that may price a call: the provider's list, if it has prices, and the rows for an estimate."""
+        """Loads what is needed to price a call: the provider's list if it has prices, and the rows for an estimate."""
         provider = target.provider
         if provider.profile.lists_prices:
             await self.fetch_lists([provider])
@@ -127,13 +131,13 @@ class Catalog:
 
     def on_reload(self) -> None:
         self._lists.mark_stale()
-        self._start_afresh()
+        self._reset_caches()
 
     async def aclose(self) -> None:
         await self._lists.aclose()
 
-    def _start_afresh(self) -> None:
-        """Makes new tables, so that work that began before a change fills only the old ones."""
+    def _reset_caches(self) -> None:
+        """Replaces the caches with new objects, so that work already under way writes only to the old ones."""
         self._facts: FIFOCache[Target, ModelFacts] = FIFOCache(MAX_FACTS)
         self._by_provider: dict[Provider, list[ModelChoice]] = {}
         self._expansions: FIFOCache[tuple[Snapshot, str], list[ModelChoice]] = FIFOCache(MAX_EXPANSIONS)
@@ -141,12 +145,12 @@ class Catalog:
 
     def _read_facts(self, target: Target) -> ModelFacts:
         if target.provider.table_name and not self._prices.known(*target).price:
-            table_prices(target.provider.name, embeds=False)  # for its estimate, which takes many rows to find
+            table_prices(target.provider.name, embeds=False)  # warms the cache for a price estimate, which is slow
         return facts_of(target, self._lists.find(*target))
 
     async def _expanded(self, snapshot: Snapshot, entry: str) -> list[ModelChoice]:
         if self._today != date.today():  # a model may have been retired overnight
-            self._start_afresh()
+            self._reset_caches()
         if (choices := self._expansions.get((snapshot, entry))) is not None:
             return choices
         async with self._expanding:
@@ -182,7 +186,7 @@ class Catalog:
 
 
 def _lacks(models: dict[str, Listed], name: str) -> bool:
-    """A name may add a variant to a listed one (`:nitro`), or leave out its date or `:latest`."""
+    """True if the model is not listed. A name may add a variant (`:nitro`), or omit a listed date or `:latest`."""
     stem = name.removeprefix("models/").removesuffix("-latest")
     spellings = {name, stem, stem.partition(":")[0]}
     return not any(model in spellings or _VERSION.sub("", model) == stem for model in models)

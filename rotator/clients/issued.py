@@ -1,4 +1,4 @@
-"""Keeps the clients that were made through the admin API, on every replica."""
+"""Stores the clients that were issued through the admin API, and replicates them to every process."""
 
 import hashlib
 import zlib
@@ -12,13 +12,14 @@ from rotator.replication.shared_state import SharedState
 from rotator.routing.snapshot import caller_of
 
 FORMAT = 1
-FOR_EVER = 100 * 366 * 86400
-REMEMBER_REVOCATIONS = 366 * 86400
-REVOCATION_LEAD = 3600  # seconds by which it wins over an edit that another replica makes before it has heard
+GRANT_TTL = 100 * 366 * 86400  # in effect, a grant never expires
+REVOCATION_TTL = 366 * 86400
+# Seconds added to a revocation's version, so that it wins over an edit by a replica that has not yet received it.
+REVOCATION_LEAD = 3600
 
 
 class IssuedClient(NamedTuple):
-    """A client, of whose key only a hash is known."""
+    """A client issued through the admin API. Only the hash of its key is kept."""
 
     caller: Caller
     policy: ClientPolicy
@@ -47,20 +48,26 @@ def hash_of(key: str) -> str:
 
 
 class IssuedClients:
-    """Each name has one replicated entry: a grant, or its revocation."""
+    """The issued clients, indexed by name and by key hash.
+
+    Each name has one replicated entry, which is either a grant or a revocation.
+    """
 
     def __init__(self, state: SharedState) -> None:
         self._map = state.new_map("client", Codec(_encode, _decode), self._index)
         self._by_hash: dict[str, IssuedClient] = {}
         self._revoked: dict[str, str] = {}  # names, by hash
         self.by_name: dict[str, IssuedClient] = {}
-        self.edition = 0  # the same in processes that know the same clients, in whatever order they heard of them
+        # A checksum of the clients. It is equal in processes that have the same ones, in whatever order they arrived.
+        self.edition = 0
         self.on_change: Callable[[str], None] = lambda name: None
 
     def holder(self, key: str) -> IssuedClient | None:
+        """Returns the client that has this key, if any."""
         return self._by_hash.get(hash_of(key))
 
     def has(self, identity: str) -> bool:
+        """True if the client with this `Caller.identity` still exists. A new client of the same name does not count."""
         client = self.by_name.get(identity.partition("#")[0])
         return client is not None and client.caller.identity == identity
 
@@ -75,13 +82,14 @@ class IssuedClients:
         return self._map.version(f"{name}|")
 
     def put(self, name: str, policy: ClientPolicy, key_hash: str, created: float, serial: str, now: float) -> None:
-        self._map.put(f"{name}|", _Grant(policy, key_hash, created, serial), now, now + FOR_EVER)
+        self._map.put(f"{name}|", _Grant(policy, key_hash, created, serial), now, now + GRANT_TTL)
 
     def revoke(self, name: str, now: float) -> None:
         version = max(now, self.version(name) + VERSION_STEP) + REVOCATION_LEAD
-        self._map.put(f"{name}|", _Revocation(self.by_name[name].key_hash), version, now + REMEMBER_REVOCATIONS)
+        self._map.put(f"{name}|", _Revocation(self.by_name[name].key_hash), version, now + REVOCATION_TTL)
 
     def _index(self, key: str, old: _Grant | _Revocation | None, new: _Grant | _Revocation | None) -> None:
+        """Updates the indexes and the checksum when a replicated entry changes."""
         name = key.removesuffix("|")
         if isinstance(old, _Grant):
             del self.by_name[name], self._by_hash[old.key_hash]
@@ -107,10 +115,10 @@ def _encode(value: _Grant | _Revocation) -> dict[str, Any]:
 
 
 def _decode(fields: dict[str, Any]) -> _Grant | _Revocation:
-    """Reads a stored client. One that this release cannot read has no access."""
+    """Decodes a stored client. An entry that this release cannot read counts as a revocation."""
     try:
         if fields["version"] == FORMAT and "revoked_hash" not in fields:
-            serial = fields.get("serial", "")  # those made by 0.2 have none
+            serial = fields.get("serial", "")  # entries written by 0.2 have no serial
             return _Grant(ClientPolicy(**fields["policy"]), fields["key_hash"], fields["created"], serial)
     except (LookupError, TypeError, ValueError):
         pass

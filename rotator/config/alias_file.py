@@ -1,4 +1,4 @@
-"""Sets and removes aliases in a rotator.toml, and keeps its comments. The functions here block."""
+"""Sets and removes aliases in a rotator.toml, preserving its comments. The functions here do blocking I/O."""
 
 import re
 from pathlib import Path
@@ -20,7 +20,7 @@ def file_with(name: str, files: list[Path]) -> Path | None:
 
 
 def set_alias(path: Path, name: str, targets: list[str] | None) -> None:
-    """Gives the alias these targets or, with None, removes it."""
+    """Sets the alias to these targets, or removes it if `targets` is None."""
     with locked(path) as real:
         document = _parsed(real)
         aliases = document.setdefault("aliases", tomlkit.table())
@@ -39,7 +39,7 @@ def _parsed(path: Path) -> Any:
 
 
 def _array(targets: list[str], old: object) -> Array:
-    """Returns the targets in the old list's form. A comment within that stays with its target."""
+    """Returns the targets as a TOML array, laid out like the `old` one. Each comment moves with its target."""
     above, beside = _comments(old) if isinstance(old, Array) else ({}, {})
     array = tomlkit.array()
     if not (above or beside or (isinstance(old, Array) and "\n" in old.as_string())):
@@ -56,7 +56,10 @@ def _array(targets: list[str], old: object) -> Array:
 
 
 def _comments(array: Array) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """Returns the comments on the lines above each target, and those beside each."""
+    """Returns two maps by target: the comment lines above it, and the comment at the end of its line.
+
+    Comment lines after the last target are in the first map, under "".
+    """
     above: dict[str, list[str]] = {}
     beside: dict[str, str] = {}
     targets, on_this_line, waiting = iter(array.unwrap()), None, list[str]()

@@ -1,4 +1,4 @@
-"""The name that the providers' SDKs give to a base URL: <P>_BASE_URL."""
+"""Handles <P>_BASE_URL, the variable that providers' SDKs use for what we call <P>_API_BASE."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,20 +12,25 @@ _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 
 def with_sdk_bases(variables: Mapping[str, str]) -> dict[str, str]:
-    """In a key file, which is ours alone, OPENAI_BASE_URL means OPENAI_API_BASE."""
-    bases = {f"{provider.upper()}_API_BASE": _in_full(name, url) for name, provider, url in _sdk_bases(variables)}
+    """Returns the variables with a <P>_API_BASE added for each <P>_BASE_URL, unless one is set already.
+
+    This is for key files, which no other program reads.
+    """
+    bases = {f"{provider.upper()}_API_BASE": _with_api_path(name, url) for name, provider, url in _sdk_bases(variables)}
     return {**bases, **variables}
 
 
-def _in_full(name: str, url: str) -> str:
-    """Google's SDK adds the version itself."""
+def _with_api_path(name: str, url: str) -> str:
+    """Returns the URL with Gemini's API path added if it is missing. Google's SDK takes a URL with no version."""
     return f"{url.rstrip('/')}/v1beta/openai" if name.startswith("GOOGLE_GEMINI") and "/v1" not in url else url
 
 
 def without_foreign_keys(variables: Mapping[str, str], notices: list[str]) -> dict[str, str]:
-    """In .env and the environment, OPENAI_BASE_URL belongs to another program, and may well name this proxy.
+    """Returns the variables without any key that a <P>_BASE_URL shows to be meant for another host.
 
-    So it is not followed. But where it names another host, the key beside it is that host's, and not for OpenAI.
+    This is for .env and the environment. There, OPENAI_BASE_URL belongs to another program and may well point at this
+    proxy, so it is not followed. But if it names another remote host, OPENAI_API_KEY is that host's key and must not be
+    sent to OpenAI.
     """
     kept = dict(variables)
     for name, provider, url in _sdk_bases(variables):
@@ -44,7 +49,7 @@ def without_foreign_keys(variables: Mapping[str, str], notices: list[str]) -> di
 
 
 def _sdk_bases(variables: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
-    """Each variable's name, provider and URL."""
+    """Yields the name, provider and URL of each <P>_BASE_URL variable whose provider is known."""
     for name, url in variables.items():
         if (found := _SDK_VARIABLE.fullmatch(name)) and is_known(provider := canonical(found["provider"])):
             yield name, provider, url

@@ -1,4 +1,4 @@
-"""Edits a file of the user's under a lock, and replaces it whole, so that no reader sees half of one. It blocks."""
+"""Edits a user's file under a lock and replaces it atomically. The functions here do blocking I/O."""
 
 import contextlib
 import os
@@ -15,6 +15,7 @@ LOCK_WAIT = 5  # seconds
 
 
 def read_text(path: Path) -> str:
+    """Returns the file's text with its line endings unchanged, or "" if it does not exist."""
     try:
         return path.read_bytes().decode()
     except FileNotFoundError:
@@ -27,7 +28,7 @@ def read_text(path: Path) -> str:
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[Path]:
-    """Gives the file itself, so that a symbolic link to it stays one."""
+    """Locks the file and yields its resolved path. Writing to that path leaves a symbolic link to the file intact."""
     real = path.resolve()
     lock = real.with_name(f".{real.name}.lock")
     try:
@@ -42,6 +43,7 @@ def locked(path: Path) -> Iterator[Path]:
 
 
 def replace_text(path: Path, text: str) -> None:
+    """Replaces the file atomically, so that no reader sees it half written. Its owner and mode are preserved."""
     old = path.stat() if path.exists() else None
     if old and not os.access(path, os.W_OK):
         raise ConfigError(f"Cannot write {path}: it is read-only.")

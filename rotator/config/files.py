@@ -1,4 +1,4 @@
-"""Reading key files and rotator.toml. No error here quotes a file, since any line may hold a key."""
+"""Reads key files and rotator.toml. No error here quotes a file, since any line may hold a key."""
 
 import io
 import os
@@ -11,9 +11,9 @@ from dotenv import dotenv_values
 
 from rotator.errors import ConfigError
 
-FROM_ENVIRONMENT = "\0"  # stands for what ${NAME} would have taken from the environment
+FROM_ENVIRONMENT = "\0"  # in an untrusted file, replaces each value that ${NAME} would read from the environment
 
-# A blank line, a comment or an assignment. dotenv skips anything else with no more than a line in its log.
+# A blank line, a comment or an assignment. dotenv skips any other line, and only logs a warning.
 _STATEMENT = re.compile(
     r"""
     [^\S\n]*+
@@ -27,14 +27,17 @@ _STATEMENT = re.compile(
 
 
 def read_variables(path: Path, notices: list[str], *, trusted: bool = True) -> dict[str, str]:
-    """Returns what a key file sets. Unless it is `trusted`, it reads FROM_ENVIRONMENT in place of the environment."""
+    """Returns the variables that a key file sets.
+
+    Unless the file is `trusted`, a ${NAME} that refers to the environment expands to FROM_ENVIRONMENT.
+    """
     text = _text(path)
     notices += _check_statements(text, path)
-    # Interpolation takes time by the square of the lines, and the admin API writes a line for each key.
+    # Interpolate only if needed: it is quadratic in the number of lines, and the admin API writes a line per key.
     interpolate = "${" in text
     values = dotenv_values(stream=io.StringIO(text), interpolate=interpolate and trusted)
     if interpolate and not trusted:
-        # In ${NAME}, an earlier line of the file hides the environment.
+        # dotenv prefers an earlier line of the file to the environment, so prepend a line that masks each variable.
         masks = "".join(f"'{name}'={FROM_ENVIRONMENT}\n" for name in os.environ if "'" not in name)
         masked = dotenv_values(stream=io.StringIO(masks + text))
         values = {name: masked[name] for name in values}
@@ -60,7 +63,7 @@ def _text(path: Path) -> str:
 
 
 def _check_statements(text: str, path: Path) -> list[str]:
-    """Returns a note for each name that is set again. Raises ConfigError for a line that dotenv would skip."""
+    """Returns a notice for each name that is set more than once. Raises ConfigError for a line that dotenv skips."""
     notices, seen, position, number = [], set(), 0, 1
     while position < len(text):
         statement = _STATEMENT.match(text, position)

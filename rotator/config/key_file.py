@@ -1,6 +1,6 @@
-"""Finding, adding and removing the provider keys in a key file. No error here quotes a key.
+"""Finds, adds and removes the provider keys in a key file. No error here quotes a key.
 
-An edit leaves every other byte as it was. All of this blocks: call it from a thread.
+An edit leaves every other byte as it was. The functions here do blocking I/O, so call them from a thread.
 """
 
 import contextlib
@@ -22,9 +22,9 @@ from rotator.providers.bundled import litellm_providers
 from rotator.providers.profiles import PROFILES, canonical
 
 _BOM = "\ufeff"
-_PLAIN = re.compile(r"[\w.:/+=@-]+")  # means the same to dotenv, a shell and a list of keys
+_PLAIN = re.compile(r"[\w.:/+=@-]+")  # needs no quoting for dotenv, for a shell or in a list of keys
 _NEWLINE = re.compile(r"\r\n|\r|\n")
-# An assignment, which runs over several lines if its quotes do, or else any one line.
+# Matches an assignment, whose quoted value may span several lines, or else any single line.
 _STATEMENT = re.compile(
     r"""(?P<start> [^\S\r\n]*+ (?:export[^\S\r\n]++)? '?(?P<name>[^=\#\s']++)'? [^\S\r\n]*+ = [^\S\r\n]*+ )
         (?: '(?:\\.|[^'\\])*+' | "(?:\\.|[^"\\])*+" | (?:[^\S\r\n]*+ (?!(?<=\s)\#) \S++)*+ )
@@ -35,11 +35,11 @@ _STATEMENT = re.compile(
 
 
 class KeyLocation(NamedTuple):
-    """Where in a file a key stands."""
+    """Where a key is in a file."""
 
     variable: str
     line: int
-    position: int | None  # in a list of several, from 1
+    position: int | None  # counted from 1, if the variable lists several keys
 
 
 class _Entry(NamedTuple):
@@ -54,7 +54,10 @@ class _Entry(NamedTuple):
 
 
 def parse_provider(given: object, configured: Collection[str] = ()) -> str:
-    """The usual name of a provider that is known or `configured`. Raises ConfigError."""
+    """Returns the canonical name of a provider that is known or `configured`.
+
+    Raises ConfigError for any other provider, and for a name that cannot be part of a variable's name.
+    """
     name = canonical(given.strip()) if isinstance(given, str) else ""
     fits_a_variable = re.fullmatch(r"(?!proxy$|rotator(_|$))[a-z0-9_]+", name) and "_api_key" not in name
     if not (name in configured or (name != "local" and (name in PROFILES or name in litellm_providers()))):
@@ -65,7 +68,7 @@ def parse_provider(given: object, configured: Collection[str] = ()) -> str:
 
 
 def find_keys(path: Path) -> dict[str, KeyLocation]:
-    """The keys in force in a file, by fingerprint. A file that does not exist has none."""
+    """Returns the location of each key in effect in a file, by fingerprint. A missing file has no keys."""
     places: dict[str, KeyLocation] = {}
     for entry in _in_force(_entries(read_text(path))):
         for position, key in _numbered(entry.keys):
@@ -74,7 +77,7 @@ def find_keys(path: Path) -> dict[str, KeyLocation]:
 
 
 def find_variables(variables: Mapping[str, str]) -> dict[str, tuple[str, int | None]]:
-    """The variable that holds each key and its position there, by fingerprint."""
+    """Returns the variable that holds each key and the key's position in it, by fingerprint."""
     return {
         fingerprint(provider, key): (name, position)
         for name, value in variables.items()
@@ -84,20 +87,24 @@ def find_variables(variables: Mapping[str, str]) -> dict[str, tuple[str, int | N
 
 
 def file_for_new_keys(key_files: list[Path], otherwise: Path) -> Path:
-    """Of files listed with the weakest first, the strongest that is in use, so that a user's keys stay together."""
+    """Returns the file to add keys to: the last of `key_files` that is in use, or else `otherwise`.
+
+    `key_files` is in order of rising precedence. Choosing a file that is in use keeps a user's keys together.
+    """
     for path in reversed(key_files):
         with contextlib.suppress(ConfigError):
-            # A .env that holds no key is some other program's.
+            # A .env that holds no provider key belongs to another program.
             if os.path.isfile(path) and (path.name != ".env" or find_keys(path)):
                 return path
     return otherwise
 
 
 def add_keys(path: Path, provider: str, keys: list[str], taken: Collection[str] = ()) -> None:
-    """Append a line for each key that lacks its own. Takes what `parse_provider` and `read_keys` gave.
+    """Appends a line for each key that does not have its own line yet.
 
-    A variable is named after its key's fingerprint, so that it hides none in another place. Where two keys' short
-    names agree, or one is `taken` elsewhere, the whole fingerprint is used.
+    `provider` and `keys` must come from `parse_provider` and `read_keys`. Each variable is named after the start of its
+    key's fingerprint, so that it overrides no variable in another source. The whole fingerprint is used if that short
+    name belongs to another key in the file, or is in `taken`.
     """
     with locked(path) as real:
         text, lines = read_text(real), []
@@ -115,7 +122,7 @@ def add_keys(path: Path, provider: str, keys: list[str], taken: Collection[str] 
 
 
 def variable_for(provider: str, keys: list[str]) -> dict[str, str]:
-    """Returns one variable that holds all of the keys, with a name that hides no other."""
+    """Returns one variable that holds all of the keys. Its name includes a fingerprint, so it overrides no other."""
     if not keys:
         return {}
     return {f"{provider}_API_KEY_{fingerprint(provider, keys[0])[:8]}".upper(): _as_value(keys).strip("'")}
@@ -130,19 +137,26 @@ def add_variables(path: Path, variables: Mapping[str, str]) -> None:
 
 def providers_with_address(path: Path) -> set[str]:
     """Returns the providers whose base URL the file sets."""
-    return set(filter(None, map(_address_of, _entries(read_text(path)))))
+    return set(filter(None, map(_base_url_provider, _entries(read_text(path)))))
 
 
 def remove_provider(path: Path, provider: str) -> None:
-    """Takes out a provider's base URL and its keys, in one edit."""
+    """Removes a provider's base URL and its keys, in one edit."""
     with locked(path) as real:
         text = read_text(real)
-        kept = [entry.statement[0] for entry in _entries(text) if provider not in (entry.provider, _address_of(entry))]
+        kept = [
+            entry.statement[0]
+            for entry in _entries(text)
+            if provider not in (entry.provider, _base_url_provider(entry))
+        ]
         replace_text(real, _BOM * text.startswith(_BOM) + "".join(kept))
 
 
 def remove_key(path: Path, provider: str, key: str) -> bool:
-    """Take a key out wherever it stands, and say whether it did. Other keys of its list, and its comment, stay."""
+    """Removes every occurrence of a key, and returns whether there was one.
+
+    Other keys in the same list are kept, as is a comment on the line.
+    """
     if not path.exists():
         return False
     with locked(path) as real:
@@ -166,12 +180,13 @@ def _with_lines(text: str, lines: list[str]) -> str:
     return text + (newline if is_unended else "") + "".join(line + newline for line in lines)
 
 
-def _address_of(entry: _Entry) -> str | None:
+def _base_url_provider(entry: _Entry) -> str | None:
+    """Returns the provider whose base URL the entry sets, if it sets one."""
     return canonical(entry.variable.removesuffix("_API_BASE")) if entry.variable.endswith("_API_BASE") else None
 
 
 def _entries(text: str) -> list[_Entry]:
-    """Splits a file into its statements. python-dotenv reads their values, but does not say where each stands."""
+    """Splits a file into its statements. python-dotenv reads their values, but does not give their positions."""
     text = text.removeprefix(_BOM)
     resolved = dotenv_values(stream=io.StringIO(text)) if "${" in text else {}
     entries, line = [], 1
@@ -195,7 +210,7 @@ def _listed(value: str) -> list[str]:
     try:
         return [key.strip() for key in split_list(value) if isinstance(key, str) and key.strip()]
     except ValueError:
-        return []  # the loader says what is wrong with it
+        return []  # the loader reports the error
 
 
 def _numbered(keys: list[str]) -> list[tuple[int | None, str]]:
@@ -203,17 +218,18 @@ def _numbered(keys: list[str]) -> list[tuple[int | None, str]]:
 
 
 def _in_force(entries: list[_Entry]) -> list[_Entry]:
-    """Of the lines that set one variable, only the last counts."""
+    """Returns the entries that hold keys and are in effect. If several lines set one variable, the last one wins."""
     return list({entry.variable: entry for entry in entries if entry.provider}.values())
 
 
 def _without(entry: _Entry, key: str, *, hides_another: bool) -> str:
+    """Returns the entry's text without the key. `hides_another` means that an earlier line sets the same variable."""
     others = [other for other in entry.keys if other != key]
     parts = entry.statement
     if others and entry.indirect:
         raise ConfigError(f"Line {entry.line} builds its list from other variables. Edit it by hand.")
     comment = parts["comment"] or ""
-    # An empty value keeps an earlier line for the same variable from coming back into force.
+    # If an earlier line sets the same variable, leave an empty value so that the earlier line stays overridden.
     if others or hides_another:
         gap = parts["gap"] or (" " if comment else "")
         return parts["start"] + _as_value(others) + gap + comment + parts["end"]
@@ -221,7 +237,7 @@ def _without(entry: _Entry, key: str, *, hides_another: bool) -> str:
 
 
 def _as_value(keys: list[str]) -> str:
-    """Keys with any character that could mean something become a JSON list, in which each such is escaped."""
+    """Formats keys as a variable's value: separated by commas, or as an escaped JSON list if any needs quoting."""
     if all(_PLAIN.fullmatch(key) for key in keys):
         return ",".join(keys) or "''"
     escaped = ("".join(char if _PLAIN.match(char) else f"\\u{ord(char):04x}" for char in key) for key in keys)

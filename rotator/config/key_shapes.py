@@ -1,4 +1,4 @@
-"""Telling a provider key from the words, names and ids that stand around it, by its form alone."""
+"""Tells a provider key from the words, names and ids around it, by its form alone."""
 
 import re
 from enum import IntEnum
@@ -6,9 +6,9 @@ from enum import IntEnum
 from rotator.config.variables import PLACEHOLDER
 
 MAX_KEY_LENGTH = 4096
-MIN_KEY_LENGTH = 16  # of one that a provider issues
+MIN_KEY_LENGTH = 16  # for a key that a provider issues
 
-# Of the keys that the bundled providers issue. A key need not have a prefix, and some prefixes tell no provider.
+# The prefixes that identify a key's provider. Some keys have no prefix, and PREFIX adds some that identify none here.
 PROVIDER_BY_PREFIX = {
     "AIza": "gemini",
     "sk-ant-": "anthropic",
@@ -47,14 +47,14 @@ class Likeness(IntEnum):
     """How much a word looks like a key. Of the words on one line, only the likeliest are taken."""
 
     NONE = 0
-    CHOSEN = 1  # a person may have chosen it for a server of their own, or it may be a label
-    UUID = 2  # some providers' keys are these, but so are many accounts' ids
-    ISSUED = 3  # it has a provider's prefix, or is random
+    CHOSEN = 1  # it may be a key that a person chose for their own server, or just a label
+    UUID = 2  # some providers' keys are UUIDs, but so are many account ids
+    ISSUED = 3  # it has a provider's prefix, or looks random
 
 
 def likeness(word: str) -> Likeness:
     """Returns how much a word looks like a key."""
-    if flaw(word) or not _CHARACTERS.fullmatch(word) or _OTHER_ID.match(word):
+    if why_not_a_key(word) or not _CHARACTERS.fullmatch(word) or _OTHER_ID.match(word):
         return Likeness.NONE
     if len(word) >= MIN_KEY_LENGTH:
         if _UUID.fullmatch(word):
@@ -66,12 +66,12 @@ def likeness(word: str) -> Likeness:
 
 
 def issuer(word: str) -> str | None:
-    """Returns the provider whose key this is, if its prefix tells."""
+    """Returns the provider that issued a key, if the prefix identifies one."""
     return next((provider for prefix, provider in PROVIDER_BY_PREFIX.items() if word.startswith(prefix)), None)
 
 
-def flaw(word: str) -> str | None:
-    """Returns what the word is, if it cannot be a key even where it is named as one."""
+def why_not_a_key(word: str) -> str | None:
+    """Returns why the word cannot be a key, even as the value of a key variable, or None if it can be one."""
     if len(word) > MAX_KEY_LENGTH:
         return f"more than {MAX_KEY_LENGTH:,} characters in a row"
     if _ADDRESS.search(word):

@@ -1,6 +1,7 @@
-"""Reads settings from the environment, `--env-file`, the working folder and the user's configuration folder.
+"""Loads the settings from the environment, `--env-file`, the working folder and the user's configuration folder.
 
-The first of these to set one wins, except that `addresses.py` and `trust.py` bound what the working folder may set.
+That is their order of precedence, except that `addresses.py` and `trust.py` restrict what the working folder may set.
+Here "the project" means the working folder, and "the user" means the other three sources.
 """
 
 import glob
@@ -32,14 +33,17 @@ def state_folder() -> Path:
 
 
 def key_files(env_file: str | Path | None = None) -> list[Path]:
-    """Returns the files of variables that are read if they exist, the weakest first."""
+    """Returns the key files that are read if they exist, lowest precedence first."""
     if env_file and not is_toml(Path(env_file)):
         return [Path(env_file)]
     return [user_folder() / "keys.env", SHARED_FILE, Path("keys.env")]
 
 
 def config_files(env_file: str | Path | None = None) -> list[Path]:
-    """Returns every file that is read if it exists. `env_file` takes the place of the working folder's of its kind."""
+    """Returns every file that is read if it exists.
+
+    An `env_file` that ends in .toml replaces the working folder's rotator.toml. Any other replaces all the key files.
+    """
     toml = Path(env_file) if env_file and is_toml(Path(env_file)) else Path("rotator.toml")
     return [user_folder() / "rotator.toml", toml, *key_files(env_file)]
 
@@ -54,9 +58,12 @@ def aliases_in_variables(key_files: list[Path]) -> set[str]:
 def load_settings(
     env_file: str | Path | None = None, *, working_folder: bool = True, missing_ok: bool = False
 ) -> Settings:
-    """Reads the settings. Raises ConfigError, with one line that names the setting or the file at fault."""
+    """Loads the settings. Raises ConfigError, with one line that names the setting or the file at fault.
+
+    With `working_folder=False`, the project's files are skipped. With `missing_ok`, `env_file` need not exist.
+    """
     folder, named = user_folder(), Path(env_file) if env_file else None
-    # What makes a file the user's is where it lies. A link does not pass it off as the project's.
+    # A file in the configuration folder counts as the user's, even when it is reached by a link in the working folder.
     users_files = [Path(path) for path in glob.glob(os.path.join(glob.escape(str(folder)), "*"), include_hidden=True)]
     of_user: list[Path] = []
     of_project: list[Path] = []
@@ -72,7 +79,7 @@ def load_settings(
 
 
 def validate(values: dict[str, Any], origins: Mapping[Place, Origin] | None = None) -> Settings:
-    """Makes settings of the values. `origins` tells where each was set, so that an error can name the place."""
+    """Returns validated Settings, or raises ConfigError. `origins` lets the error say where a bad value was set."""
     try:
         return Settings(**values)
     except ValidationError as invalid:
@@ -82,7 +89,7 @@ def validate(values: dict[str, Any], origins: Mapping[Place, Origin] | None = No
 
 
 class _Loader:
-    """One reading of the configuration, and what it has to tell the operator."""
+    """One load of the configuration, which also collects the notices for the operator."""
 
     def __init__(self, of_user: list[Path], of_project: list[Path], given: list[Path]) -> None:
         """Takes the files of the configuration folder, of the working folder, and of `--env-file`."""
@@ -90,7 +97,7 @@ class _Loader:
         self._files = [*of_user, *of_project, *given][::-1]
         folder = read_source(of_user, self._notices)
         self._project = read_source(of_project, self._notices, trusted=False)
-        self._explicit = read_source(given, self._notices)  # with the environment, which outranks it
+        self._explicit = read_source(given, self._notices)  # the environment is merged over it below
         in_key_files = folder.in_key_files() | self._project.in_key_files() | self._explicit.in_key_files()
         environment = usable(os.environ, self._notices, shared=True)
         self._explicit.variables |= environment
@@ -104,9 +111,9 @@ class _Loader:
         self._notices += misplaced_notices(name for name in in_key_files if name not in environment)
 
     def settings(self) -> Settings:
-        """Returns the user's settings, with as much of the project's over them as is allowed."""
+        """Returns the user's settings, with the allowed part of the project's merged over them."""
         projects_own, refused = self._assign_providers()
-        # Of two key variables with one name, the stronger source's counts.
+        # If two sources have a key variable of the same name, the one with higher precedence wins.
         project = self._project.without(self._explicit.key_variables(self._enabled - projects_own))
         folder = self._folder.without(project.key_variables(self._enabled - refused))
         values, origins, pinned = self._users_values(folder, projects_own)
@@ -148,7 +155,10 @@ class _Loader:
     def _users_values(
         self, folder: SettingsSource, projects_own: Collection[str]
     ) -> tuple[Table, dict[Place, Origin], set[Place]]:
-        """Returns the user's settings, where each was made, and the places that outrank the project."""
+        """Returns the user's settings, the origin of each, and the places that the project cannot override.
+
+        For the providers in `projects_own`, only the user's limits are kept.
+        """
         values, origins = folder.values(self._enabled)
         stronger, its_origins = self._explicit.values(self._enabled)
         for providers in (table_at(values, "providers"), table_at(stronger, "providers")):
@@ -159,7 +169,7 @@ class _Loader:
 
 
 def _exists(path: Path) -> bool:
-    return os.path.isfile(path)  # Path.is_file raises where a folder may not be entered
+    return os.path.isfile(path)  # Path.is_file raises if permission to enter a folder is denied
 
 
 def _is_among(path: Path, others: list[Path]) -> bool:
@@ -177,7 +187,7 @@ def _nearest(place: Place, origins: Mapping[Place, Origin]) -> Origin:
 
 
 def _named(place: Place, origins: Mapping[Place, Origin]) -> str:
-    """Returns a place as its user wrote it."""
+    """Returns a setting's name as the user wrote it: a variable, or a file and a path within it."""
     for depth in range(len(place), 0, -1):
         if origin := origins.get(place[:depth]):
             inner = ".".join(part for part in place[depth:] if isinstance(part, str))

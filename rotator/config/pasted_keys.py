@@ -1,6 +1,6 @@
-"""Reading keys from text as people have it: a key file, a list, notes, or a spreadsheet's rows.
+"""Extracts keys from pasted text, such as a key file, a list, notes or a spreadsheet's rows.
 
-The dashboard, the admin API and `rotator keys add` all read with this. Nothing that it says quotes the text.
+The dashboard, the admin API and `rotator keys add` all use it. No note or error here quotes the text.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import orjson
 
-from rotator.config.key_shapes import PREFIX, PROVIDER_BY_PREFIX, Likeness, flaw, issuer, likeness
+from rotator.config.key_shapes import PREFIX, PROVIDER_BY_PREFIX, Likeness, issuer, likeness, why_not_a_key
 from rotator.config.variables import is_known, provider_of_key
 from rotator.errors import ConfigError
 
@@ -61,7 +61,7 @@ def read_keys(given: object, provider: str, in_use: Collection[str] = ()) -> Pas
     lines = {number: _split(text, in_use) for number, text in enumerate(texts, 1) if text.strip()}
     every_word = [word for words, _ in lines.values() for word in words]
     named = {provider_of_key(name) for name in {word.name for word in every_word}}
-    # Beside keys that a provider has issued, a word that a person chose is a heading or a label.
+    # If the text has any UUID or provider-issued key, words that look less like a key are headings or labels.
     least = Likeness.UUID if any(word.likeness >= Likeness.UUID for word in every_word) else Likeness.CHOSEN
 
     keys: dict[str, None] = {}
@@ -84,7 +84,7 @@ def read_keys(given: object, provider: str, in_use: Collection[str] = ()) -> Pas
 
 
 def _lines(given: object) -> tuple[str, list[str]]:
-    """Returns what the parts of the input are called, and the parts."""
+    """Splits the input into lines or list items. Returns "line" or "item", for use in notes, and the parts."""
     texts = [given] if isinstance(given, str) else given
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise ConfigError("The keys must be a list of strings, or one string.")
@@ -107,9 +107,11 @@ def _split(line: str, in_use: Collection[str]) -> tuple[list[_Word], str]:
     line = re.sub(r"""["']? =|["'](?==)""", "=", line)
     start = found.start() if (found := _COMMENT.search(line)) else len(line)
     content, comment = _BULLET.sub("", line[:start]), line[start:]
-    # Whoever writes NAME_API_KEY=value says that the value is a key, so it may have any form.
+    # NAME_API_KEY=value declares the value to be a key, so it need not look like one.
     if (found := _ONE_VALUE.fullmatch(content)) and "_API_KEY" in (name := found["name"].upper()):
-        return [_Word(found["value"], name, Likeness.NONE if flaw(found["value"]) else Likeness.ISSUED)], comment
+        return [
+            _Word(found["value"], name, Likeness.NONE if why_not_a_key(found["value"]) else Likeness.ISSUED)
+        ], comment
     return list(_words(content)), comment
 
 
@@ -124,9 +126,9 @@ def _words(content: str) -> Iterator[_Word]:
 
 
 def _is_foreign(word: _Word, provider: str, named: set[str | None]) -> bool:
-    """True if the word's name or prefix makes it some other secret, which this provider must not be sent.
+    """True if the word's name or prefix shows it to be another secret, which must not be sent to this provider.
 
-    `named` has the providers whose key variables the whole text sets.
+    `named` is the set of providers that have a key variable anywhere in the text.
     """
     owner = provider_of_key(word.name)
     if owner == provider:
@@ -139,15 +141,15 @@ def _is_foreign(word: _Word, provider: str, named: set[str | None]) -> bool:
         return provider in named and is_known(provider)
     if _OTHER_SETTING.search(word.name) or (owner and is_known(owner)):
         return True
-    # A text that names this provider's keys is a whole key file, whose other secrets are other programs'.
+    # A text with a key variable for this provider is a whole key file, and its other secrets belong to other programs.
     return bool(named & {provider, "openai"}) and not (_PLAIN_NAME.fullmatch(word.name) or PREFIX.match(word.text))
 
 
 def _reasons(words: list[_Word], own: set[_Word], taken: set[_Word], comment: str) -> list[str]:
-    """Returns why a line gave no key, or why some of what might have been keys on it was left."""
+    """Returns why a line yielded no key, or why words on it that might be keys were skipped."""
     left = [word for word in words if word not in taken]
-    reasons = [flaw(word.text) if word in own else _FOREIGN for word in left]
-    if taken:  # a name or an address beside a key is a label, and no loss
+    reasons = [why_not_a_key(word.text) if word in own else _FOREIGN for word in left]
+    if taken:  # a name or an address beside a key is only a label, and needs no note
         reasons = [
             reason or "a word that looks less like a key than the one beside it"
             for word, reason in zip(left, reasons, strict=True)

@@ -1,4 +1,4 @@
-"""Checks the name and address of a server that is added through the admin API. The functions here block."""
+"""Validates the name and address of a server added through the admin API. The functions here do blocking I/O."""
 
 import os
 import re
@@ -12,19 +12,19 @@ from rotator.errors import ConfigError
 from rotator.providers.profiles import PROFILES, canonical
 
 _NAME = re.compile(r"(?!(proxy|rotator|local)$)[a-z][a-z0-9]{0,31}")
-_ADDRESS = re.compile(r"[\w.:/%?&=+~\[\]-]{1,2000}", re.ASCII)  # none of these means anything between single quotes
+_ADDRESS = re.compile(r"[\w.:/%?&=+~\[\]-]{1,2000}", re.ASCII)  # all of these are literal within single quotes
 _SETTING = re.compile(r"(?P<provider>\w+?)_(API_(KEY|BASE)|BASE_URL|HEADERS|SET_FIELDS|WIRE)\w*")
 
 
 def is_self_hosted(name: str) -> bool:
-    """Returns whether keys for a provider of this name have no usual address to go to."""
+    """True if a provider of this name has no default public address, so that the user must supply one."""
     if name in PROFILES:
         return PROFILES[name].wire == "openai" and not PROFILES[name].base.startswith("https")
     return not is_known(name)
 
 
 def parse_server(name: object, address: object) -> tuple[str, str]:
-    """Returns the provider's name and its base URL. Raises ConfigError."""
+    """Returns the canonical provider name and the full base URL. Raises ConfigError if either is invalid."""
     name = canonical(name.strip()) if isinstance(name, str) else ""
     if not _NAME.fullmatch(name):
         raise ConfigError("The name must be up to 32 letters and digits, such as ollama or gpu2, and not be reserved.")
@@ -40,7 +40,7 @@ def parse_server(name: object, address: object) -> tuple[str, str]:
 
 
 def require_unused(name: str, files: list[Path]) -> None:
-    """Raises ConfigError if anything names the provider, even a key that is not in use for want of an address."""
+    """Raises ConfigError if any source mentions the provider, even by a key that is unused for lack of an address."""
     present = [path for path in files if os.path.isfile(path)]
     named = {one for path in present if is_toml(path) for one in read_source([path], []).providers()}
     for given in (os.environ, *(read_variables(path, []) for path in present if not is_toml(path))):

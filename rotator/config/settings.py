@@ -42,38 +42,39 @@ from rotator.model.price import MICRODOLLARS
 from rotator.providers.families import BUILT_IN_ALIASES
 from rotator.providers.profiles import canonical
 
-DEEPEST_ALIAS = 16  # aliases that name one another in a chain
+MAX_ALIAS_DEPTH = 16  # the longest chain of aliases that name one another
 
 
 class Section(BaseModel):
-    """A table of rotator.toml. A name that it does not know is an error, and no error quotes a value."""
+    """A table of rotator.toml. An unknown name is an error, and no error quotes a value."""
 
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
 
 class Limits(Section):
-    """Unset inherits the wider setting, and 0 lifts it."""
+    """Rate limits and budgets. An unset rate limit is inherited from the enclosing section, and 0 means no limit."""
 
     rpm: Amount | None = None
     tpm: Amount | None = None
     rpd: Amount | None = None
     tpd: Amount | None = None
-    # Each of these bounds a total of its own, and is not inherited.
+    # A budget caps the total for its own section, and is not inherited.
     usd_per_day: Dollars | None = None
     usd_per_month: Dollars | None = None
 
     def declared(self) -> dict[str, int]:
+        """Returns the rate limits that are set, by name, including any that are 0."""
         amounts = {"rpm": self.rpm, "tpm": self.tpm, "rpd": self.rpd, "tpd": self.tpd}
         return {name: amount for name, amount in amounts.items() if amount is not None}
 
     def budgets(self) -> dict[str, int]:
-        """In microdollars."""
+        """Returns the budgets that are set and not 0, by name, in microdollars."""
         amounts = {"usd_per_day": self.usd_per_day, "usd_per_month": self.usd_per_month}
         return {name: max(round(dollars * MICRODOLLARS), 1) for name, dollars in amounts.items() if dollars}
 
 
 class PriceSettings(Section):
-    """Dollars for a million tokens. A rate that is unset is the same as the input's."""
+    """A price in dollars per million tokens. A rate that is unset defaults to `input`."""
 
     input: Dollars
     output: Dollars | None = None
@@ -82,10 +83,10 @@ class PriceSettings(Section):
 
 
 class ModelSettings(Limits):
-    """For the models of one provider that match a name or a glob."""
+    """The settings for those of a provider's models that match a name or a glob."""
 
     price: Annotated[PriceSettings | None, BeforeValidator(from_json)] = None
-    # These five outrank what the provider lists, and the bundled table.
+    # The next five override both the provider's model list and the bundled table.
     context_window: Amount | None = None
     max_output_tokens: Amount | None = None
     input_modalities: Annotated[list[Annotated[Modality, Lower]], NoDecode, BeforeValidator(split_list)] = []
@@ -99,7 +100,7 @@ class ModelSettings(Limits):
 
 
 class KeySettings(Limits):
-    """For one named key."""
+    """The settings for one named key."""
 
     concurrency: Amount | None = None
     group: Name | None = None
@@ -109,7 +110,7 @@ class KeySettings(Limits):
 
 
 class ProviderSettings(ModelSettings):
-    """One provider, and the defaults for its models and keys."""
+    """The settings for one provider, which are also the defaults for its models and keys."""
 
     api_keys: Annotated[list[Credential], NoDecode, BeforeValidator(split_list)] = []
     named_keys: dict[Name, Credential] = {}
@@ -131,10 +132,10 @@ class ProviderSettings(ModelSettings):
 
 
 class ClientPolicy(Limits):
-    """What a client may use."""
+    """A client's limits, allowed models and cache group."""
 
     models: Words = ["*"]
-    cache_group: Name | None = None  # clients of one group share what is cached; the proxy key's is "default"
+    cache_group: Name | None = None  # clients in one group share cached results; the proxy key is in "default"
 
 
 class ClientSettings(ClientPolicy):
@@ -144,7 +145,10 @@ class ClientSettings(ClientPolicy):
 
 
 class Settings(BaseSettings):
-    """`Settings(...)` holds just what it is given; `load_settings()` reads the environment and files."""
+    """The whole configuration.
+
+    `Settings(...)` holds only what it is given. Use `load_settings()` to read the environment and the files.
+    """
 
     model_config = SettingsConfigDict(
         env_prefix="ROTATOR_",
@@ -181,7 +185,7 @@ class Settings(BaseSettings):
     continue_: Annotated[bool, Field(alias="continue")] = True  # Python reserves the plain name
     prompt_caching: bool = True
     reply_cache: Annotated[float, Field(ge=0, le=10**9)] = 0  # seconds
-    responses_mb: Annotated[float, Field(ge=0, le=10**6)] | None = None  # unset: 512 in a file, and otherwise 32
+    responses_mb: Annotated[float, Field(ge=0, le=10**6)] | None = None  # unset: 512 on disk, otherwise 32
 
     max_body_mb: Annotated[float, Field(gt=0, le=4096)] = 64
     max_reply_mb: Annotated[float, Field(gt=0, le=4096)] = 256
@@ -195,14 +199,14 @@ class Settings(BaseSettings):
     history_days: Annotated[float, Field(gt=0, le=366)] = 30
     webhook_url: Annotated[SecretStr, AfterValidator(checked_webhook_url)] | None = None
 
-    # What the loader wants the operator to know, such as a variable that it left unused.
+    # The loader fills in the next three. Notices are messages for the operator, such as that a variable is unused.
     notices: list[str] = []
-    files: list[Path] = []  # that it read, the strongest first
-    has_ignored_address: bool = False  # whether the working folder names a base URL that is not in force
+    files: list[Path] = []  # the files that were read, highest precedence first
+    has_ignored_address: bool = False  # whether a base URL set in the working folder was ignored
 
     @field_validator("providers")
     @classmethod
-    def _bases(cls, providers: dict[str, ProviderSettings]) -> dict[str, ProviderSettings]:
+    def _strip_routes_from_bases(cls, providers: dict[str, ProviderSettings]) -> dict[str, ProviderSettings]:
         for name, section in providers.items():
             parts: list[ProviderSettings | KeySettings] = [section, *section.keys.values()]
             for part in parts:
@@ -211,16 +215,16 @@ class Settings(BaseSettings):
 
     @field_validator("state_repo")
     @classmethod
-    def _copies_a_file(cls, repository: str | None, info: ValidationInfo) -> str | None:
+    def _check_state_repo(cls, repository: str | None, info: ValidationInfo) -> str | None:
         if repository and (info.data.get("redis_url") or not info.data.get("state_dir")):
             raise ValueError("keeps a copy of the state folder's file, so it needs a state_dir and no REDIS_URL")
         return repository
 
     @field_validator("aliases")
     @classmethod
-    def _lead_to_targets(cls, aliases: dict[str, AliasSettings]) -> dict[str, AliasSettings]:
-        ends = BUILT_IN_ALIASES.keys() - aliases.keys()
-        named = {alias: [one for one in aliases[alias] if "/" not in one and one not in ends] for alias in aliases}
+    def _check_aliases(cls, aliases: dict[str, AliasSettings]) -> dict[str, AliasSettings]:
+        built_in = BUILT_IN_ALIASES.keys() - aliases.keys()
+        named = {alias: [one for one in aliases[alias] if "/" not in one and one not in built_in] for alias in aliases}
         for alias, others in named.items():
             if not all(other in aliases for other in others):
                 raise ValueError(f"each entry of {alias!r} must be written provider/model, or name another alias")
@@ -230,13 +234,13 @@ class Settings(BaseSettings):
                 depths[alias] = 1 + max((depths[other] for other in named[alias]), default=0)
         except CycleError as error:
             raise ValueError(f"these form a cycle: {' > '.join(map(repr, reversed(error.args[1])))}") from None
-        if max(depths.values(), default=0) > DEEPEST_ALIAS:
-            raise ValueError(f"at most {DEEPEST_ALIAS} aliases may name one another in a chain")
+        if max(depths.values(), default=0) > MAX_ALIAS_DEPTH:
+            raise ValueError(f"at most {MAX_ALIAS_DEPTH} aliases may name one another in a chain")
         return aliases
 
     @field_validator("clients")
     @classmethod
-    def _distinct(cls, clients: dict[str, ClientSettings], info: ValidationInfo) -> dict[str, ClientSettings]:
+    def _check_clients(cls, clients: dict[str, ClientSettings], info: ValidationInfo) -> dict[str, ClientSettings]:
         keys = [client.key for client in clients.values()]
         if len(set(keys)) < len(keys) or {info.data.get("proxy_api_key"), info.data.get("admin_key")} & set(keys):
             raise ValueError("each client's key must differ from the others, and from the proxy and admin keys")

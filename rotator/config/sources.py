@@ -1,4 +1,4 @@
-"""What one source of settings says: the files of a folder, or the environment."""
+"""Reads one source of settings: the files of a folder, or the environment."""
 
 import copy
 import os
@@ -26,12 +26,12 @@ from rotator.errors import ConfigError
 from rotator.providers.profiles import canonical
 
 SHARED_FILE = Path(".env")  # other programs keep their settings in it too
-_CALLERS_KEY = re.compile(r"PROXY_API_KEY|ROTATOR_(PROXY_API_KEY|ADMIN_KEY|CLIENTS(__.+)?)")
+_AUTH_VARIABLE = re.compile(r"PROXY_API_KEY|ROTATOR_(PROXY_API_KEY|ADMIN_KEY|CLIENTS(__.+)?)")
 _READS_ENVIRONMENT = "it reads a variable of your environment"
 
 
 class Origin(NamedTuple):
-    """Where a setting was made."""
+    """Where a setting was defined."""
 
     file: Path | None
     name: str  # of the variable, or of the place in rotator.toml
@@ -40,7 +40,7 @@ class Origin(NamedTuple):
         return f"{self.file}: {self.name}" if self.file and is_toml(self.file) else self.name
 
     def ignored(self, reason: str) -> str:
-        """Returns the note for a setting of the working folder's that is not in force."""
+        """Returns the notice that this setting from the working folder is ignored, and why."""
         return f"{self.name} in {self.file} is ignored: {reason}. {self.how_to_trust()}"
 
     def how_to_trust(self) -> str:
@@ -49,7 +49,7 @@ class Origin(NamedTuple):
 
 @dataclass
 class SettingsSource:
-    """The tables of a rotator.toml, and the variables that outrank them."""
+    """One source of settings: the tables of a rotator.toml, and the variables that override them."""
 
     toml: Path | None = None
     tables: Table = field(default_factory=dict)
@@ -57,6 +57,7 @@ class SettingsSource:
     file_of: dict[str, Path] = field(default_factory=dict)  # by variable
 
     def without(self, variables: Iterable[str]) -> "SettingsSource":
+        """Returns a copy that lacks the named variables."""
         hidden = set(variables)
         return replace(self, variables={name: value for name, value in self.variables.items() if name not in hidden})
 
@@ -65,7 +66,7 @@ class SettingsSource:
         return [name for name in self.variables if provider_of_key(name) in providers]
 
     def in_key_files(self) -> dict[str, str]:
-        """Returns the variables of the files that no other program shares."""
+        """Returns the variables that come from files that only we read, so not from .env or the environment."""
         return {
             name: text for name, text in self.variables.items() if self.file_of.get(name) not in (None, SHARED_FILE)
         }
@@ -77,7 +78,7 @@ class SettingsSource:
         return enabled_providers(self.variables, {name for table in tables for name in table_at(table)})
 
     def values(self, enabled: set[str]) -> tuple[Table, dict[Place, Origin]]:
-        """Returns the settings, and where each was made."""
+        """Returns the settings as nested tables, and the origin of each."""
         values, variables = copy.deepcopy(self.tables), self.variables
         normalise(values)
         origins = {place: Origin(self.toml, ".".join(map(str, place))) for place in places_in(values)}
@@ -96,7 +97,7 @@ def is_toml(path: Path) -> bool:
 
 
 def read_source(paths: list[Path], notices: list[str], *, trusted: bool = True) -> SettingsSource:
-    """Reads files, the weakest first. Only those that are `trusted` may take a value from the environment."""
+    """Reads files, lowest precedence first, into one source. Only `trusted` files may refer to the environment."""
     source = SettingsSource()
     for path in paths:
         if is_toml(path):
@@ -105,40 +106,48 @@ def read_source(paths: list[Path], notices: list[str], *, trusted: bool = True) 
             continue
         shared = path == SHARED_FILE
         variables = usable(read_variables(path, notices, trusted=trusted), notices, shared=shared)
-        variables = _without_borrowed(variables, path, notices)
+        variables = _without_environment_references(variables, path, notices)
         source.variables |= variables
         source.file_of |= dict.fromkeys(variables, path)
     return source
 
 
 def usable(given: Mapping[str, str], notices: list[str], *, shared: bool) -> dict[str, str]:
-    """Returns the variables that count, in their usual spelling. Other programs read a `shared` source too."""
+    """Returns the variables with normalised names, and without placeholders.
+
+    `shared` means that other programs read the source too, which changes what <P>_BASE_URL means (`base_urls.py`).
+    """
     variables = without_placeholders(normalised(given), notices)
     return without_foreign_keys(variables, notices) if shared else with_sdk_bases(variables)
 
 
-def _without_borrowed(variables: dict[str, str], path: Path, notices: list[str]) -> dict[str, str]:
-    """Leaves out what a file would take from the environment, and its keys for an address that it would take."""
-    borrowed = {name for name, value in variables.items() if FROM_ENVIRONMENT in value}
-    lost = set()
-    for name in sorted(filter(is_setting, borrowed)):
+def _without_environment_references(variables: dict[str, str], path: Path, notices: list[str]) -> dict[str, str]:
+    """Returns the variables without those whose value refers to the environment.
+
+    If a provider's base URL is dropped for that reason, the file's keys for that provider are dropped too.
+    """
+    from_environment = {name for name, value in variables.items() if FROM_ENVIRONMENT in value}
+    without_address = set()
+    for name in sorted(filter(is_setting, from_environment)):
         if variables[name] == FROM_ENVIRONMENT and os.environ.get(name):
             continue  # such as NAME=${NAME}, which the environment sets anyway
         origin = Origin(path, name)
-        if _CALLERS_KEY.fullmatch(name):  # to ignore it would leave the proxy open
+        if _AUTH_VARIABLE.fullmatch(name):  # to ignore it would leave the proxy open
             raise ConfigError(f"{name} in {path} cannot be used: {_READS_ENVIRONMENT}. {origin.how_to_trust()}")
         notices.append(origin.ignored(_READS_ENVIRONMENT))
         if name.endswith("_API_BASE"):
-            lost.add(canonical(name.removesuffix("_API_BASE")))
+            without_address.add(canonical(name.removesuffix("_API_BASE")))
     return {
-        name: text for name, text in variables.items() if name not in borrowed and provider_of_key(name) not in lost
+        name: text
+        for name, text in variables.items()
+        if name not in from_environment and provider_of_key(name) not in without_address
     }
 
 
 def _tables_of(toml: Path) -> Table:
     tables = {name.lower(): value for name, value in read_toml(toml).items()}
     for name in tables:
-        if name not in SETTING_NAMES:  # pydantic-settings would take one such as _env_file as an order
+        if name not in SETTING_NAMES:  # pydantic-settings would treat a name such as _env_file as its own option
             raise ConfigError(f"{toml}: {name}: is not a setting.")
     if isinstance(providers := tables.get("providers"), dict):
         tables["providers"] = {canonical(name): section for name, section in providers.items()}

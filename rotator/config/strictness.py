@@ -1,4 +1,4 @@
-"""Comparing two values of a limit, a price or a list of models. A value that cannot be read is never the stricter."""
+"""Compares limits, prices and lists of models by strictness. An invalid value never counts as the stricter one."""
 
 import math
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ def number(value: Any) -> float:
 
 
 def is_limit(value: Any) -> bool:
-    """True unless the limit is unset, or is lifted by 0."""
+    """True if the value is a real limit: a positive number, and so neither unset nor 0."""
     return number(value) > 0
 
 
@@ -29,13 +29,13 @@ def is_within(value: Any, limits: Iterable[Any]) -> bool:
 
 
 def costs_at_least(price: Any, other: Any) -> bool:
-    """True if both are prices, and no rate of the first is lower."""
+    """True if both are valid prices, and no rate of `price` is lower than the same rate of `other`."""
     rates, others = _rates(price), _rates(other)
     return bool(rates and others) and all(rate >= least for rate, least in zip(rates, others, strict=True))
 
 
 def model_patterns(models: Any) -> list[str]:
-    """Returns the patterns of a client's `models`."""
+    """Returns the patterns in a client's `models` setting, or [] if it is invalid."""
     try:
         return ClientPolicy(models=models).models
     except ValidationError:
@@ -43,7 +43,7 @@ def model_patterns(models: Any) -> list[str]:
 
 
 def allows_no_more(models: Any, allowed: Any) -> bool:
-    """True if every model that the first list opens to a client is open under the second."""
+    """True if every model that the patterns in `models` allow is also allowed by those in `allowed`."""
     wider = model_patterns(allowed)
     return "*" in wider or all(
         pattern in wider or (set(pattern).isdisjoint("*?[") and any(fnmatchcase(pattern, other) for other in wider))

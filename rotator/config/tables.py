@@ -1,4 +1,4 @@
-"""Settings as nested tables, before they are validated."""
+"""Reads and merges settings as nested dicts, before they are validated."""
 
 import contextlib
 from typing import Any
@@ -12,21 +12,21 @@ _BY_NAME = ("clients", "keys", "named_keys")  # tables whose names are case-inse
 
 
 def table_at(values: Any, *place: str) -> Table:
-    """Returns the table at a place, or an empty one. Anything else there fails validation later."""
+    """Returns the table at a path of names, or {} if there is none. A value of another type fails validation later."""
     for name in place:
         values = values.get(name) if isinstance(values, dict) else None
     return values if isinstance(values, dict) else {}
 
 
 def places_in(value: Any, levels: int = 6) -> list[Place]:
-    """Returns the place of everything in nested tables, as deep as any setting lies."""
+    """Returns the path of every table and value in nested tables, down to the depth of the deepest setting."""
     if not isinstance(value, dict) or not levels:
         return []
     return [(name, *inner) for name, item in value.items() for inner in [(), *places_in(item, levels - 1)]]
 
 
 def normalise(values: Table) -> None:
-    """Spells names and lists of keys as validation will, so that two sources can be compared and merged."""
+    """Lower-cases names and splits lists of keys in place, as validation will, so that sources can be merged."""
     sections = [table_at(section) for section in table_at(values, "providers").values()]
     for table in (values, *sections):
         for name in _BY_NAME:
@@ -34,17 +34,18 @@ def normalise(values: Table) -> None:
                 table[name] = {inner.lower(): value for inner, value in named.items()}
     for section in sections:
         if "api_keys" in section:
-            with contextlib.suppress(ValueError):  # validation names the cause
+            with contextlib.suppress(ValueError):  # validation reports the error later
                 section["api_keys"] = split_list(section["api_keys"])
 
 
 def merge(values: Table, stronger: Table) -> None:
+    """Merges `stronger` into `values` in place, by the rules of `put`."""
     for name, value in stronger.items():
         put(values, (name,), value)
 
 
 def put(values: dict[Any, Any], place: Place, value: Any) -> None:
-    """Sets a nested value. Tables merge and lists of keys add up, but an alias is replaced whole."""
+    """Sets a nested value. Tables are merged and lists of keys are concatenated, but an alias is replaced whole."""
     name, old = place[0], values.get(place[0])
     both_tables = isinstance(old, dict) and isinstance(value, dict)
     if len(place) > 1:

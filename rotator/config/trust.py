@@ -1,12 +1,12 @@
-"""What the working folder's files may set.
+"""Decides which settings the working folder's files may set.
 
-The working folder may be a stranger's project. The user's settings are those of the environment, the configuration
-folder and `--env-file`. A project may add keys, providers, aliases and limits. It cannot change where or how the
-user's keys are sent, nor loosen a limit, budget, price or auth setting of the user's. `addresses.py` has already
-taken the user's credentials from any provider that is the project's own.
+The working folder ("the project") may be a stranger's repository. The user's settings are those from the environment,
+the configuration folder and `--env-file`. A project may add keys, providers, aliases and limits. It cannot change where
+or how the user's keys are sent, nor loosen a limit, budget, price or auth setting of the user's. The loader has already
+removed the user's credentials from any provider that `addresses.py` assigns to the project.
 
-Each rule names the settings that are harmless, so a new setting is guarded until somebody lists it. A name that is no
-setting at all is let through, and fails validation.
+Each rule is an allowlist, so a new setting is restricted until somebody lists it here. A name that is not a setting is
+let through, and fails validation later.
 
 Forward proxies, certificates and tracing need no rule: they are read from the process's environment, which no file
 changes. `files.py` keeps a project's `${NAME}` from reading that environment.
@@ -36,18 +36,19 @@ LITELLM_CREDENTIALS = "litellm could read this machine's credentials with it, or
 
 _BUDGETS = ("usd_per_day", "usd_per_month")
 _LIMITS = (*Limits.model_fields, "concurrency")
-# A project's value replaces that of the configuration folder.
+# For these, a project's value overrides the configuration folder's, but not the environment's or --env-file's.
 _TUNING = {"version", "max_wait", "set_aside", "keepalive", "prompt_caching", "local_idle", "log_format"}
 _TUNING |= {"hedge", "continue"} | {f"{wait}_timeout" for wait in ("connect", "first_output", "idle", "drain", "redis")}
 _PROVIDER_TUNING = {"rotation", "embed_batch", "list_models", "ignore_models", "whitelist_models"}
 _PROVIDER_TUNING |= {"context_window", "max_output_tokens", "input_modalities"}
 _PROVIDER_TUNING |= {"supports_tools", "supports_structured_output"}
-# A project may lower the user's value.
+# For these, a project may lower the user's value but not raise it.
 _SIZES = {"max_waiting", "max_body_mb", "max_reply_mb", "cache_mb", "disk_cache_mb", "responses_mb"}
 # A project may set these if the user has not.
 _DEFAULTS = {"reply_cache", "same_model", "local_models", "webhook_url", "history_requests", "history_days"}
 _PROVIDER_DEFAULTS = {"prompts", "priority"}
-# Other options have litellm read a file or a variable and send it as a credential. A region becomes part of a host.
+# The litellm options that a project may set, and the form that each value must have. Other options can make litellm
+# read a file or a variable and send it as a credential. A region is restricted because it becomes part of a host name.
 _LITELLM_OPTIONS = {
     r"aws_region_name|(vertex|watsonx)_(location|region_name)": r"[a-z0-9-]+",
     r"api_version|organization|(vertex|watsonx)_project|(project|space)_id": r"[\w.:-]+",
@@ -58,14 +59,14 @@ _LITELLM_OPTIONS = {
 _LOOSER = "it could loosen a limit, budget or price of yours"
 _OPENS = "it could let in callers that your own settings keep out"
 _SET_ALREADY = "you have set it yourself"
-_OUTRANKED = ""  # a stronger source has set it, which needs no note
-_DROP = object()  # stands for an entry that is left out, since None is a value that a file can give
+_OUTRANKED = ""  # a source with higher precedence has set it, so it is dropped without a notice
+_DROP = object()  # marks an entry to leave out; None cannot, since a file can give null as a value
 
 Rule = Callable[[str, Any], str | None]  # given a setting's name and value, returns why it is ignored, or None
 
 
 class Ignored(NamedTuple):
-    """A setting of the project's that is not in force."""
+    """A project setting that was ignored, and why."""
 
     place: Place
     reason: str
@@ -75,10 +76,10 @@ class Guard:
     """Decides which of a project's settings may be merged over the user's."""
 
     def __init__(self, users: Table, pinned: Collection[Place]) -> None:
-        """`pinned` are the places that the environment or `--env-file` has set, which outrank the project."""
+        """Takes the user's settings, and the `pinned` places: those set by the environment or `--env-file`."""
         self._users, self._pinned = users, pinned
         self._clients = [table_at(client) for client in table_at(users, "clients").values()]
-        self._asks_for_key = bool(users.get("proxy_api_key")) or any("key" in client for client in self._clients)
+        self._requires_auth = bool(users.get("proxy_api_key")) or any("key" in client for client in self._clients)
         self.ignored: list[Ignored] = []
 
     def admit(self, project: Table) -> Table:
@@ -90,6 +91,7 @@ class Guard:
         return kept
 
     def _filter(self, place: tuple[str, ...], table: Any, fields: Collection[str], rule: Rule) -> Any:
+        """Returns the table without the settings that `rule` rejects, and records those that need a notice."""
         if not isinstance(table, dict):
             return table
         kept, users = {}, table_at(self._users, *place)
@@ -119,9 +121,9 @@ class Guard:
         if name in _DEFAULTS:
             return None
         if name in ("proxy_api_key", "admin_key"):
-            return _OPENS if self._asks_for_key else None
-        # Such as redis_url and state_dir: another store has counted no spending, and may hold client keys.
-        if self._asks_for_key or self._users.get("admin_key"):
+            return _OPENS if self._requires_auth else None
+        # What is left includes redis_url and state_dir. Another store has no record of spending, and may hold clients.
+        if self._requires_auth or self._users.get("admin_key"):
             return _OPENS
         providers = table_at(self._users, "providers").values()
         return _LOOSER if _any_limit([*self._clients, *(p for s in providers for p in parts_of(s))], _LIMITS) else None
@@ -140,7 +142,7 @@ class Guard:
 
     def _client(self, name: str, section: Any) -> Any:
         users = table_at(self._users, "clients", name)
-        if self._asks_for_key and not users:
+        if self._requires_auth and not users:
             self.ignored.append(Ignored(("clients", name), _OPENS))
             return _DROP
 
@@ -149,7 +151,7 @@ class Guard:
                 return None if strictness.is_within(value, [users.get(setting)]) else _LOOSER
             if setting == "models":
                 return None if strictness.allows_no_more(value, users.get(setting, "*")) else _LOOSER
-            return _OPENS if self._asks_for_key or setting in users else None
+            return _OPENS if self._requires_auth or setting in users else None
 
         return self._filter(("clients", name), section, ClientSettings.model_fields, rule)
 
@@ -169,7 +171,10 @@ class Guard:
         return kept
 
     def _model(self, place: tuple[str, ...], section: Any) -> Any:
-        """A model gets only one section, so a new one starts as a copy of the user's that it would hide."""
+        """Returns the allowed part of a project's section for a model.
+
+        Only one section applies to a model, so a new section starts as a copy of the user's section that it would hide.
+        """
         provider, model = table_at(self._users, *place[:2]), place[-1]
         models = table_at(provider, "models")
         hidden = model if model in models else next((glob for glob in models if fnmatchcase(model, glob)), "")
@@ -183,7 +188,10 @@ class Guard:
         return self._filter(place, section, KeySettings.model_fields, partial(self._rule, place, layers))
 
     def _rule(self, place: tuple[str, ...], layers: list[Table], name: str, value: Any) -> str | None:
-        """Judges a setting of a provider, model or key. `layers` are the user's sections for it, narrowest first."""
+        """Returns why a setting of a provider, model or key is ignored, or None if it is allowed.
+
+        `layers` are the user's sections that apply to it, the most specific first.
+        """
         provider = layers[-1]
         current = next((layer[name] for layer in layers if layer.get(name) is not None), None)
         if name in (*KEYS, "models", "keys"):
@@ -195,7 +203,7 @@ class Guard:
             return None if strictness.is_within(value, limits) else _LOOSER
         if name == "price":
             return None if self._allows_price(value, current, provider) else _LOOSER
-        if name == "group":  # limits are counted by group, so a new one starts the day afresh
+        if name == "group":  # limits are counted by group, so a new group would reset the day's count
             is_grouped = any(part.get("group") for part in parts_of(provider))
             return _LOOSER if is_grouped or _any_limit(parts_of(provider), ("rpd", "tpd")) else None
         if name in _PROVIDER_DEFAULTS:
@@ -209,11 +217,14 @@ class Guard:
         return f"it would change what is sent with your keys for {place[1]}"
 
     def _allows_price(self, price: Any, current: Any, provider: Table) -> bool:
-        """Under a budget, a price that replaces the list price could make the calls count for nothing."""
+        """True if the project's price is no lower than the user's or, if the user set none, there is no budget.
+
+        Under a budget, a price that replaced the list price could make calls count as free.
+        """
         if current is None:
             return not _any_limit([*parts_of(provider), *(self._clients if provider else ())], _BUDGETS)
         merged = current | price if isinstance(current, dict) and isinstance(price, dict) else price
-        # It is merged with a price in the same section, and replaces one in a wider section.
+        # The new price is merged with one in the same section, but replaces one in an enclosing section: check both.
         return strictness.costs_at_least(merged, current) and strictness.costs_at_least(price, current)
 
 

@@ -1,4 +1,4 @@
-"""The kinds of value that a setting can have, and how each is read and checked."""
+"""Defines the value types of the settings, and how each is parsed and validated."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -21,6 +21,7 @@ _AZURE_TARGET = re.compile(r"/openai/(deployments/[^/]+/)?(chat/completions|comp
 
 
 def from_json(value: Any) -> Any:
+    """Parses a string as JSON. Any other value is returned unchanged."""
     try:
         return orjson.loads(value) if isinstance(value, str) else value
     except orjson.JSONDecodeError:
@@ -28,7 +29,7 @@ def from_json(value: Any) -> Any:
 
 
 def split_list(value: Any) -> Any:
-    """A JSON list, or words separated by commas or white space."""
+    """Parses a string as a JSON list, or as words separated by commas, semicolons or white space."""
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith(("[", "{")):
@@ -50,10 +51,13 @@ def _http_url(text: str) -> str:
 
 
 def without_route(provider: str, base: str) -> str:
-    """Consoles and examples show the whole URL of a call, and people paste that."""
+    """Returns a base URL without a trailing route such as /chat/completions.
+
+    Consoles and examples show the whole URL of a call, and people paste that.
+    """
     url = URL(base)
     if provider == "azure" and _AZURE_TARGET.search(url.path):
-        # On this route a request's model picks the deployment, and no api-version is needed.
+        # Under /openai/v1 a request's model picks the deployment, and no api-version is needed.
         return str(url.with_path(_AZURE_TARGET.sub("/openai/v1", url.path)))
     if _ROUTE.search(url.path):
         return str(url.with_path(_ROUTE.sub("", url.path), keep_query=True))
@@ -61,6 +65,7 @@ def without_route(provider: str, base: str) -> str:
 
 
 def checked_dataset_name(text: str) -> str:
+    """Returns the owner/name of a Hugging Face dataset, given that or its URL."""
     name = text.strip().removeprefix("https://huggingface.co/").removeprefix("datasets/").rstrip("/")
     if not re.fullmatch(r"[\w.-]+/[\w.-]+", name, re.ASCII):
         raise ValueError("must be a dataset's name, such as owner/rotator-state")

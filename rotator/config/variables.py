@@ -1,4 +1,4 @@
-"""What each variable means, and how it becomes a place and a value among the settings."""
+"""Maps environment and key-file variables to settings: a place in the nested tables, and a value."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,10 +12,11 @@ from rotator.errors import ConfigError
 from rotator.providers.bundled import litellm_providers
 from rotator.providers.profiles import PROFILES, canonical
 
-Place = tuple[str | int, ...]
+Place = tuple[str | int, ...]  # the path to a setting, such as ("providers", "groq", "rpm")
 
 KEY_VARIABLE = re.compile(r"(?!ROTATOR_)(?P<provider>\w+?)_API_KEY(?:S|_(?P<name>.+))?")
-_KEYS_BASE = re.compile(r"(?!ROTATOR_)(?P<provider>\w+?)_API_BASE_(?!URLS?$)(?P<name>.+)")  # the URLs are Open WebUI's
+# One key's own base URL. <P>_API_BASE_URL and <P>_API_BASE_URLS are excluded because they are Open WebUI's settings.
+_KEYS_BASE = re.compile(r"(?!ROTATOR_)(?P<provider>\w+?)_API_BASE_(?!URLS?$)(?P<name>.+)")
 _PLAIN = {"PROXY_API_KEY": "proxy_api_key", "REDIS_URL": "redis_url", "GLOBAL_TIMEOUT": "max_wait"}
 _SYNONYMS = {"AZURE_OPENAI_ENDPOINT": "AZURE_API_BASE", "AWS_BEARER_TOKEN_BEDROCK": "BEDROCK_API_KEY"}
 _PER_PROVIDER = [
@@ -37,7 +38,7 @@ _PER_PROVIDER = [
     }.items()
 ]
 _OAUTH = re.compile(r"(GEMINI_CLI|QWEN_CODE|IFLOW|ANTIGRAVITY|CODEX)_(OAUTH_\w+|(\d+_)?(ACCESS|REFRESH)_TOKEN)")
-_OF_THE_MACHINE = re.compile(r"(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE")
+_ENVIRONMENT_ONLY = re.compile(r"(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE")
 PLACEHOLDER = re.compile(r".*\.\.\.|<.*>")
 
 
@@ -50,30 +51,31 @@ class Assignment(NamedTuple):
 
 
 def normalised(variables: Mapping[str, str]) -> dict[str, str]:
-    """With each name in its usual spelling, and without blank values."""
+    """Returns the variables with upper-case, canonical names and stripped values. Blank ones are dropped."""
     return {
         _SYNONYMS.get(name.upper(), name.upper()): value.strip() for name, value in variables.items() if value.strip()
     }
 
 
 def is_known(provider: str) -> bool:
+    """True if we have a profile for the provider, or litellm supports it."""
     return provider in PROFILES or (provider != "proxy" and provider in litellm_providers())
 
 
 def provider_of_key(variable: str) -> str | None:
-    """The provider whose keys a variable of this name would hold."""
+    """Returns the provider whose keys a variable of this name would hold, or None if it is not a key variable."""
     found = KEY_VARIABLE.fullmatch(variable)
     return canonical(found["provider"]) if found and variable not in _PLAIN else None
 
 
 def is_setting(variable: str) -> bool:
-    """True if the name has the form of one of ours, and not only of another program's."""
+    """True if the variable's name has the form of one of our settings."""
     patterns = (KEY_VARIABLE, _KEYS_BASE, *(pattern for pattern, _ in _PER_PROVIDER))
     return variable in _PLAIN or variable.startswith("ROTATOR_") or any(form.fullmatch(variable) for form in patterns)
 
 
 def enabled_providers(variables: Mapping[str, str], with_sections: set[str]) -> set[str]:
-    """A provider counts if it has a base URL or a section, or is known and has a key or a wire."""
+    """Returns the providers that have a base URL or a section, and the known ones that have a key or a wire."""
     enabled = set(with_sections)
     for name in variables:
         found = _KEYS_BASE.fullmatch(name)
@@ -88,7 +90,7 @@ def enabled_providers(variables: Mapping[str, str], with_sections: set[str]) -> 
 
 
 def without_placeholders(variables: dict[str, str], notices: list[str]) -> dict[str, str]:
-    """A line copied from an example, such as GEMINI_API_KEY=..., counts as unset."""
+    """Returns the variables without keys that were copied from an example, such as GEMINI_API_KEY=... or <your key>."""
     kept = {}
     for name, value in variables.items():
         provider = provider_of_key(name)
@@ -100,6 +102,7 @@ def without_placeholders(variables: dict[str, str], notices: list[str]) -> dict[
 
 
 def unused_notices(variables: Mapping[str, str]) -> Iterator[str]:
+    """Yields a notice for each ROTATOR_ variable that is not a setting, and for each OAuth login."""
     for name in variables:
         if name.startswith("ROTATOR_") and name[8:].lower().split("__")[0] not in SETTING_NAMES:
             yield f"{name} is not a setting, and is unused."
@@ -108,13 +111,16 @@ def unused_notices(variables: Mapping[str, str]) -> Iterator[str]:
 
 
 def misplaced_notices(variables: Iterable[str]) -> Iterator[str]:
-    """Yields a note for each of a key file's variables that only the environment can set."""
-    for name in filter(_OF_THE_MACHINE.fullmatch, variables):
+    """Yields a notice for each of a key file's variables that works only in the environment."""
+    for name in filter(_ENVIRONMENT_ONLY.fullmatch, variables):
         yield f"{name} is unused in a key file. Set it in the environment."
 
 
 def unknown_key_notices(variables: Mapping[str, str], enabled: set[str], *, shared: bool) -> Iterator[str]:
-    """Where other programs keep their keys too (`shared`), only a numbered key looks meant for a pool."""
+    """Yields a notice for each key variable whose provider is not enabled.
+
+    In a `shared` source, where other programs keep their keys too, only a numbered key looks meant for us.
+    """
     for name in variables:
         key = KEY_VARIABLE.fullmatch(name)
         if key and provider_of_key(name) not in (None, *enabled) and (not shared or (key["name"] or "").isdigit()):
@@ -122,6 +128,7 @@ def unknown_key_notices(variables: Mapping[str, str], enabled: set[str], *, shar
 
 
 def general_assignments(variables: Mapping[str, str]) -> Iterator[Assignment]:
+    """Yields the assignments made by ROTATOR_ variables, PROXY_API_KEY, REDIS_URL and GLOBAL_TIMEOUT."""
     for name, setting in _PLAIN.items():
         if name in variables:
             yield Assignment(name, (setting,), variables[name])
@@ -137,6 +144,7 @@ def general_assignments(variables: Mapping[str, str]) -> Iterator[Assignment]:
 
 
 def provider_assignments(variables: Mapping[str, str], enabled: set[str]) -> Iterator[Assignment]:
+    """Yields the assignments made by the enabled providers' variables, such as <P>_API_KEY and <P>_RPM."""
     for name, value in sorted(variables.items(), key=lambda item: (len(item[0]), item[0])):
         if key := KEY_VARIABLE.fullmatch(name):
             if (provider := canonical(key["provider"])) in enabled:
@@ -154,7 +162,7 @@ def provider_assignments(variables: Mapping[str, str], enabled: set[str]) -> Ite
 
 
 class _Variables(EnvSettingsSource):
-    """pydantic-settings' reading of JSON and nested names, applied to the given variables."""
+    """Parses JSON values and nested names as pydantic-settings does, but from the given variables."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         super().__init__(Settings)

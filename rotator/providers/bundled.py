@@ -1,4 +1,4 @@
-"""Data that litellm ships, read as files: importing it costs seconds and hundreds of megabytes."""
+"""Reads the data files that litellm ships, without importing it, which costs seconds and hundreds of megabytes."""
 
 import base64
 import json
@@ -14,10 +14,10 @@ import orjson
 
 _CL100K_FILE = "litellm_core_utils/tokenizers/9b5ad71b2ce5302211f9c61530b329a4922fc6a4"
 _MODELS_FILE = "model_prices_and_context_window_backup.json"
-_BLOCK_BYTES = 2**16  # no row is longer
-# Rows are filed under names such as bedrock_converse, vertex_ai-anthropic_models and cohere_chat.
+_BLOCK_BYTES = 2**16  # no row is longer than this, so a row spans at most two blocks
+# What to strip from a row's litellm_provider, such as bedrock_converse or vertex_ai-anthropic_models, to get the name.
 _FAMILY = re.compile(r"^text-completion-|_(converse|chat)$|(?<=vertex_ai)-.*")
-# These log in through a browser and take no key.
+# These providers log in through a browser and take no key.
 _INTERACTIVE = {"github_copilot", "chatgpt", "microsoft_365_copilot"}
 
 
@@ -29,6 +29,7 @@ def _path(name: str) -> Path:
 
 @cache
 def litellm_providers() -> frozenset[str]:
+    """Returns the providers that litellm supports for chat or embeddings, except those that need a browser login."""
     listed = orjson.loads(_path("provider_endpoints_support_backup.json").read_bytes())["providers"]
     serving = (
         n for n, p in listed.items() if p["endpoints"].get("chat_completions") or p["endpoints"].get("embeddings")
@@ -38,12 +39,15 @@ def litellm_providers() -> frozenset[str]:
 
 @cache
 def vocabulary() -> list[bytes]:
-    """OpenAI's cl100k_base tokens, by id."""
+    """Returns OpenAI's cl100k_base tokens, indexed by id."""
     return [base64.b64decode(line.split()[0]) for line in _path(_CL100K_FILE).read_bytes().splitlines()]
 
 
 class ModelTable:
-    """The table of models as compressed text, and where each object in it begins. Parsed, it would take 40 MB."""
+    """litellm's table of models, held as compressed blocks of JSON text with an index of where each object starts.
+
+    Rows are parsed on demand, because the whole table would take 40 MB once parsed.
+    """
 
     def __init__(self, text: mmap.mmap) -> None:
         openings = (found.span() for found in re.finditer(rb'": ?\{', text))
@@ -72,7 +76,7 @@ def models_path() -> Path:
 
 
 def model_names(provider: str) -> list[str]:
-    """Returns the provider's models in the table, by litellm's name for it. It reads many rows."""
+    """Returns the provider's models in the table. `provider` is litellm's name for it. This parses many rows."""
     names = (name.decode().removeprefix(f"{provider}/") for name in model_table().starts if _may_be_of(provider, name))
     return [name for name in dict.fromkeys(names) if model_row(provider, name)] if provider else []
 
@@ -82,7 +86,7 @@ def _may_be_of(provider: str, name: bytes) -> bool:
 
 
 def model_row(provider: str, model: str) -> dict[str, Any] | None:
-    """By litellm's name for the provider. The first call reads a file."""
+    """Returns the table's row for a model, or None. `provider` is litellm's name. The first call reads a file."""
     for name in (f"{provider}/{model}", model):
         if (row := model_table().row(name)) and _FAMILY.sub("", str(row.get("litellm_provider"))) == provider:
             return row

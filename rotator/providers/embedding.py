@@ -1,4 +1,4 @@
-"""What is known about each provider's embeddings, as data."""
+"""Describes each provider's embeddings API: its batch limits and field names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,20 +8,20 @@ from typing import Any
 
 @dataclass(frozen=True)
 class EmbeddingProfile:
-    """How much one call may hold, and what the provider calls each field. The defaults suit an unknown server."""
+    """A provider's limits on one embedding call, and its field names. The defaults suit an unknown server."""
 
-    inputs: int = 2048  # per call; a lower cap is learned from refusals
+    inputs: int = 2048  # per call; a lower cap is learned from upstream errors
     tokens: int = 300_000
     parallel: int = 16  # calls at once, for each lane
     input_is_request: bool = False  # each input counts against the request limits
     takes_token_ids: bool = False
     takes_empty: bool = True
-    base64: Mapping[str, str] = field(default_factory=lambda: {"encoding_format": "base64"})  # how it is asked for
+    base64: Mapping[str, str] = field(default_factory=lambda: {"encoding_format": "base64"})  # fields that ask for it
     dimensions: str = "dimensions"
     task: str = "input_type"  # empty where the provider has no such field
-    query: str = "query"
+    query: str = "query"  # this and `document` are the values of the task field
     document: str = "document"
-    native_base: str = ""  # where a call that has a task must go, if the compatible route takes none
+    native_base: str = ""  # the base URL for calls with a task, if the OpenAI-compatible route takes none
     sizes_apart: bool = False  # a call's time grows with its size, so small requests get lanes of their own
 
 
@@ -56,7 +56,7 @@ _PROFILES = {
 # One call at a time: the model uses every core, and waiting makes the next batch larger.
 _IN_PROCESS = EmbeddingProfile(inputs=64, tokens=8192, parallel=1, base64={}, sizes_apart=True)
 
-# The tasks of providers' own routes, which litellm also uses.
+# The task field and its values on providers' native routes. litellm takes the same ones.
 _GOOGLE_TASKS: dict[str, Any] = {"task": "task_type", "query": "RETRIEVAL_QUERY", "document": "RETRIEVAL_DOCUMENT"}
 _COHERE_TASKS = {"task": "input_type", "query": "search_query", "document": "search_document"}
 _NATIVE_TASKS = {
@@ -65,21 +65,22 @@ _NATIVE_TASKS = {
     "cohere": _COHERE_TASKS,
     "bedrock": _COHERE_TASKS,
 }
-# How the base URL of the compatible routes ends. One that ends otherwise is a relay, and has no others.
+# The suffix of each OpenAI-compatible base URL. A base URL without it is taken to be a relay with no native routes.
 _COMPATIBLE_ENDS = {"gemini": "/openai", "cohere": "/compatibility/v1"}
 
-# At these providers, these names can only mean their makers' models.
+# At these providers, a name with one of these prefixes can only mean OpenAI's or Google's model of that name.
 _PUBLIC_PROVIDERS = ("openai", "azure", "openrouter", "gemini", "vertex_ai")
 _PUBLIC_NAMES = ("text-embedding-3-", "text-embedding-ada-", "gemini-embedding-")
 
 
 @lru_cache(maxsize=256)
 def embedding_profile(provider: str, wire: str, base: str) -> EmbeddingProfile:
+    """Returns the provider's embedding profile, adjusted for the wire and the base URL in use."""
     if wire == "local":
         return _IN_PROCESS
     profile = _PROFILES.get(provider, _UNKNOWN)
     tasks: dict[str, Any] = _NATIVE_TASKS.get(provider, {})
-    if wire == "litellm":  # it takes OpenAI's names for everything but the task
+    if wire == "litellm":  # litellm takes OpenAI's names for everything but the task
         return replace(profile, base64={}, dimensions="dimensions", **tasks)
     base, end = base.rstrip("/"), _COMPATIBLE_ENDS.get(provider)
     if wire == "gemini":
@@ -90,6 +91,6 @@ def embedding_profile(provider: str, wire: str, base: str) -> EmbeddingProfile:
 
 
 def public_name(provider: str, model: str) -> str | None:
-    """The name by which everyone knows the model, if there is no doubt."""
+    """Returns the model's provider-independent name, or None unless it is certain to be a well-known model."""
     name = model.rpartition("/")[2].lower()
     return name if provider in _PUBLIC_PROVIDERS and name.startswith(_PUBLIC_NAMES) else None

@@ -1,4 +1,7 @@
-"""What a model can take, and what the table that litellm ships says of that. An unknown one may do anything."""
+"""Defines a model's limits and capabilities, and reads them from the table that litellm ships.
+
+A model that is not in the table is assumed to be capable of anything.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +38,7 @@ class ModelFacts:
     video: bool | None = None
     files: bool | None = None
     tools: bool | None = None
-    schemas: bool | None = None  # holds its answer to a JSON schema
+    schemas: bool | None = None  # can constrain its answer to a JSON schema
     chats: bool | None = None
     reasons: bool | None = None
     efforts: frozenset[str] = COMMON_EFFORTS
@@ -43,21 +46,23 @@ class ModelFacts:
     thinking_budget: bool = True
     takes_effort: bool = True
     late_system: bool = True  # takes a system message in mid-conversation
-    developer_role: bool = True  # the table does not say; only a refusal does
+    developer_role: bool = True  # not in the table; learned only from upstream errors
     always_thinks: bool = False
-    between_tools: bool = False  # takes thinking of that type, which is as near to off as it gets
+    between_tools: bool = False  # takes the thinking type "between_tools", its closest to disabled
     forced_tools: bool = True  # can be made to call a tool
-    named_tools: bool = True  # can be told which; only a refusal says no, as with the next two
-    unpaired_calls: bool = True  # takes a history in which a call lacks its result, or a result its call
+    # The next three are not in the table, and are learned only from upstream errors.
+    named_tools: bool = True  # can be made to call one particular tool
+    unpaired_calls: bool = True  # takes a history with a tool call that has no result, or the reverse
     loose_turns: bool = True  # takes turns in any order
     sampling: bool = True  # takes temperature, top_p and top_k
     output_schema: bool = True
     responses_only: bool = False
-    inputs: tuple[str, ...] = ()  # modalities
+    inputs: tuple[str, ...] = ()  # this and `outputs` are modalities
     outputs: tuple[str, ...] = ()
     retires: str = ""  # an ISO date, which may have passed
 
     def input_modalities(self) -> list[str]:
+        """Returns `inputs`, corrected by the flags for images, audio, video and files."""
         stated = {modality: getattr(self, fact) for modality, fact in _MODALITY_FACTS.items()}
         usual = [modality for modality in self.inputs if stated.get(modality) is not False]
         media = [modality for modality, is_taken in stated.items() if is_taken]
@@ -69,19 +74,26 @@ UNKNOWN = ModelFacts()
 
 @lru_cache(maxsize=4096)
 def model_facts(provider: str, model: str) -> ModelFacts:
-    """By litellm's name for the provider, if it has one. It reads a file."""
+    """Returns the bundled table's facts for a model, or UNKNOWN. It may read a file.
+
+    `provider` is litellm's name for the provider, or "" if it has none.
+    """
     row = model_row(provider, model) if provider else None
     return _facts_from(row) if row else UNKNOWN
 
 
 def facts_of_inputs(modalities: Sequence[object]) -> dict[str, Any]:
-    """Returns the facts that a full list of a model's input modalities states."""
+    """Returns the ModelFacts fields that follow from a complete list of a model's input modalities."""
     inputs = tuple(name for name in ("text", *_MODALITY_FACTS) if name in modalities)
     return {"inputs": inputs} | {fact: modality in inputs for modality, fact in _MODALITY_FACTS.items()}
 
 
 def _facts_from(row: dict[str, Any]) -> ModelFacts:
-    """The table mostly leaves out what a model lacks. Only in a row that lists abilities does silence mean no."""
+    """Converts a row of the table to ModelFacts.
+
+    The table mostly omits a capability that a model lacks. An omission is read as False only in a row that lists
+    capabilities, and otherwise as unknown.
+    """
     described = "supports_function_calling" in row
 
     def ability(name: str) -> bool | None:
@@ -100,7 +112,7 @@ def _facts_from(row: dict[str, Any]) -> ModelFacts:
         context=tokens("max_input_tokens"),
         output=tokens("max_output_tokens"),
         images="image" in row.get("supported_modalities", ()) or ability("supports_vision"),
-        audio=ability("supports_audio_input") if openais else None,  # others' rows often leave it out
+        audio=ability("supports_audio_input") if openais else None,  # other providers' rows often omit it
         files=row.get("supports_pdf_input") or (False if ability("supports_vision") is False else None),
         schemas=row.get("supports_response_schema"),
         chats=row.get("mode") in ("chat", "responses"),

@@ -1,4 +1,4 @@
-"""Reads families.toml, which says how strong each family of models is, and what the built-in aliases take."""
+"""Reads families.toml, which ranks families of models by strength and defines the built-in aliases."""
 
 import re
 import tomllib
@@ -44,6 +44,7 @@ BUILT_IN_ALIASES = {name: [set(map(Cost, group)) for group in groups] for name, 
 
 
 def family_of(model: str) -> ModelFamily | None:
+    """Returns the last (weakest) family whose globs match the model's name, or None."""
     name = _plain(model)
     return next((family for family in reversed(_FAMILIES) if family.names.match(name)), None)
 
@@ -53,14 +54,16 @@ def is_small(model: str) -> bool:
 
 
 def is_for_other_work(model: str) -> bool:
-    """Returns whether the name is that of a model for embeddings, speech, images, guarding or the like."""
+    """True if the name is that of a model not meant for chat, such as one for embeddings, speech or moderation."""
     return _NOT_FOR_CHAT.match(_plain(model)) is not None
 
 
 def is_above_mid_price(price: Price) -> bool:
+    """True if the price has a rate above `mid_price` in families.toml, or is not per token at all."""
     most = _TABLE["mid_price"]
     return price.rates is None or any(round(getattr(price.rates, name) * 10**6, 6) > most[name] for name in most)
 
 
 def _plain(model: str) -> str:
+    """Returns the name that globs are matched against: lower case, with no path, date, `:free` or `:latest`."""
     return _SAME_MODEL.sub("", model.rpartition("/")[2].lower()).replace(":", "-")

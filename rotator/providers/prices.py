@@ -40,8 +40,9 @@ _UNIT_FIELDS = {
     "audio_speech": ("input_cost_per_character",),
     "rerank": ("input_cost_per_query",),
 }
+# Prices in units that we do not count.
 _UNMEASURED = ("input_cost_per_second", "output_cost_per_second", "input_cost_per_pixel", "output_cost_per_pixel")
-# The table's name for each field of a list's `pricing`.
+# Maps each field of `pricing` in a provider's model list to its name in litellm's table.
 _LISTED_FIELDS = {
     **dict.fromkeys(("prompt", "input"), "input_cost_per_token"),
     **dict.fromkeys(("completion", "output"), "output_cost_per_token"),
@@ -55,6 +56,7 @@ _LISTED_FIELDS = {
 
 
 def table_tariff(provider: str, model: str) -> Tariff:
+    """Returns a model's tariff from litellm's table. It is free for a free variant, and empty if there is no row."""
     if provider in PROFILES and PROFILES[provider].is_free_variant(model):
         return Tariff(FREE)
     for spelling in _spellings(provider):
@@ -66,13 +68,16 @@ def table_tariff(provider: str, model: str) -> Tariff:
 
 
 def listed_price(pricing: Row) -> Price | None:
-    """Reads a price in a provider's list: OpenRouter's texts for one token, or Together's numbers for a million."""
+    """Parses the `pricing` of a row in a provider's model list. Returns None if it has no usable price.
+
+    OpenRouter gives strings in dollars per token, and Together gives numbers in dollars per million tokens.
+    """
     row: Row = {}
     for name, field in _LISTED_FIELDS.items():
         with contextlib.suppress(KeyError, TypeError, ValueError):
             is_for_a_million = name in ("input", "output") and not isinstance(pricing[name], str)
             rate = float(pricing[name]) / (10**6 if is_for_a_million else 1)
-            if not isfinite(rate) or rate < 0:  # it depends on the model that a router picks
+            if not isfinite(rate) or rate < 0:  # a router's price depends on the model that it picks
                 return None
             if rate or field in ("input_cost_per_token", "output_cost_per_token"):
                 row[field] = rate
@@ -89,7 +94,8 @@ def table_prices(provider: str, *, embeds: bool) -> list[Price]:
     return prices
 
 
-def dearest(prices: Iterable[Price]) -> Price | None:
+def most_expensive(prices: Iterable[Price]) -> Price | None:
+    """Returns the price with the highest sum of input and output rates, or None if none is per token."""
     by_token = {price.rates.input + price.rates.output: price for price in prices if price.rates}
     return by_token[max(by_token)] if by_token else None
 
@@ -99,12 +105,13 @@ def _spellings(provider: str) -> list[str]:
 
 
 def _price(row: Row) -> Price | None:
+    """Returns the price in a row of the table, with its service tiers, or None if the row has none."""
     per_unit = next((row[name] for name in _UNIT_FIELDS.get(row.get("mode", ""), ()) if row.get(name)), 0.0)
     if row.get("mode") in ("image_generation", "image_edit") and "output_cost_per_image_token" in row:
         row = row | {"output_cost_per_token": row["output_cost_per_image_token"]}
     price = _on_tier(row, "")._replace(per_unit=per_unit, per_call=row.get("input_cost_per_request") or 0.0)
     if price.rates and not any(price.rates[:4]) and (per_unit or any(map(row.get, _UNMEASURED))):
-        price = price._replace(rates=None)  # these zeros stand for "not by the token"
+        price = price._replace(rates=None)  # zero rates here mean "not priced per token", and not "free"
     tiers = {found[1]: _on_tier(row, f"_{found[1]}") for found in map(_TIER.fullmatch, row) if found}
     factors = {
         name: factor for name, factor in row.get("provider_specific_entry", {}).items() if name in ("fast", "us")
@@ -115,6 +122,7 @@ def _price(row: Row) -> Price | None:
 
 
 def _on_tier(row: Row, tier: str) -> Price:
+    """Returns a row's rates for one service tier, with their long-context steps. `tier` is a field-name suffix."""
     ranges = [
         (int(part["range"][0]), _rates(part, "", "")) for part in row.get("tiered_pricing", ()) if "range" in part
     ]
@@ -126,10 +134,13 @@ def _on_tier(row: Row, tier: str) -> Price:
 
 
 def _rates(row: Row, length: str, tier: str) -> Rates | None:
-    """Returns the rates for a length of prompt on a tier, each given as the ending of the table's field names."""
+    """Returns the rates for one prompt length and service tier, or None if the row has no input rate.
+
+    `length` and `tier` are suffixes of the table's field names, such as "_above_200k_tokens" and "_priority".
+    """
 
     def rate(field: str, like: str) -> float:
-        """A rate that the table leaves out changes with the length and the tier as that of `like` does."""
+        """Returns one rate. If the row omits it for this length or tier, it is scaled as the field `like` is."""
         endings = [(length + tier, ()), (length, (tier,)), (tier, (length,)), ("", (length, tier))]
         stated, missing = next(((row[field + end], rest) for end, rest in endings if row.get(field + end)), (0.0, ()))
         for ending in missing:

@@ -1,4 +1,4 @@
-"""What is known about each provider. Differences between providers belong here, as data."""
+"""Holds a profile for each built-in provider. Differences between providers belong here, as data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -10,31 +10,33 @@ from rotator.providers.rules import ChatRules, FieldEdits, RequestRules
 
 @dataclass(frozen=True)
 class Profile:
-    """One provider's address, routes and habits."""
+    """One provider's default base URL, routes and quirks."""
 
     base: str = ""
     also: tuple[str, ...] = ()  # other spellings of its name; litellm's comes first
     wire: Literal["openai", "anthropic", "litellm", "local"] = "openai"
-    dialects: tuple[str, ...] = ()  # spoken natively, besides its wire's own
+    dialects: tuple[str, ...] = ()  # the dialects that it speaks natively, besides that of its wire
     base_path: str = ""  # added to a base URL that has no path
-    litellm_strips: str = ""  # the end of the base URL that litellm must not be given
-    key_header: str = ""  # in place of a Bearer token
-    paths: Mapping[str, str] = field(default_factory=dict)  # routes that lie elsewhere, at its address or a mirror
-    beside: Mapping[str, str] = field(default_factory=dict)  # routes that lie beside `/v1`, at any address
+    litellm_strips: str = ""  # a suffix to strip from the base URL before litellm gets it
+    key_header: str = ""  # the header that carries the key, if it is not sent as a Bearer token
+    # Non-standard paths, by route. They apply only at the default base URL, or at a relay that mirrors its paths.
+    paths: Mapping[str, str] = field(default_factory=dict)
+    beside: Mapping[str, str] = field(default_factory=dict)  # paths outside `/v1`, by route; they apply at any base URL
     key_check: str = "models"  # a free GET that needs a valid key; empty if there is none
-    families: tuple[str, ...] = ()  # how its own models' names begin
-    optional_in_names: str = ""  # a pattern for what may be added to a model's name, and leave it the same model
+    families: tuple[str, ...] = ()  # the prefixes of its own models' names
+    optional_in_names: str = ""  # a regex for the parts of a model's name that do not change which model it is
     ignores_case: bool = False  # in models' names
-    lists_prices: bool = False
-    lists_facts: bool = False  # such as each model's context
-    lists_base_models: bool = False  # which are not the names that requests use
-    free_variant: str = ""  # how the names of its free models end
-    free_variants_limit: str = ""  # how an error names a limit that all of those share
+    lists_prices: bool = False  # its model list gives prices
+    lists_facts: bool = False  # its model list gives facts, such as context windows
+    lists_base_models: bool = False  # its model list has base models, and not the deployment names that requests use
+    free_variant: str = ""  # the suffix of its free models' names
+    free_variants_limit: str = ""  # the text in an error that marks a limit shared by all its free models
     is_self_hosted: bool = False
     chats: bool = True
     has_free_tier: bool = False  # so a key may cost nothing, whatever its models' prices are
-    day_zone: str = "UTC"
-    reserved_tokens: int | None = None  # max_tokens counts on admission; this many if it is absent
+    day_zone: str = "UTC"  # the time zone in which its daily quotas reset
+    # If set, the provider counts max_tokens against its limits up front, or this many if the request has no max_tokens.
+    reserved_tokens: int | None = None
     stream_usage: bool = False  # takes stream_options.include_usage
     ollama_routes: bool = False  # chat and completions go to /api/chat and /api/generate
     rerank_texts: bool = False  # its rerank takes `texts` in place of `documents`
@@ -49,7 +51,7 @@ _BOTH = ("responses", "messages")
 _IMAGES = frozenset({"image"})
 _OPENAI_ONLY = frozenset({"store", "metadata", "safety_identifier", "verbosity"})
 _TURN_FIELDS = frozenset({"role", "content", "tool_calls", "tool_call_id"})
-_OLD_CAP = {"max_completion_tokens": "max_tokens"}
+_RENAME_TO_MAX_TOKENS = {"max_completion_tokens": "max_tokens"}
 
 _OPENAI_RULES = RequestRules(
     ChatRules(
@@ -174,7 +176,7 @@ PROFILES = {
             ),
             edits=dict.fromkeys(
                 (CHAT, COMPLETIONS, EMBEDDINGS),
-                FieldEdits(_OPENAI_ONLY | {"user", "stream_options"}, _OLD_CAP | {"seed": "random_seed"}),
+                FieldEdits(_OPENAI_ONLY | {"user", "stream_options"}, _RENAME_TO_MAX_TOKENS | {"seed": "random_seed"}),
             ),
         ),
         has_free_tier=True,
@@ -195,7 +197,7 @@ PROFILES = {
                 opaque_reasoning=False,
                 developer_role=False,
             ),
-            edits={CHAT: FieldEdits(rename=_OLD_CAP)},
+            edits={CHAT: FieldEdits(rename=_RENAME_TO_MAX_TOKENS)},
         ),
     ),
     "together": Profile(
@@ -280,7 +282,7 @@ PROFILES = {
         rules=replace(
             _IMITATION,
             chat=ChatRules(media=_IMAGES, reasoning_field="reasoning"),
-            edits={CHAT: FieldEdits(rename=_OLD_CAP)},
+            edits={CHAT: FieldEdits(rename=_RENAME_TO_MAX_TOKENS)},
         ),
     ),
     "vllm": Profile(also=("hosted_vllm",), base_path="/v1", stream_usage=True, is_self_hosted=True, lists_facts=True),
@@ -303,10 +305,11 @@ PROFILES = {
     "local": Profile(wire="local", key_check=""),
 }
 
-CUSTOM = Profile(also=("custom_openai",), stream_usage=True)  # one that refuses the field is asked again without
-# A server that the user declares to speak one of the fuller dialects is taken to have that dialect's hosted tools.
+# The profile of a server that the user defines. If it rejects stream_options, the call is retried without that field.
+CUSTOM = Profile(also=("custom_openai",), stream_usage=True)
+# A user-defined server whose wire is Anthropic, Gemini or Responses is assumed to have that dialect's hosted tools.
 NATIVE_RULES = RequestRules(hosted_tools=_ALL_HOSTED_TOOLS)
-# litellm is given chat, and fits it to the provider itself.
+# litellm is given a chat request, and adapts it to the provider itself.
 LITELLM_RULES = RequestRules(
     ChatRules(fetches_documents=True, cache_markers=True, signatures="provider_specific_fields"),
     own_fields=frozenset({"guardrailConfig"}),
@@ -327,5 +330,6 @@ _SPELLINGS = {other: name for name, profile in PROFILES.items() for other in pro
 
 
 def canonical(name: str) -> str:
+    """Returns our name for a provider, given any of its spellings. An unknown name is only lower-cased."""
     name = name.lower()
     return _SPELLINGS.get(name, name)

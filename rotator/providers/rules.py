@@ -1,4 +1,4 @@
-"""What a provider's routes accept. `rotator.dialects` fits each request to these rules."""
+"""Describes what a provider's routes accept. `rotator.dialects` adapts each request to these rules."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,27 +9,27 @@ ALL_MEDIA = frozenset({"image", "audio", "video", "document"})
 
 @dataclass(frozen=True)
 class ChatRules:
-    """Where a provider's chat route departs from the others. The defaults suit a server that we know nothing of."""
+    """How a provider's chat route differs from the others. The defaults suit an unknown server."""
 
     media: frozenset[str] = ALL_MEDIA
     document_part: Literal["file", "document_url"] = "file"
     fetches_documents: bool = False  # takes a document as a URL
     call_ids: str = ""  # a pattern that tool-call ids must match
-    turn_fields: frozenset[str] | None = None  # the only fields that a message may have; its parts are as strict
-    reasoning_field: str = ""  # where an assistant's message holds its reasoning
-    needs_reasoning: bool = False  # that field must be there beside tool calls, if only empty
+    turn_fields: frozenset[str] | None = None  # the only fields that a message may have; if set, parts are filtered too
+    reasoning_field: str = ""  # the field of an assistant message that holds its reasoning
+    needs_reasoning: bool = False  # a message with tool calls must have `reasoning_field`, even if empty
     opaque_reasoning: bool = True  # may be sent reasoning_details, thinking_blocks and thinking among `content`
     developer_role: bool = True
     late_system: bool = False  # takes a system message in mid-conversation
-    # Only the assistant may follow a tool, no system message may follow the assistant, and a last turn of the
-    # assistant's must be marked as a prefix.
+    # The order of roles is enforced: only an assistant message may follow a tool result, no system message may follow
+    # an assistant message, and a final assistant message must be marked as a prefix.
     fixed_order: bool = False
     renames_cap: bool = False  # its reasoning models take max_completion_tokens only
-    json_schema: bool = True  # or else it has only JSON mode
-    named_tools: bool = True  # or else it ignores a tool_choice that names one
+    json_schema: bool = True  # if False, it has only JSON mode
+    named_tools: bool = True  # if False, it ignores a tool_choice that names a tool
     web_search: bool = False  # takes web_search_options with any model
     cache_markers: bool = False  # takes Anthropic's cache_control
-    # Where Gemini's thought signatures go. Such a route also sends calls with no index or id.
+    # The field that carries Gemini's thought signatures. Such a route also returns tool calls with no index or id.
     signatures: Literal["", "extra_content", "provider_specific_fields"] = ""
 
 
@@ -44,14 +44,15 @@ class FieldEdits:
 
 @dataclass(frozen=True)
 class RequestRules:
-    """All that a provider asks of a request, beyond what its dialect does."""
+    """A provider's requirements for a request, beyond those of its dialect."""
 
     chat: ChatRules = ChatRules()
     edits: Mapping[str, FieldEdits] = field(default_factory=dict)  # by route
-    hosted_tools: frozenset[str] = frozenset()  # of web_search, web_fetch and code_execution
-    own_fields: frozenset[str] = frozenset()  # its own additions, which it takes alike in each of its dialects
+    hosted_tools: frozenset[str] = frozenset()  # any of web_search, web_fetch and code_execution
+    own_fields: frozenset[str] = frozenset()  # provider-specific fields, which it accepts in all of its dialects
     stores_responses: bool = True
-    reasons_on_responses: bool = False  # only there do its models keep their reasoning from one tool call to the next
-    signs_thinking: bool = False  # and so refuses a thinking block that has no signature
-    # Its Responses and Messages routes are layers over chat: no signatures, and no custom, namespaced or search tools.
+    reasons_on_responses: bool = False  # its models keep their reasoning across tool calls only on the Responses route
+    signs_thinking: bool = False  # it signs thinking blocks, and rejects one that has no signature
+    # It emulates Responses and Messages on top of chat, so it has no signatures and no custom, namespaced or search
+    # tools.
     imitates: bool = False

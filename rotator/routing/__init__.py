@@ -1,1 +1,1 @@
-"""From a model's name to its targets."""
+"""Resolves a model's name to its targets, and finds their limits and prices."""

@@ -23,7 +23,7 @@ def own_budgets(provider: Provider, key: Key) -> list[Limit]:
 
 
 def shared_budgets(provider: Provider) -> dict[Limit, str]:
-    """Returns the budgets that all of a provider's keys draw on, each with the models that it covers, if not all."""
+    """Returns the budgets that a provider's keys share, each mapped to its model glob, or to "" for all models."""
     sections: dict[str, Limits] = {"": provider.settings, **provider.settings.models}
     return {
         limit: glob

@@ -1,5 +1,8 @@
-"""Prices calls. It trusts, in order: the user's own price, the cost that a reply states, the provider's list, litellm's
-table, and for a model that none of them knows, the dearest price that the provider is known to have."""
+"""Works out what calls cost.
+
+The sources of a price are, in order: the user's settings, the cost stated in the reply, the provider's model list and
+litellm's table. For a model that none of them knows, the estimate is the provider's highest known price.
+"""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -7,31 +10,35 @@ from functools import lru_cache
 from rotator.config.settings import PriceSettings
 from rotator.model.price import FREE, Price, Rates, Tariff
 from rotator.model.usage import Bill, Size
-from rotator.providers.prices import dearest, table_prices, table_tariff
+from rotator.providers.prices import most_expensive, table_prices, table_tariff
 from rotator.routing.provider import Provider
 
 MAX_TARIFFS = 4096  # model names come from callers
-_NOMINAL = Tariff(Price(None, per_unit=1e-9))  # whatever the model, a call may cost something
+_NOMINAL = Tariff(Price(None, per_unit=1e-9))  # for the model "", meaning any model, which may cost something
 
 
 class PriceBook:
-    """Holds what providers have listed, which outlives a reload."""
+    """Looks up tariffs and prices calls. It holds the prices that providers have listed, and outlives a reload.
+
+    `known` and `tariff` are the cached forms of `_known` and `_tariff`.
+    """
 
     def __init__(self) -> None:
         self._listed: dict[tuple[str, str], Mapping[str, Tariff]] = {}  # by provider and base URL, then by model
         self.known, self.tariff = (lru_cache(MAX_TARIFFS)(self._known), lru_cache(MAX_TARIFFS)(self._tariff))
 
     def learn(self, provider: Provider, listed: Mapping[str, Tariff]) -> None:
+        """Replaces the tariffs from the provider's model list."""
         self._listed[provider.name, provider.base] = listed
         self.known.cache_clear()
         self.tariff.cache_clear()
 
     def tariffs_for(self, provider: Provider, model: str, size: Size) -> list[Tariff]:
-        """Returns those of the models that may serve a call."""
+        """Returns the tariff of each model that may serve a call: the one requested, and its fallbacks."""
         return [self._tariff_for(provider, name, size) for name in (model, *size.other_models)]
 
     def cost(self, provider: Provider, model: str, size: Size, bill: Bill) -> tuple[float | None, bool]:
-        """Returns the dollars that a call to `model` cost, if that can be told, and whether they are an estimate."""
+        """Returns what a call to `model` cost in dollars, or None if unknown, and whether that is an estimate."""
         model = self._priced_as(provider, model, bill.model, size.other_models)
         if bill.cost is not None and not own_price(provider, model):
             return bill.cost, False
@@ -44,7 +51,10 @@ class PriceBook:
         return dollars, is_estimate and dollars is not None
 
     def _tariff_for(self, provider: Provider, model: str, size: Size) -> Tariff:
-        """A model that is priced by the image or the second is nothing like the dearest one, so it gets no estimate."""
+        """Returns a call's tariff, with an estimate if its price is unknown.
+
+        A call counted in units such as images gets no estimate, since per-token prices say nothing about its cost.
+        """
         return self.known(provider, model) if size.units else self.tariff(provider, model, size.output == 0)
 
     def _known(self, provider: Provider, model: str) -> Tariff:
@@ -59,18 +69,24 @@ class PriceBook:
         return Tariff(price, listed.longest_output or table.longest_output, listed.context or table.context)
 
     def _tariff(self, provider: Provider, model: str, embeds: bool) -> Tariff:
-        """Returns the tariff that a budget goes by. For a provider's first unknown model, it reads many rows."""
+        """Returns the model's tariff, with the provider's highest price as an estimate if its own is unknown.
+
+        The first estimate for a provider parses many rows of the table.
+        """
         if (known := self.known(provider, model)).price:
             return known
         listed = [] if embeds else [tariff.price for tariff in self._listed_by(provider).values() if tariff.price]
-        price = dearest(table_prices(provider.name, embeds=embeds) + listed)
+        price = most_expensive(table_prices(provider.name, embeds=embeds) + listed)
         return known._replace(price=price, is_estimate=price is not None)
 
     def _listed_by(self, provider: Provider) -> Mapping[str, Tariff]:
         return self._listed.get((provider.name, provider.base), {})
 
     def _priced_as(self, provider: Provider, asked: str, served: str, fallbacks: tuple[str, ...]) -> str:
-        """Returns the model whose price applies. A reply may name the same model by its date, or without a variant."""
+        """Returns the model whose price applies: the one asked for, or the one that the reply says served.
+
+        A reply may name the requested model with a date added, or without a variant suffix such as `:free`.
+        """
         is_same = served == asked.partition(":")[0] and served not in fallbacks
         if not served or served == asked or is_same:
             return asked
@@ -80,6 +96,7 @@ class PriceBook:
 
 
 def own_price(provider: Provider, model: str) -> Price | None:
+    """Returns the price that the user set for the model or its provider, if any."""
     own: PriceSettings | None = provider.model_settings(model).price or provider.settings.price
     if own is None:
         return None

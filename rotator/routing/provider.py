@@ -1,4 +1,4 @@
-"""A configured provider with its keys, and a target: one model at one provider."""
+"""Defines a configured provider with its keys, and a target, which is one model at one provider."""
 
 import contextlib
 import re
@@ -31,14 +31,14 @@ _NO_MODEL_SETTINGS = ModelSettings()
 
 @dataclass(eq=False, repr=False)
 class Provider:
-    """A profile and the user's settings, put together. A reload makes a new one."""
+    """A provider's profile combined with the user's settings and keys. A reload makes a new one."""
 
     name: str
     profile: Profile
     settings: ProviderSettings
     base: str  # empty where only litellm knows the address
     wire: str
-    dialects: tuple[str, ...]  # that it speaks, the fullest first
+    dialects: tuple[str, ...]  # the dialects that it speaks, the most capable first
     keys: list[Key]
 
     def __post_init__(self) -> None:
@@ -54,7 +54,8 @@ class Provider:
         self.tiers: dict[int, list[Key]] = {}
         for key in sorted(self.keys, key=lambda key: key.priority):
             self.tiers.setdefault(key.priority, []).append(key)
-        # Sorted, so that replicas agree on a conversation's key however their files are ordered.
+        # The top-priority keys, to which conversations are assigned. They are sorted so that replicas agree on a
+        # conversation's key however their files are ordered.
         self.homes = sorted(key.fingerprint for key in next(iter(self.tiers.values())))
 
     @property
@@ -63,7 +64,10 @@ class Provider:
 
     @property
     def table_name(self) -> str:
-        """Whose models it has in the bundled table. One of the user's own is taken to serve its wire's maker's."""
+        """The provider name under which its models are looked up in the bundled table, or "" if there is none.
+
+        A user-defined provider with the Anthropic, Gemini or Responses wire is assumed to serve that vendor's models.
+        """
         name = _MAKERS.get(self.wire, "") if self.profile is CUSTOM else self.litellm_name
         return "" if name == "custom_openai" else name
 
@@ -77,7 +81,10 @@ class Provider:
 
     @property
     def is_self_hosted(self) -> bool:
-        """Whether it is a server of the user's: a program for that, or any at a private address or with no key."""
+        """Whether this is the user's own server.
+
+        That means a program such as Ollama, or a user-defined provider at a private address or with no key.
+        """
         host = URL(self.base).host or ""
         if self.has_profile:
             return self.profile.is_self_hosted and host != "ollama.com"
@@ -86,18 +93,18 @@ class Provider:
         return "." not in host or host.endswith(_PRIVATE_DOMAINS) or not self.keys[0].secret
 
     def as_reached_by(self, key: Key) -> "Provider":
-        """Returns the provider at the key's own base URL, if it has one. That is for transports alone."""
+        """Returns a copy that uses the key's own base URL if it has one, or else self. Only transports need this."""
         if key.base and key.base not in self._at_other_bases:
             settings = self.settings.model_copy(update={"api_base": key.base})
             self._at_other_bases[key.base] = replace(self, settings=settings, base=key.base, keys=[key])
         return self._at_other_bases.get(key.base, self)
 
     def is_first(self, fingerprint: str) -> bool:
-        """Whether no other key has priority over this one."""
+        """Whether this key is in the top priority tier."""
         return self.by_fingerprint[fingerprint].priority == next(iter(self.tiers))
 
     def model_id(self, model: str) -> str:
-        """Returns the one name for all the spellings that this provider takes for a model."""
+        """Returns the model's canonical name, which is the same for every spelling that this provider accepts."""
         name = model.lower() if self.profile.ignores_case else model
         return name if self._optional is None else self._optional.sub("", name)
 
@@ -105,6 +112,7 @@ class Provider:
         return fnmatchcase(model, glob) or fnmatchcase(self.model_id(model), self.model_id(glob))
 
     def model_settings(self, model: str) -> ModelSettings:
+        """Returns the one section that applies to a model: by exact name, then by another spelling, then by glob."""
         if not (models := self.settings.models):
             return _NO_MODEL_SETTINGS
         same = (section for name, section in models.items() if self.model_id(name) == self.model_id(model))
@@ -112,7 +120,7 @@ class Provider:
         return models.get(model) or next(matches, _NO_MODEL_SETTINGS)
 
     def field_edits(self, model: str) -> FieldEdits:
-        """The user's own. A model's section adds to the provider's, and wins where both name a field."""
+        """Returns the user's field edits for a model. Its section adds to the provider's, and wins on a conflict."""
         general, own = self.settings, self.model_settings(model)
         return FieldEdits(
             frozenset(general.drop_fields + own.drop_fields),
@@ -121,11 +129,11 @@ class Provider:
         )
 
     def may_limit(self, model: str) -> bool:
-        """Whether any key could have a declared limit. Without sections of their own, all keys are alike."""
+        """Whether any key could have a declared limit. If no key has its own section, checking one is enough."""
         return bool(self.settings.keys) or any(self.limits(key, model) for key in self.keys[:1])
 
     def limits(self, key: Key, model: str) -> dict[str, int]:
-        """The declared limits. A key's section wins over a model's, and that over the provider's."""
+        """Returns a key's declared limits for a model. A key's section overrides a model's, and that the provider's."""
         layers = (self.settings, self.model_settings(model), self.settings.keys.get(key.name, _NO_KEY_SETTINGS))
         merged = {name: value for layer in layers for name, value in layer.declared().items()}
         return {name: value for name, value in merged.items() if value}
@@ -142,13 +150,14 @@ class Target(NamedTuple):
 
 
 def build_provider(name: str, section: ProviderSettings, notices: list[str]) -> Provider | None:
-    """None, and a notice, if it lacks a key or an address."""
+    """Builds a provider from its settings. Returns None, and adds a notice, if it lacks a key or a base URL."""
     variable = name.upper()
     profile = PROFILES.get(name)
     if name == "local" and section.api_base:
-        profile = CUSTOM  # a server that the user calls "local" takes the name over
+        profile = CUSTOM  # a user's server named "local" replaces the in-process provider
     elif profile is None:
-        # With a base URL, a name that only litellm knows means an OpenAI-compatible server, clouds aside.
+        # A name that only litellm knows goes through litellm, unless it has a base URL: then it is taken to be an
+        # OpenAI-compatible server. Bedrock, Vertex and wire = "litellm" go through litellm even with a base URL.
         own_wire = section.wire == "litellm" or name in ("bedrock", "vertex_ai") or not section.api_base
         if own_wire and name in litellm_providers():
             profile = Profile(wire="litellm", key_check="")
@@ -206,19 +215,20 @@ def _dialects(profile: Profile, section: ProviderSettings, wire: str) -> tuple[s
     else:
         others = profile.dialects if wire == "openai" or profile.wire == "anthropic" else ()
     own = _OWN_DIALECTS.get(wire, "chat")
-    # Gemini's chat route shows no thoughts, and has no hosted tools.
+    # Prefer Gemini's native dialect: its chat route returns no thoughts, and has no hosted tools.
     fuller = ("gemini",) if wire == "openai" and "gemini" in others else ()
     return tuple(dict.fromkeys((*fuller, own, *others)))
 
 
 def _keys(provider: str, section: ProviderSettings, base: str, notices: list[str]) -> Iterator[Key]:
+    """Yields a Key for each distinct secret, or a single keyless one if there are no secrets."""
     names: dict[str, str] = {}
     for name, secret in [*section.named_keys.items(), *(("", secret) for secret in section.api_keys)]:
         names.setdefault(secret.get_secret_value(), name)
     unused, taken, common = set(section.keys), set(names.values()), _revealed(section.headers)
     for text, name in (names or {"": "keyless"}).items():
         mark = fingerprint(provider, text or base)
-        # Among 10,000 keys, two share a short name one time in a hundred.
+        # Among 10,000 keys there is a 1% chance that two short names collide. The later key then uses its fingerprint.
         name = name or (mark if mark[:8] in taken else mark[:8])
         taken.add(name)
         unused.discard(name)

@@ -1,4 +1,4 @@
-"""One configuration, ready for use."""
+"""Builds a snapshot: one immutable configuration, with its providers, aliases and callers ready for use."""
 
 from rotator.config.settings import ClientPolicy, ProviderSettings, Settings
 from rotator.errors import BadRequestError, ModelNotFoundError
@@ -33,7 +33,7 @@ class Snapshot:
         self.aliases = Aliases(settings.aliases, self.providers, self.notices)
 
     def named(self, name: str) -> Alias | Target | None:
-        """What an alias or a provider/model stands for. None for a bare name."""
+        """Returns the alias or the provider/model target that a name stands for, or None for a bare name."""
         prefix, _, model = name.partition("/")
         provider = (self.providers.get(prefix) or self.providers.get(canonical(prefix))) if model else None
         if alias := self.aliases.matching(name, names_provider=provider is not None):
@@ -48,15 +48,18 @@ class Snapshot:
         return self.remote[0] if len(self.remote) == 1 else self.providers.get("openai")
 
     def at_only_provider(self, name: str) -> Target | None:
-        """What a bare name means if there is just one provider."""
+        """Returns the target for a bare name if there is exactly one remote provider, or else None."""
         prefix, _, model = name.partition("/")
-        # "openai/gpt-5" may be a relay's own name for a model, or may just lack its key.
+        # "openai/gpt-5" is ambiguous here: it may be a relay's name for a model, or OpenAI's key may just be missing.
         if len(self.remote) == 1 and not (model and canonical(prefix) in PROFILES):
             return Target(self.remote[0], name)
         return None
 
     def choose(self, name: str, listed_by: list[Provider], catch_all: Alias | None) -> Alias | Target:
-        """The one provider that a bare name can mean, or else `catch_all`."""
+        """Resolves a bare name to the one provider that lists it or owns its family, or else to `catch_all`.
+
+        Without a `catch_all`, it raises an error if several providers or none have the name.
+        """
         named = [provider for provider in self.remote if name.startswith(provider.profile.families)]
         candidates = listed_by or named
         if len(candidates) == 1:
@@ -77,6 +80,7 @@ class Snapshot:
 
 
 def checked_name(name: object) -> str:
+    """Returns a request's model name. Raises BadRequestError unless it is a printable string of a valid length."""
     if not isinstance(name, str) or not 0 < len(name) <= MAX_MODEL_NAME_LENGTH or not name.isprintable():
         raise BadRequestError(
             f"'model' must be a name such as provider/model, of at most {MAX_MODEL_NAME_LENGTH} characters.",
