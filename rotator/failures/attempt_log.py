@@ -9,7 +9,7 @@ from rotator.failures.demand import Demand, Unavailable
 
 
 class TargetView(Protocol):
-    """What the retry policy may ask about one of a request's targets. No question changes anything."""
+    """A read-only view of one of a request's targets, for the retry policy."""
 
     @property
     def target(self) -> Hashable: ...
@@ -28,7 +28,8 @@ class TargetView(Protocol):
     def has_scarce_quota(self) -> bool:
         """Whether a declared limit is so small that even calls to untried keys must be rationed."""
 
-    def has_key_beside(self, keys: Collection[str]) -> bool: ...
+    def has_key_beside(self, keys: Collection[str]) -> bool:
+        """Returns whether the target has any key other than these."""
 
     def is_breaker_open(self, now: float) -> bool: ...
 
@@ -41,14 +42,17 @@ class TargetView(Protocol):
         """Returns whether any key has since answered another request of the same client."""
 
     def control_key(self, excluded: Collection[str], as_cheap_as: str | None) -> str | None:
-        """Returns the key whose reply to the request would count most, of no later priority than `as_cheap_as`."""
+        """Returns the key most likely to be healthy.
+
+        If `as_cheap_as` names a key, the priority is no later than its.
+        """
 
 
 V = TypeVar("V", bound=TargetView)
 
 
 class Trust(Enum):
-    """How much a key's error says about the request, going by how the key has been doing."""
+    """How far a key's error can be trusted as evidence against the request, judging by the key's recent results."""
 
     UNKNOWN = auto()  # it has never answered
     UNTESTED = auto()  # it has never answered a call so large, or of this kind, and another key may
@@ -66,12 +70,12 @@ class FailedCall(NamedTuple, Generic[V]):
     began: float
     ended: float
     trust: Trust = Trust.GOOD
-    holds_key: bool = True  # any wait that the error states holds the key, and not just this request
+    holds_key: bool = True  # any stated wait applies to the key, and not only to this request
     was_probe: bool = False
-    was_charged: bool = False  # to the retry budget
+    was_charged: bool = False  # it was charged to the retry budget
     has_rewrite: bool = False  # the error names a change to the request that may get it accepted
-    is_divisible: bool = False  # whoever made the call can halve it, which beats sending it again whole
-    is_suspected: bool = False  # it is a part of a call that was found at fault
+    is_divisible: bool = False  # it is a batch that can be split in two, which is better than resending it
+    is_suspected: bool = False  # it is part of a larger call that was found to be at fault
     jitter: float = 1.0  # a random factor for the pause that follows
 
 
@@ -79,18 +83,18 @@ class NoKey(NamedTuple):
     """A wait for a key that ended without one."""
 
     unavailable: Mapping[Hashable, Unavailable]  # by target
-    retry_at: float  # when a key that had failed could be asked again, as it stood when the wait began
+    retry_at: float  # when a key that had failed could be retried, as known when the wait began
     was_last_resort: bool
 
 
 class Rewritten(NamedTuple):
-    """A change to the request for one target, whose earlier errors then no longer count."""
+    """Records that the request was rewritten for one target. That target's earlier errors then no longer count."""
 
     target: Hashable
 
 
 class AttemptLog(Generic[V]):
-    """Events are only ever added. Times are by the pool's clock."""
+    """The append-only list of one request's failed calls, failed waits and rewrites. Times use the pool's clock."""
 
     __slots__ = ("began", "cut_by", "deadline", "events", "number")
 

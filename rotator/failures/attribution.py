@@ -1,7 +1,7 @@
-"""Decides, once a request has ended, what each key and target is charged with.
+"""Decides, once a request has ended, whether each failure was the fault of a key, the target or the request.
 
-An error's kind is only a first guess. A key that fails a request which another key then answers is at fault,
-whatever it said. A request that several keys fail says nothing against any one of them.
+An error's kind is only a first guess. If a key fails a request and another key then answers it, the first key is at
+fault, whatever its error said. If several keys fail a request, that is no evidence against any one of them.
 """
 
 from collections.abc import Hashable, Iterator
@@ -26,21 +26,21 @@ class ChargeKind(Enum):
 
 
 class Charge(NamedTuple, Generic[V]):
-    """One finding, and the call that it is about."""
+    """One finding of the attribution, with the failed call that it is about."""
 
     kind: ChargeKind
     call: FailedCall[V]
 
 
 class Winner(NamedTuple):
-    """Who answered a request."""
+    """The target and key that answered a request."""
 
     target: Hashable
     key: str
 
 
 def attribute(log: AttemptLog[V], winner: Winner | None) -> list[Charge[V]]:
-    """Returns the charges for a request that `winner` answered, or that nobody did."""
+    """Returns the charges for a finished request. `winner` is None if the request was not answered."""
     charges: list[Charge[V]] = []
     for target, calls in log.by_target().items():
         charges += _where_answered(calls, winner.key) if winner and winner.target == target else _where_failed(calls)

@@ -1,4 +1,4 @@
-"""Classifies a failed call by what the reply says, whoever sent it."""
+"""Classifies a failed call from the content of the reply, in the same way for every provider."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -14,19 +14,23 @@ from rotator.failures.retry_after import next_midnight, next_month, reset_wait, 
 from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, LIMITS, Certainty, ClientError, Kind
 from rotator.model.redaction import redact
 
-SHORT_WAIT = 120  # seconds; no daily quota is back so soon, unless it refills steadily
+SHORT_WAIT = 120  # seconds; a daily quota does not return this soon, unless it refills steadily
 MIN_QUOTA_WAIT_SECONDS = 3600
-# Groq's tool call that it could not parse, OpenAI's account of a block, and Azure's filter results.
+# Error fields that are passed on to the caller: the tool call that Groq could not parse, OpenAI's explanation of a
+# block, and Azure's filter results.
 PASSED_ON = ("failed_generation", "misalignment", "innererror")
 ERROR_BYTES = 65536
 _NEVER_THE_KEY = (Kind.UNREACHABLE, Kind.LOADING, Kind.STALE, Kind.TOO_BIG, Kind.FOREIGN, Kind.UNAFFORDABLE)
 
 
 class Failure(Exception):
-    """What a transport raises: the provider's reply, or with `kind`, our own account of what went wrong."""
+    """The exception that a transport raises for a failed call.
+
+    It holds the provider's reply or, if `kind` is set, our own description of what went wrong.
+    """
 
     was_taken = False  # it came after a 200, so the provider may bill the call
-    reply = b""  # with that 200, if it is not the `body`
+    reply = b""  # the body of that 200, if it differs from `body`
 
     def __init__(
         self, status: int, body: bytes, headers: Mapping[str, str] | None = None, kind: Kind | None = None
@@ -39,6 +43,7 @@ class Failure(Exception):
 
     @classmethod
     def of(cls, kind: Kind, message: str, code: str | None = None) -> "Failure":
+        """Returns a failure that we detected ourselves, such as a timeout."""
         status = 400 if kind in CALLER_FAULTS else 502
         if kind is Kind.TIMEOUT:
             status = 504
@@ -47,7 +52,7 @@ class Failure(Exception):
 
 @dataclass(frozen=True, slots=True)
 class ClassifiedError:
-    """The first guess at what a failure means."""
+    """A failure with its kind and details. The kind is a first guess, which attribution may overrule."""
 
     kind: Kind
     status: int
@@ -55,23 +60,23 @@ class ClassifiedError:
     wait: float | None = None
     code: str | None = None
     param: str | None = None
-    summary: str = ""  # of a key's fault, to store and show: it quotes nothing from the request
+    summary: str = ""  # for a key fault, the message without any text from the request, safe to store and show
     certainty: Certainty = Certainty.CERTAIN
     client_error: ClientError | None = None
-    replied: bool = True  # or else this is our own account, as of a timeout
-    until_reset: bool = False  # the wait is until the limit is whole again, so it may be too long
-    unit: Literal["tokens", "requests"] | None = None  # of the limit that was met
+    replied: bool = True  # False if we detected the failure ourselves, as with a timeout
+    until_reset: bool = False  # the wait lasts until the limit fully resets, so it may be too long
+    unit: Literal["tokens", "requests"] | None = None  # the unit of the limit that was hit
     room: int | None = None  # the tokens that are left, by the reply's own figures
     extra: dict[str, Any] | None = None  # fields that are passed on to the caller
 
     @property
     def is_final(self) -> bool:
-        """Whether the request's content was refused beyond doubt, so that it must not be sent anywhere again."""
+        """Whether the content was certainly rejected on policy, so that the request must not be sent anywhere again."""
         return self.client_error is ClientError.POLICY and self.certainty is Certainty.CERTAIN
 
     @property
     def blames_the_key(self) -> bool:
-        """Whether the words themselves point to the key."""
+        """Whether the reply itself says that the key is at fault."""
         return self.kind in KEY_FAULTS and self.certainty is not Certainty.GUESS
 
     @property
@@ -81,20 +86,23 @@ class ClassifiedError:
 
     @property
     def has_hung(self) -> bool:
-        """Whether we stopped waiting for the call."""
+        """Whether the call hit our own timeout."""
         return self.kind is Kind.TIMEOUT and not self.replied
 
     @property
     def may_be_limit(self) -> bool:
-        """Whether it is what a limiter says that does not use 429, such as nginx's."""
+        """Whether it is a 503, which some rate limiters, such as nginx's, send instead of 429."""
         return self.kind is Kind.DOWN and self.status == 503
 
     def may_be_the_keys_fault(self, *, is_small: bool) -> bool:
-        """Returns whether only other keys can tell. One that calls a small prompt too large may have no token quota."""
+        """Returns whether the key may be at fault, so that only trying another key can tell.
+
+        That includes a key that calls a small prompt too large, since the key may have no token quota.
+        """
         return (self.is_unexplained and not self.is_final) or (self.kind is Kind.TOO_BIG and is_small)
 
     def is_like(self, other: "ClassifiedError") -> bool:
-        """Returns whether it is the same error, but for ids and figures."""
+        """Returns whether the two errors are the same, apart from ids and numbers."""
         return self.status == other.status and _wording(self.message) == _wording(other.message)
 
 
@@ -121,9 +129,9 @@ def classify(
     if kind is Kind.QUOTA:
         wait = _quota_wait(reply, words, wait, now, day_zone)
     elif kind is Kind.RATE and wait == 86400 and re.search("(token|call) rate limit", words):
-        wait = 60  # Azure names a day for its per-minute limit
+        wait = 60  # Azure states a wait of a day for its per-minute limit
     elif kind is Kind.RATE and (wait or 0) > SHORT_WAIT and not rules.LIMIT.search(" ".join([words, *reply.codes])):
-        certainty = Certainty.LIKELY  # a long cooldown, for a reason that we cannot read
+        certainty = Certainty.LIKELY  # the wait is long, and the message does not mention a limit
 
     message = redact(reply.message, secret)[:2000]
     unit = _unit(reply, words) if kind in LIMITS else None
@@ -154,6 +162,7 @@ def _passed_on(reply: ErrorReply, secret: str) -> dict[str, Any]:
 
 
 def _redacted(value: Any, secret: str, depth: int = 8) -> Any:
+    """Returns the value with the secret removed. Lists, and objects that are nested too deeply, become None."""
     if isinstance(value, str):
         return redact(value, secret)
     if isinstance(value, dict) and depth:
@@ -171,11 +180,12 @@ def _first_guess(reply: ErrorReply, words: str, echo: Echo) -> tuple[Kind, Certa
         return Kind.CALLER, Certainty.CERTAIN
     for code in reply.codes:
         if kind := rules.CODES.get(code):
-            # A request can name a model, so no code about one can only mean the key.
+            # The request chooses the model, so an unknown model is never certainly the key's fault.
             return kind, Certainty.LIKELY if kind is Kind.NO_MODEL else Certainty.CERTAIN
     if reply.status == 403 and not reply.fields and "<" in reply.text:
         return Kind.BLOCKED, Certainty.LIKELY
-    if rules.CONTENT_REFUSED.search(reply.message):  # a caller who puts these words there harms only itself
+    # No check for echoed text is needed: a caller who plants these words fails only its own request.
+    if rules.CONTENT_REFUSED.search(reply.message):
         return Kind.CALLER, Certainty.CERTAIN
     if reply.status == 429 and reply.headers.get("x-ratelimit-limit-req-minute") == "0":
         return Kind.NO_ACCESS, Certainty.CERTAIN
@@ -186,13 +196,14 @@ def _by_phrase(status: int, words: str, echo: Echo) -> tuple[Kind, Certainty] | 
     for kind, statuses, pattern in rules.PHRASES:
         if (statuses and status not in statuses) or not (found := pattern.search(words)):
             continue
-        if kind in CALLER_FAULTS:  # a caller who puts these words there harms only itself
+        if kind in CALLER_FAULTS:  # a caller who plants these words fails only its own request
             return kind, Certainty.LIKELY
         if echo.could_be(found[0]):
             continue
         status_agrees = status in rules.KEY_STATUSES and rules.STATUSES[status] is kind
         if kind in (Kind.QUOTA, Kind.LOADING) or status_agrees:
             return kind, Certainty.CERTAIN
+        # The phrase may have been copied from the part of a long request that was not searched.
         may_hide = echo.partial and status not in (*rules.KEY_STATUSES, 429)
         return kind, Certainty.GUESS if may_hide else Certainty.LIKELY
     return None
@@ -214,30 +225,31 @@ def _by_status(reply: ErrorReply) -> tuple[Kind, Certainty]:
 
 
 def _is_short_limit(kind: Kind, reply: ErrorReply, words: str, wait: float | None) -> bool:
-    """Whether a 429 that speaks of a day or of credit names a per-minute limit too. The shorter wait is tried."""
+    """Returns whether a 429 about a quota or credit also names a per-minute limit. If so, the short wait is used."""
     if reply.status != 429 or kind not in (Kind.QUOTA, Kind.NO_CREDIT) or reply.quota_ids:
         return False  # Google lists only the quotas that are spent
     return (wait or 0) <= SHORT_WAIT and bool(rules.SHORT_WINDOW.search(words))
 
 
 def _quota_wait(reply: ErrorReply, words: str, stated: float | None, now: float, day_zone: str) -> float:
-    if reply.quota_ids:  # Google's stated waits miss its Pacific reset, whether short or long
+    """Returns the seconds until a spent quota is expected to reset."""
+    if reply.quota_ids:  # Google's quotas reset at midnight Pacific time, whatever wait it states
         return next_midnight(now, "America/Los_Angeles") - now
     hours = rules.HOURS.search(words)
     refills_steadily = hours or re.search(r"\([RT]PD\)", words)
     if stated is not None and (refills_steadily or stated > SHORT_WAIT):
         return stated
-    if hours:  # nobody says when the period began, so this is the longest that the wait can be
+    if hours:  # the period's start is unknown, so assume that it has just begun
         return 3600 * int(hours[1] or hours[2] or 1)
     if "month" in words.lower():
         return next_month(now) - now
-    if "week" in words.lower():  # nobody says when theirs begins, so it is tried once a day
+    if "week" in words.lower():  # the week's start is unknown, so the key is tried once a day
         return max(next_midnight(now, day_zone) - now, MIN_QUOTA_WAIT_SECONDS)
     return next_midnight(now, day_zone) - now
 
 
 def _client_error(reply: ErrorReply, failure: Failure) -> ClientError | None:
-    """None if the words could as well be those of a broken key."""
+    """Returns what the provider found wrong with the request, or None if a broken key could give the same error."""
     if reply.policy_code or rules.CONTENT_REFUSED.search(reply.message):
         return ClientError.POLICY
     if client_error := next(filter(None, map(rules.CLIENT_ERROR_CODES.get, reply.codes)), None):
@@ -264,5 +276,6 @@ def _unit(reply: ErrorReply, words: str) -> Literal["tokens", "requests"] | None
 
 
 def _room(words: str) -> int | None:
+    """Returns the tokens left in the limit, if the message gives figures as in "Limit 6000, Used 5000, Requested"."""
     figures = rules.FIGURES.search(words)
     return max(int(figures["limit"]) - int(figures["used"] or 0), 0) if figures else None

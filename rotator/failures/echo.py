@@ -1,4 +1,8 @@
-"""The caller's text is never evidence: a provider may quote it, and it may say anything."""
+"""Detects text that a provider's error copied from the request.
+
+Such text is ignored when the error is classified, so that a caller cannot fake a rate limit or a bad key. It is also
+removed before the error is stored, so that no part of a prompt is kept.
+"""
 
 import re
 import unicodedata
@@ -16,22 +20,26 @@ _PART = re.compile(r"[^\W\d_]+|\d+")
 
 
 def _folded(text: str) -> str:
-    """Only the letters and digits, so that no case, spacing, escape or look-alike hides a match."""
+    """Returns only the letters and digits, normalised so that case, spacing, escapes and look-alikes hide no match."""
     return _NOT_LETTERS.sub("", unicodedata.normalize("NFKC", text).casefold())
 
 
 def _pieces(part: str) -> list[str]:
-    """In a script with no spaces, a quote runs into the provider's own words."""
+    """Returns the substrings to search the request for: an ASCII word whole, or any other in runs of three characters.
+
+    In a script with no spaces, quoted text runs into the provider's own words.
+    """
     return [part] if part.isascii() else [part[start : start + 3] for start in range(max(len(part) - 2, 1))]
 
 
 class Echo:
-    """Tells whether words in a reply could have come from the request, which is read only if that is asked."""
+    """Tells whether words in a reply could have come from the request. The request is read only when needed."""
 
     def __init__(self, sent: Callable[[], bytes]) -> None:
         self._sent = sent
 
     def could_be(self, words: str) -> bool:
+        """Returns whether these words also occur in the searched part of the request."""
         return _folded(words) in self._text
 
     @property
@@ -40,17 +48,18 @@ class Echo:
         return len(self._request) > 2 * MAX_SEARCHED
 
     def _cut_at_quote(self, message: str) -> str:
-        """The message up to the first three words in a row that are in the request too."""
+        """Cuts the message at the first three words, or six non-ASCII characters, in a row that are in the request."""
         for run in re.finditer(r"\b(?=(\w+ \w+ \w+|[^\x00-\x7f]{6}))", message):
             if run[1].encode() in self._ends:
                 return message[: run.start()] + "..."
         return message
 
     def without_quotes(self, message: str, harmless: str = "") -> str:
-        """The message, fit to store: cut at a quoted passage, and with "..." for any lone word of the request's.
+        """Returns the message with the request's text removed, so that it is safe to store.
 
-        Words that errors are commonly made of stay, and so do short ones, the request's field names and those in
-        `harmless`, unless they stand beside a hidden word here as they do in the request.
+        The message is cut at the first quoted passage, and any single word from the request becomes "...". Common error
+        words, short words, the request's field names and the words in `harmless` are kept, unless they are next to a
+        hidden word both here and in the request.
         """
         message, allowed = self._cut_at_quote(message), set(_WORD.findall(harmless))
         words = _WORD.findall(message)
@@ -65,12 +74,14 @@ class Echo:
         )
 
     def _may_have_said_both(self, first: str, second: str) -> bool:
+        """Returns whether the two words may be next to each other in the request."""
         pair = first.casefold(), second.casefold()
         if self.partial and ERROR_WORDS.isdisjoint(pair):
             return True
         return re.search(r"(\W|\\[nrt]){1,3}".join(map(re.escape, pair)), self._lower) is not None
 
     def _may_have_said(self, word: str) -> bool:
+        """Returns whether the word is distinctive and may come from the request."""
         if word.startswith(("\\", "%")):  # escapes could spell anything
             return True
         telling = [part for part in _PART.findall(word.casefold()) if part not in ERROR_WORDS]

@@ -5,10 +5,10 @@ from typing import Generic, NamedTuple
 
 from rotator.failures.attempt_log import AttemptLog, V
 from rotator.failures.demand import KeyChoice
-from rotator.failures.policy import Option, has_had_enough
+from rotator.failures.policy import Option, should_leave_target
 
-MAX_AT_ONCE = 3  # calls of one request
-MAX_HEDGES = 4  # of one call, those that fail included
+MAX_AT_ONCE = 3  # calls in flight for one request
+MAX_HEDGES = 4  # hedges for one slow call, including those that fail
 
 
 class RunningCall(NamedTuple, Generic[V]):
@@ -33,7 +33,7 @@ def hedge_options(
     for view in sorted(views, key=lambda view: view.target != slow.view.target):
         calls = failed.get(view.target, [])
         is_failing = view.target != slow.view.target and view.is_breaker_open(now)
-        if not is_failing and not (calls and has_had_enough(view, calls, now)):
+        if not is_failing and not (calls and should_leave_target(view, calls, now)):
             used = [call.key for call in calls] + [call.key for call in running if call.view.target == view.target]
             options.append(
                 Option(view, KeyChoice(excluded=frozenset(used), may_probe=False, max_priority=slow.priority))

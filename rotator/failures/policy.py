@@ -3,10 +3,10 @@
 `RETRIES` below has a row for each kind of error. A row says how many keys may give that error before the request
 leaves the target, and whether a key that gave it may be asked again. To predict what a request does:
 
-1. An untried key comes first, and costs nothing. After every two keys that fail, the alias's next target goes first.
+1. Untried keys come first, outside the retry budget. After every two keys that fail, the alias's next target is first.
 2. A key that failed is asked again only as its row allows, and only once no untried key of its priority is free.
 3. The request leaves a target early when the errors show that the request itself is at fault.
-4. With no key left in time, it makes one try at the keys that are held only on suspicion, and then it fails.
+4. With no key left in time, it tries once more with keys that are hanging or provisionally cooling, and then it fails.
 
 docs/failures.md has the same table for users, and a test keeps the two equal.
 """
@@ -37,9 +37,9 @@ class SameKey(Enum):
 class Retry(NamedTuple):
     """How one kind of error is retried."""
 
-    keys: float  # that may give it, before the request leaves the target
+    keys: float  # how many keys may give this error before the request leaves the target
     same_key: SameKey
-    repeats: int = 0  # calls to keys that have already failed, all keys together
+    repeats: int = 0  # how many calls may go to keys that have already failed, in total
     billed: bool = False  # the call may be charged for, so calls to untried keys use up the repeats too
 
 
@@ -68,9 +68,9 @@ RETRIES = {
 }
 
 MAX_REWRITES = 6  # providers name one unknown field at a time
-MAX_PROBES = 2  # of keys in a cooldown, by one request
-FREE_CALLS = 2  # of a request, that draw on no retry budget
-KEEPS_ITS_PLACE = 2  # rate limits; after more it may be the request that causes them, so others go first
+MAX_PROBES = 2  # probes of cooling keys that one request may make
+FREE_CALLS = 2  # a request's first calls, which are not charged to the retry budget
+KEEPS_ITS_PLACE = 2  # after more rate limits than this, the request may be their cause and loses its queue place
 # All in seconds.
 INITIAL_REPEAT_PAUSE, INITIAL_LIMIT_PAUSE, MAX_PAUSE_SECONDS = 0.1, 0.25, 4.0
 BUDGET_POLL, MAX_BUDGET_WAIT_SECONDS = 0.25, 6.0
@@ -84,10 +84,10 @@ class Option(NamedTuple, Generic[V]):
 
 
 class Send(NamedTuple, Generic[V]):
-    """Send the request with the first key that can be had for one of the options. Earlier options win a tie."""
+    """Send the request with the first key that becomes free for any of the options. Earlier options win a tie."""
 
     options: list[Option[V]]
-    queued_at: float  # its place among those that wait for a key
+    queued_at: float  # the time that orders it in the queue for a key
     retry_at: float = inf  # when there will be more options; the wait for a key ends then, or at the deadline
 
 
@@ -106,17 +106,17 @@ class RewriteRequest(Generic[V]):
 
 @dataclass(frozen=True)
 class Fail(Generic[V]):
-    """End the request with this call's error or, with none, with the reason why no key could be had."""
+    """End the request with this call's error or, if `cause` is None, with the reason why no key was available."""
 
     cause: FailedCall[V] | None
 
 
 class _Prospect(NamedTuple, Generic[V]):
-    """What one target still offers."""
+    """The retry options that remain on one target."""
 
     option: Option[V] | None  # None while every key must wait for a repeat
     retry_at: float = inf
-    setbacks: int = 0
+    setbacks: int = 0  # grows with the request's failures here; the target with the fewest goes first
 
 
 def next_step(log: AttemptLog[V], views: Sequence[V], now: float) -> Send[V] | Wait | RewriteRequest[V] | Fail[V]:
@@ -141,7 +141,7 @@ def next_step(log: AttemptLog[V], views: Sequence[V], now: float) -> Send[V] | W
         return Wait(last.retry_at)
     found_no_key = isinstance(last, NoKey) and last.retry_at == inf
     if not still_open or (isinstance(last, NoKey) and found_no_key and last.was_last_resort):
-        return Fail(_most_telling(log))
+        return Fail(_call_to_report(log))
 
     retry_at = min(prospect.retry_at for prospect in still_open)
     if not (options := _in_order(still_open, now)):
@@ -152,7 +152,7 @@ def next_step(log: AttemptLog[V], views: Sequence[V], now: float) -> Send[V] | W
 
 
 def retry_for(error: ClassifiedError, view: TargetView) -> Retry:
-    """Returns the row for an error. A mere guess that the key is at fault is retried as an error of the caller's."""
+    """Returns the row of `RETRIES` for an error. A key fault that is only a guess is retried like a caller error."""
     if error.kind in KEY_FAULTS - LIMITS and not error.blames_the_key:
         return RETRIES[Kind.CALLER]
     if error.kind is Kind.NO_MODEL and view.has_answered:
@@ -172,10 +172,10 @@ def _after_a_cut(views: Sequence[V], cut_by: frozenset[str]) -> list[Option[V]]:
 
 
 def _prospect(log: AttemptLog[V], view: V, calls: list[FailedCall[V]], now: float) -> _Prospect[V] | None:
-    """Returns what the target still offers, or None if the request has left it."""
+    """Returns the retry options that remain on the target, or None if the request has left it."""
     if not calls:
         return _Prospect(Option(view, ANY_KEY))
-    if has_had_enough(view, calls, now):
+    if should_leave_target(view, calls, now):
         return None
     faults = [call for call in calls if retry_for(call.error, view).same_key is SameKey.AFTER_BACKOFF]
     failures, faulted = wasted(calls), frozenset(call.key for call in faults)
@@ -199,7 +199,7 @@ def _prospect(log: AttemptLog[V], view: V, calls: list[FailedCall[V]], now: floa
     return _Prospect(Option(view, keys), retry_at, tried // 2 + (0 if has_untried else len(failures)))
 
 
-def has_had_enough(view: TargetView, calls: list[FailedCall[V]], now: float) -> bool:
+def should_leave_target(view: TargetView, calls: list[FailedCall[V]], now: float) -> bool:
     """Returns whether asking the target again would be a waste."""
     last, by_key = calls[-1], last_of_each_key(calls)
     retry, rows = retry_for(last.error, view), [retry_for(call.error, view) for call in by_key]
@@ -225,7 +225,7 @@ def _is_request_at_fault(last: FailedCall[V], by_key: list[FailedCall[V]]) -> bo
         is_our_own_block = error.code == "rotator_loop" or (error.kind is Kind.BLOCKED and not error.replied)
         if is_our_own_block or (last.is_divisible and last.is_suspected):
             return True
-        # A 5xx is cheap, and keys of one account often fail together. But a call that we timed out may be billed.
+        # Keep retrying a 5xx: it is cheap, and one account's keys often fail together. Our own timeouts may be billed.
         return error.has_hung and two_keys_agree
     is_plain = error.client_error or (error.kind is Kind.OVERFULL and error.certainty is not Certainty.GUESS)
     if (is_plain or last.is_suspected) and last.trust not in (Trust.UNTESTED, Trust.DOUBTED):
@@ -234,26 +234,26 @@ def _is_request_at_fault(last: FailedCall[V], by_key: list[FailedCall[V]]) -> bo
 
 
 def _no_target_would_take(call: FailedCall[V], first: TargetView) -> bool:
-    """Returns whether the error ends the request. A fallback may call malformed what the first choice accepts."""
+    """Returns whether the error ends the request. MALFORMED does only from the first target: others may be stricter."""
     kind = call.error.client_error
     return kind is ClientError.POLICY or (kind is ClientError.MALFORMED and call.view.target == first.target)
 
 
 def _has_recovered(view: TargetView, since: float) -> bool:
-    """Returns whether the target is answering this client again. A repeat then cannot swell an outage."""
+    """Returns whether the target is answering this client again, so that a repeat cannot worsen an outage."""
     return view.answered_client_since(since) and not view.has_scarce_quota
 
 
 def _repeat_at(
     log: AttemptLog[V], view: TargetView, faults: list[FailedCall[V]], now: float, *, is_free: bool
 ) -> float:
-    """Returns when the keys that met a fault of the provider may be asked again; never, if they may not."""
+    """Returns when the keys that got a provider fault may be retried, or infinity if they may not."""
     last, retry = faults[-1], RETRIES[faults[-1].error.kind]
     first_calls = 1 if last.error.kind is Kind.UNREACHABLE else len({call.key for call in faults})
     repeats = len(faults) - first_calls
     if last.is_divisible and last.error.is_unexplained:
         retry = retry._replace(repeats=1, billed=True)
-    # A limiter that says 503 is waited for like any other.
+    # A 503 from a known rate limiter is waited out like a 429, with no cap on repeats.
     is_limited = last.error.may_be_limit and view.is_paced(last.key) and not last.is_divisible
     if (len(faults) - 1 if retry.billed else repeats) >= retry.repeats and not is_limited:
         return inf
@@ -263,7 +263,7 @@ def _repeat_at(
         return inf
     if at > now or is_free or view.has_retry_budget(now):
         return at
-    # Waiting for the budget, or for another request to find that the outage is over, costs no call.
+    # Out of retry budget: poll until it refills, or until another request finds that the outage is over.
     return now + BUDGET_POLL if now < min(faults[0].ended + MAX_BUDGET_WAIT_SECONDS, log.deadline) else inf
 
 
@@ -282,7 +282,7 @@ def _when_keys_may_be_asked(
                 free_at[call.key] = call.ended
             # Past the deadline no key is asked twice: with many keys and short waits, one would always be free.
             case SameKey.WHEN_FREE if call.ended <= log.deadline and call.error.certainty is Certainty.CERTAIN:
-                # A request that one key limits again may be the cause, so it lets other requests try that key first.
+                # A request that a key limits twice may be the cause, so it lets other requests try that key first.
                 pause = backoff(times - 1, INITIAL_LIMIT_PAUSE, MAX_PAUSE_SECONDS) if times > 1 else 0
                 at = call.ended + max(pause, _short_wait(call))
                 free_at[call.key] = at if at <= log.deadline + pause else inf
@@ -292,7 +292,7 @@ def _when_keys_may_be_asked(
 
 
 def _short_wait(call: FailedCall[V]) -> float:
-    """Returns the stated wait, if the request must keep it because the key has no cooldown that would."""
+    """Returns the stated wait if the request itself must observe it, because the key was given no cooldown."""
     return 0 if call.holds_key else (call.error.wait or 0) * call.jitter
 
 
@@ -300,7 +300,7 @@ def _control_key(view: TargetView, last: FailedCall[V], tried: dict[str, float])
     """Returns a key that has been answering, to retry an unexplained error on.
 
     Otherwise two bad keys in a row would cause a failover, and neither would be marked as failing.
-    One passing fault of the provider's is no reason to spend a paid key.
+    After a transient provider fault, the key's priority is no later than the failed key's, so no paid key is spent.
     """
     if not last.error.is_unexplained:
         return None
@@ -309,19 +309,19 @@ def _control_key(view: TargetView, last: FailedCall[V], tried: dict[str, float])
 
 
 def _in_order(prospects: list[_Prospect[V]], now: float) -> list[Option[V]]:
-    """Returns the options in the alias's order, but with those last that have failed this request, or others."""
+    """Sorts the options: fewest setbacks first, then closed circuit breakers first, then in the alias's order."""
     ranked = [(prospect.setbacks, prospect.option) for prospect in prospects if prospect.option]
     return [option for _, option in sorted(ranked, key=lambda pair: (pair[0], pair[1].view.is_breaker_open(now)))]
 
 
 def _queued_at(log: AttemptLog[V]) -> float:
-    """Returns the request's place in the queue: its arrival, unless it keeps meeting limits that it may cause."""
+    """Returns the time that orders the request in the queue: its arrival, unless it keeps hitting rate limits."""
     limited = [call for call in log.calls if call.error.kind in (Kind.RATE, Kind.QUOTA)][KEEPS_ITS_PLACE:]
     return max((call.ended for call in limited if call.error.unit != "requests"), default=log.began)
 
 
-def _most_telling(log: AttemptLog[V]) -> FailedCall[V] | None:
-    """Returns the call whose error the caller should get, or None if the lack of a key says more.
+def _call_to_report(log: AttemptLog[V]) -> FailedCall[V] | None:
+    """Returns the call whose error the caller should get, or None if the lack of a key is the better explanation.
 
     A fault of the provider's comes first, since sending the request again may then help.
     """

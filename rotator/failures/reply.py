@@ -1,4 +1,4 @@
-"""Reading a provider's error, in any of the wrappings that providers use."""
+"""Parses a provider's error reply, in any of the envelopes that providers use."""
 
 import re
 from collections.abc import Mapping
@@ -14,12 +14,12 @@ MAX_FIELD_BYTES = 8192
 
 
 class ErrorReply:
-    """The parts of a refusal that the rules look at."""
+    """The parts of an error reply that classification looks at."""
 
     def __init__(self, status: int, body: bytes, headers: Mapping[str, str]) -> None:
         self.text = body.decode(errors="replace")
         self.fields = _error_in(body)
-        relayed = as_dict(as_dict(self.fields.get("metadata")).get("headers"))  # OpenRouter's copy of its host's
+        relayed = as_dict(as_dict(self.fields.get("metadata")).get("headers"))  # OpenRouter's copy of its upstream's
         self.headers = {name.lower(): str(value) for name, value in relayed.items()} | dict(headers)
         self.codes = _codes(self.fields)
         self.message = _message(self.fields) or _plain(self.text) or f"HTTP {status} with no message"
@@ -28,7 +28,7 @@ class ErrorReply:
 
     @property
     def policy_code(self) -> str | None:
-        """The code that marks a refusal on policy, whether it is the provider's own or one that a gateway quotes."""
+        """The code that marks a content policy rejection, whether it is the provider's own or quoted by a gateway."""
         raw = as_dict(self.fields.get("metadata")).get("raw")
         quoted = _error_in(raw.encode() if isinstance(raw, str) else orjson.dumps(raw))
         codes = [*self.codes, *_codes(quoted), *_codes(as_dict(self.fields.get("innererror")))]
@@ -36,7 +36,10 @@ class ErrorReply:
 
 
 def error_alone(body: bytes) -> bytes:
-    """The error without the bulk around it. A failed response repeats the request's instructions and tools."""
+    """Returns a small body with only the error's fields.
+
+    A failed response can be large, because it repeats the request's instructions and tools.
+    """
     fields = _error_in(body)
     if not fields:
         return body
@@ -45,6 +48,7 @@ def error_alone(body: bytes) -> bytes:
 
 
 def _error_in(body: bytes) -> dict[str, Any]:
+    """Returns the fields of the error in a JSON body or an event stream, merged over those of its envelope."""
     try:
         data = orjson.loads(body)
     except orjson.JSONDecodeError:
@@ -84,6 +88,7 @@ def _codes(error: dict[str, Any]) -> list[str]:
 
 
 def _status_within(error: dict[str, Any], codes: list[str]) -> int:
+    """Returns the HTTP status that an error inside a 200 stands for."""
     for code in [str(error.get("status_code")), *codes]:
         if re.fullmatch(r"[45]\d\d", code):
             return int(code)

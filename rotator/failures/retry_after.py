@@ -1,4 +1,4 @@
-"""Reads every way in which providers say how long to wait, and knows when their days and months end."""
+"""Parses the waits that providers state in headers and error bodies, and computes when days and months end."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -26,7 +26,10 @@ _IN_FIELD = re.compile(r'"(?:retryDelay|retry_after(?:_seconds)?|resets_at)\\?":
 
 
 def seconds(text: str, now: float) -> float | None:
-    """Seconds from `now`, given seconds, a duration, an epoch time, or an ISO or HTTP date."""
+    """Parses a wait into seconds from `now`, or returns None.
+
+    The text may be a number of seconds, a duration such as "1m30s", an epoch time, or an ISO or HTTP date.
+    """
     text = text.strip()
     try:
         if re.fullmatch(r"\d+(\.\d*)?", text):
@@ -45,7 +48,7 @@ def seconds(text: str, now: float) -> float | None:
 
 
 def provider_time(headers: Mapping[str, str], now: float) -> float:
-    """The time by the provider's clock, which its absolute times are counted from."""
+    """Returns the current time by the provider's clock, so that clock skew does not distort its absolute times."""
     try:
         stated = parsedate_to_datetime(headers.get("date", "")).timestamp()
     except (ValueError, OverflowError):
@@ -54,9 +57,9 @@ def provider_time(headers: Mapping[str, str], now: float) -> float:
 
 
 def stated_wait(headers: Mapping[str, str], body: str, now: float, echoed: Callable[[str], bool]) -> float | None:
-    """The wait that a refusal names, the most exact source first. Header names are lower case.
+    """Returns the wait that an error states, from the most exact source that has one.
 
-    `echoed` tells whether some words could be the caller's own.
+    Header names must be lower case. `echoed` tells whether some text could have been copied from the request.
     """
     now = provider_time(headers, now)
     spellings = [headers.get("retry-after-ms", "") + "ms", headers.get("retry-after", "")]
@@ -70,7 +73,10 @@ def stated_wait(headers: Mapping[str, str], body: str, now: float, echoed: Calla
 
 
 def reset_wait(headers: Mapping[str, str], now: float) -> float | None:
-    """Until the spent windows that have a reset header are whole again. A call may be taken well before."""
+    """Returns the seconds until every exhausted limit with a reset header has fully reset.
+
+    The provider may accept a call well before that.
+    """
     now = provider_time(headers, now)
     resets = [
         seconds(value, now)
@@ -91,5 +97,6 @@ def _midnight_after(minute: int, zone: str) -> int:
 
 
 def next_month(now: float) -> float:
+    """Returns when the next month begins, in UTC."""
     first = datetime.fromtimestamp(now, UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
     return (first + timedelta(days=32)).replace(day=1).timestamp()

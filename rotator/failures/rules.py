@@ -1,6 +1,7 @@
-"""What providers' failures mean, as tables. They are read in this order, and the first match wins.
+"""Defines the kinds of failure, and the tables of codes, phrases and statuses that identify them.
 
-The tables give a first guess. attribution.py says how far it is believed.
+`classify` tries the codes, then the phrases, then the status, and the first match wins. The result is a first guess,
+which attribution.py may overrule once the request has ended.
 """
 
 import re
@@ -30,10 +31,10 @@ class Kind(StrEnum):
     TIMEOUT = "timeout"
     LOADING = "loading"  # a server has not yet loaded its model
     STALE = "stale_connection"  # a kept connection had been closed by the other side
-    FAILING = "failing"  # it fails requests that other keys answer
+    FAILING = "failing"  # the key fails requests that other keys answer
     HANGING = "hanging"
-    UNPRICED = "unknown_price"  # so a budget cannot count the call
-    UNCOUNTED = "store_unavailable"  # so it is unknown what is left of a budget
+    UNPRICED = "unknown_price"  # the model has no known price, so a budget cannot count the call
+    UNCOUNTED = "store_unavailable"  # the store is unreachable, so what is left of a budget is unknown
     PAUSED = "paused"
     BUSY = "busy"
 
@@ -41,17 +42,17 @@ class Kind(StrEnum):
 class Certainty(Enum):
     """How sure a classification is."""
 
-    GUESS = auto()  # a status that anything could draw
-    LIKELY = auto()  # a known phrase, or a status that is meant for the key
+    GUESS = auto()  # only a status that has many possible causes
+    LIKELY = auto()  # a known phrase, or a status that normally means a key fault
     CERTAIN = auto()  # a code with one meaning, or a plain limit
 
 
 class ClientError(Enum):
-    """What a provider plainly holds against a request."""
+    """What a provider clearly found wrong with a request."""
 
-    POLICY = auto()  # its content, which is offered to nobody else
-    MALFORMED = auto()  # its form, which no provider would take
-    UNSUITED = auto()  # something that another model may have: context, a modality, a field
+    POLICY = auto()  # its content, so it is sent to no other key or provider
+    MALFORMED = auto()  # its structure, which no provider would accept
+    UNSUITED = auto()  # it needs something that another model may support: more context, a modality, a field
 
 
 KEY_FAULTS = frozenset({Kind.RATE, Kind.QUOTA, Kind.NO_CREDIT, Kind.BAD_KEY, Kind.NO_ACCESS, Kind.NO_MODEL})
@@ -75,13 +76,13 @@ class Phrase(NamedTuple):
     """Words that point to a kind of failure."""
 
     kind: Kind
-    statuses: tuple[int, ...]  # none: any
+    statuses: tuple[int, ...]  # empty means any status
     pattern: re.Pattern[str]
 
 
 CLIENT_ERROR_CODES = _codes(
     {
-        # Refusals of what the request says, and then of the images that it holds.
+        # Rejections of the request's content, followed by rejections of its images.
         ClientError.POLICY: """content_filter content_policy_violation refusal moderated moderation_blocked
             cyber_policy bio_policy misalignment_policy_violation image_content_policy_violation
             responsibleaipolicyviolation data_inspection_failed datainspectionfailed prohibited_content
@@ -96,7 +97,8 @@ CLIENT_ERROR_CODES = _codes(
     }
 )
 
-# A refusal on policy, in words that can only be about the request. Like its codes, they count under any status.
+# Wording of a content policy rejection that can only be about the request. Like policy codes, it counts under any
+# status.
 CONTENT_REFUSED = re.compile(
     r"\b(prompt|content|input|request|message|image|output|response)s? ((was|were|is|has been|have been) )?"
     r"(flagged|(blocked|rejected|refused|filtered) (by|due to|as a result of|for) [\w' ]{0,60}?"
@@ -106,7 +108,7 @@ CONTENT_REFUSED = re.compile(
     re.I,
 )
 
-# 1. Structured codes that settle the matter.
+# 1. Error codes that identify the kind by themselves.
 CODES = _codes(
     {
         Kind.RATE: "openrouter_in_flight_budget slow_down",
@@ -125,13 +127,14 @@ CODES = _codes(
     }
 )
 
+# Looser wording of a content policy rejection. It counts only in errors that could be the caller's.
 POLICY = re.compile(
     r"flagged|content (management |usage )?(polic|filter|moderation)|violat\w+ (\w+ ){0,2}(polic|guidelines)"
     r"|safety (system|polic|filter|check)|prohibited.content|inappropriate content",
     re.I,
 )
 
-# The period of a limit, as in "5-hour limit", "per hour" or "limit reached for 5 hours"; never a wait.
+# The period of a limit, as in "5-hour limit", "per hour" or "limit reached for 5 hours". It does not match a wait.
 HOURS = re.compile(
     r"\b(\d{1,3})[ -]?h(?:ou)?r?s? (?:\w+ ){0,2}(?:limit|quota|cap|window)|\bhourly (?:\w+ )?(?:limit|quota)"
     r"|(?:\bper|\bevery|/|(?<!wait )\bfor)[ -]?(?:the )?(?:(\d{1,3})[ -]?)?(?:hour|hr)s?\b",
@@ -201,7 +204,7 @@ PHRASES = [
     ]
 ]
 
-# 3. Codes that only stand for a status. They tell the status of an error inside a 200.
+# 3. Codes that are just names for a status. They give the real status of an error that arrives inside a 200.
 CODE_STATUS = {
     code: status
     for status, codes in {
@@ -236,10 +239,10 @@ STATUSES = {
     504: Kind.TIMEOUT,
 }
 
-# Statuses that are meant for the key, though one request can draw them.
+# Statuses that normally mean a key fault, although a single request can also cause them.
 KEY_STATUSES = frozenset({401, 402})
 
-# 5. Whether a caller's error is plain, and so needs no second opinion.
+# 5. Wording that shows an error to be clearly the request's fault, so that no second key needs to be tried.
 UNSUITED = re.compile(
     r"context (length|size|window)|too (long|large)|exceeds the maximum|no endpoints found that|not a chat model"
     r"|(unknown|unrecognized|unsupported|unexpected|no such) (request )?(field|param|argument|name|propert|keyword)"

@@ -1,4 +1,4 @@
-"""Words that providers' errors are made of. On its own, none of them gives away anything of a prompt."""
+"""Lists words that are common in providers' errors. They can be stored, since none alone reveals a prompt."""
 
 _WORDS = """
 about above access account active after again allowed already also another array assistant authentication authorized

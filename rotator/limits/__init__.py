@@ -1,1 +1,1 @@
-"""Declared limits, for keys and clients alike. No I/O and no clock."""
+"""Enforces declared limits and budgets, for provider keys and clients alike. No I/O and no clock."""

@@ -1,4 +1,4 @@
-"""Declared limits and budgets, for provider keys and client keys alike."""
+"""Defines the limits and budgets that can be declared for provider keys and client keys."""
 
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -18,14 +18,14 @@ class Unit(Enum):
 
 
 class Period(Enum):
-    """For how long what is spent counts."""
+    """How long spending counts against a limit."""
 
     MINUTE = auto()
     DAY = auto()
     MONTH = auto()
 
 
-# By the name of the setting.
+# The unit and period of each limit, by the name of its setting.
 KINDS = {
     "rpm": (Unit.REQUESTS, Period.MINUTE),
     "tpm": (Unit.TOKENS, Period.MINUTE),
@@ -37,24 +37,28 @@ KINDS = {
 
 
 class Limit(NamedTuple):
-    """So much of a unit in a period."""
+    """One declared limit: at most `amount` of a unit in each period."""
 
-    window: str
+    window: str  # the name of the `Window` that counts its spending
     name: str
     amount: int
     unit: Unit
-    zone: str  # whose midnight ends its period; empty for a minute
+    zone: str  # the time zone whose midnight ends its day; empty for a per-minute limit
     period: Period = Period.MINUTE
     reserves: bool = False  # a call holds a reservation until it ends; otherwise it spends its estimate at once
-    is_budget: bool = False  # a promise to the user, where any other limit only spares a provider's
+    is_budget: bool = False  # a hard cap promised to the user; other limits only avoid a provider's 429s
 
     def expiry(self, now: float) -> int:
-        """When what is spent now stops counting. For a minute that is late enough that no sixty seconds hold more."""
+        """Returns when spending made now stops counting.
+
+        For a per-minute limit this is rounded up, so that no span of sixty seconds exceeds the limit.
+        """
         if self.period is Period.MINUTE:
             return int(now) + 61
         return next_midnight(now, self.zone) if self.period is Period.DAY else int(next_month(now))
 
     def shown(self, amount: float) -> str:
+        """Formats an amount in this limit's unit for a message."""
         if self.unit is not Unit.MONEY:
             return f"{amount:.0f}"
         dollars, _, fraction = f"{amount / MICRODOLLARS:,.6f}".partition(".")
@@ -62,7 +66,10 @@ class Limit(NamedTuple):
 
 
 def limits_of(owner: str, model: str, amounts: Mapping[str, int], zone: str) -> list[Limit]:
-    """Returns the limits of a key or a provider. Those on requests and on minutes count as the provider does."""
+    """Returns the limits of a key or a provider.
+
+    Request limits and per-minute limits are charged when a call is sent, as the provider does. The others reserve.
+    """
     limits = []
     for name, amount in amounts.items():
         unit, period = KINDS[name]
@@ -73,7 +80,7 @@ def limits_of(owner: str, model: str, amounts: Mapping[str, int], zone: str) -> 
 
 
 def caller_limits(caller: Caller) -> list[Limit]:
-    """Returns a client's limits, which are ours to hold. Each that lasts a day or more is a budget."""
+    """Returns a client's limits. All but `rpm` reserve, and each that lasts a day or more is a budget."""
     return [
         limit._replace(reserves=limit.name != "rpm", is_budget=limit.period is not Period.MINUTE)
         for limit in limits_of(f"client:{caller.identity}", "", caller.limits, "UTC")

@@ -6,32 +6,32 @@ from typing import NamedTuple
 from rotator.model.price import MICRODOLLARS, Price, Tariff
 from rotator.model.usage import Item, Size
 
-UNKNOWN_OUTPUT = 16_384  # tokens that a model which nothing describes is taken to give at most
+UNKNOWN_OUTPUT = 16_384  # the maximum output tokens assumed for a model that has no known maximum
 UNKNOWN_CONTEXT = 2**20
-MAX_ERROR = 4  # a prompt is estimated at four bytes a token, and a token has at least one
-MAX_SEARCHES = 20  # by a hosted tool, in one call
+MAX_ERROR = 4  # a prompt is estimated at four bytes a token, but a token can be as short as one byte
+MAX_SEARCHES = 20  # the most searches that a hosted tool is assumed to make in one call
 
 
 class Span(NamedTuple):
-    """What a call comes to in one unit. Money is in microdollars, and is infinite if the price is unknown."""
+    """A call's estimated cost in one unit: tokens, or microdollars (infinite if the price is unknown)."""
 
-    prompt: float  # by estimate
-    max_prompt: float
-    per_output: float  # for each token that its cap allows
+    prompt: float  # the estimated cost of the prompt
+    max_prompt: float  # the most that the prompt could cost
+    per_output: float  # the cost of each token of the output cap
 
 
 class CostEstimate(NamedTuple):
-    """What a call may use."""
+    """What a call may use, in tokens and in money."""
 
     tokens: Span
     money: Span
-    max_output: int  # by its own cap, or else the model's
-    is_capped: bool  # the request itself states that
-    takes_cap: bool
+    max_output: int  # the request's output cap, or else the model's
+    is_capped: bool  # the request sets an output cap
+    takes_cap: bool  # we can send it with an output cap of our own
 
 
 def estimate_cost(size: Size, tariffs: list[Tariff]) -> CostEstimate:
-    """Returns the estimate for whichever of the models is dearest."""
+    """Returns the estimate for a call that any of these models may serve, assuming the most expensive."""
     context = max(tariff.context or UNKNOWN_CONTEXT for tariff in tariffs)
     most = context if size.max_prompt is None else min(size.max_prompt or MAX_ERROR * size.prompt, context)
     tokens = Span(size.prompt, size.rounds * max(most, size.prompt), size.rounds * size.answers)
@@ -51,7 +51,7 @@ def _in_money(size: Size, tokens: Span, price: Price | None) -> Span:
     usual, factor = price.rates_for(size.prompt, size.options) if price else (None, 1)
     if not (price and usual):
         return Span(inf, inf, 0)
-    # A cheaper tier that is asked for may not be the one that serves.
+    # The provider may not serve the cheaper tier that was requested, so the default tier's rates count too.
     longest = int(tokens.max_prompt)
     possible = [rates for options in ((), size.options) if (rates := price.rates_for(longest, options)[0])]
     searches = max(usual.surcharge(Item.SEARCH) * MAX_SEARCHES, usual.surcharge(Item.SEARCHING_CALL))

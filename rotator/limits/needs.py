@@ -1,8 +1,8 @@
-"""Decides what a call asks of a limit, and the cap that a call with none is sent with.
+"""Computes how much of a limit a call needs, and the output cap for a call that has none.
 
-A call needs room for its prompt, by estimate, and for all the output that it allows. It reserves the most that it could
-possibly use. If that is more than is free, it waits until it is alone, and then reserves all that is left. So only that
-one call can pass a budget, and only by the error of its estimate.
+A call needs room for its estimated prompt and for all the output that it allows. It reserves the most that it could
+possibly use. If that is more than is free, it waits until no other call has a reservation, and then reserves all that
+is left. So only that one call can exceed a budget, and only by the error in its estimate.
 """
 
 from math import ceil, inf
@@ -15,14 +15,14 @@ USUAL_OUTPUT = 4096  # tokens; a call waits for other calls to end rather than g
 
 
 class Balance(NamedTuple):
-    """How a limit stands."""
+    """What remains of a limit."""
 
     left: float  # not yet spent
-    free: float  # and not reserved either
+    free: float  # neither spent nor reserved
 
 
 class Need(NamedTuple):
-    """What a call asks of one limit."""
+    """The amounts that a call needs from one limit."""
 
     prompt: float  # it uses this much, however short its answer
     least: float  # it is refused unless this much is left
@@ -31,9 +31,10 @@ class Need(NamedTuple):
 
 
 def need_of(limit: Limit, estimate: CostEstimate, output: int) -> Need:
-    """Returns the need of a call that may give so many tokens of output, in a limit on tokens or money."""
+    """Returns what a call with up to `output` tokens of output needs from a limit on tokens or money."""
     prompt, max_prompt, per_output = _span(limit, estimate)
     is_bound = _keeps_its_cap(limit, estimate) or (limit.is_budget and estimate.takes_cap)
+    # If no cap binds the call, it needs room for one token of output, or for none in a per-minute limit.
     least = prompt + per_output * (output if is_bound else min(output, limit.period is not Period.MINUTE))
     most = (max_prompt if limit.is_budget else prompt) + per_output * output
     forfeit = prompt + per_output * min(output, USUAL_OUTPUT)
@@ -57,7 +58,10 @@ def output_within(limit: Limit, estimate: CostEstimate, balance: Balance) -> int
 
 
 def _keeps_its_cap(limit: Limit, estimate: CostEstimate) -> bool:
-    """Agents ask for far more output than they use, so a limit on tokens that is below their cap must not bar them."""
+    """Returns whether the request's own output cap must fit in the limit, instead of being lowered to fit.
+
+    Agents ask for far more output than they use, so a cap that exceeds a whole token limit is lowered, not rejected.
+    """
     if not estimate.is_capped or limit.period is Period.MINUTE:
         return False
     prompt, _, per_output = estimate.tokens

@@ -1,4 +1,4 @@
-"""Builds the errors for a call that its client's limits, or the lack of a price or a store, keep back."""
+"""Builds the errors for calls that are blocked by a client's limit, an unknown price or an unreachable store."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ from rotator.limits.windows import Shortfall, Why
 
 
 def over_limit(client: str, shortfall: Shortfall, target: tuple[str, str], now: float) -> RotatorError:
-    """Returns the error for the client of this name. `target` is a provider and a model."""
+    """Returns the error for a call that the named client's limit blocks. `target` is a provider and a model."""
     why, until, limit, need = shortfall
     if why is Why.UNPRICED:
         return unknown_price(*target)

@@ -1,4 +1,4 @@
-"""Bounds the calls that a client may waste on one target, so that retries neither swell an outage nor drain a quota."""
+"""Limits a client's retries on one target, so that they neither worsen an outage nor drain a quota."""
 
 from collections.abc import Iterable
 
@@ -10,7 +10,7 @@ EARNED_BY_SUCCESS = 0.2
 # Hedges have a budget of their own. One that wins was no waste, so it gets nearly all of its cost back.
 MAX_HEDGES_SAVED, HEDGES_A_SECOND = 10.0, 1 / 60
 HEDGES_EARNED_BY_SUCCESS, REFUND_FOR_A_WIN = 0.01, 0.97
-QUOTA_SHARE = 0.1  # of a declared limit on requests
+QUOTA_SHARE = 0.1  # the share of a declared request limit that retries may use
 
 
 class RetryBudget:
@@ -24,7 +24,7 @@ class RetryBudget:
     def within(
         cls, limits: Iterable[Limit], keys: int, capacity: float = MAX_RETRIES, per_second: float = RETRIES_A_SECOND
     ) -> "RetryBudget":
-        """Returns a budget that is cut down to a share of what `keys` keys with these limits may send."""
+        """Returns a budget capped at QUOTA_SHARE of the requests that `keys` keys with these limits may send."""
         for limit in limits:
             if limit.unit is Unit.REQUESTS:
                 share = QUOTA_SHARE * limit.amount * keys
@@ -34,6 +34,7 @@ class RetryBudget:
 
     @property
     def is_scarce(self) -> bool:
+        """Whether the capacity is below the default, as when a small declared limit has capped it."""
         return self._capacity < MAX_RETRIES
 
     def has_any(self, now: float) -> bool:

@@ -1,4 +1,4 @@
-"""Puts a wait into words."""
+"""Formats a wait for use in messages."""
 
 import math
 from datetime import datetime

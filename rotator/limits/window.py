@@ -1,6 +1,6 @@
 """Counts what has been spent and reserved against one limit. The stores count in the same way.
 
-Whatever is spent goes into a bucket that expires when it stops counting.
+Spending is grouped into buckets by the time at which it stops counting against the limit.
 """
 
 
@@ -15,12 +15,15 @@ class Window:
     def __init__(self) -> None:
         self.buckets: dict[int, int] = {}
         self.total = 0
-        # What all processes had spent when the store last said, and until when none of it expires.
+        # The total that all processes had spent when the store last reported, and the time until which none of it
+        # expires.
         self.shared, self.shared_until = 0, 0.0
-        self.reserved = 0  # by this process's calls under way
-        self.confirmed = self.forfeit = 0  # the part of that which the store knows of, and its charge if we die
-        self.elsewhere, self.elsewhere_until = 0, 0.0  # reserved by other processes, and how long that is believed
-        self.spent_alone = 0  # since the store became unreachable
+        self.reserved = 0  # reserved by this process's calls in flight
+        # The part of `reserved` that the store knows of, and what the store charges for it if this process dies.
+        self.confirmed = self.forfeit = 0
+        # Reserved by other processes, and until when that figure is valid.
+        self.elsewhere, self.elsewhere_until = 0, 0.0
+        self.spent_alone = 0  # spent by this process since the store became unreachable
 
     def add(self, expiry: int, amount: int) -> None:
         if expiry not in self.buckets and expiry < next(reversed(self.buckets), 0):
@@ -30,10 +33,11 @@ class Window:
         self.total += self.buckets[expiry] - old
 
     def raise_to(self, expiry: int, amount: int) -> None:
-        """Takes in a bucket's count that includes other processes' spending."""
+        """Raises a bucket to the store's count, which includes other processes' spending. It never lowers it."""
         self.add(expiry, max(amount - self.buckets.get(expiry, 0), 0))
 
     def used(self, now: float) -> int:
+        """Returns the spending that still counts, and drops the buckets that have expired."""
         while self.buckets and (oldest := next(iter(self.buckets))) <= now:
             self.total -= self.buckets.pop(oldest)
             self.spent_alone = min(self.spent_alone, self.total)
@@ -43,7 +47,7 @@ class Window:
         return self.reserved + (self.elsewhere if now < self.elsewhere_until else 0)
 
     def free_at(self, limit: int, need: float, now: float) -> float:
-        """Returns when so much will be left, going by what is spent."""
+        """Returns when `need` will fit within `limit`. Only spending is considered, not reservations."""
         if self.used(now) + need <= limit:
             return now
         at = self.shared_until if self.shared + need > limit else now

@@ -13,7 +13,7 @@ from rotator.limits.needs import Balance, Need, need_of, output_within
 from rotator.limits.window import Window
 
 MAX_WINDOWS = 200_000
-RECHECK = 0.25  # seconds after which a call that waits for other processes' calls looks again
+RECHECK = 0.25  # seconds between checks while a call waits for other processes' calls to end
 
 
 @dataclass(slots=True)
@@ -23,12 +23,12 @@ class Debit:
     limit: Limit
     expiry: int
     amount: int
-    forfeit: int = 0  # of a reservation
+    forfeit: int = 0  # for a reservation, what is charged if this process dies
     recorded: bool = False  # the store has it, or will get it from the journal
 
 
 class Claim(NamedTuple):
-    """What a call brings to its limits. Only those that reserve look at its `estimate`."""
+    """The size of a call, to check against its limits. Only limits that reserve use `estimate`."""
 
     requests: int
     tokens: int
@@ -36,9 +36,9 @@ class Claim(NamedTuple):
 
 
 class Why(Enum):
-    """Why a limit has no room for a call, from the mildest."""
+    """Why a limit has no room for a call, from the least severe to the most."""
 
-    WAITING = auto()  # for calls under way to end, or for what was spent to be read
+    WAITING = auto()  # the call must wait for others to end, or for past spending to be read from the store
     SPENT = auto()
     UNKNOWN = auto()  # the store is unreachable, and this process may not spend more without it
     TOO_LARGE = auto()
@@ -46,7 +46,7 @@ class Why(Enum):
 
 
 class Shortfall(NamedTuple):
-    """The limit that keeps a call back."""
+    """The limit that blocks a call, with the reason and the time until which it does."""
 
     why: Why
     until: float
@@ -55,13 +55,13 @@ class Shortfall(NamedTuple):
 
 
 class Windows:
-    """This process's view of every window. A store that is shared has the last word."""
+    """This process's view of every window. With a shared store, the store makes the final decision."""
 
     def __init__(self) -> None:
         self.by_name: FIFOCache[str, Window] = FIFOCache(MAX_WINDOWS)
         self.unread: set[str] = set()  # the budgets whose spending this process has yet to learn
-        self.reserving: set[Limit] = set()  # those in which the store may hold a reservation of ours
-        self._sharers = 0  # the processes that divide what is left, while the store is unreachable
+        self.reserving: set[Limit] = set()  # the limits in which the store may hold a reservation of ours
+        self._sharers = 0  # how many processes divide what is left while the store is unreachable; otherwise 0
 
     # Queries
 
@@ -80,7 +80,7 @@ class Windows:
         return Balance(left, max(left - window.all_reserved(now), 0))
 
     def shortfall(self, limits: list[Limit], claim: Claim, now: float) -> Shortfall | None:
-        """Returns the gravest reason why the call cannot go now, if there is any."""
+        """Returns the most severe reason why the call cannot go now, or None if it can."""
         needs = self._needs(limits, claim, now)
         found = (self._shortfall(limit, need, now) for limit, need in zip(limits, needs, strict=True) if need.most)
         return max(filter(None, found), key=lambda one: (one.why.value, one.until), default=None)
@@ -101,6 +101,7 @@ class Windows:
         return window
 
     def debit(self, limits: list[Limit], claim: Claim, now: float) -> list[Debit]:
+        """Charges or reserves the call in each limit, and returns the debits to settle when it ends."""
         debits = []
         for limit, need in zip(limits, self._needs(limits, claim, now), strict=True):
             window, debit = self.get(limit.window), Debit(limit, limit.expiry(now), int(need.most))
@@ -141,7 +142,7 @@ class Windows:
         return change
 
     def divide_among(self, sharers: int) -> None:
-        """Lets this process spend only its share of what is left of each budget or, with 0, all of it again."""
+        """Restricts this process to an equal share of what is left of each budget. 0 lifts the restriction."""
         if bool(sharers) != bool(self._sharers):
             self._sharers = sharers
             for window in self.by_name.values():

@@ -1,4 +1,4 @@
-"""Tells when a whole target is failing, so that an alias goes round it."""
+"""Detects that a whole target is failing, so that an alias tries its other targets first."""
 
 from rotator.backoff import backoff
 from rotator.failures.demand import Demand, Scope
@@ -6,11 +6,11 @@ from rotator.pool.health.failure_rates import FailureRates
 
 OPENS_ABOVE = 0.65  # three failed requests in a row; a hang counts twice
 INITIAL_PROBE_GAP = 2.0
-MAX_PROBE_GAP_SECONDS = 30.0  # also the gap after a hang, since such a probe costs its caller dearly
+MAX_PROBE_GAP_SECONDS = 30.0  # also the gap after a hang, since a probe that hangs keeps its caller waiting
 
 
 class CircuitBreaker:
-    """It is open for the kinds of request that the target has been failing.
+    """The circuit breaker of one target. It opens only for the kinds of request that the target has been failing.
 
     An open breaker refuses nothing: it only puts the target last among an alias's. At doubling intervals it lets
     one request go to the target first, as a probe.
@@ -28,14 +28,14 @@ class CircuitBreaker:
 
     @property
     def is_failing(self) -> bool:
-        """Whether an operator should be warned: it is tripped, or the target has failed its last request."""
+        """Whether to warn an operator: the breaker is tripped, or the target failed its last request."""
         return self._has_just_failed or self.is_tripped
 
     def is_open(self, demand: Demand, now: float) -> bool:
         return now < self._probe_at and self._rates.of(demand) > OPENS_ABOVE
 
     def on_sent(self, demand: Demand, now: float) -> None:
-        """Notes a lease on the target, which claims the probe if one is due."""
+        """Records a new call to the target. If a probe is due, this call is the probe, and the next is scheduled."""
         if self._rates and now >= self._probe_at and self._rates.of(demand) > OPENS_ABOVE:
             self._schedule_probe(self._probes + 1, now)
 

@@ -15,18 +15,21 @@ MAX_PROBE_GAP_SECONDS = 6000
 
 
 class CooldownRule(NamedTuple):
-    """How one kind of error cools a key. Times are in seconds."""
+    """The reach and timing of the cooldown for one kind of error. Times are in seconds."""
 
-    whole_group: bool  # or else only the key
+    whole_group: bool  # it applies to the key's whole quota group, not only to the key
     all_models: bool
-    initial: float  # its length if the provider states none; it doubles while the failures go on
+    initial: float  # the length if the provider states none; it doubles while the failures continue
     maximum: float
-    first_probe: float  # after it begins; the gaps then double
-    on_trial_for: float  # afterwards, unless a call is answered sooner
+    first_probe: float  # the delay before the first probe; later gaps double
+    on_trial_for: float  # how long the key is on trial after the cooldown, unless a call is answered sooner
 
 
 def cooldown_rules(set_aside: float) -> dict[Kind, CooldownRule]:
-    """Returns the rule for each kind, given the setting of that name. A limit's length is never left to its rule."""
+    """Returns the rule for each kind of error. `set_aside` is the setting of that name, in seconds.
+
+    Rate limits and quotas have no default length, because their `Cause` always gives one.
+    """
     return {
         Kind.RATE: CooldownRule(True, False, 0, 0, first_probe=120, on_trial_for=0),
         Kind.QUOTA: CooldownRule(True, False, 0, 0, first_probe=120, on_trial_for=HOUR),
@@ -36,32 +39,33 @@ def cooldown_rules(set_aside: float) -> dict[Kind, CooldownRule]:
         Kind.NO_MODEL: CooldownRule(False, False, 30, min(30, set_aside), first_probe=5, on_trial_for=0),
         Kind.FAILING: CooldownRule(False, False, 10, set_aside, first_probe=1, on_trial_for=DAY),
         Kind.HANGING: CooldownRule(False, False, 30, 300, first_probe=inf, on_trial_for=300),
-        Kind.UNREACHABLE: CooldownRule(False, True, 0, 0, first_probe=inf, on_trial_for=DAY),  # only a check notes it
+        # Only an operator's key check records this kind.
+        Kind.UNREACHABLE: CooldownRule(False, True, 0, 0, first_probe=inf, on_trial_for=DAY),
     }
 
 
 class Cause(NamedTuple):
-    """Why a key is to cool."""
+    """The reason for a new cooldown, with its length and scope."""
 
     kind: Kind
-    detail: str  # to store and show
-    seconds: float | None = None  # None leaves the length to the kind's rule
+    detail: str  # text that is stored and shown to operators
+    seconds: float | None = None  # None means the default length for the kind
     scope: Scope = EVERY_CALL
-    provisional: bool = False  # one request may have caused the error, and no other key has answered that request
+    provisional: bool = False  # the request may have caused the error, and no other key has answered it
 
 
 class Cooldown(NamedTuple):
-    """A time for which some calls do not go to a key or its quota group."""
+    """A period during which the calls in `scope` do not go to a key or its quota group."""
 
     owner: str  # a key's fingerprint, or a group
     model: str
     kind: Kind
     scope: Scope
-    failing_since: float  # the first of the failures that no answer has interrupted
+    failing_since: float  # when the current run of failures began
     since: float
     until: float
     probe_at: float
-    forgotten_at: float
+    forgotten_at: float  # when the trial that follows the cooldown ends
     detail: str
     provisional: bool
 
@@ -71,7 +75,7 @@ class Cooldown(NamedTuple):
 
 
 class Switch(NamedTuple):
-    """An operator's last word on a key."""
+    """An operator's latest setting for a key: whether it is paused, and when it was last reset."""
 
     paused: bool
     reset_at: float
@@ -84,11 +88,15 @@ def subject_of(key: Key, model: str, rule: CooldownRule) -> tuple[str, str]:
 
 
 def variants_of(model: str) -> str:
-    """Returns the name under which all models of one variant cool together, such as `*:free`."""
+    """Returns the wildcard for all models with this one's variant suffix, such as `*:free`, so they cool together.
+
+    A model with no suffix is returned unchanged.
+    """
     return f"*:{model.rpartition(':')[2]}" if ":" in model else model
 
 
 def name_of(owner: str, model: str, kind: Kind, scope: Scope) -> str:
+    """Returns the name that a cooldown is stored under."""
     features = ",".join(sorted(scope.features))
     return f"{owner}|{kind}|{scope.client}|{scope.tier}|{scope.tokens}|{features}|{model}"
 
@@ -107,9 +115,10 @@ def decode(fields: dict[str, Any]) -> Cooldown:
 
 
 def upgraded(entry: Entry, rules: dict[Kind, CooldownRule]) -> Entry:
-    """Returns today's entry for a `cooldown` or a `fault` that 0.1 or 0.2 stored. Raises KeyError for a past fault.
+    """Converts a `cooldown` or `fault` entry stored by 0.1 or 0.2 to the current format.
 
-    The old version is a cooldown's deadline or a fault's time, so every process derives the same entry.
+    The old entry's version is a cooldown's deadline or a fault's time, so every process derives the same new entry.
+    Raises KeyError for a fault that is over.
     """
     (_, owner, model), fields, until = entry.name.split("|", 2), entry.fields, entry.version
     kind, since, scope = Kind(fields["kind"]), fields.get("since", until), Scope(fields.get("client", ""))

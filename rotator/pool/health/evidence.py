@@ -1,4 +1,4 @@
-"""Remembers how each of one target's keys has been doing, in this process. Keys go by their fingerprints."""
+"""Keeps this process's recent results for each of one target's keys. Keys are identified by fingerprint."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -14,15 +14,15 @@ from rotator.failures.rules import ClientError
 from rotator.pool.health.failure_rates import SUSPECT_ABOVE, FailureRates
 from rotator.routing.provider import Provider
 
-ANSWERING_FOR = 30.0  # seconds after an answer in which words alone do not cool a key
-UNKNOWN_OVERDUE = 30.0  # seconds to first output that are too many for a target that has never answered
+ANSWERING_FOR = 30.0  # seconds after an answer during which only a certain error sets the key aside
+UNKNOWN_OVERDUE = 30.0  # seconds without output before a call is overdue, if the target has never answered
 MIN_HANG_SECONDS = 0.4  # a caller who leaves sooner was just impatient
-DOUBTED_AFTER = 2  # unexplained errors in a row
-CONTROL_KEYS = 16  # of each sort are looked at for a second opinion
+DOUBTED_AFTER = 2  # unexplained errors in a row, after which the key itself is suspected
+CONTROL_KEYS = 16  # candidates for a control key: this many recent answerers, and this many of each priority
 
 
 class Rank(Enum):
-    """How willingly a key that nothing holds is given a call."""
+    """The order of preference among keys that are free to take a call."""
 
     FIRST = auto()
     SECOND = auto()  # only if no other key of its priority is free
@@ -38,14 +38,15 @@ class _Pending(NamedTuple):
 
 @dataclass(slots=True)
 class _KeyRecord:
-    """How one key has been doing."""
+    """The recent results of one key."""
 
     answered: float = -inf  # when its newest answered call began
-    max_tokens: int = 0  # of the calls that it has answered
-    features: frozenset[str] = frozenset()  # likewise
+    max_tokens: int = 0  # the size of the largest call that it has answered
+    features: frozenset[str] = frozenset()  # all features of the calls that it has answered
     pending: dict[object, _Pending] = field(default_factory=dict)  # oldest first
-    failures: FailureRates = field(default_factory=FailureRates)  # of calls that were shown to be its own fault
-    # Its unexplained errors since its last answer: by client, and those that no other key was seen to share.
+    failures: FailureRates = field(default_factory=FailureRates)  # counts only failures attributed to the key
+    # `errors` counts the key's unexplained errors since its last answer, by client. `unchecked` counts those since
+    # another key last failed the same request.
     errors: Counter[str] = field(default_factory=Counter)
     unchecked: int = 0
     unchecked_since: float = inf
@@ -58,35 +59,43 @@ _UNUSED = _KeyRecord()
 
 
 class Evidence:
-    """Answers which key to believe, which to ask for a second opinion, and which seems to hang."""
+    """Judges from recent results which keys are hanging, how far to trust an error, and which key to retry on."""
 
     def __init__(self) -> None:
         self._keys: defaultdict[str, _KeyRecord] = defaultdict(_KeyRecord)
         self._answering: dict[str, None] = {}  # the last few keys that answered, the newest last
         self._clients: dict[str, float] = {}  # when each was last answered
-        self.answered_at = -inf  # on any key
-        self._too_large = inf  # the tokens of a call that several keys failed, if none as large has been answered
-        self._usual: float | None = None  # seconds to first output: it rises at once, and sinks slowly
+        self.answered_at = -inf  # the time of the latest answer on any key
+        # The token count of a call that several keys failed. It is cleared once a call that large is answered.
+        self._too_large = inf
+        self._usual: float | None = None  # the usual seconds to first output; it rises at once and decays slowly
 
     # Queries
 
     def rank(self, key: str, demand: Demand, now: float) -> Rank:
-        """Returns SECOND for a suspect key that already has a call, and LAST for one whose calls hang."""
+        """Returns the key's rank for this call.
+
+        A key is SECOND if it has an overdue call, or if it is a suspect and already has a call waiting for output. It
+        is LAST if it has several overdue calls, or has one and is a suspect.
+        """
         record = self._keys.get(key)
         if record is None or not record.pending:
             return Rank.FIRST
         is_suspect = bool(record.failures) and record.failures.of(demand) > SUSPECT_ABOVE
         if not (hung := self._clients_of_hung_calls(record, now)):
             return Rank.SECOND if is_suspect else Rank.FIRST
-        # What only one client's calls show holds only for that client.
+        # If all the overdue calls are one client's, the key ranks last only for that client.
         is_agreed = len(hung) > 1 and (demand.client in hung or len(set(hung)) > 1)
         return Rank.LAST if is_agreed or is_suspect else Rank.SECOND
 
     def trust(self, key: str, demand: Demand, error: ClassifiedError, started: float) -> Trust:
-        """Returns what the error of a call begun at `started` says about its request. The error is counted already."""
+        """Returns how far the key's error can be trusted as evidence against the request.
+
+        `started` is when the failed call began. The error must already have been counted.
+        """
         record = self._record(key)
         fails_alone = record.unchecked > DOUBTED_AFTER and self.answered_at > record.unchecked_since
-        is_less_able = error.client_error is ClientError.UNSUITED and self._may_have_abler_key(record, demand)
+        is_less_able = error.client_error is ClientError.UNSUITED and self._may_suit_another_key(record, demand)
         if record.failures.of(demand) > SUSPECT_ABOVE:
             return Trust.DOUBTED
         if is_less_able:
@@ -100,7 +109,10 @@ class Evidence:
     def control_key(
         self, provider: Provider, demand: Demand, excluded: Collection[str], max_priority: float = inf
     ) -> str | None:
-        """Returns the key whose reply would count most. A paid one is asked once the free ones keep failing."""
+        """Returns the best key to retry on: the one most likely to be healthy, so that its reply shows who is at fault.
+
+        A key of a later priority, such as a paid one, is chosen only once the earlier ones keep failing.
+        """
 
         def doubt(key: str) -> tuple[bool, int, int, bool, bool, int]:
             record, priority = self._record(key), provider.by_fingerprint[key].priority
@@ -121,17 +133,20 @@ class Evidence:
         return min(allowed, key=doubt, default=None)
 
     def failures(self, key: str) -> FailureRates:
-        """Returns the key's failure rates, to read."""
+        """Returns the key's failure rates, for reading only. To record a failure, use `failures_to_change`."""
         return self._record(key).failures
 
     def clients_with_own_rank(self, key: str) -> set[str]:
-        """Returns those for whom the key may rank lower than for others: they wait for it, or it has failed them."""
+        """Returns the clients for which the key may rank lower than for others.
+
+        They have a call waiting for output on the key, or the key has been failing their calls.
+        """
         record = self._record(key)
         failed = {scope.client for scope in record.failures.above(SUSPECT_ABOVE)} if record.pending else set()
         return failed | {call.client for call in record.pending.values()}
 
     def answered_after(self, key: str, started: float) -> bool:
-        """Returns whether the key has answered a call that was sent later."""
+        """Returns whether the key has answered a call that was sent after `started`."""
         return self._record(key).answered > started
 
     def is_answering(self, key: str, now: float) -> bool:
@@ -149,7 +164,7 @@ class Evidence:
         return now - started > (UNKNOWN_OVERDUE if self._usual is None else MIN_HANG_SECONDS + 4 * self._usual)
 
     def has_hung(self, key: str, started: float, now: float) -> bool:
-        """Returns whether a call that is dropped now, with no output, took long enough to count against its key."""
+        """Returns whether a call that is abandoned now, with no output, waited long enough to count as a hang."""
         return now - started >= MIN_HANG_SECONDS + 2 * (self._usual or 0) and not self.answered_after(key, started)
 
     # Events
@@ -178,14 +193,14 @@ class Evidence:
         self._usual = seconds if self._usual is None else max(seconds, 0.95 * self._usual + 0.05 * seconds)
 
     def on_unexplained_error(self, key: str, client: str, now: float) -> bool:
-        """Counts an error that may not be the key's fault. Returns True if it is the first that is unchecked."""
+        """Counts an error that may not be the key's fault. Returns True if it is the key's first unchecked error."""
         record = self._keys[key]
         record.errors[client] += 1
         record.unchecked, record.unchecked_since = record.unchecked + 1, min(record.unchecked_since, now)
         return record.unchecked == 1
 
     def on_request_at_fault(self, key: str, demand: Demand, now: float) -> None:
-        """Notes that other keys failed the call that this one last failed."""
+        """Records that other keys failed the same request, so this key's error was probably not its own fault."""
         self._keys[key].unchecked, self._keys[key].unchecked_since = 0, now
         if not self._record(key).has_answered_like(demand):
             self._too_large = min(self._too_large, Scope.like(demand).tokens or inf)
@@ -194,6 +209,7 @@ class Evidence:
         return self._keys[key].failures
 
     def forget(self, key: str) -> None:
+        """Clears the key's failures and errors, but keeps its pending calls and the time of its last answer."""
         if record := self._keys.get(key):
             self._keys[key] = _KeyRecord(record.answered, pending=record.pending)
 
@@ -205,15 +221,18 @@ class Evidence:
     def _record(self, key: str) -> _KeyRecord:
         return self._keys.get(key, _UNUSED)
 
-    def _may_have_abler_key(self, record: _KeyRecord, demand: Demand) -> bool:
-        """Returns whether the call is of a size or kind that this key has never answered, and that another may."""
+    def _may_suit_another_key(self, record: _KeyRecord, demand: Demand) -> bool:
+        """Returns whether this key has never answered a call of this size or kind, and another key might."""
         if record.has_answered_like(demand):
             return False
         is_untried_size = max(record.max_tokens, SMALL_PROMPT) < demand.tokens < self._too_large
         return is_untried_size or any(self._record(key).has_answered_like(demand) for key in self._answering)
 
     def _clients_of_hung_calls(self, record: _KeyRecord, now: float) -> list[str]:
-        """Returns the clients of a few overdue calls, if the key has answered nothing that was sent after them."""
+        """Returns the client of each overdue call, up to four.
+
+        A call is skipped if the key has answered a later one.
+        """
         clients: list[str] = []
         for started, client in record.pending.values():
             if not self.is_overdue(started, now) or len(clients) == 4:

@@ -1,4 +1,4 @@
-"""Keeps how often calls fail, for each kind of call that has failed."""
+"""Tracks failure rates separately for each kind of call that has failed."""
 
 from dataclasses import dataclass
 from math import inf
@@ -9,7 +9,7 @@ from rotator.failures.demand import Demand, Scope
 # So failures in a row give 0.33, 0.56, 0.70 and 0.80, and one answer does not erase them.
 FAILURE_WEIGHT, ANSWER_WEIGHT = 1 / 3, 1 / 4
 MAX_RATE, FORGOTTEN_BELOW = 0.8, 0.05
-SUSPECT_ABOVE = 0.3
+SUSPECT_ABOVE = 0.3  # a key whose rate is higher is a suspect; one failure is enough
 MAX_SCOPES = 16
 
 
@@ -27,9 +27,9 @@ class _Rate:
 class FailureRates:
     """The failure rates of one key, or of one target.
 
-    A failure counts against calls like the one that failed, and no others. When calls of two kinds fail, what they
-    have in common gets a rate too. So one client cannot raise the rate of others, nor large prompts that of small
-    ones, while a key that fails everything is soon known to.
+    A failure counts only against calls like the one that failed. When calls of two kinds fail, the scope that covers
+    both gets a rate too. So one client's failures do not raise another's rate, and large prompts do not raise the rate
+    of small ones, but a key that fails everything is soon detected.
     """
 
     def __init__(self) -> None:
@@ -43,10 +43,11 @@ class FailureRates:
         return max((rate.value for scope, rate in self._rates.items() if scope.covers(demand)), default=0.0)
 
     def above(self, threshold: float) -> list[Scope]:
+        """Returns the scopes whose rate is above the threshold."""
         return [scope for scope, rate in self._rates.items() if rate.value > threshold]
 
     def record_failure(self, failed: Scope, began: float, ended: float) -> None:
-        """Counts a failure, unless its call began before the last one failed: those are one piece of evidence."""
+        """Counts a failure. Calls that were in flight together count as one failure."""
         suspects = self.above(SUSPECT_ABOVE)
         if explaining := [scope for scope in suspects if scope.covers(failed)]:
             narrowest = [
@@ -58,7 +59,7 @@ class FailureRates:
         self._count(failed, began, ended)
         for joined in dict.fromkeys(scope.joined(failed) for scope in suspects):
             rate = self._rates.setdefault(joined, _Rate())
-            rate.value, rate.failed_at = max(rate.value, FAILURE_WEIGHT), ended  # for the earlier failure
+            rate.value, rate.failed_at = max(rate.value, FAILURE_WEIGHT), ended  # counts the earlier failure
             rate.rise()
         while len(self._rates) > MAX_SCOPES:
             del self._rates[

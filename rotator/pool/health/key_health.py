@@ -1,4 +1,4 @@
-"""The state machine of every key. Its states are those that the admin API shows.
+"""Runs the state machine of every key. The states are the ones that the admin API shows.
 
               limited                 time is up               answered
     ready  ------------>  cooling    ----------->  on_trial  ----------->  ready
@@ -8,10 +8,10 @@
 `TRANSITIONS` below is the whole table. An event that a state does not list changes nothing, so the late answer to a
 call that was sent before a cooldown began does not end it.
 
-Think of one machine for each cause: a key may be out of quota for one model, and failing large prompts on another.
-A call may go if no machine that covers it holds it. A key on trial carries one call at a time. While a key is
-wanted, one call now and then goes to it in spite of its cooldown, as a probe, since any cooldown may be wrong.
-An operator's pause stands above all of this.
+Each cooldown has its own copy of the machine: a key may be out of quota for one model, and failing large prompts on
+another. A call may use the key if none of the cooldowns that cover the call blocks it. A key on trial carries one call
+at a time. Any cooldown may be wrong, so while there is demand for the key, an occasional call goes to it as a probe.
+An operator's pause overrides all of this.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -30,7 +30,7 @@ from rotator.replication.shared_state import SharedState
 
 
 class KeyState(StrEnum):
-    """The state of a key for one model and kind of call. It can be leased freely in just the first two."""
+    """The state of a key for one model and kind of call. Only in the first two does it take ordinary calls."""
 
     READY = "ready"
     ON_TRIAL = "on_trial"
@@ -61,9 +61,9 @@ TRANSITIONS = {
     KeyState.ON_TRIAL: {Event.ANSWERED: KeyState.READY, Event.FORGOTTEN: KeyState.READY, **_FAILED, **_LIFTED},
 }
 
-TRIAL_SECONDS = 2.0  # errors come quickly, so a trial call that takes longer holds nobody back
-SAME_INCIDENT_SECONDS = 10.0  # cooldowns of one kind that began so close together are lifted together
-MAX_COOLDOWNS_OF_ONE_OWNER = 512  # model names come from callers
+TRIAL_SECONDS = 2.0  # errors come quickly, so a trial call stops blocking other calls after this long
+SAME_INCIDENT_SECONDS = 10.0  # cooldowns of one kind that began this close together are lifted together
+MAX_COOLDOWNS_OF_ONE_OWNER = 512  # a bound is needed because callers choose the model names
 REMEMBER_SWITCHES = 366 * 86400
 
 
@@ -82,14 +82,17 @@ def state_of(cooldown: Cooldown, time: float) -> KeyState:
 
 
 class KeyHealth:
-    """Every cooldown and pause. An entry's version is its deadline, so of two cooldowns the later deadline wins."""
+    """Holds every key's cooldowns and pause, and replicates them.
+
+    A cooldown's version is its deadline, so when two replicas disagree, the later deadline wins.
+    """
 
     def __init__(self, shared: SharedState, rules: dict[Kind, CooldownRule]) -> None:
         self.rules, self._now = rules, shared.now
         self.on_change: Callable[[str], None] = lambda owner: None
         self.on_reset: Callable[[str, str], None] = lambda fingerprint, group: None
-        self._by_owner: dict[str, dict[str, dict[str, Cooldown]]] = {}  # then by model, and by name
-        self._trials: dict[str, float] = {}  # by name: until when a call under way has the key to itself
+        self._by_owner: dict[str, dict[str, dict[str, Cooldown]]] = {}  # by owner, then model, then name
+        self._trials: dict[str, float] = {}  # by cooldown name: until when a trial call has the key to itself
         self._cooldowns = shared.new_map("health", Codec(cooldowns.encode, cooldowns.decode), self._index)
         self._switches = shared.new_map(
             "switch", Codec(Switch._asdict, lambda fields: Switch(**fields)), self._switched
@@ -114,16 +117,18 @@ class KeyHealth:
                 yield from by_name.values()
 
     def on_model(self, key: Key, model: str) -> list[Cooldown]:
+        """Returns the key's cooldowns that apply to the model, including those that are over."""
         if not self.has_record_of(key):
             return []
         tables = [self._by_owner.get(owner, {}) for owner in _owners(key)]
         names = {ALL_MODELS, model, cooldowns.variants_of(model)}
         found = (cooldown for table in tables for name in names for cooldown in table.get(name, {}).values())
-        # Only a limit is shared by variants. A caller could cause any other cooldown, by asking for their name.
+        # Under a wildcard such as `*:free`, only limits count. A caller could create any other kind of cooldown there,
+        # by requesting the wildcard as a model name.
         return [cooldown for cooldown in found if cooldown.model in (ALL_MODELS, model) or cooldown.kind in LIMITS]
 
     def holds(self, key: Key, model: str, demand: Demand, now: float) -> list[Hold]:
-        """Returns what keeps a call from the key."""
+        """Returns the reasons, if any, why a pause, a cooldown or a trial keeps this call from the key."""
         if self.is_paused(key):
             return [Hold(inf, Kind.PAUSED, key.fingerprint)]
         holds = []
@@ -140,14 +145,14 @@ class KeyHealth:
     # Events
 
     def on_sent(self, key: Key, model: str, demand: Demand, now: float) -> bool:
-        """Notes that a call is leased on the key. Returns True if it is a probe, which puts off the next one."""
+        """Records a new call on the key. Returns True if the call is a probe, and then schedules the next probe."""
         is_probe = False
         for cooldown in self._covering(key, model, demand):
             if now < cooldown.until:
                 is_probe, first = True, self.rules[cooldown.kind].first_probe
                 gap = backoff_after(now - cooldown.since, first, MAX_PROBE_GAP_SECONDS)
                 self._put(cooldown._replace(probe_at=now + gap if first < inf else cooldown.until))
-            # The result of a provisional cooldown's probe is worth waiting for, as a trial's is.
+            # Other calls wait for the result of a trial call, or of a probe of a provisional cooldown.
             if state_of(cooldown, now) is KeyState.ON_TRIAL or (cooldown.provisional and now < cooldown.until):
                 self._trials[cooldown.name] = now + TRIAL_SECONDS
         return is_probe
@@ -159,7 +164,10 @@ class KeyHealth:
                 self._trials.pop(cooldown.name, None)
 
     def cool(self, key: Key, model: str, cause: Cause) -> None:
-        """Begins or lengthens a cooldown. If another of its kind has a different scope, what they share cools too."""
+        """Starts or extends a cooldown.
+
+        If the key has an active cooldown of the same kind with a different scope, the scope that covers both cools too.
+        """
         owner, model = cooldowns.subject_of(key, model, self.rules[cause.kind])
         new, now = self._begin(owner, model, cause), self._now()
         for other in self.on_model(key, model):
@@ -168,7 +176,7 @@ class KeyHealth:
                 self._begin(owner, model, cause._replace(seconds=min(other.until, new.until) - now, scope=joined))
 
     def widen(self, key: Key, model: str, cause: Cause, scope: Scope) -> bool:
-        """Makes the cooldown that `cause` began certain, for a wider scope. Returns False if there is none."""
+        """Makes the cooldown that `cause` started certain, and moves it to `scope`. Returns False if none is active."""
         owner, model = cooldowns.subject_of(key, model, self.rules[cause.kind])
         found = self._cooldowns.values.get(cooldowns.name_of(owner, model, cause.kind, cause.scope))
         if found is None or found.until <= self._now():
@@ -180,14 +188,17 @@ class KeyHealth:
         return True
 
     def lift(self, answered: Iterable[Cooldown], event: Event, sent_at: float) -> list[Cooldown]:
-        """Applies an event to cooldowns as they stood at `sent_at`. Returns those that it ended."""
+        """Applies an event to each cooldown in the state that it had at `sent_at`. Returns the cooldowns that ended."""
         ended = [one for one in answered if TRANSITIONS[state_of(one, sent_at)].get(event) is KeyState.READY]
         for cooldown in ended:
             self._cooldowns.remove(cooldown.name)
         return ended
 
     def lift_alike(self, lifted: Cooldown, keys: Iterable[Key]) -> None:
-        """Ends these keys' cooldowns from the same incident as one that a probe has shown to be over."""
+        """Ends these keys' cooldowns that have the same kind as `lifted` and began at about the same time.
+
+        They most likely come from one incident, which a probe has just shown to be over.
+        """
         for key in keys:
             alike = [
                 other
@@ -197,7 +208,7 @@ class KeyHealth:
             self.lift(alike, Event.PROBE_ANSWERED, self._now())
 
     def switch(self, key: Key, *, paused: bool, reset: bool) -> None:
-        """Pauses or resumes a key on every replica, and with `reset` ends its cooldowns and what was learned of it."""
+        """Pauses or resumes a key on every replica. With `reset`, also clears its cooldowns and learned state."""
         now, old = self._now(), self._switches.values.get(f"{key.fingerprint}|")
         reset_at = now if reset else old.reset_at if old else 0
         self._switches.put(f"{key.fingerprint}|", Switch(paused, reset_at, key.group), now, now + REMEMBER_SWITCHES)
@@ -206,6 +217,7 @@ class KeyHealth:
         return [cooldown for cooldown in self.on_model(key, model) if cooldown.scope.covers(demand)]
 
     def _begin(self, owner: str, model: str, cause: Cause) -> Cooldown:
+        """Starts a cooldown, or merges the cause into the active one of the same name. Returns the result."""
         rule, now = self.rules[cause.kind], self._now()
         old = self._cooldowns.values.get(cooldowns.name_of(owner, model, cause.kind, cause.scope))
         failing_since = old.failing_since if old and now < old.forgotten_at else now
@@ -222,16 +234,16 @@ class KeyHealth:
         new = Cooldown(owner, model, cause.kind, cause.scope, *times, cause.detail, provisional)
         self._put(new)
         if not old:
-            self._bound(owner)
+            self._evict_if_full(owner)
         return new
 
     def _put(self, cooldown: Cooldown) -> None:
-        # Callers can invent any number of model names, so those are not worth storing.
+        # Callers can invent any number of model names, so cooldowns for unknown models stay in this process.
         shared = cooldown.kind is not Kind.NO_MODEL
         self._cooldowns.put(cooldown.name, cooldown, cooldown.until, cooldown.forgotten_at, shared=shared)
 
-    def _bound(self, owner: str) -> None:
-        """Forgets the least useful cooldown of an owner that has too many: one that a caller could have invented."""
+    def _evict_if_full(self, owner: str) -> None:
+        """Evicts one cooldown if the owner has too many: an expired one first, then one that is for a single model."""
         tables = self._by_owner[owner].values()
         if sum(map(len, tables)) > MAX_COOLDOWNS_OF_ONE_OWNER:
             now, found = self._now(), (cooldown for by_name in tables for cooldown in by_name.values())
@@ -239,6 +251,7 @@ class KeyHealth:
             self._cooldowns.forget(spare.name)
 
     def _index(self, name: str, old: Cooldown | None, new: Cooldown | None) -> None:
+        """Updates `_by_owner` when a cooldown is added, changed or removed, here or on another replica."""
         self._trials.pop(name, None)
         if new:
             self._by_owner.setdefault(new.owner, {}).setdefault(new.model, {})[name] = new
@@ -253,6 +266,7 @@ class KeyHealth:
             self.on_change(old.owner)
 
     def _switched(self, name: str, old: Switch | None, new: Switch | None) -> None:
+        """Applies a pause, resume or reset that was made here or on another replica."""
         fingerprint = name.removesuffix("|")
         if new and new.reset_at > (old.reset_at if old else 0):
             tables = [

@@ -1,7 +1,7 @@
-"""Turns what happens to one target's calls into cooldowns, failure rates and the state of its circuit breaker.
+"""Turns the outcomes of one target's calls into cooldowns, failure rates and circuit breaker state.
 
-An error that plainly blames the key acts at once. Any other waits for the end of its request, and comes back as a
-charge, since only then is it known whether another key could answer.
+An error that clearly blames the key takes effect at once. Any other error takes effect when its request ends, through
+`charge`, because only then is it known whether another key could answer.
 """
 
 from rotator.failures.attempt_log import FailedCall, V
@@ -18,7 +18,7 @@ from rotator.pool.state import State
 from rotator.routing.provider import Provider
 
 SET_ASIDE_ABOVE = 0.5  # a failure rate: two failures in a row
-CLEARLY_BETTER = 0.3  # by which another key's rate must be lower, or else all keys are just as unlucky
+CLEARLY_BETTER = 0.3  # another key's failure rate must be this much lower, or the failures may be common to all
 
 
 class TargetHealth:
@@ -41,7 +41,11 @@ class TargetHealth:
     def lift_cooldowns(
         self, provider: Provider, key: Key, demand: Demand, started: float, *, is_probe: bool, is_whole: bool
     ) -> None:
-        """Ends the cooldowns that a call's output disproves. Only a whole answer shows that a key is not failing."""
+        """Ends the cooldowns that a call's output shows to be over.
+
+        It is called at the first output, and again with `is_whole` when the answer is complete. Only a complete answer
+        ends a FAILING cooldown.
+        """
         disproved = [
             cooldown
             for cooldown in self._keys.on_model(key, self._model)
@@ -52,7 +56,7 @@ class TargetHealth:
                 self._keys.lift_alike(lifted, provider.keys)
 
     def record_answer(self, key: Key, demand: Demand) -> None:
-        """Counts an answer that has ended well."""
+        """Counts an answer that completed successfully."""
         if failures := self.evidence.failures(key.fingerprint):
             failures.record_answer(demand)
         self.breaker.record_answer(demand)
@@ -60,18 +64,19 @@ class TargetHealth:
     def record_limit(
         self, provider: Provider, key: Key, demand: Demand, error: ClassifiedError, seconds: float, tokens: int
     ) -> None:
-        """Cools the key after a limit, for calls of at least so many tokens."""
+        """Cools the key for `seconds` after a rate limit or quota error, for calls of at least `tokens` tokens."""
         cause, shared_limit = self._cause(demand, error), provider.profile.free_variants_limit
         is_shared = shared_limit and shared_limit in error.summary and provider.profile.is_free_variant(self._model)
         model = variants_of(self._model) if is_shared else self._model
         self._keys.cool(key, model, cause._replace(seconds=seconds, scope=cause.scope._replace(tokens=tokens)))
 
     def record_rejection(self, key: Key, demand: Demand, error: ClassifiedError, now: float) -> None:
-        """Sets the key aside for an error that blames it. One that is answering gets the benefit of any doubt."""
+        """Sets the key aside for an error that blames it, unless that is uncertain and the key answered recently."""
         if error.certainty is Certainty.CERTAIN or not self.evidence.is_answering(key.fingerprint, now):
             self._keys.cool(key, self._model, self._cause(demand, error))
 
     def record_hang(self, key: Key, demand: Demand, started: float, now: float) -> None:
+        """Counts a hung call as a failure of the key, and makes the key a last resort for calls like it."""
         scope = self._scope(demand)
         self.evidence.failures_to_change(key.fingerprint).record_failure(scope, started, now)
         self._keys.cool(key, self._model, Cause(Kind.HANGING, "It is used only as a last resort.", scope=scope))
@@ -85,7 +90,7 @@ class TargetHealth:
             self._set_aside_if_worse(key, other, demand, Cause(Kind.FAILING, "It cuts streams that other keys finish."))
 
     def charge(self, kind: ChargeKind, call: FailedCall[V], key: Key, answering_key: str, now: float) -> None:
-        """Acts on what the end of a request has shown about one of its calls."""
+        """Applies one finding of `attribute` about a failed call, once the call's request has ended."""
         demand, error = call.view.demand, call.error
         match kind:
             case ChargeKind.CONFIRMED:
@@ -96,13 +101,16 @@ class TargetHealth:
             case ChargeKind.REQUEST_FAILED:
                 self.evidence.on_request_at_fault(call.key, demand, now)
             case ChargeKind.UNPROVEN if self.evidence.only_fails(call.key, now):
-                # It is not held, but must not be called ready.
+                # A cooldown of zero seconds blocks no call, but shows the key as on trial instead of ready.
                 self._keys.cool(key, self._model, Cause(error.kind, error.summary, seconds=0))
             case ChargeKind.TARGET_FAILED:
                 self.breaker.record_failure(self._scope(demand), now, hung=error.has_hung)
 
     def _confirm(self, key: Key, call: FailedCall[V]) -> None:
-        """Makes the cooldown certain and for all clients, or begins it if the key had the benefit of the doubt."""
+        """Makes a provisional cooldown certain and extends it to all clients.
+
+        If no cooldown was started because the key had answered recently, it starts one now.
+        """
         cause = self._cause(call.view.demand, call.error)
         for_all = cause.scope._replace(client="")
         if self._keys.widen(key, self._model, cause, for_all) or cause.kind in LIMITS or not cause.provisional:
@@ -111,6 +119,7 @@ class TargetHealth:
             self._keys.cool(key, self._model, cause._replace(scope=for_all, provisional=False))
 
     def _set_aside_if_worse(self, key: Key, other: str, demand: Demand, cause: Cause) -> None:
+        """Sets the key aside provisionally, in each scope where it fails clearly more often than the `other` key."""
         threshold = max(SET_ASIDE_ABOVE, self.evidence.failures(other).of(demand) + CLEARLY_BETTER)
         for scope in self.evidence.failures(key.fingerprint).above(threshold):
             if scope.covers(demand):
@@ -123,7 +132,7 @@ class TargetHealth:
     def _cause(self, demand: Demand, error: ClassifiedError) -> Cause:
         """Returns the cooldown for an error that blames the key.
 
-        If one request could have caused the error, it applies only to that request's client, until a second
+        If the request could have caused the error, the cooldown applies only to that request's client, until a second
         client gets the same error or another key answers the request. Any request can cause a 429.
         """
         provisional = error.certainty is not Certainty.CERTAIN
@@ -133,12 +142,13 @@ class TargetHealth:
 
 
 def _stated_seconds(error: ClassifiedError) -> float | None:
-    """Returns the error's wait if it can be believed. Of the errors that set a key aside, only one has a true time."""
+    """Returns the error's stated wait if it is reliable. Among errors that set a key aside, only NO_CREDIT's is."""
     return max(error.wait, 1) if error.kind is Kind.NO_CREDIT and error.wait is not None else None
 
 
 def _as_fault_of_the_key(error: ClassifiedError) -> Cause:
-    if error.kind in KEY_FAULTS:  # the first guess was right
+    """Returns the cooldown for an error that was attributed to the key because another key answered."""
+    if error.kind in KEY_FAULTS:  # the classification was right
         return Cause(error.kind, error.summary, _stated_seconds(error))
     how = f"with {error.status}" if error.replied else f"({error.kind.value})"
     return Cause(Kind.FAILING, f"It fails {how} where other keys answer.")

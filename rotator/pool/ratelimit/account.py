@@ -1,4 +1,4 @@
-"""Paces the keys that are behind one of the provider's limiters, from the first time that one of them is refused."""
+"""Paces the keys that share one of the provider's limiters."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,28 +12,29 @@ from rotator.pool.ratelimit.members import AccountMembers
 from rotator.pool.ratelimit.rules import Rule
 from rotator.pool.ratelimit.turns import Turns, better_claim
 
-CALLS_PER_RISK = 4  # each so many calls with no refusal let one more go before its fate is known
-IDLE = 5.0  # seconds without a call, after which they begin one at a time again
-LOOK_AGAIN = 1.0  # at the latest, when waiting for a call or a fit to end
+CALLS_PER_RISK = 4  # after every this many calls with no refusal, one more may be awaiting its result
+IDLE = 5.0  # seconds without a call, after which calls go one at a time again
+MAX_RECHECK_SECONDS = 1.0  # the longest wait before checking again whether a call or a fit has ended
 STAND_ASIDE = 0.02  # seconds for which a presumed member leaves a call to the one that carries them
-TOGETHER = 1.0  # refusals this close may be one limiter's
-WAITS_AGREE = 1.5
-ROUNDING = 1.0  # a stated wait may be this much too long
-TOKEN_SPAN = 60.0
+TOGETHER = 1.0  # refusals within this many seconds of each other may come from one limiter
+WAIT_TOLERANCE = 1.5  # stated waits that differ by no more seconds than this count as equal
+ROUNDING = 1.0  # a stated wait may have been rounded up by this many seconds
+TOKEN_SPAN = 60.0  # seconds over which the members' use of tokens is compared
 
 
 class LearnedLimit(NamedTuple):
-    """A fitted limiter, as other replicas are told of it."""
+    """A fitted limiter, in the form that is sent to other replicas."""
 
-    unit: str | None  # that its refusals name
+    unit: str | None  # the unit that its refusals name, if any
     rule: Rule | None
     schedule: ProbeSchedule
 
 
 class Account:
-    """One history and its fitted limiters, for one quota group or for several that seem to share a limiter.
+    """The call history and fitted limiters of one quota group, or of several that seem to share a limiter.
 
-    Any rule may be wrong, so after a refusal or a long wait calls go one at a time, and then more and more together.
+    Any rule may be wrong, so it uses a slow start: after a refusal or an idle period, calls go one at a time, and the
+    number that may await a result grows as calls succeed.
     """
 
     def __init__(self, members: AccountMembers, calls: Iterable[CallSample], since: float, turns: Turns) -> None:
@@ -42,10 +43,10 @@ class Account:
         self.limiters: dict[str | None, FittedLimiter] = {}  # by what the refusals said had run out
         self.last_refusal: CallSample | None = None
         self.concluded_at, self._concluded_here = -inf, False
-        self._learn_at, self._streak = inf, 0
+        self._learn_at, self._streak = inf, 0  # when the next fit is due; calls since the slow start began
         self._changed = -inf  # when a call last began or ended
-        self._claim: CallSample | None = None
-        self._stated_until: dict[str, float] = {}  # by the group that was told
+        self._claim: CallSample | None = None  # the call that claimed the latest turn among replicas
+        self._stated_until: dict[str, float] = {}  # when each group's stated wait ends
         for call in self.history.calls:
             if call.refused:
                 self._note_refusal(call)
@@ -69,7 +70,8 @@ class Account:
 
     def free_at(self, group: str, requests: int, tokens: int, now: float) -> tuple[float, Kind]:
         """Returns when a call may go. BUSY means that the end of another call may let it go sooner."""
-        if self.history.last_taken() == -inf:  # nothing shows that it is a limiter that refuses, and not the requests
+        # With no call taken, nothing shows that a limiter causes the refusals rather than the requests.
+        if self.history.last_taken() == -inf:
             return -inf, Kind.RATE
         until = self._stated_until.get(group, -inf)
         if self.members.is_asked(group, tokens, now):
@@ -80,7 +82,7 @@ class Account:
         for limiter in self.limiters.values():
             paced = limiter.free_at(requests, tokens, now)
             if paced > now >= until and limiter.waits_for_an_end(now):
-                return min(paced, now + LOOK_AGAIN), Kind.BUSY
+                return min(paced, now + MAX_RECHECK_SECONDS), Kind.BUSY
             until = max(until, paced)
 
         opening, give_way = max(until, unsure, self._changed), 0.0
@@ -95,7 +97,7 @@ class Account:
         mine, theirs = self.last_refusal, other.last_refusal
         if mine is None or theirs is None or abs(mine.heard - theirs.heard) > TOGETHER:
             return False
-        if mine.unit != theirs.unit or abs(mine.wait - theirs.wait) > WAITS_AGREE:
+        if mine.unit != theirs.unit or abs(mine.wait - theirs.wait) > WAIT_TOLERANCE:
             return False
         later = self.history.since(theirs.heard) + other.history.since(mine.heard)
         return not any(call.answered for call in later)
@@ -111,7 +113,8 @@ class Account:
                 limiter.on_sent(call)
                 if limiter.beyond[:1] == [call]:
                     self._streak = 0
-        elif self._concluded_here and self.last_refusal:  # without this call, which another replica had yet to tell of
+        elif self._concluded_here and self.last_refusal:
+            # Our last fit was made before news of this call arrived, so it must be repeated.
             self._plan_to_learn(self.last_refusal, now + self._turns.round_trip)
         self.members.on_sent(call)
         self.history.add(call)
@@ -124,7 +127,7 @@ class Account:
     def on_refused(self, call: CallSample) -> None:
         self.on_ended(call)
         if not call.replica:
-            self.members.on_refused(call, self._busy(call))
+            self.members.on_refused(call, self._busy_groups(call))
         self._note_refusal(call)
         if not call.replica:
             self._plan_to_learn(call, call.heard + self.history.lag / 2 + self._turns.round_trip / 2)
@@ -148,7 +151,7 @@ class Account:
         return concluded
 
     def adopt(self, limits: list[LearnedLimit], at: float) -> None:
-        """Takes up another replica's conclusion. Only refusals that came after it are left to learn from."""
+        """Replaces the limiters with another replica's, fitted at `at`. Our own later refusals still need a fit."""
         pending = [limiter.refusal for limiter in self.limiters.values() if limiter.refusal]
         learn_at, self._learn_at = self._learn_at, inf
         self.limiters = {unit: FittedLimiter(self.history, unit, schedule, rule) for unit, rule, schedule in limits}
@@ -158,9 +161,12 @@ class Account:
                 self._plan_to_learn(refusal, learn_at)
 
     def _unsure_until(self, now: float) -> float:
-        """Returns until when too many calls may yet be refused, unless one is answered first."""
+        """Returns until when new calls must wait for a fit, or for the results of earlier calls.
+
+        An answer may end the wait sooner.
+        """
         if self.is_learning:
-            return max(self._learn_at, now) + LOOK_AGAIN
+            return max(self._learn_at, now) + MAX_RECHECK_SECONDS
         allowed, until = 1 + self._streak // CALLS_PER_RISK, self.members.asking_until(self.history)
         if self.last_refusal and self.last_refusal.heard > self.concluded_at:  # another replica is learning from it
             until = max(until, self.last_refusal.heard + self.history.lag + 2 * self._turns.round_trip)
@@ -176,8 +182,11 @@ class Account:
         roomy = all(limiter.has_room(calls * requests, calls * tokens, now) for limiter in self.limiters.values())
         return roomy and self._streak >= calls * CALLS_PER_RISK
 
-    def _busy(self, refused: CallSample) -> set[str]:
-        """Returns the groups that might be refused now even if each had its own limiter; none, if this is no news."""
+    def _busy_groups(self, refused: CallSample) -> set[str]:
+        """Returns the groups that might be refused now even if each had its own limiter.
+
+        The set is empty if there is nothing to test: the account has one group, or took no call since its last refusal.
+        """
         since = self.last_refusal.heard if self.last_refusal else -inf
         busy = {call.group for call in self.history.since(since) if not call.refused and call.sent < refused.sent}
         if len(self.members.all) == 1 or not busy:
@@ -197,6 +206,7 @@ class Account:
             self._stated_until[call.group] = max(call.heard + call.wait, self._stated_until.get(call.group, -inf))
 
     def _plan_to_learn(self, refusal: CallSample, at: float) -> None:
+        """Schedules a fit for the refusal, no later than `at`."""
         if refusal.unit not in self.limiters:
             self.limiters[refusal.unit] = FittedLimiter(self.history, refusal.unit, ProbeSchedule(self.since))
         self.limiters[refusal.unit].on_result(refusal, {})

@@ -1,4 +1,4 @@
-"""Decides which of one target's quota groups are paced, and which of them as one account."""
+"""Decides which of one target's quota groups are paced, and which of them are paced together as one account."""
 
 import logging
 from collections import deque
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rotator.pool.ratelimit.account import Account, LearnedLimit
 from rotator.pool.ratelimit.evidence import dense_refusals
-from rotator.pool.ratelimit.history import MAX_CALLS, MAX_LAG_SECONDS, MEMORY, CallSample
+from rotator.pool.ratelimit.history import HISTORY_SECONDS, MAX_CALLS, MAX_LAG_SECONDS, CallSample
 from rotator.pool.ratelimit.members import AccountMembers
 from rotator.pool.ratelimit.track_record import TrackRecord
 from rotator.pool.ratelimit.turns import MAX_DELAY_SECONDS, Turns
@@ -17,33 +17,35 @@ log = logging.getLogger("rotator")
 
 MAX_PACED = 20_000
 MAX_MEMBERS = 64
-SHARING_LASTS = 3600  # seconds. It lapses on the clock's hour, so that all replicas look afresh together.
+# Groups that are paced together are separated again on the hour, so that all replicas re-test them at the same time.
+SHARING_LASTS = 3600  # seconds
 
 
 class Conclusion(NamedTuple):
-    """Which groups are paced as one account, and how."""
+    """The result of a review, as sent to other replicas: an account's groups and their learned limits."""
 
     at: float
     presumed: list[str]
     proven: list[str]
-    apart: bool  # its one group has been found to share with no other
+    apart: bool  # the account's only group is known not to share its limiter
     limits: list[LearnedLimit]
 
 
 class Accounts:
-    """Opens an account for a group that meets a limiter, joins and parts accounts, and closes them.
+    """Opens an account for each group that hits a rate limit, and merges, splits and closes accounts.
 
-    A group that is never refused has nothing here but its recent calls, which become its history if it is.
+    A group that has never been refused has no account. Only its recent calls are kept, and they become the account's
+    history if one is opened.
     """
 
     def __init__(self, target: str, turns: Turns) -> None:
         self._target, self._turns = target, turns
         self.by_group: dict[str, Account] = {}
         self.record = TrackRecord()
-        self.changed: dict[Account, None] = {}  # formed or closed since their owner last looked
+        self.changed: dict[Account, None] = {}  # an ordered set of the accounts changed since `RateLimits` last looked
         self._recent: deque[CallSample] = deque(maxlen=MAX_CALLS)  # of all groups
         self._lately_refused: deque[str] = deque(maxlen=8)
-        self._apart: set[str] = set()  # found to be so, and not presumed to share again while they are paced
+        self._apart: set[str] = set()  # groups known to have their own limiter; they are not merged again while paced
 
     def calls_of(self, group: str) -> list[CallSample]:
         account = self.by_group.get(group)
@@ -68,7 +70,7 @@ class Accounts:
             self.record.on_sent(call, is_paced=account is not None)
 
     def on_refused(self, call: CallSample, now: float) -> None:
-        """Takes in one of this process's refusals. If refusals have become dense, pacing begins."""
+        """Records a refusal that this process received, and starts pacing if refusals have become frequent."""
         self.record.on_refused(now)
         if account := self.by_group.get(call.group):
             known = len(account.members.proven)
@@ -103,7 +105,10 @@ class Accounts:
                 limiter.withdraw(call)
 
     async def review(self, account: Account, now: float) -> bool:
-        """Acts on what has become plain by `now`. Returns True if the account has a new conclusion."""
+        """Splits, refits or closes the account, as is due.
+
+        Returns True if it has a new conclusion for other replicas.
+        """
         if account.members.should_part(account.history, now):
             self._part(account)
             return False
@@ -116,8 +121,8 @@ class Accounts:
         return concluded and self.is_open(account)
 
     def adopt(self, conclusion: Conclusion, now: float) -> Account | None:
-        """Takes up another replica's conclusion, unless a later one is known."""
-        if conclusion.at < self.record.suspended_at + MAX_DELAY_SECONDS:  # its author had not heard of the suspension
+        """Applies another replica's conclusion and returns its account. Returns None if the conclusion is ignored."""
+        if conclusion.at < self.record.suspended_at + MAX_DELAY_SECONDS:  # its sender had not heard of the suspension
             return None
         self.record.resume()
         members = AccountMembers(set(conclusion.presumed), set(conclusion.proven))
@@ -139,6 +144,7 @@ class Accounts:
         return account
 
     def close(self, group: str) -> None:
+        """Stops pacing the group, and every other group in its account."""
         if account := self.by_group.get(group):
             self.changed[account] = None
             for member in account.members.all:
@@ -146,7 +152,7 @@ class Accounts:
                 self._apart.discard(member)
 
     def suspend(self, until: float, now: float) -> None:
-        """Stops pacing every group, and does not begin again until then."""
+        """Stops pacing every group until the given time."""
         if until > self.record.suspended_until and not self.record.is_suspended(now):
             self.record.suspend(until, now)
             for group in list(self.by_group):
@@ -157,7 +163,8 @@ class Accounts:
         self._recent = deque((call for call in self._recent if call.group != group), maxlen=MAX_CALLS)
 
     def sweep(self, now: float) -> None:
-        while self._recent and self._recent[0].sent < now - MEMORY:
+        """Drops old calls, and closes the accounts that have had no recent refusal."""
+        while self._recent and self._recent[0].sent < now - HISTORY_SECONDS:
             self._recent.popleft()
         for account in set(self.by_group.values()):
             account.history.forget_old(now)
@@ -165,11 +172,11 @@ class Accounts:
             for call in [call for call in account.history.open if call.replica and call.replica not in peers]:
                 call.ended = now  # its replica may have died
                 account.on_ended(call)
-            if account.last_refusal is None or account.last_refusal.heard < now - MEMORY:
+            if account.last_refusal is None or account.last_refusal.heard < now - HISTORY_SECONDS:
                 self.close(account.name)
 
     def _begin_pacing(self, since: float, now: float) -> None:
-        """Paces every group that has been refused since a limiter showed itself."""
+        """Opens an account for every group that had a call refused from shortly before `since` onwards."""
         lately = takewhile(lambda call: call.sent > since - MAX_LAG_SECONDS, reversed(self._recent))
         for group in sorted({call.group for call in lately if call.refused and not call.replica}):
             if group not in self.by_group and len(self.by_group) < MAX_PACED:
@@ -177,7 +184,7 @@ class Accounts:
                 self._look_for_sharing(group)
 
     def _look_for_sharing(self, group: str) -> None:
-        """Paces a group that has just been refused as one with another that was too, until it is known if they are."""
+        """Merges a group's account with another that was refused at the same time, presuming a shared limiter."""
         account = self.by_group[group]
         if group in self._apart:
             return
@@ -192,6 +199,7 @@ class Accounts:
             self._lately_refused.append(group)
 
     def _part(self, account: Account) -> None:
+        """Splits an account: each presumed member gets its own, and the proven members stay together."""
         presumed, proven = account.members.presumed, account.members.proven
         self._apart |= account.members.apart - proven
         parts = [AccountMembers({group}, set()) for group in sorted(presumed)]
@@ -212,5 +220,5 @@ def _lapses_at(account: Account) -> float:
 def _may_join(one: Account, other: Account) -> bool:
     if len(one.members.all) + len(other.members.all) > MAX_MEMBERS or not one.was_refused_with(other):
         return False
-    # Keys that take nothing may be dead for reasons of their own, and each must get its own second chance.
+    # Keys that have accepted no call may be broken for unrelated reasons, so each must be retried separately.
     return any(not call.refused for call in one.history.calls + other.history.calls)

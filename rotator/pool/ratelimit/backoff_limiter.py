@@ -1,4 +1,4 @@
-"""Backs off after each refusal. It needs no history, so it is what acts before any rule is known."""
+"""Backs off after each refusal. It needs no history, so it works before any rule has been fitted."""
 
 import random
 from collections.abc import Mapping
@@ -13,13 +13,13 @@ from rotator.pool.ratelimit.sizes import MAX_GUESS_SECONDS, SizeHolds
 
 # All in seconds.
 INITIAL_COOLDOWN, INITIAL_COOLDOWN_IF_ANSWERING, MAX_COOLDOWN_SECONDS = 1.0, 0.125, 64.0
-MIN_STATED_WAIT, MAX_MIN_STATED_WAIT = 0.05, 3.2  # a stated wait of 0 must not make a spin
+MIN_STATED_WAIT, MAX_MIN_STATED_WAIT = 0.05, 3.2  # a growing floor, so that a stated wait of 0 causes no busy loop
 
 
 class BackoffLimiter(Limiter):
     """Counts the refusals that one client has had from a quota group since its last answer.
 
-    Each one doubles the next cooldown, and halves the size of call that a token limit is thought to have room for.
+    Each refusal doubles the next cooldown, and halves the size of call that a token limit is assumed to have room for.
     """
 
     def __init__(self, is_answering: bool) -> None:
@@ -36,19 +36,22 @@ class BackoffLimiter(Limiter):
         """Does nothing: only results count."""
 
     def on_result(self, call: CallSample, headers: Mapping[str, str]) -> None:
-        if not call.refused:  # even if it was sent before the refusal: a key that answers is not shut
+        if not call.refused:  # an answer shows that the key works, even if the call was sent before the refusal
             self.refusals, self._is_answering = 0, True
             self._sizes.answered(call.tokens)
         elif call.sent > self.refused_at or not self.refusals:  # fifty calls that were refused together count once
             self.refusals, self.refused_at = self.refusals + 1, call.heard
 
     def hold_size(self, size: int, error: ClassifiedError, now: float) -> bool:
-        """Holds back calls as large, if a token limit may still have room for less. Returns whether it may."""
+        """Holds back only calls of about this size or larger, if the error is a token limit that smaller ones may fit.
+
+        Returns False if the error applies to calls of every size.
+        """
         if error.kind is Kind.TOO_BIG:
             if size > SMALL_PROMPT:
                 self._sizes.bar(size, now)
             return True
-        # With no figures, each further refusal halves the size that may go, so a spent quota costs few calls.
+        # Without figures, each further refusal halves the size allowed, so a spent quota wastes few calls.
         fits = error.room if error.room is not None else (size - 1) >> max(self.refusals - 1, 0)
         if error.unit != "tokens" or fits < SMALL_PROMPT:
             return False
@@ -58,6 +61,7 @@ class BackoffLimiter(Limiter):
         return True
 
     def cooldown_seconds(self, stated: float | None) -> float:
+        """Returns the length of the next cooldown: the stated wait, or else an exponential backoff with jitter."""
         if stated is not None:
             return max(stated, backoff(self.refusals, MIN_STATED_WAIT, MAX_MIN_STATED_WAIT))
         initial = INITIAL_COOLDOWN_IF_ANSWERING if self._is_answering else INITIAL_COOLDOWN

@@ -1,4 +1,4 @@
-"""Decides whether refusals are the mark of a limiter, or strays, or the doing of one request or client."""
+"""Decides whether refusals come from a rate limiter, or are random, or are caused by one request or client."""
 
 import itertools
 from collections import deque
@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from cachetools import FIFOCache
 
-from rotator.pool.ratelimit.history import MEMORY, CallSample, Sender
+from rotator.pool.ratelimit.history import HISTORY_SECONDS, CallSample, Sender
 
-STRETCH, DENSE = 12, 3  # so many calls in a row, of which so many were refused
-LIMITER_RUNS = 3
+STRETCH, DENSE = 12, 3  # pacing needs DENSE refusals among STRETCH consecutive calls
+LIMITER_RUNS = 3  # separate runs of 503s before they are attributed to a limiter
 MAX_SENDERS = 4096
 
 
 class _Runs(NamedTuple):
-    """A group's runs of 503s."""
+    """How many runs of 503s a group has had, when the latest 503 came, and whether an answer has followed it."""
 
     number: int
     latest: float
@@ -30,7 +30,10 @@ class Senders:
         self._answered: FIFOCache[Sender, bool] = FIFOCache(MAX_SENDERS)
 
     def is_believed(self, sender: Sender) -> bool:
-        """Returns whether its refusals say anything about others' calls. One never answered may be their cause."""
+        """Returns whether the sender's refusals count as evidence about the shared limiter.
+
+        A client or tier that has never been answered may be causing its own refusals.
+        """
         _, tier = sender
         return sender in self._answered or not (tier or self._has_several_clients())
 
@@ -42,7 +45,7 @@ class Senders:
 class LimitStatus:
     """Finds out whether the limiter refuses with 429 or with 503. The other status then means something else.
 
-    A limiter lets calls through between its 503s, again and again, which an outage does not.
+    A limiter repeatedly lets calls through between runs of 503s. An outage does not.
     """
 
     def __init__(self) -> None:
@@ -50,7 +53,7 @@ class LimitStatus:
         self._were_503: deque[bool] = deque(maxlen=STRETCH)  # the latest refusals before pacing began
 
     def is_limit(self, call: CallSample, *, is_503: bool, is_pacing: bool) -> bool:
-        """Counts a refused call, and returns whether its status is taken for the limiter's."""
+        """Counts a refused call, and returns whether its status is the one that the limiter seems to use."""
         if is_503 and self._count_run(call) < LIMITER_RUNS:
             return False
         if not is_pacing:
@@ -63,13 +66,16 @@ class LimitStatus:
 
     def _count_run(self, call: CallSample) -> int:
         runs = self._runs.get(call.group)
-        earlier = runs.number - (not runs.has_ended) if runs and call.heard < runs.latest + MEMORY else 0
+        earlier = runs.number - (not runs.has_ended) if runs and call.heard < runs.latest + HISTORY_SECONDS else 0
         self._runs[call.group] = _Runs(earlier + 1, call.heard, has_ended=False)
         return earlier + 1
 
 
 def dense_refusals(calls: Reversible[CallSample], latest: CallSample) -> list[CallSample]:
-    """Returns the refusals in the stretch of calls that ends with `latest`, if they call for pacing; else none."""
+    """Returns the refusals among the STRETCH calls up to `latest`, newest first, if they justify pacing.
+
+    The list is empty if they are too few, or if one sender or one retried request got them while others were taken.
+    """
     backwards = itertools.dropwhile(lambda call: call is not latest, reversed(calls))
     stretch = list(itertools.islice(backwards, STRETCH))
     refusals = [call for call in stretch if call.refused]

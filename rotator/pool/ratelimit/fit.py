@@ -1,11 +1,12 @@
 """Finds the limiter that would have taken the calls that were taken, and refused the others.
 
-A history is runs of taken calls and runs of refused ones. A limiter explains a run of the first sort if the highest
-load in it is within the limit, and one of the second if the lowest is above it. Several hundred limiters are tried,
-and the one that leaves the fewest runs unexplained wins, recent and long runs counting most.
+A history alternates between runs of taken calls and runs of refused calls. A limiter explains a taken run if the run's
+highest load is within the limit, and a refused run if its lowest load is above the limit. Several hundred limiters are
+tried. The one that leaves the fewest runs unexplained wins, and recent and long runs weigh most.
 
-Many tie while little is known. Among those of one shape the middle one is chosen, so that whatever happens next halves
-them. Among shapes the most generous is chosen: if that is wrong, a refusal will say so, but unused quota is silent.
+With little data, many limiters tie. Within one shape the middle one is chosen, as in a binary search. Between shapes
+the most generous is chosen, because a refusal exposes a limit that is too high, but nothing exposes one that is too
+low.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,18 +24,19 @@ from rotator.pool.ratelimit.samples import Floats, SampleArrays
 USUAL_SPANS = (1, 2, 4, 6, 10, 15, 20, 30, 45, 60, 65, 120)  # seconds
 SPANS = np.concatenate([np.arange(0.5, 6, 0.5), np.arange(6, 31), np.arange(35, 61, 5), [65, 90, 120]])
 DRAINS = np.geomspace(1 / 120, 1000, 80)  # calls a second
-NEARBY = np.geomspace(0.88, 1.12, 25)  # times the last rule's rate
-FADING = 0.85  # what a run counts for, against the next
-NEGLIGIBLE = 0.3  # what a run counts for once eight have followed it
-RARE = 0.01  # counted against the rarer shapes, to break ties
-FORGETFUL = 0.5  # counted against a limiter that would not have stated so long a wait
-FAR_FETCHED = 2.0
+NEARBY = np.geomspace(0.88, 1.12, 25)  # multiples of the previous rule's rate
+FADING = 0.85  # the weight of a run, relative to the run after it
+NEGLIGIBLE = 0.3  # a fit with less error is exact; about the weight of a run with eight runs after it
+RARITY_PENALTY = 0.01  # added to the error of the rarer shapes, to break ties
+WAIT_PENALTY = 0.5  # added if the limiter could not have stated as long a wait as the provider did
+SLOW_DRAIN_PENALTY = 2.0  # added if a bucket would take implausibly long to drain
 WORSE_JITTERS = (0.015, 0.03, 0.06, 0.12)  # seconds
-UNSTEADY = 0.4  # counted against a spacing for each of them that it needs
-STOCK_WAIT = 10  # seconds; a whole number up to this may be what the provider always says
-WIDE_GAP = 1.1  # between the load that was taken and the load that was refused: worth a refusal to halve
-CLOSE_ENOUGH = 1.06  # rates this close are not
-MINUTE = 60  # most windows are so long
+JITTER_PENALTY = 0.4  # added to an even-spacing rule's error for each step of WORSE_JITTERS that it needs
+STOCK_WAIT = 10  # seconds; a whole-number wait up to this may be a constant that the provider always sends
+# If the refused load exceeds the taken load by this factor, it is worth risking a refusal to try the midpoint.
+WIDE_GAP = 1.1
+CLOSE_ENOUGH = 1.06  # rates within this factor of each other are not worth bisecting
+MINUTE = 60  # the most common window, in seconds
 PHASES = np.arange(1, 20) / 20
 TINY = 1e-6
 
@@ -44,17 +46,17 @@ R = TypeVar("R", bound=Rule)
 
 @dataclass
 class Family(Generic[R]):
-    """Limiters of one shape."""
+    """Candidate limiters of one shape, such as sliding windows of different lengths."""
 
-    loads: Floats  # a row for each
-    rule: Callable[[int, float, float], R]  # from a row, and the loads that it took and refused
-    to_try: Callable[[list[R]], R]  # of those that explain as much
-    handicap: float = 0.0
-    drains: Floats | None = None  # of each row, if they are buckets
+    loads: Floats  # a row for each limiter, and a column for each judged call
+    rule: Callable[[int, float, float], R]  # builds a rule from a row, a taken load and a refused load
+    to_try: Callable[[list[R]], R]  # picks one of the rules that fit equally well
+    handicap: float = 0.0  # added to the error of every limiter in the family
+    drains: Floats | None = None  # each row's drain rate, if the limiters are buckets
 
 
 class Fit(NamedTuple):
-    """The choice from one family."""
+    """The best rule of one family, with its score."""
 
     errors: float
     calls_a_second: float
@@ -65,7 +67,7 @@ class Fit(NamedTuple):
 def best_fit(history: CallHistory, said: str | None, before: Rule | None, now: float) -> Fit | None:
     """Returns the rule that best explains the refusals, or None if none does much better than having no rule.
 
-    `said` is the unit that the refusals named.
+    `said` is the unit that the refusals named, if any, and `before` is the rule that was in use.
     """
     if not (sizes := [call.tokens for call in history.calls]):
         return None  # a rule that was adopted from another replica may come without its calls
@@ -77,14 +79,16 @@ def best_fit(history: CallHistory, said: str | None, before: Rule | None, now: f
             continue
         families: list[Family[Any]] = [*_windows(record), _buckets(record, before)]
         if unit == "requests":
-            families += [_at_once(record, now), *_unsteady_spacings(record, before)]
+            families += [_concurrency_caps(record, now), *_unsteady_spacings(record, before)]
         for family in families:
             if fit := _choose(family, record):
-                fits.append(fit._replace(errors=fit.errors + RARE * (unit != units[0])))
+                fits.append(fit._replace(errors=fit.errors + RARITY_PENALTY * (unit != units[0])))
     return min(fits, key=lambda fit: (fit.errors, -fit.calls_a_second), default=None)
 
 
 def _windows(record: SampleArrays) -> Iterator[Family[WindowRule]]:
+    """Yields three families: sliding windows, sliding windows that count refused calls, and fixed windows."""
+
     def family(spans: Floats, edges: Floats | None, counts_refusals: bool, handicap: float) -> Family[WindowRule]:
         def rule(row: int, taken: float, refused: float) -> WindowRule:
             span, edge = float(spans[row]), None if edges is None else float(edges[row])
@@ -95,13 +99,13 @@ def _windows(record: SampleArrays) -> Iterator[Family[WindowRule]]:
         return Family(loads, rule, partial(_window_to_try, refusal=record.last_refusal), handicap)
 
     yield family(SPANS, None, False, 0)
-    yield family(SPANS, None, True, RARE)
-    # A fixed window begins on the clock's own minute, or not long before a call was taken again. A short one is easily
-    # overslept, so every phase of it is tried.
+    yield family(SPANS, None, True, RARITY_PENALTY)
+    # A fixed window is aligned to the clock, or began shortly before a call was taken again. We may wait past the start
+    # of a short window without noticing, so every phase of those is tried.
     fixed = [(span, edge) for edge in (0.0, *record.reopenings()[:-4:-1]) for span in SPANS]
     fixed += [(span, span * phase) for span in (1, 2) for phase in PHASES]
     spans, edges = np.array(fixed).T
-    yield family(spans, edges, False, 2 * RARE)
+    yield family(spans, edges, False, 2 * RARITY_PENALTY)
 
 
 def _buckets(record: SampleArrays, before: Rule | None) -> Family[BucketRule]:
@@ -111,7 +115,7 @@ def _buckets(record: SampleArrays, before: Rule | None) -> Family[BucketRule]:
     drains = drains[drains > 0]
 
     def rule(row: int, taken: float, refused: float) -> BucketRule:
-        # Nothing is lost by keeping clear of the brim, since what is not taken now can be taken later.
+        # Staying a little below the bucket's capacity loses nothing, since the unused room is still there later.
         limit = _halfway(taken, refused) if record.unit == "tokens" else taken - min(taken - 1, 1) / 2
         drain, is_costly = float(drains[row]), record.last_refusal and record.last_refusal.wait > jitter
         return BucketRule(record.unit, limit, drain, min(2 * jitter, call / drain / 50) if is_costly else 0.0)
@@ -120,7 +124,10 @@ def _buckets(record: SampleArrays, before: Rule | None) -> Family[BucketRule]:
 
 
 def _unsteady_spacings(record: SampleArrays, before: Rule | None) -> Iterator[Family[BucketRule]]:
-    """A call that is held up on its way leaves the next too close behind it, and we cannot see that happen."""
+    """Yields families of even-spacing rules that assume more jitter than was measured.
+
+    A call that is delayed in transit arrives too close to the next one, and we cannot observe that.
+    """
     if before is None or before.unit != "requests" or before.limit >= 2:
         return
     drains = NEARBY * before.rate
@@ -129,34 +136,37 @@ def _unsteady_spacings(record: SampleArrays, before: Rule | None) -> Iterator[Fa
         return BucketRule("requests", 1, float(drains[row]), 0)
 
     for step, jitter in enumerate(WORSE_JITTERS, 1):
-        yield Family(record.spacing_loads(drains, jitter), rule, _bucket_to_try, step * UNSTEADY)
+        yield Family(record.spacing_loads(drains, jitter), rule, _bucket_to_try, step * JITTER_PENALTY)
 
 
-def _at_once(record: SampleArrays, now: float) -> Family[ConcurrencyRule]:
+def _concurrency_caps(record: SampleArrays, now: float) -> Family[ConcurrencyRule]:
     def rule(row: int, taken: float, refused: float) -> ConcurrencyRule:
         return ConcurrencyRule("requests", int(_halfway(taken, refused)), record.usual_seconds(now))
 
-    return Family(record.at_once_loads(), rule, lambda rules: rules[0])
+    return Family(record.concurrency_loads(), rule, lambda rules: rules[0])
 
 
 def _halfway(taken: float, refused: float) -> float:
+    """Returns the limit to try: the midpoint of a wide gap between the two loads, or else the load that was taken."""
     return (taken + refused) / 2 if refused > WIDE_GAP * taken else taken
 
 
 def _choose(family: Family[R], record: SampleArrays) -> Fit | None:
+    """Returns the family's best rule, or None if its error is more than half that of having no rule."""
     refused = record.refused[record.runs]
     lengths = np.diff(record.runs, append=len(record.refused))
     weights = FADING ** np.arange(len(refused))[::-1] * (1 + np.log(lengths))
     peaks = np.maximum.reduceat(family.loads, record.runs, axis=1)[:, ~refused]
     troughs = np.minimum.reduceat(family.loads, record.runs, axis=1)[:, refused]
 
-    # The best limit is the peak of some run, so each is tried. One that was far exceeded is the more surely wrong.
+    # The best limit is the peak of some taken run, so each peak is tried. The further a taken run exceeds a limit, the
+    # larger the error.
     limits = peaks[:, :, None] + TINY
     excess = peaks[:, None, :] / limits
     too_low = np.where(excess > 1, 1 + np.log(np.maximum(excess, 1)), 0)
     by_limit = too_low @ weights[~refused] + (troughs[:, None, :] <= limits) @ weights[refused]
     if family.drains is not None:  # a deep enough bucket that hardly drains explains any last refusal
-        by_limit += FAR_FETCHED * (peaks > family.drains[:, None] * MAX_FITTED_SECONDS * 1.25)
+        by_limit += SLOW_DRAIN_PENALTY * (peaks > family.drains[:, None] * MAX_FITTED_SECONDS * 1.25)
     errors = by_limit.min(axis=1) + family.handicap
     if errors.min() > weights[refused].sum() / 2:
         return None
@@ -165,13 +175,14 @@ def _choose(family: Family[R], record: SampleArrays) -> Fit | None:
     for row in np.flatnonzero(errors <= errors.min() + TINY):
         taken = peaks[row, by_limit[row].argmin()]
         rules.append(family.rule(int(row), float(taken), float(troughs[row][troughs[row] > taken + TINY].min())))
-    mindful = [rule for rule in rules if _accounts_for_wait(rule, record.last_refusal)]
-    rule = family.to_try(mindful or rules)
+    fitting_wait = [rule for rule in rules if _accounts_for_wait(rule, record.last_refusal)]
+    rule = family.to_try(fitting_wait or rules)
     score, is_exact = round(float(errors.min()), 6), bool(errors.min() - family.handicap < NEGLIGIBLE)
-    return Fit(score + FORGETFUL * (not mindful), rule.rate / record.amounts.mean(), rule, is_exact)
+    return Fit(score + WAIT_PENALTY * (not fitting_wait), rule.rate / record.amounts.mean(), rule, is_exact)
 
 
 def _accounts_for_wait(rule: Rule, refusal: CallSample | None) -> bool:
+    """Returns whether a limiter with this rule could have stated the refusal's wait."""
     if refusal is None or (refusal.wait <= STOCK_WAIT and refusal.wait == int(refusal.wait)):
         return True
     longest = rule.memory if refusal.until_reset else rule.longest_wait(refusal.amount(rule.unit))

@@ -1,11 +1,11 @@
-"""Keeps to a rule that was fitted to an account's calls, and tests it.
+"""Enforces a rule that was fitted to an account's calls, and tests it from time to time.
 
-    refusal --> fit a rule to the history --> keep to it --> it has served its term --> calls go beyond it
-       ^                                          |                                       |          |
-       '------------------------------------------+---------------------------------------'     pacing ends
+    refusal --> fit a rule to the history --> enforce it --> its term comes to an end --> calls go beyond it
+       ^                                          |                                         |          |
+       '------------------------------------------+-----------------------------------------'     pacing ends
 
-A rule's term is longer than the time for which it has so far held, so a wrong one is soon found out and a right one is
-seldom tested.
+A rule's *term* is the time for which it is enforced before the next test. The term grows with the time for which the
+rule has held so far, so a wrong rule is soon detected and a right one is seldom tested.
 """
 
 import asyncio
@@ -22,43 +22,44 @@ from rotator.pool.ratelimit.rules import BucketRule, ConcurrencyRule, Rule
 
 INITIAL_TERM, UNPROVEN_TERM, FULL_TERM, MAX_TERM_SECONDS = 0.5, 1.0, 10.0, 300.0  # seconds
 TERM_GROWTH = 1.5
-CALLS_PER_TEST = 40  # a full term has at least so many calls, and lasts so many times a stated wait
-WAITS_PER_UNPROVEN_TEST, WAITS_PER_EARLY_TEST = 5, 10
-OUTGROWN = 3  # calls taken beyond a rule, which show that it was wrong
-FREE_RUN = 30  # and so many show that there is no limit within reach
+CALLS_PER_TEST = 40  # the cap on a term allows for this many calls, or this many stated waits
+WAITS_PER_UNPROVEN_TEST, WAITS_PER_EARLY_TEST = 5, 10  # the length of a term, in stated waits
+OUTGROWN = 3  # this many calls taken beyond a rule show that it was too strict
+FREE_RUN = 30  # more than this many show that there is no limit within reach, and pacing ends
 INITIAL_PAUSE, MAX_EXPLAINED_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.05, 1.0, 60.0
-CONTRADICTED_BY = 1.0  # seconds; a rule that outlasts the provider's own wait by more is tested at once
-LIKELIEST_SPAN = 61.0  # most windows last a minute, so one that stays shut is tried then
-WORTH = 1.02  # times the rate: a smaller gain is not worth the risk
-REFIT_GAP = 0.2  # seconds, at least
+CONTRADICTED_BY = 1.0  # seconds; a rule that waits this much longer than the provider asked is tested at once
+LIKELIEST_SPAN = 61.0  # most windows last a minute, so a refusing key is retried this long after its last success
+MIN_RATE_GAIN = 1.02  # a refitted rule must be faster by this factor, or the change is not worth the risk
+REFIT_GAP = 0.2  # the minimum seconds from a call to the refit that it triggers
 
 
 class ProbeSchedule(NamedTuple):
-    """The moments at which a rule gives way."""
+    """The times at which calls may go although the rule does not allow them."""
 
-    held_since: float
-    ends: float = 0.0  # of its term, after which calls may test it
-    not_before: float = 0.0  # a pause after refusals in a row
-    promised_at: float = inf  # when one call may go whatever the rule says, by the provider's own word
-    promised_tokens: float = 0  # a smaller call does not use up the promise
+    held_since: float  # since when the rule is considered to have held
+    ends: float = 0.0  # the end of the rule's term, after which calls may test it
+    not_before: float = 0.0  # the end of a pause after several refusals in a row
+    promised_at: float = inf  # when the provider's stated wait ends; one call may then go, whatever the rule says
+    promised_tokens: float = 0  # a smaller call that the rule allows does not count as that one call
 
 
 class FittedLimiter(Limiter):
-    """What is learned from an account's refusals of one sort."""
+    """Enforces and refits the rule for those of an account's refusals that name the same unit."""
 
     def __init__(
         self, history: CallHistory, unit: str | None, schedule: ProbeSchedule, rule: Rule | None = None
     ) -> None:
         """`unit` is what the refusals say has run out, if they say."""
         self._history, self._unit, self.schedule = history, unit, schedule
-        self.refusal: CallSample | None = None  # the latest, until it has been learned from
+        self.refusal: CallSample | None = None  # the latest refusal, until a rule has been fitted to it
         self.refit_at = inf
-        self._calls, self._refit_after = 0, 1  # since the rule was adopted
+        self._calls, self._refit_after = 0, 1  # calls since the rule was adopted; the count at the next refit
         self.rule = rule and rule.loaded(history)
-        self.beyond: list[CallSample] = []  # sent since it was adopted, though it did not allow them
+        self.beyond: list[CallSample] = []  # calls sent beyond the rule since it was adopted
 
     @property
     def is_over(self) -> bool:
+        """Whether so many calls have gone beyond the rule with no refusal that the limiter can be dropped."""
         return len(self.beyond) > FREE_RUN and not self.refusal
 
     def free_at(self, requests: int, tokens: int, now: float) -> float:
@@ -71,6 +72,7 @@ class FittedLimiter(Limiter):
         return Room(**{self.rule.unit: call.amount(self.rule.unit) + max(self.rule.room(now), 0)})
 
     def waits_for_an_end(self, now: float) -> bool:
+        """Returns whether a blocked call is waiting for another call to end, rather than for time to pass."""
         return isinstance(self.rule, ConcurrencyRule) and self.schedule.not_before <= now
 
     def has_room(self, requests: int, tokens: int, now: float) -> bool:
@@ -106,7 +108,7 @@ class FittedLimiter(Limiter):
             self.rule.postpone(call.amount(self.rule.unit), call.departed)
 
     def withdraw(self, call: CallSample) -> None:
-        """Takes back the charge for a call that has left the history."""
+        """Refunds a call that has been removed from the history."""
         self.rule = self.rule and self.rule.loaded(self._history)
         self.beyond = [other for other in self.beyond if other is not call]
 
@@ -116,21 +118,27 @@ class FittedLimiter(Limiter):
             self.rule.charge(amount, now)
 
     async def refit(self, now: float) -> bool:
-        """Takes up a more generous rule, if the calls that were taken point to one. Returns whether it did."""
+        """Adopts a more generous rule, if the calls that were taken support one. Returns whether it did."""
         self.refit_at = inf
         if not self.rule or (self.beyond and now >= self.schedule.ends):
             return False
         fit = await self._fit(now)
         rule = fit.rule if fit else None
-        is_no_gain = rule and not self.beyond and rule.unit == self.rule.unit and rule.rate <= WORTH * self.rule.rate
+        is_no_gain = (
+            rule and not self.beyond and rule.unit == self.rule.unit and rule.rate <= MIN_RATE_GAIN * self.rule.rate
+        )
         if is_no_gain or self.refusal:
             return False
         self._adopt(rule)
         return True
 
     async def learn(self, refusal: CallSample, now: float, *, is_proven: bool) -> None:
-        """Fits a rule after a refusal, once the fate of the calls that were under way with it is known."""
+        """Fits a rule after a refusal, and schedules its next test.
+
+        It is called once the results of the calls that were in flight with the refused one are known.
+        """
         in_a_row = self._history.refusals_in_a_row()
+        # How long the account had been refusing every call when this one was sent.
         shut_for = max(refusal.sent - in_a_row[-1].heard, 0) if in_a_row else 0.0
         taken_beyond = sum(not call.refused for call in self.beyond)
         was_predicted = bool(self.rule and self.beyond and not taken_beyond and not shut_for)
@@ -144,7 +152,7 @@ class FittedLimiter(Limiter):
         self.refit_at, self.refusal = inf, None if self.refusal is refusal else self.refusal
         self.schedule = self._schedule_after(refusal, shut_for, is_outgrown=taken_beyond >= OUTGROWN)
         is_stray = was_within and refusal.is_misfit
-        if is_stray or not is_proven:  # neither a few unlucky refusals nor a stray may earn a long term
+        if is_stray or not is_proven:  # keep the term short, since the refusals may be random
             held_since, ends, not_before, *_ = self.schedule
             latest = refusal.heard + max(UNPROVEN_TERM, (1 if is_stray else WAITS_PER_UNPROVEN_TEST) * refusal.wait)
             self.schedule = ProbeSchedule(held_since, min(ends, latest), min(not_before, latest))
@@ -158,6 +166,7 @@ class FittedLimiter(Limiter):
         return await asyncio.to_thread(lambda: best_fit(copy.restore(), unit, before, now))
 
     def _schedule_after(self, refusal: CallSample, shut_for: float, *, is_outgrown: bool) -> ProbeSchedule:
+        """Returns the schedule after a refusal: a new term if one is due, and a pause if refusals came in a row."""
         held_since, ends, not_before, *_ = self.schedule
         if is_outgrown:
             held_since = refusal.sent - (refusal.sent - held_since) / 4
@@ -183,6 +192,7 @@ class FittedLimiter(Limiter):
         return max(self.schedule.ends, self._history.last_taken() + gap)
 
     def _term(self, refusal: CallSample, held_since: float) -> float:
+        """Returns the seconds for which to enforce the rule before testing it again."""
         cost = 0 if refusal.by_size else refusal.wait
         term = max(TERM_GROWTH * (refusal.sent - held_since), INITIAL_TERM, WAITS_PER_EARLY_TEST * cost)
         gap = refusal.amount(self.rule.unit) / self.rule.rate if self.rule else 0

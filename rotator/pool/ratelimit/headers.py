@@ -1,4 +1,4 @@
-"""Counts down what a provider says is left, in the rate-limit headers of their answers."""
+"""Tracks the remaining quota that a provider reports in rate-limit headers, and counts it down between answers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,12 +10,13 @@ from rotator.failures.retry_after import provider_time, seconds
 from rotator.pool.ratelimit.history import CallSample, Mark
 from rotator.pool.ratelimit.limiter import MAX_HOLD_SECONDS, Limiter
 
-# A reset this short is mostly rounding and travel time. A key that keeps meeting one is better paced by refusals.
+# A reset of up to SHORT_RESET seconds is mostly rounding and travel time. Once a key has run out more than
+# MAX_SHORT_WAITS times with such a reset, those headers are ignored, because a fitted rule paces it better.
 SHORT_RESET, MAX_SHORT_WAITS = 2.0, 3
-ROUNDING = 1.5
+ROUNDING = 1.5  # seconds by which a reset time may move through rounding alone
 TRAVEL = 0.05  # a provider counts a call about this long after it is sent, however long its answer takes
 
-# The `remaining` header, what it counts, and the window where no reset header is sent.
+# For each `remaining` header: its unit, and the seconds until the reset if no reset header comes with it.
 HEADERS = {
     "x-ratelimit-remaining": ("requests", 1.0),
     "x-ratelimit-remaining-requests": ("requests", 1.0),
@@ -37,12 +38,15 @@ class HeaderState:
     limit: int  # 0 if it is not stated
     left: int
     seen: float
-    reset: float  # seconds from `seen` until all is back
-    refill: float = 0.0  # each second, if it comes back steadily rather than at the reset
+    reset: float  # seconds from `seen` until the limit is fully restored
+    refill: float = 0.0  # the amount restored each second; 0 if it all returns at the reset
     drift: float = 0.0  # how far the moment of the reset has moved over the latest answers
 
     def follow(self, before: "HeaderState | None") -> None:
-        """Works out the refill. A window's reset only draws nearer, but a bucket's moves off as it is drained."""
+        """Infers the refill rate by comparing this state with the previous one.
+
+        A fixed window's reset time stays put, but a token bucket's moves later as the bucket is used.
+        """
         if before is None or not self.reset or self.left >= self.limit:
             return
         same_run = self.seen < before.seen + before.reset / 2
@@ -71,16 +75,17 @@ class HeaderState:
 
 
 class HeaderLimiter(Limiter):
-    """What one quota group's headers have said. The answer to its latest call overrules earlier ones."""
+    """Limits one quota group by what its headers report. The answer to the most recently sent call takes precedence."""
 
     def __init__(self) -> None:
         self.by_header: dict[str, HeaderState] = {}
-        self.is_contradicted = False  # a call that they allowed was refused
-        self._sent = self._settled = {"requests": 0, "tokens": 0}  # to tell what a header cannot have counted
+        self.is_contradicted = False  # a call that the headers allowed was refused
+        self._sent = self._settled = {"requests": 0, "tokens": 0}  # running totals, for each call's `Mark`
         self._latest = self._burst_began = 0.0
         self._short_waits = 0
 
     def charge(self, requests: int, tokens: int, now: float) -> Mark:
+        """Deducts a call from every header's count, and returns the running totals at that call."""
         if now > self._burst_began + TRAVEL:
             self._burst_began, self._settled = now, self._sent
         self._sent = {"requests": self._sent["requests"] + requests, "tokens": self._sent["tokens"] + tokens}
@@ -115,6 +120,7 @@ class HeaderLimiter(Limiter):
             self._read(headers, call, call.heard)
 
     def last_until(self) -> float:
+        """Returns when the last of the reported limits resets."""
         return max((stated.seen + stated.reset for stated in self.by_header.values()), default=-inf)
 
     def describe(self, now: float) -> list[dict[str, Any]]:
@@ -133,7 +139,8 @@ class HeaderLimiter(Limiter):
                 stated.follow(before)
                 stated.left -= self._sent[unit] - (call.mark.through[unit] if call.mark else 0)
                 if before and call.mark:
-                    # It may have overtaken the calls sent just before it, so our own count is believed that far.
+                    # This call may have overtaken those sent just before it, so that the header omits them. Our own
+                    # lower count is preferred, by up to their amount.
                     overtaken = call.mark.through[unit] - call.mark.settled[unit] - call.amount(unit)
                     stated.left = int(max(min(stated.left, before.room(now)), stated.left - overtaken))
                 self.by_header[name] = stated

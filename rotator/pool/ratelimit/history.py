@@ -1,4 +1,4 @@
-"""Keeps the calls that an account has lately made, which are all that is known of its limiter."""
+"""Keeps an account's recent calls, which are the only evidence about its limiter."""
 
 import bisect
 from collections import deque
@@ -8,10 +8,10 @@ from math import inf
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-MEMORY = 600.0  # seconds
+HISTORY_SECONDS = 600.0  # how long calls, and what was learned from them, are kept
 MAX_CALLS = 4096
-MAX_LAG_SECONDS = 2.0
-MAX_FITTED_SECONDS = 120  # seconds; no longer window is looked for
+MAX_LAG_SECONDS = 2.0  # a refusal is assumed to arrive within this long of its call
+MAX_FITTED_SECONDS = 120  # the longest window that is fitted
 
 by_sent = attrgetter("sent")
 
@@ -19,10 +19,10 @@ Sender = tuple[str, str]  # a client, and the service tier that it asked for
 
 
 class Mark(NamedTuple):
-    """Where a call stands among all that its group has sent, in each unit."""
+    """The running totals of what a group had sent at the time of one call, by unit."""
 
-    through: dict[str, int]  # up to and with it
-    settled: dict[str, int]  # what was sent early enough to have surely reached the provider before it
+    through: dict[str, int]  # everything up to and including this call
+    settled: dict[str, int]  # only what was sent early enough to be sure of reaching the provider first
 
 
 @dataclass(slots=True, eq=False)
@@ -36,20 +36,20 @@ class CallSample:
     sender: Sender = ("", "")
     repeat: bool = False  # its request has been refused before
     replica: str = ""  # empty for this process
-    in_turn: bool = False  # room was short, so its replica waited for its turn
+    in_turn: bool = False  # there was little room, so its replica waited for its turn
     is_test: bool = False  # it went beyond a rule, or to a control key
-    is_early_test: bool = False  # one of the first few beyond a rule, so the rule predicts that it is refused
+    is_early_test: bool = False  # it was one of the first few beyond a rule, so the rule predicts a refusal
     is_misfit: bool = False  # the rule did not predict its refusal, and no rule explains that afterwards
     shared: bool = False  # other replicas have been told of it
-    late: float = 0.0  # the seconds from its lease to its leaving, if it is this process's
+    late: float = 0.0  # seconds from its lease until it was really sent; known only for this process's calls
     heard: float = inf  # when it was answered or refused
     ended: float = inf
     refused: bool = False
-    wait: float = 0.0  # what the refusal stated
-    until_reset: bool = False  # and that was only when the limit would be whole again
+    wait: float = 0.0  # the wait that the refusal stated, in seconds
+    until_reset: bool = False  # the wait is the time until the limit fully resets, so it may be too long
     unit: str | None = None  # what the refusal said had run out
-    by_size: bool = False  # and its wait holds only for calls as large
-    mark: Mark | None = None  # if headers were counting when it was sent
+    by_size: bool = False  # the wait applies only to calls at least as large
+    mark: Mark | None = None  # set if the group had a `HeaderLimiter` when the call was sent
 
     @property
     def departed(self) -> float:
@@ -76,7 +76,7 @@ _all_fields = attrgetter(*(field.name for field in fields(CallSample)))
 
 
 class HistoryCopy(NamedTuple):
-    """A history as it stood at one moment. Copying is quick, and leaves the slow part to the thread that reads it."""
+    """A snapshot of a history for the fitting thread. It is quick to take; that thread does the slow `restore`."""
 
     rows: list[tuple[Any, ...]]
     lag: float
@@ -93,9 +93,9 @@ class CallHistory:
 
     def __init__(self, calls: Iterable[CallSample]) -> None:
         self.calls = sorted(calls, key=by_sent)[-MAX_CALLS:]
-        self.open = {call for call in self.calls if call.ended == inf}
-        self.lag = MAX_LAG_SECONDS  # a refusal comes within so many seconds of its call
-        self.jitter = 0.0  # by how much the way to the provider varies
+        self.open = {call for call in self.calls if call.ended == inf}  # the calls in flight
+        self.lag = MAX_LAG_SECONDS  # a refusal arrives within this many seconds of its call
+        self.jitter = 0.0  # how much the travel time to the provider varies, in seconds
         self._round_trips: deque[float] = deque(maxlen=8)
 
     def copy(self) -> HistoryCopy:
@@ -116,13 +116,14 @@ class CallHistory:
         return self.calls[bisect.bisect_left(self.calls, moment, key=by_sent) :]
 
     def forget_old(self, now: float) -> None:
-        self.calls = self.since(now - MEMORY)
+        self.calls = self.since(now - HISTORY_SECONDS)
 
     def is_taken(self, call: CallSample, now: float) -> bool:
         """Returns whether the call has been answered, or a refusal would have come by now."""
         return not call.refused and min(call.heard, call.departed + self.lag) <= now
 
     def time_refusal(self, refused: CallSample) -> None:
+        """Updates `lag` and `jitter` from the round-trip time of a refused call."""
         self._round_trips.append(refused.heard - refused.departed)
         trips = sorted(self._round_trips)
         usual = trips[len(trips) // 2]
@@ -130,6 +131,7 @@ class CallHistory:
         self.jitter = max(usual - trips[0], usual / 12, 0.002)
 
     def last_taken(self) -> float:
+        """Returns when the latest call that has not been refused was sent."""
         return next((call.sent for call in reversed(self.calls) if not call.refused), -inf)
 
     def refusals_in_a_row(self) -> list[CallSample]:

@@ -1,4 +1,4 @@
-"""The interface of a limiter: our own copy of one that the provider has."""
+"""Defines the interface of a limiter, which is our local model of one of the provider's rate limits."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -11,13 +11,16 @@ MAX_HOLD_SECONDS = 120
 
 
 class Limiter(Protocol):
-    """It knows nothing of keys, accounts or replicas. The first two methods change nothing."""
+    """Decides when a call may go. It knows nothing of keys, accounts or replicas.
+
+    `free_at` and `room` change no state.
+    """
 
     def free_at(self, requests: int, tokens: int, now: float) -> float:
         """Returns when a call of this size may go. A time that is not in the future means now."""
 
     def room(self, call: CallSample, now: float) -> Room:
-        """Returns the most that a call which it has been told of could grow to."""
+        """Returns the largest size that a call could grow to. The call must already have been passed to `on_sent`."""
 
     def on_sent(self, call: CallSample) -> None: ...
 

@@ -1,7 +1,7 @@
-"""Tells other replicas of the calls of a paced account and of what is concluded from them, and takes in theirs.
+"""Exchanges the calls and fitted rules of paced accounts with other replicas.
 
-The replica that gets a refusal learns from it, and the others adopt its conclusion. Were each to learn for itself,
-they would come to differ, and spoil each other's evidence. These are messages: none is stored.
+The replica that gets a refusal fits the rule, and the others adopt its conclusion. If each fitted its own, their rules
+would diverge, and each one's calls would distort the others' evidence. These messages are never stored.
 """
 
 from dataclasses import fields
@@ -13,28 +13,28 @@ from cachetools import FIFOCache
 from rotator.pool.ratelimit.account import Account, LearnedLimit
 from rotator.pool.ratelimit.accounts import Accounts, Conclusion
 from rotator.pool.ratelimit.fitted import ProbeSchedule
-from rotator.pool.ratelimit.history import MAX_CALLS, MEMORY, CallSample
+from rotator.pool.ratelimit.history import HISTORY_SECONDS, MAX_CALLS, CallSample
 from rotator.pool.ratelimit.rules import BucketRule, ConcurrencyRule, Rule, WindowRule
-from rotator.pool.ratelimit.turns import SILENCE, Turns
+from rotator.pool.ratelimit.turns import PEER_TIMEOUT_SECONDS, Turns
 from rotator.replication.shared_state import SharedState
 from rotator.store.changes import Entry
 
 FORMAT = 2
 _RULES: dict[str, type[Rule]] = {rule.__name__: rule for rule in (ConcurrencyRule, BucketRule, WindowRule)}
 _NEVER = 1e12  # JSON has no infinity
-_RESULT = ("refused", "wait", "until_reset", "unit", "by_size")  # fields of a call
+_RESULT = ("refused", "wait", "until_reset", "unit", "by_size")  # the fields of a call that describe a refusal
 
 
 class PacingPeers:
-    """The other replicas that use one target."""
+    """Sends and receives the pacing messages of one target."""
 
     def __init__(self, provider: str, model: str, state: SharedState, accounts: Accounts, turns: Turns) -> None:
         self._state, self._accounts, self._turns = state, accounts, turns
         self._common = {"format": FORMAT, "replica": state.process_id, "provider": provider, "model": model}
-        self._calls: FIFOCache[str, CallSample] = FIFOCache(MAX_CALLS)  # theirs, by the names of their messages
+        self._calls: FIFOCache[str, CallSample] = FIFOCache(MAX_CALLS)  # other replicas' calls, by message name
 
     def tell_call(self, call: CallSample) -> None:
-        """Tells of a call on a paced account, once another replica is known to use the target."""
+        """Announces a call of this process on a paced account, if another replica is known to use the target."""
         if not self._turns.peers or call.replica or call.group not in self._accounts.by_group:
             return
         call.shared = True
@@ -58,35 +58,35 @@ class PacingPeers:
         self._state.announce(name, self._common | {"suspended_until": until}, until)
 
     def receive(self, entry: Entry) -> CallSample | None:
-        """Takes in a message, any number of times, and returns its call if that is news.
+        """Applies a message, and returns its call if the message says anything new about one. Repeats are harmless.
 
         Raises KeyError, TypeError or ValueError if the message is malformed.
         """
         if entry.fields["format"] != FORMAT:
             return None
         replica, now = str(entry.fields["replica"]), self._state.now()
-        self._state.quick_feed_until = now + SILENCE
+        self._state.quick_feed_until = now + PEER_TIMEOUT_SECONDS
         if "suspended_until" in entry.fields:
             self._accounts.suspend(float(entry.fields["suspended_until"]), now)
             return None
         if "call" in entry.fields:
             return self._receive_call(entry.name, _read_call(entry.fields["call"], replica), now)
         conclusion = _read_conclusion(entry.fields["conclusion"])
-        self._meet(replica, conclusion.at, now)
+        self._note_peer(replica, conclusion.at, now)
         if account := self._accounts.adopt(conclusion, now):
             self._tell_history(account)
         return None
 
     def sweep(self, now: float) -> None:
         self._turns.forget_silent(now)
-        for name in [name for name, call in self._calls.items() if call.sent < now - MEMORY]:
+        for name in [name for name, call in self._calls.items() if call.sent < now - HISTORY_SECONDS]:
             del self._calls[name]
 
     def _receive_call(self, name: str, told: CallSample, now: float) -> CallSample | None:
         call = self._calls.get(name)
-        if told.sent < now - MEMORY or (call and _stage(call) >= _stage(told)):
+        if told.sent < now - HISTORY_SECONDS or (call and _stage(call) >= _stage(told)):
             return None
-        self._meet(told.replica, told.sent if told.ended == inf else told.ended, now)
+        self._note_peer(told.replica, told.sent if told.ended == inf else told.ended, now)
         if call is None:
             call = self._calls[name] = told
             self._accounts.on_sent(call, now)
@@ -107,7 +107,8 @@ class PacingPeers:
             if again or not call.shared:
                 self.tell_call(call)
 
-    def _meet(self, replica: str, happened: float, now: float) -> None:
+    def _note_peer(self, replica: str, happened: float, now: float) -> None:
+        """Records that a replica was heard from. A new one is sent this process's calls and conclusions."""
         is_new = replica not in self._turns.peers
         self._turns.heard_of(replica, happened, now)
         if is_new:
@@ -118,7 +119,7 @@ class PacingPeers:
 
 
 def _stage(call: CallSample) -> int:
-    """Returns how much is known of a call. A message about an earlier stage is stale."""
+    """Returns how far a call has got: 0 sent, 1 answered, 2 ended. A message about an earlier stage is stale."""
     return 2 if call.ended < inf else 1 if call.heard < inf else 0
 
 

@@ -1,4 +1,4 @@
-"""One target's learned limits, as the pool sees them: when a quota group may take a call, and how each call ended."""
+"""Gives the pool one target's learned limits: it says when a group may take a call, and learns from each result."""
 
 from collections.abc import Hashable, Mapping
 from functools import partial
@@ -15,7 +15,7 @@ from rotator.pool.ratelimit.backoff_limiter import BackoffLimiter
 from rotator.pool.ratelimit.evidence import LimitStatus, Senders
 from rotator.pool.ratelimit.fit import STOCK_WAIT
 from rotator.pool.ratelimit.headers import HEADERS, HeaderLimiter
-from rotator.pool.ratelimit.history import MEMORY, CallSample, Sender
+from rotator.pool.ratelimit.history import HISTORY_SECONDS, CallSample, Sender
 from rotator.pool.ratelimit.limiter import MAX_HOLD_SECONDS, Limiter
 from rotator.pool.ratelimit.peers import PacingPeers
 from rotator.pool.ratelimit.reviewer import Reviewer
@@ -23,18 +23,21 @@ from rotator.pool.ratelimit.turns import Turns
 from rotator.pool.state import State
 from rotator.store.changes import Entry
 
-OWN_FAULT_AFTER = 2  # refusals of one request, after which more of them say little about a key that answers
+OWN_FAULT_AFTER = 2  # after this many refusals of one request, more are blamed on it if the key answers others
 
 
-class CoolingOff(NamedTuple):
+class LimitCooldown(NamedTuple):
     """The cooldown that a refusal calls for."""
 
     seconds: float
-    min_tokens: int = 0  # smaller calls go on
+    min_tokens: int = 0  # the cooldown does not apply to smaller calls
 
 
 class RateLimits:
-    """Holds each group's limiters. Headers are followed until they mislead, and then the account's fitted rules."""
+    """Holds the limiters of each of one target's quota groups.
+
+    A group follows its rate-limit headers until they prove unreliable, and then its account's fitted rules.
+    """
 
     def __init__(self, provider: str, model: str, state: State, reviewer: Reviewer) -> None:
         self._name, self._now, self._reviewer = f"{provider}/{model}", state.now, reviewer
@@ -48,7 +51,10 @@ class RateLimits:
     # Queries
 
     def hold(self, group: str, demand: Demand, now: float) -> Hold | None:
-        """Returns what holds a call back. TOO_BIG means that a smaller one could go sooner."""
+        """Returns the hold that a learned limit puts on a call, if any.
+
+        TOO_BIG means a smaller call could go sooner.
+        """
         if group not in self._backoffs and group not in self._headers and group not in self._accounts.by_group:
             return None
         until, kind, detail = self._free_at(group, demand, demand.tokens, now)
@@ -65,12 +71,12 @@ class RateLimits:
         )
 
     def causes_of(self, group: str) -> list[Hashable]:
-        """Returns what the holds wait on that a call of this group may end."""
+        """Returns the `waits_on` values of the holds that a call on this group may end."""
         account = self._accounts.by_group.get(group)
         return self._causes(account) if account else [(self._name, group)]
 
     def stated_token_limit(self, group: str) -> float:
-        """Returns the least limit on tokens that the group's headers have stated."""
+        """Returns the lowest token limit that the group's headers have stated."""
         stated = headers.by_header.values() if (headers := self._headers.get(group)) else ()
         return min((one.limit for one in stated if one.unit == "tokens" and one.limit), default=inf)
 
@@ -106,6 +112,7 @@ class RateLimits:
     # The life of a call
 
     def on_sent(self, group: str, demand: Demand, now: float, *, is_repeat: bool) -> CallSample:
+        """Records a new call, and returns the sample that the methods below take."""
         call = CallSample(group, now, demand.requests, demand.tokens, (demand.client, demand.tier), is_repeat)
         self._accounts.on_sent(call, now)
         if headers := self._headers.get(group):
@@ -120,14 +127,17 @@ class RateLimits:
         self._after(call)
 
     def on_departed(self, call: CallSample, now: float) -> None:
-        """Notes when the call really left. If it was held up, the next must not come too close behind it."""
+        """Records when the call was really sent. If it was delayed, the next must not follow it too closely."""
         call.late = now - call.sent
         if account := self._accounts.by_group.get(call.group):
             for limiter in account.limiters.values():
                 limiter.on_departed(call)
 
     def on_answered(self, call: CallSample, headers: Mapping[str, str], now: float) -> float | None:
-        """Learns from a first output. Returns the seconds of a cooldown, if the headers leave nothing for long."""
+        """Learns from a call's first output.
+
+        Returns the seconds of a cooldown if the headers say that nothing is left for longer than MAX_HOLD_SECONDS.
+        """
         call.heard = now
         self._senders.on_answered(call)
         self._status.on_answered(call)
@@ -142,8 +152,11 @@ class RateLimits:
         seconds = limiter.stated_free_at(1, 1) - now
         return seconds if seconds > MAX_HOLD_SECONDS else None
 
-    def on_limited(self, call: CallSample, error: ClassifiedError, earlier: int, now: float) -> CoolingOff | None:
-        """Learns from a limit that a call met, after its request had met so many `earlier`."""
+    def on_limited(self, call: CallSample, error: ClassifiedError, earlier: int, now: float) -> LimitCooldown | None:
+        """Learns from a rate limit or quota error, and returns the cooldown that it calls for, if any.
+
+        `earlier` is how many such errors the call's request had already received from this target.
+        """
         group, was_paced = call.group, self.is_paced(call.group)
         is_believed = self._senders.is_believed(call.sender)
         is_answering = is_believed and any(other.answered for other in self._accounts.calls_of(group))
@@ -157,7 +170,7 @@ class RateLimits:
             backoff.on_result(call, {})
         if error.room is not None:  # the provider may count more than we can see, such as the longest answer
             call.tokens = max(call.tokens, error.room + 1)
-        # With no wait to obey, a rule knows better than a cooldown when to try again.
+        # If the provider stated no firm wait, a fitted rule predicts the retry time better than a cooldown does.
         is_left_to_rule = is_evidence and error.kind is Kind.RATE and (error.wait is None or call.has_loose_wait)
         if not (was_paced and is_left_to_rule and error.room is None):
             call.by_size = backoff.hold_size(call.tokens, error, now)
@@ -166,22 +179,23 @@ class RateLimits:
 
         if call.by_size:
             is_long = call.wait > MAX_HOLD_SECONDS and error.kind is not Kind.TOO_BIG
-            return CoolingOff(call.wait, call.tokens) if is_long else None
+            return LimitCooldown(call.wait, call.tokens) if is_long else None
         account = self._accounts.by_group.get(group)
         if (is_left_to_rule and account and account.history.last_taken() > -inf) or (
             is_own_fault and error.wait is None
         ):
             return None
-        return None if is_noise else CoolingOff(backoff.cooldown_seconds(error.wait))
+        return None if is_noise else LimitCooldown(backoff.cooldown_seconds(error.wait))
 
     def on_overloaded(self, call: CallSample, error: ClassifiedError, now: float) -> None:
-        """Learns from a 503, which may be a limiter's."""
+        """Learns from a 503, which may come from a rate limiter."""
         call.refuse(now, error.wait or 0.0)
         is_believed = self._senders.is_believed(call.sender) and call.wait <= MAX_HOLD_SECONDS
         is_evidence = is_believed and self._is_limit(call, is_503=True)
         self._take_refusal(call, now, is_evidence=is_evidence)
 
     def on_ended(self, call: CallSample, tokens: int | None, now: float, *, is_evidence: bool) -> None:
+        """Records the end of a call, and the tokens that it used. Unless it `is_evidence`, it leaves the history."""
         if call.ended < inf:
             return
         call.ended = now
@@ -199,10 +213,10 @@ class RateLimits:
         self.resize(call, 0, 0)
         self._accounts.withdraw(call)
 
-    # From outside
+    # Messages, resets and upkeep.
 
     def receive(self, entry: Entry) -> None:
-        """Takes in another replica's message."""
+        """Applies another replica's message."""
         if (call := self._peers.receive(entry)) and (account := self._accounts.by_group.get(call.group)):
             self._accounts.changed[account] = None
             if call.ended < inf and not call.refused:
@@ -220,14 +234,16 @@ class RateLimits:
         self._peers.sweep(now)
         self._accounts.sweep(now)
         self._follow_changes()
-        self._headers = {group: one for group, one in self._headers.items() if one.last_until() > now - MEMORY}
+        self._headers = {group: one for group, one in self._headers.items() if one.last_until() > now - HISTORY_SECONDS}
         for group, by_sender in list(self._backoffs.items()):
-            self._backoffs[group] = {sender: one for sender, one in by_sender.items() if one.refused_at > now - MEMORY}
+            self._backoffs[group] = {
+                sender: one for sender, one in by_sender.items() if one.refused_at > now - HISTORY_SECONDS
+            }
             if not self._backoffs[group]:
                 del self._backoffs[group]
 
     def _free_at(self, group: str, demand: Demand, tokens: int, now: float) -> tuple[float, Kind, str]:
-        """Returns when the call may go, and the kind and description of the limiter that is last to let it."""
+        """Returns when the call may go, with the kind and description of the longest hold."""
         waits = [(-inf, Kind.RATE, "")]
         if self._follows_headers(group):
             free_at = self._headers[group].free_at(demand.requests, tokens, now)
@@ -246,7 +262,10 @@ class RateLimits:
         return group in self._headers or (account is not None and account.counts_tokens)
 
     def _follows_headers(self, group: str) -> bool:
-        """Returns False for a paced group whose headers have misled, or whose quota others spend too."""
+        """Returns whether the group is limited by its headers rather than by fitted rules.
+
+        A paced group is not, if its headers allowed a call that was refused, or other groups or replicas use its quota.
+        """
         headers, account = self._headers.get(group), self._accounts.by_group.get(group)
         if headers is None or account is None:
             return headers is not None
@@ -259,6 +278,7 @@ class RateLimits:
         return self._backoffs[group].get(sender) if group in self._backoffs else None
 
     def _take_refusal(self, call: CallSample, now: float, *, is_evidence: bool) -> None:
+        """Passes a refusal on to the limiters if it is evidence of a limit, and otherwise forgets the call."""
         if is_evidence:
             if self._follows_headers(call.group):
                 self._headers[call.group].on_result(call, {})
@@ -270,13 +290,13 @@ class RateLimits:
         self._follow_changes()
 
     def _after(self, call: CallSample) -> None:
-        """Tells other replicas what has become of a paced call, and plans its account's next review."""
+        """Announces a paced call's new state to other replicas, and schedules its account's next review."""
         if account := self._accounts.by_group.get(call.group):
             self._peers.tell_call(call)
             self._schedule_review(account)
 
     def _follow_changes(self) -> None:
-        """Looks again at the keys of the accounts that have changed."""
+        """Schedules a review of each account that has changed, and makes the pool re-check its keys."""
         changed, self._accounts.changed = self._accounts.changed, {}
         for account in changed:
             self._schedule_review(account)

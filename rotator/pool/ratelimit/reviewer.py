@@ -1,4 +1,4 @@
-"""Reviews each paced account when it is due, so that no question about a key has to."""
+"""Runs each paced account's review in the background when it is due, so that choosing a key never runs a fit."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Iterable
@@ -11,10 +11,10 @@ Review = Callable[[], Awaitable[None]]
 
 
 class Reviewer:
-    """Runs one review at a time. A review's fit takes a thread, so fits never take more than one."""
+    """Runs reviews one at a time, so that fitting never uses more than one thread."""
 
     def __init__(self, clock: Clock, wake: Callable[[Iterable[Hashable]], None]) -> None:
-        """`wake` looks again at the keys whose holds wait on these."""
+        """`wake` makes the pool re-check the keys whose holds wait on the given causes."""
         self._clock, self.wake = clock, wake
         self._timers: dict[Hashable, tuple[float, asyncio.TimerHandle]] = {}
         self._due: dict[Hashable, Review] = {}
@@ -22,7 +22,7 @@ class Reviewer:
         self._task: asyncio.Task[None] | None = None
 
     def schedule(self, account: Hashable, at: float, review: Review) -> None:
-        """Plans a review, unless the account has one planned as soon."""
+        """Schedules a review at `at`, unless the account already has one that is due no later."""
         planned, timer = self._timers.get(account, (inf, None))
         if at < planned and account not in self._due:
             if timer:

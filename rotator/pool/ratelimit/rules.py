@@ -1,4 +1,4 @@
-"""The shapes that a limiter can have. One with its limit filled in is a rule: our own copy of the provider's."""
+"""Defines the rules that model a provider's limiter: a concurrency cap, a token bucket and a window."""
 
 import bisect
 from abc import ABC, abstractmethod
@@ -10,7 +10,7 @@ from rotator.pool.ratelimit.history import CallHistory, CallSample
 
 @dataclass
 class Rule(ABC):
-    """A call is taken if the load of earlier calls and its own amount are together within `limit`."""
+    """A model of a limiter. It takes a call if the load of earlier calls plus the call's amount is within `limit`."""
 
     unit: str
     limit: float
@@ -22,11 +22,11 @@ class Rule(ABC):
 
     @property
     def memory(self) -> float:
-        """The seconds in which a full load passes."""
+        """The seconds that a full load takes to clear."""
         return self.limit / self.rate
 
     def longest_wait(self, amount: int) -> float:
-        """That it could ever make a call wait."""
+        """Returns the longest that the rule could make a call of this amount wait."""
         return self.memory
 
     @abstractmethod
@@ -34,7 +34,7 @@ class Rule(ABC):
 
     @abstractmethod
     def free_at(self, amount: int) -> float:
-        """When there is room for the amount, or for the whole limit if that is less."""
+        """Returns when there will be room for the amount, or for the whole limit if that is less."""
 
     @abstractmethod
     def room(self, now: float) -> float: ...
@@ -43,10 +43,11 @@ class Rule(ABC):
     def describe(self) -> str: ...
 
     def weight(self, call: CallSample) -> int:
+        """Returns the amount that a past call adds to the load."""
         return 0 if call.refused else call.amount(self.unit)
 
     def loaded(self, history: CallHistory) -> "Rule":
-        """A copy that bears the load of these calls, and no other."""
+        """Returns a copy of the rule that is charged with the calls in the history, and no others."""
         rule = replace(self)
         for call in history.calls:
             if weight := rule.weight(call):
@@ -56,7 +57,7 @@ class Rule(ABC):
 
 @dataclass
 class ConcurrencyRule(Rule):
-    """A cap on calls under way."""
+    """A cap on the number of calls in flight."""
 
     usual_seconds: float
     _under_way: set[CallSample] = field(default_factory=set, init=False)
@@ -71,7 +72,7 @@ class ConcurrencyRule(Rule):
         return rule
 
     def charge(self, amount: int, now: float) -> None:
-        """The history keeps the calls under way up to date."""
+        """Does nothing, because `_under_way` is the history's own set of calls in flight."""
 
     def free_at(self, amount: int) -> float:
         return -inf if len(self._under_way) < self.limit else inf
@@ -85,10 +86,10 @@ class ConcurrencyRule(Rule):
 
 @dataclass
 class BucketRule(Rule):
-    """The load drains steadily (GCRA). With a limit of one call, that is even spacing."""
+    """A bucket whose load drains steadily (GCRA). With a limit of one call, it spaces calls evenly."""
 
-    drain: float  # each second
-    slack: float  # seconds that a call waits longer, since the last may have reached the provider late
+    drain: float  # the amount that drains each second
+    slack: float  # extra seconds of wait, since the previous call may have reached the provider late
     _empty_at: float = field(default=-inf, init=False)
 
     @property
@@ -102,7 +103,7 @@ class BucketRule(Rule):
         self._empty_at = max(self._empty_at, now) + amount / self.drain
 
     def postpone(self, amount: int, now: float) -> None:
-        """What was charged has only now begun to drain."""
+        """Makes an amount that was already charged start draining at `now`, because its call was sent late."""
         self._empty_at = max(self._empty_at, now + amount / self.drain)
 
     def free_at(self, amount: int) -> float:
@@ -117,14 +118,14 @@ class BucketRule(Rule):
 
 @dataclass
 class WindowRule(Rule):
-    """So much in a span of time, which slides unless `edge` gives a moment at which it starts afresh."""
+    """A limit for each `span` seconds. The window slides, unless `edge` gives a boundary of a fixed window."""
 
     span: float
     edge: float | None
     counts_refusals: bool
-    slack: float  # seconds that a call is counted longer, since it may have reached the provider late
+    slack: float  # extra seconds that a call is counted for, since it may have reached the provider late
     _expiries: list[float] = field(default_factory=lambda: [-inf], init=False)
-    _totals: list[int] = field(default_factory=lambda: [0], init=False)  # of all calls, up to each expiry
+    _totals: list[int] = field(default_factory=lambda: [0], init=False)  # the running total at each expiry
 
     @property
     def rate(self) -> float:

@@ -1,8 +1,8 @@
-"""A history as arrays, and the load that each of its calls would have met under many limiters at once.
+"""Converts a call history to arrays, and computes the load on each call under many candidate limiters at once.
 
-Each `*_loads` method returns a matrix with a row for each limiter and a column for each judged call. Times are
-uncertain, and doubt always goes one way: a refused call is given the highest load it can have met, and a taken one
-the lowest. So the true limiter is not ruled out by jitter.
+Each `*_loads` method returns a matrix with a row for each limiter and a column for each judged call. Arrival times are
+uncertain, so a refused call is given the highest load that it could have met, and a taken call the lowest. That way
+jitter never rules out the true limiter.
 """
 
 from math import inf
@@ -19,10 +19,10 @@ MAX_RUNS = 24
 
 
 class SampleArrays:
-    """The calls of a history in one unit. The latest are judged; the earlier ones only add to the load."""
+    """A history's calls, measured in one unit. The latest are judged (scored); earlier ones only add to the load."""
 
     def __init__(self, history: CallHistory, unit: str, said: str | None, now: float) -> None:
-        """Only refusals that `said` the same thing had run out are judged."""
+        """`said` is the unit that the refusals named, if any. Refusals that named another are not judged."""
         # Of calls that were under way together, the refused one was most likely the last to arrive.
         calls = sorted(history.calls, key=_arrival)
         self.unit, self.origin, self.jitter, self._lag = unit, calls[0].sent, history.jitter, history.lag
@@ -45,6 +45,7 @@ class SampleArrays:
         self.last_refusal = next((call for call in reversed(calls) if call.refused and call.unit == said), None)
 
     def window_loads(self, spans: Floats, edges: Floats | None, *, counts_refusals: bool) -> Floats:
+        """Returns the loads under windows of these spans. They slide, unless `edges` gives each a fixed boundary."""
         span = spans[:, None]
         if edges is None:
             began = self._as_of - span
@@ -56,39 +57,46 @@ class SampleArrays:
         return loads
 
     def bucket_loads(self, drains: Floats) -> Floats:
-        """A bucket's level is what was spent since it was last empty, less what has drained since."""
+        """Returns the loads under buckets that drain at these rates.
+
+        A bucket's level is what was spent since it was last empty, less what has drained since.
+        """
         drain, spent = drains[:, None], self._spent(counts_refusals=False)
         lowest = np.minimum.accumulate(spent[:-1] - drain * self._times, axis=1)[:, np.maximum(self._judged - 1, 0)]
         loads: Floats = np.maximum(spent[self._judged] - drain * self._as_of - lowest, 0) + self.amounts
         return loads
 
     def spacing_loads(self, drains: Floats, jitter: float) -> Floats:
-        """Of buckets with no burst, where any taken call may have arrived up to `jitter` late."""
+        """Returns the loads under buckets with no burst, if any taken call may have arrived up to `jitter` late."""
         taken_at = np.concatenate([[-inf], np.where(self._refused, -inf, self._times)])
         gaps = self._sent + jitter * ~self.refused - np.maximum.accumulate(taken_at)[self._judged]
         loads: Floats = 1 + (gaps < 1 / drains[:, None]).astype(float)
         return loads
 
-    def at_once_loads(self) -> Floats:
+    def concurrency_loads(self) -> Floats:
+        """Returns the number of calls in flight at each call, itself included, as a single row."""
         begun = np.concatenate([[0], np.cumsum(~self._refused)])[self._judged]
-        as_of = self._sent + self._lag * ~self.refused  # we see a call end late
+        as_of = self._sent + self._lag * ~self.refused  # the provider sees a call end before we do
         ended = np.searchsorted(np.sort(self._ends[~self._refused]), as_of, "right")
         loads: Floats = np.maximum(begun - ended, 0)[None, :] + 1.0
         return loads
 
     def usual_seconds(self, now: float) -> float:
-        """How long a call lasts or, if none has ended, has lasted."""
+        """Returns the mean duration of recent taken calls or, if none has ended, their mean age."""
         taken = ~self._refused
         ended = taken & (self._ends < inf)
         seconds = (self._ends - self._times)[ended] if ended.any() else now - self.origin - self._times[taken]
         return max(float(seconds[-50:].mean()), 0.001)
 
     def reopenings(self) -> list[float]:
-        """When a call was taken after a refusal, the latest last."""
+        """Returns the times at which a call was taken after a refusal, oldest first."""
         return [self.origin + float(self.times[start]) for start in self.runs[1:] if not self.refused[start]]
 
     def rates_between_refusals(self) -> Floats:
-        """A bucket is full at every refusal, so what it took between two, give or take a call, is what it drained."""
+        """Returns candidate drain rates for a bucket, estimated from what was taken between refusals.
+
+        A bucket is full at every refusal, so what it took between two of them is what it drained, give or take a call.
+        """
         *earlier, last = self._judged[self.runs[self.refused[self.runs]]]
         spent, rates = self._spent(counts_refusals=False), [np.empty(0)]
         for start in {*earlier[:1], *earlier[-4:-3], *earlier[-1:]}:
@@ -97,7 +105,7 @@ class SampleArrays:
         return np.concatenate(rates)
 
     def _spent(self, *, counts_refusals: bool) -> Floats:
-        """Before each call, and after the last."""
+        """Returns the running total of the amounts: one value before each call, and one after the last."""
         return np.concatenate([[0], np.cumsum(self._amounts if counts_refusals else self._amounts * ~self._refused)])
 
 

@@ -5,11 +5,11 @@ from math import inf
 from rotator.backoff import backoff
 
 MAX_HOLDS = 16
-MAX_GUESS_SECONDS = 60.0  # seconds, for any hold that the provider did not state
+MAX_GUESS_SECONDS = 60.0  # the longest hold when the provider stated no wait
 
 
 class SizeHolds:
-    """For each size that one quota group refused, the time until which requests at least that large wait."""
+    """Records, for each size that a quota group refused, until when requests at least that large must wait."""
 
     def __init__(self) -> None:
         self._until: dict[int, float] = {}
@@ -17,7 +17,10 @@ class SizeHolds:
         self._unstated, self._unstated_size = 0, 0  # holds in a row for which no wait was stated
 
     def hold(self, size: int, wait: float | None, now: float) -> None:
-        """Holds back a size. With no wait stated, each hold doubles, until a call as large is answered."""
+        """Holds back calls of at least this size.
+
+        If no wait is stated, each hold is twice as long as the last, until a call that large is answered.
+        """
         if not wait:
             wait = backoff(self._unstated + 1, 1.0, MAX_GUESS_SECONDS)
             if self.free_at(size, now) <= now:
@@ -28,7 +31,7 @@ class SizeHolds:
             del self._until[max(self._until)]
 
     def bar(self, size: int, now: float) -> None:
-        """Turns away a size that is above the whole limit, since waiting will not help."""
+        """Rejects calls of at least this size for a while. They exceed the whole limit, so waiting would not help."""
         self._never_fits, self._never_fits_until = size, now + MAX_GUESS_SECONDS
 
     def answered(self, size: int) -> None:
@@ -41,7 +44,7 @@ class SizeHolds:
         return max((until for held, until in self._until.items() if size >= held), default=-inf)
 
     def room(self, now: float) -> float:
-        """Returns half of the least size that is held: just under it would most likely be refused again."""
+        """Returns half of the smallest size that is held, since a call just under that size would likely be refused."""
         held = [size for size, until in self._until.items() if until > now]
         if now < self._never_fits_until:
             held.append(self._never_fits)

@@ -1,11 +1,11 @@
-"""Checks that a learned limit predicts the provider's refusals, since some limiter can be fitted even to random ones.
+"""Checks that learned rules really predict refusals, since some rule can be fitted even to random refusals.
 
-It compares two sets of calls: those within the rules, and those beyond them or sent with none. Behind a real limiter
-the second are refused far more often. With random refusals there is no difference.
+It compares two sets of calls: those sent within the rules, and those sent beyond them or with no rule. Behind a real
+limiter the second set is refused far more often. With random refusals there is no difference.
 
-- Until that difference is proof of a limiter, rules are tested every second.
-- Without proof, and once there have been refusals that no rule explains, pacing is suspended. It is tried again
-  later, with a longer history to learn from, or as soon as there is proof.
+- Until the difference is statistically significant (the limiter is *proven*), rules are tested every second.
+- If it is not proven and several refusals fit no rule, pacing is suspended. It resumes later, with a longer history to
+  learn from, or as soon as the limiter is proven.
 """
 
 from collections import deque
@@ -13,14 +13,14 @@ from math import inf, log2
 from typing import NamedTuple
 
 from rotator.backoff import backoff
-from rotator.pool.ratelimit.history import MEMORY, CallSample
+from rotator.pool.ratelimit.history import HISTORY_SECONDS, CallSample
 
-JUDGED_CALLS = 60  # of each set
-MAX_NOISE = 0.5  # the most that are thought ever to be refused at random
-PROOF = 8.0  # bits: a limiter explains the calls 2**8 times better than chance does
-MAX_SHARE = 0.5  # of the rate of refusals beyond the rules, that the calls within them may have
+JUDGED_CALLS = 60  # how many of the latest calls are kept in each set
+MAX_NOISE = 0.5  # the largest share of calls that is assumed ever to be refused at random
+PROOF_BITS = 8.0  # a limiter must explain the calls 2**8 times better than chance does
+MAX_SHARE = 0.5  # calls within the rules must be refused less than this fraction as often as those beyond them
 MIN_MISFITS = 3
-INITIAL_SUSPENSION, MAX_SUSPENSION_SECONDS = 60.0, MEMORY
+INITIAL_SUSPENSION, MAX_SUSPENSION_SECONDS = 60.0, HISTORY_SECONDS
 
 
 class _Count(NamedTuple):
@@ -35,22 +35,22 @@ class _Count(NamedTuple):
 
     @property
     def is_more_than_noise(self) -> bool:
-        return self.rate > MAX_NOISE and self.bits_against(MAX_NOISE) >= PROOF
+        return self.rate > MAX_NOISE and self.bits_against(MAX_NOISE) >= PROOF_BITS
 
     def bits_against(self, rate: float) -> float:
-        """Returns how much better its own rate explains these calls than another rate does."""
+        """Returns the log-likelihood ratio, in bits, of the observed refusal rate against the given one."""
         parts = (self.refused, rate), (self.calls - self.refused, 1 - rate)
         return sum(count * log2(count / self.calls / share) for count, share in parts if count)
 
 
 class TrackRecord:
-    """The fate of the latest calls to one target."""
+    """Keeps the results of the latest calls to one target, and decides from them whether to suspend pacing."""
 
     def __init__(self) -> None:
         self.suspended_at, self.suspended_until, self._suspensions = -inf, -inf, 0
-        self._was_cut_short = False  # the last suspension, by proof
-        self._judged_from = -inf  # before this, the rules are not found to have failed
-        self._misfits: deque[float] = deque(maxlen=MIN_MISFITS)  # when they came
+        self._was_cut_short = False  # the last suspension was ended early by proof of a limiter
+        self._judged_from = -inf  # `has_failed` is False before this time
+        self._misfits: deque[float] = deque(maxlen=MIN_MISFITS)  # the times of the latest misfits
         self._within: deque[CallSample] = deque(maxlen=JUDGED_CALLS)
         self._beyond: deque[CallSample] = deque(maxlen=JUDGED_CALLS)
 
@@ -61,7 +61,7 @@ class TrackRecord:
         if beyond.is_more_than_noise:
             return True
         both = _Count(within.refused + beyond.refused, within.calls + beyond.calls).rate
-        return beyond.rate > within.rate and within.bits_against(both) + beyond.bits_against(both) >= PROOF
+        return beyond.rate > within.rate and within.bits_against(both) + beyond.bits_against(both) >= PROOF_BITS
 
     def has_failed(self, now: float) -> bool:
         """Returns whether the rules have had their chance, and do not predict refusals."""
@@ -70,8 +70,8 @@ class TrackRecord:
         return self._count_within().rate >= MAX_SHARE * self._count_beyond().rate and not self.is_proven
 
     def has_strays(self, now: float) -> bool:
-        """Returns whether several refusals have lately come that no rule explains."""
-        return len(self._misfits) == MIN_MISFITS and self._misfits[0] > now - MEMORY
+        """Returns whether there have been several recent refusals that no rule explains."""
+        return len(self._misfits) == MIN_MISFITS and self._misfits[0] > now - HISTORY_SECONDS
 
     def is_suspended(self, now: float) -> bool:
         return now < self.suspended_until and not self._was_cut_short
@@ -81,7 +81,10 @@ class TrackRecord:
         return now + backoff(self._suspensions_in_a_row(now) + 1, INITIAL_SUSPENSION, MAX_SUSPENSION_SECONDS)
 
     def on_sent(self, call: CallSample, *, is_paced: bool) -> None:
-        """Notes a call. Once a few have been taken beyond a rule, it predicts nothing of those that follow."""
+        """Adds a call to one of the two sets.
+
+        Only the first few calls beyond a rule count. Once those are taken, the rule predicts nothing about the rest.
+        """
         if not is_paced or call.is_early_test:
             self._beyond.append(call)
         elif not call.is_test:
@@ -90,7 +93,8 @@ class TrackRecord:
     def on_refused(self, now: float) -> None:
         if self.is_suspended(now) and self.is_proven:
             self.resume()
-            # A mere difference from the last paced calls may be luck, so pacing that it resumes is judged at once.
+            # A difference from the last paced calls may be luck. If that is the only proof, the resumed pacing can be
+            # suspended again at once.
             if not self._count_beyond().is_more_than_noise:
                 self._judged_from = now
 
@@ -117,7 +121,10 @@ class TrackRecord:
         return _Count(sum(call.refused for call in self._within), len(self._within))
 
     def _count_beyond(self) -> _Count:
-        """Counts the calls that followed a refusal, and were about as large. The others found no limit to test."""
+        """Counts the calls beyond the rules that followed a refusal and were at least half its size.
+
+        The others were not near any known limit, so their results test nothing.
+        """
         fates, refused_size = [], inf
         for call in self._beyond:
             if 2 * call.tokens >= refused_size:
@@ -127,4 +134,4 @@ class TrackRecord:
         return _Count(sum(fates), len(fates))
 
     def _suspensions_in_a_row(self, now: float) -> int:
-        return self._suspensions if now < self.suspended_until + MEMORY else 0
+        return self._suspensions if now < self.suspended_until + HISTORY_SECONDS else 0
