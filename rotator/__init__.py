@@ -1,4 +1,4 @@
-"""Chat and embeddings through a rotating pool of API keys. These names are the whole public interface."""
+"""Sends chat and embedding requests through a rotating pool of API keys. These names are the whole public API."""
 
 from rotator.config.settings import Settings
 from rotator.dialects.deltas import assemble_stream

@@ -1,8 +1,8 @@
 """Encrypts text that has to be kept, under a secret that only a caller can supply.
 
 The secret is a response's id, or a whole request. Both the key and the name under which the text is stored are derived
-from it, so a store alone reveals nothing. Encrypted text is a byte for its format, a nonce, and then the compressed
-text under AES-256-GCM. Encrypting and decrypting block, so they belong on a thread.
+from it, so a store alone reveals nothing. The ciphertext is one format byte, a nonce, and then the compressed
+text under AES-256-GCM. Encryption and decryption are blocking, so call them on a thread.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ _NONCE_BYTES = 12
 
 
 class Cipher:
-    """The name and the key that one secret gives."""
+    """Encrypts and decrypts under the key derived from one secret. `name` is what to store the ciphertext under."""
 
     def __init__(self, purpose: bytes, *secret: bytes) -> None:
         digest = hashlib.blake2b(person=purpose)
@@ -29,7 +29,7 @@ class Cipher:
         return FORMAT + nonce + bytes(self._aes().encrypt(nonce, zlib.compress(text, 1), FORMAT))
 
     def decrypt(self, encrypted: bytes) -> bytes | None:
-        """Returns the text, or None if it is damaged, or from a later release."""
+        """Returns the text, or None if the ciphertext is damaged or was written by a later release."""
         from cryptography.exceptions import InvalidTag
 
         if not encrypted.startswith(FORMAT):
@@ -41,6 +41,6 @@ class Cipher:
             return None
 
     def _aes(self) -> Any:
-        from cryptography.hazmat.primitives.ciphers.aead import AESGCM  # most processes never need it
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM  # imported late: few processes need it
 
         return AESGCM(self._key)

@@ -8,8 +8,9 @@ class RotatorError(Exception):
 
     status = 500
     code = "internal_error"
-    content_refused = False  # the provider refused what the request holds, as under its content policy
-    too_large_for = ""  # "key" or "client", if it is too large for a limit of theirs, and not in bytes
+    content_refused = False  # the provider refused the request's content, for example under its content policy
+    # "key" or "client" if the request can never fit that owner's limit on tokens or money. Empty for a limit on bytes.
+    too_large_for = ""
 
     def __init__(
         self,
@@ -27,7 +28,7 @@ class RotatorError(Exception):
         self.status = status or self.status
         self.code = code or self.code
         self.param = param
-        # The provider's own words are kept apart: they may quote a text that is not the reader's.
+        # The provider's own message is kept separately, since it may quote text from another caller's request.
         self.detail = detail
         self.retry_after = retry_after
         self.extra = extra or {}  # further fields of the provider's error, which clients act on
@@ -36,6 +37,7 @@ class RotatorError(Exception):
         return f"{self.message} {self.detail}".strip()
 
     def body(self) -> dict[str, Any]:
+        """Returns the error as a response body in OpenAI's format."""
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code, **self.extra}}
 
@@ -64,7 +66,7 @@ class ModelNotFoundError(BadRequestError):
 
 
 class RateLimitError(RotatorError):
-    """No key frees in time. `retry_after` is the seconds until one does."""
+    """No key becomes free in time. `retry_after` is the number of seconds until one does."""
 
     status = 429
     code = "rate_limit_exceeded"

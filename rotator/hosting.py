@@ -1,4 +1,4 @@
-"""What the bundled proxy needs beyond the public names. It changes along with the proxy."""
+"""Exports the internals that the bundled proxy needs beyond the public API. They may change with the proxy."""
 
 from rotator.config.load import config_files, key_files, load_settings
 from rotator.dialects import sse

@@ -16,11 +16,14 @@ T = TypeVar("T")
 
 
 class LaterVersionError(sqlite3.DatabaseError):
-    """The file has a format that this release does not know."""
+    """The file was written by a later release, in a format that this one does not know."""
 
 
 class FileThread:
-    """The one thread that works on a file. Unlike a ThreadPoolExecutor's, it still takes work in `atexit`."""
+    """A single worker thread that does all the blocking work on one file.
+
+    Unlike a ThreadPoolExecutor, it still accepts work in an `atexit` handler.
+    """
 
     def __init__(self, name: str) -> None:
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
@@ -32,7 +35,7 @@ class FileThread:
         return future
 
     def shutdown(self) -> None:
-        """Ends the thread after the work that it has been given, without waiting for that."""
+        """Tells the thread to end once its queued work is done, and returns without waiting."""
         self._jobs.put(None)
 
     def _work(self) -> None:
@@ -48,7 +51,7 @@ def open_sqlite(path: Path, version: int, lock_wait: float = 0, first: Sequence[
     """Returns a connection with a write-ahead log, on which the caller begins its own transactions.
 
     A new file is readable by its owner alone. One with a format later than `version` is left untouched, and raises
-    LaterVersionError. The pragmas in `first` are those that must come before anything is read or written.
+    LaterVersionError. The pragmas in `first` are run before anything is read or written.
     """
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with contextlib.suppress(FileExistsError):
@@ -62,7 +65,7 @@ def open_sqlite(path: Path, version: int, lock_wait: float = 0, first: Sequence[
         if version_of(connection) > version:
             raise LaterVersionError("it is from a later release")
         connection.execute("PRAGMA journal_mode = WAL").fetchall()
-        # A commit outlives the process at once. A power cut may lose the last few, but cannot damage the file.
+        # A commit survives a crash of the process. A power cut may lose the last few, but cannot damage the file.
         connection.execute("PRAGMA synchronous = NORMAL")
 
     try:
@@ -76,7 +79,7 @@ def open_sqlite(path: Path, version: int, lock_wait: float = 0, first: Sequence[
 def open_read_only(path: Path) -> sqlite3.Connection:
     """Returns a connection that makes no file and takes no lock, so that it works on a full or read-only disk."""
     unlocked = "win32-none" if sys.platform == "win32" else "unix-none"
-    has_log = path.with_name(f"{path.name}-wal").exists()  # which `immutable` would ignore
+    has_log = path.with_name(f"{path.name}-wal").exists()  # `immutable` would ignore a write-ahead log
     connection = sqlite3.connect(
         f"{path.absolute().as_uri()}?mode=ro&{f'vfs={unlocked}' if has_log else 'immutable=1'}", uri=True
     )
@@ -85,14 +88,15 @@ def open_read_only(path: Path) -> sqlite3.Connection:
 
 
 def version_of(connection: sqlite3.Connection) -> int:
-    """Returns the file's format, or 0 for a new file."""
+    """Returns the version of the file's format, or 0 for a new file."""
     return int(connection.execute("PRAGMA user_version").fetchone()[0])
 
 
 def when_unlocked(work: Callable[[], T], deadline: float) -> T:
-    """Does the work as soon as no other process holds the lock that it needs. The deadline is by `time.monotonic`.
+    """Runs `work`, retrying every millisecond while another process holds the lock that it needs.
 
-    SQLite's own wait backs off to 100 ms between tries, so that busy processes can starve another.
+    `deadline` is a `time.monotonic` value. SQLite's own busy handler is not used because it backs off to 100 ms between
+    tries, which lets busy processes starve a waiting one.
     """
     while True:
         try:
@@ -104,4 +108,5 @@ def when_unlocked(work: Callable[[], T], deadline: float) -> T:
 
 
 def primary_code(error: sqlite3.Error) -> int:
+    """Returns the error's primary SQLite result code, without the extended part, or 0 if it has none."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF

@@ -1,4 +1,4 @@
-"""Background tasks, none of which may die unseen."""
+"""Runs background tasks, and makes sure that every failure of one is logged."""
 
 import asyncio
 import logging
@@ -20,11 +20,11 @@ class Supervisor:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def keep_running(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
-        """Run `work` until it returns, and start it again whenever it raises."""
+        """Runs `work` until it returns, and restarts it with backoff whenever it raises."""
         self.run_once(name, _restarting(name, work))
 
     def run_once(self, name: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """For work that its owner starts again when it is next needed."""
+        """Runs `work` as a task that is not restarted if it fails. Its owner starts it again when it is next needed."""
         task = asyncio.create_task(work, name=name)
         self._tasks.add(task)
         task.add_done_callback(self._ended)

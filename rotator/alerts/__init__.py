@@ -1,1 +1,1 @@
-"""Finds what an operator should hear of, elects one process to say it, and posts it to a chat room."""
+"""Detects problems that an operator should know of, and has one process post them to a chat webhook."""

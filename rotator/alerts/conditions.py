@@ -19,11 +19,11 @@ from rotator.routing.provider import Provider
 
 HOUR, DAY = 3600, 86400
 NEARLY_SPENT = 0.8  # of a budget
-SHORT_COOLDOWN = 120  # seconds; a pool that is back so soon is only busy
-AT_ONCE = 200  # keys or budgets, before requests get a turn
+SHORT_COOLDOWN = 120  # seconds; a pool that is usable again this soon is only busy, and raises no alert
+AT_ONCE = 200  # keys or budgets that are checked before yielding to the event loop
 
-_DEATHS = {Kind.BAD_KEY: "rejected", Kind.NO_CREDIT: "out of credit"}
-_SPENT = _DEATHS | {Kind.QUOTA: "out of quota", Kind.RATE: "rate limited"}
+_DEAD_KEY_WORDS = {Kind.BAD_KEY: "rejected", Kind.NO_CREDIT: "out of credit"}
+_SPENT_KEY_WORDS = _DEAD_KEY_WORDS | {Kind.QUOTA: "out of quota", Kind.RATE: "rate limited"}
 
 
 class Alert(NamedTuple):
@@ -31,11 +31,12 @@ class Alert(NamedTuple):
 
     name: str  # the same in every process
     text: str
-    quiet_until: float  # it is not told again before this
-    provisional: bool = False  # a call that is under way may yet undo it
+    quiet_until: float  # the alert is not posted again before this time
+    provisional: bool = False  # it rests on a provisional cooldown, which a call in flight may yet lift
 
 
 async def find_alerts(pool: Pool) -> list[Alert]:
+    """Returns an alert for each dead key, each model with no usable key, and each budget that is nearly spent."""
     alerts: list[Alert] = []
     for count, (provider, key) in enumerate(pool.snapshot.keys.values(), 1):
         alerts += _dead_key(pool, provider, key)
@@ -54,12 +55,13 @@ async def find_alerts(pool: Pool) -> list[Alert]:
 def _dead_key(pool: Pool, provider: Provider, key: Key) -> Iterator[Alert]:
     now = pool.state.now()
     for hold in pool.state.health.holds(key, "", Demand(client=""), now):
-        if hold.kind in _DEATHS:
-            text = f"The key {key.label} of {provider.name} is {_DEATHS[hold.kind]}, and is set aside."
+        if hold.kind in _DEAD_KEY_WORDS:
+            text = f"The key {key.label} of {provider.name} is {_DEAD_KEY_WORDS[hold.kind]}, and is set aside."
             yield Alert(f"key|{key.fingerprint}", text, now + DAY, hold.last_resort is LastResort.PROBE)
 
 
 async def _spent_pool(pool: Pool, upstream: Upstream) -> list[Alert]:
+    """Returns an alert if every key of the upstream is unusable for at least SHORT_COOLDOWN seconds."""
     now, soonest, provisional = pool.state.now(), inf, False
     reasons: Counter[Kind] = Counter()
     for count, key in enumerate(list(upstream.rotation.keys.values()), 1):
@@ -74,11 +76,13 @@ async def _spent_pool(pool: Pool, upstream: Upstream) -> list[Alert]:
         provisional = provisional or hold.last_resort is LastResort.PROBE
         if count % AT_ONCE == 0:
             await asyncio.sleep(0)
-    if not reasons.keys() & _SPENT.keys():
-        return []  # paused on purpose, say, or a mistyped model
-    # Dead keys are dead for every model, which is one alert and not many.
+    if not reasons.keys() & _SPENT_KEY_WORDS.keys():
+        return []  # for example, the keys were paused on purpose or the model's name was mistyped
+    # Dead keys fail for every model, so if none will come back the alert names only the provider, and is posted once.
     name = upstream.rotation.provider.name + (f"/{upstream.model}" if soonest < inf else "")
-    counted = ", ".join(f"{keys} {_SPENT.get(kind, kind.value.replace('_', ' '))}" for kind, keys in reasons.items())
+    counted = ", ".join(
+        f"{keys} {_SPENT_KEY_WORDS.get(kind, kind.value.replace('_', ' '))}" for kind, keys in reasons.items()
+    )
     text = f"The pool for {name} is spent: no key is left ({counted})."
     if soonest == inf:
         return [Alert(f"pool|{name}", text, now + DAY, provisional)]
@@ -87,7 +91,10 @@ async def _spent_pool(pool: Pool, upstream: Upstream) -> list[Alert]:
 
 
 def _budgets(pool: Pool) -> Iterator[tuple[str, Limit]]:
-    """Of keys and providers, only money: their other daily limits are meant to be used up."""
+    """Yields each budget to watch, with its owner's name for the message.
+
+    For keys and providers only money is watched, since their other daily limits are meant to be used up.
+    """
     issued = [client.caller for client in pool.state.clients.by_name.values()]
     for caller in [*pool.snapshot.callers.values(), *issued]:
         lasting = (limit for limit in caller_limits(caller) if limit.period is not Period.MINUTE)

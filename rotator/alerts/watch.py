@@ -11,37 +11,38 @@ from rotator.limits.retry_budget import RetryBudget
 from rotator.model.key import fingerprint
 from rotator.pipeline.services import Services
 
+MAX_CPU_SHARE = 0.01  # the pause grows, up to its maximum, so that checking takes at most this fraction of the time
+
 # All in seconds.
 LOOK_EVERY = 1.0
-LOOKING_SHARE = 0.01  # of the time at most, however large the pool
 MAX_PAUSE_SECONDS = 15.0
-STORE_GRACE = 2.0  # a store that is back within this is no news
-PROVISIONAL_WAIT = 1.5  # for other processes to report the calls that they have under way
-MAX_PROVISIONAL_WAIT_SECONDS = 120  # for those to end
+STORE_GRACE = 2.0  # a store that recovers within this time raises no alert
+PROVISIONAL_WAIT = 1.5  # a provisional alert waits this long for other processes to report their calls in flight
+MAX_PROVISIONAL_WAIT_SECONDS = 120  # and this long at most for those calls to end
 COUNT_OLDER_EVERY = 120
 LEADER_SETTLES = 10.0  # after an outage, for the leader's locks to reach the store
-WAIT_FOR_EACH_OLDER = 900
+WAIT_FOR_EACH_OLDER = 900  # during an outage, a process delays its alerts this long for each older process
 
 MAX_MESSAGES = 10  # in a burst; after that, one a minute
 MAX_PENDING = 1000
 
 
 class Watch:
-    """Looks for alerts once a second, away from any request, and posts all that is new as one message.
+    """Checks for alerts once a second in the background, and posts all the new ones as one message.
 
-    Every process finds the same alerts. Each alert has a lock in the store, and the process that gets
-    it posts. While the store is unreachable there are no locks, so the oldest process is the leader, and
-    posts at once. The others wait for the store, or else so long that theirs is a reminder.
+    Every process finds the same alerts. Each alert has a lock in the store, and the process that gets the lock posts
+    it. While the store is unreachable there are no shared locks, so the oldest process is the leader, and posts at
+    once. The others wait until the store is back, or for so long that their message is a reminder and not a duplicate.
     """
 
-    def __init__(self, services: Services, refused_edit: Callable[[], str | None], older: int = 0) -> None:
-        """`older` is how many older processes there are known to be, until the store says."""
+    def __init__(self, services: Services, refused_edit: Callable[[], str | None]) -> None:
+        """`refused_edit` returns why the last reload of the configuration failed, or None if it did not."""
         self._services, self._state, self._refused_edit = services, services.pool.state, refused_edit
-        self._older, self._count_older_at = older, 0.0
+        self._older, self._count_older_at = 0, 0.0  # how many live processes are older; when to count them again
         self._pending: dict[str, Alert] = {}
         self._provisional_since: dict[str, float] = {}
         self._messages = RetryBudget(MAX_MESSAGES, 1 / 60)
-        self._last_refusal: str | None = None
+        self._last_reload_error: str | None = None
         self._unreachable_since, self._last_unreachable = inf, -inf  # of the store
 
     async def keep_watching(self) -> None:
@@ -55,21 +56,25 @@ class Watch:
             await self._count_older(loop.time() - started)
             worked = time.thread_time()
             found = [*self._store_alert(), *self._reload_alert(), *await find_alerts(self._services.pool)]
-            pause = min(max(pause, (time.thread_time() - worked) / LOOKING_SHARE), MAX_PAUSE_SECONDS)
-            for alert in await self._established([*filter(self._is_untold, found)]):
+            pause = min(max(pause, (time.thread_time() - worked) / MAX_CPU_SHARE), MAX_PAUSE_SECONDS)
+            for alert in await self._confirmed([*filter(self._is_unposted, found)]):
                 if len(self._pending) < MAX_PENDING:
                     self._pending[alert.name] = alert
             if lines := await self._claim_pending():
                 await post(self._services.transports.connections, url, lines)
 
     async def _count_older(self, age: float) -> None:
-        """Counts at each look while this process is new, since an older one may be nearly as new; then seldom."""
+        """Updates the number of processes that are older than this one.
+
+        It counts at every check while this process is new, since an older one may not have reported yet, and then only
+        every COUNT_OLDER_EVERY seconds.
+        """
         if age >= self._count_older_at and (older := await self._services.store.members.count_older()) is not None:
             self._older = older
             self._count_older_at = age + COUNT_OLDER_EVERY if age >= LOOK_EVERY else 0
 
-    async def _established(self, alerts: list[Alert]) -> list[Alert]:
-        """Returns the alerts that stand. A provisional one must outlast the calls that could undo it."""
+    async def _confirmed(self, alerts: list[Alert]) -> list[Alert]:
+        """Returns the alerts that may be posted. A provisional one must first outlast the calls that could undo it."""
         now, before = self._state.now(), self._provisional_since
         since = {alert.name: before.get(alert.name, now) for alert in alerts if alert.provisional}
         self._provisional_since, wait = since, PROVISIONAL_WAIT
@@ -89,15 +94,15 @@ class Watch:
         return [Alert("store", text, self._unreachable_since + HOUR)]
 
     def _reload_alert(self) -> list[Alert]:
-        refusal, before = self._refused_edit(), self._last_refusal
-        self._last_refusal = refusal
-        if refusal is None or refusal == before:
+        error, before = self._refused_edit(), self._last_reload_error
+        self._last_reload_error = error
+        if error is None or error == before:
             return []
-        text = f"A reload failed, so the old configuration stays: {refusal}"
-        return [Alert(f"reload|{refusal}", text, self._state.now() + HOUR)]
+        text = f"A reload failed, so the old configuration stays: {error}"
+        return [Alert(f"reload|{error}", text, self._state.now() + HOUR)]
 
     async def _claim_pending(self) -> list[str]:
-        """The texts that this process is to post."""
+        """Tries to lock each pending alert, and returns the texts of those that this process is to post."""
         now = self._state.now()
         if not self._pending or self._leaves_it_to_leader(now) or not self._messages.has_any(now):
             return []
@@ -114,7 +119,7 @@ class Watch:
             return bool(self._older) and now < self._unreachable_since + self._older * WAIT_FOR_EACH_OLDER
         return bool(self._older) and now < self._last_unreachable + LEADER_SETTLES
 
-    def _is_untold(self, alert: Alert) -> bool:
+    def _is_unposted(self, alert: Alert) -> bool:
         return not self._services.store.is_locked(_lock_name(alert))
 
 

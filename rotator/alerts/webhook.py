@@ -1,4 +1,4 @@
-"""One message that both Slack and Discord accept. The URL is a secret, so nothing here logs or raises it."""
+"""Posts alerts in a form that both Slack and Discord accept. The URL is a secret, and is in no log line or error."""
 
 import asyncio
 import html
@@ -15,7 +15,7 @@ from rotator.transports.connections import Connections
 
 log = logging.getLogger("rotator")
 
-MAX_CHARACTERS = 1800  # Discord takes 2,000, of which some go to the frame
+MAX_CHARACTERS = 1800  # Discord allows 2,000, and the heading and the code fence need some of them
 MAX_LINE_LENGTH = 400
 TIMEOUT = 10  # seconds
 PAUSES = (1, 5, 30, 120)  # seconds before each further try
@@ -23,9 +23,12 @@ _SUPPRESS_EMBEDS = 4  # Discord's flag
 
 
 def message(lines: list[str]) -> dict[str, object]:
-    """Slack reads `text` and Discord `content`. A code block leaves names as they are: no markup, no links."""
+    """Returns the webhook's JSON body. Slack reads `text`, and Discord reads `content`.
+
+    The lines go in a code block, so that names are not turned into markup or links.
+    """
     shown: list[str] = []
-    for line in map(_inert, lines):
+    for line in map(_sanitized, lines):
         if len("\n".join([*shown, line])) > MAX_CHARACTERS:
             shown.append(f"And {len(lines) - len(shown)} more; see the dashboard.")
             break
@@ -40,14 +43,14 @@ def message(lines: list[str]) -> dict[str, object]:
     }
 
 
-def _inert(line: str) -> str:
-    """Text that cannot end the code block, begin a line of its own or, in any chat, mention somebody."""
+def _sanitized(line: str) -> str:
+    """Returns the line, changed so that it cannot end the code block, start a new line or mention anybody."""
     printable = "".join(character if character.isprintable() else " " for character in line[:MAX_LINE_LENGTH])
     return printable.replace("`", "'").replace("@", "@\N{ZERO WIDTH SPACE}").replace("<", "<\N{ZERO WIDTH SPACE}")
 
 
 async def post(connections: Connections, url: SecretStr, lines: list[str]) -> None:
-    """Tries again while the receiver is away or busy, and logs a warning if it has to give up."""
+    """Posts the lines as one message. It retries while the receiver is down or busy, and warns if it gives up."""
     body, pauses = orjson.dumps(message(lines)), list(PAUSES)
     while True:
         try:
@@ -65,6 +68,6 @@ async def post(connections: Connections, url: SecretStr, lines: list[str]) -> No
 
 
 async def _post_once(connections: Connections, url: SecretStr, body: bytes) -> None:
-    async with asyncio.timeout(TIMEOUT):  # a receiver that is only slow may have shown it, so this is not tried again
+    async with asyncio.timeout(TIMEOUT):  # a timeout is not retried, since a slow receiver may have shown the message
         reply = await connections.open("POST", URL(url.get_secret_value()), {}, body)
         reply.close()

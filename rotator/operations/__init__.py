@@ -1,4 +1,4 @@
-"""What an operator can see and do. The admin API and the command line are built on this."""
+"""Implements what an operator can see and do. The admin API and the command line are built on this."""
 
 import asyncio
 from collections import Counter
@@ -25,11 +25,11 @@ from rotator.routing.provider import Provider
 
 MAX_DETAIL_LENGTH = 300
 SWITCHES = ("pause", "resume", "reset")
-_NOTED = (Kind.BAD_KEY, Kind.NO_CREDIT, Kind.UNREACHABLE)  # what a check can show to be wrong
+_NOTED = (Kind.BAD_KEY, Kind.NO_CREDIT, Kind.UNREACHABLE)  # the failures of a check that are recorded on the key
 
 
 class Operations:
-    """A view of the running pool, and the few switches on it."""
+    """Reports on the running pool, and pauses, resumes, resets and checks its keys."""
 
     def __init__(self, services: Services) -> None:
         self._pool, self._http, self.store = services.pool, services.transports.http, services.store
@@ -60,18 +60,18 @@ class Operations:
         return self._pool.state.now()
 
     def providers(self) -> dict[str, int]:
-        """How many keys each has."""
+        """Returns how many keys each provider has."""
         return {
             provider.name: sum(bool(key.secret) for key in provider.keys) for provider in self._pool.snapshot.remote
         }
 
     async def key_states(self) -> Counter[tuple[str, str]]:
-        """How many keys each provider has in each state."""
+        """Returns how many keys each provider has in each state."""
         providers = (await self.survey.find(KeyQuery(limit=0)))["providers"]
         return Counter({(row["name"], state): row["counts"][state] for row in providers for state in STATES})
 
     def keys(self, start: int = 0, limit: int = 200) -> tuple[list[Row], int]:
-        """A page of keys as this process knows them, and how many there are."""
+        """Returns a page of keys as this process knows them, and the total number of keys."""
         keys = list(self._pool.snapshot.keys.values())
         return self.survey.describe(keys[start : start + limit]), len(keys)
 
@@ -93,7 +93,10 @@ class Operations:
         raise BadRequestError("No key has this label.", status=404, code="no_such_key")
 
     async def act(self, label: str, action: str) -> Row:
-        """Switch or check a key. The reply waits for the store, and has notes on what was not achieved."""
+        """Pauses, resumes, resets or checks a key, and returns the result once the store has been updated.
+
+        The result's `notes` say what the action did not achieve.
+        """
         if action not in (*SWITCHES, "check"):
             raise BadRequestError("No such action. The actions are pause, resume, reset and check.", status=404)
         provider, key = self.key(label)
@@ -108,13 +111,13 @@ class Operations:
         return row | {"notes": notes}
 
     def switch(self, label: str, action: str) -> None:
-        """Pause or resume a key, or reset its cooldowns and what was learned of it, on every replica."""
+        """Pauses or resumes a key, or resets its cooldowns and learned limits, on every replica."""
         health, (_, key) = self._pool.state.health, self.key(label)
         paused = action == "pause" or (action == "reset" and health.is_paused(key))
         health.switch(key, paused=paused, reset=action == "reset")
 
     async def usage(self, days: int) -> list[dict[str, Any]]:
-        """Totals by client and model over the last UTC days, today included."""
+        """Returns totals by client and model over the last `days` UTC days, today included."""
         return await asyncio.to_thread((await usage_report(self._services, days)).served)
 
     async def quotas(self) -> list[Row]:
@@ -126,7 +129,7 @@ class Operations:
         return await alias_report(self._services)
 
     async def check(self) -> list[dict[str, str]]:
-        """Returns a finding for every key. It costs nothing, and changes no key's state."""
+        """Checks every key with its provider, and returns the findings. It is free, and changes no key's state."""
         entries = list(self._pool.snapshot.keys.values())
         findings, states = await ask_providers(self._http, entries), await self.survey.look_at(entries)
         return [_finding_row(found, state) for found, state in zip(findings, states, strict=True)]
@@ -134,7 +137,7 @@ class Operations:
     async def check_and_record(self, labels: list[str]) -> list[Row]:
         """Checks keys, and records what their providers said.
 
-        A key that may not list models can still chat, so a failure is noted and starts no cooldown.
+        A key that is not allowed to list models may still serve chat, so a failure is recorded but starts no cooldown.
         """
         entries = [self.key(label) for label in labels]
         findings = await ask_providers(self._http, entries)

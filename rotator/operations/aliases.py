@@ -1,4 +1,4 @@
-"""Reports what each alias stands for now, in order, and why any model is passed over."""
+"""Reports what each alias stands for now, in order, and why any model is skipped."""
 
 from collections import Counter
 
@@ -62,6 +62,7 @@ def _model_row(services: Services, choice: ModelChoice, held: dict[Target, tuple
 
 
 def _without_keys(services: Services, alias: Alias) -> list[Row]:
+    """Returns an `excluded` row for each of the alias's entries whose provider has no key."""
     aliases = services.pool.snapshot.aliases
     entries = [one for one in alias.written if "/" in one and not (aliases.target_of(one) or aliases.listed_for([one]))]
     unknown = dict.fromkeys(("until", "failing", "cost", "known_family", "context_window"))

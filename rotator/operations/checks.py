@@ -1,4 +1,7 @@
-"""Checking keys for free. A key is said to work only if a wrong one fails, and the pool knows nothing against it."""
+"""Checks keys with requests that cost nothing.
+
+A key is reported to work only if its provider rejects a made-up key, and real calls have shown no problem with it.
+"""
 
 import asyncio
 import math
@@ -24,9 +27,9 @@ _USED_UP = (Kind.NO_CREDIT, Kind.QUOTA)
 
 
 async def ask_providers(http: HttpTransport, entries: list[tuple[Provider, Key]]) -> list[Finding]:
-    """Returns what its provider says of each key.
+    """Asks each key's provider whether the key is valid, and returns the findings in order.
 
-    Many servers list their models to anyone, so a provider that accepts a key is also asked with a made-up one.
+    Many servers list their models to anyone, so a provider that accepts a key is also sent a made-up one as a control.
     """
     turns = asyncio.Semaphore(MAX_CHECKS_AT_ONCE)
 
@@ -39,7 +42,7 @@ async def ask_providers(http: HttpTransport, entries: list[tuple[Provider, Key]]
         provider: key for (provider, key), found in zip(entries, findings, strict=True) if found.name == "works"
     }
     controls = await asyncio.gather(*(ask(provider, _made_up(key)) for provider, key in accepted.items()))
-    confirmed = dict(zip(accepted, map(_given_control, controls), strict=True))
+    confirmed = dict(zip(accepted, map(_finding_from_control, controls), strict=True))
     return [
         confirmed[provider] if found.name == "works" else found
         for (provider, _), found in zip(entries, findings, strict=True)
@@ -61,7 +64,7 @@ def with_known_state(found: Finding, state: Row) -> Finding:
     return Finding(FINDINGS[Kind(part["reason"])], _describe(part))
 
 
-def _given_control(control: Finding) -> Finding:
+def _finding_from_control(control: Finding) -> Finding:
     """Returns the finding for the keys that a provider accepted, from its answer to a made-up one."""
     if control.name == "rejected" or control.status in (401, 403):
         return Finding("works")
@@ -71,7 +74,7 @@ def _given_control(control: Finding) -> Finding:
 
 
 def _made_up(key: Key) -> Key:
-    """Returns a random key of the same form, since a server that checks only the form must not pass for strict."""
+    """Returns a random key of the same form, so that a server that checks only a key's form accepts it too."""
     prefix = found[0][: len(key.secret) // 3] if (found := _PREFIX.match(key.secret)) else ""
     rest = key.secret[len(prefix) :].ljust(MIN_MADE_UP_LENGTH, "z")
     drawn = (random.choice(next((group for group in _CLASSES if char in group), char)) for char in rest)

@@ -1,4 +1,4 @@
-"""Making, changing, listing and revoking clients."""
+"""Creates, changes, lists and revokes clients."""
 
 import re
 import secrets
@@ -21,7 +21,7 @@ from rotator.pool.status import Row
 
 Shape = TypeVar("Shape", bound=Section)
 
-KEY_PREFIX = "rotator-ck-"  # tells a key of ours that was revoked from the dummy that a keyless proxy is sent
+KEY_PREFIX = "rotator-ck-"  # distinguishes a revoked key of ours from the dummy key that a keyless proxy is sent
 MAX_CLIENTS = 1000
 MAX_MODELS, MAX_MODEL_LENGTH = 100, 256
 _RESERVED = ("default", "admin", "other")
@@ -34,7 +34,7 @@ class _Named(Section):
 
 
 class Clients:
-    """Those of the configuration can be listed. Those that are made here can also be changed and revoked."""
+    """Manages clients. Those in the configuration can only be listed; issued ones can also be changed and revoked."""
 
     def __init__(self, services: Services) -> None:
         self._pool, self._store, self._now = services.pool, services.store, services.clock.now
@@ -43,10 +43,15 @@ class Clients:
 
     @property
     def edition(self) -> int:
+        """A checksum of the issued clients, which is the same in processes that know the same ones."""
         return self._issued.edition
 
     async def holder(self, key: str) -> Caller | None:
-        """Whose key this is. One that another process has only just made is worth a question to the store."""
+        """Returns the issued client that has this key, or None.
+
+        An unknown key is looked up again after a sync with the store, since another process may have just issued it. If
+        the store is unreachable, an unknown key raises a 503.
+        """
         if (client := self._issued.holder(key)) is None:
             if self._issued.former_holder(key):
                 return None
@@ -55,13 +60,15 @@ class Clients:
         if client is None and self._store.is_unreachable:
             message = "This client key is not known here, and the store that may know it is unreachable."
             raise RotatorError(message, status=503, code="store_unavailable", retry_after=5)
-        # The configuration has the last word on a name.
+        # A configured client overrides an issued one of the same name.
         return client.caller if client and client.caller.name not in self._pool.snapshot.callers else None
 
     def former_holder(self, key: str) -> str | None:
+        """Returns the name of the revoked client that had this key, or None."""
         return self._issued.former_holder(key)
 
     async def find(self, query: Paging) -> Row:
+        """Returns a page of the clients that match, with their quotas."""
         await self._store.flush()
         await self._budgets.catch_up()
         limits = [limit for name in query.page(self._names(query)) for limit in caller_limits(self._caller(name))]
@@ -83,12 +90,12 @@ class Clients:
         return key, f"ROTATOR_CLIENTS__{name.upper()}", value
 
     async def create(self, fields: dict[str, Any]) -> Row:
-        """The reply holds the key, which cannot be had again."""
+        """Issues a client. The result holds its key, which is not stored and cannot be shown again."""
         name, policy = _new_client(fields)
         await self._catch_up()
         if len(self._issued.by_name) >= MAX_CLIENTS:
             raise BadRequestError(f"There are already {MAX_CLIENTS:,} clients. Revoke one first.", status=409)
-        if self._exists(name) or not await self._claim(name) or self._exists(name):
+        if self._exists(name) or not await self._lock_name(name) or self._exists(name):
             raise _taken(name)
         key = _new_key()
         self._issued.put(name, policy, hash_of(key), self._now(), secrets.token_hex(6), self._now())
@@ -97,7 +104,7 @@ class Clients:
         return row | {"key": key, "notes": notes_on_reach(self._store)}
 
     async def change(self, name: str, fields: dict[str, Any]) -> Row:
-        """Fields that are left out stay, and null removes one."""
+        """Changes an issued client's policy. A field that is left out keeps its value, and null removes one."""
         await self._catch_up()
         client = self._editable(name)
         policy = _policy(client.policy.model_dump() | fields)
@@ -108,7 +115,11 @@ class Clients:
         return self._describe(name) | {"notes": notes_on_reach(self._store)}
 
     async def revoke(self, name: str) -> Row:
-        """Takes effect here even while the store is unreachable, since a leaked key cannot wait. It then raises."""
+        """Revokes an issued client.
+
+        A leaked key cannot wait, so this takes effect in this process even while the store is unreachable. It then
+        raises a 503, to say that the revocation is not yet saved.
+        """
         await self._store.flush()
         if not (self._store.is_unreachable and self._issued.was_revoked(name)):
             if not self._exists(name):
@@ -130,8 +141,8 @@ class Clients:
             message = "The state store is unreachable, so clients cannot be edited safely. Try again when it is back."
             raise RotatorError(message, status=503, code="store_unavailable")
 
-    async def _claim(self, name: str) -> bool:
-        """Returns True for only one of the replicas that want a name in the same moment."""
+    async def _lock_name(self, name: str) -> bool:
+        """Locks a new client's name. Returns True in only one of the replicas that try to create it at once."""
         return await self._store.lock(f"naming|{name}|{self._issued.version(name)}", self._now() + 60)
 
     def _exists(self, name: str) -> bool:

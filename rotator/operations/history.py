@@ -1,4 +1,4 @@
-"""Finding past requests, newest first."""
+"""Searches the request history, newest first."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -18,12 +18,15 @@ from rotator.usage.segments import MAX_RECORDS, records_in
 
 READ_AT_ONCE = 500  # requests, which take a few milliseconds to parse
 NOTABLE_WAIT = 0.1  # seconds
-SAVED_WITHIN = GATHER + FLUSH_EVERY + TICK  # seconds, from a request's end
+SAVED_WITHIN = GATHER + FLUSH_EVERY + TICK  # seconds from the end of a request until it is in the store
 
 
 @dataclass(frozen=True)
 class Filters:
-    """A request must meet all that are set. It has a model, provider or key if any of its attempts had."""
+    """The conditions of a search. A request must meet all that are set.
+
+    It matches a model, provider or key if any of its attempts does.
+    """
 
     q: str = ""  # in lower case; each of its words is a part of some name, status, code or reason
     id: str = ""
@@ -38,6 +41,7 @@ class Filters:
     until: float = inf
 
     def admit(self, record: Record) -> bool:
+        """Returns whether the request meets every condition."""
         attempts = record.attempts
         return (
             self.since <= record.ended < self.until
@@ -53,7 +57,10 @@ class Filters:
         )
 
     def may_admit_any(self, segment: bytes) -> bool:
-        """A look that saves parsing. No id or name of a client or key has a character that JSON escapes."""
+        """Returns False if a search of the segment's raw text shows that no request in it matches, to save parsing it.
+
+        This is safe because no request id, client name or key label has a character that JSON escapes.
+        """
         return all(name.encode() in segment for name in (self.id, self.client, self.key))
 
 
@@ -72,7 +79,10 @@ def _targets(record: Record) -> list[str]:
 
 
 def _statuses(record: Record) -> list[str]:
-    """A stream that broke has the status 200, and is an error. Trouble is any failure, retry or delay."""
+    """Returns the values of the `status` filter that the request matches.
+
+    A stream that broke has the status 200, but is an `error`. `trouble` is any failure, retry or delay.
+    """
     is_ok = not record.error and record.status < 400
     was_retried = any(attempt.outcome not in NO_FAILURE for attempt in record.attempts)
     words = {"ok": is_ok, "error": record.error, "trouble": not is_ok or was_retried or record.waited >= NOTABLE_WAIT}
@@ -93,7 +103,10 @@ async def find_requests(services: Services, filters: Filters, limit: int, cursor
 
 
 async def find_request(services: Services, id: str) -> dict[str, Any] | None:
-    """The newest with this id. One that another process has only just answered is waited for."""
+    """Returns the newest request with this id, or None.
+
+    If none is found and other processes are running, it waits and looks again, since one may not have saved it yet.
+    """
     page = await find_requests(services, Filters(id=id), limit=1)
     if not page.requests and await services.store.members.others():
         await asyncio.sleep(SAVED_WITHIN)
@@ -117,7 +130,10 @@ async def _search(
 
 
 async def _newest_first(archive: Archive, numbers: range, filters: Filters) -> AsyncIterator[tuple[int, Record]]:
-    """A segment's last record has the segment's number, and the others count down from it."""
+    """Yields each record in the range with its number, newest first.
+
+    A segment's last record has the segment's number, and the earlier ones count down from it.
+    """
     for stop in range(numbers.stop + MAX_RECORDS, numbers.start, -READ_AT_ONCE):
         segments = await archive.segments(range(max(stop - READ_AT_ONCE, numbers.start), stop))
         for last in sorted(segments, reverse=True):

@@ -1,4 +1,4 @@
-"""Going through a long list for an operator, without keeping requests waiting."""
+"""Filters and pages long lists for an operator, without blocking the event loop."""
 
 import asyncio
 import time
@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 T = TypeVar("T")
 
 MAX_PAGE = 1000
-TURN = 0.001  # seconds for which it may hold the event loop
+TURN = 0.001  # seconds for which `in_turns` runs before it yields to the event loop
 
 Lower = BeforeValidator(str.lower)
 
@@ -31,7 +31,7 @@ class Paging(BaseModel):
 
 
 async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
-    """Lets other tasks run whenever the work on the items has taken a turn."""
+    """Yields the items, and lets other tasks run whenever the work on them has taken TURN seconds."""
     turn_ends = time.monotonic() + TURN
     for item in items:
         yield item

@@ -32,7 +32,7 @@ class _Share(NamedTuple):
 
 
 async def quota_report(services: Services) -> list[Row]:
-    """Returns a row for each model that was served lately, or is out of quota."""
+    """Returns a row for each model that was served recently, or is out of quota."""
     await services.store.flush()
     return [await _ModelQuota(services, target).row() for target in (await _in_use(services))[:MAX_MODELS]]
 
@@ -86,7 +86,10 @@ class _ModelQuota:
         return {limit.name: limit for limit in self._upstream.rotation.declared.of(key) if limit.period is Period.DAY}
 
     async def _quota(self, name: str, keys: list[tuple[Key, Hold | None]], resets_at: float) -> Row | None:
-        """Returns the sum of one kind of daily quota. A key that has never run out is taken to be like the others."""
+        """Returns the sum of one kind of daily quota over the keys.
+
+        A key that has never run out is assumed to have the smallest quota that was estimated for the others.
+        """
         provider, model = self._target
         estimates = {key: self._services.quotas.estimate(key.group, model) for key, _ in keys}
         amounts = {key: one.amount for key, one in estimates.items() if one and one.limit == name}

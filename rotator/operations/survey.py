@@ -1,4 +1,4 @@
-"""Looking over all keys: counting, searching and paging them, in a pool of any size."""
+"""Counts, searches and pages the keys, in a pool of any size."""
 
 import asyncio
 from collections import Counter, defaultdict
@@ -20,7 +20,8 @@ from rotator.pool.status import STATES, Row, Status
 from rotator.routing.provider import Provider
 from rotator.routing.snapshot import MAX_MODEL_NAME_LENGTH
 
-# One look reads this many limits from the store, and more after a pause. A larger pool's are read in turns.
+# One query reads MIN_READ limits from the store, plus READ_A_SECOND for each second since the last, up to MAX_READ.
+# If the pool has more, the next query continues where this one stopped.
 MIN_READ, MAX_READ, READ_A_SECOND = 2000, 25_000, 500
 ATTENTION = "attention"
 
@@ -28,7 +29,7 @@ _Entry = tuple[ProviderReport, Key]
 
 
 class KeyQuery(Paging):
-    """Which keys to list. An empty filter takes all."""
+    """Which keys to list. An empty filter matches every key."""
 
     state: Annotated[str, Field(pattern=f"^({'|'.join((*STATES, ATTENTION))})$"), Lower] = ""
     provider: Annotated[str, Lower] = ""
@@ -43,15 +44,15 @@ class KeyQuery(Paging):
 
 
 class Survey:
-    """The one source of keys' states for the admin API, the dashboard and the metrics."""
+    """Reports the state of keys. The admin API, the dashboard and the metrics all get it from here."""
 
     def __init__(self, services: Services) -> None:
         self._services, self._pool, self._store, self._now = services, services.pool, services.store, services.clock.now
-        self._on_record: dict[str, dict[str, bool]] = {}  # by provider and model: whether it was served
-        self._next_key, self._last_read = 0, -inf  # whose limits are to be read first, and when any last were
+        self._models_in_usage: dict[str, dict[str, bool]] = {}  # by provider and model: whether it was served
+        self._next_key, self._last_read = 0, -inf  # the key whose limits are read next; the time of the last read
 
     async def find(self, query: KeyQuery) -> Row:
-        """A page of the keys that match, and counts over all keys."""
+        """Returns a page of the keys that match, and counts over all keys."""
         await self._learn_models()
         reports = {provider.name: self._report(provider) for provider in self._pool.snapshot.remote}
         chosen = self._chosen(reports, query)
@@ -69,7 +70,7 @@ class Survey:
         matching = [entry for urgency in sorted(found, reverse=True) for entry in found[urgency]]
         page = self._labelled(query.labels, reports | chosen) if query.labels else query.page(matching)
         return {
-            "keys": await self._describe_afresh(page),
+            "keys": await self._read_and_describe(page),
             "total": sum(len(report.provider.keys) for report in reports.values()),
             "matching": len(matching),
             "counts": _all_counts(sum(counts.values(), Counter())),
@@ -80,15 +81,18 @@ class Survey:
         """Returns the state of these keys, as all processes on the store know it."""
         await self._learn_models()
         reports = {provider: self._report(provider) for provider in {provider for provider, _ in entries}}
-        return await self._describe_afresh([(reports[provider], key) for provider, key in entries])
+        return await self._read_and_describe([(reports[provider], key) for provider, key in entries])
 
     def describe(self, entries: list[tuple[Provider, Key]]) -> list[Row]:
-        """As this process knows them, without asking the store."""
+        """Returns the state of these keys as this process knows it, without asking the store."""
         reports = {provider: self._report(provider) for provider in {provider for provider, _ in entries}}
         return [reports[provider].describe(key, self._now()) for provider, key in entries]
 
     def known_only_here(self, most: int) -> list[Row]:
-        """Calls in flight and learned quotas, for other processes' dashboards: of the busy keys, and the first."""
+        """Returns the calls in flight and learned quotas that only this process knows, for other processes' dashboards.
+
+        It covers up to `most` keys of each provider: first the busy ones, and then the others in order.
+        """
         in_flight, now, rows = self._pool.state.in_flight, self._now(), []
         for provider in self._pool.snapshot.remote:
             report = self._report(provider)
@@ -100,10 +104,10 @@ class Survey:
         return rows
 
     def _report(self, provider: Provider, only_model: str = "") -> ProviderReport:
-        return ProviderReport(self._pool, provider, self._on_record.get(provider.name, {}), only_model)
+        return ProviderReport(self._pool, provider, self._models_in_usage.get(provider.name, {}), only_model)
 
     def _chosen(self, reports: dict[str, ProviderReport], query: KeyQuery) -> dict[str, ProviderReport]:
-        """The reports that a query asks for. Its model may be written provider/model."""
+        """Returns the reports of the providers that a query selects. Its model may be written as provider/model."""
         provider, model = query.provider, query.model
         prefix, _, rest = model.partition("/")
         if rest and prefix in reports and provider in ("", prefix):
@@ -128,23 +132,23 @@ class Survey:
         }
 
     async def _learn_models(self) -> None:
-        """Those that other processes, and this one's predecessors, have been asked for."""
+        """Learns from stored usage which models any process, running or ended, was recently asked for."""
         await self._store.flush()
-        on_record: dict[str, dict[str, bool]] = defaultdict(dict)
+        in_usage: dict[str, dict[str, bool]] = defaultdict(dict)
         # A provider's day may have begun in the UTC day before.
         for row in await asyncio.to_thread((await usage_report(self._services, days=2)).by, "model"):
             provider, _, model = row["model"].partition("/")
-            on_record[provider][model] = row["requests"] > 0
-        self._on_record = on_record
+            in_usage[provider][model] = row["requests"] > 0
+        self._models_in_usage = in_usage
 
-    async def _describe_afresh(self, page: list[_Entry]) -> list[Row]:
+    async def _read_and_describe(self, page: list[_Entry]) -> list[Row]:
         if is_shared(self._store):
             limits = {limit: None async for report, key in in_turns(page) for limit in report.limits(key)}
             await self._store.read(list(islice(limits, MAX_READ)))
         return [report.describe(key, self._now()) async for report, key in in_turns(page)]
 
     async def _read_next_limits(self, reports: list[ProviderReport]) -> None:
-        """Learn what all processes have spent."""
+        """Reads from the store what all processes have spent, for as many keys as one query may read."""
         entries = _entries([report for report in reports if report.has_limits])
         if not (entries and is_shared(self._store)):
             return
@@ -165,5 +169,5 @@ def _entries(reports: list[ProviderReport]) -> list[_Entry]:
 
 
 def _all_counts(counts: Counter[str]) -> dict[str, int]:
-    """Keys by state. Those that need attention are also counted apart."""
+    """Returns the number of keys in each state, and separately the number that need attention."""
     return {name: counts[name] for name in (*STATES, ATTENTION)}

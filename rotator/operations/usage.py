@@ -1,4 +1,4 @@
-"""Usage, added up by any of day, client, model and key."""
+"""Reports usage, grouped by any of day, client, model and key."""
 
 import asyncio
 from collections import defaultdict
@@ -17,21 +17,21 @@ Figures = dict[str, Any]
 
 
 class UsageReport:
-    """The usage of some days. Making and adding up a large one takes a while, so that is done on a thread."""
+    """The usage of some days. Building or grouping a large report is slow, so callers do it on a thread."""
 
     def __init__(self, stored: list[tuple[UsageRow, Totals]], only: Mapping[str, str]) -> None:
         named = ((_names(row), _priced(row, totals)) for row, totals in stored)
         self._rows = [(names, totals) for names, totals in named if only.items() <= names.items()]
 
     def by(self, *groupings: str) -> list[Figures]:
-        """One row for each group, in order."""
+        """Returns one row of figures for each group, sorted by the groups' names."""
         groups: defaultdict[tuple[str, ...], list[Totals]] = defaultdict(list)
         for names, totals in self._rows:
             groups[tuple(names[grouping] for grouping in groupings)].append(totals)
         return [dict(zip(groupings, group, strict=True)) | _figures(groups[group]) for group in sorted(groups)]
 
     def served(self) -> list[Figures]:
-        """Each client and model that was served or used tokens."""
+        """Returns a row for each client and model that was served or used tokens."""
         return [row for row in self.by("client", "model") if row["requests"] or row["input_tokens"]]
 
     def total(self) -> Figures:
@@ -39,7 +39,7 @@ class UsageReport:
 
 
 async def usage_report(services: Services, days: int, only: Mapping[str, str] | None = None) -> UsageReport:
-    """Over the last UTC days, today included. `only` picks a client, model or key."""
+    """Returns the usage of the last `days` UTC days, today included. `only` selects a client, model or key."""
     services.observers.flush()
     today = int(services.clock.now() // 86400)
     stored = await services.store.usage(range(today - days + 1, today + 1))
@@ -70,7 +70,10 @@ def _figures(parts: list[Totals]) -> Figures:
 
 
 def _priced(row: UsageRow, totals: Totals) -> Totals:
-    """The first release stored no cost. Totals show no long prompts or cache writes, so this is an estimate."""
+    """Returns the totals, with a cost added if the row is from the first release, which stored none.
+
+    The cost is an estimate, since totals do not show long prompts or cache writes.
+    """
     provider, _, name = row.model.partition("/")
     if row.key != FIRST_RELEASE or provider == "local":
         return totals

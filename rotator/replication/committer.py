@@ -18,11 +18,11 @@ MAX_ROWS_REMEMBERED = 20_000
 
 
 class Committer:
-    """Moves the journal into the store and its change feed into the shared state. `Link` decides when.
+    """Commits the journal to the store, and applies the store's change feed to the shared state. `Link` decides when.
 
-    Only one batch is ever under way. If its result does not come, it is sent again under the same
-    serial before anything newer, so the store counts it once whether or not it arrived the first time.
-    The methods that reach the store raise StoreError, and must not run side by side.
+    Only one batch is ever in flight. If its result does not arrive, it is sent again under the same serial before
+    anything newer, so the store counts it once whether or not it arrived the first time. The methods that reach the
+    store raise StoreError, and must not run concurrently.
     """
 
     def __init__(self, store: Store, state: SharedState, retention: Callable[[], Retention]) -> None:
@@ -33,25 +33,26 @@ class Committer:
         self._serial = 0
         self._unacknowledged: Commit | None = None
         self._needs_snapshot = False
-        self.may_have_lost_data = False  # the store; the next commit then puts back all that we know
-        # By day, as far as we know, for when the store is unreachable.
+        self.may_have_lost_data = False  # if set, the next commit writes all that we know back to the store
+        # The usage that the store was last known to hold, by day. It is used while the store is unreachable.
         self._stored_usage: dict[int, dict[UsageRow, Totals]] = {}
 
     async def open(self) -> None:
         counts = await self._store.open()
         self._replace_usage({row.day for row in counts.usage}, counts.usage)
-        self.may_have_lost_data = self.position is not None  # it may have started again from an older copy
+        self.may_have_lost_data = self.position is not None  # the store may have restarted from an older copy
         await self.commit()
         self._take_counts(counts.buckets)
 
     async def salvage(self) -> bool:
-        """Takes in what a store that cannot be written holds. Returns False if it cannot be read either."""
+        """Loads the contents of a store that cannot be written. Returns False if it cannot be read either."""
         if salvage := await self._store.salvage():
             self._state.receive(salvage.entries)
             self._take_counts(salvage.buckets)
         return salvage is not None
 
     async def commit(self, *, usage: bool = True) -> None:
+        """Sends the journal and the waiting calls. With `usage` false, usage and history wait for a later commit."""
         if self._unacknowledged:
             await self._send(self._unacknowledged)
         await self._send(self._next_batch(usage=usage))
@@ -61,7 +62,7 @@ class Committer:
             await self.load_snapshot()
 
     async def load_snapshot(self) -> None:
-        """Takes in the store's entries, and puts back those that it lacks."""
+        """Merges all of the store's entries, and queues for writing any of ours that the store lacks."""
         ours, stored = list(self._state.entries()), await self._store.entries()
         self._state.receive(stored)
         self._needs_snapshot = False
@@ -75,16 +76,20 @@ class Committer:
         self._replace_usage(days, await self._store.usage(days))
 
     def usage(self, days: range) -> list[tuple[UsageRow, Totals]]:
-        """What the store was last known to hold, and what is on its way there."""
+        """Returns the usage that the store was last known to hold, plus the usage that is not yet saved."""
         stored = [entry for day in days for entry in self._stored_usage.get(day, {}).items()]
         return stored + [entry for changes in self.unsaved() for entry in changes.usage.items() if entry[0].day in days]
 
     def unsaved(self) -> list[Changes]:
+        """Returns the changes that the store has not acknowledged: the batch in flight, and the journal."""
         under_way = [self._unacknowledged.changes] if self._unacknowledged else []
         return [changes for changes in [*under_way, self._state.journal.changes] if changes]
 
     def do_without_store(self) -> None:
-        """Keep the journal small while the store is unreachable, however long that is."""
+        """Answers the waiting calls locally, since the store is unreachable.
+
+        It also drops expired spending, which keeps the journal small however long the outage lasts.
+        """
         self._state.journal.forget_expired(self._state.now())
         self.reservations.answer_waiting_alone()
 
@@ -102,16 +107,16 @@ class Committer:
         try:
             result = await self._store.commit(batch)
         except BaseException:
-            self._unacknowledged = self._as_spending(batch)
+            self._unacknowledged = self._batch_to_resend(batch)
             raise
         self._unacknowledged = None
         self._follow_clock(result.now, asked_at=batch.now)
         self.reservations.answer(result.decisions)
         self._remember_usage(batch.changes.usage)
         self._read_feed(result)
-        self._report_trouble(result)
+        self._log_warnings(result)
 
-    def _report_trouble(self, result: CommitResult) -> None:
+    def _log_warnings(self, result: CommitResult) -> None:
         if result.is_full and not self.is_full:
             log.warning("%s is out of memory. Its history makes way, and limits still hold.", self._store.place)
         if result.restored:
@@ -124,8 +129,11 @@ class Committer:
             if expiry > now:
                 self._state.windows.get(window).raise_to(expiry, amount)
 
-    def _as_spending(self, batch: Commit) -> Commit:
-        """The batch to send again: its calls cannot wait for that, so they go ahead and are only counted."""
+    def _batch_to_resend(self, batch: Commit) -> Commit:
+        """Returns the batch to send again after a failed commit.
+
+        Its calls cannot wait for that, so they are answered locally now. Those that are granted become plain spending.
+        """
         spent = self.reservations.answer_sent_alone()
         spent.update(batch.changes.spent)
         changes = replace(batch.changes, spent=dict(spent))
@@ -163,6 +171,7 @@ class Committer:
             self._state.receive(result.feed)
 
     async def _restore(self) -> None:
+        """Writes this process's entries, reservations and counts back to a store that may have lost data."""
         await self.load_snapshot()
         self._state.renew_reservations()
         unconfirmed = self.reservations.unconfirmed()

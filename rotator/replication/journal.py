@@ -1,4 +1,4 @@
-"""Gathers what has changed here and is not yet in the store. Nothing on the request path waits for it."""
+"""Collects this process's changes that are not yet in the store. Nothing on the request path waits for them."""
 
 import asyncio
 from typing import Any
@@ -8,7 +8,7 @@ from rotator.store.changes import MAX_CHANGES, Bucket, Changes, Entry, Reserved
 from rotator.usage.segments import MAX_RECORDS, Segment
 from rotator.usage.totals import MAX_TOKENS, Totals, UsageRow, add_usage, row_with_room
 
-MAX_UNSAVED_HISTORY = 10_000  # requests, should the store be unreachable for long
+MAX_UNSAVED_HISTORY = 10_000  # requests; bounds memory while the store is unreachable
 
 
 class Journal:
@@ -19,10 +19,11 @@ class Journal:
         self.urgent = asyncio.Event()
 
     def hurry(self) -> None:
+        """Asks for a commit now, instead of at the next periodic flush."""
         self.urgent.set()
 
     def take(self, *, usage: bool = True) -> Changes:
-        """Returns the changes, and begins afresh. Without `usage`, that and the history stay for a later commit."""
+        """Removes and returns the changes. With `usage` false, usage and history stay for a later commit."""
         taken, self.changes = self.changes, Changes()
         if not usage:
             self.changes.usage, taken.usage = taken.usage, {}
@@ -45,16 +46,21 @@ class Journal:
         self.hurry()
 
     def own(self, reference: str, owner: str) -> None:
+        """Records the owner of a reference to a response."""
         _bounded(self.changes.owners)[reference] = owner
         self.hurry()
 
     def count(self, usage: dict[UsageRow, Totals]) -> None:
+        """Adds to the unsaved usage."""
         rows = self.changes.usage
         for row, totals in usage.items():
             add_usage(rows, row_with_room(row, rows.__contains__, len(rows)), totals)
 
     def remember(self, records: list[Record], most: int) -> None:
-        """Add to the history. What a store that keeps `most` requests would drop at once is never built or sent."""
+        """Adds records to the unsaved history.
+
+        The store keeps only the last `most` requests, so older records are dropped here and never sent.
+        """
         history, most = self.changes.history, min(most, MAX_UNSAVED_HISTORY)
         for start in range(max(len(records) - most, 0), len(records), MAX_RECORDS):
             history.append(Segment.of(records[start : start + MAX_RECORDS]))
@@ -63,11 +69,12 @@ class Journal:
             held -= history.pop(0).size
 
     def forget_expired(self, now: float) -> None:
-        """Drops spending that no longer counts, so that it cannot crowd out the day's in a long outage."""
+        """Drops spending that has expired, so that in a long outage it cannot push daily counts out of the journal."""
         self.changes.spent = {bucket: amount for bucket, amount in self.changes.spent.items() if bucket.expiry > now}
 
 
 def _bounded(changes: dict[Any, Any]) -> dict[Any, Any]:
+    """Returns the dictionary, after dropping its oldest item if it has more than MAX_CHANGES."""
     if len(changes) > MAX_CHANGES:
         del changes[next(iter(changes))]
     return changes

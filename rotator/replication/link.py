@@ -17,56 +17,57 @@ log = logging.getLogger("rotator")
 
 # All in seconds.
 TICK = 0.25
-QUICK_TICK = 0.02  # while processes take turns at a learned limit, each waits for the others' messages
-GATHER = 0.01  # urgent changes that no call waits for go out together
-FLUSH_EVERY = 0.5  # the others, such as usage
-SNAPSHOT_EVERY = 120  # a pushed entry can be lost
+QUICK_TICK = 0.02  # used while processes share a learned limit, since each then waits for the others' messages
+GATHER = 0.01  # an urgent change that no call waits for is delayed this long, so that several share a commit
+FLUSH_EVERY = 0.5  # for changes that are not urgent, such as usage
+SNAPSHOT_EVERY = 120  # all entries are reloaded this often, since a pushed one can be lost
 RENEW_EVERY = RESERVATION_SECONDS / 3
 INITIAL_RETRY, MAX_RETRY_SECONDS = 0.25, 4.0
-WARN_EVERY = 60  # at most, should the store come and go
-LAST_TRY = 4.0  # at shutdown, for a store that was unreachable
+WARN_EVERY = 60  # the least time between warnings, in case the store keeps failing and recovering
+LAST_TRY = 4.0  # the timeout of the final attempt, at shutdown, to save to a store that was unreachable
 
 
 class Link:
-    """The connection to the store: when to commit, when to poll, and when to try again.
+    """Manages the connection to the store: it decides when to commit, when to poll, and when to reconnect.
 
-    While connected, one task commits: at once for a call that awaits confirmation or an urgent change,
-    and twice a second for other changes. Each result brings the change feed. With nothing to commit, it only
-    polls, as seldom as the store asks. A second task takes in the entries that the store pushes.
+    While connected, one task commits: at once for a call that awaits confirmation or an urgent change, and twice a
+    second for other changes. Each result brings the change feed. With nothing to commit, the task only polls, at the
+    store's `poll_every`. A second task receives the entries that the store pushes.
 
-    Any failure disconnects. Calls are then confirmed on this process's own count, within its share of each
-    budget. The journal keeps what happens, and the first task tries to open the store again, unless that cannot help.
+    Any failure disconnects. Calls are then confirmed against this process's own counts, within its share of each
+    budget. The journal keeps the changes, and the first task tries to reopen the store, unless it is unusable.
     """
 
     def __init__(self, store: Store, state: SharedState, committer: Committer) -> None:
         self.store, self.committer, self._state = store, committer, state
         self.connected = False
         self.problem: str | None = None  # why the store is not in use
-        self.is_unreachable = False  # it may hold state that we cannot see; a file that was never made holds none
-        self.is_salvaged = False  # it never opened, but what it held could be read
+        # True if the store may hold state that we cannot see. A file that could never be created holds none.
+        self.is_unreachable = False
+        self.is_salvaged = False  # the store failed to open at the start, but its contents could be read
         self._presence = Presence(state)
-        self.fresh_starts = 0  # how often the store may have lost what it was sent: each opening, and each new epoch
+        self.fresh_starts = 0  # counts openings and new epochs, at each of which the store may have lost data
         self._tasks = Supervisor()
-        self._turn = asyncio.Lock()  # for the committer
-        self._tried = asyncio.Event()
+        self._commit_lock = asyncio.Lock()  # the committer's methods must not run concurrently
+        self._first_try_ended = asyncio.Event()
         self._flush_at = self._poll_at = self._snapshot_at = self._renew_at = 0.0
         self._warned, self._warned_at = False, -inf
 
     async def start(self) -> None:
         """Returns once the store has opened, or has failed to."""
         self._tasks.keep_running("store sync", self._stay_connected)
-        await self._tried.wait()
+        await self._first_try_ended.wait()
         self._tasks.keep_running("store feed", self._listen)
 
     async def stop(self) -> bool:
-        """Save what is left. Returns whether the store has answered that. It stays open."""
+        """Stops the tasks and commits what is unsaved. Returns True if that commit succeeded. The store stays open."""
         was_connected = self.connected
         self.committer.reservations.close()
         if was_connected:
             self._presence.leave()
         await self._tasks.aclose()
         self.connected = False
-        async with self._turn:
+        async with self._commit_lock:
             with contextlib.suppress(StoreError):
                 if was_connected or self.committer.unsaved():
                     await (self.committer.commit() if was_connected else within(LAST_TRY, self.committer.open()))
@@ -82,6 +83,7 @@ class Link:
             self.fresh_starts += 1
 
     async def poll(self) -> None:
+        """Commits if the change feed has moved, to fetch its entries, or if the store was full, to check it again."""
         if self.connected and (self.committer.is_full or await self.store.position() != self.committer.position):
             await self.commit(usage=True)
 
@@ -90,13 +92,17 @@ class Link:
 
     @contextlib.asynccontextmanager
     async def turn_if_connected(self) -> AsyncIterator[None]:
-        """While the store is unreachable the turn is taken by tries to open it, which nobody should wait for."""
-        async with self._turn if self.connected else contextlib.nullcontext():
+        """Holds the commit lock if the store is connected, and turns a StoreError into a disconnection.
+
+        While the store is unreachable the lock is held by attempts to reconnect, which nobody should wait for.
+        """
+        async with self._commit_lock if self.connected else contextlib.nullcontext():
             with self.disconnecting_on_failure():
                 yield
 
     @contextlib.contextmanager
     def disconnecting_on_failure(self) -> Iterator[None]:
+        """Swallows a StoreError, and marks the store as disconnected."""
         try:
             yield
         except StoreError as error:
@@ -110,7 +116,7 @@ class Link:
                 failures = 0
                 await self._keep_in_step()
             except StoreError as error:
-                if not self._tried.is_set():
+                if not self._first_try_ended.is_set():
                     self.is_unreachable = await self.store.may_hold_state()
                     self.is_salvaged = self.is_unreachable and await self.committer.salvage()
                 self._disconnect(error)
@@ -119,12 +125,12 @@ class Link:
             finally:
                 self.connected = False
                 self.committer.do_without_store()
-                self._tried.set()
+                self._first_try_ended.set()
             failures += 1
             await asyncio.sleep(backoff(failures, INITIAL_RETRY, MAX_RETRY_SECONDS))
 
     async def _connect(self) -> None:
-        async with self._turn:
+        async with self._commit_lock:
             await self.committer.open()
             self._presence.renew()
             await self.committer.commit()
@@ -135,7 +141,7 @@ class Link:
         self._state.on_room_freed([*self._state.windows.by_name, *self._state.windows.unread])
         self.fresh_starts += 1
         self._poll_at, self._snapshot_at = loop_time() + self.store.poll_every, loop_time() + SNAPSHOT_EVERY
-        self._tried.set()
+        self._first_try_ended.set()
 
     async def _keep_in_step(self) -> None:
         journal, reservations = self._state.journal, self.committer.reservations
@@ -143,7 +149,7 @@ class Link:
             tick = QUICK_TICK if self._state.now() < self._state.quick_feed_until else TICK
             if await _is_set_within(journal.urgent, tick):
                 await _is_set_within(reservations.wanted, GATHER)
-            async with self._turn:
+            async with self._commit_lock:
                 if self.connected:
                     await self._step()
 
@@ -177,7 +183,7 @@ class Link:
                 async for entries in self.store.listen():
                     if entries:
                         self._state.receive(entries)
-                    else:  # it has begun, and what was announced before must be fetched
+                    else:  # the subscription has just begun, so a snapshot must fetch the earlier entries
                         failures = self._snapshot_at = 0
                         self._state.journal.hurry()
                 return

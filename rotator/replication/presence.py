@@ -1,4 +1,4 @@
-"""Tells the other processes on a store that this one exists, so that each knows its share if the store is lost."""
+"""Counts the processes on a store, so that each knows its share of a budget if the store becomes unreachable."""
 
 from rotator.replication.replicated_map import Codec
 from rotator.replication.shared_state import SharedState
@@ -7,7 +7,7 @@ LIFE, RENEW_AFTER = 360, 300  # seconds; a process that was killed counts until 
 
 
 class Presence:
-    """Each process has one replicated entry, which holds the time at which it expires."""
+    """Announces this process and counts the others. Each has one replicated entry, which holds its expiry time."""
 
     def __init__(self, state: SharedState) -> None:
         self._id, self._now = state.process_id, state.now

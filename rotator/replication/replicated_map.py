@@ -22,9 +22,10 @@ class Codec(NamedTuple, Generic[T]):
 
 
 class ReplicatedMap(Generic[T]):
-    """Of two entries for one key, the higher version wins. This is the only merge that replicated state has.
+    """A map whose values are replicated as entries. Of two entries for one key, the higher version wins.
 
-    A removal is an entry too, a tombstone, so the processes that were told of a value are also told of its end.
+    Replicated state has no other merge rule. A removal is an entry too, a tombstone, so the processes that received a
+    value also learn of its removal.
     """
 
     def __init__(self, sort: str, journal: Journal, codec: Codec[T], on_change: OnChange[T]) -> None:
@@ -37,11 +38,15 @@ class ReplicatedMap(Generic[T]):
         return self._entries[key].version if key in self._entries else 0.0
 
     def put(self, key: str, value: T, version: float, expires: float, *, shared: bool = True) -> None:
-        """Sets a value, with at least the given version, so that it wins over all that this process has seen."""
+        """Sets a value. With `shared` false, it stays in this process.
+
+        The version is raised if necessary, so that the value wins over every one that this process has seen.
+        """
         self._write(key, self._codec.encode(value), version, expires, shared)
         self._set(key, value)
 
     def remove(self, key: str) -> None:
+        """Removes a key from every process that has it, by writing a tombstone."""
         if key in self.values:
             self._write(key, _TOMBSTONE, 0, self._entries[key].expires, key not in self._unshared)
             self._set(key, None)
@@ -53,7 +58,7 @@ class ReplicatedMap(Generic[T]):
         self._set(key, None)
 
     def merge(self, entry: Entry) -> None:
-        """Takes in an entry from the store, unless one as new is known."""
+        """Applies an entry from the store, unless this process has one with the same or a higher version."""
         key = entry.name.removeprefix(self._prefix)
         if key not in self._entries or entry.version > self.version(key):
             value = None if entry.fields == _TOMBSTONE else self._codec.decode(entry.fields)
@@ -69,7 +74,8 @@ class ReplicatedMap(Generic[T]):
 
     def _write(self, key: str, fields: dict[str, Any], version: float, expires: float, shared: bool) -> None:
         version = max(version, self.version(key) + VERSION_STEP)
-        # Were it to expire here before its version's time, a later value could get a version that the store refuses.
+        # Versions are times, and the entry is kept at least until its own. If it were forgotten sooner, the next value
+        # could get a lower version, which the store would ignore.
         entry = self._entries[key] = Entry(self._prefix + key, version, max(expires, version), fields)
         if shared:
             self._journal.share(entry)

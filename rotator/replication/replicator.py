@@ -1,4 +1,4 @@
-"""The rest of the program's way to the store. Each operation has an answer while the store is unreachable, too."""
+"""Gives the rest of the program access to the store. Operations fall back on local state while it is unreachable."""
 
 import asyncio
 import logging
@@ -27,12 +27,13 @@ LIMITS_AT_ONCE = 250
 
 
 def store_for(settings: Settings) -> Store:
+    """Returns the store that the settings select: Redis, SQLite with or without a copy on the Hub, or memory."""
     if settings.redis_url:
-        from rotator.store.redis import connect  # importing redis is a tenth of start-up
+        from rotator.store.redis import connect  # imported late, since redis takes a tenth of start-up time
 
         return connect(settings.redis_url.get_secret_value(), settings.redis_timeout)
     if settings.state_repo and settings.state_dir:
-        from rotator.store.hub import HubStore  # and so is huggingface_hub
+        from rotator.store.hub import HubStore  # imported late, since huggingface_hub is as slow
 
         return HubStore(settings.state_dir, settings.state_repo)
     return SqliteStore(settings.state_dir) if settings.state_dir else MemoryStore()
@@ -43,13 +44,13 @@ class Replicator:
 
     reserve          records a call's debits if their limits have room, counting every process
     read             learns what all processes have spent against some limits
-    flush            saves this process's entries, and takes in the others'
+    flush            saves this process's entries, and fetches those of other processes
     lock             gives a name to one process only, for a time
     members.publish  posts this process's report
     """
 
     def __init__(self, state: SharedState, settings: Callable[[], Settings]) -> None:
-        """`settings` returns those that are in force."""
+        """`settings` is a function that returns the current settings, which a reload may change."""
         self._store, self._state, self._settings = store_for(settings()), state, settings
         self._committer = Committer(self._store, state, self._retention)
         self._link = Link(self._store, state, self._committer)
@@ -66,6 +67,7 @@ class Replicator:
 
     @property
     def _fell_back(self) -> bool:
+        """Whether a local store has failed, so that state is kept only in memory."""
         return self.problem is not None and not self._store.remote
 
     @property
@@ -80,7 +82,7 @@ class Replicator:
 
     @property
     def is_unreachable(self) -> bool:
-        """Whether the store may hold state that this process cannot see, and cannot be told of any."""
+        """Whether the store may hold state that this process cannot see, and cannot be sent this process's changes."""
         return self._link.is_unreachable
 
     @property
@@ -99,7 +101,7 @@ class Replicator:
         if await self._link.stop():
             await self.members.withdraw()
         await self._store.aclose()
-        # A file that failed has been warned of, in words that cover this.
+        # When a local file failed, the warning already said that state would be lost at exit.
         if (lost := self._committer.unsaved()) and not self._fell_back:
             requests = sum(totals.requests for changes in lost for totals in changes.usage.values())
             log.warning(
@@ -109,7 +111,7 @@ class Replicator:
             )
 
     async def reserve(self, debits: list[Debit]) -> bool:
-        """Records all of the debits or, if other processes have taken the room, refunds them all."""
+        """Records all of the debits and returns True. If their limits lack room, refunds them all and returns False."""
         if self._closed:
             self._state.refund(debits)
             raise shutting_down()
@@ -119,24 +121,30 @@ class Replicator:
         return True
 
     async def read(self, limits: list[Limit]) -> None:
-        """Learns what all processes have spent. A store says so in its answer to a reservation of nothing."""
+        """Updates the local windows with what all processes have spent against these limits.
+
+        It reserves zero in each, since the store's answer to any reservation includes the window's level.
+        """
         for start in range(0, len(limits) if self._link.connected else 0, LIMITS_AT_ONCE):
             some, now = limits[start : start + LIMITS_AT_ONCE], self._state.now()
             await self.reserve([Debit(limit, limit.expiry(now), amount=0) for limit in some])
 
     async def flush(self) -> None:
-        """Saves this process's entries and takes in the others'. If the store is unreachable, it returns at once."""
+        """Saves this process's entries and fetches those of others. It returns at once if the store is unreachable."""
         await self.reserve([])
 
     async def save_copy(self) -> None:
-        """Saves all that has happened to the store's copy, if it has one. Raises StoreError."""
+        """Commits all changes, and then updates the store's backup copy if it has one. Raises StoreError on failure."""
         if self._link.connected:
             async with self._link.turn_if_connected():
                 await self._link.commit(usage=True)
         await self._store.save_copy()
 
     async def lock(self, name: str, until: float) -> bool:
-        """Returns True in only one of the processes that ask for this name, until that time."""
+        """Tries to take a named lock, which lasts until `until`. Returns True in only one of the processes that ask.
+
+        The lock is a window with a limit of one. While the store is unreachable, it excludes no other process.
+        """
         if until <= self._state.now() or self.is_locked(name):
             return False
         self._state.windows.get(name).add(int(until), 1)
@@ -147,15 +155,18 @@ class Replicator:
         return not self._state.windows.left(_lock_limit(name), self._state.now())
 
     async def owners(self, references: list[str]) -> dict[str, str]:
-        """The recorded owner of each of these references, for those that are known."""
+        """Returns the recorded owner of each of these references to responses. Unknown ones are left out."""
         found = await self._find_owners(references)
         if len(found) < len(set(references)) and self._link.connected and self._store.shared:
-            await asyncio.sleep(0.05)  # a follow-up can overtake the issuing process's commit
+            await asyncio.sleep(0.05)  # a follow-up request can arrive before the issuing process has committed
             found = await self._find_owners(references)
         return found
 
     async def usage(self, days: range) -> list[tuple[UsageRow, Totals]]:
-        """A row may come more than once. While the store is unreachable, this is as much as this process knows."""
+        """Returns the usage of these days. A row may appear more than once, and its totals then add up.
+
+        While the store is unreachable, this is only what this process knows.
+        """
         rows = []
         for start in range(0, len(days), DAYS_AT_ONCE):
             some = days[start : start + DAYS_AT_ONCE]
@@ -166,7 +177,7 @@ class Replicator:
         return rows
 
     async def read_history(self, read: Callable[[Archive, Retention], Awaitable[T]]) -> T:
-        """`read` gets the store or, while that is unreachable, what this process has yet to save."""
+        """Calls `read` on the stored history or, while the store is unreachable, on this process's unsaved history."""
         async with self._link.turn_if_connected():
             if self._link.connected and self._committer.unsaved():
                 await self._link.commit(usage=True)

@@ -11,28 +11,32 @@ from rotator.store.base import Decision, Reservation
 from rotator.store.changes import Bucket
 
 MAX_IN_A_BATCH = 1024
-MIN_REFUSAL_SECONDS = 0.05  # seconds before a window that the store found full is tried again
+MIN_RETRY_SECONDS = 0.05  # the least wait before a window that the store found full is tried again
 
 
 @dataclass(slots=True)
 class _Call:
-    """One caller's debits. Unless it is told that they are granted, they are refunded."""
+    """One call's debits, and the future that its caller awaits. The debits are refunded unless they are granted."""
 
     debits: list[Debit]
-    reservations: list[Reservation]  # the debits as they were when it asked
+    reservations: list[Reservation]  # the debits as they were when the call was queued
     answer: asyncio.Future[bool]
 
 
 class Reservations:
-    """A call is first waiting, then sent, then answered. All that wait during one commit share the next."""
+    """The queue of calls that need the store's decision.
+
+    A call is first waiting, then sent, then answered. All the calls that arrive during one commit share the next.
+    """
 
     def __init__(self, state: SharedState) -> None:
         self._state = state
         self._waiting: deque[_Call] = deque()
         self._sent: list[_Call] = []
-        self.wanted = asyncio.Event()  # set while any is waiting
+        self.wanted = asyncio.Event()  # set while any call is waiting
 
     async def ask(self, debits: list[Debit]) -> bool:
+        """Queues a call's debits for the next commit, and returns whether they were granted."""
         call = _Call(debits, [self._reservation(debit) for debit in debits], asyncio.get_running_loop().create_future())
         self._waiting.append(call)
         self.wanted.set()
@@ -44,7 +48,7 @@ class Reservations:
             raise
 
     def send(self) -> list[list[Reservation]]:
-        """The reservations of the calls that go into the next batch."""
+        """Marks the waiting calls that fit in the next batch as sent, and returns their reservations."""
         while self._waiting and len(self._sent) < MAX_IN_A_BATCH:
             call = self._waiting.popleft()
             if not call.answer.done():
@@ -56,11 +60,11 @@ class Reservations:
         return [call.reservations for call in self._sent]
 
     def answer(self, decisions: list[Decision]) -> None:
-        """Gives the sent calls the store's decisions, and takes in how full it found their windows."""
+        """Gives the sent calls the store's decisions, and updates the local windows from the reported levels."""
         sent, self._sent = self._sent, []
         for call, decision in zip(sent, decisions, strict=True):
             if call.answer.done():
-                if decision.granted:  # its caller has left
+                if decision.granted:  # but its caller was cancelled meanwhile
                     self._give_back(call)
             elif decision.granted:
                 self._state.confirm(call.debits, by_store=True)
@@ -71,7 +75,7 @@ class Reservations:
             self._note_levels(sent, decisions)
 
     def answer_sent_alone(self) -> Counter[Bucket]:
-        """Answers the calls of a batch that the store may or may not have applied. Returns what they spend."""
+        """Answers locally the calls of a batch that the store may or may not have applied. Returns what they spend."""
         sent, self._sent = self._sent, []
         granted = self._answer_alone(sent, by_store=True)
         for debit in (debit for call in sent for debit in call.debits if debit.limit.reserves):
@@ -79,14 +83,14 @@ class Reservations:
         return _amounts(granted)
 
     def answer_waiting_alone(self) -> None:
-        """Answers the calls that an unreachable store has never seen."""
+        """Answers locally the calls that were never sent, because the store is unreachable."""
         waiting = list(self._waiting)
         self._waiting.clear()
         self.wanted.clear()
         self._answer_alone(waiting, by_store=False)
 
     def unconfirmed(self) -> Counter[Bucket]:
-        """What this process's windows hold that the store has not been asked for yet."""
+        """Returns the spending of the waiting calls, which is in the local windows but has not been sent."""
         return _amounts([call for call in self._waiting if not call.answer.done()])
 
     def close(self) -> None:
@@ -96,7 +100,10 @@ class Reservations:
                 call.answer.set_exception(shutting_down())
 
     def _answer_alone(self, calls: list[_Call], *, by_store: bool) -> list[_Call]:
-        """Grants the calls on this process's count. One under a budget must ask again, within this process's share."""
+        """Answers calls from this process's own counts, and returns those that it granted.
+
+        A call under a budget is denied, so that it asks again and is checked against this process's share.
+        """
         granted = []
         for call in (call for call in calls if not call.answer.done()):
             if any(debit.limit.is_budget and debit.amount for debit in call.debits):
@@ -112,6 +119,7 @@ class Reservations:
         call.answer.set_result(False)
 
     def _give_back(self, call: _Call) -> None:
+        """Undoes in the store what it granted to a call that was cancelled."""
         for debit, reservation in zip(call.debits, call.reservations, strict=True):
             if debit.limit.reserves:
                 self._state.tell_reserved(debit.limit)
@@ -126,7 +134,7 @@ class Reservations:
 
     def _note_levels(self, calls: list[_Call], decisions: list[Decision]) -> None:
         state, now = self._state, self._state.now()
-        unsent: Counter[str] = Counter()  # settled here while the batch was away
+        unsent: Counter[str] = Counter()  # spending that was settled here while the batch was in flight
         for bucket, amount in state.journal.changes.spent.items():
             unsent[bucket.window] += amount
         last_levels = {
@@ -137,14 +145,14 @@ class Reservations:
         for name, (debit, level) in last_levels.items():
             window = state.windows.get(name)
             window.shared = level.total + unsent[name]
-            window.shared_until = max(level.first_expiry, now + MIN_REFUSAL_SECONDS)
+            window.shared_until = max(level.first_expiry, now + MIN_RETRY_SECONDS)
             window.elsewhere, window.elsewhere_until = level.elsewhere, now + RECHECK
             if debit.limit.zone and level.first_expiry == debit.limit.expiry(now):
                 window.raise_to(level.first_expiry, window.shared)
 
 
 def _amounts(calls: list[_Call]) -> Counter[Bucket]:
-    """Returns what the calls spend, which their reservations are not."""
+    """Returns what the calls spend in each bucket. Amounts that are only reserved are left out."""
     amounts: Counter[Bucket] = Counter()
     for call in calls:
         for reservation in call.reservations:

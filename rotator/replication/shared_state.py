@@ -20,16 +20,21 @@ MAX_PINS = 50_000
 
 
 class SharedState:
-    """A change applies here first, and goes to the store through the journal. Others' changes come in by `receive`."""
+    """This process's windows, replicated maps and pins.
+
+    A change applies here first, and goes to the store through the journal. Other processes' changes arrive through
+    `receive`.
+    """
 
     def __init__(self, clock: Clock) -> None:
         self.clock, self.now = clock, clock.now
         self.process_id = f"{time.time_ns():016x}{secrets.token_hex(4)}"  # ids sort by age
         self.journal = Journal()
         self.windows = Windows()
-        self.pins: FIFOCache[str, str] = FIFOCache(MAX_PINS)  # a conversation or a reference, to its key
-        self.quick_feed_until = -inf  # until then, calls wait on other processes' messages
-        self.on_room_freed: Callable[[list[str]], None] = lambda windows: None  # other than by a call of ours
+        self.pins: FIFOCache[str, str] = FIFOCache(MAX_PINS)  # the key of each conversation or response reference
+        self.quick_feed_until = -inf  # until this time the feed is polled quickly, since calls wait on its messages
+        # Called with the windows that may have gained room for some reason other than the end of one of our calls.
+        self.on_room_freed: Callable[[list[str]], None] = lambda windows: None
         self._maps: list[ReplicatedMap[Any]] = []
         self._handlers: dict[str, Callable[[Entry], None]] = {"move": self._receive_move}
 
@@ -41,6 +46,7 @@ class SharedState:
         return made
 
     def subscribe(self, sort: str, handler: Callable[[Entry], None]) -> None:
+        """Has `handler` called for each received entry whose name begins with `<sort>|`."""
         self._handlers[sort] = handler
 
     def announce(self, name: str, fields: dict[str, Any], version: float = 0) -> None:
@@ -48,14 +54,14 @@ class SharedState:
         self.journal.share(Entry(name, version, 0, fields))
 
     def receive(self, entries: Iterable[Entry]) -> None:
-        """Applies entries from the store. One that cannot be read, as from a later release, is passed over."""
+        """Applies entries from the store. One that cannot be read, perhaps from a later release, is skipped."""
         for entry in entries:
             if handler := self._handlers.get(entry.name.partition("|")[0]):
                 with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
                     handler(entry)
 
     def entries(self) -> Iterator[Entry]:
-        """Yields all that this process would put back into a store that has lost its data."""
+        """Yields the entries that this process would write back to a store that has lost its data."""
         for replicated in self._maps:
             yield from replicated.entries()
 
@@ -71,7 +77,7 @@ class SharedState:
         self.announce(f"move|{key}|{conversation}", {})
 
     def confirm(self, debits: list[Debit], *, by_store: bool) -> None:
-        """Notes that the store has granted the debits or else that it is to be told of them, through the journal."""
+        """Marks debits as granted. Unless the store itself granted them, they go into the journal to be sent to it."""
         for debit in debits:
             self.windows.confirm(debit)
             if not debit.limit.reserves and not by_store:
@@ -82,7 +88,10 @@ class SharedState:
     def settle(
         self, debits: list[Debit], tokens: int | None, money: int | None = None, *, counted: bool = True
     ) -> None:
-        """Replaces the debits with what was used, here and in the store. Where that is None, their estimate stands."""
+        """Replaces the debits with what the call used, here and in the store.
+
+        If `tokens` or `money` is None, the estimate is charged. With `counted` false, the request itself is refunded.
+        """
         now = self.now()
         for debit in debits:
             limit = debit.limit
@@ -97,14 +106,14 @@ class SharedState:
                 self.tell_reserved(limit)
 
     def count(self, window: str, expiry: int, amount: int) -> None:
-        """Adds to a window that limits nothing. The store is told in no hurry."""
+        """Adds to a window that is only a counter and enforces no limit. The store gets it with the next commit."""
         if amount:
             (counted := self.windows.get(window)).add(expiry, amount)
             counted.shared += amount
             self.journal.spend(window, expiry, amount)
 
     def tell_reserved(self, limit: Limit) -> None:
-        """Tells the store all that this process has reserved against a limit."""
+        """Queues for the store the total that this process has reserved against a limit."""
         window = self.windows.get(limit.window)
         self.journal.reserve(limit.window, Reserved(window.confirmed, window.forfeit, limit.expiry(self.now())))
 
@@ -113,7 +122,7 @@ class SharedState:
             self.tell_reserved(limit)
 
     def raise_spending(self, limit: Limit, amount: int, now: float) -> None:
-        """Makes what is spent in a limit's period at least so much, here and in the store."""
+        """Raises the spending in a limit's current period to at least `amount`, here and in the store."""
         self.windows.get(limit.window).raise_to(limit.expiry(now), amount)
         self.journal.changes.floors[Bucket(limit.window, limit.expiry(now))] = amount
 

@@ -1,4 +1,4 @@
-"""The contract that every store meets. A store takes and returns values, and knows nothing of the pool.
+"""Defines the interface of every store. A store takes and returns values, and knows nothing of the pool.
 
 It holds counters (the windows of declared limits), entries (cooldowns, pauses and the like), and
 records (usage, the history, the issuers of responses, and each process's report to the dashboard).
@@ -18,10 +18,10 @@ Report = dict[str, Any]
 
 USAGE_DAYS = 92
 OWNER_SECONDS = 30 * 86400  # as long as OpenAI keeps a response
-RECEIPT_SECONDS = 86400  # for which a batch that is sent again is known to be a repeat
-REPORT_AFTERLIFE = 900  # seconds for which a lapsed report is kept, so that the charts outlast its process
-RESERVATION_SECONDS = 25  # for which a process's reservations stand, unless it renews them
-MAX_FEED_ENTRIES = 1000  # a process that has missed more takes a snapshot
+RECEIPT_SECONDS = 86400  # how long a writer's last serial is kept, to recognise a batch that is sent again
+REPORT_AFTERLIFE = 900  # seconds for which an expired report is kept, so that charts still show an ended process
+RESERVATION_SECONDS = 25  # how long a process's reservations last unless it renews them
+MAX_FEED_ENTRIES = 1000  # the change feed's length; a process that has missed more loads a snapshot
 
 
 class StoreError(Exception):
@@ -29,25 +29,26 @@ class StoreError(Exception):
 
 
 class UnusableStoreError(StoreError):
-    """Trying again cannot help."""
+    """The store has failed in a way that retrying cannot fix, such as a damaged file."""
 
 
 class Reservation(NamedTuple):
-    """What one call asks of one window."""
+    """One call's request for room in one window."""
 
     window: str
     limit: int
     amount: int
-    expiry: int
-    known: int = 0  # what the bucket is known to hold, in case the store has lost it
-    forfeit: int | None = None  # with one, the amount is reserved for its process; without, it is spent
+    expiry: int  # identifies the bucket
+    known: int = 0  # what the sender knows the bucket to hold, in case the store has lost it
+    # If set, the amount is only reserved, and this much is charged should the process die. If None, it is spent now.
+    forfeit: int | None = None
 
 
 class Level(NamedTuple):
     """How full a window is."""
 
     total: int
-    first_expiry: int  # 0 if it is empty
+    first_expiry: int  # when its oldest bucket expires; 0 if it is empty
     elsewhere: int = 0  # reserved by other processes
 
 
@@ -62,18 +63,18 @@ class Position(NamedTuple):
     """How far a process has read a store's change feed."""
 
     epoch: str  # changes whenever the store has lost its data
-    told: int  # how many entries it has announced in this epoch
+    told: int  # how many entries the store has ever added to its feed
 
 
 class Posted(NamedTuple):
-    """A process's report to the dashboard. The process is taken to be alive `until` then."""
+    """A process's report to the dashboard. The process is presumed alive up to the time `until`."""
 
     report: Report
     until: float
 
 
 class Retention(NamedTuple):
-    """How much history is kept. A segment goes once all of it is past either bound."""
+    """How much history is kept. A segment is deleted once all of its requests are past either bound."""
 
     requests: int
     seconds: float
@@ -84,17 +85,17 @@ NO_HISTORY = Retention(0, 0)
 
 @dataclass
 class Commit:
-    """One process's changes and calls, which a store applies whole, in the order of these fields."""
+    """A batch of one process's changes and calls. A store applies it atomically: `changes`, `floors`, then `calls`."""
 
-    writer: str
+    writer: str  # the id of the process
     serial: int  # a batch whose serial is not above the writer's last is a repeat, and changes nothing
     now: float
-    since: Position | None = None
+    since: Position | None = None  # how far the writer has read the change feed
     changes: Changes = field(default_factory=Changes)
-    floors: dict[Bucket, int] = field(default_factory=dict)  # the least that buckets hold, after a loss of data
+    floors: dict[Bucket, int] = field(default_factory=dict)  # minimum counts, sent to repair a loss of data
     calls: list[list[Reservation]] = field(default_factory=list)
     retention: Retention = NO_HISTORY  # applied when the batch adds to the history
-    earliest_time: float = 0  # that it can be by now, for a store that has a clock of its own
+    earliest_time: float = 0  # a lower bound on the present time, for a store that has its own clock
 
 
 @dataclass
@@ -103,10 +104,10 @@ class CommitResult:
 
     now: float  # the store's time, which never steps back
     position: Position
-    feed: list[Entry] | None  # what was announced after the batch's `since`; None if that cannot be told
+    feed: list[Entry] | None  # the entries added after the batch's `since`; None if a snapshot is needed instead
     decisions: list[Decision]  # one for each call, unless the batch was a repeat
-    restored: int = 0  # buckets that held less than the batch's `floors` or its calls knew
-    is_full: bool = False  # it has run out of memory, and keeps no history
+    restored: int = 0  # how many buckets had to be raised to the batch's `floors` or a reservation's `known`
+    is_full: bool = False  # the store has run out of memory, and is dropping history
 
 
 @dataclass
@@ -126,66 +127,73 @@ class Counts:
 
 
 class Archive(ABC):
-    """The history. A segment's number is that of the one before it, plus its own size."""
+    """Reads the request history, which is kept in numbered segments.
+
+    A segment's number is the previous segment's number plus its own size.
+    """
 
     @abstractmethod
     async def last_segment(self) -> int:
-        """The highest number, or 0."""
+        """Returns the highest segment number, or 0 if there are no segments."""
 
     @abstractmethod
     async def segments(self, numbers: range) -> dict[int, bytes]:
-        """The texts of those that are still kept. It may include some that have just expired."""
+        """Returns the text of each stored segment in the range, by number. Some may have just expired."""
 
 
 class Store(Archive):
-    """Every method but `listen` ends within a bounded time, and a failure is a StoreError."""
+    """Holds the state that processes share.
+
+    Every method except `listen` ends within a bounded time, and reports a failure by raising StoreError.
+    """
 
     kind: str
-    place: str  # for people; never holds a password
+    place: str  # where the store is, for messages; never contains a password
     shared = True  # other processes may be using it
     remote = False  # it is a server, and the operator expects it to be there
     poll_every: float  # seconds of silence after which an idle process asks for the position
-    report_life: float  # seconds for which an idle process's report stands
+    report_life: float  # seconds for which an idle process's report is valid
 
     @abstractmethod
     async def open(self) -> Counts:
-        """Called first, and again after any failure."""
+        """Opens the store. It is called first, and again after any failure."""
 
     async def may_hold_state(self) -> bool:
         """Returns False if a store that fails to open is known to be empty."""
         return True
 
     async def salvage(self) -> Salvage | None:
-        """Returns what a store that fails to open holds, if it can be read all the same."""
+        """Returns the contents of a store that fails to open, or None if it cannot even be read."""
         return None
 
     async def save_copy(self) -> None:
-        """Brings the store's copy up to date, if it has one. It also works after `aclose`."""
+        """Updates the store's backup copy, if it has one. This also works after `aclose`."""
         return
 
     @abstractmethod
     async def aclose(self) -> None:
-        """Never fails."""
+        """Closes the store. It never raises."""
 
     @abstractmethod
-    async def commit(self, batch: Commit) -> CommitResult: ...
+    async def commit(self, batch: Commit) -> CommitResult:
+        """Applies a batch, unless it is a repeat, and returns the decisions on its calls and the new feed entries."""
 
     @abstractmethod
     async def position(self) -> Position:
-        """The cheapest way to learn whether the feed has new entries."""
+        """Returns the end of the change feed. This is the cheapest way to learn whether there are new entries."""
 
     @abstractmethod
     async def entries(self) -> list[Entry]:
-        """A snapshot. It may include some that have just expired."""
+        """Returns a snapshot of all stored entries. Some may have just expired."""
 
     async def listen(self) -> AsyncIterator[list[Entry]]:
-        """Yields entries as they are announced, if the store can push them. An empty list says that it has begun to."""
+        """Yields new entries, if the store can push them. An empty list signals that the subscription has begun."""
         return
         yield
 
     @abstractmethod
     async def owners(self, references: list[str]) -> dict[str, str]:
-        """What was recorded as the owner of each of these references, for those that are known."""
+        """Returns the recorded owner of each of these references to responses. Unknown ones are left out."""
 
     @abstractmethod
     async def usage(self, days: range) -> dict[UsageRow, Totals]: ...
@@ -195,15 +203,19 @@ class Store(Archive):
 
     @abstractmethod
     async def reports(self, now: float) -> dict[str, Posted]:
-        """By writer: those that stand, and those that lapsed less than REPORT_AFTERLIFE ago."""
+        """Returns each writer's report, if it is valid or expired less than REPORT_AFTERLIFE seconds ago."""
 
 
 def has_missed_entries(since: Position, position: Position) -> bool:
+    """Returns True if the change feed cannot bring a reader from `since` to `position`, so it needs a snapshot."""
     return since.epoch != position.epoch or not 0 <= position.told - since.told <= MAX_FEED_ENTRIES
 
 
 async def within(seconds: float, work: Awaitable[T]) -> T:
-    """A time limit that runs in parts, so that a stall of our own loop is not blamed on the store."""
+    """Awaits `work`, and raises StoreError if it takes longer than `seconds`.
+
+    The wait is split into parts. A stall of our own event loop then uses up only one, and is not blamed on the store.
+    """
     task, parts = asyncio.ensure_future(work), 4
     try:
         for _ in range(parts):
@@ -213,4 +225,4 @@ async def within(seconds: float, work: Awaitable[T]) -> T:
         raise StoreError(f"no answer in {seconds:.1f} s")
     finally:
         if not task.cancel() and not task.cancelled():
-            task.exception()  # it ended just as our caller was cancelled, and is not to be logged as unseen
+            task.exception()  # it may have failed as our caller was cancelled; stops asyncio logging that

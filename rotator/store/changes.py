@@ -9,7 +9,7 @@ import orjson
 from rotator.usage.segments import Segment
 from rotator.usage.totals import Totals, UsageRow
 
-MAX_CHANGES = 50_000  # of each sort, should the store be unreachable for long
+MAX_CHANGES = 50_000  # of each kind; bounds memory while the store is unreachable
 
 
 class Entry(NamedTuple):
@@ -30,13 +30,13 @@ class Entry(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Entry":
-        """Raises KeyError, TypeError or ValueError if it is not an entry."""
+        """Builds an entry from its stored JSON. Raises KeyError, TypeError or ValueError if that is malformed."""
         fields = dict(stored)
         return cls(str(fields.pop("name")), float(fields.pop("rank")), float(fields.pop("expires")), fields)
 
 
 def decode_entries(texts: Iterable[bytes | str]) -> list[Entry]:
-    """Returns the entries among the texts. Anyone may publish on a Redis channel, so the rest are passed over."""
+    """Decodes entries, and skips any text that is not one, since anyone may publish on a Redis channel."""
     entries = []
     for text in texts:
         try:
@@ -54,10 +54,10 @@ class Bucket(NamedTuple):
 
 
 class Reserved(NamedTuple):
-    """All that one process has reserved in one window. It replaces what that process last said."""
+    """The total that one process has reserved in one window. It replaces the total that the process last sent."""
 
     amount: int
-    forfeit: int  # what is spent in its place if the process stops renewing it
+    forfeit: int  # what is charged instead if the process stops renewing the reservation
     expiry: int  # of the bucket that the forfeit goes into
 
 

@@ -9,7 +9,7 @@ Buckets = dict[int, int]  # amounts by expiry
 
 
 class Holding(NamedTuple):
-    """What one process has reserved in one window, and when that lapses."""
+    """One process's reservation in one window: the fields of `Reserved`, and the time at which it lapses."""
 
     amount: int = 0
     forfeit: int = 0
@@ -27,14 +27,14 @@ def windows_of(batch: Commit) -> set[str]:
 
 
 def reserving_windows_of(batch: Commit) -> set[str]:
-    """Returns those whose reservations it reads or changes."""
+    """Returns the windows whose reservations a batch reads or changes."""
     return batch.changes.reserved.keys() | {
         one.window for call in batch.calls for one in call if one.forfeit is not None
     }
 
 
 class Counters:
-    """Some windows at one moment. A bucket that is empty or has expired is not kept."""
+    """A working copy of the windows that a batch touches. Empty and expired buckets are dropped."""
 
     def __init__(self, windows: dict[str, Buckets], holdings: dict[str, Holdings], now: float) -> None:
         self._now, self.holdings, self.restored = now, holdings, 0
@@ -44,6 +44,7 @@ class Counters:
         }
 
     def apply(self, batch: Commit) -> list[Decision]:
+        """Applies the batch's spending, floors and reservations, and then decides its calls in order."""
         for (window, expiry), amount in batch.changes.spent.items():
             self._add(window, expiry, amount)
         for (window, expiry), floor in batch.changes.floors.items():
@@ -54,13 +55,14 @@ class Counters:
             self._hold(window, batch.writer, reserved)
         for window in self.holdings:
             self._forfeit_lapsed(window, batch.writer)
-        return [self._rule(reservations, batch.writer) for reservations in batch.calls]
+        return [self._decide(reservations, batch.writer) for reservations in batch.calls]
 
-    def _rule(self, reservations: list[Reservation], writer: str) -> Decision:
+    def _decide(self, reservations: list[Reservation], writer: str) -> Decision:
+        """Grants all of one call's reservations, or none."""
         for one in reservations:
             if one.forfeit is not None or not self.windows[one.window]:
                 self.restored += self._raise_to(one.window, one.expiry, one.known)
-        # A reservation of nothing fits even a window that is overspent.
+        # A reservation of zero fits even a window that is overspent.
         granted = all(self._taken(one.window) + one.amount <= one.limit for one in reservations if one.amount)
         for one in reservations if granted else ():
             if one.forfeit is None:
@@ -71,6 +73,7 @@ class Counters:
         return Decision(granted, [self._level(one.window, writer) for one in reservations])
 
     def _taken(self, window: str) -> int:
+        """Returns what is spent in the window plus what every process has reserved in it."""
         level = self._level(window, writer="")
         return level.total + level.elsewhere
 
@@ -91,7 +94,7 @@ class Counters:
                 del self.holdings[window][owner]
 
     def _raise_to(self, window: str, expiry: int, floor: int) -> bool:
-        """Returns True if the bucket held less."""
+        """Raises a bucket to at least `floor`. Returns True if it held less and has not expired."""
         missing = max(floor - self.windows[window].get(expiry, 0), 0)
         self._add(window, expiry, missing)
         return missing > 0 and expiry > self._now

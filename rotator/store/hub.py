@@ -1,4 +1,4 @@
-"""State in a SQLite file of which a private dataset on the Hugging Face Hub keeps a copy, for a disk that forgets."""
+"""Keeps state in a SQLite file that is backed up to a private Hugging Face dataset, for a disk that is ephemeral."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,10 @@ INITIAL_RETRY, MAX_RETRY = 0.5, 60
 
 
 class HubStore(SqliteStore):
-    """A missing file is restored from the copy. Until that has worked the state is unknown, and nothing is saved."""
+    """A SQLite store that restores a missing file from its copy on the Hub.
+
+    Until the restore has succeeded the state is unknown, so every operation fails and nothing is saved.
+    """
 
     remote = True
 
@@ -64,18 +67,18 @@ class HubStore(SqliteStore):
             raise StoreError(self._problem)
 
     async def _on_thread(self, work: Callable[[float], T], lock_wait: float = LOCK_WAIT) -> T:
-        self._require_restored()  # or an empty file would be made, and taken for the state
+        self._require_restored()  # otherwise an empty file would be created, and mistaken for the state
         return await super()._on_thread(work, lock_wait)
 
     async def _on_hub_thread(self, work: Callable[[], None]) -> None:
-        thread = FileThread("rotator-hub")  # which, should the Hub hang, does not keep the process from ending
+        thread = FileThread("rotator-hub")  # a daemon thread, so the process can exit even if the Hub hangs
         running = thread.submit(work)
         thread.shutdown()
         await within(HUB_WAIT, asyncio.wrap_future(running))
 
 
 class _Dataset:
-    """The copy of one file. The token is `HF_TOKEN`, which huggingface_hub reads. The methods block."""
+    """Saves one file to a dataset, and restores it. The methods block. huggingface_hub reads `HF_TOKEN` itself."""
 
     def __init__(self, repository: str, path: Path) -> None:
         self._repository, self._path, self._hub, self._saves = repository, path, HfApi(), 0
@@ -83,7 +86,7 @@ class _Dataset:
 
     def restore(self) -> None:
         """Fetches the file, unless this disk has it or no copy has been made yet."""
-        with self._turn() as scratch:
+        with self._locked_scratch() as scratch:
             if self._path.exists() or COPY_NAME not in _files_of(dataset := self._private_dataset()):
                 return
             packed = self._hub.hf_hub_download(
@@ -98,7 +101,7 @@ class _Dataset:
             copy.replace(self._path)
 
     def save(self) -> None:
-        with self._turn() as scratch:
+        with self._locked_scratch() as scratch:
             dataset, copy, packed = self._private_dataset(), scratch / FILE_NAME, scratch / COPY_NAME
             with contextlib.closing(sqlite3.connect(f"{self._path.absolute().as_uri()}?mode=ro", uri=True)) as state:
                 state.execute("VACUUM INTO ?", (str(copy),))
@@ -116,7 +119,7 @@ class _Dataset:
         try:
             dataset = self._hub.dataset_info(self._repository, timeout=HUB_WAIT)
         except RepositoryNotFoundError:
-            # One that the token may not see looks the same, but then it cannot be made either.
+            # A dataset that the token may not see gives the same error, but then creating it fails too.
             self._hub.create_repo(self._repository, repo_type="dataset", private=True)
             dataset = self._hub.dataset_info(self._repository, timeout=HUB_WAIT)
         if not dataset.private:
@@ -124,8 +127,11 @@ class _Dataset:
         return dataset
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[Path]:
-        """Keeps other workers out, so that an older copy never follows a newer. Gives a folder for scratch files."""
+    def _locked_scratch(self) -> Iterator[Path]:
+        """Takes the lock on the copy, yields a scratch folder, and turns any error into a StoreError.
+
+        The lock keeps other workers out, so that an older copy never overwrites a newer one.
+        """
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             lock = FileLock(self._path.with_name("hub.lock"), timeout=HUB_WAIT)

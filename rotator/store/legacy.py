@@ -1,4 +1,4 @@
-"""Reading state.json, in which the first release kept its state."""
+"""Reads state.json, in which the first release kept its state."""
 
 import logging
 from pathlib import Path
@@ -16,13 +16,13 @@ _ClientAndModel = Annotated[str, Field(pattern=r"\|")]
 
 
 class _Versioned(BaseModel):
-    """What every version of the file has."""
+    """The field that every version of the file has."""
 
     version: int
 
 
 class _StoredEntry(BaseModel):
-    """What every sort of entry has."""
+    """The fields that every kind of entry has."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
@@ -40,7 +40,10 @@ class _Version1(_Versioned):
 
 
 def read_state_json(path: Path) -> Changes | None:
-    """All that the file holds. None if there is no such file or, with a warning, if it cannot be used."""
+    """Returns the file's contents as changes to import.
+
+    Returns None if there is no such file, and also, after logging a warning, if the file cannot be used.
+    """
     try:
         content = path.read_bytes()
         if _Versioned.model_validate_json(content).version <= 1:

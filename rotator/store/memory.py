@@ -1,4 +1,4 @@
-"""State that lasts as long as the process."""
+"""Keeps state in memory, for as long as the process runs."""
 
 import secrets
 from collections import defaultdict, deque
@@ -59,7 +59,7 @@ class MemoryArchive(Archive):
 
 
 class MemoryStore(MemoryArchive, Store):
-    """The store of a client that has no folder and no Redis, and the plainest statement of the contract."""
+    """The store of a client that has no state folder and no Redis. It is the simplest implementation of `Store`."""
 
     kind = place = "memory"
     shared = False

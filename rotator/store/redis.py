@@ -1,4 +1,4 @@
-"""State in Redis, shared by replicas on any number of machines."""
+"""Keeps state in Redis, where replicas on any number of machines share it."""
 
 import asyncio
 import contextlib
@@ -47,11 +47,11 @@ T = TypeVar("T")
 
 PREFIX = "rotator:v1:"
 MAX_CONNECTIONS = 64
-CONNECT_WAIT = 6.0  # seconds for a first connection, before the distance is known
-ROUND_TRIPS = 6  # that one command may take, since it may have to connect, shake hands and log in again
-SECONDS_PER_CHANGE = 0.0002  # a batch after a long outage is large
-SECONDS_PER_RECORD = 0.001  # of the history, which may have to cross a slow link
-BACKGROUND_PATIENCE = 3  # times the timeout, when no request has asked for the command
+CONNECT_WAIT = 6.0  # seconds for a first connection, before the round-trip time is known
+ROUND_TRIPS = 6  # how many one command may take, since it may have to connect, shake hands and log in again
+SECONDS_PER_CHANGE = 0.0002  # added to the timeout, since a batch after a long outage is large
+SECONDS_PER_RECORD = 0.001  # added for each record of history, which may have to cross a slow link
+BACKGROUND_TIMEOUT_FACTOR = 3  # multiplies the timeout of a command that is not sent for a request
 
 _HISTORY = PREFIX + "history:v1"
 _SCRIPT_PARTS = ("prelude", "windows", "usage", "commit")
@@ -66,7 +66,7 @@ def new_client(url: str, reconnects: int = 0) -> Redis:
         pool = BlockingConnectionPool.from_url(
             url,
             max_connections=MAX_CONNECTIONS,
-            protocol=2,  # its handshake is the shorter
+            protocol=2,  # RESP2 has a shorter handshake than RESP3
             retry=Retry(NoBackoff(), reconnects),
             socket_timeout=None,
             socket_connect_timeout=CONNECT_WAIT,
@@ -77,15 +77,15 @@ def new_client(url: str, reconnects: int = 0) -> Redis:
 
 
 class RedisStore(Store):
-    """A batch is one run of the script in lua/. Every other operation is a plain command.
+    """A store in Redis. A commit is one run of the script in lua/, and every other operation uses plain commands.
 
-    The wait for a command is the configured timeout plus a few round trips, as lately measured. So a
-    distant Redis is given the time that it needs, while a near one that freezes is soon given up on.
+    A command's timeout is the configured one plus a few round trips, as recently measured. So a distant Redis gets the
+    time that it needs, while a nearby one that freezes is soon detected.
     """
 
     kind = "redis"
     remote = True
-    # Rented Redis is paid for by the command. With these, an idle process sends one every 12 to 15 s.
+    # Hosted Redis is billed by the command. With these values, an idle process sends one every 12 to 15 s.
     poll_every = 15
     report_life = 56
 
@@ -94,7 +94,7 @@ class RedisStore(Store):
         options = client.connection_pool.connection_kwargs
         address = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
         self.place = f"Redis at {address}"
-        # Channels ignore the database number, and two databases are two deployments.
+        # Redis shares channels between databases. The number in the name keeps separate deployments apart.
         self._channel = f"{PREFIX}facts:{options.get('db', 0)}"
         self._timeout = timeout
         self._round_trips: deque[float] = deque([0.0], maxlen=16)
@@ -243,9 +243,9 @@ class RedisStore(Store):
         return orjson.dumps(message)
 
     async def _ask(self, command: Awaitable[T], *, urgent: bool = False, extra: float = 0) -> T:
-        timeout = self._timeout if urgent else BACKGROUND_PATIENCE * self._timeout
+        timeout = self._timeout if urgent else BACKGROUND_TIMEOUT_FACTOR * self._timeout
         began = uptime()
-        # The least of the recent times is the distance. The others include our own loop's delays.
+        # The shortest recent time is the network's round trip. Longer ones include our own event loop's delays.
         answer = await self._within(timeout + ROUND_TRIPS * min(self._round_trips) + extra, command)
         self._round_trips.append(uptime() - began)
         return answer
@@ -264,7 +264,7 @@ def _entry_for_lua(entry: Entry) -> dict[str, Any]:
 
 
 def _reservation_for_lua(reservation: Reservation) -> dict[str, Any]:
-    """Returns its fields, less one that is None: Lua's JSON would take that for true."""
+    """Returns the reservation's fields without any that is None, since Lua decodes JSON null as a true value."""
     return {name: value for name, value in reservation._asdict().items() if value is not None}
 
 

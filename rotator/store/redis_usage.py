@@ -4,8 +4,8 @@ It is written to `totals:v2:<day>`, a hash with a field `<client>|<key>|<model>`
 as a JSON array. Earlier releases left two other hashes, which are read until they expire:
 
 - 0.1 wrote `usage:<day>`, with a field `<column>|<client>|<model>` for each of a row's first four totals.
-- 0.2 wrote `totals:v1:<day>`, laid out as today's, and added the same counts to 0.1's hash. So only what that hash
-  holds beyond `totals:v1` was counted by 0.1.
+- 0.2 wrote `totals:v1:<day>`, laid out like `totals:v2`, and added the same counts to 0.1's hash. So only what that
+  hash holds beyond `totals:v1` was counted by 0.1.
 """
 
 import orjson
@@ -14,10 +14,11 @@ from rotator.usage.totals import FIRST_RELEASE, Totals, UsageRow, add_usage
 
 Hash = dict[bytes, bytes]
 
-HASHES = ("usage", "totals:v1", "totals:v2")  # as `rows_of_day` takes them
+HASHES = ("usage", "totals:v1", "totals:v2")  # in the order of the arguments of `rows_of_day`
 
 
 def rows_of_day(day: int, by_model: Hash, earlier: Hash, current: Hash) -> dict[UsageRow, Totals]:
+    """Merges one day's three hashes into rows of usage, counting each request once."""
     rows = _rows(day, earlier)
     counted_twice: dict[UsageRow, Totals] = {}
     for row, totals in rows.items():

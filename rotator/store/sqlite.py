@@ -1,4 +1,4 @@
-"""State in a SQLite file, shared by the processes of one machine."""
+"""Keeps state in a SQLite file, which the processes of one machine share."""
 
 import asyncio
 import contextlib
@@ -41,10 +41,10 @@ T = TypeVar("T")
 FILE_NAME = "state.db"
 LOCK_WAIT = 1.5  # seconds for another process's lock, which is ordinarily held for under a millisecond
 OPENING_LOCK_WAIT = 3.0  # another process may be importing state.json
-INSPECT_EVERY = 1.0
-DISK_WAIT = 5.0  # for the work itself, should the disk hang
+INSPECT_EVERY = 1.0  # seconds between drops of the page cache, so that damage to the file is noticed
+DISK_WAIT = 5.0  # seconds for the operation itself, in case the disk hangs
 
-# SQLite's primary result codes. ERROR is what a missing table or column gives.
+# The primary result codes that mean a damaged file. ERROR is what a missing table or column gives.
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT)
 _DAMAGED = "it is damaged; move it away to begin a new one"
 
@@ -53,7 +53,7 @@ class SqliteStore(Store):
     """Runs each operation as one transaction, on a thread of its own."""
 
     kind = "sqlite"
-    poll_every = 0.01  # on every tick of the link
+    poll_every = 0.01  # shorter than any tick in replication/link.py, so every tick polls
     report_life = 15
 
     def __init__(self, folder: Path) -> None:
@@ -122,14 +122,14 @@ class SqliteStore(Store):
 
 
 class _File:
-    """The database file and the one connection to it. Only the store's thread comes here."""
+    """The database file and the one connection to it. It is used only on the store's thread."""
 
     _connection: sqlite3.Connection
     _tables: Tables
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._inode: int | None = None  # while it is open
+        self._inode: int | None = None  # None while the file is closed
         self._has_looked_for_json = False
         self._inspect_at = 0.0
 
@@ -154,17 +154,17 @@ class _File:
             self._connection.close()
 
     def read(self, work: Callable[[Tables], T], deadline: float) -> T:
-        self._follow_the_path(deadline)
-        self._distrust_the_cache()
+        self._reopen_if_replaced(deadline)
+        self._drop_page_cache()
         return when_unlocked(lambda: work(self._tables), deadline)
 
     def write(self, work: Callable[[Tables], T], deadline: float) -> T:
-        self._follow_the_path(deadline)
+        self._reopen_if_replaced(deadline)
         with self._transaction(deadline):
             return work(self._tables)
 
-    def _follow_the_path(self, deadline: float) -> None:
-        """If the file was deleted or replaced, processes that start from now on would not see ours."""
+    def _reopen_if_replaced(self, deadline: float) -> None:
+        """Reopens the path if the file was deleted or replaced. Otherwise new processes would not share our file."""
         try:
             replaced = self.path.stat().st_ino != self._inode
         except FileNotFoundError:
@@ -172,10 +172,13 @@ class _File:
         if replaced:
             self._connect(deadline)
             with self._transaction(deadline):
-                self._tables.begin_epoch()  # it may be an older copy
+                self._tables.begin_epoch()  # the new file may be an older copy
 
-    def _distrust_the_cache(self) -> None:
-        """A small file is cached whole, so that damage to it would not show until the next start."""
+    def _drop_page_cache(self) -> None:
+        """Empties SQLite's page cache, at most once a second.
+
+        A small file is cached whole, so damage to it would otherwise go unnoticed until the next start.
+        """
         if time.monotonic() > self._inspect_at:
             self._inspect_at = time.monotonic() + INSPECT_EVERY
             self._connection.execute("PRAGMA shrink_memory")

@@ -1,4 +1,4 @@
-"""The tables of the SQLite store. Everything here blocks, and runs inside a transaction that the caller began."""
+"""Defines and queries the tables of the SQLite store. Everything here blocks, and the caller begins transactions."""
 
 import secrets
 import sqlite3
@@ -30,6 +30,8 @@ from rotator.usage.totals import Totals, UsageRow, row_with_room
 VERSION = 2
 SWEEP_EVERY = 60
 
+# `facts` holds the replicated entries, whose version is `rank`, and `news` is the change feed.
+# `receipts` holds each writer's last serial.
 _VERSION_1 = (
     # One row. `time` is the latest that any process has seen; `uptime` is not used.
     "CREATE TABLE store (epoch TEXT, told INTEGER, time REAL, uptime REAL, imported INTEGER)",
@@ -54,14 +56,14 @@ _ADD_TO_ROW = f"UPDATE usage SET {', '.join(f'{name} = {name} + ?' for name in T
 
 
 class Tables:
-    """The store's contract in SQL, on one connection."""
+    """Implements the store's operations in SQL, on one connection."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._run = connection.execute
         self._swept_at = 0.0
 
     def upgrade(self, version: int) -> None:
-        """Brings a file of an earlier version, or a new one of version 0, up to today's."""
+        """Brings a file of an earlier version, or a new one of version 0, up to the current version."""
         for statements in (_VERSION_1, _VERSION_2)[version:]:
             for statement in statements:
                 self._run(statement)
@@ -70,13 +72,14 @@ class Tables:
         self._run(f"PRAGMA user_version = {VERSION}")
 
     def begin_epoch(self) -> None:
-        """Has every process put back what it knows."""
+        """Starts a new epoch, which makes every process write back the state that it knows."""
         self._run("UPDATE store SET epoch = ?", [secrets.token_hex(8)])
 
     def has_imported(self) -> bool:
         return bool(self._run("SELECT imported FROM store").fetchone()[0])
 
     def take_import(self, changes: Changes) -> None:
+        """Applies the contents of state.json, and records that it has been imported."""
         # Nothing has expired at time 0, so all is kept until the first sweep.
         self._apply(Commit("import", 1, now=0, changes=changes), now=0)
         self._run("UPDATE store SET imported = TRUE")
@@ -86,7 +89,7 @@ class Tables:
         return Counts(self._all_buckets(), self.usage(range(today, today + 1)))
 
     def salvage(self, version: int) -> Salvage:
-        """Returns the entries and counts. Nothing can expire a reservation here, so each counts as forfeited."""
+        """Returns the entries and counts. Reservations cannot lapse in a read-only file, so all count as forfeited."""
         buckets = Counter(self._all_buckets())
         for name, text in self._run("SELECT name, holdings FROM reservations") if version > 1 else ():
             for holding in _holdings(text).values():
@@ -94,7 +97,7 @@ class Tables:
         return Salvage(self.entries(), buckets)
 
     def commit(self, batch: Commit) -> CommitResult:
-        now = self._keep_time(batch.now)
+        now = self._advance_time(batch.now)
         decisions, restored = self._apply(batch, now) if self._is_new(batch, now) else ([], 0)
         if now > self._swept_at + SWEEP_EVERY:
             self._sweep(now)
@@ -129,12 +132,16 @@ class Tables:
         rows = self._run("SELECT writer, report, until FROM reports WHERE expires > ?", [now])
         return {writer: Posted(orjson.loads(text), until) for writer, text, until in rows}
 
-    def _keep_time(self, now: float) -> float:
-        """Returns the latest time that any process has seen, so that none starts from a clock that was set back."""
+    def _advance_time(self, now: float) -> float:
+        """Records `now`, and returns the latest time that any process has seen.
+
+        A process whose clock was set back then still starts from the right time.
+        """
         self._run("UPDATE store SET time = max(time, ?)", [now])
         return float(self._run("SELECT time FROM store").fetchone()[0])
 
     def _is_new(self, batch: Commit, now: float) -> bool:
+        """Records the batch's serial. Returns False if the batch is a repeat."""
         noted = self._run(
             """INSERT INTO receipts VALUES (?, ?, ?) ON CONFLICT (writer) DO UPDATE
             SET serial = excluded.serial, expires = excluded.expires WHERE excluded.serial > serial""",
@@ -179,7 +186,7 @@ class Tables:
         return bool(self._run(f"SELECT 1 FROM usage WHERE {_THE_ROW}", row).fetchall())
 
     def _add_to_row(self, row: UsageRow, totals: Totals) -> bool:
-        """False if there is no such row."""
+        """Adds totals to a row of usage. Returns False if there is no such row."""
         return self._run(_ADD_TO_ROW, [*totals, *row]).rowcount > 0
 
     def _add_history(self, segments: list[Segment], retention: Retention, now: float) -> None:
@@ -190,7 +197,10 @@ class Tables:
         self._run("DELETE FROM history WHERE number <= ? OR expires <= ?", [number - retention.requests, now])
 
     def _count(self, batch: Commit, now: float) -> tuple[list[Decision], int]:
-        """Each window is read and written once, however many of the batch's calls claim from it."""
+        """Applies the batch to the windows, and returns its decisions and the number of buckets restored.
+
+        Each window is read and written once, however many of the batch's calls use it.
+        """
         before = {name: self._window(name) for name in windows_of(batch)}
         counters = Counters(before, {name: self._holdings(name) for name in reserving_windows_of(batch)}, now)
         decisions = counters.apply(batch)

@@ -1,4 +1,4 @@
-"""A request as the admin API and the JSON log show it."""
+"""Converts a request's record to the JSON that the admin API and the JSON log show."""
 
 from typing import Any
 

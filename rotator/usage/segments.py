@@ -1,4 +1,4 @@
-"""How the history is stored: many requests in one JSON array, since storing them one by one costs far more.
+"""Encodes the history in segments of many requests each, since storing requests one by one costs far more.
 
 A segment is `{"format": 2, "requests": [...]}`. A request is an array of its `_REQUEST` fields, its usage, its dropped
 fields and its attempts. An attempt is an array of its `_ATTEMPT` fields, and then its usage. In format 1, which 0.2
@@ -15,7 +15,7 @@ from rotator.model.usage import Usage
 
 FORMAT = 2
 MAX_RECORDS = 256  # in a segment
-RECORD_BYTES = 1024  # an ordinary record has under a third of this
+RECORD_BYTES = 1024  # this much text counts as one record; an ordinary record takes under a third of it
 MAX_ATTEMPTS = 100  # of one request; the last are kept
 
 _REQUEST = (
@@ -44,7 +44,7 @@ class Segment(NamedTuple):
     """Some requests' records, oldest first."""
 
     text: bytes
-    size: int  # what it counts as against the history's bound: its records, or more if they are unusually long
+    size: int  # counts against the history's bound: the number of records, or more if they are unusually long
     ended: float  # its last record's time
 
     @classmethod
@@ -63,6 +63,7 @@ class Segment(NamedTuple):
 
 
 def records_in(text: bytes) -> list[Record]:
+    """Decodes the text of a segment in either format."""
     segment = orjson.loads(text)
     return [_record(*parts) for parts in (segment if isinstance(segment, list) else segment["requests"])]
 

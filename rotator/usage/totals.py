@@ -1,4 +1,4 @@
-"""What ended requests add up to: totals of usage, by day, client, model and key."""
+"""Adds up the usage of finished requests, by day, client, model and key."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,27 +10,27 @@ from rotator.model.record import NO_FAILURE, AttemptRecord, Record
 
 T = TypeVar("T")
 
-NOTHING = "-"  # the model or key of a request that got no further
+NOTHING = "-"  # stands for the model or key of a request that ended before it had one
 OTHER = "other"  # stands for the models or keys that a day has no room for
-FIRST_RELEASE = ""  # the key in its rows, which have no errors and no cost either
+FIRST_RELEASE = ""  # the key in rows written by the first release, which stored no keys, errors or costs
 
-MAX_USAGE_ROWS = 4_000  # in a day, by key; as many again may follow by model alone
-MAX_KEYS = 1_000  # that a process tells apart in a day, since each costs a write at every commit
+MAX_USAGE_ROWS = 4_000  # rows in a day that name a key; as many again may follow that name only a model
+MAX_KEYS = 1_000  # distinct keys that a process counts in a day, since each costs a write at every commit
 MAX_UNSERVED_MODELS = 50  # for each client in a day, since a caller can invent names
 # A provider's wild figure must not overflow a store's counter.
 MAX_TOKENS = 10**12
 MAX_DOLLARS = 10**4  # for one call
 COST_UNITS = 10**9  # in a dollar
-MAX_DROPPED, MAX_DROPPED_LENGTH = 32, 64  # the names of a request's dropped fields, which are the caller's text
+MAX_DROPPED, MAX_DROPPED_LENGTH = 32, 64  # bound the names of a request's dropped fields, which the caller chose
 
 
 class UsageRow(NamedTuple):
-    """Whose usage is added up together."""
+    """Identifies one row of usage: a day, client, model and key."""
 
     day: int  # UTC days since the epoch
-    client: str  # an identity
+    client: str  # the client's identity: its name, with `#<serial>` appended if it has a serial
     model: str
-    key: str = FIRST_RELEASE  # a label
+    key: str = FIRST_RELEASE  # the key's label
 
     @property
     def client_name(self) -> str:
@@ -38,16 +38,16 @@ class UsageRow(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """One row of usage. Stores keep the fields in this order."""
+    """The counts in one row of usage. Stores keep the fields in this order."""
 
-    requests: int = 0  # that a provider served
+    requests: int = 0  # requests that a provider served
     input: int = 0
     output: int = 0
     cached: int = 0
-    unserved: int = 0  # the other requests, which may still have used tokens: their callers left, say
-    errors: int = 0  # a stream that broke is served, and an error too
+    unserved: int = 0  # the other requests; they may still have used tokens, as when the caller disconnected
+    errors: int = 0  # a stream that broke counts both as served and as an error
     cost: int = 0  # in COST_UNITS, of the calls whose price is known
-    unpriced: int = 0  # requests whose price is not
+    unpriced: int = 0  # requests whose price is not known
     estimated: int = 0  # requests whose tokens are our estimate
     failed_attempts: int = 0  # on this key and model, whatever became of their requests
 
@@ -64,7 +64,11 @@ def add_usage(rows: dict[T, Totals], row: T, totals: Totals) -> None:
 
 
 def row_with_room(row: UsageRow, exists: Callable[[UsageRow], bool], rows_that_day: int) -> UsageRow:
-    """Where a row is counted. A day that fills up stops telling keys apart, and later models. See also usage.lua."""
+    """Returns the row under which `row` is counted, so that a day has a bounded number of rows.
+
+    Once the day has MAX_USAGE_ROWS, a new row's key becomes OTHER. At twice as many, so does its model.
+    store/lua/usage.lua does the same in Redis.
+    """
     if rows_that_day < MAX_USAGE_ROWS or exists(row):
         return row
     row = row._replace(key=OTHER)
@@ -74,7 +78,7 @@ def row_with_room(row: UsageRow, exists: Callable[[UsageRow], bool], rows_that_d
 
 
 class Names(dict[str, str]):
-    """Bounds the names that are told apart: each of the first few maps to itself, and the rest to OTHER."""
+    """Bounds the number of distinct names: each of the first `most` maps to itself, and the rest map to OTHER."""
 
     def __init__(self, most: int) -> None:
         super().__init__({NOTHING: NOTHING})
@@ -85,7 +89,7 @@ class Names(dict[str, str]):
 
 
 class Tally:
-    """Adds up requests. It bounds the keys, and the models that never answered, that a day tells apart."""
+    """Adds up requests into rows of usage. It bounds each day's distinct keys, and models that never answered."""
 
     def __init__(self) -> None:
         self._begin(day=0)
@@ -97,7 +101,7 @@ class Tally:
         for record in records:
             attempts, is_served = record.attempts, record.target != ""
             if not (is_served or record.error or attempts):
-                continue  # a list of models, say, uses nothing
+                continue  # it used nothing; a request for the list of models is an example
             day, client = self._day_of(record.ended), record.identity or record.caller
             key = self._keys[record.last_attempt.key] if attempts else NOTHING
             model = (
@@ -128,7 +132,7 @@ class Tally:
 
 
 def make_storable(records: list[Record]) -> None:
-    """Take out what a provider or a caller may have made unfit to keep."""
+    """Edits records in place, to remove or shorten text from a provider or a caller that is unsafe to store."""
     for record in records:
         if record.error is not None:
             record.error = record.plain_error

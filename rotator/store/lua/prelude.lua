@@ -12,17 +12,18 @@ local function has_failed(reply)
   return type(reply) == 'table' and reply.err ~= nil
 end
 
--- Returns Redis's time, but never less than it has returned before, or than the sender knows it to be by now.
+-- Returns Redis's time, but never less than an earlier result or than the sender's lower bound, `not_before`.
 local function read_clock()
-  local time = redis.pcall('TIME') -- this user may have no right to it, and the sender's clock must do
+  local time = redis.pcall('TIME') -- if the ACL forbids TIME, the sender's clock is used instead
   local system = has_failed(time) and batch.now or tonumber(time[1]) + tonumber(time[2]) / 1000000
   return math.max(system, tonumber(redis.call('HGET', prefix .. 'clock', 'latest')) or 0, batch.not_before)
 end
 
 local now = read_clock()
 
--- Drops the older half of the history. A script that has begun by deleting may go on to write, even with memory full.
-local function yield_history()
+-- Drops the older half of the history, up to about 1,000 segments. The first DEL runs even if there is no history:
+-- once a script has deleted, Redis lets it go on to write although memory is full.
+local function drop_old_history()
   local index = prefix .. 'history:v1'
   redis.call('DEL', index .. ':0')
   local older = math.min(math.floor(redis.call('ZCARD', index) / 2), 1000)
@@ -34,16 +35,17 @@ end
 
 local is_full = has_failed(redis.pcall('HSET', prefix .. 'clock', 'latest', string.format('%.6f', now)))
 if is_full then
-  yield_history()
+  drop_old_history()
   redis.call('HSET', prefix .. 'clock', 'latest', string.format('%.6f', now))
 end
 
--- Redis's `volatile` policies evict only keys with an expiry. So one that matters for long has none, and is swept here.
-local kept, is_kept = prefix .. 'kept', {}
+-- Redis's `volatile` policies evict only keys that have an expiry. So a key that must last five minutes or more gets
+-- none. Its deadline goes into the sorted set `kept` instead, and sweep_kept deletes it when that has passed.
+local kept, deadline_set = prefix .. 'kept', {}
 
 local function keep_until(key, time)
-  if is_kept[key] == time then return end
-  is_kept[key] = time
+  if deadline_set[key] == time then return end
+  deadline_set[key] = time
   if time < now + 300 then
     redis.call('EXPIREAT', key, whole(time))
     redis.call('ZREM', kept, key)

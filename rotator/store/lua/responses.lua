@@ -1,6 +1,9 @@
 -- Keeps an encrypted response or, given no content, deletes one. Times are in seconds, and sizes in bytes.
--- Under the prefix, `text:<name>` is a response, `used:<owner>` scores each of a client's by its last use,
--- `sizes` has each one's size, and `owners` scores the clients by the sum of theirs.
+-- The keys under the prefix are:
+--   text:<name>   one response
+--   used:<owner>  a sorted set of one client's responses, scored by the time of last use
+--   sizes         a hash of each response's size
+--   owners        a sorted set of the clients, scored by the total size of their responses
 local prefix, owner, name, content = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local capacity, now, kept_seconds, overhead = tonumber(ARGV[5]), tonumber(ARGV[6]), tonumber(ARGV[7]), tonumber(ARGV[8])
 local sizes, owners = prefix .. 'sizes', prefix .. 'owners'
@@ -24,8 +27,8 @@ end
 remove(owner, name)
 if content == '' then return end
 
-for _, expired in ipairs(redis.call('ZRANGEBYSCORE', prefix .. 'used:' .. owner, 0, now - kept_seconds, 'LIMIT', 0, 100)) do
-  remove(owner, expired)
+for _, old in ipairs(redis.call('ZRANGEBYSCORE', prefix .. 'used:' .. owner, 0, now - kept_seconds, 'LIMIT', 0, 100)) do
+  remove(owner, old)
 end
 redis.call('SET', prefix .. 'text:' .. name, content, 'EX', kept_seconds)
 redis.call('HSET', sizes, name, #content + overhead)

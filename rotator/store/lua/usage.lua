@@ -1,10 +1,11 @@
--- Usage and history; redis_usage.py says how usage is laid out.
+-- Writes usage and the request history; redis_usage.py says how usage is laid out.
 
 local function field_of(row)
   return row.client .. '|' .. row.key .. '|' .. row.model
 end
 
--- As row_with_room in usage/totals.py. Returns the totals that the row has so far.
+-- Returns the row's totals so far. If the day has too many rows, it first changes the row's key, and then its model,
+-- to `other`, as row_with_room in usage/totals.py does.
 local function find_room(hash, row)
   local held = redis.call('HGET', hash, field_of(row))
   if held then return cjson.decode(held) end
@@ -27,7 +28,8 @@ local function add_usage(row)
   keep_until(by_key, (row.day + batch.usage_days) * 86400)
 end
 
--- Each segment is a key that expires by itself. A sorted set holds their numbers.
+-- Appends the batch's segments to the history, and trims it. Each segment is a key that expires by itself,
+-- and a sorted set holds their numbers.
 local function add_history()
   local index = prefix .. 'history:v1'
   local last = tonumber(redis.call('ZREVRANGE', index, 0, 0)[1]) or 0

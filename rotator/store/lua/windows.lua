@@ -1,4 +1,4 @@
--- The windows of declared limits; counters.py has the same arithmetic.
+-- Counts spending and reservations in the windows of declared limits; counters.py has the same arithmetic.
 -- A window is a hash of buckets (expiry: amount), with their `total` and the `next` expiry.
 -- Its reservations are another hash, with a JSON array for each process: amount, forfeit, expiry, and when it lapses.
 
@@ -23,7 +23,7 @@ local function recount(key)
   return total, first
 end
 
-local windows = {} -- by name: each is read once, however many calls claim from it
+local windows = {} -- a cache by name, so that each is read once however many calls use it
 
 local function window_named(name)
   if not windows[name] then
@@ -54,7 +54,7 @@ local function add(window, expiry, amount)
   end
 end
 
--- Returns true if the bucket held less.
+-- Raises a bucket to at least `floor`. Returns true if it held less and has not expired.
 local function raise_to(window, expiry, floor)
   local missing = floor - (tonumber(redis.call('HGET', window.key, whole(expiry))) or 0)
   if missing > 0 then add(window, expiry, missing) end
@@ -67,7 +67,7 @@ local function restore(window, expiry, floor)
   if floor > 0 and raise_to(window, expiry, floor) then restored = restored + 1 end
 end
 
--- Reads the window's reservations, once. Those that have lapsed are forfeited.
+-- Reads the window's reservations, once. Another process's that has lapsed is deleted, and its forfeit is spent.
 local function read_holdings(window)
   if window.own then return end
   window.own, window.elsewhere = {0, 0}, 0
@@ -85,7 +85,7 @@ local function read_holdings(window)
   end
 end
 
--- Sets all that the batch's process has reserved in the window.
+-- Sets the total that the batch's process has reserved in the window.
 local function hold(window, amount, forfeit, expiry)
   read_holdings(window)
   window.own = {amount, forfeit}
@@ -98,8 +98,8 @@ local function hold(window, amount, forfeit, expiry)
   keep_until(window.holdings_key, expiry + 120)
 end
 
--- A call gets all of its reservations or none. Returns 1 or 0, and the level of each one's window.
-local function rule(asked)
+-- Grants all of a call's reservations or none. Returns 1 or 0 for that, and the level of each reservation's window.
+local function decide(asked)
   local granted, levels = 1, {}
   for _, one in ipairs(asked) do
     local window, taken = window_named(one.window), 0

@@ -1,1 +1,4 @@
-"""Keeps encrypted responses: in Redis, in a file, or in memory. They are apart from the state, and never crowd it."""
+"""Keeps encrypted responses in Redis, a file or memory.
+
+They are stored apart from the shared state and have a size limit of their own, so they never crowd it out.
+"""

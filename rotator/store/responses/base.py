@@ -1,4 +1,4 @@
-"""What every store of responses does."""
+"""Defines the interface of every store of responses."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -10,33 +10,34 @@ class EncryptedResponse(NamedTuple):
     """One response, as a store sees it."""
 
     name: bytes
-    owner: str  # stands for its client
+    owner: str  # identifies the client that it belongs to
     content: bytes
 
 
 class ResponseStore(ABC):
-    """Every method ends within a bounded time, and a failure is a StoreError.
+    """Holds encrypted responses by name.
 
-    When the store is full, room is made by the client that holds the most, which loses what it has used least lately.
+    Every method ends within a bounded time, and reports a failure by raising StoreError. A full store evicts the least
+    recently used responses of the client that holds the most bytes.
     """
 
     default_mb: float
 
     @abstractmethod
     async def put(self, encrypted: EncryptedResponse, capacity: float, now: float) -> None:
-        """Keeps a response, within `capacity` bytes for all."""
+        """Stores a response, and then evicts until all responses together fit in `capacity` bytes."""
 
     @abstractmethod
     async def get(self, owner: str, names: list[bytes], now: float) -> dict[bytes, bytes]:
-        """Returns those of the responses that are kept."""
+        """Returns the content of each named response that is still stored."""
 
     @abstractmethod
     async def renew(self, owner: str, names: list[bytes], now: float) -> None:
-        """Notes that the responses have been used."""
+        """Marks the responses as just used, which postpones their expiry and eviction."""
 
     @abstractmethod
     async def delete(self, owner: str, name: bytes) -> None: ...
 
     @abstractmethod
     async def aclose(self) -> None:
-        """Never fails."""
+        """Closes the store. It never raises."""

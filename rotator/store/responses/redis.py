@@ -20,9 +20,9 @@ _PREFIX = f"{PREFIX}responses:v1:"
 
 
 class RedisResponses(ResponseStore):
-    """It has connections of its own, so that a large response delays no reservation."""
+    """Stores responses in Redis, on separate connections so that a large response delays no reservation."""
 
-    default_mb = 32  # a rented Redis is small, and the state needs room too
+    default_mb = 32  # a hosted Redis is small, and the state needs room too
 
     def __init__(self, client: Redis) -> None:
         self._redis: Any = client

@@ -18,7 +18,7 @@ VERSION = 1
 LOCK_WAIT, DISK_WAIT = 2.0, 5.0  # seconds
 ROW_OVERHEAD = 150  # bytes, with its indexes
 
-# A row's last use is apart from its content, since SQLite writes a whole row again to change a part.
+# The time of last use is in a different table from the content, since SQLite rewrites a whole row to change a column.
 _SCHEMA = f"""
     BEGIN IMMEDIATE;
     CREATE TABLE IF NOT EXISTS uses (name BLOB PRIMARY KEY, owner TEXT NOT NULL, size INTEGER, used REAL);
