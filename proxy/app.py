@@ -15,7 +15,7 @@ from proxy.api.unserved import no_such_route
 from proxy.auth import KeyRing, issued_key
 from proxy.routes import Route, Routes
 from rotator import BadRequestError, RotatorError
-from rotator.hosting import VIA_HEADER, Context, Operations, Record, Services
+from rotator.hosting import VIA_HEADER, Context, Operations, Record, Services, StageBarrier
 
 log = logging.getLogger("rotator")
 
@@ -34,14 +34,14 @@ class App:
         self,
         services: Services,
         operations: Operations,
-        gate: KeyRing,
+        key_ring: KeyRing,
         routes: Routes,
         instance: str,
         trace: Trace | None = None,
     ) -> None:
-        self._services, self._gate, self._routes, self._instance = services, gate, routes, instance
+        self._services, self._key_ring, self._routes, self._instance = services, key_ring, routes, instance
         self._clients = operations.clients
-        self._memory, self._trace = Memory(), trace
+        self._memory, self._barrier, self._trace = Memory(), StageBarrier(), trace
         self.draining = False
 
     async def __call__(self, http: web.BaseRequest) -> web.StreamResponse:
@@ -58,13 +58,13 @@ class App:
         if self.draining or http.content.exception():  # after a broken body, the connection is of no use
             response.force_close()
         await response.prepare(http)
-        await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
+        await self._barrier.wait()
         return response
 
     async def _answer(self, exchange: Exchange, route: Route | None) -> web.StreamResponse:
         record = exchange.record
-        if self._gate.settings is not exchange.settings:
-            self._gate.configure(exchange.settings)
+        if self._key_ring.settings is not exchange.settings:
+            self._key_ring.configure(exchange.settings)
         try:
             if preflight := self._check_origin(exchange, route):
                 return preflight
@@ -87,11 +87,11 @@ class App:
 
     def _check_origin(self, exchange: Exchange, route: Route | None) -> web.Response | None:
         """Raises if the request comes from where it should not. Returns the answer to a browser's preflight."""
-        http, gate = exchange.http, self._gate
+        http, key_ring = exchange.http, self._key_ring
         if self._instance in http.headers.get(VIA_HEADER, ""):
             raise RotatorError("This request came back to the proxy that sent it.", status=508, code="rotator_loop")
-        if gate.is_open:
-            gate.check_origin(http)
+        if key_ring.is_open:
+            key_ring.check_origin(http)
         elif "Origin" in http.headers and (route is None or route.access != "admin"):
             exchange.headers |= _CORS
             if http.method == "OPTIONS":
@@ -102,11 +102,11 @@ class App:
 
     async def _authorised(self, exchange: Exchange, route: Route | None) -> Route:
         """Identifies the caller. Raises if the request may not go on."""
-        http, gate = exchange.http, self._gate
+        http, key_ring = exchange.http, self._key_ring
         if route is None:
             raise no_such_route(http.path)
         if route.access == "caller":
-            if name := gate.caller(http):
+            if name := key_ring.caller(http):
                 exchange.context.identify(exchange.context.snapshot.callers[name])
             elif caller := await self._clients.holder(issued_key(http)):
                 exchange.context.identify(caller)
@@ -116,7 +116,7 @@ class App:
             else:
                 raise RotatorError("This client key is unknown, or was revoked.", status=401, code="invalid_api_key")
         elif route.access == "admin":
-            gate.admin(http)
+            key_ring.admin(http)
             exchange.headers["Cache-Control"] = "no-store"
             if route.asks_model:
                 exchange.context.identify(exchange.context.snapshot.callers["default"])

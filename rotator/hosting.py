@@ -6,12 +6,13 @@ from rotator.dialects.apis import BY_NAME as DIALECTS
 from rotator.dialects.apis import INSPECTORS
 from rotator.dialects.gemini.embedding import embedding_request as gemini_embedding_request
 from rotator.model.record import AttemptRecord, Record
-from rotator.model.request import VIA_HEADER, Request, Upload
+from rotator.model.request import VIA_HEADER, Reply, Request, Upload
 from rotator.operations import Operations
 from rotator.pipeline.context import Context
 from rotator.pipeline.observers import Ended, Observer
 from rotator.pipeline.serve import serve
 from rotator.pipeline.services import Services
+from rotator.pipeline.stages import StageBarrier, next_stage
 from rotator.pipeline.stream import Stream
 from rotator.store.base import USAGE_DAYS
 from rotator.tasks import Supervisor
@@ -27,8 +28,10 @@ __all__ = [
     "Observer",
     "Operations",
     "Record",
+    "Reply",
     "Request",
     "Services",
+    "StageBarrier",
     "Stream",
     "Supervisor",
     "Upload",
@@ -36,6 +39,7 @@ __all__ = [
     "gemini_embedding_request",
     "key_files",
     "load_settings",
+    "next_stage",
     "serve",
     "sse",
 ]

@@ -1,6 +1,7 @@
 """What a reload, a shutdown or a failing background task may and may not do."""
 
 import asyncio
+import gc
 import json
 import logging
 import socket
@@ -10,7 +11,9 @@ import pytest
 from proxy.reload import Reloader
 from proxy.telemetry.log import Log
 from rotator import RotatingClient, RotatorError, Settings
+from rotator.model.request import Request
 from rotator.pipeline.observers import Observer
+from rotator.pipeline.stages import MAX_TURNS, StageBarrier
 from rotator.routing.snapshot import Snapshot
 from rotator.tasks import Supervisor
 from tests.clock import virtual
@@ -160,3 +163,26 @@ async def test_each_request_is_reported_once_even_if_an_observer_fails(provider,
         await client.aembedding(model="e", input="x")
     assert [(record.target, record.usage.total) for record in records] == [("openai/m", 10)] * 2 + [("openai/e", 2)]
     assert "The observer Broken failed" in caplog.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_prompt_is_freed_when_its_request_ends_and_not_at_the_next_collection(serve, stream):
+    proxy = await serve()
+    gc.disable()
+    try:
+        assert (await proxy.chat(stream=stream, user="freed at once")).status == 200
+        await until(lambda: not proxy.client.operations.in_flight)
+        assert not [one for one in gc.get_objects() if type(one) is Request and one.body.get("user") == "freed at once"]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(("arrivals", "first_group"), [(1, 1), (4, 4), (3 * MAX_TURNS, MAX_TURNS)])
+async def test_the_barrier_releases_together_those_who_keep_arriving_but_holds_nobody_for_long(arrivals, first_group):
+    barrier, waits = StageBarrier(), []
+    barrier.wait().cancel()  # a caller who has left
+    while len(waits) < arrivals and not any(wait.done() for wait in waits):
+        waits.append(barrier.wait())
+        await asyncio.sleep(0)
+    await waits[0]
+    assert sum(wait.done() for wait in waits) == first_group

@@ -11,7 +11,7 @@ from proxy.api.bodies import read_form, read_json
 from proxy.api.exchange import Exchange
 from rotator import RotatorError
 from rotator.dialects.inspector import Inspector
-from rotator.hosting import INSPECTORS, Request, Stream, serve
+from rotator.hosting import INSPECTORS, Reply, Request, Stream, next_stage, serve
 
 JSON_ROUTES = (
     *("chat/completions", "completions", "responses", "messages", "messages/count_tokens"),
@@ -49,7 +49,7 @@ async def relay(exchange: Exchange) -> web.StreamResponse:
 
 async def whole(exchange: Exchange, request: Request) -> web.StreamResponse:
     reply = await serve(exchange.context, request)
-    assert not isinstance(reply, Stream)
+    assert isinstance(reply, Reply)
     content_type = reply.headers["Content-Type"]
     if len(reply.body) <= _PIECE:
         return exchange.reply(reply.body, content_type)
@@ -92,7 +92,7 @@ async def send_stream(
 
 
 async def _relay_events(stream: Stream, events: Events, audience: Audience) -> None:
-    await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
+    await next_stage()
     # `write` waits while the caller's socket is full, and meanwhile nothing is read upstream.
     while block := await stream.read():
         await events.write(audience.adapt(block))

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from bisect import bisect_right
 from collections import Counter as Tally
 from collections import defaultdict
 from operator import attrgetter
@@ -21,18 +20,6 @@ _Mode = Literal["livesum", "livemax", "mostrecent"]  # how the workers' values b
 _labels_of = attrgetter("route", "status", "caller")
 
 
-class _Histogram(Histogram):
-    """`observe` takes two locks for each value."""
-
-    def observe_all(self, values: list[float]) -> None:
-        values, counted = sorted(values), 0
-        self._sum.inc(sum(values))
-        for bucket, bound in zip(self._buckets, self._upper_bounds, strict=True):
-            if within := bisect_right(values, bound) - counted:
-                bucket.inc(within)
-                counted += within
-
-
 class Metrics(Observer):
     """Counts requests and attempts that have ended, and reads the gauges when it is scraped."""
 
@@ -45,7 +32,7 @@ class Metrics(Observer):
         def gauge(name: str, text: str, *labels: str, mode: _Mode = "livesum") -> Gauge:
             return Gauge(f"rotator_{name}", text, labels, registry=registry, multiprocess_mode=mode)
 
-        self._seconds = _Histogram(
+        self._seconds = Histogram(
             "rotator_request_seconds",
             "Time to the reply, or a stream's first output",
             ["route"],
@@ -92,7 +79,9 @@ class Metrics(Observer):
         for record in records:
             by_route[record.route].append(record.first_output or record.seconds)
         for route, seconds in by_route.items():
-            self._seconds.labels(route).observe_all(seconds)
+            histogram = self._seconds.labels(route)
+            for value in seconds:
+                histogram.observe(value)
         self._waited.inc(sum([record.waited for record in records]))
 
     def _count_inputs(self, records: list[Record]) -> None:

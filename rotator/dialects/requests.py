@@ -42,7 +42,7 @@ def check(request: Request) -> None:
         if not isinstance(value := request.body.get(name), types) or value == []:
             shape = "a string or list" if str in types else "a list"
             raise BadRequestError(f"'{name}' is required, as {shape} that is not empty.", param=name)
-    if not isinstance(request.body.get("stream"), bool | None):
+    if (stream := request.body.get("stream")) is not None and not isinstance(stream, bool):
         raise BadRequestError("'stream' must be true or false.", param="stream")
 
 

@@ -82,8 +82,8 @@ class Windows:
     def shortfall(self, limits: list[Limit], claim: Claim, now: float) -> Shortfall | None:
         """Returns the most severe reason why the call cannot go now, or None if it can."""
         needs = self._needs(limits, claim, now)
-        found = (self._shortfall(limit, need, now) for limit, need in zip(limits, needs, strict=True) if need.most)
-        return max(filter(None, found), key=lambda one: (one.why.value, one.until), default=None)
+        found = [self._shortfall(limit, need, now) for limit, need in zip(limits, needs, strict=True) if need.most]
+        return max(filter(None, found), key=lambda one: (one.why.value, one.until)) if any(found) else None
 
     def max_output(self, limits: list[Limit], claim: Claim, now: float) -> int | None:
         """Returns the tokens of output that the budgets among these limits allow a call; None if there are none."""
@@ -96,9 +96,10 @@ class Windows:
     # Changes
 
     def get(self, name: str) -> Window:
-        if (window := self.by_name.get(name)) is None:
-            window = self.by_name[name] = Window()
-        return window
+        try:
+            return self.by_name[name]
+        except KeyError:
+            return self.by_name.setdefault(name, Window())
 
     def debit(self, limits: list[Limit], claim: Claim, now: float) -> list[Debit]:
         """Charges or reserves the call in each limit, and returns the debits to settle when it ends."""
@@ -160,7 +161,8 @@ class Windows:
                 output = output_within(limit, claim.estimate, self.balance(limit, now))
                 needs.append(need_of(limit, claim.estimate, output if cap is None else min(output, cap)))
             else:
-                needs.append(Need._make([claim.requests if limit.unit is Unit.REQUESTS else claim.tokens] * 4))
+                amount = claim.requests if limit.unit is Unit.REQUESTS else claim.tokens
+                needs.append(Need(amount, amount, amount, amount))
         return needs
 
     def _shortfall(self, limit: Limit, need: Need, now: float) -> Shortfall | None:

@@ -21,6 +21,7 @@ from rotator.model.request import Reply, Request
 from rotator.model.usage import Size, Usage
 from rotator.pipeline.meter import Meter
 from rotator.pipeline.services import Services
+from rotator.pipeline.stages import next_stage
 from rotator.pool.hedging import CallKind
 from rotator.pool.lease import UNSENT, Ending, Lease, Outcome
 from rotator.pool.upstream import Candidate
@@ -121,7 +122,7 @@ class Attempt(Generic[T]):
             request = call.encode(self.lease)
             self.meter = Meter(call.size(self.lease), self.lease.max_output)
             transport = await services.transports.choose(self.target.provider, request.route)
-            await asyncio.sleep(0)  # see "Stages" in docs/architecture.md
+            await next_stage()
             if self.lease.debits and not await services.store.reserve(self.lease.debits):
                 raise NotSent
             services.pool.check_open_to(self.lease.candidate.demand.client)

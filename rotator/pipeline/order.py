@@ -40,7 +40,9 @@ class Order:
                 context.caller.identity,
                 self._tier,
                 self._features,
-                size=await self._size(plan) if upstream.rotation.declared.apply or context.caller.limits else None,
+                size=await self._size(plan)
+                if upstream.rotation.declared.may_reserve or context.caller.limits
+                else None,
                 preferred=self._home_key(provider),
             )
             if demand and plan.request.route in RESPONSES_ROUTES:

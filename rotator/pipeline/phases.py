@@ -19,6 +19,7 @@ from rotator.pipeline.issuers import Issuers, is_shared
 from rotator.pipeline.requester import Requester
 from rotator.pipeline.resolve import resolve
 from rotator.pipeline.shortlist import AT_ONCE, Shortlist
+from rotator.pipeline.stages import next_stage
 from rotator.pipeline.stream import Stream
 from rotator.planning.planner import Planner, PlanningInputs, dialect_of
 from rotator.providers.facts import ModelFacts
@@ -28,6 +29,7 @@ Serve = Callable[[Context, Request], Awaitable[Reply | Stream]]  # as `run_phase
 
 
 async def run_phases(context: Context, request: Request) -> Reply | Stream:
+    await next_stage()
     targets, choices = await resolve(context, request)
     requests.check(request)
     estimate = requests.prompt_tokens(request)
@@ -51,6 +53,7 @@ async def run_phases(context: Context, request: Request) -> Reply | Stream:
     if request.size > requests.LARGE:
         for _ in requests.encode_ahead(plans[0].request.body):
             await asyncio.sleep(0)
+    await next_stage()
     draft = Draft(request, estimate)
     requester = Requester(context, draft, targets, shortlist, inputs, issuers)
     try:
@@ -66,6 +69,7 @@ async def run_phases(context: Context, request: Request) -> Reply | Stream:
         return AnswerStream(context, draft, requester, answer)
     if attempt.flaw:
         return await requester.without_flaw(call, answer, attempt)
+    await next_stage()
     attempt.close()  # a slow reader of a whole reply holds no key
     return answer
 

@@ -196,6 +196,7 @@ class UpstreamStream:
         self._source.close()
         if self._watchdog:
             self._watchdog.cancel()
+        self._on_silence = None  # its owner refers to this stream, and a cycle would keep the prompt until a collection
         progress.conclude()
         has_ended = progress.complete or bool(progress.unexplained)
         meter.reported, meter.is_final = progress.bill, progress.has_final_bill or bool(progress.unexplained)

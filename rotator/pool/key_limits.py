@@ -35,6 +35,10 @@ class KeyLimits:
         self._is_metered = not model.endswith(UNMETERED)
         self.apply = (provider.may_limit(model) or has_budget(provider)) and self._is_metered
         self._by_key: dict[Key, list[Limit]] = {}
+        # Only a limit that reserves needs a call's full size, which is slow to work out.
+        self.may_reserve = self.apply and (
+            bool(provider.settings.keys) or any(limit.reserves for limit in self.of(provider.keys[0]))
+        )
 
     def of(self, key: Key) -> list[Limit]:
         if not self.apply:

@@ -31,8 +31,8 @@ class WakeIndex:
     def wake(self, causes: Iterable[Hashable]) -> list[Hashable]:
         """Unparks the keys that wait on these, and returns the names of their targets."""
         woken: dict[Hashable, None] = {}
-        for cause in causes:
-            for parking, key in list(self._waiting.get(cause, ())):
+        for cause in filter(self._waiting.__contains__, causes):
+            for parking, key in list(self._waiting[cause]):
                 parking.unpark(key)
                 woken[parking.target] = None
         return list(woken)

@@ -95,7 +95,10 @@ class SharedState:
         now = self.now()
         for debit in debits:
             limit = debit.limit
-            used = {Unit.REQUESTS: None if counted else 0, Unit.TOKENS: tokens, Unit.MONEY: money}[limit.unit]
+            if limit.unit is Unit.REQUESTS:
+                used = None if counted else 0
+            else:
+                used = tokens if limit.unit is Unit.TOKENS else money
             if used is None:
                 used = debit.forfeit if limit.reserves else debit.amount
             if (change := self.windows.settle(debit, used, now)) and debit.recorded:

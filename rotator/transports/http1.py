@@ -25,7 +25,8 @@ class Response:
     """A reply as it arrives. Its `on_` methods are the parser's callbacks."""
 
     def __init__(self, socket: "Socket") -> None:
-        self.status, self.headers = 0, CIMultiDict[str]()
+        self.status = 0
+        self.headers: CIMultiDict[str] = CIMultiDict()
         self.has_begun = self.is_complete = False
         self._socket: Socket | None = socket
         self._pieces: list[bytes] = []
@@ -44,10 +45,6 @@ class Response:
     def is_read(self) -> bool:
         return self.is_complete and not self._pieces and not self._unzipper
 
-    async def wait_for_headers(self) -> None:
-        while not self.status:
-            await self._change()
-
     async def read(self) -> bytes:
         """Returns all of the body that has come since the last read, or nothing at its end."""
         while True:
@@ -58,7 +55,14 @@ class Response:
             if self.is_read:
                 return b""
             if not self._pieces:
-                await self._change()
+                await self.next_change()
+
+    def next_change(self) -> "asyncio.Future[None]":
+        """Returns a future that is done when more has arrived. Raises if the connection has broken."""
+        if self._error:
+            raise self._error
+        self._changed = asyncio.get_running_loop().create_future()
+        return self._changed
 
     def close(self) -> None:
         """Drops the connection, unless the reply has arrived whole. A read that is under way then fails."""
@@ -125,12 +129,6 @@ class Response:
             self._unzipper = None
         return piece
 
-    async def _change(self) -> None:
-        if self._error:
-            raise self._error
-        self._changed = asyncio.get_running_loop().create_future()
-        await self._changed
-
     def _wake(self) -> None:
         if self._changed and not self._changed.done():
             self._changed.set_result(None)
@@ -165,7 +163,8 @@ class Socket(asyncio.Protocol):
                 self.transport.write(head + body)
             else:
                 await self._write_in_pieces(head, memoryview(body))
-            await response.wait_for_headers()
+            while not response.status:
+                await response.next_change()
         except BrokenReplyError:
             if response.has_begun:
                 raise
