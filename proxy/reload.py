@@ -90,7 +90,7 @@ class Reloader:
                 return None
             if self._listener:
                 require_key(settings, self._listener)
-            require_auth_kept(before, settings)
+            _require_auth_kept(before, settings)
             await self._client.reconfigure(settings)
         except ConfigError as error:
             return str(error)
@@ -105,7 +105,7 @@ class Reloader:
         return None
 
 
-def require_auth_kept(before: Settings, after: Settings) -> None:
+def _require_auth_kept(before: Settings, after: Settings) -> None:
     """Raises ConfigError if the new settings drop the proxy key or the admin key, with nothing in its place.
 
     A file that was emptied by accident has this effect, and the keys that callers hold should go on working.

@@ -45,7 +45,8 @@ class ServePlan:
     env_file: str | None
     instance: str
     debug: bool = False
-    announce: bool = True  # true in one worker only, which prints the banner and checks the aliases' targets
+    worker: int = 0  # the first prints the banner, and checks the aliases' targets
+    is_replacement: bool = False  # for a worker that died
 
 
 def run_loop(main: Coroutine[Any, Any, T]) -> T:
@@ -98,7 +99,9 @@ class Proxy:
         return self
 
     @contextlib.asynccontextmanager
-    async def listening(self, listener: socket.socket, *, debug: bool = False) -> AsyncIterator[asyncio.Server]:
+    async def listening(
+        self, listener: socket.socket, *, debug: bool = False, reload_first: bool = False
+    ) -> AsyncIterator[asyncio.Server]:
         """Starts the proxy and serves on the socket. Also handles the process's logging and reloads edited files."""
         logging.getLogger().addHandler(self.log)
         # aiohttp's messages about malformed HTTP quote the request's lines, which may hold a key.
@@ -108,6 +111,8 @@ class Proxy:
                 if debug:
                     wiretap = Wiretap(partial(self.log.say, level="debug"), lambda: self.client.settings)
                     (await self.client.open()).transports.connections.wiretap = wiretap
+                if reload_first:  # the settings are from start-up, and the other workers have followed edits since
+                    await self.reloader.reload()
                 server = await asyncio.get_running_loop().create_server(self.handler, sock=listener, backlog=BACKLOG)
                 self.tasks.keep_running("reload", self.reloader.keep_watching)
                 with contextlib.closing(server):
@@ -140,14 +145,14 @@ class Proxy:
 async def serve(plan: ServePlan, settings: Settings) -> None:
     """Serves until a signal arrives or the parent process dies, and then drains."""
     stop, proxy = _stop_on_signal(), Proxy(settings, plan.instance, plan.env_file, plan.listener)
-    async with proxy.listening(plan.listener, debug=plan.debug) as server:
-        if plan.announce:
+    async with proxy.listening(plan.listener, debug=plan.debug, reload_first=plan.is_replacement) as server:
+        if plan.worker == 0 and not plan.is_replacement:
             _announce(proxy.client, plan, proxy.log)
         # Objects made at start-up are never freed, so the garbage collector need not scan them.
         gc.freeze()
         gc.set_threshold(20_000)
         proxy.tasks.keep_running("watch the parent", partial(_stop_with_parent, stop))
-        if plan.announce:
+        if plan.worker == 0:
             proxy.tasks.keep_running("look for the aliases' targets", proxy.reloader.keep_checking_targets)
         await stop.wait()
         server.close()

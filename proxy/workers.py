@@ -11,19 +11,17 @@ from multiprocessing.process import BaseProcess
 
 from prometheus_client import multiprocess
 
-from proxy.auth import require_key
-from proxy.reload import require_auth_kept
 from proxy.server import ServePlan, run_loop, serve
-from rotator import ConfigError, Settings
-from rotator.hosting import load_settings
+from rotator import Settings
 
 
 def supervise(plan: ServePlan, settings: Settings, count: int) -> None:
     """Keeps `count` workers running until SIGINT or SIGTERM, and then waits for them to drain."""
     context, stopping = multiprocessing.get_context("spawn"), []
 
-    def start(announce: bool) -> BaseProcess:
-        worker = context.Process(target=_work, args=(replace(plan, announce=announce), settings))
+    def start(number: int, *, is_replacement: bool) -> BaseProcess:
+        own_plan = replace(plan, worker=number, is_replacement=is_replacement)
+        worker = context.Process(target=_work, args=(own_plan, settings))
         worker.start()
         return worker
 
@@ -32,14 +30,14 @@ def supervise(plan: ServePlan, settings: Settings, count: int) -> None:
         os.environ["PYTHONSAFEPATH"] = "1"  # keeps the working folder off the workers' import path
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, frame: stopping.append(number))
-        workers = [start(index == 0) for index in range(count)]
+        workers = [start(index, is_replacement=False) for index in range(count)]
         while not stopping:
             wait([worker.sentinel for worker in workers], 0.2)
             for index, worker in enumerate(workers):
                 if not worker.is_alive() and not stopping:
                     multiprocess.mark_process_dead(worker.pid)  # type: ignore[no-untyped-call]
                     time.sleep(1)
-                    workers[index] = start(False)
+                    workers[index] = start(index, is_replacement=True)
         plan.listener.close()
         for worker in workers:
             worker.terminate()
@@ -48,11 +46,4 @@ def supervise(plan: ServePlan, settings: Settings, count: int) -> None:
 
 
 def _work(plan: ServePlan, settings: Settings) -> None:
-    # A replacement worker loads the current files. If they are refused, it uses the settings from start-up.
-    try:
-        current = load_settings(plan.env_file)
-        require_key(current, plan.listener)
-        require_auth_kept(settings, current)
-    except ConfigError:
-        current = settings
-    run_loop(serve(plan, current))
+    run_loop(serve(plan, settings))

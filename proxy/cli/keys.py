@@ -147,7 +147,7 @@ def _remove(args: argparse.Namespace) -> int:
     labels = list(dict.fromkeys(label.strip().lower() for label in args.labels))
     for number, label in enumerate(labels, 1):
         if label not in keys:  # it may be a key, so it is not quoted
-            raise ConfigError(f"No key has label {number} of those given. `rotator keys list` shows the labels.")
+            raise ConfigError(f"Argument {number} is not the label of any key. `rotator keys list` shows the labels.")
     sources = find_sources([keys[label][1] for label in labels], files)
     kept = []
     for label in labels:

@@ -90,7 +90,8 @@ class Watch:
         self._unreachable_since, self._last_unreachable = min(self._unreachable_since, now), now
         if not STORE_GRACE <= now - self._unreachable_since < HOUR:
             return []
-        text = f"{store.problem}. Requests go on, and each process may spend only its share of a budget."
+        effect = "each process may spend only its share of a budget" if store.is_unreachable else "history is dropped"
+        text = f"{store.problem}. Requests go on, and {effect}."
         return [Alert("store", text, self._unreachable_since + HOUR)]
 
     def _reload_alert(self) -> list[Alert]:

@@ -16,14 +16,14 @@ _TOKEN = re.compile(r"""(?P<entry>"(?:\\.|[^"\\])*"|'[^']*')|\#(?P<comment>[^\r\
 
 def file_with(name: str, files: list[Path]) -> Path | None:
     """Returns the first of the files that has the alias."""
-    return next((path for path in files if name in _parsed(path).get("aliases", {})), None)
+    return next((path for path in files if name in _aliases_in(_parsed(path))), None)
 
 
 def set_alias(path: Path, name: str, targets: list[str] | None) -> None:
     """Sets the alias to these targets, or removes it if `targets` is None."""
     with locked(path) as real:
         document = _parsed(real)
-        aliases = document.setdefault("aliases", tomlkit.table())
+        aliases = _aliases_in(document)
         if targets is None:
             del aliases[name]
         else:
@@ -36,6 +36,12 @@ def _parsed(path: Path) -> Any:
         return tomlkit.parse(read_text(path).removeprefix("\ufeff"))
     except TOMLKitError:
         raise ConfigError(f"{path} is not valid TOML.") from None
+
+
+def _aliases_in(document: Any) -> Any:
+    """Returns the table of aliases, whose heading may be in any letter case. It adds an empty one if there is none."""
+    headings = [name for name in document if name.lower() == "aliases"]
+    return document.setdefault(headings[-1] if headings else "aliases", tomlkit.table())
 
 
 def _array(targets: list[str], old: object) -> Array:

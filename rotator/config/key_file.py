@@ -167,6 +167,7 @@ def remove_key(path: Path, provider: str, key: str) -> bool:
                 pieces.append(_without(entry, key, hides_another=entry.variable in set_above))
             else:
                 pieces.append(entry.statement[0])
+            if entry.provider != provider or set(entry.keys) != {key}:  # it still sets its variable
                 set_above.add(entry.variable)
         edited = "".join(pieces)
         if edited != text:

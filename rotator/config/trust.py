@@ -31,6 +31,8 @@ from rotator.config.settings import (
 )
 from rotator.config.tables import Table, table_at
 from rotator.config.variables import Place
+from rotator.providers.profiles import CUSTOM, PROFILES
+from rotator.providers.spellings import Spellings
 
 LITELLM_CREDENTIALS = "litellm could read this machine's credentials with it, or send them elsewhere"
 
@@ -176,9 +178,9 @@ class Guard:
         Only one section applies to a model, so a new section starts as a copy of the user's section that it would hide.
         """
         provider, model = table_at(self._users, *place[:2]), place[-1]
-        models = table_at(provider, "models")
-        hidden = model if model in models else next((glob for glob in models if fnmatchcase(model, glob)), "")
-        users = table_at(models, hidden)
+        models, profile = table_at(provider, "models"), PROFILES.get(place[1], CUSTOM)
+        hidden = Spellings(profile, provider.get("wire") or profile.wire).section_for(model, models)
+        users = table_at(models, hidden or "")
         kept = self._filter(place, section, ModelSettings.model_fields, partial(self._rule, place, [users, provider]))
         inherited = {name: copy.deepcopy(value) for name, value in users.items() if name not in _BUDGETS}
         return inherited | kept if isinstance(kept, dict) else kept

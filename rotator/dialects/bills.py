@@ -93,7 +93,7 @@ def _bill(usage: Json, reply: Json) -> Bill:
         [text for name in _OPTION_FIELDS if (text := usage.get(name) or reply.get(name)) and type(text) is str]
     )
     bill = Bill(_as_usage(tokens), items, as_text(reply.get("model"))[:MAX_NAME_LENGTH], options, _stated_cost(usage))
-    return _with_iterations(bill, dicts_in(usage["iterations"])) if usage.get("iterations") else bill
+    return _with_iterations(bill, iterations) if (iterations := dicts_in(usage.get("iterations"))) else bill
 
 
 def _items(fields: Json) -> dict[Item, int]:

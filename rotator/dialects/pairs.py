@@ -30,17 +30,23 @@ def paired_chat(messages: list[Any]) -> list[Any]:
     """Returns the repaired messages of a chat request."""
     paired: list[Any] = []
     waiting: list[Any] = []  # the ids of the latest calls that have no result yet
+    strays: list[Any] = []  # results that answer none of those calls; they go after the real ones, as the user's text
     for message in messages:
         fields = as_dict(message)
-        if fields.get("role") == "tool" and fields.get("tool_call_id") in waiting:
+        if fields.get("role") != "tool":
+            paired += [*map(_missing_result, waiting), *strays]
+            waiting, strays = [call.get("id") for call in dicts_in(fields.get("tool_calls"))], []
+        elif fields.get("tool_call_id") in waiting:
             waiting.remove(fields["tool_call_id"])
         else:
-            paired += [{"role": "tool", "tool_call_id": call_id, "content": NO_RESULT} for call_id in waiting]
-            waiting = [call.get("id") for call in dicts_in(fields.get("tool_calls"))]
-            if fields.get("role") == "tool":
-                message = {"role": "user", "content": _as_text(fields.get("content"))}
+            strays.append({"role": "user", "content": _as_text(fields.get("content"))})
+            continue
         paired.append(message)
-    return paired
+    return [*paired, *map(_missing_result, waiting), *strays] if strays else paired
+
+
+def _missing_result(call_id: Any) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "content": NO_RESULT}
 
 
 def paired_messages(messages: list[Any]) -> list[Any]:

@@ -98,10 +98,16 @@ def reasoning_level(body: dict[str, Any]) -> int:
     asked = body.get("reasoning_effort") or body.get("reasoning") or body.get("thinking")
     if not (asked := asked or (config and camel_keys(as_dict(config)).get("thinkingConfig"))):
         return 0
-    words = f"{asked} {as_dict(body.get('output_config')).get('effort')}"[:500].lower()
-    if asked == "none" or "'none'" in words or "disabled" in words:
+    fields = camel_keys(as_dict(asked))
+    said = (
+        asked,
+        as_dict(body.get("output_config")).get("effort"),
+        *map(fields.get, ("effort", "type", "thinkingLevel")),
+    )
+    words = {word.lower() for word in said if isinstance(word, str)}
+    if words & {"none", "disabled"} or fields.get("thinkingBudget") == 0:
         return 0
-    return 2 if "high" in words or words.endswith("max") else 1
+    return 2 if words & {"high", "xhigh", "max"} else 1
 
 
 def streams_arguments(request: Request) -> bool:

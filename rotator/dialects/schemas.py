@@ -96,13 +96,13 @@ def for_anthropic(schema: Json) -> Json | None:
 
     def change(node: Json) -> Json:
         node.pop("$schema", None)
-        if "oneOf" in node:
+        if "oneOf" in node and "anyOf" not in node:
             node["anyOf"] = node.pop("oneOf")
         if _is_object(node):
             if node.get("additionalProperties", "properties" not in node) is not False:
                 open_objects.append(node)
             node["additionalProperties"] = False
-        if bounds := {keyword: node.pop(keyword) for keyword in (*_COUNTS, *_BOUNDS) if keyword in node}:
+        if bounds := {keyword: node.pop(keyword) for keyword in (*_COUNTS, *_BOUNDS, "oneOf") if keyword in node}:
             node["description"] = _described(node, bounds)
         return node
 

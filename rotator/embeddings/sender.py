@@ -54,7 +54,8 @@ class Sender:
         largest = max(batch.submissions, key=lambda submission: len(submission.texts))
         largest.record.own_call = True
         name = str(target)
-        for submission in batch.submissions:
+        waiting = [submission for entry in batch.entries for submission in entry.waiters]  # some joined in flight
+        for submission in {*batch.submissions, *waiting}:
             submission.record.target = name
             submission.record.waited = max(submission.record.waited, batch.record.waited)
 

@@ -162,11 +162,13 @@ def _passed_on(reply: ErrorReply, secret: str) -> dict[str, Any]:
 
 
 def _redacted(value: Any, secret: str, depth: int = 8) -> Any:
-    """Returns the value with the secret removed. Lists, and objects that are nested too deeply, become None."""
+    """Returns the value with the secret removed. What is nested too deeply becomes None."""
     if isinstance(value, str):
         return redact(value, secret)
     if isinstance(value, dict) and depth:
         return {redact(name, secret): _redacted(item, secret, depth - 1) for name, item in value.items()}
+    if isinstance(value, list) and depth:
+        return [_redacted(item, secret, depth - 1) for item in value]
     return value if isinstance(value, int | float) else None
 
 

@@ -1,6 +1,7 @@
 """Reads a library call's arguments, as users of the OpenAI SDK and of litellm write them."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -66,7 +67,7 @@ def take_options(parameters: Mapping[str, Any]) -> tuple[Options, dict[str, Any]
     _take(fields, "extra_query")  # ignored, since a caller may not change the URL that a key is sent to
     options = Options(
         timeout=None if timeout is None else _amount(timeout, "timeout"),
-        retries=int(_amount(retries or 0, "max_retries")),
+        retries=int(min(_amount(retries or 0, "max_retries"), sys.maxsize)),
         headers={name.lower(): str(value) for name, value in headers.items() if _is_set(value)},
     )
     return options, {**extra_body, **fields}

@@ -15,6 +15,7 @@ from rotator.pipeline.attempt import Attempt, Call, CallFailed, NotSent
 from rotator.pipeline.services import Services
 from rotator.pool.lease import UNSENT, Lease
 from rotator.pool.upstream import Candidate
+from rotator.routing.price_book import own_price
 
 T = TypeVar("T")
 
@@ -167,8 +168,8 @@ def take_hedge(
 
 
 def _is_paid(services: Services, view: Candidate, *, by_estimate: bool) -> bool:
-    """Returns whether the target has a price, and its provider no free tier."""
+    """Returns whether the target has a price. A free tier waives it, unless the user has set that price."""
     prices = services.pool.state.prices
     price = (prices.tariff(*view.target, False) if by_estimate else prices.known(*view.target)).price
     is_priced = price is not None and (price.rates is None or any(price.rates[:2]))
-    return is_priced and not view.target.provider.profile.has_free_tier
+    return is_priced and (not view.target.provider.profile.has_free_tier or own_price(*view.target) is not None)

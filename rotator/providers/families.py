@@ -36,7 +36,9 @@ def _any_of(globs: list[str]) -> re.Pattern[str]:
 
 
 _TABLE = tomllib.loads((files(__package__) / "families.toml").read_text("utf-8"))
-_FAMILIES = [ModelFamily(rank, "flagship" in row, _any_of(row["names"])) for rank, row in enumerate(_TABLE["families"])]
+_FAMILIES = [
+    ModelFamily(rank, row.get("flagship", False), _any_of(row["names"])) for rank, row in enumerate(_TABLE["families"])
+]
 _SMALL, _NOT_FOR_CHAT = _any_of(_TABLE["small"]), _any_of(_TABLE["not_for_chat"])
 _SAME_MODEL = re.compile(r"(-\d{4}-\d\d-\d\d)?(:free|:latest)?$")
 

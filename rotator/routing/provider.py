@@ -4,9 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from ipaddress import ip_address
-from itertools import chain
 from typing import NamedTuple
 
 from pydantic import SecretStr
@@ -18,6 +16,7 @@ from rotator.model.key import Key, fingerprint
 from rotator.providers.bundled import litellm_providers
 from rotator.providers.profiles import CUSTOM, LITELLM_RULES, NATIVE_RULES, PROFILES, Profile
 from rotator.providers.rules import FieldEdits, RequestRules
+from rotator.providers.spellings import Spellings
 
 _OWN_DIALECTS = {"openai": "chat", "anthropic": "messages", "gemini": "gemini", "responses": "responses"}
 _MAKERS = {"anthropic": "anthropic", "gemini": "gemini", "responses": "openai"}
@@ -43,8 +42,8 @@ class Provider:
 
     def __post_init__(self) -> None:
         self.rules = _rules(self.profile, self.wire)
-        optional = PROFILES["gemini"].optional_in_names if self.wire == "gemini" else self.profile.optional_in_names
-        self._optional = re.compile(optional) if optional else None
+        self._spellings = Spellings(self.profile, self.wire)
+        self.model_id, self.matches = self._spellings.model_id, self._spellings.matches
         sections = (self.settings, *self.settings.models.values())
         self.has_field_edits = any(part.drop_fields or part.rename_fields or part.set_fields for part in sections)
         self.has_own_bases = any(key.base for key in self.keys)
@@ -103,21 +102,11 @@ class Provider:
         """Whether this key is in the top priority tier."""
         return self.by_fingerprint[fingerprint].priority == next(iter(self.tiers))
 
-    def model_id(self, model: str) -> str:
-        """Returns the model's canonical name, which is the same for every spelling that this provider accepts."""
-        name = model.lower() if self.profile.ignores_case else model
-        return name if self._optional is None else self._optional.sub("", name)
-
-    def matches(self, model: str, glob: str) -> bool:
-        return fnmatchcase(model, glob) or fnmatchcase(self.model_id(model), self.model_id(glob))
-
     def model_settings(self, model: str) -> ModelSettings:
-        """Returns the one section that applies to a model: by exact name, then by another spelling, then by glob."""
-        if not (models := self.settings.models):
-            return _NO_MODEL_SETTINGS
-        same = (section for name, section in models.items() if self.model_id(name) == self.model_id(model))
-        matches = chain(same, (section for glob, section in models.items() if self.matches(model, glob)))
-        return models.get(model) or next(matches, _NO_MODEL_SETTINGS)
+        """Returns the one section of the settings that applies to a model, which is empty if none does."""
+        models = self.settings.models
+        name = self._spellings.section_for(model, models) if models else None
+        return _NO_MODEL_SETTINGS if name is None else models[name]
 
     def field_edits(self, model: str) -> FieldEdits:
         """Returns the user's field edits for a model. Its section adds to the provider's, and wins on a conflict."""

@@ -74,6 +74,16 @@ async def test_an_alias_is_made_reordered_and_removed_and_comments_stay(serve_fi
     assert (await proxy.request("DELETE", f"/admin/models/{odd}")).status == 200 and path.read_text() == reordered
 
 
+async def test_aliases_are_edited_under_a_heading_in_any_letter_case(serve_file):
+    path = user_folder() / "rotator.toml"
+    path.parent.mkdir(parents=True)
+    path.write_text('[Aliases]\nkept = ["mock/a"]\ngone = ["mock/b"]\n')
+    proxy = await serve_file("")
+    assert (await put(proxy, "new", "mock/c")).status == 200
+    assert (await proxy.request("DELETE", "/admin/models/gone")).status == 200
+    assert proxy.client.settings.aliases == {"kept": ["mock/a"], "new": ["mock/c"]}
+
+
 async def test_an_alias_is_edited_where_it_stands_and_never_under_a_variable(serve_file):
     Path("rotator.toml").write_text('aliases = { here = ["mock/a"] }\n')
     proxy = await serve_file('ROTATOR_ALIASES={"fixed": ["mock/a"]}\n')

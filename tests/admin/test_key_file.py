@@ -62,6 +62,7 @@ def test_any_key_stays_text():
             "NOTE='\nGROQ_API_KEY=gone\n'\rGROQ_API_KEYS=a gone #2\r",
             "NOTE='\nGROQ_API_KEY=gone\n'\rGROQ_API_KEYS=a #2\r",
         ),
+        ("GROQ_API_KEYS=gone,stale\nGROQ_API_KEYS=gone\n", "GROQ_API_KEYS=stale\nGROQ_API_KEYS=''\n"),
         ("MINE=gone\nGROQ_API_KEY=${MINE}\n", "MINE=gone\n"),
     ],
 )

@@ -124,6 +124,7 @@ async def test_a_kind_of_call_that_has_not_been_timed_is_given_long(unlike):
         ({}, {"modalities": ["image", "text"]}),
         ({"providers": {"p": section("ab", keys={"b": {"priority": 1}})}}, {}),
         ({"providers": {"p": section("a"), "q": section("b", price={"input": 1, "output": 1})}}, {}),
+        ({"providers": {"p": section("a"), "groq": section("b", price={"input": 1, "output": 1})}}, {}),
     ],
 )
 @virtual

@@ -1,11 +1,15 @@
 """Starting, reloading and stopping."""
 
 import asyncio
+import os
+import signal
 import socket
+import sys
+from pathlib import Path
 
 import pytest
 
-from tests.harness import events_of, until
+from tests.harness import events_of, free_port, until
 from tests.provider import DONE, after, chunk, limited, stream
 
 
@@ -103,3 +107,16 @@ async def test_sigterm_drains_to_a_deadline(spawn, provider):
     assert (finished.text.endswith(DONE), embedded.status, unanswered.status) == (True, 200, 503)
     assert "error" in events_of(cut.text)[-1]
     assert await proxy.command.wait() == 0 and "Traceback" not in proxy.command.output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
+async def test_a_replacement_worker_follows_the_rules_of_a_reload(spawn, tmp_path):
+    (keys := tmp_path / "keys.env").write_text("ROTATOR_CLIENTS__APP__KEY=app")
+    proxy, fresh = await spawn("a", ["--workers", "2"]), {"Connection": "close"}
+    keys.write_text(f"REDIS_URL=redis://127.0.0.1:{free_port()}")
+    parent = proxy.command.process.pid
+    for child in Path(f"/proc/{parent}/task/{parent}/children").read_text().split():
+        if b"spawn_main" in Path(f"/proc/{child}/cmdline").read_bytes():
+            os.kill(int(child), signal.SIGKILL)
+    assert [(await proxy.chat(key=key, headers=fresh)).status for key in ("app", None)] == [401, 401]
+    assert (await proxy.get("/health", headers=fresh)).json == {"status": "ok"}  # on the store that it began with

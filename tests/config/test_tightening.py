@@ -117,3 +117,26 @@ def test_the_stricter_of_the_environment_and_the_project_holds(monkeypatch, proj
 def test_a_trusted_file_may_loosen():
     load_with("GROQ_USD_PER_DAY=1000")
     assert load_settings("keys.env").providers["groq"].usd_per_day == 1000
+
+
+@pytest.mark.parametrize(
+    ("provider", "users", "projects"),
+    [
+        ("openrouter", "openai/gpt-5*", "OpenAI/GPT-5"),
+        ("openrouter", "openai/gpt-5", "openai/gpt-5:nitro"),
+        ("gemini", "gemini-*", "models/gemini-pro"),
+        ("gemini", "models/gemini-pro", "gemini-pro"),
+    ],
+)
+def test_another_spelling_of_a_model_does_not_escape_the_users_section(provider, users, projects):
+    own = f'[providers.{provider}]\napi_keys = ["secret"]\nmodels."{users}".rpm = 5'
+    (user_folder() / "rotator.toml").write_text(own)
+    settings, _ = load_with(f'providers.{provider}.models."{projects}".rpm = 1000')
+    [found] = Snapshot(settings).remote
+    assert found.limits(found.keys[0], projects) == {"rpm": 5} and settings.notices
+
+
+@pytest.mark.parametrize("glob", ["*", "big*", "BIG-*", "*-1"])
+def test_a_projects_glob_does_not_hide_the_users(glob):
+    settings, _ = load_with(f'providers.groq.models."{glob}".rpd = 1000')
+    assert in_force(settings)[0]["rpd"] == 5

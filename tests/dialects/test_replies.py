@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from rotator.dialects.bills import bill_in
+from rotator.dialects.chat.repair import ToolCallRepairer
 from tests.dialects.samples import SCHEMA
 from tests.harness import events_of
 from tests.provider import DONE, chunk, completion, gemini
@@ -103,3 +105,26 @@ def test_images_and_sources_in_a_reply_arrive(client):
     for body in (json.dumps(answer), stream_of(answer)):
         written = cross_reply(body, "gemini", client)
         assert "iVBORw0KGgo=" in written and "https://example.com/a" in written
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_signature_after_the_text_costs_a_responses_message_neither_its_citations_nor_its_status(streamed):
+    grounding = {"groundingChunks": [{"web": {"uri": "https://example.com/a", "title": "A"}}]}
+    reply = gemini({"text": "Yes.", "thoughtSignature": "abc"}, finishReason="MAX_TOKENS", groundingMetadata=grounding)
+    written = cross_reply(stream_of(reply) if streamed else json.dumps(reply), "gemini", "responses")
+    message, reasoning = (events_of(written)[-1]["response"] if streamed else json.loads(written))["output"]
+    assert [cited["url"] for cited in message["content"][0]["annotations"]] == ["https://example.com/a"]
+    assert message["status"] == "incomplete" and reasoning["encrypted_content"]
+
+
+def test_a_bill_whose_iterations_hold_nothing_is_its_totals():
+    assert bill_in({"usage": {"iterations": [None]}}).usage.total == 0
+
+
+def test_arguments_that_come_as_an_object_survive_a_later_signature():
+    signed = chunk({"tool_calls": [{"index": 0, "extra_content": {"google": {"thought_signature": "abc"}}}]})
+    events = stream_of(piece(0, {"a": 1}, "f", "1"), signed, chunk(finish="stop"))
+    [call] = events_of(ToolCallRepairer("gemini").feed(events.encode()).decode())[-1]["choices"][0]["delta"][
+        "tool_calls"
+    ]
+    assert json.loads(call["function"]["arguments"]) == {"a": 1}

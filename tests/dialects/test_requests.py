@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from rotator.dialects import edits
+from rotator.dialects import edits, opaque, requests, schemas
 from rotator.dialects.apis import BY_NAME
 from rotator.dialects.reading import UnfitError
 from rotator.providers.facts import UNKNOWN, ModelFacts, model_facts
@@ -308,3 +308,44 @@ def test_a_tools_strictness_and_an_images_detail_are_named_where_they_are_lost(w
     tool = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}, "strict": True}}
     _, dropped = sent({"messages": [{"role": "user", "content": [image]}], "tools": [tool]}, "chat", wire)
     assert dropped == ([] if has_detail else ["messages[0].content[0].detail"]) + ["tools.strict"]
+
+
+@pytest.mark.parametrize("config", ["generationConfig", "generation_config"])
+@pytest.mark.parametrize("cap", ["maxOutputTokens", "max_output_tokens"])
+def test_a_gemini_cap_is_lowered_in_either_spelling(config, cap):
+    body, _ = sent({"contents": [], config: {cap: 999_999}}, "gemini", "gemini", facts=ModelFacts(output=100))
+    assert body[config] == {cap: 100}
+
+
+def test_a_bare_reference_keeps_its_id_when_the_reasoning_before_it_is_removed():
+    foreign = {"type": "reasoning", "encrypted_content": opaque.pack([])}
+    assert sent({"input": [foreign, {"id": "msg_abc"}]}, "responses", "responses")[0]["input"] == [{"id": "msg_abc"}]
+
+
+def test_a_stray_result_does_not_cost_a_call_its_real_one():
+    call, result = tool_turns("a")
+    stray = {"role": "tool", "tool_call_id": "x", "content": "stray"}
+    messages = sent({"messages": [*HI, call, stray, result]}, "chat", "chat", facts=ModelFacts(unpaired_calls=False))[
+        0
+    ]["messages"]
+    assert messages[2] == result and messages[3]["role"] == "user" and "stray" in messages[3]["content"]
+
+
+def test_a_schema_with_both_one_of_and_any_of_loses_neither():
+    either = {"anyOf": [{"type": "string"}], "oneOf": [{"const": "only"}]}
+    fitted = schemas.for_anthropic({"type": "object", "properties": {"a": either}})["properties"]["a"]
+    assert fitted["anyOf"] == either["anyOf"] and "only" in fitted["description"]
+
+
+@pytest.mark.parametrize(
+    ("body", "level"),
+    [
+        ({"reasoning_effort": "max"}, 2),
+        ({"reasoning": {"effort": "max"}}, 2),
+        ({"reasoning": {"max_tokens": 100}}, 1),
+        ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}}, 2),
+        ({"generationConfig": {"thinkingConfig": {"thinkingBudget": 0}}}, 0),
+    ],
+)
+def test_the_reasoning_that_a_request_asks_for_is_told_in_every_dialect(body, level):
+    assert requests.reasoning_level(body) == level

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from tests.embeddings.checks import numbered, right
-from tests.provider import error, limited, reply, vector
+from tests.harness import until
+from tests.provider import after, error, limited, reply, vector
 
 
 @pytest.fixture
@@ -42,6 +43,19 @@ async def test_an_alias_falls_back_to_a_target_declared_the_same_model(serve, pr
     )
     assert right(await proxy.embed("1", "x"), ["1"])
     assert {(call.path, call.body["model"]) for call in other.calls} == {("/v1/embeddings", "e")}
+
+
+async def test_a_request_that_joins_a_call_in_flight_is_told_who_answered(serve, provider, other):
+    provider.script, other.script = {"*": limited(600)}, {"*": after(release := asyncio.Event())}
+    same = ["mock/e", "other/e"]
+    proxy = await serve(
+        OTHER_API_BASE=other.url, ROTATOR_ALIASES=json.dumps({"x": same}), ROTATOR_SAME_MODEL=json.dumps([same])
+    )
+    first = asyncio.create_task(proxy.embed("1", "x"))
+    await until(lambda: other.calls)
+    asyncio.get_running_loop().call_later(0.2, release.set)
+    answers = await proxy.embed("1", "x"), await first
+    assert [answer.headers["x-rotator-provider"] for answer in answers] == ["other"] * 2 and len(other.calls) == 1
 
 
 async def test_a_makers_own_name_needs_no_declaration_and_a_deployments_gets_a_note(serve, provider, other):

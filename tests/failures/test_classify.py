@@ -135,3 +135,10 @@ def test_a_429_is_read_for_the_window_that_it_means(body, headers, kind, wait):
 def test_a_limit_says_what_it_counts_and_what_is_left(body, unit, room):
     judged = verdict(429, body)
     assert (judged.unit, judged.room) == (unit, room)
+
+
+def test_lists_in_the_fields_that_are_passed_on_are_kept_without_the_key():
+    secret = "sk-0123456789abcdef0123"
+    error = {"code": "content_filter", "innererror": {"blocklists": [{"id": secret, "filtered": True}]}}
+    extra = verdict(400, {"error": error}, secret=secret).extra
+    assert extra == {"innererror": {"blocklists": [{"id": "[redacted]", "filtered": True}]}}

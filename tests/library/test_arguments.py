@@ -141,3 +141,7 @@ def test_an_answer_is_plain_data(client):
         assert twin.choices[0].message.content == TEXT
     answer.choices[0].message.content = "edited"
     assert answer["choices"][0]["message"]["content"] == "edited"
+
+
+def test_retries_may_be_unlimited():
+    assert arguments.take_options({"max_retries": float("inf")})[0].retries > 1000

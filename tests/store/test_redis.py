@@ -210,3 +210,12 @@ async def test_closing_saves_usage_if_redis_has_only_just_come_back(serve, redis
     redis.start()
     await proxy.client.aclose()
     assert await requests_counted(await serve(REDIS_URL=redis.url)) == 1
+
+
+async def test_a_late_bucket_with_an_earlier_expiry_does_not_shorten_its_windows_life(redis, raw, stack):
+    process = await Process(redis_url=redis.url).start(stack)
+    now = int(process.state.now())
+    for expiry in (now + 3600, now + 600):
+        process.state.count("recent", expiry, 1)
+        await process.sync.flush()
+    assert await raw.zscore("rotator:v1:kept", "rotator:v1:window:recent") > now + 3600

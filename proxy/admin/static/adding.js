@@ -65,7 +65,7 @@ async function addKeys({ provider, keys }) {
 function afterAdding(replies, ownNotes = []) {
   const all = (field) => replies.flatMap((reply) => reply[field] ?? []);
   const notes = [...new Set([...all("notes"), ...ownNotes])];
-  if (replies[0].secrets) return () => showSecrets({ secrets: Object.assign({}, ...all("secrets")), notes });
+  if (replies[0]?.secrets) return () => showSecrets({ secrets: Object.assign({}, ...all("secrets")), notes });
   const named = (labels) => (labels.length > 3 ? plural(labels.length, "key") : labels.join(", "));
   const [added, present] = [all("added"), all("already_present")];
   if (present.length) notes.unshift(`Already there: ${named(present)}.`);

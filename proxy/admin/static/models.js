@@ -30,7 +30,7 @@ export async function showModels(overview) {
     );
     say(
       byId("models-stale"),
-      complete ? "" : "The store is away, so these are only the figures that this process knows.",
+      complete ? "" : "The store is unreachable, so these are only the figures that this process knows.",
     );
   } catch (error) {
     if (round !== newestRound) return;

@@ -1,5 +1,7 @@
 """Repairs relayed chat replies: Gemini's incomplete tool calls, and a whole reply to a request for a stream."""
 
+import orjson
+
 from rotator.dialects import sse
 from rotator.dialects.chat.read_request import thought_signature
 from rotator.dialects.fields import as_dict, as_text, dicts_in
@@ -82,11 +84,13 @@ class ToolCallRepairer:
 def _merge_piece(calls: list[Json], piece: Json) -> None:
     """Adds a streamed piece to `calls`: as a new call if it has a name, or else to the call that it continues."""
     function = as_dict(piece.get("function"))
+    given = function.get("arguments") or ""
+    arguments = given if isinstance(given, str) else orjson.dumps(given).decode()
     same = [call for call in calls if piece.get("id") and call.get("id") == piece["id"]]
     if not calls or function.get("name"):
-        calls.append(piece | {"function": function | {"arguments": function.get("arguments") or ""}})
+        calls.append(piece | {"function": function | {"arguments": arguments}})
         return
     same = same or [call for call in calls if "index" in piece and call.get("index") == piece["index"]]
     call = (same or calls)[-1]
-    call["function"]["arguments"] += function.get("arguments") or ""
+    call["function"]["arguments"] += arguments
     call.update({name: value for name, value in piece.items() if value and name not in ("function", "id")})

@@ -13,9 +13,11 @@ _SIGNATURE_FIELDS = ("thoughtSignature", "thought_signature")
 def fit(request: Json, fitting: Fitting) -> Json:
     """Returns a copy of the request that the target accepts, and records dropped fields on `fitting`."""
     body = {**request, "model": fitting.model}
-    if "maxOutputTokens" in as_dict(body.get("generationConfig")):
-        body["generationConfig"] = dict(body["generationConfig"])
-        fitting.cap_output(body["generationConfig"], "maxOutputTokens")
+    for name in ("generationConfig", "generation_config"):
+        if config := as_dict(body.get(name)):
+            body[name] = dict(config)
+            fitting.cap_output(body[name], "maxOutputTokens")
+            fitting.cap_output(body[name], "max_output_tokens")
     if isinstance(contents := body.get("contents"), list):
         fitted = (_content(content, fitting) for content in contents)
         body["contents"] = [content for content in fitted if content is not None]

@@ -9,6 +9,7 @@ from rotator.dialects.pairs import paired_items, whole_arguments
 from rotator.dialects.reading import UnfitError
 from rotator.dialects.responses.ids import ITEM_MARK, original_id
 from rotator.dialects.responses.read_request import NEEDS_STORAGE, is_plain_text, refuse_stored_state
+from rotator.dialects.state import is_reference
 
 CALL_IDS = r".{1,64}"
 _PLAIN_ITEMS = (
@@ -69,7 +70,7 @@ def _items(items: list[Any], fitting: Fitting) -> list[Any]:
                     continue
             elif kind == "compaction" and fitting.is_foreign(as_text(item.get("encrypted_content"))):
                 raise UnfitError(f"input[{position}]", "a history that another provider has compacted")
-            elif "id" in item and (ITEM_MARK in as_text(item["id"]) or (orphaned and kind != "item_reference")):
+            elif "id" in item and (ITEM_MARK in as_text(item["id"]) or (orphaned and not is_reference(item))):
                 item = {name: value for name, value in item.items() if name != "id"}
             if isinstance(call_id := item.get("call_id"), str):
                 item = item | {"call_id": ids.of_result(call_id) if kind.endswith("_output") else ids.of_call(call_id)}

@@ -36,9 +36,14 @@ _FINAL_CODES = ("context_length_exceeded", "insufficient_quota")
 
 
 def write_reply(answer: Answer, recipient: Recipient) -> Json:
-    finish, last = answer.finish, answer.parts[-1] if answer.parts else None
+    finish, last = answer.finish, next((part for part in reversed(answer.parts) if not _is_only_state(part)), None)
     output = [_item(part, _item_id(part), finish if part is last else None) for part in answer.parts]
     return _response(answer.start, recipient) | _outcome(finish, output, recipient)
+
+
+def _is_only_state(part: AnswerPart) -> bool:
+    """Returns whether the part holds only opaque state, such as the signature that Gemini sends after its text."""
+    return isinstance(part, Reasoning) and not part.text
 
 
 def error_body(error: RotatorError) -> Json:
@@ -72,9 +77,14 @@ class ResponsesWriter:
         self._response: Json = {}
         self._output: list[Json] = []
         self._open: _OpenItem | None = None
+        self._held_state: OpaqueState | None = None  # it followed the open text, which may be the reply's last
         self._sequence = -1
 
     def write(self, event: Event) -> bytes:
+        if state := self._held_state:
+            self._held_state = None
+            ended = self._end(event if isinstance(event, Finish) else None)
+            return ended + self.write(state) + self.write(event)
         part = self._open.part if self._open else None
         match event:
             case TextDelta():
@@ -89,6 +99,9 @@ class ResponsesWriter:
             case OpaqueState() if isinstance(part, Reasoning):
                 part.opaque_state = event
                 return self._end()
+            case OpaqueState() if isinstance(part, Text):
+                self._held_state = event
+                return b""
             case OpaqueState():
                 return self._begin(Reasoning(opaque_state=event)) + self._end()
             case Media():

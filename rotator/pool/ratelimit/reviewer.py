@@ -1,13 +1,14 @@
 """Runs each paced account's review in the background when it is due, so that choosing a key never runs a fit."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Callable, Coroutine, Hashable, Iterable
 from math import inf
+from typing import Any
 
 from rotator.clock import Clock
 from rotator.tasks import Supervisor
 
-Review = Callable[[], Awaitable[None]]
+Review = Callable[[], Coroutine[Any, Any, None]]
 
 
 class Reviewer:
@@ -43,4 +44,5 @@ class Reviewer:
 
     async def _review_all(self) -> None:
         while self._due:
-            await self._due.pop(next(iter(self._due)))()
+            review = self._due.pop(next(iter(self._due)))
+            await asyncio.wait([self._tasks.run_once("review of one account", review())])  # a failure stops no other

@@ -1,5 +1,5 @@
 -- Counts spending and reservations in the windows of declared limits; counters.py has the same arithmetic.
--- A window is a hash of buckets (expiry: amount), with their `total` and the `next` expiry.
+-- A window is a hash of buckets (expiry: amount), with their `total`, and the `next` and `last` expiries.
 -- Its reservations are another hash, with a JSON array for each process: amount, forfeit, expiry, and when it lapses.
 
 -- Drops the buckets that have expired, and returns the total and first expiry of the rest.
@@ -50,7 +50,10 @@ local function add(window, expiry, amount)
       window.first = expiry
       redis.call('HSET', window.key, 'next', whole(expiry))
     end
-    keep_until(window.key, expiry + 120)
+    if expiry > (tonumber(redis.call('HGET', window.key, 'last')) or 0) then
+      redis.call('HSET', window.key, 'last', whole(expiry))
+      keep_until(window.key, expiry + 120)
+    end
   end
 end
 
