@@ -11,7 +11,7 @@ from aiohttp import web
 
 log = logging.getLogger("rotator")
 
-FIRST_REQUEST_WITHIN = 15.0  # seconds
+FIRST_REQUEST_TIMEOUT = 15.0  # seconds
 KEEPALIVE_SECONDS = 620  # longer than load balancers' idle timeouts, which are at most 600 seconds
 DESCRIPTOR_SHARE = 0.8  # of the open-file limit; the rest is for files, the store and idle upstream connections
 GRACE = 0.25  # seconds for a new connection to send its request, or for a finished reply to be sent
@@ -83,7 +83,7 @@ class Listener(web.Server):
     def _close_quiet(self) -> None:
         """Closes connections that sent no request in time. Over the limit, closes quiet ones: unused, then oldest."""
         now = self._swept_at = self._clock()
-        closing = [name for name, one in self._open.items() if not one.used and now > one.since + FIRST_REQUEST_WITHIN]
+        closing = [name for name, one in self._open.items() if not one.used and now > one.since + FIRST_REQUEST_TIMEOUT]
         if (excess := int(self._excess()) - len(closing)) > 0:
             quiet = [name for name, one in self._open.items() if one.quiet and now > one.since + GRACE]
             quiet.sort(key=lambda name: (self._open[name].used, self._open[name].since))

@@ -38,7 +38,7 @@ class Overview:
                 "notices": self._configuration.notices,
                 "refused": next(filter(None, (report.get("refused") for report in reports)), None),
                 "known_providers": sorted({*operations.providers(), *PROFILES} - {"local"}),
-                "own_addresses": operations.own_addresses(),
+                "custom_hosts": operations.custom_hosts(),
                 "removable_servers": sorted(await self._sources.servers()),
             },
             "keys": page["keys"],

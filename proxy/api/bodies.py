@@ -15,13 +15,13 @@ from proxy.api.json_size import JsonSize
 from rotator import BadRequestError
 from rotator.hosting import Request, Upload
 
-DEEPEST = 254  # orjson writes nothing deeper
+MAX_JSON_DEPTH = 254  # orjson writes nothing deeper
 MAX_PARTS = 64
 UPLOAD_SECONDS = 300
 _SMALL = 2**18  # bytes; such a body is parsed in a moment, whatever it holds
 _LARGE = 2**20
 # Each pass over a large body holds the loop, so other requests get time to finish in between.
-_BREATH = 0.005
+_PAUSE_SECONDS = 0.005
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -30,33 +30,33 @@ async def read_json(exchange: Exchange) -> Request:
     content: bytes | bytearray
     if stream.is_eof() and not stream.exception() and stream.total_bytes <= min(_SMALL, limit):
         content = stream.read_nowait()
-        census = JsonSize.at_most(content)
+        json_size = JsonSize.at_most(content)
     else:
-        content, census = bytearray(), JsonSize()
+        content, json_size = bytearray(), JsonSize()
         async with _receiving(exchange):
             async for piece in _pieces(exchange, partial(stream.read, _SMALL), limit):
-                census.add(piece)
+                json_size.add(piece)
                 content += piece
-    exchange.hold(census.parsed_size - exchange.held)
-    body = await _parse(content, census)
+    exchange.hold(json_size.parsed_size - exchange.held)
+    body = await _parse(content, json_size)
     if not isinstance(body, dict):
         raise BadRequestError("The body must be a JSON object.")
     return exchange.request(body, len(content))
 
 
-async def _parse(content: bytes | bytearray, census: JsonSize) -> Any:
+async def _parse(content: bytes | bytearray, json_size: JsonSize) -> Any:
     try:
         body = orjson.loads(content.removeprefix(_BOM) if content.startswith(_BOM) else content)
-        if census.size > _LARGE:
-            await asyncio.sleep(_BREATH)
-        if census.containers > DEEPEST:
+        if json_size.size > _LARGE:
+            await asyncio.sleep(_PAUSE_SECONDS)
+        if json_size.containers > MAX_JSON_DEPTH:
             orjson.dumps(body)
-            if census.size > _LARGE:
-                await asyncio.sleep(_BREATH)
+            if json_size.size > _LARGE:
+                await asyncio.sleep(_PAUSE_SECONDS)
     except orjson.JSONDecodeError as error:
         raise BadRequestError(f"The body is not valid JSON: {error}.", code="invalid_json") from None
     except orjson.JSONEncodeError:
-        raise BadRequestError(f"The body is nested more than {DEEPEST} deep.") from None
+        raise BadRequestError(f"The body is nested more than {MAX_JSON_DEPTH} deep.") from None
     return body
 
 

@@ -34,7 +34,7 @@ async def _named(exchange: Exchange, name: str, listed: list[dict[str, Any]]) ->
     if len(found) == 1:
         return found[0]
     catalog = context.services.catalog
-    if caught := await catalog.caught_by_glob(context.snapshot, context.caller, name):
+    if caught := await catalog.glob_alias_row(context.snapshot, context.caller, name):
         return caught
     raise ModelNotFoundError("No single model has that name. GET /v1/models lists them.", param="model")
 

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--concurrency must be from 1 to {MAX_CONCURRENCY}.")
     settings = args.settings
     with job.locked(args.out), job.open_ledger(args.out, {"job": "batch"}) as ledger:
-        ledger.take_in(counted(read_requests(args.file, args.encoding, int(settings.max_body_mb * 2**20))))
+        ledger.load_rows(counted(read_requests(args.file, args.encoding, int(settings.max_body_mb * 2**20))))
         _check(ledger, name_of(args.file))
         ledger.refuse_repeated_ids(REPEATED_ID)
         if args.out.exists():

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         identity = pinned(parameters, args.settings)
         upgrade(args.out, identity, None if is_pipe(args.file) else _rows(args))
         with job.open_ledger(args.out, identity) as ledger:
-            ledger.take_in(counted(_rows(args)))
+            ledger.load_rows(counted(_rows(args)))
             if not ledger.count_rows():
                 raise ConfigError(f"{name_of(args.file)} has no texts.")
             ledger.plan()

@@ -20,7 +20,7 @@ STORE_GRACE = 2.0  # a store that recovers within this time raises no alert
 PROVISIONAL_WAIT = 1.5  # a provisional alert waits this long for other processes to report their calls in flight
 MAX_PROVISIONAL_WAIT_SECONDS = 120  # and this long at most for those calls to end
 COUNT_OLDER_EVERY = 120
-LEADER_SETTLES = 10.0  # after an outage, for the leader's locks to reach the store
+LEADER_GRACE_SECONDS = 10.0  # after an outage, for the leader's locks to reach the store
 WAIT_FOR_EACH_OLDER = 900  # during an outage, a process delays its alerts this long for each older process
 
 MAX_MESSAGES = 10  # in a burst; after that, one a minute
@@ -118,7 +118,7 @@ class Watch:
     def _leaves_it_to_leader(self, now: float) -> bool:
         if self._services.store.is_unreachable:
             return bool(self._older) and now < self._unreachable_since + self._older * WAIT_FOR_EACH_OLDER
-        return bool(self._older) and now < self._last_unreachable + LEADER_SETTLES
+        return bool(self._older) and now < self._last_unreachable + LEADER_GRACE_SECONDS
 
     def _is_unposted(self, alert: Alert) -> bool:
         return not self._services.store.is_locked(_lock_name(alert))

@@ -59,7 +59,7 @@ class ReplyCache:
         target, _, content = text.partition(b"\n")
         return CachedReply(target.decode(), content, cached.sent)
 
-    def take_off(self, cipher: Cipher, client: str) -> Flight:
+    def begin_flight(self, cipher: Cipher, client: str) -> Flight:
         """Registers a request as in progress, so that identical ones can wait for it."""
         flight = self.flights[cipher.name] = Flight(client)
         return flight

@@ -28,7 +28,7 @@ class ModelChoice:
     facts: ModelFacts
     cost: Cost
     family: ModelFamily | None
-    passed_over: str = ""  # why the alias skips it; empty if it is usable
+    skip_reason: str = ""  # why the alias skips it; empty if it is usable
 
 
 def facts_of(target: Target, listed: Listed | None) -> ModelFacts:
@@ -64,7 +64,7 @@ def listed_choices(provider: Provider, models: dict[str, Listed], prices: PriceB
         models = dict.fromkeys(filter(families.family_of, model_names(provider.table_name)), Listed())
     by_age = sorted(models, key=lambda model: (models[model].created, _version(model), -len(model)), reverse=True)
     choices = (choice_of(Target(provider, model), models[model], prices) for model in by_age)
-    return [replace(choice, passed_over=_why_unusable(choice)) for choice in choices]
+    return [replace(choice, skip_reason=_why_unusable(choice)) for choice in choices]
 
 
 def expand(entry: str, by_provider: dict[Provider, list[ModelChoice]]) -> list[ModelChoice]:
@@ -79,7 +79,7 @@ def expand(entry: str, by_provider: dict[Provider, list[ModelChoice]]) -> list[M
             for choice in choices
             if provider.matches(choice.target.model, glob)
         ]
-    return sorted(found, key=lambda choice: bool(choice.passed_over))
+    return sorted(found, key=lambda choice: bool(choice.skip_reason))
 
 
 def is_shown(provider: Provider, model: str) -> bool:
@@ -105,7 +105,7 @@ def _ranked(choices: Iterable[ModelChoice], groups: list[set[Cost]]) -> list[Mod
         return is_unknown and is_paid, group_of.get(choice.cost, len(groups)), *strength, is_paid
 
     return [
-        choice if choice.passed_over or choice.cost in group_of else replace(choice, passed_over=_COSTS[choice.cost])
+        choice if choice.skip_reason or choice.cost in group_of else replace(choice, skip_reason=_COSTS[choice.cost])
         for choice in sorted(choices, key=place)
     ]
 

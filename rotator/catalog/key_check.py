@@ -16,7 +16,7 @@ TIMEOUT = 15  # seconds
 FINDINGS = {Kind.BAD_KEY: "rejected", Kind.NO_CREDIT: "out of credit", Kind.RATE: "limited", Kind.QUOTA: "spent"}
 
 
-class Finding(NamedTuple):
+class KeyCheckResult(NamedTuple):
     """The result of checking a key."""
 
     name: str  # "works", "cannot be told", or one of FINDINGS
@@ -25,7 +25,7 @@ class Finding(NamedTuple):
     kind: Kind | None = None  # the kind of failure, if there was one
 
 
-async def check_key(http: HttpTransport, provider: Provider, key: Key) -> Finding:
+async def check_key(http: HttpTransport, provider: Provider, key: Key) -> KeyCheckResult:
     """Makes the provider's free call with the key, and returns the result.
 
     "works" means only that this call succeeded.
@@ -34,17 +34,17 @@ async def check_key(http: HttpTransport, provider: Provider, key: Key) -> Findin
     if route and route != "models" and provider.base != provider.profile.base:
         route = "models" if route in provider.profile.paths else route
     if not route or not provider.base:
-        return Finding("cannot be told", "This provider has no free check.")
+        return KeyCheckResult("cannot be told", "This provider has no free check.")
     try:
         async with asyncio.timeout(TIMEOUT):
             answer = json_object(await http.get(provider, key, route, {}))
     except TimeoutError:
-        return Finding("cannot be told", "No answer in time.", kind=Kind.UNREACHABLE)
+        return KeyCheckResult("cannot be told", "No answer in time.", kind=Kind.UNREACHABLE)
     except Failure as failure:
         error = classify(failure, time.time(), secret=key.secret)
-        return Finding(FINDINGS.get(error.kind, "cannot be told"), error.message, error.status, error.kind)
+        return KeyCheckResult(FINDINGS.get(error.kind, "cannot be told"), error.message, error.status, error.kind)
     if answer.get("api_key_blocked") or answer.get("api_key_disabled"):
-        return Finding("rejected", "The key is blocked or disabled.", kind=Kind.BAD_KEY)
+        return KeyCheckResult("rejected", "The key is blocked or disabled.", kind=Kind.BAD_KEY)
     if answer.get("team_blocked") or as_dict(answer.get("data")).get("limit_remaining") == 0:
-        return Finding("out of credit", "Its spending limit is reached.", kind=Kind.NO_CREDIT)
-    return Finding("works")
+        return KeyCheckResult("out of credit", "Its spending limit is reached.", kind=Kind.NO_CREDIT)
+    return KeyCheckResult("works")

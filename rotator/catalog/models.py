@@ -66,7 +66,7 @@ class Catalog:
         for max_wait in (INITIAL_LIST_WAIT, inf):
             await self._lists.update(providers, headers, max_wait)
             choices = [choice for entry in entries for choice in await self._expanded(snapshot, entry)]
-            first = next((choice for choice in choices if not choice.passed_over), None)
+            first = next((choice for choice in choices if not choice.skip_reason), None)
             may_be_free = any(one.profile.free_variant and not self._lists.has(one) for one in providers)
             if first and not (first.cost.is_paid and may_be_free):
                 break
@@ -99,7 +99,7 @@ class Catalog:
         rows = [*own, *await asyncio.to_thread(self._model_rows, lists), *aliases[len(own) :]]
         return [row for row in rows if caller.may_use(row["id"])]
 
-    async def caught_by_glob(self, snapshot: Snapshot, caller: Caller, name: str) -> Row | None:
+    async def glob_alias_row(self, snapshot: Snapshot, caller: Caller, name: str) -> Row | None:
         """Returns the row for an unlisted name, if a glob alias such as `claude-*` opens it to the caller."""
         found = snapshot.named(name) or snapshot.aliases.catch_all
         if not isinstance(found, Alias) or not found.is_open_to(caller, name):
@@ -124,7 +124,7 @@ class Catalog:
         if not all(self._prices.known(provider, model).price for model in (target.model, *size.other_models)):
             await asyncio.to_thread(table_prices, provider.name, embeds=size.output == 0)
 
-    def look_for_prices(self, provider: Provider) -> None:
+    def prefetch_prices(self, provider: Provider) -> None:
         """Begins to fetch the provider's list, if it has prices, so that later calls need no estimate."""
         if provider.profile.lists_prices:
             self._lists.refresh(provider, {})
@@ -172,7 +172,7 @@ class Catalog:
 
     async def _alias_row(self, snapshot: Snapshot, name: str, alias: Alias) -> Row | None:
         expanded = [choice for entry in alias.written for choice in await self._expanded(snapshot, entry)]
-        choices = [choice for choice in expanded if not choice.passed_over]
+        choices = [choice for choice in expanded if not choice.skip_reason]
         return await asyncio.to_thread(alias_row, name, choices, self._prices) if choices else None
 
     def _model_rows(self, lists: dict[Provider, dict[str, Listed]]) -> list[Row]:

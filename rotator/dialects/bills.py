@@ -47,7 +47,7 @@ def bill_in(event: Json) -> Bill | None:
     return _gemini_bill(event) if "usageMetadata" in event else None
 
 
-def usage_at_the_end(content: bytes) -> Json:
+def usage_of_large_reply(content: bytes) -> Json:
     """Returns just the `usage` field of a reply that is too large to parse, such as images or vectors.
 
     Only the last few kilobytes are searched, and then the first few.

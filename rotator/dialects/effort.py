@@ -3,8 +3,8 @@
 from rotator.dialects.form import Thinking
 
 LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-SMALLEST_BUDGET = 1024  # Anthropic takes none smaller
-_BUDGETS = {"minimal": SMALLEST_BUDGET, "low": 1024, "medium": 2048, "high": 4096, "xhigh": 8192, "max": 16384}
+MIN_BUDGET = 1024  # Anthropic takes none smaller
+_BUDGETS = {"minimal": MIN_BUDGET, "low": 1024, "medium": 2048, "high": 4096, "xhigh": 8192, "max": 16384}
 
 
 def budget(thinking: Thinking) -> int:

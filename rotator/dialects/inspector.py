@@ -26,11 +26,11 @@ class Inspector(ABC):
     pending: tuple[str, ...] = ()  # finish reasons which say that the answer is to be fetched later
 
     @abstractmethod
-    def says(self, event: Json) -> bool:
+    def has_answer(self, event: Json) -> bool:
         """Returns whether the event holds some of the answer itself, as opposed to reasoning or metadata."""
 
     @abstractmethod
-    def thinks(self, event: Json) -> bool:
+    def has_reasoning(self, event: Json) -> bool:
         """Returns whether the event holds reasoning. It is called only if `says` is false."""
 
     @abstractmethod
@@ -68,11 +68,11 @@ class Inspector(ABC):
 
     def is_output(self, event: Json) -> bool:
         """Returns whether a reply counts as an answer, or an event as a stream's first output."""
-        if self.says(event):
+        if self.has_answer(event):
             return True
         if self.finish_reasons(event):
             return not self.unexplained(event)
-        return self.thinks(event)
+        return self.has_reasoning(event)
 
     def unexplained(self, event: Json) -> str:
         """Returns the finish reason if it makes an empty answer a failure, and otherwise "".

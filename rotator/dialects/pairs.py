@@ -15,7 +15,7 @@ from rotator.dialects.writing import arguments_object
 NO_RESULT = "This call gave no result."
 
 
-def whole_arguments(arguments: Any) -> Any:
+def valid_arguments(arguments: Any) -> Any:
     """Returns a past call's arguments as the text of a JSON object, wrapping them if they are not one.
 
     A server that renders the arguments into its template refuses any that were cut short.

@@ -70,7 +70,7 @@ class StreamProgress:
         while not self._has_answer and (end := block.find(b"\n\n", start)) >= 0:
             event = sse.parse(block[start:end])
             self._note_usage(event)
-            self._has_answer = self._inspector.says(event)
+            self._has_answer = self._inspector.has_answer(event)
             if not self._has_answer and (reason := self._inspector.unexplained(event)):
                 self.unexplained = reason
                 self._tail.append(block)  # its usage may follow

@@ -12,7 +12,7 @@ from rotator.dialects.form import Json, Prompt
 from rotator.dialects.inspector import Inspector
 from rotator.dialects.repairs import Opening, TextKind, is_ordinary
 from rotator.dialects.reply_reader import Flaw, ReplyReader, UntranslatableReplyError
-from rotator.dialects.sequel import Sequel, Way, without_turns
+from rotator.dialects.sequel import ContinuationMethod, Sequel, without_turns
 from rotator.dialects.transcript import Transcript
 from rotator.dialects.translation import ReplyOptions, ReplyTranslator
 from rotator.dialects.writing import Recipient
@@ -44,7 +44,7 @@ class Wanted:
         return ReplyTranslator(self.dialect, fitting, recipient, self.dialect, tools.as_functions(prompt)[1], options)
 
 
-def is_plain_text(reply: Json, content: bytes, inspector: Inspector) -> bool:
+def is_ordinary_reply(reply: Json, content: bytes, inspector: Inspector) -> bool:
     """Returns whether a whole reply is ordinary text with no tool call. Most are, and need no further checks."""
     return is_ordinary(inspector.text_of(reply)) and not inspector.call_mark.search(content)
 
@@ -68,7 +68,7 @@ def repair_whole(reply: Json, wanted: Wanted, translator: Callable[[], ReplyTran
 
 def flaw_of_whole(reply: Json, content: bytes, dialect: Dialect) -> Flaw | None:
     """Returns the flaw that makes a whole reply worth asking for again, if it has one."""
-    if dialect.inspector.says(reply) and not dialect.inspector.call_mark.search(content):
+    if dialect.inspector.has_answer(reply) and not dialect.inspector.call_mark.search(content):
         return None
     reader = dialect.reply_reader(Fitting("", ""))
     reader.read_whole(reply)
@@ -168,10 +168,10 @@ class StreamRelayer:
             if kind in (TextKind.ORDINARY, TextKind.MARKUP):
                 self._opening = None
             return kind in (TextKind.ORDINARY, TextKind.THOUGHTS)
-        if inspector.says(event):
+        if inspector.has_answer(event):
             self._opening = None
             return True
-        return inspector.thinks(event) and not opening.text.strip()
+        return inspector.has_reasoning(event) and not opening.text.strip()
 
     def _first_call_in(self, block: bytes) -> int:
         """Returns where the first event of a call begins, or else the block's length."""
@@ -190,6 +190,6 @@ class StreamRelayer:
         (transcript := Transcript()).add(earlier + lead)
         if not (sent := transcript.read(self._wanted.dialect)):
             return b""
-        translator = self._translator(ReplyOptions(sequel=Sequel(sent, Way.RESTART, False, Tokens())))
+        translator = self._translator(ReplyOptions(sequel=Sequel(sent, ContinuationMethod.RESTART, False, Tokens())))
         written = translator.feed(earlier + held) + translator.finish()
         return lead + written if translator.has_repaired and not translator.error else b""

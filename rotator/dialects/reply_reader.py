@@ -142,7 +142,7 @@ class ReplyReader(ABC):
         if reason and outcome_of(self._reason or "stop") in ("stop", "tool_calls"):
             self._reason = reason
 
-    def _refuse_block(self, kind: object) -> None:
+    def _note_unknown_block(self, kind: object) -> None:
         """Records that the reply has a block that cannot be translated. `finish` raises the error."""
         message = f"The reply holds a block of type {str(kind)[:64]}, which only the provider's own API can carry."
         self.error = self.error or UnknownBlockError(message)

@@ -9,7 +9,7 @@ from rotator.dialects.fields import as_dict, camel_case, dicts_in
 from rotator.dialects.form import Json
 from rotator.errors import BadRequestError
 
-DEEPEST = 100
+MAX_SCHEMA_DEPTH = 100
 _NAMED_SCHEMAS = frozenset({"properties", "$defs", "definitions", "defs", "patternProperties"})
 _NESTED_SCHEMAS = frozenset({"items", "prefixItems", "anyOf", "oneOf", "allOf", "not", "additionalProperties"})
 _COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
@@ -20,8 +20,8 @@ _NOT_STRICT = frozenset({"oneOf", "allOf", "not", "if", "patternProperties", "pr
 
 def _rewrite(schema: Any, change: Callable[[Json], Json], depth: int = 0) -> Any:
     """Apply `change` to a copy of a schema and of each schema within it. Defaults and examples are not schemas."""
-    if depth > DEEPEST:
-        raise BadRequestError(f"A schema in the request is nested more than {DEEPEST} deep.")
+    if depth > MAX_SCHEMA_DEPTH:
+        raise BadRequestError(f"A schema in the request is nested more than {MAX_SCHEMA_DEPTH} deep.")
     if isinstance(schema, list):
         return [_rewrite(item, change, depth + 1) for item in schema]
     if not isinstance(schema, dict):

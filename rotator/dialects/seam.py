@@ -12,7 +12,7 @@ from rotator.dialects.form import Prompt
 from rotator.dialects.lenient import is_json
 from rotator.dialects.opaque import OpaqueState
 from rotator.dialects.reply_reader import UntranslatableReplyError
-from rotator.dialects.sequel import Sequel, Way
+from rotator.dialects.sequel import ContinuationMethod, Sequel
 
 # A sequel has restarted the answer if the quote is followed by this many of the answer's first characters.
 RESTART_LENGTH = 24
@@ -92,7 +92,11 @@ class Seam:
         if rest is None:
             return []
         opening, start = self._sent.text.lstrip()[:RESTART_LENGTH], rest.lstrip()
-        if self._sequel.way is Way.REPEAT and len(opening) == RESTART_LENGTH and self._sent.text.count(opening) == 1:
+        if (
+            self._sequel.way is ContinuationMethod.REPEAT
+            and len(opening) == RESTART_LENGTH
+            and self._sent.text.count(opening) == 1
+        ):
             if start.startswith(opening):
                 raise UnprovedSeamError("The continuation started the answer again.")
             if opening.startswith(start) and not has_ended:
@@ -140,4 +144,4 @@ class Seam:
         sent, added = self._sent.text, "".join(self._added)
         if self._prompt.output and sent.lstrip()[0] in "{[":
             return is_json(sent + added)
-        return self._sequel.way is not Way.REPEAT or bool(added.strip() or _FINISHED.search(sent[-20:]))
+        return self._sequel.way is not ContinuationMethod.REPEAT or bool(added.strip() or _FINISHED.search(sent[-20:]))

@@ -32,7 +32,7 @@ _WRITE_AGAIN = (
 )
 
 
-class Way(Enum):
+class ContinuationMethod(Enum):
     """How the rest of an answer is asked for."""
 
     REPEAT = auto()  # the sent text is the assistant's turn, and a user's turn asks for its last words and the rest
@@ -44,7 +44,7 @@ class Sequel(NamedTuple):
     """One attempt to get the rest of an answer."""
 
     sent: Sent
-    way: Way
+    way: ContinuationMethod
     owes_call: bool  # the cut came inside a tool call, so the text is complete and the sequel must make a call
     used: Tokens  # the tokens that the earlier calls used
 
@@ -55,7 +55,11 @@ class Sequel(NamedTuple):
         It is lengthened until it occurs only once in that text, so a repeat cannot be mistaken for a restart.
         """
         text = self.sent.text.lstrip()
-        length = {Way.REPEAT: REPEAT_QUOTE, Way.PREFILL: PREFILL_QUOTE, Way.RESTART: len(text)}[self.way]
+        length = {
+            ContinuationMethod.REPEAT: REPEAT_QUOTE,
+            ContinuationMethod.PREFILL: PREFILL_QUOTE,
+            ContinuationMethod.RESTART: len(text),
+        }[self.way]
         while (start := len(text.rstrip()) - length) > 0:
             word_at = max(text.rfind(space, max(start - MAX_WORD, 0), start + 1) for space in " \n")
             quote = text[start if word_at < 0 else word_at :].lstrip()
@@ -65,14 +69,18 @@ class Sequel(NamedTuple):
         return text
 
 
-def ways_to_ask(sent: Sent, prompt: Prompt) -> list[Way]:
+def ways_to_ask(sent: Sent, prompt: Prompt) -> list[ContinuationMethod]:
     """Returns the ways to try, the likeliest first."""
     if not (text := sent.text.strip()):
-        return [Way.RESTART]
+        return [ContinuationMethod.RESTART]
     if len(text) < MIN_QUOTE:
-        return [Way.RESTART, Way.REPEAT]
+        return [ContinuationMethod.RESTART, ContinuationMethod.REPEAT]
     # A model that is constrained to an output format must start from the beginning, so a prefill cannot work.
-    return [Way.REPEAT, Way.RESTART] if prompt.output else [Way.REPEAT, Way.PREFILL, Way.RESTART]
+    return (
+        [ContinuationMethod.REPEAT, ContinuationMethod.RESTART]
+        if prompt.output
+        else [ContinuationMethod.REPEAT, ContinuationMethod.PREFILL, ContinuationMethod.RESTART]
+    )
 
 
 def sequel_request(route: str, body: Json, prompt: Prompt, sequel: Sequel) -> Json:
@@ -82,10 +90,10 @@ def sequel_request(route: str, body: Json, prompt: Prompt, sequel: Sequel) -> Js
     """
     text, quote = sequel.sent.text, sequel.quote
     before = text[: len(text) - len(quote)].rstrip()
-    if sequel.way is Way.REPEAT:
+    if sequel.way is ContinuationMethod.REPEAT:
         asking = f"{_WRITE_AGAIN if prompt.output else _GO_ON}\n\n{quote}"
         added = [_turn(route, "assistant", text), _turn(route, "user", asking)]
-    elif sequel.way is Way.PREFILL and before:
+    elif sequel.way is ContinuationMethod.PREFILL and before:
         added = [_turn(route, "assistant", before)]
     else:
         return body

@@ -9,7 +9,7 @@ from math import inf
 from typing import Any
 
 from rotator.config.settings import Settings
-from rotator.dialects.bills import bill_in, usage_at_the_end
+from rotator.dialects.bills import bill_in, usage_of_large_reply
 from rotator.dialects.vectors import FLOAT_BYTES, BadVectors, VectorReader, Vectors
 from rotator.embeddings.body import may_ask_for_base64, profile_of, upstream_body
 from rotator.embeddings.caps import LearnedLimits
@@ -148,7 +148,7 @@ class Batch(Call[Vectors]):
             submission.tokens += tokens if attempt.outcome == "ok" else 0
 
     async def first_output(self, attempt: Attempt[Vectors], reply: Reply) -> Vectors:
-        attempt.meter.note_reply(bill_in(usage_at_the_end(reply.body)), 0)
+        attempt.meter.note_reply(bill_in(usage_of_large_reply(reply.body)), 0)
         vectors = await self._read(reply.body, reply.headers)
         self._weights = vectors.counts or self._weights
         if billed := vectors.billed or sum(vectors.counts or ()):
@@ -228,7 +228,7 @@ class Batch(Call[Vectors]):
         """Returns the cap on inputs for one call, if the provider's reply makes it certain."""
         if self._fused:
             return 1
-        if error.kind is not Kind.OVERFULL or "token" in error.message.lower():
+        if error.kind is not Kind.BATCH_TOO_LARGE or "token" in error.message.lower():
             return None
         found = _STATED_CAP.search(error.message)
         if found and 0 < int(found[1]) < len(self.entries) and found[0].encode() not in self.sent():

@@ -28,7 +28,7 @@ class TargetView(Protocol):
     def has_scarce_quota(self) -> bool:
         """Whether a declared limit is so small that even calls to untried keys must be rationed."""
 
-    def has_key_beside(self, keys: Collection[str]) -> bool:
+    def has_key_other_than(self, keys: Collection[str]) -> bool:
         """Returns whether the target has any key other than these."""
 
     def is_breaker_open(self, now: float) -> bool: ...

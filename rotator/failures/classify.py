@@ -20,7 +20,7 @@ MIN_QUOTA_WAIT_SECONDS = 3600
 # block, and Azure's filter results.
 PASSED_ON = ("failed_generation", "misalignment", "innererror")
 ERROR_BYTES = 65536
-_NEVER_THE_KEY = (Kind.UNREACHABLE, Kind.LOADING, Kind.STALE, Kind.TOO_BIG, Kind.FOREIGN, Kind.UNAFFORDABLE)
+_NEVER_THE_KEY = (Kind.UNREACHABLE, Kind.LOADING, Kind.STALE, Kind.OVER_TOKEN_LIMIT, Kind.FOREIGN, Kind.UNAFFORDABLE)
 
 
 class Failure(Exception):
@@ -99,7 +99,7 @@ class ClassifiedError:
 
         That includes a key that calls a small prompt too large, since the key may have no token quota.
         """
-        return (self.is_unexplained and not self.is_final) or (self.kind is Kind.TOO_BIG and is_small)
+        return (self.is_unexplained and not self.is_final) or (self.kind is Kind.OVER_TOKEN_LIMIT and is_small)
 
     def is_like(self, other: "ClassifiedError") -> bool:
         """Returns whether the two errors are the same, apart from ids and numbers."""
@@ -216,7 +216,7 @@ def _by_status(reply: ErrorReply) -> tuple[Kind, Certainty]:
     if "model_not_found" in reply.codes or (status == 404 and "model" in reply.message.lower()):
         return Kind.NO_ACCESS if status == 403 else Kind.NO_MODEL, Certainty.LIKELY
     if status == 413 and "rate_limit_exceeded" in reply.codes:
-        return Kind.TOO_BIG, Certainty.CERTAIN
+        return Kind.OVER_TOKEN_LIMIT, Certainty.CERTAIN
     if status == 429:
         return Kind.RATE, Certainty.CERTAIN
     if kind := rules.STATUSES.get(status):

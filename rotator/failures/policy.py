@@ -52,11 +52,11 @@ RETRIES = {
     Kind.BAD_KEY: Retry(inf, SameKey.NEVER),
     Kind.NO_ACCESS: Retry(inf, SameKey.NEVER),
     Kind.NO_MODEL: Retry(3, SameKey.NEVER),
-    Kind.TOO_BIG: Retry(8, SameKey.NEVER),
+    Kind.OVER_TOKEN_LIMIT: Retry(8, SameKey.NEVER),
     Kind.UNAFFORDABLE: Retry(8, SameKey.NEVER),
     Kind.FOREIGN: Retry(8, SameKey.NEVER),
     Kind.CALLER: Retry(MAX_KEYS, SameKey.NEVER),
-    Kind.OVERFULL: Retry(MAX_KEYS, SameKey.NEVER),
+    Kind.BATCH_TOO_LARGE: Retry(MAX_KEYS, SameKey.NEVER),
     Kind.NO_ROUTE: Retry(MAX_KEYS, SameKey.NEVER),
     Kind.BLOCKED: Retry(MAX_KEYS, SameKey.NEVER),
     Kind.DOWN: Retry(MAX_KEYS, SameKey.AFTER_BACKOFF, repeats=5),
@@ -167,7 +167,7 @@ def wasted(calls: list[FailedCall[V]]) -> list[FailedCall[V]]:
 
 def _after_a_cut(views: Sequence[V], cut_by: frozenset[str]) -> list[Option[V]]:
     """Returns the options for the rest of an answer: the same target's other keys, the next targets, the same keys."""
-    in_order = sorted(views, key=lambda view: not view.has_key_beside(cut_by))
+    in_order = sorted(views, key=lambda view: not view.has_key_other_than(cut_by))
     return [Option(view, KeyChoice(avoided=cut_by)) for view in in_order]
 
 
@@ -227,7 +227,7 @@ def _is_request_at_fault(last: FailedCall[V], by_key: list[FailedCall[V]]) -> bo
             return True
         # Keep retrying a 5xx: it is cheap, and one account's keys often fail together. Our own timeouts may be billed.
         return error.has_hung and two_keys_agree
-    is_plain = error.client_error or (error.kind is Kind.OVERFULL and error.certainty is not Certainty.GUESS)
+    is_plain = error.client_error or (error.kind is Kind.BATCH_TOO_LARGE and error.certainty is not Certainty.GUESS)
     if (is_plain or last.is_suspected) and last.trust not in (Trust.UNTESTED, Trust.DOUBTED):
         return True
     return last.trust is Trust.PROVEN or two_keys_agree

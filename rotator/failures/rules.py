@@ -21,8 +21,8 @@ class Kind(StrEnum):
     UNAFFORDABLE = "unaffordable"  # the balance still covers smaller requests
     FOREIGN = "other_account"  # the request refers to something that another account made
     CALLER = "caller_error"
-    TOO_BIG = "never_fits"
-    OVERFULL = "batch_too_large"
+    OVER_TOKEN_LIMIT = "never_fits"
+    BATCH_TOO_LARGE = "batch_too_large"
     NO_ROUTE = "no_such_route"
     DOWN = "provider_down"
     UNREACHABLE = "unreachable"
@@ -56,14 +56,14 @@ class ClientError(Enum):
 
 
 KEY_FAULTS = frozenset({Kind.RATE, Kind.QUOTA, Kind.NO_CREDIT, Kind.BAD_KEY, Kind.NO_ACCESS, Kind.NO_MODEL})
-CALLER_FAULTS = frozenset({Kind.CALLER, Kind.TOO_BIG, Kind.OVERFULL})
+CALLER_FAULTS = frozenset({Kind.CALLER, Kind.OVER_TOKEN_LIMIT, Kind.BATCH_TOO_LARGE})
 PROVIDER_FAULTS = frozenset({Kind.DOWN, Kind.UNREACHABLE, Kind.BLOCKED, Kind.EMPTY, Kind.TIMEOUT})
 # A key in one of these states is not worth waiting for.
 SET_ASIDE = frozenset(
     {Kind.NO_CREDIT, Kind.BAD_KEY, Kind.NO_ACCESS, Kind.NO_MODEL, Kind.FAILING, Kind.HANGING, Kind.PAUSED}
 )
 NEVER_ARRIVED = frozenset({Kind.UNREACHABLE, Kind.STALE})
-LIMITS = frozenset({Kind.RATE, Kind.QUOTA, Kind.TOO_BIG})
+LIMITS = frozenset({Kind.RATE, Kind.QUOTA, Kind.OVER_TOKEN_LIMIT})
 
 T = TypeVar("T")
 
@@ -120,7 +120,7 @@ CODES = _codes(
             auth_invalid_api_key organization_restricted service_disabled api_key_service_blocked""",
         Kind.NO_MODEL: "deploymentnotfound input_model_not_found invalid_model model_decommissioned",
         Kind.FOREIGN: "previous_response_not_found invalid_encrypted_content",
-        Kind.OVERFULL: "max_tokens_per_request 3210",
+        Kind.BATCH_TOO_LARGE: "max_tokens_per_request 3210",
         Kind.CALLER: " ".join(CLIENT_ERROR_CODES),
         Kind.BLOCKED: "unsupported_country_region_territory rotator_loop",
         Kind.DOWN: "server_is_overloaded overloaded_error queue_exceeded provider_unavailable",
@@ -146,7 +146,7 @@ PHRASES = [
     Phrase(kind, statuses, re.compile(pattern, re.I))
     for kind, statuses, pattern in [
         (Kind.NO_ACCESS, (429,), r"\blimit: 0\b"),
-        (Kind.TOO_BIG, (413, 429), r"request too large"),
+        (Kind.OVER_TOKEN_LIMIT, (413, 429), r"request too large"),
         (Kind.UNAFFORDABLE, (402,), r"can only afford"),
         (
             Kind.NO_CREDIT,
@@ -178,7 +178,7 @@ PHRASES = [
         ),
         (Kind.FOREIGN, (400, 404), r"(item|previous response) with id \S+ not found|encrypted content .{0,80}verified"),
         (
-            Kind.OVERFULL,
+            Kind.BATCH_TOO_LARGE,
             (400, 413, 422),
             r"can be in one batch|maximum allowed batch size|split into more batches|too many inputs"
             r"|(texts|inputs?)\W* (must )?(be|have) at most \d+(?! ?\d*( tokens| char))|tokens per request"
@@ -230,7 +230,7 @@ STATUSES = {
     407: Kind.BLOCKED,
     408: Kind.TIMEOUT,
     412: Kind.NO_CREDIT,
-    413: Kind.OVERFULL,
+    413: Kind.BATCH_TOO_LARGE,
     424: Kind.DOWN,
     429: Kind.RATE,
     451: Kind.BLOCKED,

@@ -91,7 +91,7 @@ class Ledger:
 
     # Loading the input
 
-    def take_in(self, rows: Iterable[Row]) -> None:
+    def load_rows(self, rows: Iterable[Row]) -> None:
         values = (
             (number, row.place, row.id, row.model, digest_of(row.payload), row.problem, row.payload)
             for number, row in enumerate(rows)

@@ -9,11 +9,11 @@ OUTAGE_AFTER = 8  # failures with no answer between them
 # All in seconds.
 INITIAL_PAUSE, MAX_PAUSE_SECONDS = 1.0, 30.0
 MAX_OUTAGE_SECONDS = 900.0
-MAX_FALSE_START_SECONDS = 20.0  # a model that has never answered is more likely misconfigured than down
+MAX_STARTUP_OUTAGE_SECONDS = 20.0  # a model that has never answered is more likely misconfigured than down
 ASK_AGAIN_AFTER = 120.0  # the longest pause for any limit, since the pool probes keys only when it has requests
 
 
-class Patience:
+class ModelBackoff:
     """A job's backoff state for one model: when to send again, and when to give up.
 
     The pool has already tried every key by the time that an error arrives here. A rate limit pauses the job for as
@@ -44,7 +44,7 @@ class Patience:
         elif self._failures >= OUTAGE_AFTER and sent_at >= self.resumes_at:
             self._pauses += 1
             seconds = max(backoff(self._pauses, INITIAL_PAUSE, MAX_PAUSE_SECONDS), error.retry_after or 0)
-            allowed = MAX_OUTAGE_SECONDS if self._has_answered else MAX_FALSE_START_SECONDS
+            allowed = MAX_OUTAGE_SECONDS if self._has_answered else MAX_STARTUP_OUTAGE_SECONDS
             self._pause(error, now, seconds, min(allowed, self._max_wait))
 
     def _pause(self, error: RotatorError, now: float, seconds: float, allowed: float) -> None:

@@ -11,7 +11,7 @@ from rotator.embeddings.batcher import Coalescer
 from rotator.errors import RateLimitError, RotatorError
 from rotator.failures.rules import Kind
 from rotator.jobs.ledger import Ledger
-from rotator.jobs.patience import MAX_PAUSE_SECONDS, Patience
+from rotator.jobs.patience import MAX_PAUSE_SECONDS, ModelBackoff
 from rotator.jobs.row_window import RowWindow
 from rotator.jobs.rows import Task
 from rotator.jobs.saver import Saver
@@ -32,7 +32,7 @@ class Runner:
 
     It makes passes over the remaining tasks, always taking those that have failed least. A failed task is thus
     retried only after all the others have had their turn, when an outage may be over. A rate limit does not count as
-    a failure: the task just waits for the next pass. A model's `Patience` says when to pause sending to it. The
+    a failure: the task just waits for the next pass. A model's `ModelBackoff` says when to pause sending to it. The
     runner sleeps through a short pause, and during a long one goes on to other models' tasks.
 
     To stop, it closes the pool. That rejects the requests that have no key yet, and lets calls in flight finish.
@@ -43,7 +43,7 @@ class Runner:
         self._services, self._batcher = services, batcher
         self._window = RowWindow(work.max_rows)
         self._saver = Saver(ledger, self._window, watcher)
-        self._patience: defaultdict[str, Patience] = defaultdict(lambda: Patience(work.max_wait))
+        self._patience: defaultdict[str, ModelBackoff] = defaultdict(lambda: ModelBackoff(work.max_wait))
         self._requests: set[asyncio.Task[None]] = set()
         self._stopping = asyncio.Event()
         self._error: JobError | None = None

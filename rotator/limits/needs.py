@@ -9,7 +9,7 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from rotator.limits.declared import Limit, Period, Unit
-from rotator.limits.estimate import CostEstimate, Span
+from rotator.limits.estimate import CostEstimate, UnitCost
 
 USUAL_OUTPUT = 4096  # tokens; a call waits for other calls to end rather than go with a lower cap
 
@@ -68,5 +68,5 @@ def _keeps_its_cap(limit: Limit, estimate: CostEstimate) -> bool:
     return limit.unit is Unit.MONEY or prompt + per_output * estimate.max_output <= limit.amount
 
 
-def _span(limit: Limit, estimate: CostEstimate) -> Span:
+def _span(limit: Limit, estimate: CostEstimate) -> UnitCost:
     return estimate.money if limit.unit is Unit.MONEY else estimate.tokens

@@ -27,7 +27,7 @@ class Debit:
     recorded: bool = False  # the store has it, or will get it from the journal
 
 
-class Claim(NamedTuple):
+class CallSize(NamedTuple):
     """The size of a call, to check against its limits. Only limits that reserve use `estimate`."""
 
     requests: int
@@ -35,7 +35,7 @@ class Claim(NamedTuple):
     estimate: CostEstimate | None = None
 
 
-class Why(Enum):
+class ShortfallReason(Enum):
     """Why a limit has no room for a call, from the least severe to the most."""
 
     WAITING = auto()  # the call must wait for others to end, or for past spending to be read from the store
@@ -48,7 +48,7 @@ class Why(Enum):
 class Shortfall(NamedTuple):
     """The limit that blocks a call, with the reason and the time until which it does."""
 
-    why: Why
+    why: ShortfallReason
     until: float
     limit: Limit
     need: Need
@@ -79,13 +79,13 @@ class Windows:
             left = max((left + window.spent_alone) // self._sharers - window.spent_alone, 0)
         return Balance(left, max(left - window.all_reserved(now), 0))
 
-    def shortfall(self, limits: list[Limit], claim: Claim, now: float) -> Shortfall | None:
+    def shortfall(self, limits: list[Limit], claim: CallSize, now: float) -> Shortfall | None:
         """Returns the most severe reason why the call cannot go now, or None if it can."""
         needs = self._needs(limits, claim, now)
         found = [self._shortfall(limit, need, now) for limit, need in zip(limits, needs, strict=True) if need.most]
         return max(filter(None, found), key=lambda one: (one.why.value, one.until)) if any(found) else None
 
-    def max_output(self, limits: list[Limit], claim: Claim, now: float) -> int | None:
+    def max_output(self, limits: list[Limit], claim: CallSize, now: float) -> int | None:
         """Returns the tokens of output that the budgets among these limits allow a call; None if there are none."""
         if (estimate := claim.estimate) is None:
             return None
@@ -101,7 +101,7 @@ class Windows:
         except KeyError:
             return self.by_name.setdefault(name, Window())
 
-    def debit(self, limits: list[Limit], claim: Claim, now: float) -> list[Debit]:
+    def debit(self, limits: list[Limit], claim: CallSize, now: float) -> list[Debit]:
         """Charges or reserves the call in each limit, and returns the debits to settle when it ends."""
         debits = []
         for limit, need in zip(limits, self._needs(limits, claim, now), strict=True):
@@ -154,7 +154,7 @@ class Windows:
         for name in [name for name, window in self.by_name.items() if not (window.used(now) or window.reserved)]:
             del self.by_name[name]
 
-    def _needs(self, limits: list[Limit], claim: Claim, now: float) -> list[Need]:
+    def _needs(self, limits: list[Limit], claim: CallSize, now: float) -> list[Need]:
         cap, needs = self.max_output(limits, claim, now), []
         for limit in limits:
             if limit.reserves and limit.unit is not Unit.REQUESTS and claim.estimate:
@@ -167,16 +167,22 @@ class Windows:
 
     def _shortfall(self, limit: Limit, need: Need, now: float) -> Shortfall | None:
         if need.least > limit.amount:
-            return Shortfall(Why.UNPRICED if need.least == inf else Why.TOO_LARGE, inf, limit, need)
+            return Shortfall(
+                ShortfallReason.UNPRICED if need.least == inf else ShortfallReason.TOO_LARGE, inf, limit, need
+            )
         window = self.by_name.get(limit.window) or _UNUSED
         if (until := window.free_at(limit.amount, need.least, now)) > now:
-            return Shortfall(Why.SPENT, until, limit, need)
+            return Shortfall(ShortfallReason.SPENT, until, limit, need)
         if not limit.reserves:
             return None
         (left, free), is_unread = self.balance(limit, now), limit.window in self.unread
         if self._sharers and (is_unread or need.least > left):
-            return Shortfall(Why.UNKNOWN, inf, limit, need)
-        return Shortfall(Why.WAITING, now + RECHECK, limit, need) if is_unread or free < min(need.most, left) else None
+            return Shortfall(ShortfallReason.UNKNOWN, inf, limit, need)
+        return (
+            Shortfall(ShortfallReason.WAITING, now + RECHECK, limit, need)
+            if is_unread or free < min(need.most, left)
+            else None
+        )
 
 
 _UNUSED = Window()

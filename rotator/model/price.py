@@ -91,7 +91,7 @@ class Tariff(NamedTuple):
     """What it takes to tell the most that a call to one model can come to."""
 
     price: Price | None = None  # None if unknown
-    longest_output: int = 0  # tokens; 0 if unknown
+    max_output: int = 0  # tokens; 0 if unknown
     context: int = 0  # likewise
     is_estimate: bool = False  # the model's own price is unknown, so this is its provider's dearest
 

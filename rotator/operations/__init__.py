@@ -6,7 +6,7 @@ from typing import Any
 
 from yarl import URL
 
-from rotator.catalog.key_check import Finding
+from rotator.catalog.key_check import KeyCheckResult
 from rotator.errors import BadRequestError
 from rotator.failures.rules import Kind
 from rotator.model.key import Key
@@ -82,7 +82,7 @@ class Operations:
         """Returns the labels of each provider's keys."""
         return {provider.name: [key.label for key in provider.keys] for provider in self._pool.snapshot.remote}
 
-    def own_addresses(self) -> dict[str, str]:
+    def custom_hosts(self) -> dict[str, str]:
         """Returns the host of each provider that is not reached at its usual address."""
         moved = [provider for provider in self._pool.snapshot.remote if provider.base != provider.profile.base]
         return {provider.name: URL(provider.base).host_port_subcomponent or "" for provider in moved}
@@ -145,7 +145,7 @@ class Operations:
             self._record(key, found)
         return list(map(_recorded_row, findings, await self.survey.look_at(entries)))
 
-    def _record(self, key: Key, found: Finding) -> None:
+    def _record(self, key: Key, found: KeyCheckResult) -> None:
         health = self._pool.state.health
         if found.kind in _NOTED:
             health.cool(key, ALL_MODELS, Cause(found.kind, found.reason[:MAX_DETAIL_LENGTH], seconds=0))
@@ -154,12 +154,12 @@ class Operations:
         health.lift([one for one in health.of(key) if one.kind in disproved], Event.ANSWERED, self.now())
 
 
-def _recorded_row(found: Finding, state: Row) -> Row:
+def _recorded_row(found: KeyCheckResult, state: Row) -> Row:
     still_aside = found.name == "works" and state["state"] == "set_aside"
     notes = ["It stays set aside until its cooldown ends, or it is reset."] if still_aside else []
     return {**_finding_row(found, state), "state": state["state"], "notes": notes}
 
 
-def _finding_row(found: Finding, state: Row) -> dict[str, str]:
+def _finding_row(found: KeyCheckResult, state: Row) -> dict[str, str]:
     finding, reason, *_ = with_known_state(found, state)
     return {"key": state["label"], "provider": state["provider"], "finding": finding, "reason": reason}

@@ -23,7 +23,7 @@ async def alias_report(services: Services) -> list[Row]:
         alias.name: _distinct(await services.catalog.choices(snapshot, alias.written, {}))
         for alias in snapshot.aliases.by_name.values()
     }
-    targets = {choice.target for some in choices.values() for choice in some if not choice.passed_over}
+    targets = {choice.target for some in choices.values() for choice in some if not choice.skip_reason}
     held = {target: await _why_held(services, target) for target in targets}
     return [
         {
@@ -42,19 +42,19 @@ async def alias_report(services: Services) -> list[Row]:
 def _distinct(choices: list[ModelChoice]) -> list[ModelChoice]:
     """Returns each model once, with those that the alias never uses last."""
     by_target: dict[Target, ModelChoice] = {}
-    for choice in sorted(choices, key=lambda choice: bool(choice.passed_over)):
+    for choice in sorted(choices, key=lambda choice: bool(choice.skip_reason)):
         by_target.setdefault(choice.target, choice)
     return list(by_target.values())
 
 
 def _model_row(services: Services, choice: ModelChoice, held: dict[Target, tuple[str | None, float | None]]) -> Row:
-    reason, until = (choice.passed_over, None) if choice.passed_over else held[choice.target]
+    reason, until = (choice.skip_reason, None) if choice.skip_reason else held[choice.target]
     return {
         "model": str(choice.target),
-        "state": "excluded" if choice.passed_over else "held" if reason else "ready",
+        "state": "excluded" if choice.skip_reason else "held" if reason else "ready",
         "reason": reason,
         "until": until,
-        "failing": not choice.passed_over and services.pool.peek(*choice.target).health.breaker.is_failing,
+        "failing": not choice.skip_reason and services.pool.peek(*choice.target).health.breaker.is_failing,
         "cost": choice.cost.value,
         "known_family": choice.family is not None,
         "context_window": choice.facts.context or None,

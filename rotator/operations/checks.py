@@ -11,7 +11,7 @@ import string
 from dataclasses import replace
 from datetime import timedelta
 
-from rotator.catalog.key_check import FINDINGS, Finding, check_key
+from rotator.catalog.key_check import FINDINGS, KeyCheckResult, check_key
 from rotator.failures.rules import Kind
 from rotator.model.key import Key
 from rotator.pool.status import Row
@@ -26,14 +26,14 @@ _CLASSES = (string.digits, "abcdef", string.ascii_lowercase, string.ascii_upperc
 _USED_UP = (Kind.NO_CREDIT, Kind.QUOTA)
 
 
-async def ask_providers(http: HttpTransport, entries: list[tuple[Provider, Key]]) -> list[Finding]:
+async def ask_providers(http: HttpTransport, entries: list[tuple[Provider, Key]]) -> list[KeyCheckResult]:
     """Asks each key's provider whether the key is valid, and returns the findings in order.
 
     Many servers list their models to anyone, so a provider that accepts a key is also sent a made-up one as a control.
     """
     turns = asyncio.Semaphore(MAX_CHECKS_AT_ONCE)
 
-    async def ask(provider: Provider, key: Key) -> Finding:
+    async def ask(provider: Provider, key: Key) -> KeyCheckResult:
         async with turns:
             return await check_key(http, provider, key)
 
@@ -49,7 +49,7 @@ async def ask_providers(http: HttpTransport, entries: list[tuple[Provider, Key]]
     ]
 
 
-def with_known_state(found: Finding, state: Row) -> Finding:
+def with_known_state(found: KeyCheckResult, state: Row) -> KeyCheckResult:
     """Returns the finding, corrected by what real calls have shown. `state` is the key's row in the admin API."""
     if found.name not in ("works", "cannot be told"):
         return found
@@ -60,17 +60,19 @@ def with_known_state(found: Finding, state: Row) -> Finding:
         return found
     part = parts[0]
     if part is not state and state["state"] == "ready":  # it serves some other model
-        return Finding(found.name, f"{found.reason} {_describe(part)}".strip())
-    return Finding(FINDINGS[Kind(part["reason"])], _describe(part))
+        return KeyCheckResult(found.name, f"{found.reason} {_describe(part)}".strip())
+    return KeyCheckResult(FINDINGS[Kind(part["reason"])], _describe(part))
 
 
-def _finding_from_control(control: Finding) -> Finding:
+def _finding_from_control(control: KeyCheckResult) -> KeyCheckResult:
     """Returns the finding for the keys that a provider accepted, from its answer to a made-up one."""
     if control.name == "rejected" or control.status in (401, 403):
-        return Finding("works")
+        return KeyCheckResult("works")
     if control.name == "works":
-        return Finding("cannot be told", "The server is up, but it answers this check for a made-up key too.")
-    return Finding("cannot be told", f"The server did not say whether it rejects a made-up key. {control.reason}")
+        return KeyCheckResult("cannot be told", "The server is up, but it answers this check for a made-up key too.")
+    return KeyCheckResult(
+        "cannot be told", f"The server did not say whether it rejects a made-up key. {control.reason}"
+    )
 
 
 def _made_up(key: Key) -> Key:

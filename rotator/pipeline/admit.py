@@ -3,15 +3,15 @@
 import asyncio
 
 from rotator.limits.declared import Unit, caller_limits
+from rotator.limits.errors import over_limit
 from rotator.limits.estimate import estimate_cost
-from rotator.limits.refusals import over_limit
-from rotator.limits.windows import Claim, Why
+from rotator.limits.windows import CallSize, ShortfallReason
 from rotator.model.usage import Size
 from rotator.pipeline.context import Context
 from rotator.routing.budgets import has_budget
 from rotator.routing.provider import Target
 
-_ONE_REQUEST = Claim(requests=1, tokens=0)
+_ONE_REQUEST = CallSize(requests=1, tokens=0)
 
 
 async def admit(context: Context) -> None:
@@ -25,7 +25,7 @@ async def admit(context: Context) -> None:
         if (short := state.windows.shortfall(limits, _ONE_REQUEST, now)) is None:
             debits = state.windows.debit(limits, _ONE_REQUEST, now)
             context.debits = debits if await store.reserve(debits) else []
-        elif short.why is Why.WAITING and now < deadline:
+        elif short.why is ShortfallReason.WAITING and now < deadline:
             await asyncio.sleep(short.until - now)
         else:
             raise over_limit(caller.name, short, ("", ""), now)
@@ -42,8 +42,8 @@ def affordable(context: Context, size: Size, targets: list[Target]) -> list[Targ
     state, errors = context.services.pool.state, {}
     limits, now = state.call_limits.get(context.caller.identity, []), state.now()
     for target in targets if limits else ():
-        claim = Claim(0, size.prompt, estimate_cost(size, state.prices.tariffs_for(*target, size)))
-        if (short := state.windows.shortfall(limits, claim, now)) and short.why is not Why.WAITING:
+        claim = CallSize(0, size.prompt, estimate_cost(size, state.prices.tariffs_for(*target, size)))
+        if (short := state.windows.shortfall(limits, claim, now)) and short.why is not ShortfallReason.WAITING:
             errors[target] = over_limit(context.caller.name, short, (target.provider.name, target.model), now)
     if len(errors) == len(targets):
         raise errors[targets[0]]

@@ -6,7 +6,7 @@ import contextlib
 from rotator.dialects import requests
 from rotator.dialects.apis import INSPECTORS
 from rotator.dialects.events import Tokens
-from rotator.dialects.sequel import Sequel, Way, ways_to_ask
+from rotator.dialects.sequel import ContinuationMethod, Sequel, ways_to_ask
 from rotator.dialects.side_effects import has_side_effects
 from rotator.dialects.transcript import Sent
 from rotator.errors import BadRequestError, RotatorError
@@ -35,7 +35,7 @@ class _Gap:
         self.size = size  # of the transcript
         self.withheld: bytes | None = None  # the end of a flawed reply, which is better than an error
         self.owes_call = False
-        self.ways: list[Way] | None = None  # that are left
+        self.ways: list[ContinuationMethod] | None = None  # that are left
         self.calls = self.unproved = 0
 
     def note(self, unfinished: Unfinished) -> None:
@@ -153,11 +153,11 @@ class AnswerStream(Stream):
         is_allowed = self._context.settings.continue_ or not (sent.text or sent.thoughts)
         return sent if is_allowed and wanted.prompt and not requests.wants_logprobs(body) else None
 
-    def _ways_to_ask(self, sent: Sent) -> list[Way]:
+    def _ways_to_ask(self, sent: Sent) -> list[ContinuationMethod]:
         wanted = self._draft.wanted
-        return ways_to_ask(sent, wanted.prompt) if wanted and wanted.prompt else [Way.RESTART]
+        return ways_to_ask(sent, wanted.prompt) if wanted and wanted.prompt else [ContinuationMethod.RESTART]
 
-    def _sequel(self, sent: Sent, way: Way, *, owes_call: bool) -> Sequel | None:
+    def _sequel(self, sent: Sent, way: ContinuationMethod, *, owes_call: bool) -> Sequel | None:
         """With nothing sent there is no seam, and the next reply is read like a first one."""
         if not sent.events:
             return None

@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Generic, TypeVar
 
 from rotator.config.settings import Settings
-from rotator.dialects.bills import bill_in, merged, usage_at_the_end
+from rotator.dialects.bills import bill_in, merged, usage_of_large_reply
 from rotator.dialects.lenient import json_object
 from rotator.dialects.reply_reader import Flaw
 from rotator.failures.classify import ERROR_BYTES, ClassifiedError, Failure, classify
@@ -162,7 +162,7 @@ class Attempt(Generic[T]):
         error = self._classify(failure)
         self._record_cause(failure, error)
         content = failure.reply or failure.body
-        if bill := bill_in(json_object(content) if len(content) <= ERROR_BYTES else usage_at_the_end(content)):
+        if bill := bill_in(json_object(content) if len(content) <= ERROR_BYTES else usage_of_large_reply(content)):
             self.meter.note_reply(merged(self.meter.reported, bill), 0)
         self.meter.note_failure(error, was_taken=self._was_taken or failure.was_taken)
         if error.kind is Kind.UNREACHABLE and self.target.provider.has_own_bases:
@@ -194,7 +194,7 @@ class Attempt(Generic[T]):
         self._call.ended(record)
         self._services.observers.call_ended(record)
         if is_price_estimate:
-            self._services.catalog.look_for_prices(self.target.provider)
+            self._services.catalog.prefetch_prices(self.target.provider)
 
     def _failed(self, failure: Failure) -> CallFailed:
         error = self.fail(failure)

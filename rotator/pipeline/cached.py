@@ -48,7 +48,7 @@ async def serve_with_cache(context: Context, request: Request, serve: Serve) -> 
     if max_age and "no-cache" not in directives and (reply := await _find(context, request, ciphers, max_age)):
         return _replayed(context, request, reply)
     context.record.missed_cache = True
-    flight = cache.take_off(ciphers.asked, context.caller.identity)
+    flight = cache.begin_flight(ciphers.asked, context.caller.identity)
     land = partial(_land, context, ciphers.asked, flight)
     try:
         answer = await serve(context, request)

@@ -18,7 +18,7 @@ from rotator.errors import (
 from rotator.failures.attempt_log import AttemptLog, FailedCall, NoKey, last_of_each_key
 from rotator.failures.classify import ClassifiedError, Failure
 from rotator.failures.rules import CALLER_FAULTS, PROVIDER_FAULTS, SET_ASIDE, ClientError, Kind
-from rotator.limits.refusals import budget_unknown, too_large_for, unknown_price
+from rotator.limits.errors import budget_unknown, too_large_for, unknown_price
 from rotator.limits.waits import when
 from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Target
@@ -38,7 +38,7 @@ KEY_WORDS = {
     Kind.FAILING: "failing",
     Kind.HANGING: "not answering",
     Kind.PAUSED: "paused",
-    Kind.TOO_BIG: "with a token limit below this request's size",
+    Kind.OVER_TOKEN_LIMIT: "with a token limit below this request's size",
     Kind.UNAFFORDABLE: "with a budget below what this request may cost",
     Kind.UNPRICED: "with a budget",
     Kind.UNCOUNTED: "with a budget",
@@ -70,7 +70,7 @@ def from_call(call: FailedCall[Candidate]) -> RotatorError:
             f"{target.provider.name} has no such route. If it should, check {target.provider.name.upper()}_API_BASE."
         )
         return BadRequestError(advice, status=404, code=kind.value, detail=detail)
-    if kind is Kind.TOO_BIG:
+    if kind is Kind.OVER_TOKEN_LIMIT:
         return too_large_for("key", f"The request needs more tokens than {target} allows in a minute.", detail)
     if kind is Kind.UNAFFORDABLE:
         return BadRequestError("", status=402, code=kind.value, detail=detail)
@@ -143,7 +143,7 @@ def without_a_key(log: AttemptLog[Candidate], now: float) -> RotatorError:
     if reasons[Kind.UNPRICED]:
         provider, model = next(target for target, why in targets.items() if why.reasons[Kind.UNPRICED])
         return unknown_price(provider.name, model)
-    if reasons[Kind.TOO_BIG] or reasons[Kind.UNAFFORDABLE]:
+    if reasons[Kind.OVER_TOKEN_LIMIT] or reasons[Kind.UNAFFORDABLE]:
         message = f"No key can ever take this request ({account}). Shorten it or lower max_tokens."
         return too_large_for("key", message)
     if reasons[Kind.NO_MODEL] or set(reasons) == {Kind.NO_ACCESS}:

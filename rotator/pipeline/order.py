@@ -58,7 +58,7 @@ class Order:
     def keep_conversation(self, lease: Lease) -> None:
         """Keeps a conversation that had to move on the key that it went to, unless that is a paid key."""
         provider, key = lease.target.provider, lease.key.fingerprint
-        if self._conversation and lease.candidate.demand.preferred not in (None, key) and provider.is_first(key):
+        if self._conversation and lease.candidate.demand.preferred not in (None, key) and provider.is_top_priority(key):
             self._context.services.pool.state.move(f"{self._conversation}|{provider.name}", key)
 
     async def _size(self, plan: Plan) -> Size:
@@ -72,7 +72,7 @@ class Order:
     def _home_key(self, provider: Provider) -> str | None:
         if not self._conversation or len(provider.keys) == 1 or provider.sequential:
             return None
-        first_home = provider.homes[int(self._conversation, 16) % len(provider.homes)]
+        first_home = provider.affinity_keys[int(self._conversation, 16) % len(provider.affinity_keys)]
         return self._context.services.pool.state.pins.get(f"{self._conversation}|{provider.name}", first_home)
 
 

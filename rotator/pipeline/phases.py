@@ -98,7 +98,7 @@ def _is_overflow(context: Context, error: BadRequestError, tokens: int, facts: d
 
 
 def _counts(provider: Provider, route: str) -> bool:
-    return COUNTING[route].name in provider.dialects and bool(provider.base) and not provider.rules.imitates
+    return COUNTING[route].name in provider.dialects and bool(provider.base) and not provider.rules.emulates_dialects
 
 
 def _compacting(context: Context, targets: list[Target]) -> list[Target]:

@@ -25,7 +25,7 @@ MAX_COUNTED_KEYS = 256  # of one provider, since each count costs a write at eve
 # All in seconds.
 RECENT, RECENT_STEP = 3600, 300  # the present rate is that of the last hour
 REMEMBERED = 30 * 86400
-LONGEST_DAY = 26 * 3600
+MAX_DAY_SECONDS = 26 * 3600
 SAVE_WITHIN = 2.0
 
 
@@ -100,7 +100,7 @@ class QuotaWatch(Observer):
     def _on_spent(self, target: Target, key: Key, error: ClassifiedError) -> None:
         """Remembers a quota that has run out, until the calls that ended before it have been counted."""
         provider, model = target
-        if len(provider.keys) <= MAX_COUNTED_KEYS and (error.wait or 0) <= LONGEST_DAY:
+        if len(provider.keys) <= MAX_COUNTED_KEYS and (error.wait or 0) <= MAX_DAY_SECONDS:
             self._run_out[provider, key.group, provider.model_id(model)] = "tpd" if error.unit == "tokens" else "rpd"
 
     async def _note_estimates(self) -> None:

@@ -8,11 +8,11 @@ import orjson
 
 from rotator.dialects import lenient, requests, rewrites, state
 from rotator.dialects.apis import BY_ROUTE, INSPECTORS
-from rotator.dialects.bills import bill_in, usage_at_the_end
+from rotator.dialects.bills import bill_in, usage_of_large_reply
 from rotator.dialects.form import Json
 from rotator.dialects.inspector import Inspector, is_error
 from rotator.dialects.overflow import is_overflow
-from rotator.dialects.relaying import flaw_of_whole, is_plain_text, repair_whole
+from rotator.dialects.relaying import flaw_of_whole, is_ordinary_reply, repair_whole
 from rotator.dialects.reply_reader import UntranslatableReplyError
 from rotator.dialects.rewrites import AVOID_ROUTE, STATELESS, Rewrite
 from rotator.dialects.sequel import Sequel
@@ -142,7 +142,7 @@ class Relay(Call[Answer]):
         if lease.max_output is None or size is None or not size.takes_cap:
             return None
         tariffs = self._context.services.pool.state.prices.tariffs_for(*lease.target, size)
-        longest = min(size.output or inf, max(tariff.longest_output or inf for tariff in tariffs))
+        longest = min(size.output or inf, max(tariff.max_output or inf for tariff in tariffs))
         if lease.max_output >= longest:
             return None
         room = min(tariff.context or inf for tariff in tariffs) - size.prompt  # some servers refuse a cap beyond this
@@ -193,7 +193,7 @@ class Relay(Call[Answer]):
         """Raises Failure if the reply is no answer."""
         secret = attempt.key.secret
         body = scrub(reply.body, secret)
-        answer, body = lenient.read(body) if inspector or len(body) < MAX_PARSED else (usage_at_the_end(body), body)
+        answer, body = lenient.read(body) if inspector or len(body) < MAX_PARSED else (usage_of_large_reply(body), body)
         if answer.get("status") not in ("queued", "in_progress"):  # or else it works on, in the background
             attempt.meter.note_reply(bill_in(answer), len(body))
         if not body or (b'error"' in body and is_error(answer)):
@@ -204,7 +204,7 @@ class Relay(Call[Answer]):
             stated_type = redact(reply.headers.get("Content-Type", ""), secret)
             return Reply({"Content-Type": stated_type or "application/json"}, body)
 
-        is_plain = is_plain_text(answer, body, inspector)
+        is_plain = is_ordinary_reply(answer, body, inspector)
         if not (is_plain or inspector.is_output(answer)):
             raise no_answer(inspector.unexplained(answer))
         if issuer:

@@ -50,7 +50,7 @@ class Shortlist:
 
     def all_choices(self) -> list[Target]:
         """Returns the alias's models, whatever the request needs."""
-        return [choice.target for choice in self._choices if not choice.passed_over]
+        return [choice.target for choice in self._choices if not choice.skip_reason]
 
     async def first_plans(self, planner: Planner) -> list[Plan]:
         """Raises the caller's error if no model can serve the request."""
@@ -68,7 +68,7 @@ class Shortlist:
 
     def note_failure(self, lease: Lease, error: ClassifiedError) -> None:
         target, upstream, demand = lease.candidate
-        if error.kind is Kind.TOO_BIG:
+        if error.kind is Kind.OVER_TOKEN_LIMIT:
             upstream.ceilings.record(lease.key.group, demand.client, self._size, error.room, lease.started)
         if target in self._failed:
             return
@@ -90,7 +90,7 @@ class Shortlist:
         """Returns the choices with the conversation's model first. One that is paid for comes after the free ones."""
         context, is_chat = self._context, self._request.route in INSPECTORS
         choices = [
-            one for one in self._choices if not one.passed_over or (one.passed_over == NOT_FOR_CHAT and not is_chat)
+            one for one in self._choices if not one.skip_reason or (one.skip_reason == NOT_FOR_CHAT and not is_chat)
         ]
         if not (choices and is_chat):
             return choices
@@ -148,10 +148,10 @@ class Shortlist:
 
     def _none_is_able(self, needs: Needs) -> BadRequestError:
         name = self._context.record.model
-        if any(not choice.passed_over for choice in self._choices):
+        if any(not choice.skip_reason for choice in self._choices):
             message = f"No model of '{name}' takes {' together with '.join(needs.abilities)}. Add a key that has one."
             return BadRequestError(message, param="model", code="unsupported_content")
-        reasons = Counter(choice.passed_over for choice in self._choices)
+        reasons = Counter(choice.skip_reason for choice in self._choices)
         counted = "; ".join(f"{reason}: {count}" for reason, count in reasons.items())
         why = f"Every model that it matches is passed over ({counted})." if reasons else "No provider lists one."
         return ModelNotFoundError(f"'{name}' stands for no model. {why} `rotator models` has more.", param="model")

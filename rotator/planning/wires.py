@@ -13,7 +13,7 @@ def wires_for(provider: Provider, facts: ModelFacts, client: Dialect, body: Json
     if provider.dialects == (client.name,) and provider.base:
         return [client]
     names = list(provider.dialects)
-    if provider.rules.imitates and "chat" in names:
+    if provider.rules.emulates_dialects and "chat" in names:
         # The provider's other routes only imitate their APIs, so they are used only to relay simple requests.
         # Ollama's are never used, because they would silently truncate a long prompt.
         relays = not provider.profile.ollama_routes and client.is_plain(body)

@@ -6,9 +6,9 @@ from math import inf
 from rotator.failures.demand import Barred, Demand, Room, Unavailable
 from rotator.failures.rules import Kind
 from rotator.limits.declared import Limit, Period, Unit, limits_of
+from rotator.limits.errors import over_limit
 from rotator.limits.estimate import MAX_ERROR, estimate_cost
-from rotator.limits.refusals import over_limit
-from rotator.limits.windows import Claim, Debit, Shortfall, Why
+from rotator.limits.windows import CallSize, Debit, Shortfall, ShortfallReason
 from rotator.model.key import Key
 from rotator.model.usage import Size
 from rotator.pool.hold import Hold
@@ -80,16 +80,16 @@ class KeyLimits:
         if not limits or (short := self._windows.shortfall(limits, self.claim(limits, demand), now)) is None:
             return None
         error = over_limit(demand.client.partition("#")[0], short, (self._provider.name, self._model), now)
-        if short.why is Why.WAITING:
+        if short.why is ShortfallReason.WAITING:
             return Unavailable(short.until, Counter([Kind.BUSY]), Barred.THIS_CLIENT, client_error=error)
         return Unavailable(inf, Counter(), Barred.ONLY_THIS, client_error=error)
 
-    def claim(self, limits: list[Limit], demand: Demand) -> Claim:
+    def claim(self, limits: list[Limit], demand: Demand) -> CallSize:
         if not any(limit.reserves for limit in limits):
-            return Claim(demand.requests, demand.tokens)
+            return CallSize(demand.requests, demand.tokens)
         size = demand.size or Size(demand.tokens)
         tariffs = self._state.prices.tariffs_for(self._provider, self._model, size)
-        return Claim(demand.requests, demand.tokens, estimate_cost(size, tariffs))
+        return CallSize(demand.requests, demand.tokens, estimate_cost(size, tariffs))
 
     def room(self, debits: list[Debit], now: float) -> Room:
         """Returns the most that a call with these debits, and no output, could grow to."""
@@ -111,8 +111,12 @@ class KeyLimits:
 
 def _kind_of(short: Shortfall) -> Kind:
     match short.why:
-        case Why.SPENT:
+        case ShortfallReason.SPENT:
             return Kind.RATE if short.limit.period is Period.MINUTE else Kind.QUOTA
-        case Why.TOO_LARGE:
-            return Kind.UNAFFORDABLE if short.limit.unit is Unit.MONEY else Kind.TOO_BIG
-    return {Why.WAITING: Kind.BUSY, Why.UNKNOWN: Kind.UNCOUNTED, Why.UNPRICED: Kind.UNPRICED}[short.why]
+        case ShortfallReason.TOO_LARGE:
+            return Kind.UNAFFORDABLE if short.limit.unit is Unit.MONEY else Kind.OVER_TOKEN_LIMIT
+    return {
+        ShortfallReason.WAITING: Kind.BUSY,
+        ShortfallReason.UNKNOWN: Kind.UNCOUNTED,
+        ShortfallReason.UNPRICED: Kind.UNPRICED,
+    }[short.why]

@@ -168,7 +168,7 @@ class Candidate(NamedTuple):
     def has_scarce_quota(self) -> bool:
         return self.upstream.retry_budget(self.demand.client).is_scarce
 
-    def has_key_beside(self, keys: Collection[str]) -> bool:
+    def has_key_other_than(self, keys: Collection[str]) -> bool:
         return any(key not in keys for key in self.upstream.rotation.keys)
 
     def is_breaker_open(self, now: float) -> bool:

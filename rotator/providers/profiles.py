@@ -73,7 +73,7 @@ _STRICT_CHAT = ChatRules(
     reasoning_field="reasoning",
     opaque_reasoning=False,
 )
-_IMITATION = RequestRules(stores_responses=False, imitates=True)
+_IMITATION = RequestRules(stores_responses=False, emulates_dialects=True)
 
 PROFILES = {
     "openai": Profile(

@@ -55,4 +55,4 @@ class RequestRules:
     signs_thinking: bool = False  # it signs thinking blocks, and rejects one that has no signature
     # It emulates Responses and Messages on top of chat, so it has no signatures and no custom, namespaced or search
     # tools.
-    imitates: bool = False
+    emulates_dialects: bool = False

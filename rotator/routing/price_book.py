@@ -66,7 +66,7 @@ class PriceBook:
         name = provider.model_id(model)
         listed, table = self._listed_by(provider).get(name, Tariff()), table_tariff(provider.name, name)
         price = own_price(provider, model) or listed.price or table.price
-        return Tariff(price, listed.longest_output or table.longest_output, listed.context or table.context)
+        return Tariff(price, listed.max_output or table.max_output, listed.context or table.context)
 
     def _tariff(self, provider: Provider, model: str, embeds: bool) -> Tariff:
         """Returns the model's tariff, with the provider's highest price as an estimate if its own is unknown.

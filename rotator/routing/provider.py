@@ -55,7 +55,7 @@ class Provider:
             self.tiers.setdefault(key.priority, []).append(key)
         # The top-priority keys, to which conversations are assigned. They are sorted so that replicas agree on a
         # conversation's key however their files are ordered.
-        self.homes = sorted(key.fingerprint for key in next(iter(self.tiers.values())))
+        self.affinity_keys = sorted(key.fingerprint for key in next(iter(self.tiers.values())))
 
     @property
     def litellm_name(self) -> str:
@@ -98,7 +98,7 @@ class Provider:
             self._at_other_bases[key.base] = replace(self, settings=settings, base=key.base, keys=[key])
         return self._at_other_bases.get(key.base, self)
 
-    def is_first(self, fingerprint: str) -> bool:
+    def is_top_priority(self, fingerprint: str) -> bool:
         """Whether this key is in the top priority tier."""
         return self.by_fingerprint[fingerprint].priority == next(iter(self.tiers))
 

@@ -19,7 +19,7 @@ Report = dict[str, Any]
 USAGE_DAYS = 92
 OWNER_SECONDS = 30 * 86400  # as long as OpenAI keeps a response
 RECEIPT_SECONDS = 86400  # how long a writer's last serial is kept, to recognise a batch that is sent again
-REPORT_AFTERLIFE = 900  # seconds for which an expired report is kept, so that charts still show an ended process
+EXPIRED_REPORT_SECONDS = 900  # seconds for which an expired report is kept, so that charts still show an ended process
 RESERVATION_SECONDS = 25  # how long a process's reservations last unless it renews them
 MAX_FEED_ENTRIES = 1000  # the change feed's length; a process that has missed more loads a snapshot
 
@@ -203,7 +203,7 @@ class Store(Archive):
 
     @abstractmethod
     async def reports(self, now: float) -> dict[str, Posted]:
-        """Returns each writer's report, if it is valid or expired less than REPORT_AFTERLIFE seconds ago."""
+        """Returns each writer's report, if it is valid or expired less than EXPIRED_REPORT_SECONDS seconds ago."""
 
 
 def has_missed_entries(since: Position, position: Position) -> bool:

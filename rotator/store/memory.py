@@ -8,8 +8,8 @@ from itertools import takewhile
 from cachetools import FIFOCache
 
 from rotator.store.base import (
+    EXPIRED_REPORT_SECONDS,
     MAX_FEED_ENTRIES,
-    REPORT_AFTERLIFE,
     USAGE_DAYS,
     Archive,
     Commit,
@@ -116,7 +116,9 @@ class MemoryStore(MemoryArchive, Store):
         self._reports[writer] = posted
 
     async def reports(self, now: float) -> dict[str, Posted]:
-        return {writer: posted for writer, posted in self._reports.items() if posted.until + REPORT_AFTERLIFE > now}
+        return {
+            writer: posted for writer, posted in self._reports.items() if posted.until + EXPIRED_REPORT_SECONDS > now
+        }
 
     def _keep_entries(self, changes: Changes) -> None:
         for name, entry in changes.entries.items():

@@ -19,10 +19,10 @@ from redis.exceptions import OutOfMemoryError
 from rotator.clock import uptime
 from rotator.errors import ConfigError
 from rotator.store.base import (
+    EXPIRED_REPORT_SECONDS,
     MAX_FEED_ENTRIES,
     OWNER_SECONDS,
     RECEIPT_SECONDS,
-    REPORT_AFTERLIFE,
     RESERVATION_SECONDS,
     USAGE_DAYS,
     Commit,
@@ -205,7 +205,7 @@ class RedisStore(Store):
         for writer, text in posts.items():
             with contextlib.suppress(ValueError, TypeError):
                 until, report = orjson.loads(text)
-                if until + REPORT_AFTERLIFE > now:
+                if until + EXPIRED_REPORT_SECONDS > now:
                     kept[writer.decode()] = Posted(report, until)
         if expired := [writer for writer in posts if writer.decode() not in kept]:
             await self._ask(self._redis.hdel(PREFIX + "reports", *expired))

@@ -41,7 +41,7 @@ T = TypeVar("T")
 FILE_NAME = "state.db"
 LOCK_WAIT = 1.5  # seconds for another process's lock, which is ordinarily held for under a millisecond
 OPENING_LOCK_WAIT = 3.0  # another process may be importing state.json
-INSPECT_EVERY = 1.0  # seconds between drops of the page cache, so that damage to the file is noticed
+DROP_CACHE_EVERY = 1.0  # seconds between drops of the page cache, so that damage to the file is noticed
 DISK_WAIT = 5.0  # seconds for the operation itself, in case the disk hangs
 
 # The primary result codes that mean a damaged file. ERROR is what a missing table or column gives.
@@ -180,7 +180,7 @@ class _File:
         A small file is cached whole, so damage to it would otherwise go unnoticed until the next start.
         """
         if time.monotonic() > self._inspect_at:
-            self._inspect_at = time.monotonic() + INSPECT_EVERY
+            self._inspect_at = time.monotonic() + DROP_CACHE_EVERY
             self._connection.execute("PRAGMA shrink_memory")
 
     def _connect(self, deadline: float) -> None:

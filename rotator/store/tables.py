@@ -7,10 +7,10 @@ from collections import Counter
 import orjson
 
 from rotator.store.base import (
+    EXPIRED_REPORT_SECONDS,
     MAX_FEED_ENTRIES,
     OWNER_SECONDS,
     RECEIPT_SECONDS,
-    REPORT_AFTERLIFE,
     USAGE_DAYS,
     Commit,
     CommitResult,
@@ -126,7 +126,9 @@ class Tables:
         return dict(self._run(query, [numbers.start, numbers.stop]))
 
     def post_report(self, writer: str, text: bytes, until: float) -> None:
-        self._run("REPLACE INTO reports VALUES (?, ?, ?, ?)", [writer, text.decode(), until, until + REPORT_AFTERLIFE])
+        self._run(
+            "REPLACE INTO reports VALUES (?, ?, ?, ?)", [writer, text.decode(), until, until + EXPIRED_REPORT_SECONDS]
+        )
 
     def reports(self, now: float) -> dict[str, Posted]:
         rows = self._run("SELECT writer, report, until FROM reports WHERE expires > ?", [now])

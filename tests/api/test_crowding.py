@@ -38,10 +38,10 @@ def test_any_split_of_a_body_gives_the_same_census():
     texts = ["".join(chance.choices('\\"{[,a', k=chance.randrange(6))) for _ in range(300)]
     content = json.dumps([{"k": text} for text in texts]).encode()
     for size in (1, 2, 3, 7, len(content)):
-        census = JsonSize()
+        json_size = JsonSize()
         for start in range(0, len(content), size):
-            census.add(content[start : start + size])
-        assert (census.containers, census.strings, census.values) == (301, 600, 299)
+            json_size.add(content[start : start + size])
+        assert (json_size.containers, json_size.strings, json_size.values) == (301, 600, 299)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ async def connections(proxy, stack, count):
 async def test_a_connection_that_never_asks_is_closed_and_one_that_waits_for_its_answer_is_not(
     serve, provider, stack, monkeypatch
 ):
-    monkeypatch.setattr(listener, "FIRST_REQUEST_WITHIN", 0.1)
+    monkeypatch.setattr(listener, "FIRST_REQUEST_TIMEOUT", 0.1)
     provider.script, proxy = {"*": after(release := asyncio.Event())}, await serve()
     waiting = asyncio.create_task(proxy.chat())
     [closed] = await connections(proxy, stack, 1)

@@ -79,7 +79,7 @@ class Host:
             words, finish = [], self.unless("tool_calls", tools_as_stop="stop")
         usage = {"prompt_tokens": 5, "completion_tokens": tokens, "total_tokens": 5 + tokens}
         usage = self.unless(usage, no_usage=None, bad_total=usage | {"total_tokens": 6})
-        text = self.unless("content", thinks="reasoning_content")
+        text = self.unless("content", has_reasoning="reasoning_content")
         if not body.get("stream") or self.fault == "never_streams":
             message = {"role": "assistant", text: "".join(words), "tool_calls": calls}
             choice = {"message": message} if chat else {"text": "".join(words)}

@@ -169,7 +169,7 @@ def test_with_a_limit_on_waiting_it_writes_what_it_has(batch, upstream):
 
 
 def test_a_job_waits_for_a_quota_only_as_long_as_it_may_and_asks_again_meanwhile():
-    patient, hasty = patience.Patience(float("inf")), patience.Patience(300)
+    patient, hasty = patience.ModelBackoff(float("inf")), patience.ModelBackoff(300)
     patient.limited(spent := RateLimitError("Spent.", retry_after=80_000), 10)
     hasty.limited(spent, 10)
     assert (patient.resumes_at, patient.expected_at, patient.final_error) == (130, 80_010, None)
@@ -179,10 +179,10 @@ def test_a_job_waits_for_a_quota_only_as_long_as_it_may_and_asks_again_meanwhile
 
 
 @pytest.mark.parametrize(
-    ("has_answered", "seconds"), [(True, patience.MAX_OUTAGE_SECONDS), (False, patience.MAX_FALSE_START_SECONDS)]
+    ("has_answered", "seconds"), [(True, patience.MAX_OUTAGE_SECONDS), (False, patience.MAX_STARTUP_OUTAGE_SECONDS)]
 )
 def test_a_job_probes_an_outage_ever_less_often_and_then_gives_up(has_answered, seconds):
-    job, now, tries = patience.Patience(float("inf")), 0, 0
+    job, now, tries = patience.ModelBackoff(float("inf")), 0, 0
     if has_answered:
         job.answered()
     while not job.final_error:

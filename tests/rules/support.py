@@ -33,7 +33,7 @@ class View:
     answered_at: float = -1
     paced: str = ""
 
-    def has_key_beside(self, keys):
+    def has_key_other_than(self, keys):
         return self.key_count > len(keys)
 
     def is_breaker_open(self, now):

@@ -35,7 +35,7 @@ def test_a_503_from_a_paced_key_is_its_limit_and_no_failure():
 
 @pytest.mark.parametrize(("tokens", "expected"), [(SMALL_PROMPT, ["pa KEY_FAILED"]), (SMALL_PROMPT + 1, [])])
 def test_a_key_that_calls_a_small_prompt_too_large_is_failing(tokens, expected):
-    assert charges(failed(View(demand=Demand(tokens=tokens)), "a", Kind.TOO_BIG), winner="pz") == expected
+    assert charges(failed(View(demand=Demand(tokens=tokens)), "a", Kind.OVER_TOKEN_LIMIT), winner="pz") == expected
 
 
 def test_a_request_that_several_keys_fail_counts_once_against_the_target_and_against_no_key():

@@ -77,7 +77,7 @@ def test_a_limit_with_no_room_even_for_a_small_call_holds_no_size(size, unit, is
 @pytest.mark.parametrize(("size", "wait"), [(257, inf), (256, -inf)])
 def test_a_size_above_the_whole_limit_is_turned_away_for_a_minute_unless_it_is_small(size, wait):
     limiter = refused(1)
-    assert limiter.hold_size(size, error(Kind.TOO_BIG), 41)
+    assert limiter.hold_size(size, error(Kind.OVER_TOKEN_LIMIT), 41)
     assert waits(limiter, size - 1, size) == [-inf, wait] and limiter.free_at(1, size, 101) == -inf
     assert [limiter.room(sample(0), now).tokens for now in (100, 101)] == [128.5 if wait == inf else inf, inf]
 

@@ -5,12 +5,12 @@ from math import inf
 import pytest
 
 from rotator.limits.declared import Limit, Period, Unit, caller_limits, limits_of
-from rotator.limits.estimate import CostEstimate, Span, estimate_cost
+from rotator.limits.errors import over_limit
+from rotator.limits.estimate import CostEstimate, UnitCost, estimate_cost
 from rotator.limits.needs import Balance, Need, need_of, output_within
-from rotator.limits.refusals import over_limit
 from rotator.limits.retry_budget import RetryBudget
 from rotator.limits.window import Window
-from rotator.limits.windows import Claim, Shortfall, Why, Windows
+from rotator.limits.windows import CallSize, Shortfall, ShortfallReason, Windows
 from rotator.model.caller import Caller
 from rotator.model.price import FREE, Price, Rates, Tariff
 from rotator.model.usage import Item, Size
@@ -35,7 +35,7 @@ def of_key(**limits):
 
 
 def claim(prompt=100, cap=None, price=PRICE, longest=50_000, takes_cap=True):
-    return Claim(1, prompt, estimate_cost(Size(prompt, cap, takes_cap=takes_cap), [Tariff(price, longest)]))
+    return CallSize(1, prompt, estimate_cost(Size(prompt, cap, takes_cap=takes_cap), [Tariff(price, longest)]))
 
 
 def test_each_kind_of_limit_is_a_budget_or_reserves_as_it_must():
@@ -140,7 +140,7 @@ def test_a_call_needs_room_for_what_it_is_held_to_and_reserves_the_most_that_it_
 
 
 def test_a_need_is_rounded_up_and_counts_every_answer():
-    estimate = CostEstimate(Span(10, 40, 3), Span(0.001, 1.0001, 0), 100, True, True)
+    estimate = CostEstimate(UnitCost(10, 40, 3), UnitCost(0.001, 1.0001, 0), 100, True, True)
     assert need_of(of_key(usd_per_day=1)[0], estimate, 100) == (1, 1, 1, 1)
     assert [need_of(of_key(tpd=amount)[0], estimate, 100).least for amount in (310, 309)] == [310, 13]
 
@@ -177,13 +177,13 @@ def why(windows, limits, call):
 
 def test_a_limit_that_does_not_reserve_spends_its_estimate_and_is_then_corrected():
     windows, limits = Windows(), of_key(rpm=5, tpm=100)
-    requests, tokens = windows.debit(limits, Claim(2, 60), NOW)
-    assert [why(windows, limits, Claim(*size)) for size in ((3, 40), (4, 1), (1, 101))] == [
+    requests, tokens = windows.debit(limits, CallSize(2, 60), NOW)
+    assert [why(windows, limits, CallSize(*size)) for size in ((3, 40), (4, 1), (1, 101))] == [
         None,
-        (Why.SPENT, 60.5),
-        (Why.TOO_LARGE, inf),
+        (ShortfallReason.SPENT, 60.5),
+        (ShortfallReason.TOO_LARGE, inf),
     ]
-    assert why(windows, limits, Claim(1, 100)) == (Why.SPENT, 60.5)
+    assert why(windows, limits, CallSize(1, 100)) == (ShortfallReason.SPENT, 60.5)
     windows.confirm(tokens)
     assert [windows.settle(tokens, 200, NOW), windows.settle(tokens, 200, NOW), windows.settle(requests, 0, NOW)] == [
         140,
@@ -191,7 +191,7 @@ def test_a_limit_that_does_not_reserve_spends_its_estimate_and_is_then_corrected
         -2,
     ]
     assert [(windows.left(limit, NOW), windows.get(limit.window).shared) for limit in limits] == [(5, 0), (0, 140)]
-    assert why(windows, limits, Claim(1, 0)) is None and windows.max_output(limits, claim(), NOW) is None
+    assert why(windows, limits, CallSize(1, 0)) is None and windows.max_output(limits, claim(), NOW) is None
     windows.settle(tokens, 300, tokens.expiry)
     assert windows.get(tokens.limit.window).total == 200
 
@@ -221,17 +221,23 @@ def test_a_call_whose_most_does_not_fit_waits_until_it_is_alone_and_then_takes_a
     windows, limits, call = Windows(), of_client(usd_per_day=1000), claim(cap=10)  # at least 200, and at most 500
     spend(windows, limits, 100)
     [other] = windows.debit(limits, claim(75, cap=10), NOW)
-    assert why(windows, limits, call) is None and why(windows, limits, claim(cap=11)) == (Why.WAITING, 0.25)
+    assert why(windows, limits, call) is None and why(windows, limits, claim(cap=11)) == (ShortfallReason.WAITING, 0.25)
     windows.settle(other, 700, NOW)
-    assert why(windows, limits, call) is None and why(windows, limits, claim(cap=11)) == (Why.SPENT, 86299.5)
+    assert why(windows, limits, call) is None and why(windows, limits, claim(cap=11)) == (
+        ShortfallReason.SPENT,
+        86299.5,
+    )
     [last] = windows.debit(limits, call, NOW)
     assert (last.amount, windows.balance(limits[0], NOW)) == (200, (200, 0))
-    assert why(windows, limits, claim(1, cap=1))[0] is Why.WAITING and why(windows, limits, claim(price=FREE)) is None
+    assert (
+        why(windows, limits, claim(1, cap=1))[0] is ShortfallReason.WAITING
+        and why(windows, limits, claim(price=FREE)) is None
+    )
 
 
 def test_the_tightest_budget_sets_the_cap_that_every_limit_reserves_for():
     windows, limits = Windows(), [*of_client(tpd=10**6, usd_per_day=5100, rpd=1), *of_key(tpd=300, tpm=900)]
-    assert windows.max_output(limits, claim(), NOW) == 500 and windows.max_output(limits, Claim(1, 1), NOW) is None
+    assert windows.max_output(limits, claim(), NOW) == 500 and windows.max_output(limits, CallSize(1, 1), NOW) is None
     assert [debit.amount for debit in windows.debit(limits, claim(), NOW)] == [900, 5100, 1, 300, 100]
     assert [Windows().max_output(some, claim(price=FREE), NOW) for some in (limits, limits[1:])] == [50_000, None]
 
@@ -240,27 +246,27 @@ def test_the_gravest_reason_and_then_the_longest_wait_is_given():
     windows, limits = Windows(), of_client(tpm=1000, usd_per_month=1000, usd_per_day=1000)
     spend(windows, limits, 1000)
     assert windows.shortfall(limits, claim(cap=1), NOW) == (
-        Why.SPENT,
+        ShortfallReason.SPENT,
         MIDNIGHT + 31 * 86400,
         limits[1],
         (100, 110, 410, 110),
     )
-    assert why(windows, limits, claim(1001, price=None)) == (Why.UNPRICED, inf)
+    assert why(windows, limits, claim(1001, price=None)) == (ShortfallReason.UNPRICED, inf)
 
 
 def test_without_its_store_a_process_spends_its_share_of_a_budget_and_none_of_one_that_it_never_read():
     windows, budget, other = Windows(), of_client(usd_per_day=1000), of_key(tpd=1000)
     spend(windows, budget + other, 100)
     windows.unread.add("rpd|client:app|")
-    assert why(windows, of_client(rpd=5), claim()) == (Why.WAITING, 0.25)
+    assert why(windows, of_client(rpd=5), claim()) == (ShortfallReason.WAITING, 0.25)
     windows.get(budget[0].window).elsewhere, windows.get(budget[0].window).elsewhere_until = 800, inf
     windows.divide_among(3)
     for _ in range(2):
         spend(windows, budget + other, 95)
         windows.divide_among(2)
     assert [windows.balance(limit, NOW) for limit in budget + other] == [(110, 110), (710, 710)]
-    assert [why(windows, budget, claim(cap=cap)) for cap in (1, 2)] == [None, (Why.UNKNOWN, inf)]
-    assert why(windows, of_client(rpd=5), claim()) == (Why.UNKNOWN, inf)
+    assert [why(windows, budget, claim(cap=cap)) for cap in (1, 2)] == [None, (ShortfallReason.UNKNOWN, inf)]
+    assert why(windows, of_client(rpd=5), claim()) == (ShortfallReason.UNKNOWN, inf)
     assert windows.balance(budget[0], NOW + 86400) == (333, 333)
     windows.divide_among(0)
     assert windows.balance(budget[0], NOW + 86400) == (1000, 1000)
@@ -270,7 +276,7 @@ def test_without_its_store_a_process_spends_its_share_of_a_budget_and_none_of_on
     ("reason", "limit", "least", "status", "code", "retry_after", "message"),
     [
         (
-            Why.SPENT,
+            ShortfallReason.SPENT,
             {"rpd": 5},
             9,
             429,
@@ -279,7 +285,7 @@ def test_without_its_store_a_process_spends_its_share_of_a_budget_and_none_of_on
             "The client key 'app' has reached its rpd limit of 5. Try again in 20 s.",
         ),
         (
-            Why.SPENT,
+            ShortfallReason.SPENT,
             {"tpd": 5},
             9,
             429,
@@ -288,7 +294,7 @@ def test_without_its_store_a_process_spends_its_share_of_a_budget_and_none_of_on
             "The client key 'app' has reached its tpd limit of 5. Try again in 20 s. A lower max_tokens reserves less.",
         ),
         (
-            Why.WAITING,
+            ShortfallReason.WAITING,
             {"tpd": 5},
             1,
             429,
@@ -297,7 +303,7 @@ def test_without_its_store_a_process_spends_its_share_of_a_budget_and_none_of_on
             "Other calls of the client key 'app' have reserved what is left of its tpd limit of 5.",
         ),
         (
-            Why.TOO_LARGE,
+            ShortfallReason.TOO_LARGE,
             {"tpd": 5},
             1,
             413,
@@ -306,7 +312,7 @@ def test_without_its_store_a_process_spends_its_share_of_a_budget_and_none_of_on
             "This request, of about 1 tokens, is larger than the client key's tpd limit of 5.",
         ),
         (
-            Why.TOO_LARGE,
+            ShortfallReason.TOO_LARGE,
             {"usd_per_day": 5},
             1,
             413,
@@ -315,7 +321,7 @@ def test_without_its_store_a_process_spends_its_share_of_a_budget_and_none_of_on
             "This request, which may cost $0.000001, is larger",
         ),
         (
-            Why.UNPRICED,
+            ShortfallReason.UNPRICED,
             {"usd_per_day": 5},
             inf,
             400,
@@ -323,7 +329,7 @@ def test_without_its_store_a_process_spends_its_share_of_a_budget_and_none_of_on
             None,
             'price = { input, output } under [providers.p.models."m"].',
         ),
-        (Why.UNKNOWN, {"usd_per_day": 5}, 1, 503, "store_unavailable", 5, "The state store is unreachable"),
+        (ShortfallReason.UNKNOWN, {"usd_per_day": 5}, 1, 503, "store_unavailable", 5, "The state store is unreachable"),
     ],
 )
 def test_a_refusal_names_its_limit_and_its_remedy(reason, limit, least, status, code, retry_after, message):

@@ -57,7 +57,7 @@ def test_a_new_request_goes_to_the_targets_in_order_but_last_to_one_that_is_fail
         (Kind.TIMEOUT, 2, ("ab", [0, 0])),
         (Kind.BLOCKED, 3, ("abc", [0] * 3)),
         (Kind.NO_MODEL, 20, ("abc", [0] * 3)),
-        (Kind.TOO_BIG, 20, (KEYS[:8], [0] * 8)),
+        (Kind.OVER_TOKEN_LIMIT, 20, (KEYS[:8], [0] * 8)),
     ],
 )
 def test_each_kind_of_error_gets_its_keys_and_repeats(kind, key_count, expected):
@@ -124,8 +124,8 @@ def test_a_stale_connection_is_retried_at_once_three_times():
         (TOO_LONG, [Trust.UNKNOWN], True),
         (TOO_LONG, [Trust.UNTESTED], False),
         (TOO_LONG, [Trust.DOUBTED], False),
-        (Kind.OVERFULL, [Trust.GOOD], True),
-        (error(Kind.OVERFULL, certainty=Certainty.GUESS), [Trust.GOOD], False),
+        (Kind.BATCH_TOO_LARGE, [Trust.GOOD], True),
+        (error(Kind.BATCH_TOO_LARGE, certainty=Certainty.GUESS), [Trust.GOOD], False),
         (Kind.DOWN, [Trust.PROVEN, Trust.PROVEN], False),
         (HUNG, [Trust.GOOD], False),
         (HUNG, [Trust.GOOD, Trust.GOOD], True),

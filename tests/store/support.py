@@ -7,7 +7,7 @@ import time
 from rotator import Settings
 from rotator.clock import Clock
 from rotator.limits.declared import limits_of
-from rotator.limits.windows import Claim
+from rotator.limits.windows import CallSize
 from rotator.pool.pool import Pool
 from rotator.pool.state import State
 from rotator.replication.replicator import Replicator
@@ -59,7 +59,7 @@ class Process:
         return self
 
     def debit(self, model="m", tokens=1, **amounts):
-        return self.state.windows.debit(limits_of("key", model, amounts, "UTC"), Claim(1, tokens), self.state.now())
+        return self.state.windows.debit(limits_of("key", model, amounts, "UTC"), CallSize(1, tokens), self.state.now())
 
     async def spend(self, **amounts):
         return await self.sync.reserve(self.debit(**amounts))

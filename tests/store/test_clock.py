@@ -7,7 +7,7 @@ import pytest
 
 from rotator import clock
 from rotator.clock import Clock
-from rotator.limits.windows import Claim
+from rotator.limits.windows import CallSize
 from rotator.store import redis as redis_store
 from tests.provider import limited
 from tests.store.support import Process
@@ -68,7 +68,7 @@ async def assert_full_for_a_minute(process):
     debits = process.debit(rpm=1)
     assert not await process.sync.reserve(debits)
     now = process.state.now()
-    at = process.state.windows.shortfall([debits[0].limit], Claim(1, 1), now).until
+    at = process.state.windows.shortfall([debits[0].limit], CallSize(1, 1), now).until
     assert 50 < at - now < 62
 
 

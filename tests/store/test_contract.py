@@ -10,7 +10,7 @@ import fakeredis
 import pytest
 
 from rotator.limits.declared import limits_of
-from rotator.limits.windows import Claim, Windows
+from rotator.limits.windows import CallSize, Windows
 from rotator.store import base, counters, memory, tables
 from rotator.store import redis as redis_store
 from rotator.store.base import Commit, Decision, Level, Position, Posted, Reservation, Retention
@@ -144,14 +144,14 @@ async def test_the_store_and_a_process_count_alike(store):
         limits = limits_of(f"k{chance.randrange(5)}", "m", {"rpm": 12, "tpm": 900, "rpd": 30}, "UTC")
         requests, tokens, now = chance.choice([1, 1, 4]), chance.choice([1, 40, 300]), time.time()
         spent_at = now - chance.choice([0, 20, 100])
-        fits = model.shortfall(limits, Claim(requests, tokens), now) is None
-        debits = Windows().debit(limits, Claim(requests, tokens), spent_at)
+        fits = model.shortfall(limits, CallSize(requests, tokens), now) is None
+        debits = Windows().debit(limits, CallSize(requests, tokens), spent_at)
         reservations = [
             Reservation(debit.limit.window, debit.limit.amount, debit.amount, debit.expiry) for debit in debits
         ]
         assert (await commit(store, reservations)).decisions[0].granted == fits
         if fits:
-            model.debit(limits, Claim(requests, tokens), spent_at)
+            model.debit(limits, CallSize(requests, tokens), spent_at)
         outcomes[fits] += 1
     assert min(outcomes[True], outcomes[False]) > 20
 
@@ -229,7 +229,7 @@ async def test_the_first_known_reference_names_the_owner(store):
 
 
 async def test_a_writers_last_report_is_kept_for_a_while_after_it_lapses(store):
-    posts = {"long gone": NOW - base.REPORT_AFTERLIFE - 1, "lapsed": NOW - 1, "here": SOON}
+    posts = {"long gone": NOW - base.EXPIRED_REPORT_SECONDS - 1, "lapsed": NOW - 1, "here": SOON}
     for writer, until in posts.items():
         await store.post_report(writer, Posted({"old": True}, SOON))
         await store.post_report(writer, Posted({"name": writer}, until))

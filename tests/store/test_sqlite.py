@@ -111,7 +111,7 @@ async def test_a_file_that_cannot_be_opened_is_one_warning_and_is_left_alone(ser
 
 
 async def test_after_damage_it_goes_on_with_what_it_knew(serve, provider, folder, caplog, monkeypatch):
-    monkeypatch.setattr(sqlite, "INSPECT_EVERY", 0)
+    monkeypatch.setattr(sqlite, "DROP_CACHE_EVERY", 0)
     provider.script = {"a": REVOKED}
     earlier = await serve(MOCK_RPD=3, ROTATOR_STATE_DIR=folder)
     await earlier.chat()

@@ -13,7 +13,7 @@ const SERVERS_BY_PORT = { 11434: "ollama", 8080: "llamacpp", 8000: "vllm" };
 let addresses = new Map(); // by provider, for those that have a custom base URL
 
 export function showAdding({ configuration }) {
-  addresses = new Map(Object.entries(configuration.own_addresses));
+  addresses = new Map(Object.entries(configuration.custom_hosts));
   patch(
     byId("known-providers"),
     configuration.known_providers.map((value) => html("option", { value })),

@@ -10,7 +10,7 @@ from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import CallIds, Fitting
 from rotator.dialects.form import Json
 from rotator.dialects.opaque import OpaqueState
-from rotator.dialects.pairs import paired_chat, whole_arguments
+from rotator.dialects.pairs import paired_chat, valid_arguments
 from rotator.dialects.writing import call_instruction, json_instruction
 
 _CALL_FIELDS = frozenset({"id", "type", "function", "custom"})
@@ -160,7 +160,7 @@ def _call(original: Json, ids: CallIds, fitting: Fitting, *, is_first: bool) -> 
         return original
     call = original | {"id": ids.of_call(given)}
     if "arguments" in (function := as_dict(call.get("function"))):
-        call["function"] = function | {"arguments": whole_arguments(function["arguments"])}
+        call["function"] = function | {"arguments": valid_arguments(function["arguments"])}
     if rules.turn_fields is not None and not _CALL_FIELDS.issuperset(call):
         call = {name: value for name, value in call.items() if name in _CALL_FIELDS}
     if not rules.signatures:

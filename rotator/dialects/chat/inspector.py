@@ -18,10 +18,10 @@ class ChatInspector(Inspector):
     closing = sse.DONE
     call_mark = re.compile(rb'"tool_calls": ?\[\s*\{')
 
-    def says(self, event: Json) -> bool:
+    def has_answer(self, event: Json) -> bool:
         return any(map(_has_answer, dicts_in(event.get("choices")))) or bool(event.get("promptFeedback"))
 
-    def thinks(self, event: Json) -> bool:
+    def has_reasoning(self, event: Json) -> bool:
         messages = (as_dict(choice.get("delta") or choice.get("message")) for choice in dicts_in(event.get("choices")))
         return any(fields.get(name) for fields in messages for name in (*_REASONING, "content"))
 

@@ -56,7 +56,7 @@ class ChatReader(ReplyReader):
         self._emit_text(as_text(content) or as_text(as_dict(message.get("audio")).get("transcript")))
         for part in dicts_in(content):  # Mistral sends a list of parts
             if part.get("type") not in _PART_TYPES:
-                self._refuse_block(part["type"])
+                self._note_unknown_block(part["type"])
             thought = "".join(as_text(piece.get("text")) for piece in dicts_in(part.get("thinking")))
             self._emit_reasoning(thought, "content")
             self._emit_text(as_text(part.get("text")))
@@ -131,7 +131,7 @@ class ChatReader(ReplyReader):
 
     def _add_to_call(self, call: OpenCall, piece: Json) -> None:
         if piece.get("custom"):  # custom tool calls occur only in relayed replies
-            self._refuse_block("custom")
+            self._note_unknown_block("custom")
         function = _function(piece)
         call_id, carried = opaque.split_id(as_text(piece.get("id")))
         call.id = call.id or call_id

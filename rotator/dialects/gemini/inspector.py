@@ -17,11 +17,11 @@ class GeminiInspector(Inspector):
     delta_text = IN_TEXT
     call_mark = re.compile(rb'"functionCall"')
 
-    def says(self, event: Json) -> bool:
+    def has_answer(self, event: Json) -> bool:
         answer_parts = (part for part in _parts(event) if not part.get("thought"))
         return any(value for part in answer_parts for name, value in part.items() if name != "thoughtSignature")
 
-    def thinks(self, event: Json) -> bool:
+    def has_reasoning(self, event: Json) -> bool:
         return any(part.get("text") for part in _parts(event))
 
     def text_of(self, event: Json) -> str:

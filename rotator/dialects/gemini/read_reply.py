@@ -66,7 +66,7 @@ class GeminiReader(ReplyReader):
         elif "text" not in part:
             for name in part.keys() - HOSTED_STEPS - PART_METADATA:
                 if part[name]:
-                    self._refuse_block(name)
+                    self._note_unknown_block(name)
             return
         if signature:
             self._text_state = OpaqueState("gemini", signature, self._issuer, "text")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rotator.dialects.effort import SMALLEST_BUDGET
+from rotator.dialects.effort import MIN_BUDGET
 from rotator.dialects.fields import as_count, as_dict, as_text, dicts_in
 from rotator.dialects.fitting import CallIds, Fitting
 from rotator.dialects.form import Json
@@ -57,7 +57,7 @@ def fit(request: Json, fitting: Fitting) -> Json:
     if not fitting.facts.sampling:
         fitting.remove(body, "temperature", "top_p", "top_k")
     has_both = body.get("temperature") is not None and "top_p" in body  # Claude takes only one of the two
-    if has_both and not fitting.rules.imitates and body.pop("top_p") != 1:
+    if has_both and not fitting.rules.emulates_dialects and body.pop("top_p") != 1:
         fitting.drop("top_p")
     return body
 
@@ -108,14 +108,14 @@ def _fit_thinking(body: Json, fitting: Fitting) -> None:
     thinking, cap = body["thinking"], as_count(body.get("max_tokens"))
     has_budget = thinking["type"] == "enabled"
     forces_a_call = as_dict(body.get("tool_choice")).get("type") in ("any", "tool")
-    no_room = has_budget and 0 < cap <= SMALLEST_BUDGET
+    no_room = has_budget and 0 < cap <= MIN_BUDGET
     unsigned = (has_budget or fitting.stateless) and _continues_without_thinking(dicts_in(body.get("messages")))
-    if (no_room or unsigned or (forces_a_call and has_budget)) and not fitting.rules.imitates:
+    if (no_room or unsigned or (forces_a_call and has_budget)) and not fitting.rules.emulates_dialects:
         fitting.remove(body, "thinking")
         _keep_context_edits_valid(body)
         return
     if has_budget and 0 < cap <= as_count(thinking.get("budget_tokens")):
-        body["thinking"] = thinking | {"budget_tokens": max(cap // 2, SMALLEST_BUDGET)}
+        body["thinking"] = thinking | {"budget_tokens": max(cap // 2, MIN_BUDGET)}
     if body.get("temperature") != 1:
         fitting.remove(body, "temperature")
     if isinstance(top_p := body.get("top_p"), int | float) and top_p < 0.95:

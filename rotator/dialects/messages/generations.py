@@ -28,7 +28,7 @@ def convert_thinking(body: Json, fitting: Fitting) -> None:
         body["thinking"] = {"type": "between_tools"}
     elif kind in ("disabled", "between_tools") and facts.always_thinks:
         fitting.remove(body, "thinking")
-    elif kind == "between_tools" and not facts.between_tools and (facts.context or fitting.rules.imitates):
+    elif kind == "between_tools" and not facts.between_tools and (facts.context or fitting.rules.emulates_dialects):
         body["thinking"] = {"type": "disabled"}
 
     if level and not facts.takes_effort:

@@ -16,13 +16,13 @@ class MessagesInspector(Inspector):
     closing = sse.encode({"type": "message_stop"}, named=True)
     call_mark = re.compile(rb'"tool_use"')
 
-    def says(self, event: Json) -> bool:
+    def has_answer(self, event: Json) -> bool:
         blocks = [*dicts_in(event.get("content")), as_dict(event.get("content_block"))]
         if any(block.get("type") not in (None, "text", "thinking", "redacted_thinking") for block in blocks):
             return True
         return any(block.get("text") for block in (*blocks, as_dict(event.get("delta"))))
 
-    def thinks(self, event: Json) -> bool:
+    def has_reasoning(self, event: Json) -> bool:
         blocks = (*dicts_in(event.get("content")), as_dict(event.get("content_block")), as_dict(event.get("delta")))
         return any(block.get("thinking") or block.get("signature") or block.get("data") for block in blocks)
 

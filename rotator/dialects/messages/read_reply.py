@@ -69,7 +69,7 @@ class MessagesReader(ReplyReader):
             case "tool_use":
                 self._call = self._open_call(OpenCall(as_text(block.get("id")), as_text(block.get("name"))))
             case kind if kind not in _STEPS and not as_text(kind).endswith("_tool_result"):
-                self._refuse_block(kind)
+                self._note_unknown_block(kind)
 
     def _read_delta(self, delta: Json) -> None:
         if text := as_text(delta.get("text")):

@@ -182,7 +182,7 @@ def _write_thinking(body: Json, thinking: Thinking, fitting: Fitting) -> None:
         if level := fitting.effort(thinking):
             body.setdefault("output_config", {})["effort"] = level
     else:
-        body["thinking"] = {"type": "enabled", "budget_tokens": max(effort.budget(thinking), effort.SMALLEST_BUDGET)}
+        body["thinking"] = {"type": "enabled", "budget_tokens": max(effort.budget(thinking), effort.MIN_BUDGET)}
 
 
 def _mark_for_caching(system: list[Json], tools: list[Json], messages: list[Json]) -> None:

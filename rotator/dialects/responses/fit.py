@@ -5,10 +5,10 @@ from typing import Any
 from rotator.dialects.fields import as_dict, as_text, dicts_in
 from rotator.dialects.fitting import CallIds, Fitting
 from rotator.dialects.form import Json
-from rotator.dialects.pairs import paired_items, whole_arguments
+from rotator.dialects.pairs import paired_items, valid_arguments
 from rotator.dialects.reading import UnfitError
 from rotator.dialects.responses.ids import ITEM_MARK, original_id
-from rotator.dialects.responses.read_request import NEEDS_STORAGE, is_plain_text, refuse_stored_state
+from rotator.dialects.responses.read_request import NEEDS_STORAGE, is_mislabelled_as_encrypted, refuse_stored_state
 from rotator.dialects.state import is_reference
 
 CALL_IDS = r".{1,64}"
@@ -82,10 +82,11 @@ def _repaired(item: Json) -> Json:
     """Returns the item with cut arguments, mislabelled plain text or a replaced reasoning id put right."""
     match item.get("type"):
         case "function_call" if "arguments" in item:
-            return item | {"arguments": whole_arguments(item["arguments"])}
-        case "agent_message" if any(map(is_plain_text, parts := dicts_in(item.get("content")))):
+            return item | {"arguments": valid_arguments(item["arguments"])}
+        case "agent_message" if any(map(is_mislabelled_as_encrypted, parts := dicts_in(item.get("content")))):
             texts = (
-                {"type": "input_text", "text": one["encrypted_content"]} if is_plain_text(one) else one for one in parts
+                {"type": "input_text", "text": one["encrypted_content"]} if is_mislabelled_as_encrypted(one) else one
+                for one in parts
             )
             return item | {"content": list(texts)}
         case "reasoning" if original := original_id(as_text(item.get("id"))):
@@ -97,4 +98,4 @@ def _may_send_back(item: Json, fitting: Fitting) -> bool:
     """Returns whether a reasoning item from the history may be sent to this target."""
     if state := item.get("encrypted_content") or item.get("id"):
         return ITEM_MARK not in as_text(item.get("id")) and fitting.owns_state(state, "responses")
-    return fitting.rules.imitates and not fitting.stateless
+    return fitting.rules.emulates_dialects and not fitting.stateless

@@ -16,7 +16,7 @@ class ResponsesInspector(Inspector):
     pending = ("queued", "in_progress")
     call_mark = re.compile(rb'"type": ?"(?:function|custom_tool)_call"')
 
-    def says(self, event: Json) -> bool:
+    def has_answer(self, event: Json) -> bool:
         if event.get("delta"):
             return "reasoning" not in str(event.get("type"))
         items = [*dicts_in((as_dict(event.get("response")) or event).get("output")), as_dict(event.get("item"))]
@@ -25,7 +25,7 @@ class ResponsesInspector(Inspector):
         parts = (part for item in items if item.get("type") == "message" for part in dicts_in(item.get("content")))
         return any(part.get("text") or part.get("refusal") for part in parts)
 
-    def thinks(self, event: Json) -> bool:
+    def has_reasoning(self, event: Json) -> bool:
         return bool(event.get("delta") or event.get("output"))
 
     def text_of(self, event: Json) -> str:

@@ -107,7 +107,7 @@ class ResponsesReader(ReplyReader):
             case "image_generation_call" if image := as_text(item.get("result")):
                 self._emit(Media("image", "", f"image/{item.get('output_format') or 'png'}", image))
             case kind if item.get("execution") == "client" or not (kind in _STEPS or kind.startswith("openrouter:")):
-                self._refuse_block(kind)
+                self._note_unknown_block(kind)
 
     def _finish_message(self, item: Json, *, streamed: bool) -> None:
         for part in dicts_in(item.get("content")):

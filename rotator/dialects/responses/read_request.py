@@ -125,7 +125,7 @@ def _read_item(prompt: Prompt, item: Json, where: str) -> None:
             raise unknown_type(item, where)
 
 
-def is_plain_text(part: Json) -> bool:
+def is_mislabelled_as_encrypted(part: Json) -> bool:
     """Returns whether a part of an agent's message is labelled `encrypted_content` but holds plain text.
 
     Codex passes on as `encrypted_content` whatever the sending model wrote, and only OpenAI encrypts that.
@@ -137,9 +137,11 @@ def _agent_message(item: Json, where: str) -> list[Text | Media]:
     """Returns the parts of a message from one Codex agent to another, after a line that names the sender."""
     parts: list[Text | Media] = [Text(f"A message from the agent {string(item, 'author', where)}:")]
     for part, place in objects(item.get("content"), f"{where}.content"):
-        if part.get("type") == "encrypted_content" and not is_plain_text(part):
+        if part.get("type") == "encrypted_content" and not is_mislabelled_as_encrypted(part):
             raise UnfitError(place, "an agent's message that only OpenAI can read")
-        parts.append(Text(string(part, "encrypted_content", place)) if is_plain_text(part) else _part(part, place))
+        parts.append(
+            Text(string(part, "encrypted_content", place)) if is_mislabelled_as_encrypted(part) else _part(part, place)
+        )
     return parts
 
 

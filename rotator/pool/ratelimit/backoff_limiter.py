@@ -47,7 +47,7 @@ class BackoffLimiter(Limiter):
 
         Returns False if the error applies to calls of every size.
         """
-        if error.kind is Kind.TOO_BIG:
+        if error.kind is Kind.OVER_TOKEN_LIMIT:
             if size > SMALL_PROMPT:
                 self._sizes.bar(size, now)
             return True

@@ -53,7 +53,7 @@ class RateLimits:
     def hold(self, group: str, demand: Demand, now: float) -> Hold | None:
         """Returns the hold that a learned limit puts on a call, if any.
 
-        TOO_BIG means a smaller call could go sooner.
+        OVER_TOKEN_LIMIT means a smaller call could go sooner.
         """
         if group not in self._backoffs and group not in self._headers and group not in self._accounts.by_group:
             return None
@@ -61,13 +61,13 @@ class RateLimits:
         if until <= now:
             return None
         if demand.tokens > 1 and self._counts_tokens(group) and self._free_at(group, demand, 1, now)[0] < until:
-            kind = Kind.TOO_BIG
+            kind = Kind.OVER_TOKEN_LIMIT
         return Hold(
             until,
             kind,
             (self._name, group),
             detail,
-            is_for_every_call=kind is not Kind.TOO_BIG and demand.requests == 1,
+            is_for_every_call=kind is not Kind.OVER_TOKEN_LIMIT and demand.requests == 1,
         )
 
     def causes_of(self, group: str) -> list[Hashable]:
@@ -178,7 +178,7 @@ class RateLimits:
         self._take_refusal(call, now, is_evidence=is_evidence and error.kind is Kind.RATE and not is_long)
 
         if call.by_size:
-            is_long = call.wait > MAX_HOLD_SECONDS and error.kind is not Kind.TOO_BIG
+            is_long = call.wait > MAX_HOLD_SECONDS and error.kind is not Kind.OVER_TOKEN_LIMIT
             return LimitCooldown(call.wait, call.tokens) if is_long else None
         account = self._accounts.by_group.get(group)
         if (is_left_to_rule and account and account.history.last_taken() > -inf) or (
@@ -252,7 +252,7 @@ class RateLimits:
             waits.append((*account.free_at(group, demand.requests, tokens, now), "Held to its learned limit."))
         if backoff := self._backoff_of(group, (demand.client, demand.tier)):
             waits.append(
-                (backoff.free_at(demand.requests, tokens, now), Kind.TOO_BIG, "A token limit is nearly spent.")
+                (backoff.free_at(demand.requests, tokens, now), Kind.OVER_TOKEN_LIMIT, "A token limit is nearly spent.")
             )
         return max(waits)
 

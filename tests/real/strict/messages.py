@@ -64,11 +64,13 @@ class Messages(StrictProvider):
         require(cache_markers(body) <= 4, "A maximum of 4 blocks with cache_control may be provided.")
         conversation = Conversation(
             must_call=body.get("tool_choice", {}).get("type") in ("any", "tool"),
-            thinks=body.get("thinking", {}).get("type") in ("enabled", "adaptive"),
+            has_reasoning=body.get("thinking", {}).get("type") in ("enabled", "adaptive"),
         )
         for edit in body.get("context_management", {}).get("edits", []):
             needs_thinking = edit["type"].startswith("clear_thinking")
-            require(conversation.thinks or not needs_thinking, f"`{edit['type']}` requires `thinking` to be enabled")
+            require(
+                conversation.has_reasoning or not needs_thinking, f"`{edit['type']}` requires `thinking` to be enabled"
+            )
         for index, tool in enumerate(body.get("tools", [])):
             if tool.get("type", "custom") == "custom":
                 self._read_tool(tool, conversation, f"tools.{index}.custom")
@@ -185,7 +187,7 @@ class Sonnet(Messages):
     def check_model(self, body, conversation):
         require("effort" not in body.get("output_config", {}), "This model does not support the effort parameter.")
         require(not {"temperature", "top_p"} <= body.keys(), "`temperature` and `top_p` cannot both be specified")
-        if not conversation.thinks:
+        if not conversation.has_reasoning:
             return
         require(body["thinking"]["type"] == "enabled", "adaptive thinking is not supported on this model")
         budget = body["thinking"]["budget_tokens"]

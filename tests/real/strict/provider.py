@@ -31,7 +31,7 @@ class Conversation:
     images: list[str] = field(default_factory=list)  # in base64
     signatures: set[str] = field(default_factory=set)  # the provider's own, which came back
     must_call: bool = False
-    thinks: bool = True
+    has_reasoning: bool = True
 
     def says(self, words):
         return any(words in text for text in self.texts)
@@ -152,7 +152,7 @@ class StrictProvider:
             limit = Refused("Rate limit reached on requests per day (RPD). Please try again in 4h36m.", 429)
             return web.json_response(self.error(limit), status=429)
         self.answered.append(conversation)
-        if not conversation.thinks:
+        if not conversation.has_reasoning:
             turn.reasoning = ""
         if not self.streams(request, body):
             return web.json_response(self.whole(turn, body))

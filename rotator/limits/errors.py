@@ -5,27 +5,27 @@ from typing import Literal
 from rotator.errors import BadRequestError, RateLimitError, RotatorError
 from rotator.limits.declared import Unit
 from rotator.limits.waits import when
-from rotator.limits.windows import Shortfall, Why
+from rotator.limits.windows import Shortfall, ShortfallReason
 
 
 def over_limit(client: str, shortfall: Shortfall, target: tuple[str, str], now: float) -> RotatorError:
     """Returns the error for a call that the named client's limit blocks. `target` is a provider and a model."""
     why, until, limit, need = shortfall
-    if why is Why.UNPRICED:
+    if why is ShortfallReason.UNPRICED:
         return unknown_price(*target)
-    if why is Why.UNKNOWN:
+    if why is ShortfallReason.UNKNOWN:
         return budget_unknown()
     named = f"{limit.name} limit of {limit.shown(limit.amount)}"
     advice = (
         " A lower max_tokens reserves less." if need.least > need.prompt and limit.unit is not Unit.REQUESTS else ""
     )
-    if why is Why.TOO_LARGE:
+    if why is ShortfallReason.TOO_LARGE:
         size = (
             f"which may cost {limit.shown(need.least)}" if limit.unit is Unit.MONEY else f"of about {need.least} tokens"
         )
         message = f"This request, {size}, is larger than the client key's {named}.{advice}"
         return too_large_for("client", message)
-    if why is Why.WAITING:
+    if why is ShortfallReason.WAITING:
         message = f"Other calls of the client key '{client}' have reserved what is left of its {named}.{advice}"
         return RateLimitError(message, code="client_limit_exceeded", retry_after=1)
     message = f"The client key '{client}' has reached its {named}. Try again {when(until, now)}.{advice}"
