@@ -15,11 +15,15 @@ _ONE_REQUEST = CallSize(requests=1, tokens=0)
 
 
 async def admit(context: Context) -> None:
-    """Raises if the caller is over a limit. It waits only while its other requests have reserved what is left."""
+    """Counts the request against its caller's request limits, or raises if one is used up.
+
+    It waits, for up to `max_wait`, only if what is left is reserved by the caller's other requests or has yet to be
+    read from the store.
+    """
     caller, store, state = context.caller, context.services.store, context.services.pool.state
     limits = [limit for limit in caller_limits(caller) if limit.unit is Unit.REQUESTS]
     deadline = state.now() + context.settings.max_wait
-    # A store that refuses also says what other processes have spent, so the next look can name the limit.
+    # When the store denies a reservation, it reports other processes' spending, so the next pass can name the limit.
     while limits and not context.debits:
         now = state.now()
         if (short := state.windows.shortfall(limits, _ONE_REQUEST, now)) is None:
@@ -38,7 +42,10 @@ async def prepare_prices(context: Context, target: Target, size: Size) -> None:
 
 
 def affordable(context: Context, size: Size, targets: list[Target]) -> list[Target]:
-    """Returns the targets at which the caller's limits have room for a request that takes several calls."""
+    """Returns the targets at which the caller's limits have room for a request that takes several calls.
+
+    If there are none, it raises the error for the first target.
+    """
     state, errors = context.services.pool.state, {}
     limits, now = state.call_limits.get(context.caller.identity, []), state.now()
     for target in targets if limits else ():

@@ -1,4 +1,4 @@
-"""A caller's stream. It outlives the calls that feed it: when one is cut, it asks for the rest of the answer."""
+"""The stream that a caller reads. When the upstream call behind it is cut, it asks for the rest of the answer."""
 
 import asyncio
 import contextlib
@@ -21,21 +21,21 @@ from rotator.pipeline.stream import Stream
 from rotator.pipeline.upstream_stream import Unfinished, UpstreamStream
 
 MAX_FURTHER_CALLS = 8  # for one answer
-MAX_FRUITLESS_CALLS = 3  # in a row
-MAX_UNPROVED_SEAMS = 2  # at one cut
-# Seconds of silence after which the rest is asked for on another key. Tool calls and reasoning may come in one piece.
-STALL_SECONDS, STALL_SECONDS_WHERE_USUAL = 10.0, 90.0
+MAX_FRUITLESS_CALLS = 3  # calls in a row that add nothing to the answer
+MAX_UNPROVED_SEAMS = 2  # sequels that fail the seam check at one cut
+# Seconds of silence before a stream is hedged. The longer is for tool calls and reasoning, which may not stream.
+STALL_SECONDS, LONG_STALL_SECONDS = 10.0, 90.0
 
 
 class _Gap:
     """The place where an answer stopped, and what has been tried to get past it."""
 
     def __init__(self, unfinished: Unfinished, size: int) -> None:
-        self.latest = self.first = unfinished  # the first gives the caller's error
-        self.size = size  # of the transcript
+        self.latest = self.first = unfinished  # the caller gets the first one's error
+        self.size = size  # the transcript's size at the cut
         self.withheld: bytes | None = None  # the end of a flawed reply, which is better than an error
         self.owes_call = False
-        self.ways: list[ContinuationMethod] | None = None  # that are left
+        self.ways: list[ContinuationMethod] | None = None  # the methods that have not been ruled out
         self.calls = self.unproved = 0
 
     def note(self, unfinished: Unfinished) -> None:
@@ -48,11 +48,11 @@ class _Gap:
     @property
     def is_worth_another_call(self) -> bool:
         has_tried_enough = self.calls >= MAX_FRUITLESS_CALLS or self.unproved >= MAX_UNPROVED_SEAMS or self.ways == []
-        return self.latest.may_go_on and not has_tried_enough
+        return self.latest.may_continue and not has_tried_enough
 
 
 class AnswerStream(Stream):
-    """Follows one upstream stream after another, until the answer is whole."""
+    """Reads from one upstream stream after another, until the answer is complete."""
 
     def __init__(self, context: Context, draft: Draft, requester: Requester, upstream: UpstreamStream) -> None:
         self._context, self._draft, self._requester = context, draft, requester
@@ -60,8 +60,8 @@ class AnswerStream(Stream):
         self._gap: _Gap | None = None
         self._cut_by: frozenset[str] = frozenset()
         self._further_calls = 0
-        self._rescue: asyncio.Task[None] | None = None  # races a call that has fallen silent
-        self._rescuer: UpstreamStream | None = None  # once that has won
+        self._hedge_task: asyncio.Task[None] | None = None  # hedges a call that has stalled
+        self._hedge_stream: UpstreamStream | None = None  # the hedge's stream, once it has won
         self._is_closed = self._has_withheld_end = False
         self._follow(upstream)
 
@@ -75,24 +75,24 @@ class AnswerStream(Stream):
                 block = await self._upstream.read()
             except Unfinished as unfinished:
                 gap = self._note_gap(unfinished)
-                if await self._go_on(gap):
+                if await self._continue_from(gap):
                     continue
                 if gap.withheld is None:
                     raise gap.first.error from None
                 block, self._has_withheld_end, self._context.is_flawed = gap.withheld, True, True
             if block is not self._keep_alive:
                 self._transcript.add(block)
-                if self._rescue:
-                    await self._end_rescue()
+                if self._hedge_task:
+                    await self._cancel_hedge()
             return block
 
     def close(self) -> None:
         self._is_closed = True
         self._upstream.close()
-        if self._rescuer:
-            self._rescuer.close()
-        if self._rescue and self._rescue.cancel():
-            self._context.last_read = self._rescue
+        if self._hedge_stream:
+            self._hedge_stream.close()
+        if self._hedge_task and self._hedge_task.cancel():
+            self._context.cleanup_task = self._hedge_task
 
     def error_event(self, error: RotatorError) -> bytes:
         return self._draft.error_event(error)
@@ -103,8 +103,8 @@ class AnswerStream(Stream):
             upstream.close()
             return
         body = self._draft.request.body
-        is_usual = body.get("tools") or requests.reasoning_level(body)
-        upstream.watch(self._begin_rescue, STALL_SECONDS_WHERE_USUAL if is_usual else STALL_SECONDS)
+        expects_pauses = body.get("tools") or requests.reasoning_level(body)
+        upstream.watch(self._start_hedge, LONG_STALL_SECONDS if expects_pauses else STALL_SECONDS)
 
     def _note_gap(self, unfinished: Unfinished) -> _Gap:
         if not self._gap or self._gap.size != self._transcript.size:
@@ -114,14 +114,14 @@ class AnswerStream(Stream):
             self._cut_by |= {self._upstream.attempt.key.fingerprint}
         return self._gap
 
-    async def _go_on(self, gap: _Gap) -> bool:
-        """Finds a call to go on from the gap. Returns False if there is none."""
-        if rescuer := self._rescuer:
-            self._rescuer = self._rescue = None
-            self._follow(rescuer)
+    async def _continue_from(self, gap: _Gap) -> bool:
+        """Switches to a call that continues the answer from the gap. Returns False if there is none."""
+        if winner := self._hedge_stream:
+            self._hedge_stream = self._hedge_task = None
+            self._follow(winner)
             return True
-        await self._end_rescue()
-        if not gap.latest.may_go_on or not (sent := await self._what_was_sent()):
+        await self._cancel_hedge()
+        if not gap.latest.may_continue or not (sent := await self._what_was_sent()):
             return False
         gap.ways = self._ways_to_ask(sent) if gap.ways is None else gap.ways
         purpose = CONTINUATION if sent.text or sent.thoughts else REPEAT
@@ -134,7 +134,7 @@ class AnswerStream(Stream):
             except RotatorError as error:
                 if not isinstance(error, BadRequestError) or error.content_refused:
                     return False
-                del gap.ways[0]  # it may be this way of asking that is refused
+                del gap.ways[0]  # the provider may reject only this continuation method
             else:
                 assert isinstance(upstream, UpstreamStream)
                 self._follow(upstream)
@@ -142,7 +142,7 @@ class AnswerStream(Stream):
         return False
 
     async def _what_was_sent(self) -> Sent | None:
-        """Returns what the caller has had, or None if the answer may not be continued from there."""
+        """Returns what the caller has received, or None if the answer may not be continued from there."""
         wanted, transcript, body = self._draft.wanted, self._transcript, self._draft.request.body
         if not wanted or has_side_effects(self._upstream.plan.request):
             return None
@@ -158,40 +158,40 @@ class AnswerStream(Stream):
         return ways_to_ask(sent, wanted.prompt) if wanted and wanted.prompt else [ContinuationMethod.RESTART]
 
     def _sequel(self, sent: Sent, way: ContinuationMethod, *, owes_call: bool) -> Sequel | None:
-        """With nothing sent there is no seam, and the next reply is read like a first one."""
+        """Returns the sequel to ask for, or None if nothing was sent, so that the next reply is read as a first."""
         if not sent.events:
             return None
         return Sequel(sent, way, owes_call, Tokens(*self._context.record.usage[:4]))
 
-    def _begin_rescue(self) -> None:
-        if self._context.settings.hedge and not self._rescue and self._further_calls < MAX_FURTHER_CALLS:
-            self._rescue = self._context.services.tasks.run_once("rescue a stream", self._race_the_silence())
+    def _start_hedge(self) -> None:
+        if self._context.settings.hedge and not self._hedge_task and self._further_calls < MAX_FURTHER_CALLS:
+            self._hedge_task = self._context.services.tasks.run_once("rescue a stream", self._hedge_stalled_call())
 
-    async def _race_the_silence(self) -> None:
-        """Asks for the rest as a hedge. The silent call is dropped only once the seam is proved, so it may yet win."""
-        services, silent = self._context.services, self._upstream
+    async def _hedge_stalled_call(self) -> None:
+        """Asks another key for the rest. The stalled call can still win until the new one passes the seam check."""
+        services, stalled = self._context.services, self._upstream
         if not (sent := await self._what_was_sent()):
             return
         with contextlib.suppress(RotatorError, NotSent, CallFailed, Unfinished):
-            sequel = self._sequel(sent, self._ways_to_ask(sent)[0], owes_call=silent.has_call)
-            call = await self._requester.further_call(HEDGE, silent.attempt.target, sequel)
-            if not (lease := take_hedge(services, call, AttemptLog(0, 0, 0), [silent.attempt.lease], hedges=0)):
-                self._rescue = None  # a key may be free later
+            sequel = self._sequel(sent, self._ways_to_ask(sent)[0], owes_call=stalled.has_call)
+            call = await self._requester.further_call(HEDGE, stalled.attempt.target, sequel)
+            if not (lease := take_hedge(services, call, AttemptLog(0, 0, 0), [stalled.attempt.lease], hedges=0)):
+                self._hedge_task = None  # try again at the next check, when a key may be free
                 return
             self._further_calls += 1
             upstream = await (attempt := Attempt(services, call, lease, 0, CONTINUATION)).run()
             assert isinstance(upstream, UpstreamStream)
             await upstream.wait_for_events()
-            self._rescuer = upstream
+            self._hedge_stream = upstream
             self._requester.adopt(call, attempt)
-            slow = silent.attempt.lease.candidate
+            slow = stalled.attempt.lease.candidate
             slow.upstream.on_hedge_won(slow.demand.client, services.clock.now())
-            silent.drop("Nothing came for a long time, and another call went on with the answer.")
+            stalled.drop("Nothing came for a long time, and another call went on with the answer.")
 
-    async def _end_rescue(self) -> None:
-        rescue, self._rescue = self._rescue, None
-        if self._rescuer:
-            self._rescuer.close()
-            self._rescuer = None
-        if rescue and rescue.cancel():
-            await asyncio.wait([rescue])
+    async def _cancel_hedge(self) -> None:
+        task, self._hedge_task = self._hedge_task, None
+        if self._hedge_stream:
+            self._hedge_stream.close()
+            self._hedge_stream = None
+        if task and task.cancel():
+            await asyncio.wait([task])

@@ -1,4 +1,4 @@
-"""One try at an answer: one lease, and one upstream call."""
+"""Defines `Call`, which is what gets sent upstream, and `Attempt`, which sends it once with one lease."""
 
 import asyncio
 import time
@@ -39,16 +39,16 @@ class Call(ABC, Generic[T]):
     route: str
     record: Record
     settings: Settings
-    candidates: list[Candidate]  # its targets, and what it needs at each; it may replace them after a failure
-    kind: CallKind  # for the time that it should take; it is set by `encode` at the latest
-    purpose = ""  # why its attempts are made, unless it is the request's first call
+    candidates: list[Candidate]  # its targets and its demand at each; a failure may replace the list
+    kind: CallKind  # selects the timings that decide when to hedge; set by `encode` at the latest
+    purpose = ""  # such as a continuation or a repeat; empty for the request's first call
     is_withdrawn = False  # its owner no longer wants it sent as it is
-    divisible = False  # whoever made it can halve it, which beats sending it again whole
-    suspected = False  # it is a part of a call that was found at fault, so a refusal needs no second opinion
+    divisible = False  # its owner can split it in two, which is better than resending it whole
+    suspected = False  # it is part of a call that was found at fault, so its errors need no check on another key
 
     @abstractmethod
     def encode(self, lease: Lease) -> Request:
-        """Returns the request for the lease's target. A call whose size was open fixes it here."""
+        """Returns the request for the lease's target. A batch that could still grow is closed here."""
 
     @abstractmethod
     def size(self, lease: Lease) -> Size:
@@ -56,13 +56,14 @@ class Call(ABC, Generic[T]):
 
     @abstractmethod
     async def first_output(self, attempt: "Attempt[T]", reply: Reply) -> T:
-        """Reads until the reply proves to be an answer. Raises Failure if it is none."""
+        """Reads the reply up to its first output, and returns the answer. Raises Failure if there is none."""
 
     @abstractmethod
     def sent(self) -> bytes:
-        """Returns the caller's part of the request, which is never evidence against a key."""
+        """Returns the caller's part of the request. An error that echoes this text is no evidence against a key."""
 
     def sending(self, attempt: AttemptRecord) -> None:
+        """Records an attempt that is about to be sent."""
         self.record.attempts.append(attempt)
 
     def ended(self, attempt: AttemptRecord) -> None:
@@ -74,10 +75,10 @@ class Call(ABC, Generic[T]):
         """Notes that an attempt failed or, with no error, was not made. Returns True if a rewrite may help."""
 
     async def rewrite(self) -> None:
-        """Makes the change that `failed` found."""
+        """Applies the rewrite that `failed` found."""
 
     async def add_targets(self, *, lacks_key: bool) -> bool:
-        """Adds to its candidates, after a failure or because none has a key free. Returns False if it has no more."""
+        """Adds candidates, after a failure or because none has a free key. Returns whether any were added."""
         return False
 
     def may_repeat(self, candidate: Candidate) -> bool:
@@ -90,7 +91,7 @@ class Call(ABC, Generic[T]):
 
 
 class NotSent(Exception):
-    """The lease came to nothing: another process took the quota, a reload took the key, or the call is withdrawn."""
+    """The call was not made: another process took the quota, a reload removed the key, or it was withdrawn."""
 
 
 class CallFailed(Exception):
@@ -101,9 +102,12 @@ class CallFailed(Exception):
 
 
 class Attempt(Generic[T]):
-    """Owns a lease from the moment it is granted. One that wins holds it until `close`, which may be repeated."""
+    """One sending of a call. It owns the lease from the moment that it is granted.
 
-    meter: Meter  # once it is sent
+    A failure ends the lease at once. An attempt that gives output holds it until `close`, which may be called twice.
+    """
+
+    meter: Meter  # set by `run`
 
     def __init__(self, services: Services, call: Call[T], lease: Lease, waited: float, purpose: str) -> None:
         self._services, self._call = services, call
@@ -112,11 +116,14 @@ class Attempt(Generic[T]):
         self.record.purpose = purpose
         call.record.waited += waited
         self.is_beaten = False  # set before it is cancelled, if another call has given output first
-        self.flaw: Flaw | None = None  # of a reply that came whole
+        self.flaw: Flaw | None = None  # set only for a non-streamed reply
         self._was_taken = False
 
     async def run(self) -> T:
-        """Encodes, sends, and reads to the first output. If that fails in any way, the lease has ended."""
+        """Encodes and sends the call, and returns the answer as soon as it has output.
+
+        Raises NotSent or CallFailed. After any exception, the lease has ended.
+        """
         call, services = self._call, self._services
         try:
             request = call.encode(self.lease)
@@ -166,7 +173,7 @@ class Attempt(Generic[T]):
             self.meter.note_reply(merged(self.meter.reported, bill), 0)
         self.meter.note_failure(error, was_taken=self._was_taken or failure.was_taken)
         if error.kind is Kind.UNREACHABLE and self.target.provider.has_own_bases:
-            error = replace(error, kind=Kind.DOWN)  # which, unlike a provider's one address, may be the key's fault
+            error = replace(error, kind=Kind.DOWN)  # a key with its own base URL may be at fault
         self._finish(Ending.CUT if self.lease.has_output else Ending.FAILED, error)
         return error
 
@@ -175,7 +182,7 @@ class Attempt(Generic[T]):
             self._finish(Ending.ANSWERED if is_whole else Ending.LEFT)
 
     def reject(self, reason: str, *, is_whole: bool = True) -> None:
-        """Ends a call whose reply is not used. That is the model's doing, and is not held against the key."""
+        """Ends a call whose reply is discarded. The model is at fault, so it does not count against the key."""
         self.record.outcome, self.record.reason = Kind.EMPTY.value, reason
         self.close(is_whole=is_whole)
 
@@ -204,7 +211,7 @@ class Attempt(Generic[T]):
     def _record_cause(self, failure: Failure, error: ClassifiedError) -> None:
         record, echo = self.record, Echo(self._call.sent)
         record.outcome, record.reason = error.kind.value, error.message[:REASON_LENGTH]
-        if failure.kind not in (Kind.TIMEOUT, Kind.UNREACHABLE):  # our account of these quotes no reply
+        if failure.kind not in (Kind.TIMEOUT, Kind.UNREACHABLE):  # we word these ourselves, so they quote nothing
             record.reason = echo.without_quotes(record.reason, harmless=self.target.model)
         if code := error.code or _other_code(failure, self.key.secret):
             record.code = echo.without_quotes(code)
@@ -214,13 +221,13 @@ class Attempt(Generic[T]):
         error = classify(failure, now, secret=self.key.secret, day_zone=zone, sent=self._call.sent)
         served = self.lease.candidate.upstream.served
         if error.kind is Kind.NO_MODEL and served and self._call.route not in served:
-            # The model exists, so other callers must keep it.
+            # The model has answered on other routes, so it must stay available to other callers.
             return replace(error, kind=Kind.NO_ROUTE, client_error=ClientError.UNSUITED)
         return error
 
 
 def _other_code(failure: Failure, secret: str) -> str | None:
-    """Google calls its code a status, and Anthropic a type."""
+    """Returns an error's `status` (Google) or `type` (Anthropic), which those providers use in place of a code."""
     fields = ErrorReply(failure.status, failure.body, failure.headers).fields
     codes = [code for name in ("status", "type") if isinstance(code := fields.get(name), str)]
     return redact(codes[0], secret)[:100] if codes else None

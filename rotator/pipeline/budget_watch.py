@@ -1,4 +1,4 @@
-"""Learns what has been spent against each budget, before any call draws on it, and keeps that fresh."""
+"""Reads each budget's spending from the store before any call draws on it, and refreshes it periodically."""
 
 import asyncio
 import contextlib
@@ -17,12 +17,12 @@ from rotator.routing.budgets import has_budget, own_budgets, shared_budgets
 from rotator.routing.provider import Provider
 from rotator.usage.totals import COST_UNITS
 
-REFRESH_EVERY = 15.0  # seconds; a process that loses its store goes by what it knew at the last of these
+REFRESH_EVERY = 15.0  # seconds; if the store becomes unreachable, the process relies on the last refresh
 RETRY_EVERY = 0.25
 
 
 class _Spending:
-    """What usage shows for one period. Money is in COST_UNITS."""
+    """The recorded usage of one period, summed by client, key and model. Money is in COST_UNITS."""
 
     def __init__(self) -> None:
         self.by_client: Counter[tuple[str, Unit]] = Counter()
@@ -46,15 +46,18 @@ _Part = Callable[[_Spending], int]  # picks the spending that one budget covers
 
 
 class BudgetWatch:
-    """Nothing is counted against a budget that is not set. So one that appears begins with its period's usage."""
+    """Keeps this process's view of every budget's spending up to date.
+
+    Nothing is counted against a budget before it is set, so a new budget starts from its period's recorded usage.
+    """
 
     def __init__(self, pool: Pool, store: Replicator, observers: Observers) -> None:
         self._pool, self._state, self._store, self._observers = pool, pool.state, store, observers
-        self._by_owner: dict[str | None, dict[Limit, _Part]] = {}  # by issued client; None has the configured ones
+        self._by_owner: dict[str | None, dict[Limit, _Part]] = {}  # by issued client, or None if configured
         self._changed, self._turn = asyncio.Event(), asyncio.Lock()
 
     async def start(self) -> None:
-        """Reads the budgets, and begins to follow them. The store has opened, or failed to."""
+        """Reads the budgets, and subscribes to changes in them. Call it after the store has opened or failed to."""
         self._pool.on_budgets_changed = self._follow
         for owner in (None, *self._state.clients.by_name):
             self._follow(owner)
@@ -63,6 +66,7 @@ class BudgetWatch:
         await self.catch_up()
 
     async def keep_reading(self) -> None:
+        """Reads new budgets as they appear, and all of them every REFRESH_EVERY seconds. It never returns."""
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(RETRY_EVERY if self._state.windows.unread else REFRESH_EVERY):
@@ -87,6 +91,7 @@ class BudgetWatch:
         return {limit: part for budgets in self._by_owner.values() for limit, part in budgets.items()}
 
     def _follow(self, owner: str | None) -> None:
+        """Updates the budgets of an issued client or, for None, the configured ones. New ones are marked unread."""
         if owner is None:
             budgets = dict(self._configured())
         else:
@@ -110,6 +115,7 @@ class BudgetWatch:
                 yield from ((limit, partial(_Spending.of_key, label=key.label)) for limit in own_budgets(provider, key))
 
     async def _count_earlier_usage(self, budgets: dict[Limit, _Part]) -> None:
+        """Raises each budget's spending to at least the usage recorded for its current day or month."""
         self._observers.flush()
         now = self._state.now()
         today, spending = int(now // 86400), _Spending()

@@ -1,4 +1,4 @@
-"""Answers a request from the reply cache, or has its answer kept there."""
+"""Answers a request from the reply cache, or serves it and caches the answer."""
 
 import asyncio
 import contextlib
@@ -23,25 +23,27 @@ from rotator.pipeline.resolve import ResolvedModel, resolve
 from rotator.pipeline.stream import Stream
 
 _MAX_AGE = re.compile(r'\bmax-age="?(\d{1,10})')
-_FORM_FIELDS = ("stream", "stream_options")
+_STREAM_FIELDS = ("stream", "stream_options")
 _ANSWER_HEADERS = ("anthropic-version", "anthropic-beta", "anthropic-workspace-id", "openai-beta")
 
 
 class _Ciphers(NamedTuple):
-    """Those of one request: in the form that it asks for, whole or streamed, and in the other."""
+    """A request's two cache keys: for the form that it asks for (streamed or not), and for the other form."""
 
     asked: Cipher
     other: Cipher
 
 
 async def serve_with_cache(context: Context, request: Request, serve: Serve) -> Reply | Stream:
+    """Returns a cached reply if Cache-Control and the settings allow, or else calls `serve` and caches its answer."""
     directives = request.headers.get("cache-control", "").lower()
     max_age = int(found[1]) if (found := _MAX_AGE.search(directives)) else context.settings.reply_cache
     is_on = bool(max_age or context.settings.reply_cache) and "no-store" not in directives
     if not is_on or has_side_effects(request) or state.stored(request.body):
         return await serve(context, request)
     requests.check(request)
-    cache, resolved = context.services.replies, await resolve(context, request)  # which refuses what may not be used
+    # `resolve` raises if the caller may not use the model, so the cache cannot bypass that check.
+    cache, resolved = context.services.replies, await resolve(context, request)
     context.services.tiers.configure(context.services.pool.snapshot.settings)
     make_ciphers = partial(_ciphers, context, request, resolved)
     ciphers = await asyncio.to_thread(make_ciphers) if request.size > requests.LARGE else make_ciphers()
@@ -63,7 +65,7 @@ async def serve_with_cache(context: Context, request: Request, serve: Serve) -> 
 
 
 def _ciphers(context: Context, request: Request, resolved: ResolvedModel) -> _Ciphers:
-    """Two requests are identical if they also go to the same places, with the same changes."""
+    """Derives the request's cache keys. Besides the body, they cover the targets and their configured field edits."""
     body, caller, alias = request.body, context.caller, context.snapshot.named(context.record.model)
     places = [
         (str(target), target.provider.base, repr(target.provider.field_edits(target.model).set))
@@ -71,7 +73,7 @@ def _ciphers(context: Context, request: Request, resolved: ResolvedModel) -> _Ci
     ]
     choices = [getattr(alias, "written", ()), caller.models] if resolved.choices is not None else []
     headers = [request.headers.get(name) for name in _ANSWER_HEADERS]
-    fields = sorted((name, value) for name, value in body.items() if name not in _FORM_FIELDS)
+    fields = sorted((name, value) for name, value in body.items() if name not in _STREAM_FIELDS)
     common = to_json([caller.cache_owner, request.route, places, choices, headers, fields])
     whole = Cipher(b"reply", common)
     if body.get("stream"):
@@ -80,7 +82,7 @@ def _ciphers(context: Context, request: Request, resolved: ResolvedModel) -> _Ci
 
 
 async def _find(context: Context, request: Request, ciphers: _Ciphers, max_age: float) -> CachedReply | None:
-    """Returns the cached reply, or that of an identical request under way. With None, no such request is under way."""
+    """Returns the cached reply, or waits for that of an identical request in progress. Returns None on a miss."""
     cache = context.services.replies
     was_under_way = cache.flights.get(ciphers.asked.name)
     if not was_under_way and (
@@ -93,12 +95,14 @@ async def _find(context: Context, request: Request, ciphers: _Ciphers, max_age: 
                 await flight.landed.wait()
                 if flight.reply:
                     return flight.reply
-                if flight.error and flight.client == context.caller.identity:  # another client's may be its own
+                # Another client's error may be specific to that client, so it is not shared.
+                if flight.error and flight.client == context.caller.identity:
                     raise flight.error
     return None
 
 
 async def _reshaped(context: Context, request: Request, ciphers: _Ciphers, max_age: float) -> CachedReply | None:
+    """Returns the reply that is cached in the other form (streamed or not), converted to the form asked for."""
     wanted = Draft(request, 0).wanted
     if not (wanted and (other := await context.services.replies.find(ciphers.other, max_age))):
         return None
@@ -114,13 +118,14 @@ def _replayed(context: Context, request: Request, reply: CachedReply) -> Reply |
 
 
 def _land(context: Context, cipher: Cipher, flight: Flight, content: bytes | None) -> None:
+    """Ends the flight, and caches `content` unless it is missing or the answer was flawed."""
     if content and not context.is_flawed and not flight.landed.is_set():
         flight.reply = CachedReply(context.record.target, content, context.services.clock.now())
     context.services.replies.land(cipher, flight)
 
 
 class _RecordedStream(Stream):
-    """Passes a stream on, and gives all of it to `land` if it ends well."""
+    """Passes a stream on, and calls `land` with all of its bytes if it completes, or else with None."""
 
     def __init__(self, stream: Stream, inspector: Inspector, land: Callable[[bytes | None], None]) -> None:
         self._stream, self._inspector, self._land = stream, inspector, land

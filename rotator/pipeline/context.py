@@ -1,4 +1,4 @@
-"""The one owner of a request: its first phase, identify, and its last two, settle and report."""
+"""Holds the state of one request, and runs its first phase (identify) and its last two (settle and report)."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ from rotator.pipeline.services import Services
 
 
 class Context:
-    """One request, from its arrival until `close`. Whoever makes it closes it; closing twice is harmless.
+    """The state of one request, from its arrival until `close`. Whoever makes it closes it; closing twice is harmless.
 
     It keeps the configuration that it began with, so a reload cannot change its rules half way.
     """
@@ -25,10 +25,11 @@ class Context:
         self.snapshot = services.pool.snapshot
         self.settings = self.snapshot.settings
         self.caller = DEFAULT_CALLER
-        self.debits: list[Debit] = []  # against the caller's limits on requests
-        self.attempt: Attempt[Any] | None = None  # the one that won
-        self.is_flawed = False  # its answer went out though it was empty or had a broken call
-        self.last_read: asyncio.Task[None] | None = None  # of a stream's usage, after its caller has left
+        self.debits: list[Debit] = []  # what `admit` counted against the caller's request limits
+        self.attempt: Attempt[Any] | None = None  # the attempt that supplies the answer
+        self.is_flawed = False  # the answer was sent although it was empty or had a broken tool call
+        # A task that `close` waits for: it reads a stream's final usage, or is a hedge that is being cancelled.
+        self.cleanup_task: asyncio.Task[None] | None = None
         self._hang_up, self._began, self._closed = hang_up, time.perf_counter(), False
 
     @property
@@ -39,15 +40,16 @@ class Context:
         self.caller, self.record.caller, self.record.identity = caller, caller.name, caller.identity
 
     def abandon(self) -> None:
-        """The caller no longer reads its stream."""
+        """Ends a request whose caller has stopped reading its stream."""
         if self._hang_up:
             self._hang_up()
         else:
             self.close()
 
     def close(self) -> None:
-        if self.last_read and not self.last_read.done():
-            self.last_read.add_done_callback(lambda task: self.close())
+        """Settles the request and reports it to the observers, as soon as any `cleanup_task` has ended."""
+        if self.cleanup_task and not self.cleanup_task.done():
+            self.cleanup_task.add_done_callback(lambda task: self.close())
         elif not self._closed:
             self._closed = True
             self._settle()
@@ -60,10 +62,10 @@ class Context:
         self.close()
 
     def _settle(self) -> None:
-        """Ends what is left of the request. One that failed with no call made counts against no limit."""
+        """Closes the attempt and settles the debits. A request that failed before any call arrived is refunded."""
         if self.attempt:
-            self.attempt.close(is_whole=False)  # a whole answer has closed it already
-            self.attempt = None  # it refers back to us, and a cycle would keep the body until a collection
+            self.attempt.close(is_whole=False)  # this does nothing if the answer was complete
+            self.attempt = None  # break the reference cycle, which would keep the body until garbage collection
         if self.debits:
             was_sent = any(attempt.outcome not in NEVER_ARRIVED for attempt in self.record.attempts)
             self.services.pool.state.settle(self.debits, None, counted=was_sent or bool(self.record.target))

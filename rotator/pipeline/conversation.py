@@ -1,7 +1,7 @@
-"""Serves the Responses API's requests that refer to stored responses, on any target.
+"""Serves Responses API requests that refer to stored responses, on any target.
 
-A request that names a response of ours is sent with the whole history in its place. One that names a provider's own
-goes to that provider. If that fails, and we hold a copy, it too is sent with the history.
+If a request names a response that we stored, the reference is replaced by the whole history. If it names one that a
+provider stored, it goes to that provider. Should that fail while we hold a copy, it is resent with the history.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ from rotator.pipeline.phases import Serve
 from rotator.pipeline.stream import Stream
 from rotator.routing.aliases import Alias
 
-MAX_REFERRED = 256  # responses of ours whose items one request may name
+MAX_REFERRED = 256  # how many of our stored responses one request may refer to items of
 _HELD_BY_PROVIDER = ("conversation", "prompt")
 
 
@@ -49,6 +49,7 @@ async def serve_in_conversation(context: Context, request: Request, serve: Serve
 
 
 def not_found(field: str) -> BadRequestError:
+    """Returns the error for a reference, in `field`, to a stored response or item that does not exist."""
     message = (
         "The request refers to a stored response or item that was not found. It may have been deleted, have expired, "
         "or have been made with store: false. Send the whole history."
@@ -87,12 +88,12 @@ def _with_history(request: Request, chain: list[StoredTurn]) -> Request:
     body = {name: value for name, value in request.body.items() if name != "previous_response_id"}
     given = request.body.get("input")
     body["input"] = [*earlier, *(given if isinstance(given, list) else _own_items(request.body))]
-    content = to_json(body)  # and read again, since its long strings may have been encoded ahead
+    content = to_json(body)  # parsed again below, as `encode_ahead` may have replaced long strings
     return replace(request, body=orjson.loads(content), size=len(content))
 
 
 async def _with_referred_items(context: Context, request: Request) -> Request:
-    """Returns the request with each reference to an item of ours replaced by the item."""
+    """Returns the request with each reference to an item that we stored replaced by that item."""
     given = request.body.get("input")
     referred = (as_text(item.get("id")) for item in dicts_in(given) if state.is_reference(item))
     places = {name: ids.locate(name) for name in referred if ids.ITEM_MARK in name}
@@ -116,7 +117,7 @@ async def _with_referred_items(context: Context, request: Request) -> Request:
 
 
 def _keeper(context: Context, request: Request, chain: list[StoredTurn] | None) -> Keeper | None:
-    """Returns what stores the answer and gives it its id, unless the answer is to go just as it comes."""
+    """Returns a Keeper to store the answer and assign its id, or None if the answer passes through unchanged."""
     body = request.body
     if request.route != RESPONSES or chain is None:
         return None

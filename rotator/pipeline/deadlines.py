@@ -1,4 +1,4 @@
-"""`asyncio.timeout` for many calls on one timer, since a timer for each is a large part of a fast call's cost."""
+"""Provides timeouts like `asyncio.timeout` that share one timer, since a timer each adds much to a fast call's cost."""
 
 import asyncio
 from typing import Any
@@ -7,7 +7,7 @@ SLACK = 0.01  # seconds; the loop's timers can fire a little early
 
 
 class Deadlines:
-    """The time limits that are running. The timer is set for the earliest, and is left alone when one ends."""
+    """Tracks the running timeouts. The timer is set for the earliest, and is not reset when that block finishes."""
 
     def __init__(self) -> None:
         self._running: set[Deadline] = set()
@@ -15,7 +15,7 @@ class Deadlines:
         self._timer_at = 0.0
 
     def limit(self, seconds: float) -> "Deadline":
-        """For a `with` block, which raises TimeoutError if it takes longer."""
+        """Returns a context manager that raises TimeoutError if its block takes longer than `seconds`."""
         deadline = Deadline(self._running, seconds)
         if self._timer is None or deadline.due < self._timer_at:
             self._set_timer(deadline.due)
@@ -53,6 +53,6 @@ class Deadline:
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         self._running.discard(self)
-        # If the caller has left as well, its cancellation must go on.
+        # If something else has also cancelled the task, that cancellation must propagate.
         if self._expired and self._task.uncancel() == 0 and kind is asyncio.CancelledError:
             raise TimeoutError from None

@@ -1,4 +1,4 @@
-"""One answer while it is being put together, from as many calls as it takes."""
+"""Holds the state of one answer that is shared by all the calls that produce it."""
 
 from collections import Counter
 from functools import partial
@@ -16,16 +16,16 @@ from rotator.errors import RotatorError
 from rotator.model.request import Request
 from rotator.planning.planner import Plan
 
-MAX_REPEATS = {Flaw.EMPTY: 1, Flaw.BROKEN_CALL: 2}  # after these, the caller gets the reply as it is
+MAX_REPEATS = {Flaw.EMPTY: 1, Flaw.BROKEN_CALL: 2}  # after this many, the flawed reply is sent as it is
 
 Renderer = ReplyTranslator | StreamRelayer  # turns a provider's events into the caller's
 
 
 class Draft:
-    """Knows what the caller wants and what it has had, and so how each call's reply is to be read."""
+    """Holds what the caller asked for and has received so far, and builds the reader for each call's reply."""
 
     def __init__(self, request: Request, estimate: int) -> None:
-        """`estimate` stands for the prompt's tokens if the provider reports none."""
+        """`estimate` is the prompt's token count, used if the provider reports none."""
         self.request, self.estimate, self.transcript = request, estimate, Transcript()
         dialect = BY_ROUTE.get(request.route)
         # With several choices, or no dialect, a reply can only be relayed.
@@ -41,6 +41,7 @@ class Draft:
         self._rejected = (self._rejected or Counter()) + Counter([flaw])
 
     def translator(self, plan: Plan, now: int, options: ReplyOptions) -> ReplyTranslator:
+        """Returns a translator for the plan's reply. Without a translation, it rewrites within the same dialect."""
         options = options._replace(estimated_input=self.estimate)
         if plan.translation:
             return plan.translation.reply(now, options)
@@ -48,7 +49,7 @@ class Draft:
         return self.wanted.translator(Fitting(plan.target.provider.name, plan.target.model), now, options)
 
     def renderer(self, plan: Plan, now: int, sequel: Sequel | None) -> Renderer | None:
-        """Returns what a stream's events go through, if anything."""
+        """Returns the translator or relayer for a stream's events, or None if they pass through unchanged."""
         streams_arguments = bool(self.request.body.get("tools")) and requests.streams_arguments(self.request)
         if plan.translation or sequel:
             return self.translator(plan, now, ReplyOptions(streams_arguments=streams_arguments, sequel=sequel))
@@ -57,6 +58,6 @@ class Draft:
         return StreamRelayer(self.wanted, self.transcript, partial(self.translator, plan, now), streams_arguments)
 
     def error_event(self, error: RotatorError) -> bytes:
-        """Returns the end of a stream that has failed, in the caller's dialect."""
+        """Returns the events that report the error and end the stream, in the caller's dialect."""
         first, last = self.transcript.first_and_last()
         return INSPECTORS[self.request.route].error_event(error, sse.parse(first), sse.parse(last))

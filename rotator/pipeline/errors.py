@@ -81,21 +81,24 @@ def from_call(call: FailedCall[Candidate]) -> RotatorError:
 
 
 def untranslatable(error: UntranslatableReplyError) -> Failure:
-    """The failure of a call whose reply cannot be given to the caller as an answer."""
-    if isinstance(error, UnknownBlockError):  # another key would send the same, but another target may not
+    """Returns the failure for a call whose reply cannot be translated for the caller."""
+    if isinstance(error, UnknownBlockError):  # another key would get the same block; another target may not
         return Failure.of(Kind.CALLER, str(error), code="unsupported_content")
     return Failure.of(Kind.EMPTY, str(error))
 
 
 def broken_off(cause: ClassifiedError | None) -> StreamError:
-    """The error for a stream that fails after its first output. Clients act on the provider's code, so it is kept."""
+    """Returns the error for a stream that failed after its first output.
+
+    If the request was at fault, the provider's code is kept, because clients act on it.
+    """
     error = StreamError("The provider broke off its answer.", detail=cause.message if cause else "")
     if cause and cause.client_error is ClientError.POLICY:
         return _as_content_refusal(error, cause)
     if cause and (cause.status == 400 or cause.kind in CALLER_FAULTS):
         error.code = "context_length_exceeded" if is_overflow(cause.message) else cause.code or error.code
         error.extra = dict(cause.extra or {})
-        if cause.client_error and not cause.extra:  # a call that Groq could not parse may come out right next time
+        if cause.client_error and not cause.extra:  # with `extra`, Groq failed to parse a tool call: a retry may work
             error.status = 400
     return error
 
@@ -121,32 +124,32 @@ def without_a_key(log: AttemptLog[Candidate], now: float) -> RotatorError:
         return min(over_limit, key=lambda error: error.retry_after or inf)
     targets = {target: why for target, why in targets.items() if not why.client_error}
     reasons: Counter[Kind] = Counter()
-    soonest, accounts = inf, []
+    soonest, summaries = inf, []
     for target, why in targets.items():
-        # A key that was given the benefit of the doubt is not held, but what it said counts.
+        # Also count the errors of keys that failed this request but were not put on a cooldown for it.
         tried = last_of_each_key(log.by_target().get(target, []))
         own = why.reasons | Counter(call.error.kind for call in tried if call.error.kind in SET_ASIDE)
         limited = [call for call in tried if call.error.kind is Kind.RATE]
-        if limited and not why.is_temporary:  # the limit held only this request
+        if limited and not why.is_temporary:  # the rate limit delayed only this request, not the key
             own[Kind.RATE], soonest = len(limited), min(soonest, limited[-1].ended + (limited[-1].error.wait or 1))
         reasons += own
         soonest = min(soonest, why.until, now + 1 if own[Kind.BUSY] else inf)
         counted = ", ".join(f"{keys} {KEY_WORDS[kind]}" for kind, keys in own.items() if keys)
-        accounts.append(f"{target}: {counted or 'none left'}")
-    account, detail = "; ".join(accounts), f"Last reply: {log.calls[-1].error.message}" if log.calls else ""
+        summaries.append(f"{target}: {counted or 'none left'}")
+    summary, detail = "; ".join(summaries), f"Last reply: {log.calls[-1].error.message}" if log.calls else ""
     if reasons[Kind.UNCOUNTED]:
         return budget_unknown()
     if soonest < inf:
         wait = max(soonest - now, 0.001)
-        message = f"No key is free ({account}). Try again {when(now + wait, now)}, or add keys."
+        message = f"No key is free ({summary}). Try again {when(now + wait, now)}, or add keys."
         return RateLimitError(message, retry_after=wait, detail=detail)
     if reasons[Kind.UNPRICED]:
         provider, model = next(target for target, why in targets.items() if why.reasons[Kind.UNPRICED])
         return unknown_price(provider.name, model)
     if reasons[Kind.OVER_TOKEN_LIMIT] or reasons[Kind.UNAFFORDABLE]:
-        message = f"No key can ever take this request ({account}). Shorten it or lower max_tokens."
+        message = f"No key can ever take this request ({summary}). Shorten it or lower max_tokens."
         return too_large_for("key", message)
     if reasons[Kind.NO_MODEL] or set(reasons) == {Kind.NO_ACCESS}:
-        message = f"No key has this model ({account}). GET /v1/models lists the names."
+        message = f"No key has this model ({summary}). GET /v1/models lists the names."
         return ModelNotFoundError(message, param="model", detail=detail)
-    return NoUsableKeyError(f"No key is usable ({account}). Run `rotator check`, then fix or add keys.", detail=detail)
+    return NoUsableKeyError(f"No key is usable ({summary}). Run `rotator check`, then fix or add keys.", detail=detail)

@@ -1,4 +1,4 @@
-"""The stream of a provider's background response, which a caller follows by the response's id."""
+"""Relays the stream of a provider's background response, which a caller asks for by the response's id."""
 
 import asyncio
 
@@ -16,7 +16,10 @@ _INSPECTOR = INSPECTORS[RESPONSES]
 
 
 class FollowedStream(Stream):
-    """It is never continued: a caller who is cut off asks again, with `starting_after`."""
+    """Passes on a background response's events, with the key scrubbed out.
+
+    It is never continued after a cut: the caller asks again, with `starting_after`.
+    """
 
     complete = False
 

@@ -1,6 +1,6 @@
-"""Remembering which key issued a response or opaque state, and to which client.
+"""Records which key issued each response or piece of opaque reasoning state, and to which client.
 
-Only that key's account can read it, and only that client may.
+Only that key's account can read it back, and only that client is allowed to.
 """
 
 from typing import NamedTuple, Self
@@ -15,14 +15,14 @@ from rotator.model.key import Key
 from rotator.model.request import RESPONSES
 from rotator.pipeline.context import Context
 
-MAX_REFERENCES = 4096  # to stored state, in one request
+MAX_REFERENCES = 4096  # references to stored state in one request
 
 
 class Owner(NamedTuple):
     """The key that issued something, and the client that it was issued to."""
 
     key: str  # a fingerprint
-    client: str  # an identity; 0.2 recorded none
+    client: str  # an identity; empty in records that version 0.2 wrote
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -37,15 +37,15 @@ _NOBODY = Owner("", "#")  # no client has this identity
 
 
 def is_shared(context: Context, dialect: str) -> bool:
-    """Whether several providers speak it, so that state relayed from one could reach another."""
+    """Returns whether several providers use the dialect, so that state relayed from one could reach another."""
     speakers = 0
-    for provider in context.snapshot.remote:  # a generator would cost a call for each
+    for provider in context.snapshot.remote:  # a plain loop is faster than `sum` over a generator
         speakers += dialect in provider.dialects
     return speakers > 1
 
 
 class Issuer:
-    """Notes what one call hands out, so that follow-ups find its key from any replica."""
+    """Records the ids and opaque state in one call's reply, so that a follow-up on any replica can find its key."""
 
     def __init__(self, context: Context, key: Key, route: str) -> None:
         self._state, self._route = context.services.pool.state, route
@@ -71,14 +71,14 @@ class Issuer:
 
 
 class Issuers:
-    """Who issued the things that one request refers to."""
+    """Looks up which key and client own the responses and opaque state that one request refers to."""
 
     def __init__(self, context: Context) -> None:
         self._store, self._state = context.services.store, context.services.pool.state
         self._providers, self._client = context.snapshot.remote, context.caller.identity
 
     async def check_access(self, body: Json) -> None:
-        """Refuse a Responses request that names another client's stored state, exactly as if that did not exist.
+        """Raises if a Responses request names another client's stored state, exactly as if that did not exist.
 
         An id with no record may be anyone's, so only the holder of the proxy key may ask the provider about it.
         """
@@ -96,29 +96,31 @@ class Issuers:
             raise BadRequestError(message, code="previous_response_not_found", param=field)
 
     def disown(self, created: Json) -> None:
-        """Makes a response's id refer to nothing, since its provider has stored only a part of the answer."""
+        """Makes the id in a `response.created` event unusable, since its provider stored only part of the answer."""
         if isinstance(response_id := as_dict(created.get("response")).get("id"), str):
             reference, owner = state.reference(response_id), str(_NOBODY)
             self._state.pins[reference] = owner
             self._state.journal.own(reference, owner)
 
     async def key_of(self, referred: list[str]) -> str | None:
-        """The fingerprint of the key that issued the first of these that is known."""
+        """Returns the fingerprint of the key that issued the first of these with a known issuer."""
         if seen := next(filter(None, map(self._key_seen, referred)), None):
             return seen
         return next((owner.key for owner in (await self._owners(referred)).values()), None)
 
     async def fetch(self, referred: list[str]) -> None:
-        """Ask the store about what this process has not seen issued. What nobody has is not asked about again."""
+        """Loads from the store the owners that this process does not know. A miss is remembered too."""
         unseen = [reference for reference in map(state.reference, referred) if reference not in self._state.pins]
         owners = await self._store.owners(unseen)
         for reference in unseen:
             self._state.pins[reference] = owners.get(reference, "")
 
     def provider_of(self, referred: str) -> str | None:
+        """Returns the name of the provider that issued this, if this process knows. It does not ask the store."""
         return self.provider_with(self._key_seen(referred))
 
     def provider_with(self, fingerprint: str | None) -> str | None:
+        """Returns the name of the provider that has this key."""
         return next((provider.name for provider in self._providers if fingerprint in provider.by_fingerprint), None)
 
     def _key_seen(self, referred: str) -> str:

@@ -1,4 +1,4 @@
-"""Stores a response on its way to the caller. One that its provider does not store also gets ids of ours."""
+"""Stores a response on its way to the caller. If its provider does not store it, its ids are replaced with ours."""
 
 import re
 
@@ -16,33 +16,37 @@ from rotator.model.request import RESPONSES, Reply
 from rotator.pipeline.context import Context
 from rotator.pipeline.stream import Stream
 
-MIN_SECRET_LENGTH = 32  # of a provider's id, for a copy to be encrypted under it
+MIN_SECRET_LENGTH = 32  # our copy is encrypted under the provider's id, so a shorter id gets no copy
 _ITEM_ID = re.compile(rb'"item_id": ?"([^"]*)"')
 _ENDS = ("completed", "incomplete")
 
 
 class Keeper:
-    """Follows one response. It is saved before the caller has its end, so the next turn finds it on any replica."""
+    """Rewrites the ids in one response, and stores it.
+
+    It is saved before the caller receives its last event, so the next turn can find it on any replica.
+    """
 
     def __init__(self, context: Context, turn: StoredTurn, *, may_store: bool, needs_copy: bool) -> None:
         """With `needs_copy`, the response is stored even if its provider stores it too."""
         self._context, self._turn, self._may_store, self._needs_copy = context, turn, may_store, needs_copy
-        self._id: str | None = None  # ours, or empty if it keeps its provider's; None until that is known
-        self._item_ids: dict[bytes, bytes] = {}  # ours, by the provider's
+        self._id: str | None = None  # our id for it; empty if it keeps the provider's; None until decided
+        self._item_ids: dict[bytes, bytes] = {}  # our item ids, by the provider's
 
     async def whole(self, reply: Reply) -> Reply:
+        """Stores a non-streamed response, and returns it with any ids replaced."""
         response = json_object(reply.body)
-        marked = await self._saved(self._marked(response))
+        marked = await self._saved(self._with_our_ids(response))
         return reply if marked == response else Reply(reply.headers, orjson.dumps(marked))
 
     async def events(self, block: bytes) -> bytes:
-        """Returns the events as they are to go to the caller."""
+        """Returns a block of events with any ids replaced. At the final event, it stores the response."""
         if not _holds_an_object(block):
             return self._with_item_ids(block)
         return b"".join([await self._event(text) for text in sse.events(block)])
 
     def failure(self, block: bytes) -> bytes:
-        """Returns the events that end a failed stream, under the id that the caller has had."""
+        """Returns the events that end a failed stream, with the response id that the caller has already seen."""
         events = map(sse.parse, sse.events(block))
         return b"".join(sse.encode(self._changed(event) or event, named=True) for event in events)
 
@@ -56,21 +60,21 @@ class Keeper:
 
     def _changed(self, event: Json) -> Json | None:
         if response := as_dict(event.get("response")):
-            return event | {"response": self._marked(response)}
+            return event | {"response": self._with_our_ids(response)}
         if item := as_dict(event.get("item")):
-            return event | {"item": self._marked_item(item, as_count(event.get("output_index")))}
+            return event | {"item": self._item_with_our_id(item, as_count(event.get("output_index")))}
         return None
 
-    def _marked(self, response: Json) -> Json:
+    def _with_our_ids(self, response: Json) -> Json:
         if self._id is None:
-            self._id = ids.new_response_id() if self._may_store and not self._is_providers(response) else ""
+            self._id = ids.new_response_id() if self._may_store and not self._is_stored_by_provider(response) else ""
         marked = response | {"previous_response_id": self._turn.earlier[0]} if self._turn.earlier else response
         if not self._id:
             return marked
-        output = [self._marked_item(item, place) for place, item in enumerate(dicts_in(response.get("output")))]
+        output = [self._item_with_our_id(item, place) for place, item in enumerate(dicts_in(response.get("output")))]
         return marked | {"id": self._id, "store": True, "output": output}
 
-    def _marked_item(self, item: Json, place: int) -> Json:
+    def _item_with_our_id(self, item: Json, place: int) -> Json:
         if not self._id:
             return item
         given = as_text(item.get("id"))
@@ -83,7 +87,7 @@ class Keeper:
             return block
         return _ITEM_ID.sub(lambda found: b'"item_id":"%b"' % self._item_ids.get(found[1], found[1]), block)
 
-    def _is_providers(self, response: Json) -> bool:
+    def _is_stored_by_provider(self, response: Json) -> bool:
         """Returns whether the provider stores the response, so that it keeps its id."""
         given, record = as_text(response.get("id")), self._context.record
         provider = self._context.snapshot.providers.get(record.target.partition("/")[0])
@@ -95,7 +99,7 @@ class Keeper:
         return is_in_background or not self._needs_copy or len(given) >= MIN_SECRET_LENGTH
 
     async def _saved(self, response: Json) -> Json:
-        """Stores a response that has ended, if it is to be stored. Returns it as the caller is to have it."""
+        """Stores a finished response if it should be. Returns it, with `store` false if our only copy was not saved."""
         is_copied = self._needs_copy and len(as_text(response.get("id"))) >= MIN_SECRET_LENGTH
         if not (self._may_store and (self._id or is_copied) and response.get("status") in _ENDS):
             return response

@@ -7,35 +7,38 @@ from rotator.failures.classify import ClassifiedError
 from rotator.failures.rules import Kind
 from rotator.model.usage import Bill, Size, Usage
 
-UNSEEN_TOKENS_A_SECOND = 250  # that a stream is taken to produce at most while it sends nothing, as when it reasons
+UNSEEN_TOKENS_A_SECOND = 250  # the most that a silent stream is assumed to generate, as when the model reasons
 
 
 class Meter:
-    """Whoever reads the reply notes here what it shows.
+    """Collects what is seen of one call's reply, and turns it into a bill. The reply's reader sets its fields.
 
-    What is not reported is estimated: the prompt and the text at four bytes a token. Under a budget, output that is not
-    reported counts at its upper bound instead, which is a token a byte and all that the model could have kept unseen.
+    Usage that is not reported is estimated at four bytes a token, for both prompt and text. Under a budget, unreported
+    output is counted at its upper bound instead: one token a byte, plus all that the model could have generated unseen.
     """
 
     __slots__ = ("_max_output", "has_output", "is_final", "reported", "size", "text_bytes", "unseen_seconds")
 
     def __init__(self, size: Size, max_output: int | None) -> None:
-        """`max_output` is the cap that a budget has reserved for, if the call is under one."""
+        """`max_output` is the output cap that a budget reserved for, or None if the call is under no budget."""
         self.size, self._max_output = size, max_output
         self.reported: Bill | None = None
         self.is_final = False  # what is reported covers the whole call
         self.has_output, self.text_bytes = False, 0
-        self.unseen_seconds = inf  # for which the model may have worked on output that we never got
+        self.unseen_seconds = inf  # how long the model may have worked on output that we never received
 
     def note_reply(self, bill: Bill | None, size: int) -> None:
-        """Notes a reply of so many bytes that came whole."""
+        """Records a non-streamed reply of `size` bytes."""
         self.reported, self.is_final, self.text_bytes, self.unseen_seconds = bill, True, size, 0
 
     def note_failure(self, error: ClassifiedError, *, was_taken: bool) -> None:
-        """Notes that the call failed, after the provider had begun to answer it or before."""
+        """Records a failure, which decides how much of the call is billed if the provider reported no usage.
+
+        `was_taken` means that the provider had accepted the call with a 200.
+        """
         if self.reported:
             return
-        if error.replied and not self.has_output:  # it was refused, though perhaps inside a 200
+        if error.replied and not self.has_output:  # the provider sent an error, perhaps inside a 200
             self.size, self.unseen_seconds = self.size if error.kind is Kind.TIMEOUT else Size(0), 0
         elif not (was_taken or error.has_hung):
             self.size, self.unseen_seconds = self.size if error.kind in (Kind.EMPTY, Kind.DOWN) else Size(0), 0
@@ -62,6 +65,6 @@ class Meter:
             return 0
         if self._max_output is None:
             return ceil(self.text_bytes / BYTES_PER_TOKEN)
-        seconds = inf if self.size.units else self.unseen_seconds  # an image's tokens are not its bytes
+        seconds = inf if self.size.units else self.unseen_seconds  # bytes say nothing of an image's tokens
         most = self._max_output * self.size.answers
         return int(min(self.text_bytes + UNSEEN_TOKENS_A_SECOND * seconds * self.size.answers, most))

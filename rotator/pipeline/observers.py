@@ -1,4 +1,4 @@
-"""Those who are told what happened: usage and the history, the log, the metrics and the dashboard."""
+"""Reports ended requests and calls to the observers: usage and the history, the log, the metrics and the dashboard."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from rotator.usage.totals import Tally, Totals, UsageRow, make_storable
 
 log = logging.getLogger("rotator")
 
-GATHER = 0.2  # seconds
+GATHER = 0.2  # seconds for which records are collected before the observers get them
 _kind_of = attrgetter("route", "provider", "outcome", "purpose")
 
 
@@ -27,17 +27,17 @@ class Ended(NamedTuple):
 
 
 class Observer(ABC):
-    """It runs on the event loop, so it must be quick."""
+    """Receives batches of ended requests and calls. It runs on the event loop, so it must be quick."""
 
     @abstractmethod
     def observe(self, ended: Ended) -> None: ...
 
 
 class Observers:
-    """Tells each observer of many requests at once, which costs each request a fraction of telling it alone.
+    """Passes records to the observers in batches, which costs much less than one request at a time.
 
-    Whoever reads what an observer has counted calls `flush` first.
-    An observer that fails harms neither the requests nor the other observers.
+    Call `flush` before reading what an observer has counted. An observer that raises affects neither the requests nor
+    the other observers.
     """
 
     def __init__(self, observers: Iterable[Observer]) -> None:
@@ -70,7 +70,7 @@ class Observers:
 
 
 class Bookkeeper(Observer):
-    """Sends usage and the history on their way to the store."""
+    """Adds usage and request history to the journal, which writes them to the store."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool

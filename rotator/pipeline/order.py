@@ -30,6 +30,7 @@ class Order:
         self._tier, self._features = requests.service_tier(request.body), requests.features(request.body)
 
     async def candidates(self, plans: list[Plan]) -> list[Candidate]:
+        """Returns a candidate for each plan, except those whose provider lacks a stored response that it needs."""
         context, candidates = self._context, []
         for plan in plans:
             provider, model = plan.target
@@ -43,7 +44,7 @@ class Order:
                 size=await self._size(plan)
                 if upstream.rotation.declared.may_reserve or context.caller.limits
                 else None,
-                preferred=self._home_key(provider),
+                preferred=self._preferred_key(provider),
             )
             if demand and plan.request.route in RESPONSES_ROUTES:
                 demand = await _bound_to_issuer(plan, demand, self._issuers)
@@ -56,24 +57,28 @@ class Order:
         return candidates
 
     def keep_conversation(self, lease: Lease) -> None:
-        """Keeps a conversation that had to move on the key that it went to, unless that is a paid key."""
+        """Pins a conversation to the key that served it in place of its preferred key.
+
+        Only a key of the top priority is pinned, so that a conversation does not stay on a paid key.
+        """
         provider, key = lease.target.provider, lease.key.fingerprint
         if self._conversation and lease.candidate.demand.preferred not in (None, key) and provider.is_top_priority(key):
             self._context.services.pool.state.move(f"{self._conversation}|{provider.name}", key)
 
     async def _size(self, plan: Plan) -> Size:
-        """Returns what limits and budgets must allow for. By then the prices that it depends on are at hand."""
+        """Returns the size that limits and budgets must allow for, after loading any prices that they need."""
         has_own_cap = not plan.translation or requests.output_tokens(self._request.body) > 0
         measure = partial(full_size, plan.request, self._tokens, has_own_cap=has_own_cap)
         size = await asyncio.to_thread(measure) if self._request.size > requests.LARGE else measure()
         await prepare_prices(self._context, plan.target, size)
         return size
 
-    def _home_key(self, provider: Provider) -> str | None:
+    def _preferred_key(self, provider: Provider) -> str | None:
+        """Returns the key that should hold the conversation's prompt cache: its pinned key, or else one by hash."""
         if not self._conversation or len(provider.keys) == 1 or provider.sequential:
             return None
-        first_home = provider.affinity_keys[int(self._conversation, 16) % len(provider.affinity_keys)]
-        return self._context.services.pool.state.pins.get(f"{self._conversation}|{provider.name}", first_home)
+        by_hash = provider.affinity_keys[int(self._conversation, 16) % len(provider.affinity_keys)]
+        return self._context.services.pool.state.pins.get(f"{self._conversation}|{provider.name}", by_hash)
 
 
 def reserved_output(provider: Provider, request: Request) -> int:

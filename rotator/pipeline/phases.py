@@ -25,10 +25,14 @@ from rotator.planning.planner import Planner, PlanningInputs, dialect_of
 from rotator.providers.facts import ModelFacts
 from rotator.routing.provider import Provider, Target
 
-Serve = Callable[[Context, Request], Awaitable[Reply | Stream]]  # as `run_phases` does
+Serve = Callable[[Context, Request], Awaitable[Reply | Stream]]  # the signature of `run_phases`
 
 
 async def run_phases(context: Context, request: Request) -> Reply | Stream:
+    """Resolves, plans, admits and sends a request, and returns its reply or stream.
+
+    If no target can count tokens, a request to count them is answered with our own estimate.
+    """
     await next_stage()
     targets, choices = await resolve(context, request)
     requests.check(request)
@@ -36,11 +40,11 @@ async def run_phases(context: Context, request: Request) -> Reply | Stream:
     shortlist = None if choices is None else Shortlist(context, request, estimate, choices)
     if request.route in COUNTING:
         targets, shortlist = shortlist.all_choices()[:1] if shortlist else targets, None
-        if not (targets and _counts(targets[0].provider, request.route)):
+        if not (targets and _can_count_tokens(targets[0].provider, request.route)):
             return _estimated_count(request, estimate)
-        targets = [target for target in targets if _counts(target.provider, request.route)]
+        targets = [target for target in targets if _can_count_tokens(target.provider, request.route)]
     elif request.route == COMPACT:
-        targets, shortlist = _compacting(context, shortlist.all_choices() if shortlist else targets), None
+        targets, shortlist = _compacting_targets(context, shortlist.all_choices() if shortlist else targets), None
     issuers = Issuers(context)
     inputs = await _planning_inputs(context, request, targets, issuers, shortlist.facts if shortlist else {})
     planner = Planner(request, estimate, inputs)
@@ -63,20 +67,22 @@ async def run_phases(context: Context, request: Request) -> Reply | Stream:
         if request.route in COUNTING and error.code == Kind.NO_ROUTE:
             return _estimated_count(request, estimate)
         if request.route in INSPECTORS and _is_overflow(context, error, estimate, inputs.facts):
-            error.code = "context_length_exceeded"  # whatever the provider calls it: agents compact on this
+            # Coding agents compact their history on this code, so it replaces the provider's own.
+            error.code = "context_length_exceeded"
         raise
     if not isinstance(answer, Reply):
         return AnswerStream(context, draft, requester, answer)
     if attempt.flaw:
         return await requester.without_flaw(call, answer, attempt)
     await next_stage()
-    attempt.close()  # a slow reader of a whole reply holds no key
+    attempt.close()  # free the key now, so that a caller who reads slowly does not hold it
     return answer
 
 
 async def _planning_inputs(
     context: Context, request: Request, targets: list[Target], issuers: Issuers, facts: dict[Target, ModelFacts]
 ) -> PlanningInputs:
+    """Gathers what the planner needs. It adds each target's model facts to `facts`."""
     dialect, services = dialect_of(request), context.services
     if dialect and is_shared(context, dialect.name) and (referred := state.opaque_in(request.body)):
         await issuers.fetch(referred)
@@ -88,6 +94,7 @@ async def _planning_inputs(
 
 
 def _is_overflow(context: Context, error: BadRequestError, tokens: int, facts: dict[Target, ModelFacts]) -> bool:
+    """Returns whether the error means that the prompt does not fit in the model's context."""
     if is_overflow(error.detail):
         return True
     if not (error.detail and error.status in (400, 422)) or error.content_refused:
@@ -97,11 +104,11 @@ def _is_overflow(context: Context, error: BadRequestError, tokens: int, facts: d
     return is_overflow_by_size(error.detail, tokens, largest)
 
 
-def _counts(provider: Provider, route: str) -> bool:
+def _can_count_tokens(provider: Provider, route: str) -> bool:
     return COUNTING[route].name in provider.dialects and bool(provider.base) and not provider.rules.emulates_dialects
 
 
-def _compacting(context: Context, targets: list[Target]) -> list[Target]:
+def _compacting_targets(context: Context, targets: list[Target]) -> list[Target]:
     """Returns the first few targets whose provider may compact a conversation."""
     if able := [target for target in targets if target.provider.stores_responses]:
         return able[:AT_ONCE]

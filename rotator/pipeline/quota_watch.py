@@ -1,7 +1,7 @@
-"""Counts what each key serves in its provider's day, and notes the count at which a daily quota runs out.
+"""Counts what each key serves in its provider's day, and records the count at which a daily quota runs out.
 
-That count is the estimate of a quota that was never declared. Usage cannot give it, since its days are UTC's.
-The counts are windows that have no limit, so every store keeps them as it does a limit's.
+That count estimates a quota that was never declared. The usage totals cannot supply it, since they use UTC days. Each
+count is a window with no effective limit, so every store keeps it as it does a declared limit's.
 """
 
 import asyncio
@@ -21,9 +21,9 @@ from rotator.tasks import Supervisor
 from rotator.usage.totals import MAX_TOKENS
 
 FORMAT = 1
-MAX_COUNTED_KEYS = 256  # of one provider, since each count costs a write at every commit
+MAX_COUNTED_KEYS = 256  # a provider with more keys is not counted, since each count costs a write at every commit
 # All in seconds.
-RECENT, RECENT_STEP = 3600, 300  # the present rate is that of the last hour
+RECENT, RECENT_STEP = 3600, 300  # the current rate is measured over the last hour, in 5-minute buckets
 REMEMBERED = 30 * 86400
 MAX_DAY_SECONDS = 26 * 3600
 SAVE_WITHIN = 2.0
@@ -54,14 +54,14 @@ def _counters(owner: str, model: str, zone: str) -> list[Limit]:
 
 
 class QuotaWatch(Observer):
-    """Owns the counts and the estimates."""
+    """Updates the daily and hourly counts from usage, and saves an estimate when a daily quota runs out."""
 
     def __init__(self, pool: Pool, store: Replicator) -> None:
         self._pool, self._state, self._store = pool, pool.state, store
         codec = Codec(Estimate._asdict, lambda fields: Estimate(**fields))
         self._estimates = self._state.new_map("quota", codec, lambda key, old, new: None)
-        self._run_out: dict[tuple[Provider, str, str], str] = {}  # not yet noted; the name of each one's limit
-        self._noting: asyncio.Task[None] | None = None
+        self._run_out: dict[tuple[Provider, str, str], str] = {}  # spent quotas with no estimate yet: rpd or tpd
+        self._estimating: asyncio.Task[None] | None = None
         self._tasks = Supervisor()
         self._state.on_quota_spent = self._on_spent
 
@@ -84,13 +84,13 @@ class QuotaWatch(Observer):
                 )
         for target, added in recent.items():
             self._add(recent_counts(*target), added, (int(now) // RECENT_STEP + 1) * RECENT_STEP + RECENT)
-        if self._run_out and not self._noting:
-            self._noting = self._tasks.run_once("estimate quotas", self._note_estimates())
+        if self._run_out and not self._estimating:
+            self._estimating = self._tasks.run_once("estimate quotas", self._save_estimates())
 
     async def aclose(self) -> None:
-        """Waits a moment for what has just run out to be noted, since an agent stops as soon as that happens."""
-        if self._noting:
-            await asyncio.wait([self._noting], timeout=SAVE_WITHIN)
+        """Waits briefly for pending estimates to be saved, since an agent often exits as soon as a quota runs out."""
+        if self._estimating:
+            await asyncio.wait([self._estimating], timeout=SAVE_WITHIN)
         await self._tasks.aclose()
 
     def _add(self, counts: list[Limit], amounts: tuple[int, ...], expiry: int) -> None:
@@ -98,12 +98,12 @@ class QuotaWatch(Observer):
             self._state.count(count.window, expiry, amount)
 
     def _on_spent(self, target: Target, key: Key, error: ClassifiedError) -> None:
-        """Remembers a quota that has run out, until the calls that ended before it have been counted."""
+        """Queues an estimate for a spent quota. It is made after the next `observe` has counted the earlier calls."""
         provider, model = target
         if len(provider.keys) <= MAX_COUNTED_KEYS and (error.wait or 0) <= MAX_DAY_SECONDS:
             self._run_out[provider, key.group, provider.model_id(model)] = "tpd" if error.unit == "tokens" else "rpd"
 
-    async def _note_estimates(self) -> None:
+    async def _save_estimates(self) -> None:
         try:
             while self._run_out:
                 (provider, group, model), name = self._run_out.popitem()
@@ -114,4 +114,4 @@ class QuotaWatch(Observer):
                 if amount := self._state.windows.used(count, now):
                     self._estimates.put(f"{group}|{model}", Estimate(name, amount, now), now, now + REMEMBERED)
         finally:
-            self._noting = None
+            self._estimating = None

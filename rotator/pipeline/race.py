@@ -1,4 +1,4 @@
-"""Makes one call and, if that is far past the usual time, races it on other keys. The first output wins."""
+"""Makes one call, and hedges it on other keys if it takes far longer than usual. The first output wins."""
 
 import asyncio
 import contextlib
@@ -19,26 +19,29 @@ from rotator.routing.price_book import own_price
 
 T = TypeVar("T")
 
-MAX_LOOK_GAP = 1.0  # seconds for which a delay is believed, since it shrinks as other calls answer
+MAX_CHECK_GAP = 1.0  # seconds before the hedge delay is recomputed, since it can shrink as other calls answer
 
 _CALLER_GAVE_UP = ClassifiedError(Kind.TIMEOUT, 504, "The caller stopped waiting.", replied=False)
 _BEATEN = ClassifiedError(Kind.TIMEOUT, 504, "A later call answered first.", replied=False)
 
 
 class Race(Generic[T]):
-    """One step of the retry loop. The first call runs in the request's own task, and each hedge in one of its own."""
+    """One call and its hedges, which together are one step of the retry loop.
+
+    The first call runs in the request's own task, and each hedge in a task of its own.
+    """
 
     def __init__(self, services: Services, call: Call[T], log: AttemptLog[Candidate], first: Attempt[T]) -> None:
         self._services, self._call, self._log, self._first = services, call, log, first
         self._running: dict[Attempt[T], asyncio.Task[Any]] = {}  # oldest first
         self._hedges: list[asyncio.Task[None]] = []
         self._won: tuple[T, Attempt[T]] | None = None
-        self._look_at = first.lease.started + MAX_LOOK_GAP
+        self._check_at = first.lease.started + MAX_CHECK_GAP
 
     async def run(self) -> tuple[T, Attempt[T]] | None:
-        """Returns the answer and the attempt that won. With none, the call and the log have been told why."""
+        """Returns the winning answer and attempt, or None. Every failed call is added to the log."""
         if self._call.settings.hedge:
-            self._services.lookout.watch(self, self._look)
+            self._services.poller.watch(self, self._check)
         try:
             failure = await self._run_first()
             if self._hedges:
@@ -47,8 +50,8 @@ class Race(Generic[T]):
             await self._give_up()
             raise
         finally:
-            self._services.lookout.forget(self)
-        if failure:  # only now, since the call may change what it holds
+            self._services.poller.forget(self)
+        if failure:  # reported only after the hedges end, since `failed` may change what the call sends
             error = failure.error if isinstance(failure, CallFailed) else None
             has_rewrite = not self._won and self._call.failed(self._first.lease, error)
             if error:
@@ -66,7 +69,7 @@ class Race(Generic[T]):
         except asyncio.CancelledError:
             if first.lease.has_hung:
                 self._log.events.append(self._as_failed(first, _CALLER_GAVE_UP))
-            if not first.is_beaten or task.uncancel():  # if the caller has left as well, its cancellation goes on
+            if not first.is_beaten or task.uncancel():  # swallow only the cancellation that `_win` made
                 raise
         finally:
             del self._running[first]
@@ -74,12 +77,13 @@ class Race(Generic[T]):
 
     async def _run_hedge(self, hedge: Attempt[T]) -> None:
         try:
-            with contextlib.suppress(NotSent, RotatorError):  # the first call will meet the same
+            with contextlib.suppress(NotSent, RotatorError):  # the first call will hit the same error
                 self._win(await hedge.run(), hedge)
         except CallFailed as failure:
             self._log.events.append(self._as_failed(hedge, failure.error))
 
     def _win(self, answer: T, winner: Attempt[T]) -> None:
+        """Records the winner and cancels the other calls. One that started before the winner is logged as timed out."""
         self._won, lease, now = (answer, winner), winner.lease, self._services.clock.now()
         lease.candidate.upstream.first_output_times.record(self._call.kind, now - lease.started)
         if not self._hedges:
@@ -94,28 +98,28 @@ class Race(Generic[T]):
                     self._log.events.append(self._as_failed(loser, _BEATEN))
 
     async def _wait_for_hedges(self) -> None:
-        """Waits until each has won or ended, so that the request's usage is whole."""
+        """Waits until every hedge has won or ended, so that the request's usage includes them all."""
         while pending := [task for task in self._hedges if not task.done()]:
             await asyncio.wait(pending)
 
     async def _give_up(self) -> None:
-        self._services.lookout.forget(self)
+        self._services.poller.forget(self)
         if self._won:
             self._call.discard(*self._won)
         for task in self._hedges:
             task.cancel()
         await self._wait_for_hedges()
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         """Starts a hedge if every call that is running is far past the usual time."""
         now = self._services.clock.now()
-        if now < self._look_at or self._won or not self._running:
+        if now < self._check_at or self._won or not self._running:
             return
         leases = [attempt.lease for attempt in self._running]
         due = max(
             one.started + one.candidate.upstream.first_output_times.hedge_delay(self._call.kind) for one in leases
         )
-        self._look_at = min(due, now + MAX_LOOK_GAP)
+        self._check_at = min(due, now + MAX_CHECK_GAP)
         if due <= now and (lease := take_hedge(self._services, self._call, self._log, leases, len(self._hedges))):
             hedge = Attempt(self._services, self._call, lease, waited=0, purpose=HEDGE)
             task = self._running[hedge] = self._services.tasks.run_once("hedge", self._run_hedge(hedge))
@@ -148,7 +152,10 @@ class Race(Generic[T]):
 def take_hedge(
     services: Services, call: Call[Any], log: AttemptLog[Candidate], slow: list[Lease], hedges: int
 ) -> Lease | None:
-    """Returns a lease with which to race the slow calls, if the budget for hedges allows and a key is free now."""
+    """Returns a lease for a hedge of the `slow` calls, if the hedge budget allows one and a key is free now.
+
+    `hedges` is the number already made. A call that may be free is never hedged on another target that is paid.
+    """
     now, first = services.clock.now(), slow[0].candidate
     if not first.upstream.hedge_budget(first.demand.client).has_any(now) or not call.may_repeat(first):
         return None
@@ -168,7 +175,10 @@ def take_hedge(
 
 
 def _is_paid(services: Services, view: Candidate, *, by_estimate: bool) -> bool:
-    """Returns whether the target has a price. A free tier waives it, unless the user has set that price."""
+    """Returns whether calls to the target cost money. With `by_estimate`, an estimated price counts too.
+
+    A provider with a free tier is taken to be free, unless the user has set a price for the model.
+    """
     prices = services.pool.state.prices
     price = (prices.tariff(*view.target, False) if by_estimate else prices.known(*view.target)).price
     is_priced = price is not None and (price.rates is None or any(price.rates[:2]))

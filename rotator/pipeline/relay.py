@@ -1,4 +1,4 @@
-"""The call for one caller's request: its plan for each target, and the reading of the answer."""
+"""Defines the call that carries one caller's request: what each target is sent, and how its reply is read."""
 
 from functools import partial
 from math import inf
@@ -40,8 +40,8 @@ from rotator.pool.upstream import Candidate
 from rotator.routing.provider import Target
 from rotator.transports.base import no_answer, unusable
 
-MIN_RESPONSES_CAP = 16  # tokens; that API refuses a lower one
-MAX_PARSED = 2**20  # bytes of a reply on a route with no dialect, such as an image or speech
+MIN_RESPONSES_CAP = 16  # tokens; the Responses API rejects a lower output cap
+MAX_PARSED = 2**20  # bytes; on a route with no dialect, such as images, a larger reply is only scanned for its usage
 
 Answer = Reply | UpstreamStream
 
@@ -66,20 +66,22 @@ class Relay(Call[Answer]):
         body = request.body
         cap, level = requests.output_tokens(body), requests.reasoning_level(body)
         self.kind = CallKind.of(request.route, estimate, is_streamed=bool(body.get("stream")), cap=cap, reasoning=level)
-        self._sent: dict[Lease, tuple[Planner, Plan]] = {}  # each attempt may have had a cap of its own added
-        self._rewritten: Plan | None = None  # as the latest error asks
+        self._sent: dict[Lease, tuple[Planner, Plan]] = {}  # per attempt, as each may get its own output cap
+        self._rewritten: Plan | None = None  # the plan with the rewrite that the latest error calls for
         self._keys_asked = 0
 
-    async def aim_at(self, plans: list[Plan]) -> None:
-        """Sets what each target is to get."""
+    async def set_plans(self, plans: list[Plan]) -> None:
+        """Sets the plan for each target, and rebuilds the candidates from them."""
         self._plans = {plan.target: plan for plan in plans}
         self.candidates = await self.order.candidates(plans)
 
     def plan_of(self, lease: Lease) -> Plan:
+        """Returns the plan that was sent with this lease, including any output cap that was added."""
         return self._sent[lease][1]
 
     def encode(self, lease: Lease) -> Request:
-        planner, plan = self._planner, self._plans[lease.candidate.target]  # the lease's own is as a reload left it
+        # Plans are keyed by the candidate's target. `lease.target` may differ from it after a reload.
+        planner, plan = self._planner, self._plans[lease.candidate.target]
         if cap := self._cap_for(lease, plan):
             planner = planner.with_cap(cap)
             plan = planner.plan_again(plan)
@@ -129,15 +131,15 @@ class Relay(Call[Answer]):
     async def add_targets(self, *, lacks_key: bool) -> bool:
         if not self._shortlist or not (plans := await self._shortlist.more_plans(self._planner, lacks_key=lacks_key)):
             return False
-        await self.aim_at([*self._plans.values(), *plans])
+        await self.set_plans([*self._plans.values(), *plans])
         return True
 
     async def rewrite(self) -> None:
         assert self._rewritten
-        await self.aim_at(list((self._plans | {self._rewritten.target: self._rewritten}).values()))
+        await self.set_plans(list((self._plans | {self._rewritten.target: self._rewritten}).values()))
 
     def _cap_for(self, lease: Lease, plan: Plan) -> int | None:
-        """Returns the cap that a budget needs the request to go with, unless its own or its model's will do."""
+        """Returns the output cap that keeps the call within its budget, or None if it needs no lower cap."""
         size = lease.candidate.demand.size
         if lease.max_output is None or size is None or not size.takes_cap:
             return None
@@ -150,7 +152,10 @@ class Relay(Call[Answer]):
         return max(cap, MIN_RESPONSES_CAP) if plan.request.route == RESPONSES else cap
 
     def _need_more_than(self, tokens: int, target: Target) -> None:
-        """Raises the estimate for a target that counts more than we can see, such as the longest answer."""
+        """Raises a target's token estimate above `tokens`, which its error showed to be too few.
+
+        A provider may count more than we can see, such as the longest possible answer.
+        """
         self.candidates = [
             one._replace(demand=one.demand._replace(tokens=max(one.demand.tokens, tokens + 1)))
             if one.target == target
@@ -159,13 +164,13 @@ class Relay(Call[Answer]):
         ]
 
     def _rewrites_for(self, error: ClassifiedError, plan: Plan, *, is_issuer_known: bool) -> list[list[Rewrite]]:
-        """Returns the ways to read an error as a request for a change, the likeliest first."""
+        """Returns the alternative sets of rewrites that may fix the error, the likeliest first."""
         if plan.has_fallback and rewrites.lacks_route(plan.request.route, error.status, error.message):
             return [[AVOID_ROUTE]]
         if error.status not in (400, 404, 422) and not (error.status == 500 and error.kind is Kind.CALLER):
             return []
         if error.kind is Kind.FOREIGN:
-            # Relayed state whose issuer is unknown is first shown to the other keys.
+            # If we do not know which key issued the relayed state, try other keys before removing the state.
             self._keys_asked += 1
             keys_left = self._keys_asked < min(len(plan.target.provider.keys), RETRIES[Kind.FOREIGN].keys)
             keep_asking = keys_left and not plan.translation and not is_issuer_known
@@ -184,17 +189,21 @@ class Relay(Call[Answer]):
         ]
 
     def _issuer(self, attempt: Attempt[Any], plan: Plan) -> Issuer | None:
-        """State that is translated carries its issuer's name. OpenAI's is also bound to the key's account."""
+        """Returns an `Issuer` to record the state in this call's reply, or None if no record is needed.
+
+        State from the Responses API is always recorded, since it is bound to the key's account. Other state is recorded
+        only if it is relayed and could reach another provider. Translated state already names its issuer.
+        """
         route = RESPONSES if plan.request.route == COMPACT else plan.request.route
         may_stray = route in BY_ROUTE and not plan.translation and is_shared(self._context, BY_ROUTE[route].name)
         return Issuer(self._context, attempt.key, route) if route == RESPONSES or may_stray else None
 
     def _whole(self, reply: Reply, inspector: Inspector | None, issuer: Issuer | None, attempt: Attempt[Any]) -> Reply:
-        """Raises Failure if the reply is no answer."""
+        """Meters and checks a non-streamed reply, and returns it for the caller. Raises Failure if it is no answer."""
         secret = attempt.key.secret
         body = scrub(reply.body, secret)
         answer, body = lenient.read(body) if inspector or len(body) < MAX_PARSED else (usage_of_large_reply(body), body)
-        if answer.get("status") not in ("queued", "in_progress"):  # or else it works on, in the background
+        if answer.get("status") not in ("queued", "in_progress"):  # a background response has no final usage yet
             attempt.meter.note_reply(bill_in(answer), len(body))
         if not body or (b'error"' in body and is_error(answer)):
             raise unusable(body, reply.headers)
@@ -214,7 +223,7 @@ class Relay(Call[Answer]):
         return Reply({"Content-Type": "application/json"}, body if rewritten is None else orjson.dumps(rewritten))
 
     def _for_caller(self, reply: Json, content: bytes, attempt: Attempt[Any]) -> Json | None:
-        """Returns a whole reply as translated or repaired, or None if it goes as it is. It notes any flaw."""
+        """Returns the reply translated or repaired, or None if it needs no change. It also sets `attempt.flaw`."""
         plan, wanted = self.plan_of(attempt.lease), self._draft.wanted
         new_translator = partial(self._draft.translator, plan, int(attempt.record.began), ReplyOptions())
         if plan.translation:

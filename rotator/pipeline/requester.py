@@ -1,4 +1,4 @@
-"""Sends a request to its targets, and any further request that the same answer takes."""
+"""Makes the calls for one answer: the first, and any that continue or repeat it."""
 
 import asyncio
 from dataclasses import replace
@@ -23,7 +23,7 @@ from rotator.routing.provider import Target
 
 
 class Requester:
-    """Makes one caller's calls."""
+    """Builds the `Relay` for each call that one request needs, and sends it through the retry loop."""
 
     def __init__(
         self,
@@ -38,13 +38,14 @@ class Requester:
         self._targets, self._shortlist = shortlist.targets if shortlist else targets, shortlist
 
     async def first_call(self, planner: Planner, plans: list[Plan]) -> Relay:
+        """Returns the call for the request as it came, and records its demand for the sharing of limits."""
         draft = self._draft
         call = await self._call(draft.request, draft.estimate, planner, plans, None)
         call.candidates[0].upstream.expect(call.candidates[0].demand)
         return call
 
     async def further_call(self, purpose: str, first: Target, sequel: Sequel | None) -> Relay:
-        """Returns the call for the rest of the answer or, with no sequel, for all of it. `first` is asked first."""
+        """Returns a call for the rest of the answer or, with no sequel, for all of it. `first` is tried first."""
         is_large = self._draft.request.size > requests.LARGE
         request = await asyncio.to_thread(self._request_for, sequel) if is_large else self._request_for(sequel)
         estimate = requests.prompt_tokens(request)
@@ -55,14 +56,17 @@ class Requester:
         return call
 
     async def send(self, call: Relay, cut_by: frozenset[str] = frozenset()) -> tuple[Answer, Attempt[Answer]]:
-        """Returns the first output that any key gives."""
+        """Runs the retry loop until a key gives output, and returns that answer with its attempt.
+
+        `cut_by` holds the keys that have already broken off this answer.
+        """
         won = await retry(self._context.services, call, self._context.settings.max_wait, cut_by)
         assert won, "only a batch is ever withdrawn"
         self.adopt(call, won[1])
         return won
 
     def adopt(self, call: Relay, attempt: Attempt[Answer]) -> None:
-        """Makes an attempt the one that answers the request."""
+        """Records the attempt as the one that answers the request, and pins the conversation to its key and model."""
         context = self._context
         context.attempt, context.record.target = attempt, str(attempt.target)
         context.record.dropped = call.plan_of(attempt.lease).dropped
@@ -73,7 +77,10 @@ class Requester:
             self._issuers.disown(call.sequel.sent.events[0])
 
     async def without_flaw(self, call: Relay, reply: Reply, attempt: Attempt[Answer]) -> Reply:
-        """Ends the attempt, and returns its reply or, if that has a flaw, the best that asking again gives."""
+        """Repeats the call while its reply is flawed and repeats are left, and returns the latest reply.
+
+        It closes the attempt. If a repeat fails, the flawed reply is returned instead of the error.
+        """
         while (flaw := attempt.flaw) and self._draft.rejects(flaw, call.plan_of(attempt.lease)):
             self._draft.note_rejected(flaw)
             attempt.reject(flaw.value)
@@ -90,7 +97,7 @@ class Requester:
 
     def _request_for(self, sequel: Sequel | None) -> Request:
         request, wanted = self._draft.request, self._draft.wanted
-        body = orjson.loads(request.json())  # its long strings may have been encoded ahead
+        body = orjson.loads(request.json())  # parse again, as `encode_ahead` may have replaced long strings
         if sequel and wanted and wanted.prompt:
             body = sequel_request(request.route, body, wanted.prompt, sequel)
         return replace(request, body=body, size=len(to_json(body)))
@@ -100,5 +107,5 @@ class Requester:
     ) -> Relay:
         order = Order(self._context, request, self._issuers, estimate)
         call = Relay(self._context, self._draft, request, estimate, planner, order, sequel, self._shortlist)
-        await call.aim_at(plans)
+        await call.set_plans(plans)
         return call

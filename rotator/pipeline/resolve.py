@@ -1,4 +1,4 @@
-"""Resolve: from the model's name to the targets that this caller may use."""
+"""Resolve: turns the model name in a request into the targets that its caller may use."""
 
 import secrets
 from typing import NamedTuple
@@ -14,19 +14,20 @@ from rotator.routing.aliases import Alias, is_glob
 from rotator.routing.provider import Target
 from rotator.routing.snapshot import checked_name
 
-# Names the model for a request whose own is neither provider/model nor an alias. Coding agents have such names
-# built in, for their subagents and background work.
+# This header names the model to use when the request's model is neither provider/model nor an alias. Coding agents
+# have such names built in, for their subagents and background work.
 DEFAULT_MODEL_HEADER = "x-rotator-default-model"
 
 
 class ResolvedModel(NamedTuple):
-    """What a name stands for: targets, or for an alias that has globs, models to choose from."""
+    """What a model name resolves to: either `targets` or, for an alias with globs, `choices` for a shortlist."""
 
     targets: list[Target]
     choices: list[ModelChoice] | None = None
 
 
 async def resolve(context: Context, request: Request) -> ResolvedModel:
+    """Returns what the request's model name stands for. Raises if it is unknown, or the caller may not use it."""
     snapshot, caller = context.snapshot, context.caller
     given = request.body.get("model")
     if given is None and request.route in OPTIONAL_MODEL_ROUTES and (provider := snapshot.usual_provider()):
@@ -39,7 +40,7 @@ async def resolve(context: Context, request: Request) -> ResolvedModel:
         context.record.model = model = checked_name(default)
         found = snapshot.named(model)
     if found is None:
-        found = await _bare(context, request, model, None if embeds else snapshot.aliases.catch_all)
+        found = await _resolve_bare_name(context, request, model, None if embeds else snapshot.aliases.catch_all)
 
     if caller.models is not None and request.body.get("models") and not caller.may_use("*"):  # OpenRouter's fallbacks
         message = f"The client key '{caller.name}' is limited to some models, so it may not send 'models'."
@@ -67,7 +68,7 @@ async def _of_alias(context: Context, request: Request, alias: Alias) -> Resolve
 
 
 def _check_other_route(request: Request, alias: Alias) -> None:
-    """Raises if an alias that has globs cannot serve a route other than chat's."""
+    """Raises if an alias with globs cannot serve this request, whose route is not a chat route."""
     if request.route == EMBEDDINGS and (is_glob(alias.written[0]) or "/" not in alias.written[0]):
         why = "its model may change, and two models' vectors cannot be compared"
     elif request.route != EMBEDDINGS and any("/" not in entry for entry in alias.written):
@@ -77,7 +78,8 @@ def _check_other_route(request: Request, alias: Alias) -> None:
     raise BadRequestError(f"'{alias.name}' cannot serve /v1/{request.route}: {why}. Name one model.", param="model")
 
 
-async def _bare(context: Context, request: Request, model: str, catch_all: Alias | None) -> Alias | Target:
+async def _resolve_bare_name(context: Context, request: Request, model: str, catch_all: Alias | None) -> Alias | Target:
+    """Resolves a name that is neither provider/model nor an alias."""
     snapshot = context.snapshot
     if not catch_all and (target := snapshot.at_only_provider(model)):
         return target
@@ -86,7 +88,7 @@ async def _bare(context: Context, request: Request, model: str, catch_all: Alias
 
 
 def _permitted(caller: Caller, model: str, targets: list[Target]) -> list[Target]:
-    """A name that is not allowed itself still opens those of its targets that are."""
+    """Returns the targets that the caller may use by their own names, for a `model` that it is not allowed."""
     if allowed := [target for target in targets if caller.may_use(str(target))]:
         return allowed
     message = f"The client key '{caller.name}' may not use '{model}'. GET /v1/models lists what it may."

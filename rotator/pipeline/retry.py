@@ -1,4 +1,4 @@
-"""The one attempt loop. It does what the retry policy says, logs what happens, and decides nothing itself."""
+"""The retry loop. It does what the retry policy says, logs what happens, and decides nothing itself."""
 
 import asyncio
 from typing import TypeVar
@@ -20,9 +20,9 @@ T = TypeVar("T")
 async def retry(
     services: Services, call: Call[T], max_wait: float, cut_by: frozenset[str] = frozenset()
 ) -> tuple[T, Attempt[T]] | None:
-    """Returns the answer and the attempt that won it, which the caller must close. None, if the call is withdrawn.
+    """Sends the call until it gives output, and returns the answer and its attempt, which the caller must close.
 
-    `cut_by` are the keys that have already broken off this answer.
+    Returns None if the call is withdrawn. `cut_by` holds the keys that have already broken off this answer.
     """
     pool, now = services.pool, services.clock.now
     began = ready_at = at = now()
@@ -56,12 +56,14 @@ async def retry(
 
 
 def _charge(log: AttemptLog[Candidate], answered: Lease | None, now: float) -> None:
+    """Attributes the request's failures to keys and targets, now that its outcome is known."""
     winner = Winner(answered.candidate.target, answered.key.fingerprint) if answered else None
     for charge in attribute(log, winner):
         charge.call.view.upstream.charge(charge, winner.key if winner else "", now)
 
 
 async def _wait_for_key(pool: Pool, step: Send[Candidate], log: AttemptLog[Candidate]) -> Lease | None:
+    """Queues for a key. If none becomes free in time, it logs why and returns None."""
     found = await pool.wait(step.options, (step.queued_at, log.number), min(step.retry_at, log.deadline))
     if isinstance(found, Lease):
         return found

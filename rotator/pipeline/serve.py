@@ -1,4 +1,4 @@
-"""The way in for every route but embeddings, whose requests share their calls."""
+"""The entry point for every route except embeddings, which go through the batcher to share their calls."""
 
 from collections.abc import Awaitable
 
@@ -11,16 +11,16 @@ from rotator.pipeline.stream import Stream
 
 
 def serve(context: Context, request: Request) -> Awaitable[Reply | Stream]:
-    """Gives the answer as bytes, in the caller's dialect. Close a stream, and then the context.
+    """Returns the answer as bytes in the caller's dialect. If it is a stream, close it before the context.
 
     A request passes through stored conversations, then the reply cache, and then the phases.
     """
     if request.route in RESPONSES_ROUTES:
-        return serve_in_conversation(context, request, _serve_alone)
-    return _serve_alone(context, request)
+        return serve_in_conversation(context, request, _serve_stateless)
+    return _serve_stateless(context, request)
 
 
-def _serve_alone(context: Context, request: Request) -> Awaitable[Reply | Stream]:
+def _serve_stateless(context: Context, request: Request) -> Awaitable[Reply | Stream]:
     if context.settings.reply_cache or "cache-control" in request.headers:
         return serve_with_cache(context, request, run_phases)
     return run_phases(context, request)

@@ -9,8 +9,8 @@ from rotator.catalog.models import Catalog
 from rotator.conversations.archive import StoredResponses
 from rotator.pipeline.budget_watch import BudgetWatch
 from rotator.pipeline.deadlines import Deadlines
-from rotator.pipeline.lookout import Lookout
 from rotator.pipeline.observers import Bookkeeper, Observer, Observers
+from rotator.pipeline.poller import Poller
 from rotator.pipeline.quota_watch import QuotaWatch
 from rotator.planning.overrides import LearnedOverrides
 from rotator.pool.pool import Pool
@@ -21,7 +21,7 @@ from rotator.transports.registry import Transports
 
 
 class Services:
-    """What the phases work with. It is made, started and closed on one event loop."""
+    """Creates and owns the parts that the phases use. It is made, started and closed on one event loop."""
 
     def __init__(self, pool: Pool, transports: Transports, observers: Iterable[Observer] = ()) -> None:
         self.pool, self.transports = pool, transports
@@ -36,7 +36,7 @@ class Services:
         self.overrides = LearnedOverrides(self.clock)
         self.quotas = QuotaWatch(pool, self.store)
         self.observers = Observers([Bookkeeper(pool), self.quotas, *observers])
-        self.deadlines, self.lookout = Deadlines(), Lookout()
+        self.deadlines, self.poller = Deadlines(), Poller()
         self.budgets = BudgetWatch(pool, self.store, self.observers)
         self.tasks = Supervisor()
 

@@ -25,25 +25,26 @@ from rotator.pool.lease import Lease
 from rotator.providers.facts import ModelFacts
 from rotator.routing.provider import Provider, Target
 
-AT_ONCE = 3  # untried models that a request has at hand, for failover and for hedges
-MAX_MODELS = 32  # that one request is planned for
-# Models of one provider that may fail a request, other than by a limit. Lists name many that a key cannot use.
+AT_ONCE = 3  # untried models to keep planned for a request, for failover and for hedges
+MAX_MODELS = 32  # no more are added once a request has been planned for this many
+# A request skips the rest of a provider's models once MAX_FAILED of them have failed (limits do not count), or
+# MAX_MISSING were not found. The second is higher because providers list many models that a key cannot use.
 MAX_FAILED, MAX_MISSING = 3, 8
-MAX_REFUSALS = 3  # models that may find fault with a request, before no more are added
+MAX_REFUSALS = 3  # no more models are added once this many have rejected the request as the caller's error
 
 
 class Shortlist:
-    """Gives out an alias's models in order: those that are free now, and then each provider's that is free soonest."""
+    """Supplies an alias's models in order: those with a free key, then each provider's one that frees soonest."""
 
     def __init__(self, context: Context, request: Request, tokens: int, choices: list[ModelChoice]) -> None:
         self._context, self._request, self._tokens, self._choices = context, request, tokens, choices
         self._size = tokens + requests.output_tokens(request.body)
-        self.facts: dict[Target, ModelFacts] = {}  # of the models that have been looked at
-        self.targets: list[Target] = []  # that have been planned for
+        self.facts: dict[Target, ModelFacts] = {}  # for the models that have been considered
+        self.targets: list[Target] = []  # the models that have a plan
         self._ahead: Iterator[ModelChoice] = iter(())
         self._held: dict[Provider, tuple[float, Target]] = {}
         self._failed: set[Target] = set()
-        self._faults: Counter[tuple[Provider, int]] = Counter()  # by provider and the bound that they count against
+        self._faults: Counter[tuple[Provider, int]] = Counter()  # by provider and MAX_FAILED or MAX_MISSING
         self._refusals = self._to_replace = 0
         self._unfit: BadRequestError | None = None
         self._conversation = self._usual = ""
@@ -53,13 +54,13 @@ class Shortlist:
         return [choice.target for choice in self._choices if not choice.skip_reason]
 
     async def first_plans(self, planner: Planner) -> list[Plan]:
-        """Raises the caller's error if no model can serve the request."""
+        """Returns plans for the first few models. Raises the caller's error if no model can serve the request."""
         prompt, body = await planner.prompt(), self._request.body
         needs = Needs.of(prompt, has_tools=bool(body.get("tools")), tokens=self._tokens, cap=self._size - self._tokens)
-        self._ahead = self._able(self._with_pinned_first(prompt), needs)
+        self._ahead = self._capable(self._with_pinned_first(prompt), needs)
         if plans := await self._next_plans(planner, AT_ONCE):
             return plans
-        raise self._unfit or self._none_is_able(needs)
+        raise self._unfit or self._no_model_error(needs)
 
     async def more_plans(self, planner: Planner, *, lacks_key: bool) -> list[Plan]:
         """Returns plans in place of the models that have failed, or for more models if none has a key free."""
@@ -67,6 +68,7 @@ class Shortlist:
         return await self._next_plans(planner, count) if count and self._refusals < MAX_REFUSALS else []
 
     def note_failure(self, lease: Lease, error: ClassifiedError) -> None:
+        """Records that a model failed, so that `more_plans` replaces it."""
         target, upstream, demand = lease.candidate
         if error.kind is Kind.OVER_TOKEN_LIMIT:
             upstream.ceilings.record(lease.key.group, demand.client, self._size, error.room, lease.started)
@@ -82,12 +84,12 @@ class Shortlist:
 
     def keep_conversation(self, target: Target) -> None:
         """Pins the conversation to the model that has served it, on every replica, unless it would go there anyway."""
-        state, mark = self._context.services.pool.state, _mark(target)
+        state, mark = self._context.services.pool.state, _pin_name(target)
         if self._conversation and mark != state.pins.get(self._conversation, self._usual):
             state.move(self._conversation, mark)
 
     def _with_pinned_first(self, prompt: Prompt | None) -> list[ModelChoice]:
-        """Returns the choices with the conversation's model first. One that is paid for comes after the free ones."""
+        """Returns the choices with the conversation's pinned model first or, if it is paid, first among the paid."""
         context, is_chat = self._context, self._request.route in INSPECTORS
         choices = [
             one for one in self._choices if not one.skip_reason or (one.skip_reason == NOT_FOR_CHAT and not is_chat)
@@ -95,16 +97,16 @@ class Shortlist:
         if not (choices and is_chat):
             return choices
         name = requests.conversation(self._request, context.caller.identity, shortest=0)
-        self._conversation, self._usual = f"{name}|{context.record.model}|model", _mark(choices[0].target)
+        self._conversation, self._usual = f"{name}|{context.record.model}|model", _pin_name(choices[0].target)
         pin = context.services.pool.state.pins.get(self._conversation)
         is_follow_up = prompt is None or any(turn.role == "assistant" for turn in prompt.turns)
-        if pin and is_follow_up and (pinned := next((one for one in choices if _mark(one.target) == pin), None)):
+        if pin and is_follow_up and (pinned := next((one for one in choices if _pin_name(one.target) == pin), None)):
             place = next(at for at, one in enumerate(choices) if one.cost.is_paid or not pinned.cost.is_paid)
             choices.insert(place, pinned)
         return choices
 
-    def _able(self, choices: list[ModelChoice], needs: Needs) -> Iterator[ModelChoice]:
-        """Yields the models that meet the needs. If none does, the providers of the nearest are left to judge."""
+    def _capable(self, choices: list[ModelChoice], needs: Needs) -> Iterator[ModelChoice]:
+        """Yields the models that meet the needs. If none does, yields the closest, for their providers to decide."""
         is_any = False
         for choice in choices:
             if needs.are_met_by(choice.facts):
@@ -128,7 +130,7 @@ class Shortlist:
         return []
 
     def _free(self) -> Iterator[Target]:
-        """Yields the next models that have a key free now. On its way it notes those that are held."""
+        """Yields the next models that have a key free now. For each provider, it remembers which other frees first."""
         pool, client = self._context.services.pool, self._context.caller.identity
         now = pool.state.now()
         for choice in self._ahead:
@@ -146,7 +148,7 @@ class Shortlist:
         held, self._held = self._held, {}
         return [target for _, target in held.values()]
 
-    def _none_is_able(self, needs: Needs) -> BadRequestError:
+    def _no_model_error(self, needs: Needs) -> BadRequestError:
         name = self._context.record.model
         if any(not choice.skip_reason for choice in self._choices):
             message = f"No model of '{name}' takes {' together with '.join(needs.abilities)}. Add a key that has one."
@@ -157,6 +159,6 @@ class Shortlist:
         return ModelNotFoundError(f"'{name}' stands for no model. {why} `rotator models` has more.", param="model")
 
 
-def _mark(target: Target) -> str:
+def _pin_name(target: Target) -> str:
     """Returns a name for the target that has no `|`, which separates the parts of a pin."""
     return str(target).replace("|", " ")

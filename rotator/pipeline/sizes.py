@@ -14,11 +14,11 @@ from rotator.limits.estimate import MAX_ERROR
 from rotator.model.request import COMPACT, COMPLETIONS, Request
 from rotator.model.usage import Item, Size
 
-DOCUMENTS_IN_A_SEARCH = 100  # as Cohere bills
-MAX_IMAGE_TOKENS = 50_000  # gpt-4o-mini counts nearly so many for a large image
+DOCUMENTS_IN_A_SEARCH = 100  # Cohere bills a rerank as one search for every 100 documents
+MAX_IMAGE_TOKENS = 50_000  # gpt-4o-mini counts nearly this many for a large image
 MAX_OTHER_MODELS = 32
 
-# Fields and types by which a provider adds to the prompt, or finds far more in it than its bytes show.
+# Matches the fields and types that let a prompt hold far more tokens than its bytes suggest, such as a stored file.
 _OPEN_ENDED = re.compile(
     rb'"(?:file_?(?:id|url|data|uri)|previous_response_id|conversation|thread|cached_?content|container|mcp_servers'
     rb'|plugins|preset|web_search_options|input_audio|(?:audio|video)_url|prompt(?=":\{))":(?!null)'
@@ -29,7 +29,7 @@ _IMAGE = re.compile(rb'"type":"(?:input_)?image|"mime_?type":"image/', re.IGNORE
 
 
 def rough_size(request: Request, prompt: int) -> Size:
-    """Returns as much of the size as it takes to price a call afterwards. It is quick."""
+    """Returns only the parts of the size that are needed to price a call after it ends. It is quick to compute."""
     body = request.body
     if request.route not in INSPECTORS and request.route != COMPACT:
         return Size(0) if request.route in COUNTING else Size(prompt, units=_units_of(request))
@@ -39,7 +39,10 @@ def rough_size(request: Request, prompt: int) -> Size:
 
 
 def full_size(request: Request, prompt: int, *, has_own_cap: bool) -> Size:
-    """Returns the size of a request as its provider will get it. A cap that a translation has added is not its own."""
+    """Returns the size of a request as its provider will get it, with the upper bounds that a reservation needs.
+
+    `has_own_cap` is False if any output cap in the request was added by translation, not set by the caller.
+    """
     size, body = rough_size(request, prompt), request.body
     if request.route not in INSPECTORS and request.route != COMPACT:
         uploaded = sum(len(part.content) for part in request.form or ())
@@ -72,7 +75,7 @@ def full_size(request: Request, prompt: int, *, has_own_cap: bool) -> Size:
 
 
 def _other_models(body: Json) -> tuple[str, ...]:
-    """Returns OpenRouter's or Anthropic's fallbacks. An unknown name stands for any that the provider chooses."""
+    """Returns a request's OpenRouter or Anthropic fallback models. "?" stands for any that the provider picks."""
     named = [
         entry
         for name in ("models", "fallbacks")
@@ -101,14 +104,14 @@ def _prompts_in(request: Request) -> int:
 
 
 def _count(value: Any) -> int:
-    """Returns a count in any of the spellings that some providers take, such as 5.0 and "5"."""
+    """Parses a count in any form that some provider accepts, such as 5.0 or "5". Returns 0 for anything else."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         return as_count(ceil(float(value)))
     return 0
 
 
 def _units_of(request: Request) -> int:
-    """Returns images, characters or searches. On other routes the call is one unit, so that it is never free."""
+    """Returns the number of images, characters or searches. Other routes count one unit, so no call is free."""
     body = request.body
     if request.route.startswith("images/"):
         return (

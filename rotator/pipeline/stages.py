@@ -7,7 +7,7 @@ turns of the event loop for it.
 import asyncio
 from collections.abc import Awaitable
 
-MAX_TURNS = 10  # of the event loop; about as many as a request takes when its provider answers at once
+MAX_TURNS = 10  # turns of the event loop; about as many as a request takes if its provider answers at once
 
 
 def next_stage() -> Awaitable[None]:

@@ -22,7 +22,7 @@ from rotator.pipeline.issuers import Issuer, Issuers
 from rotator.pipeline.stream import Stream
 from rotator.routing.provider import Provider
 
-MAX_KEYS_ASKED = 8  # about an id that the store has no record of
+MAX_KEYS_ASKED = 8  # keys to try for an id that the store has no record of
 MAX_LISTED = 100
 TIMEOUT = 60  # seconds
 _ID = re.compile(r"[\w-]{1,256}", re.ASCII)
@@ -41,7 +41,7 @@ class Lookup(NamedTuple):
 
 
 async def serve_stored(context: Context, lookup: Lookup) -> Reply | Stream:
-    """Another client's response is answered exactly as one that does not exist."""
+    """Answers a request about a stored response. Another client's response is treated as if it did not exist."""
     archive, client = context.services.archive, context.caller.identity
     if not _ID.fullmatch(lookup.response_id):
         raise _missing()
@@ -83,13 +83,13 @@ def _page(chain: list[StoredTurn], query: dict[str, str]) -> Json:
 
 
 async def _from_its_provider(context: Context, lookup: Lookup) -> Reply | Stream:
-    """These calls cost nothing and have no model, so they take no lease."""
+    """Passes the lookup on to the provider. It takes no lease, since such calls are free and name no model."""
     error: RotatorError = _missing()
     for provider, key in await _keys_to_ask(context, lookup.response_id):
         try:
             return await _ask(context, lookup, provider, key)
         except Failure as failure:
-            error = error if failure.status == 404 else _as_callers(context, failure, key)
+            error = error if failure.status == 404 else _error_for_caller(context, failure, key)
         except TimeoutError:
             error = ProviderError(f"{provider.name} did not answer in time.", status=504, code="timeout")
     raise error
@@ -121,7 +121,8 @@ async def _ask(context: Context, lookup: Lookup, provider: Provider, key: Key) -
     return Reply(_JSON, content)
 
 
-def _as_callers(context: Context, failure: Failure, key: Key) -> RotatorError:
+def _error_for_caller(context: Context, failure: Failure, key: Key) -> RotatorError:
+    """Returns the caller's error for a provider's failure."""
     error = classify(failure, context.services.clock.now(), secret=key.secret)
     if error.status == 429:
         return RateLimitError("The key that made this response is rate limited.", retry_after=error.wait or 1)

@@ -1,4 +1,4 @@
-"""What a streamed answer is to whoever reads it."""
+"""Defines the interface through which a streamed answer is read."""
 
 from abc import ABC, abstractmethod
 
@@ -6,7 +6,7 @@ from rotator.errors import RotatorError
 
 
 class Stream(ABC):
-    """Whole server-sent events in the caller's dialect, as bytes."""
+    """A streamed answer. It is read as bytes that hold whole server-sent events in the caller's dialect."""
 
     @property
     @abstractmethod
@@ -15,12 +15,12 @@ class Stream(ABC):
 
     @abstractmethod
     async def read(self) -> bytes:
-        """Returns the next events, or none at the end. Raises StreamError if the answer cannot be finished."""
+        """Returns the next events, or empty bytes at the end. Raises StreamError if the answer cannot be finished."""
 
     @abstractmethod
     def close(self) -> None:
-        """Drops any upstream request and frees its key, once any usage that is due has come. It may be repeated."""
+        """Drops any upstream request and frees its key, after reading any usage still due. It is idempotent."""
 
     @abstractmethod
     def error_event(self, error: RotatorError) -> bytes:
-        """Returns the end of a stream that has failed."""
+        """Returns the events that report the error to the caller and end the stream."""

@@ -1,4 +1,4 @@
-"""One call's stream, which holds its attempt. Up to the first output it can fail over unseen."""
+"""Reads the stream of one upstream call. Until its first output, a failure can be retried without the caller seeing."""
 
 import asyncio
 import contextlib
@@ -28,24 +28,24 @@ from rotator.planning.planner import Plan
 from rotator.transports.base import no_answer
 
 MAX_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first output
-# All in seconds.
-LAST_READ, LAST_READ_AFTER_FAILURE = 10.0, 0.5  # for the usage that follows a finish; in the second case a caller waits
-IN_TRANSIT = 1.0  # of output that may be on its way when a stream is dropped
-FILLER_GAP = 1.0  # between the keep-alives that tell a reader that events are being held
+# Seconds to wait for the usage that follows a finish reason. After a failure it is short, as the caller is waiting.
+LAST_READ, LAST_READ_AFTER_FAILURE = 10.0, 0.5
+IN_TRANSIT = 1.0  # seconds of output that may be in transit when a stream is dropped
+KEEP_ALIVE_GAP = 1.0  # seconds between the keep-alives that are sent while events are held back
 
 
 class Unfinished(Exception):
-    """A call's stream has ended, and the answer has not."""
+    """Raised when a call's stream ends without giving a complete, acceptable answer."""
 
-    def __init__(self, error: RotatorError, *, may_go_on: bool, has_call: bool) -> None:
+    def __init__(self, error: RotatorError, *, may_continue: bool, has_call: bool) -> None:
         self.error = error  # for the caller, if no other call finishes the answer
-        self.may_go_on, self.has_call = may_go_on, has_call
-        self.is_unproved = False  # it was a sequel, and did not join on
-        self.withheld: bytes | None = None  # its end, if it was complete but flawed
+        self.may_continue, self.has_call = may_continue, has_call
+        self.is_unproved = False  # the call was a sequel, and its seam did not match the text already sent
+        self.withheld: bytes | None = None  # the last events of a reply that was complete but flawed
 
 
 class UpstreamStream:
-    """One provider's events, as they are to go to the caller."""
+    """One call's events, scrubbed of the key and rendered for the caller. It holds the attempt until it ends."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class UpstreamStream:
         self._inspector = INSPECTORS[plan.request.route]
         self._renderer = draft.renderer(plan, int(context.services.clock.now()), sequel)
         self._is_relayed = not isinstance(self._renderer, ReplyTranslator)
-        self._is_rendered = False  # to its end
+        self._is_rendered = False  # the renderer's last events have been produced
         self._filler = INSPECTORS[draft.request.route].keep_alive
         self._withheld: bytes | None = None
         self._on_silence: Callable[[], None] | None = None
@@ -87,10 +87,11 @@ class UpstreamStream:
 
     @property
     def has_call(self) -> bool:
+        """Whether the reply has begun a tool call."""
         return self._renderer is not None and self._renderer.has_call
 
     async def open(self) -> None:
-        """Read to the first output. Raises Failure, with the stream closed."""
+        """Reads up to the first output. On a failure, it drops the upstream request and raises Failure."""
         blocks = []
         try:
             while True:
@@ -109,7 +110,7 @@ class UpstreamStream:
         self._silence, self._active = self._loop.time() - self._active, self._loop.time()
 
     def watch(self, on_silence: Callable[[], None] | None = None, seconds: float = inf) -> None:
-        """Starts to time its silences. `on_silence` is called during each one that lasts for so many seconds."""
+        """Starts the idle timer. While a read gets nothing, `on_silence` is called every `seconds`."""
         if self._watchdog:
             self._watchdog.cancel()
         self._on_silence, self._patience = on_silence, min(seconds, self._idle)
@@ -128,7 +129,7 @@ class UpstreamStream:
         self._source.close()
 
     async def read(self) -> bytes:
-        """Returns the next events, or none at the end. Raises Unfinished."""
+        """Returns the next events, or empty bytes at the end. Raises Unfinished if the answer is not complete."""
         if self._opening:
             block, self._opening = self._opening, b""
             return block
@@ -140,9 +141,9 @@ class UpstreamStream:
         try:
             began, size = self._loop.time(), self._bytes
             while not (block := await self._next()) and not self._drained:
-                if self._bytes > size:  # events came, and are being held
+                if self._bytes > size:  # events arrived, but are being held back
                     size, self._active = self._bytes, self._loop.time()
-                    if self._active - began > FILLER_GAP:
+                    if self._active - began > KEEP_ALIVE_GAP:
                         return self._filler
             if block:
                 self._active = self._loop.time()
@@ -158,7 +159,7 @@ class UpstreamStream:
         return self._last_block(failure)
 
     def close(self) -> None:
-        """Drops the upstream request and frees the key, once any usage that is due has come. It may be repeated."""
+        """Drops the upstream request and frees the key, after reading any usage still due. It is idempotent."""
         if self._closed:
             return
         progress, services = self._progress, self._context.services
@@ -166,11 +167,14 @@ class UpstreamStream:
         if progress.complete and not (
             progress.has_final_bill or progress.was_closed or self._drained or services.pool.closed
         ):
-            self._closed, self._context.last_read = True, services.tasks.run_once("read usage", self._finish_alone())
+            self._closed, self._context.cleanup_task = (
+                True,
+                services.tasks.run_once("read usage", self._finish_in_background()),
+            )
         else:
             self._end(None)
 
-    async def _finish_alone(self) -> None:
+    async def _finish_in_background(self) -> None:
         try:
             await self._read_for_usage(LAST_READ)
         finally:
@@ -196,7 +200,7 @@ class UpstreamStream:
         self._source.close()
         if self._watchdog:
             self._watchdog.cancel()
-        self._on_silence = None  # its owner refers to this stream, and a cycle would keep the prompt until a collection
+        self._on_silence = None  # break the reference cycle, which would keep the prompt until garbage collection
         progress.conclude()
         has_ended = progress.complete or bool(progress.unexplained)
         meter.reported, meter.is_final = progress.bill, progress.has_final_bill or bool(progress.unexplained)
@@ -204,6 +208,7 @@ class UpstreamStream:
         meter.unseen_seconds = 0 if has_ended else self._silence + self._loop.time() - self._active + IN_TRANSIT
 
     async def _next(self) -> bytes:
+        """Reads once from upstream, and returns what is ready for the caller. An error event raises next time."""
         if self._failure:
             raise self._failure
         if self._drained:
@@ -239,7 +244,7 @@ class UpstreamStream:
         return block
 
     def _render_end(self, renderer: Renderer) -> bytes:
-        """Returns all that the renderer has held, unless the reply has a flaw for which it is asked for again."""
+        """Returns the events that the renderer held back. If the reply is to be repeated, it withholds them."""
         self._is_rendered, last = True, renderer.finish()
         if renderer.error:
             raise errors.untranslatable(renderer.error)
@@ -251,7 +256,10 @@ class UpstreamStream:
         return last
 
     def _last_block(self, failure: Failure) -> bytes:
-        """Nothing more will come. That is `failure` unless the answer is complete, and no error followed it."""
+        """Ends the stream and returns its last events, or raises Unfinished.
+
+        `failure` is why reading stopped. It is ignored if the answer is complete and no error event followed it.
+        """
         progress, renderer, last, self._failure = self._progress, self._renderer, b"", None
         progress.conclude()
         is_whole = progress.complete and (failure.kind or progress.was_closed) and not progress.unexplained
@@ -277,19 +285,19 @@ class UpstreamStream:
             return unfinished
         self._progress.complete = False
         cause = self._end(failure)
-        # Another call would be refused just the same, or be just as large.
-        may_go_on = cause is not None and cause.kind not in (*CALLER_FAULTS, Kind.BLOCKED)
-        return Unfinished(errors.broken_off(cause), may_go_on=may_go_on, has_call=self.has_call)
+        # After these errors, another call would be rejected in the same way, or its reply would be just as large.
+        may_continue = cause is not None and cause.kind not in (*CALLER_FAULTS, Kind.BLOCKED)
+        return Unfinished(errors.broken_off(cause), may_continue=may_continue, has_call=self.has_call)
 
     def _rejected(self, reason: str, *, is_whole: bool) -> Unfinished:
         self._closed = True
         self._stop_reading()
         self._progress.complete = False
         self.attempt.reject(reason, is_whole=is_whole)
-        return Unfinished(errors.broken_off(None), may_go_on=True, has_call=self.has_call)
+        return Unfinished(errors.broken_off(None), may_continue=True, has_call=self.has_call)
 
     def _end(self, failure: Failure | None) -> ClassifiedError | None:
-        """Drop the upstream request, record what it used, and end the attempt."""
+        """Drops the upstream request, records what it used, and ends the attempt."""
         if self._closed:
             return None
         self._closed = True
@@ -302,7 +310,7 @@ class UpstreamStream:
         return None
 
     def _watch(self) -> None:
-        """One timer for the stream's life costs less than one for each read."""
+        """Checks for a stall or an idle timeout. One recurring timer costs less than a timeout on each read."""
         quiet = self._loop.time() - self._active
         if quiet < self._idle:
             is_stalled = quiet >= self._patience

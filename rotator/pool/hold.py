@@ -28,7 +28,7 @@ class Hold(NamedTuple):
     last_resort: LastResort = LastResort.NOTHING
     scope: Scope = EVERY_CALL  # of a cooldown
     is_cooldown: bool = False
-    is_for_every_call: bool = False  # known to be, which saves asking again for the smallest call
+    is_for_every_call: bool = False  # if True, there is no need to check whether it blocks the smallest call too
 
     @property
     def is_lasting(self) -> bool:
@@ -37,7 +37,7 @@ class Hold(NamedTuple):
 
 
 def strongest(holds: list[Hold]) -> Hold:
-    """Returns the hold that describes the key. Its `probe_at` is when none of the holds forbids a probe."""
+    """Returns the hold that best describes the key. Its `probe_at` is the time when all the holds allow a probe."""
     if len(holds) == 1:
         return holds[0]
     hold = max(holds, key=_strength)
@@ -45,5 +45,5 @@ def strongest(holds: list[Hold]) -> Hold:
 
 
 def _strength(hold: Hold) -> tuple[bool, bool, bool, float]:
-    is_cap_on_calls = hold.kind is Kind.BUSY and hold.until == inf  # it has no known end, but is likely to end soon
+    is_cap_on_calls = hold.kind is Kind.BUSY and hold.until == inf  # a concurrency cap has no known end, but ends soon
     return hold.last_resort is not LastResort.IGNORE, hold.kind in SET_ASIDE, not is_cap_on_calls, hold.until

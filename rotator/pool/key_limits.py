@@ -16,7 +16,7 @@ from rotator.pool.state import State
 from rotator.routing.budgets import budgets_of, has_budget
 from rotator.routing.provider import Provider
 
-# Token counting has limits of its own, so it is scheduled as a model of its own.
+# This suffix is added to a model's name for token counting, which providers limit separately.
 UNMETERED = "#count"
 
 _DETAILS = {
@@ -28,7 +28,7 @@ _DETAILS = {
 
 
 class KeyLimits:
-    """What one configuration declares for one provider and model."""
+    """The limits and budgets that one configuration declares for one provider and model."""
 
     def __init__(self, provider: Provider, model: str, state: State) -> None:
         self._provider, self._model, self._state, self._windows = provider, model, state, state.windows
@@ -41,8 +41,9 @@ class KeyLimits:
         )
 
     def of(self, key: Key) -> list[Limit]:
+        """Returns the declared limits and budgets that apply to the key on this model."""
         if not self.apply:
-            return []  # in a large pool, each table by key costs CPU cache misses
+            return []  # skip `_by_key`, since in a large pool each lookup by key costs CPU cache misses
         if (limits := self._by_key.get(key)) is None:
             provider, model = self._provider, self._model
             declared = limits_of(key.group, model, provider.limits(key, model), provider.profile.day_zone)
@@ -62,7 +63,7 @@ class KeyLimits:
         return {name: sum(limits[name] for limits in declared) for name in names}
 
     def hold(self, key: Key, demand: Demand, now: float) -> Hold | None:
-        """Returns the hold of the key's limit that is last to have room for the call."""
+        """Returns a hold for the key's limit with the most severe shortfall, or None if all have room for the call."""
         limits = self.of(key)
         if (short := self._windows.shortfall(limits, self.claim(limits, demand), now)) is None:
             return None
@@ -75,7 +76,10 @@ class KeyLimits:
         )
 
     def client_hold(self, demand: Demand, now: float) -> Unavailable | None:
-        """Returns why the client's own limits keep the call back. It waits only for its own other calls."""
+        """Returns why the client's own limits block the call, or None if they have room.
+
+        The call waits only for a temporary shortfall, as when the client's other calls have reserved what is left.
+        """
         limits = self._state.call_limits.get(demand.client) if self._is_metered else None
         if not limits or (short := self._windows.shortfall(limits, self.claim(limits, demand), now)) is None:
             return None
@@ -85,6 +89,7 @@ class KeyLimits:
         return Unavailable(inf, Counter(), Barred.ONLY_THIS, client_error=error)
 
     def claim(self, limits: list[Limit], demand: Demand) -> CallSize:
+        """Returns the call's size to check against these limits. Its cost is estimated only if one of them reserves."""
         if not any(limit.reserves for limit in limits):
             return CallSize(demand.requests, demand.tokens)
         size = demand.size or Size(demand.tokens)

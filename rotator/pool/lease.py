@@ -1,4 +1,4 @@
-"""The right to make one call with one key. `Lease.finish` is the one way that a call ends."""
+"""Defines the lease: the right to make one call with one key. Every call ends through `Lease.finish`."""
 
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
@@ -21,10 +21,10 @@ from rotator.routing.provider import Target
 class Ending(Enum):
     """How a call ended."""
 
-    ANSWERED = auto()  # whole: a stream ends when it ends, not at its first output
+    ANSWERED = auto()  # completely; for a stream, that is at its end and not at its first output
     FAILED = auto()  # before its first output
-    CUT = auto()  # after it
-    LEFT = auto()  # by its caller, or for a reason of our own
+    CUT = auto()  # after its first output
+    LEFT = auto()  # abandoned by its caller, or by us
     BEATEN = auto()  # another call of the same request gave output first
     UNSENT = auto()
 
@@ -43,7 +43,7 @@ UNSENT = Outcome(Ending.UNSENT)
 
 
 class Lease:
-    """Holds a call's place on its key and in the key's limits. Finishing it twice is harmless."""
+    """Holds a call's concurrency slot on its key, and its debits in the limits. Finishing it twice is harmless."""
 
     def __init__(
         self,
@@ -62,9 +62,9 @@ class Lease:
         self._state, self._upstream, self._demand, self._wake = state, upstream, demand, wake
         self._declared, self.finished = upstream.rotation.declared, inf
         self.is_open, self.has_output, self.has_hung = True, False, False
-        self.holds_key = True  # for any wait that its error states
+        self.holds_key = True  # a wait stated in its error applies to the key, not only to this request
         self.debits: list[Debit] = []
-        self.max_output: int | None = None  # tokens; what a budget has reserved for, and the call must be held to
+        self.max_output: int | None = None  # the output cap in tokens that a budget reserved for, if any
         if self._declared.apply or state.call_limits.get(demand.client):
             self._debit(now)
         self._sample = upstream.learned.on_sent(key.group, demand, now, is_repeat=choice.rate_limits > 0)
@@ -84,7 +84,7 @@ class Lease:
         return room.within(upstream.shares.room(self._demand, now)) if upstream.shares else room
 
     def resize(self, requests: int, tokens: int) -> None:
-        """Changes the size of a call that has no output, and that the store has not yet reserved."""
+        """Changes the size of a call that generates no output tokens, before the store has reserved for it."""
         now, old, upstream = self._state.now(), self._demand, self._upstream
         self._demand = old._replace(requests=requests, tokens=tokens)
         upstream.learned.resize(self._sample, requests, tokens)
@@ -99,14 +99,14 @@ class Lease:
         self._upstream.learned.on_departed(self._sample, now)
 
     def first_output(self, route: str, headers: Mapping[str, str]) -> None:
-        """Notes that the provider has taken the call."""
+        """Records that the call has given output, and learns from the reply's rate-limit headers."""
         upstream, key, now = self._upstream, self.key, self._state.now()
         self.has_output = True
         upstream.on_first_output(route, self._demand.client, now)
         upstream.health.evidence.on_first_output(key.fingerprint, self, self._demand, self.started, now)
         self._lift_cooldowns(is_whole=False)
         if seconds := upstream.learned.on_answered(self._sample, headers, now):
-            # What headers teach stays in this process. As a cooldown, it reaches the others and outlives a restart.
+            # Header state is local to this process. As a cooldown, it reaches other replicas and survives a restart.
             cause = Cause(Kind.RATE, "The provider's headers said that nothing is left.", seconds)
             self._state.health.cool(key, upstream.model, cause)
         self._wake(self)
@@ -143,6 +143,7 @@ class Lease:
             )
 
     def _learn_from(self, error: ClassifiedError, now: float, *, was_suspected: bool) -> None:
+        """Updates learned limits and key health from what the error shows alone. Attribution does the rest later."""
         upstream, health, key, demand = self._upstream, self._upstream.health, self.key, self._demand
         if error.kind in LIMITS:
             self.holds_key = not upstream.learned.is_noise(self._sample, error, now)
@@ -162,7 +163,7 @@ class Lease:
         if not self.has_output and error.may_be_the_keys_fault(is_small=demand.tokens <= SMALL_PROMPT):
             is_first = health.evidence.on_unexplained_error(key.fingerprint, demand.client, now)
             if is_first and error.client_error and upstream.served:
-                upstream.rotation.give_next_turn(key)  # the next request shows whether the key is sound
+                upstream.rotation.give_next_turn(key)  # the next request shows whether the key works
 
     def _note_if_hung(self, now: float) -> None:
         health = self._upstream.health

@@ -12,7 +12,7 @@ from rotator.pool.hold import Hold, LastResort
 
 
 class WakeIndex:
-    """Finds the parked keys of every target that wait on one thing, such as a window or a key's cap on calls."""
+    """Indexes the parked keys of all targets by what they wait on, such as a window or a concurrency cap."""
 
     def __init__(self) -> None:
         self._waiting: dict[Hashable, dict[tuple[Parking, Key], None]] = {}
@@ -39,7 +39,7 @@ class WakeIndex:
 
 
 class _Schedule:
-    """Parked keys in the order of some time. An entry whose key has since been unparked is skipped."""
+    """A heap of parked keys, ordered by a time. An entry whose key has since been unparked is skipped."""
 
     def __init__(self, holds: dict[Key, Hold]) -> None:
         self._holds, self._order = holds, itertools.count()
@@ -100,7 +100,7 @@ class Parking:
         return bool(self.due_for_probe) or min(self._ends.first_time(), self._probes.first_time()) <= now
 
     def next_free(self) -> float:
-        """Returns when the first key frees; never, if all are set aside."""
+        """Returns when the first hold ends, or infinity if every parked key is set aside."""
         is_worth_a_wait = any(count and kind not in SET_ASIDE for kind, count in self.reasons.items())
         return self._ends.first_time() if is_worth_a_wait else inf
 

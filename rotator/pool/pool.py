@@ -22,14 +22,17 @@ from rotator.routing.provider import Provider
 from rotator.routing.snapshot import Snapshot
 from rotator.store.changes import Entry
 
-MAX_UPSTREAMS = 1024  # model names come from callers
+MAX_UPSTREAMS = 1024  # bounded because callers can send any model name
 SWEEP_EVERY = 60  # seconds
 
-_STILL_IN_LINE = Unavailable(inf, Counter([Kind.BUSY]))  # for one that was never offered a key
+_STILL_IN_LINE = Unavailable(inf, Counter([Kind.BUSY]))  # for a waiter that never reached the head of its line
 
 
 class Pool:
-    """Leases the keys of the newest configuration, whichever one a request began with."""
+    """Leases keys to calls, and queues the requests that must wait for one.
+
+    It always uses the keys of the newest configuration, even for a request that began before a reload.
+    """
 
     def __init__(self, state: State, snapshot: Snapshot) -> None:
         self.state, self.snapshot = state, snapshot
@@ -38,12 +41,12 @@ class Pool:
         self.closed = False
         self.waiting = 0
         self.arrivals = itertools.count()
-        self._queues: dict[Hashable, WaitQueue] = {}  # by the upstream's name; only where somebody waits
+        self._queues: dict[Hashable, WaitQueue] = {}  # by upstream name; only for targets that have waiters
         self._waiters: dict[str, dict[Waiter, None]] = {}  # by client, oldest first
         self._served_at: dict[str, float] = {}  # when each client last got a key after waiting
         self._to_dispatch: dict[Hashable, None] = {}
         self.on_budgets_changed: Callable[[str | None], None] = lambda issued_client: None
-        self._take_up(snapshot)
+        self._apply_snapshot(snapshot)
         state.subscribe("pace", self._receive_pacing)
         state.on_room_freed = self._wake_soon
         state.health.on_change = lambda owner: self._wake_soon([owner])
@@ -51,7 +54,8 @@ class Pool:
         state.clients.on_change = self._client_changed
 
     def configure(self, snapshot: Snapshot) -> None:
-        self._take_up(snapshot)
+        """Switches to a reloaded configuration, and offers its keys to the waiting requests."""
+        self._apply_snapshot(snapshot)
         self._served_at.clear()
         self._dismiss_revoked()
         for (provider, _), upstream in self.upstreams.items():
@@ -59,7 +63,7 @@ class Pool:
         self._dispatch(list(self._queues))
 
     def close(self) -> None:
-        """Gives every waiting caller an error, and any that comes later."""
+        """Fails every waiting request, and any that comes later."""
         self.closed = True
         for waiters in self._waiters.values():
             for waiter in waiters:
@@ -84,7 +88,7 @@ class Pool:
             raise RotatorError("This client key was revoked.", status=401, code="invalid_api_key")
 
     def upstream(self, provider: Provider, model: str) -> Upstream:
-        """Returns the state of a target that is about to be used."""
+        """Returns the state of a target that is about to be used, and creates it if necessary."""
         name = provider.name, provider.model_id(model)
         if upstream := self.upstreams.get(name):
             self.upstreams.move_to_end(name)
@@ -95,7 +99,7 @@ class Pool:
         return upstream
 
     def peek(self, provider: Provider, model: str) -> Upstream:
-        """Returns the state of a target to look at. That does not count as use, and keeps nothing."""
+        """Returns the state of a target for inspection. It neither marks it as used nor keeps a new one."""
         model = provider.model_id(model)
         return self.upstreams.get((provider.name, model)) or Upstream(provider, model, self.state, self.reviewer)
 
@@ -110,7 +114,10 @@ class Pool:
     async def wait(
         self, options: list[Option[Candidate]], ticket: tuple[float, int], deadline: float
     ) -> Lease | dict[Hashable, Unavailable]:
-        """Queues for all of the options. As soon as it is plain that no key frees in time, returns why, by target."""
+        """Queues for all the options, and returns the first lease that any grants. The lowest `ticket` goes first.
+
+        As soon as it is clear that no key will be free by the deadline, it returns the reason for each target instead.
+        """
         loop, client = asyncio.get_running_loop(), options[0].view.demand.client
         waiter = Waiter(ticket, deadline, loop.create_future(), len(options))
         places = [Place(waiter, option) for option in options]
@@ -151,7 +158,7 @@ class Pool:
     # Waking
 
     def _wake_after(self, lease: Lease) -> None:
-        """Lets others go after a call was answered or has ended."""
+        """Offers keys to waiting requests after a call has given its first output or has ended."""
         if self.state.parked or self._queues:
             upstream, key = lease.candidate.upstream, lease.key
             windows = [debit.limit.window for debit in lease.debits]
@@ -163,10 +170,13 @@ class Pool:
                 self._wake_soon([])  # calls to other targets may wait for the same budget
 
     def _wake_soon(self, causes: Iterable[Hashable]) -> None:
-        """Unparks keys now, and offers them at the end of the loop's turn, when all that came with this is known."""
+        """Unparks the keys that wait on these causes, and serves their queues on the event loop's next turn.
+
+        The delay lets the changes that arrive together all be applied first.
+        """
         causes = list(causes)
         woken = self.state.parked.wake(causes)
-        # A key that is held only for some calls is not parked, so their queues are not known.
+        # A key that is held only for some calls is not parked, so `woken` misses it. Any queue with one is served too.
         names = [name for name, queue in self._queues.items() if name in woken or queue.has_unparked_keys]
         if names and not self._to_dispatch:
             asyncio.get_running_loop().call_soon(self._dispatch_woken)
@@ -177,7 +187,10 @@ class Pool:
         self._dispatch(names)
 
     def _dispatch(self, names: Iterable[Hashable]) -> None:
-        """Serves these queues. A provider's models share its keys' places, so here too the clients take turns."""
+        """Serves these queues, starting with the one whose next client was served longest ago.
+
+        A provider's models share each key's concurrency limit, so clients must take turns across queues too.
+        """
         queues = [queue for name in names if (queue := self._queues.get(name))]
         for queue in sorted(queues, key=self._precedence) if len(queues) > 1 else queues:
             queue.dispatch()
@@ -202,7 +215,7 @@ class Pool:
             self._displace_one(client)
 
     def _displace_one(self, newcomer: str) -> None:
-        """Turns away the newest request of the client that holds the most places."""
+        """Rejects the newest waiting request of the client that has the most, to keep within `max_waiting`."""
         client = max(self._waiters, key=lambda client: (len(self._waiters[client]), client == newcomer))
         waiter, _ = self._waiters[client].popitem()
         self.waiting -= 1
@@ -226,7 +239,7 @@ class Pool:
 
     # Clients
 
-    def _take_up(self, snapshot: Snapshot) -> None:
+    def _apply_snapshot(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.state.configure(snapshot.settings)
         self.state.call_limits.clear()
@@ -255,7 +268,7 @@ class Pool:
                 for waiter in waiters:
                     waiter.resolve(None)
 
-    # What is learned
+    # Learned state
 
     def _receive_pacing(self, entry: Entry) -> None:
         if entry.fields["replica"] != self.state.process_id:
@@ -270,7 +283,7 @@ class Pool:
             upstream.health.evidence.forget(fingerprint)
 
     def _evict_one(self) -> None:
-        """Drops the least recently used target, but a name that never answered before any that has."""
+        """Drops the least recently used target with no waiters, preferring one that has never answered."""
         if idle := [name for name in self.upstreams if name not in self._queues]:
             evicted = self.upstreams.pop(min(idle, key=lambda name: bool(self.upstreams[name].served)))
-            evicted.load(evicted.rotation.provider)  # which unparks its keys
+            evicted.load(evicted.rotation.provider)  # this removes its keys from the shared wake index

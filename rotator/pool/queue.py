@@ -1,7 +1,7 @@
 """Queues the requests that wait for a key. Clients take turns, and each client's requests keep their order.
 
-Nothing polls, and nothing wakes everyone. Requests that would get the same answer from the pool stand in one
-line, and only the head of each line is ever offered a key.
+The queue never polls, and never wakes all its waiters. A client's requests that would get the same answer from the pool
+form one line, and only the head of each line is offered a key.
 """
 
 import asyncio
@@ -25,12 +25,12 @@ class Waiter:
     ticket: tuple[float, int]  # the lowest goes first
     deadline: float
     future: "asyncio.Future[Lease | None]"
-    hopes: int  # the queues in which a key may still free in time
-    displaced: bool = False  # by the request of a client that held fewer places
+    queues_left: int  # the number of queues in which a key may still become free in time
+    displaced: bool = False  # rejected because too many requests wait, and its client had the most
 
     def give_up_one(self) -> None:
-        self.hopes -= 1
-        if not self.hopes:
+        self.queues_left -= 1
+        if not self.queues_left:
             self.resolve(None)
 
     def resolve(self, lease: Lease | None) -> None:
@@ -45,7 +45,7 @@ class Place:
     waiter: Waiter
     option: Option[Candidate]
     unavailable: Unavailable | None = None  # the pool's last answer
-    overtaken: int = 0  # the tokens that other clients have sent while room was filling up for it
+    overtaken: int = 0  # tokens that other clients have sent ahead of it while it waited for room
 
     @property
     def ticket(self) -> tuple[float, int]:
@@ -57,7 +57,7 @@ class Place:
 
     @property
     def line(self) -> Hashable:
-        """What it has in common with the requests that would get the same answer from the pool."""
+        """The key of its line: what it shares with the requests that would get the same answer from the pool."""
         demand, keys = self.demand, self.option.keys
         kind = demand.tokens.bit_length(), demand.tier, demand.features
         return kind, demand.required, keys.excluded, keys.may_probe, keys.last_resort
@@ -68,9 +68,9 @@ class WaitQueue:
 
     def __init__(self, clock: Clock, offer: Callable[[Option[Candidate], float], Lease | Unavailable]) -> None:
         self._clock, self._offer = clock, offer
-        self._clients: OrderedDict[str, dict[Hashable, list[Place]]] = OrderedDict()  # whose turn is next first
+        self._clients: OrderedDict[str, dict[Hashable, list[Place]]] = OrderedDict()  # in order of turn
         self._timer: asyncio.TimerHandle | None = None
-        self.has_unparked_keys = False  # some key is held for those who wait, though not for every call
+        self.has_unparked_keys = False  # a key blocks some waiters but not every call, so it is not parked
 
     def __bool__(self) -> bool:
         return bool(self._clients)
@@ -95,7 +95,7 @@ class WaitQueue:
                 del self._clients[place.demand.client]
 
     def dispatch(self) -> None:
-        """Serves whoever can be served, turns away the hopeless, and sets one timer."""
+        """Grants leases while it can, drops the waiters that cannot be served in time, and sets one timer."""
         now, wake_at = self._clock.now(), None
         while wake_at is None:
             wake_at = self._advance(now)
@@ -109,7 +109,7 @@ class WaitQueue:
             yield from sorted((line[0] for line in lines.values()), key=lambda place: place.ticket)
 
     def _advance(self, now: float) -> float | None:
-        """Takes one waiter out of the queue, or else returns when to look again."""
+        """Serves or drops one waiter and returns None. If it can do neither, it returns when to try again."""
         wake_at, self.has_unparked_keys = inf, False
         too_large: dict[str, Place] = {}  # by client
         for place in self._heads():
@@ -134,7 +134,7 @@ class WaitQueue:
                 return None
             wake_at = min(wake_at, found.until, found.probe_at)
             self.has_unparked_keys |= found.barred is not Barred.EVERYONE
-            # Other clients may pass one that is too large, until they have had as much.
+            # Other clients may overtake a request that is too large, until they have sent as many tokens as it needs.
             if found.barred is Barred.THIS_CLIENT or (
                 found.barred is Barred.AS_LARGE and place.overtaken < demand.tokens
             ):

@@ -1,4 +1,4 @@
-"""Describes each key for people. Whether a key may be used is asked of the rotation, never worked out again."""
+"""Builds the status report for each key. It asks the rotation whether a key is usable, so the two always agree."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from math import inf
@@ -15,7 +15,7 @@ from rotator.pool.health.key_health import KeyState, state_of
 from rotator.pool.hold import Hold, LastResort
 from rotator.pool.key_limits import UNMETERED
 from rotator.pool.pool import Pool
-from rotator.pool.status import READY, Condition, Row, Status, Trouble
+from rotator.pool.status import READY, Condition, HiddenFault, Row, Status
 from rotator.pool.upstream import Upstream
 from rotator.routing.budgets import shared_budgets
 from rotator.routing.provider import Provider
@@ -29,8 +29,9 @@ _FAULTS = SET_ASIDE - {Kind.NO_MODEL, Kind.HANGING}
 class ProviderReport:
     """Reports on the keys of one provider.
 
-    A key has a status for each model in use: one that the provider has answered, or that was asked for and that the
-    key has trouble with. Its overall status is the best of those, so it is ready while it can serve any of them.
+    A key has a status for each model in use. A model is in use if the provider has answered for it, or if it was
+    requested and the key has trouble with it. The key's overall status is the best of those, so it is ready while it
+    can serve any of them.
     """
 
     def __init__(self, pool: Pool, provider: Provider, on_record: Mapping[str, bool], only_model: str = "") -> None:
@@ -47,42 +48,45 @@ class ProviderReport:
         self.has_limits = any(self._upstream(model).rotation.declared.apply for model in [ANY_MODEL, *breakers])
 
     def overall(self, key: Key, now: float) -> Status:
+        """Returns the key's best status over the models in use, marked with any fault that this would hide."""
         best = self._best(key, now)
         if best.condition in (Condition.ON_TRIAL, Condition.SET_ASIDE, Condition.PAUSED):
             return best
-        if not (trouble := next(self._hidden_faults(key, now), None)):
+        if not (hidden := next(self._hidden_faults(key, now), None)):
             return best
         if best is not READY:
-            return best._replace(hidden_fault=trouble)
-        is_down = trouble.kind is Kind.DOWN and set(self.served) <= set(self._failing)
-        return Status(Condition.SUSPECT if is_down else Condition.PARTLY_READY, hidden_fault=trouble)
+            return best._replace(hidden_fault=hidden)
+        is_down = hidden.kind is Kind.DOWN and set(self.served) <= set(self._failing)
+        return Status(Condition.SUSPECT if is_down else Condition.PARTLY_READY, hidden_fault=hidden)
 
     def status(self, key: Key, model: str, now: float) -> Status:
+        """Returns the key's status for one model."""
         upstream = self._upstream(model)
         cooldowns = [one for one in self._state.health.on_model(key, model) if state_of(one, now) is not KeyState.READY]
         if hold := upstream.hold(key, now):
             return _held(hold, cooldowns, now)
-        # What is left applies only to large prompts or other kinds of request, or is over.
+        # Any remaining cooldown has ended, or applies only to large prompts or to other kinds of request.
         for cooldown in cooldowns:
             if cooldown.scope.covers(Demand(client=cooldown.scope.client)):
                 return Status(Condition.ON_TRIAL, cooldown.kind, cooldown.detail)
             if cooldown.kind in SET_ASIDE and now < cooldown.until:
                 if upstream.health.evidence.answered_after(key.fingerprint, cooldown.since):
-                    trouble = Trouble(cooldown.kind, cooldown.detail)
-                    return Status(Condition.PARTLY_READY, cooldown.kind, cooldown.detail, hidden_fault=trouble)
+                    hidden = HiddenFault(cooldown.kind, cooldown.detail)
+                    return Status(Condition.PARTLY_READY, cooldown.kind, cooldown.detail, hidden_fault=hidden)
                 return Status(Condition.SET_ASIDE, cooldown.kind, cooldown.detail, cooldown.until - now)
         if upstream.health.evidence.failures(key.fingerprint).above(SUSPECT_ABOVE):
             return Status(Condition.SUSPECT, Kind.FAILING)
         return READY
 
     def limits(self, key: Key) -> list[Limit]:
-        """The declared limits that its report may show."""
+        """Returns the declared limits that the key's report may show."""
         models = [*self.served, *self._unserved]
         return self._budgets(key) + [
             limit for model in models for limit in self._upstream(model).rotation.declared.of(key)
         ]
 
     def describe(self, key: Key, now: float) -> Row:
+        """Returns the key's row for the admin API, with a row for each model that has something to report."""
         overall, general = self.overall(key, now), self.status(key, ANY_MODEL, now)
         models = [model for model, _ in self._in_use(key, now)]
         if not self._only_model:
@@ -106,12 +110,12 @@ class ProviderReport:
         }
 
     def describe_budgets(self, now: float) -> list[Row]:
-        """Those that all of the provider's keys draw on."""
+        """Returns a row for each budget that all of the provider's keys share."""
         windows = self._state.windows
         return [quota(limit, windows, now) | {"models": glob or None} for limit, glob in self.shared_budgets.items()]
 
     def learned(self, key: Key, now: float) -> list[Row]:
-        """What providers' headers have told this process, which no store knows."""
+        """Returns the key's quotas by model, as rate-limit headers showed them to this process. No store has these."""
         quotas = {model: self._upstream(model).learned.describe(key.group, now)["quota"] for model in self.served}
         return [{"model": model, "quota": quota} for model, quota in quotas.items() if quota]
 
@@ -122,7 +126,7 @@ class ProviderReport:
         return self._upstreams[model]
 
     def _budgets(self, key: Key) -> list[Limit]:
-        """Its own, which cover all models."""
+        """Returns the key's own budgets, which cover all models."""
         limits = self._upstream(ANY_MODEL).rotation.declared.of(key)
         return [limit for limit in limits if limit.unit is Unit.MONEY and limit not in self.shared_budgets]
 
@@ -134,17 +138,17 @@ class ProviderReport:
             statuses.append(status)
         return min(statuses, key=lambda status: status.badness) if statuses else self.status(key, ANY_MODEL, now)
 
-    def _hidden_faults(self, key: Key, now: float) -> Iterator[Trouble]:
-        """Yields what the key's best status may hide."""
+    def _hidden_faults(self, key: Key, now: float) -> Iterator[HiddenFault]:
+        """Yields the faults that the key's best status may hide."""
         for fault in self._faults(key, now):
             if fault.model in (ANY_MODEL, *self.served):
-                yield Trouble(fault.kind, fault.detail)
+                yield HiddenFault(fault.kind, fault.detail)
         if len(self.served) > 1 and (self.has_limits or self._state.health.has_record_of(key)):
             for status in (self.status(key, model, now) for model in self.served):
                 if status.condition is Condition.COOLING and status.urgency:
-                    yield Trouble(status.reason, status.detail)
+                    yield HiddenFault(status.reason, status.detail)
         if any(model in self.served for model in self._failing) or (self._failing and not self.served):
-            yield Trouble(Kind.DOWN)
+            yield HiddenFault(Kind.DOWN)
 
     def _in_use(self, key: Key, now: float) -> Iterator[tuple[str, Status]]:
         for model in self.served:
@@ -161,7 +165,7 @@ class ProviderReport:
                 yield model, status
 
     def _cooling(self, key: Key, now: float) -> list[str]:
-        """Returns the models for which the key has a cooldown of their own."""
+        """Returns the models for which the key has a model-specific cooldown."""
         return [one.model for one in self._state.health.of(key) if one.model and one.until > now][: 2 * MAX_MODELS]
 
     def _faults(self, key: Key, now: float) -> list[Cooldown]:
@@ -169,7 +173,7 @@ class ProviderReport:
         return [one for one in self._state.health.of(key) if one.kind in _FAULTS and now < one.forgotten_at]
 
     def _model_row(self, key: Key, model: str, general: Status, now: float) -> Row | None:
-        """None if there is nothing to say of the model that has not been said of the key."""
+        """Returns the key's row for one model, or None if it would add nothing to the key's `general` status."""
         upstream, status = self._upstream(model), self.status(key, model, now)
         learned = upstream.learned.describe(key.group, now)
         limits = [limit for limit in upstream.rotation.declared.of(key) if limit.unit is not Unit.MONEY]
@@ -202,7 +206,7 @@ def _metered(models: Iterable[str]) -> list[str]:
 
 
 def quota(limit: Limit, windows: Windows, now: float) -> Row:
-    """A declared limit, and what is left of it, which includes what is reserved. Money is in dollars."""
+    """Returns a row for a declared limit. `left` includes what is reserved, and money is in dollars."""
     row: Row = {"name": limit.name, "limit": limit.amount, "left": windows.left(limit, now), "learned": False}
     if limit.reserves:
         window = windows.by_name.get(limit.window)

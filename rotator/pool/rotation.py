@@ -20,7 +20,7 @@ from rotator.pool.ratelimit.rate_limits import RateLimits
 from rotator.pool.state import State
 from rotator.routing.provider import Provider
 
-SMALLEST_CALL = Demand(client="")  # what holds this back holds back every call
+SMALLEST_CALL = Demand(client="")  # a hold that blocks this call blocks every call
 
 
 class Rotation:
@@ -34,7 +34,7 @@ class Rotation:
         self.load(provider)
 
     def load(self, provider: Provider | None) -> None:
-        """Starts again from this provider's keys, or from none. Those that are held get parked as they come up."""
+        """Rebuilds the rings from the provider's keys, or empties them. Held keys are parked again when next tried."""
         for key in list(self._parking.holds):
             self._parking.unpark(key)
         if provider and provider is not self.provider:
@@ -43,7 +43,7 @@ class Rotation:
         self._rings = {priority: deque(keys) for priority, keys in provider.tiers.items()} if provider else {}
 
     def holds(self, key: Key, demand: Demand, now: float) -> list[Hold]:
-        """Returns all that keeps a call from the key: its cooldowns, declared and learned limits, and cap on calls."""
+        """Returns every hold that blocks the call on the key: cooldowns, declared and learned limits, concurrency."""
         holds = self._state.health.holds(key, self._model, demand, now)
         if self.declared.apply and (spent := self.declared.hold(key, demand, now)):
             holds.append(spent)
@@ -65,6 +65,11 @@ class Rotation:
         return soonest
 
     def choose(self, demand: Demand, choice: KeyChoice, now: float) -> Key | Unavailable:
+        """Returns the key for the call, or why there is none.
+
+        A required key is the only choice. Otherwise the preferred key comes first, then each priority's ring and its
+        keys that are due for a probe, and then the last resorts if `choice` allows them.
+        """
         if self._parking.holds:
             self._parking.advance(now)
         if demand.required:
@@ -80,8 +85,8 @@ class Rotation:
             if choice.may_probe and (key := self._first_usable(due, demand, choice._replace(last_resort=False), now)):
                 return key
         if choice.last_resort:
-            held_on_suspicion = {key: self._parking.holds[key] for key in self._parking.last_resorts} | held
-            in_order = sorted(held_on_suspicion, key=lambda key: (key.priority, held_on_suspicion[key].probe_at))
+            last_resorts = {key: self._parking.holds[key] for key in self._parking.last_resorts} | held
+            in_order = sorted(last_resorts, key=lambda key: (key.priority, last_resorts[key].probe_at))
             if key := self._first_usable(in_order, demand, choice, now):
                 return key
         return self._unavailable(list(held.values()), choice, now)
@@ -95,7 +100,10 @@ class Rotation:
     def _next_in_ring(
         self, ring: deque[Key], demand: Demand, choice: KeyChoice, now: float, held: dict[Key, Hold]
     ) -> Key | None:
-        """Returns the first key of the first rank, or else of the second. On its way it parks keys, or fills `held`."""
+        """Returns the ring's next key of Rank.FIRST, or else of Rank.SECOND.
+
+        It parks each key that it finds held for every call, and adds the other held keys to `held`.
+        """
         position, chosen = 0, None
         while position < len(ring):
             key = ring[position]
@@ -120,7 +128,7 @@ class Rotation:
         return key
 
     def _assess(self, key: Key, demand: Demand, choice: KeyChoice, now: float) -> Rank | Hold | None:
-        """Returns the key's rank, or what holds it, or None if the request has ruled it out."""
+        """Returns the key's rank, or its strongest hold, or None if the request has ruled it out."""
         if holds := self.holds(key, demand, now):
             return strongest(holds)
         if key.fingerprint in choice.excluded or key.priority > choice.max_priority:
@@ -131,17 +139,18 @@ class Rotation:
         return Rank.SECOND if key.fingerprint in choice.avoided else rank
 
     def _for_every_call(self, key: Key, found: Hold, now: float) -> Hold | None:
+        """Returns the hold that blocks even the smallest call on the key, if there is one."""
         holds = [found] if found.is_for_every_call else self.holds(key, SMALLEST_CALL, now)
         return strongest(holds) if holds else None
 
     def _first_usable(self, keys: Iterable[Key], demand: Demand, choice: KeyChoice, now: float) -> Key | None:
-        """Returns the first of these held keys that the call may go to all the same."""
+        """Returns the first of these held keys that the call may use anyway, as a probe or as a last resort."""
         for key in keys:
             if key.fingerprint in choice.excluded:
                 continue
             holds = self.holds(key, demand, now)
             hangs = self._evidence.rank(key.fingerprint, demand, now) is Rank.LAST
-            if all(_gives_way(hold, choice, now) for hold in holds) and (choice.last_resort or not hangs):
+            if all(_may_bypass(hold, choice, now) for hold in holds) and (choice.last_resort or not hangs):
                 return key
         return None
 
@@ -150,7 +159,7 @@ class Rotation:
         if key is None or fingerprint in choice.excluded:
             return Unavailable(inf, Counter([Kind.BAD_KEY]), Barred.ONLY_THIS)
         holds = self.holds(key, demand, now)
-        if all(_gives_way(hold, choice, now) for hold in holds):
+        if all(_may_bypass(hold, choice, now) for hold in holds):
             return key
         hold = strongest(holds)
         return Unavailable(_worth_waiting_until(hold), Counter([hold.kind]), Barred.ONLY_THIS)
@@ -165,12 +174,12 @@ class Rotation:
 
     def _give_back(self, key: Key, hold: Hold) -> None:
         if self.provider.sequential and hold.kind is Kind.BUSY:
-            self._rings[key.priority].appendleft(key)  # it was not drained, so it is still the one to use
+            self._rings[key.priority].appendleft(key)  # its quota is not used up, so it stays first
         else:
             self._rings[key.priority].append(key)
 
 
-def _gives_way(hold: Hold, choice: KeyChoice, now: float) -> bool:
+def _may_bypass(hold: Hold, choice: KeyChoice, now: float) -> bool:
     if choice.last_resort and hold.last_resort is LastResort.IGNORE:
         return True
     is_due = hold.probe_at <= now or (choice.last_resort and hold.last_resort is LastResort.PROBE)

@@ -14,18 +14,18 @@ from rotator.failures.demand import Demand, Room
 from rotator.limits.window import Window
 
 HEADROOM = 1.5  # enough for a client to catch up on the requests that had to wait
-FADING = 0.8  # the weight that earlier calls keep
+FADING = 0.8  # the weight that earlier calls keep each time another is added
 DIVIDE_EVERY = 1.0  # seconds; dividing goes over every client, so it is not done for each request
 
 
 @dataclass(slots=True)
 class _Use:
-    """One client's last minute, by our estimates."""
+    """One client's use of a limit in the last minute, by our estimates."""
 
     asked: Window = field(default_factory=Window)
     granted: Window = field(default_factory=Window)
-    kept: float = 0.0  # for it by the others
-    # Fading sums over its calls. The limit counts what a call really used, which may be several times its estimate.
+    kept: float = 0.0  # the amount that other clients leave free for it
+    # Decaying sums over its calls. The limit counts what a call really used, which may be several times its estimate.
     estimated: float = 1.0
     used: float = 1.0
 
@@ -35,7 +35,7 @@ class _Use:
 
 
 class _Share:
-    """The division of one limit."""
+    """Divides one limit between the clients."""
 
     def __init__(self, total: int) -> None:
         self._total, self._kept, self._divided_at = total, 0.0, -inf
@@ -75,17 +75,19 @@ class _Share:
 
 
 class Shares:
-    """Each client's use of one target."""
+    """Tracks each client's use of one target, and says when a client must wait to leave room for the others."""
 
     def __init__(self, totals: Mapping[str, int]) -> None:
-        """`totals` has rpm and tpm over all keys, where every key has them."""
+        """`totals` holds the sums of rpm and tpm over all keys. It omits a limit that some key lacks."""
         self._shares = {name: _Share(total) for name, total in totals.items()}
 
     def ask(self, demand: Demand, now: float) -> None:
+        """Records a request that has arrived, whether or not it will get a key."""
         for name, share in self._shares.items():
             share.ask(demand.client, _amount(name, demand), now)
 
     def grant(self, demand: Demand, now: float) -> None:
+        """Records a call that got a key."""
         for name, share in self._shares.items():
             share.grant(demand.client, _amount(name, demand), now)
 
@@ -95,6 +97,7 @@ class Shares:
             share.settle(demand.client, demand.tokens, tokens)
 
     def free_at(self, demand: Demand, now: float) -> float:
+        """Returns when the client's share will have room for the call."""
         times = (share.free_at(demand.client, _amount(name, demand), now) for name, share in self._shares.items())
         return max(times, default=now)
 

@@ -18,7 +18,7 @@ from rotator.routing.provider import Target
 
 
 class State(SharedState):
-    """The shared state, with the pool's own parts of it, and what only this process knows of all targets."""
+    """Extends the shared state with key health and issued clients, and with local state that spans all targets."""
 
     def __init__(self, clock: Clock) -> None:
         super().__init__(clock)

@@ -7,19 +7,19 @@ from rotator.failures.rules import Kind
 from rotator.model.words import in_words
 from rotator.pool.health.key_health import KeyState
 
-LONG_COOLDOWN = 300  # seconds, from which a cooling key needs attention
+LONG_COOLDOWN = 300  # seconds; a key with a cooldown at least this long needs attention
 
 Row = dict[str, Any]
 
 
 class Condition(StrEnum):
-    """How a key is doing, from the best to the worst. Each is part of one state."""
+    """How a key is doing, from the best to the worst. Each condition belongs to one `KeyState`."""
 
     READY = "ready"
-    PARTLY_READY = "partly_ready"  # it fails or is long held on some of the models in use, or kinds of request
+    PARTLY_READY = "partly_ready"  # it fails, or has a long cooldown, on some models in use or kinds of request
     SUSPECT = "suspect"  # it has failed where another key answered
     ON_TRIAL = "on_trial"  # it failed when last tried, and its next call shows whether it works again
-    BUSY = "busy"  # it has as many calls as it may
+    BUSY = "busy"  # its calls in flight fill its concurrency cap or a limit
     COOLING = "cooling"
     SET_ASIDE = "set_aside"
     PAUSED = "paused"
@@ -32,8 +32,8 @@ _RANK = {condition: rank for rank, condition in enumerate(Condition)}
 _URGENCY = {Condition.SET_ASIDE: 3, Condition.ON_TRIAL: 3, Condition.SUSPECT: 2}
 
 
-class Trouble(NamedTuple):
-    """Something that is wrong with a key which can still be used."""
+class HiddenFault(NamedTuple):
+    """A fault in a key that can still be used."""
 
     kind: Kind | None
     detail: str | None = None
@@ -45,10 +45,10 @@ class Status(NamedTuple):
     condition: Condition
     reason: Kind | None = None
     detail: str | None = None
-    seconds_left: float = 0  # 0 where no time can be told
+    seconds_left: float = 0  # 0 if the end is unknown
     only_for: str | None = None  # a client, if the others may still use the key
     in_doubt: bool = False  # the cooldown is provisional, and is probed early if a request finds no other key
-    hidden_fault: Trouble | None = None  # one that the condition does not show
+    hidden_fault: HiddenFault | None = None  # a fault that the condition does not show
 
     @property
     def state(self) -> str:
@@ -56,19 +56,20 @@ class Status(NamedTuple):
 
     @property
     def urgency(self) -> int:
-        """0 if it needs no attention."""
+        """How much attention the key needs, from 0 (none) to 3."""
         if self.condition is Condition.ON_TRIAL and self.reason is Kind.QUOTA:
-            return 0  # a new day has begun
+            return 0  # its quota has just renewed
         is_long = self.condition is Condition.COOLING and self.seconds_left >= LONG_COOLDOWN
         return _URGENCY.get(self.condition, 2 if self.hidden_fault else int(is_long))
 
     @property
     def badness(self) -> tuple[int, float]:
+        """A sort key that orders statuses from the best to the worst."""
         return _RANK[self.condition], self.seconds_left
 
     @property
     def words(self) -> str:
-        """What a search finds it by."""
+        """The text that a search for keys is matched against."""
         fault = self.hidden_fault
         reason, detail = (fault.kind, fault.detail) if fault else (self.reason, self.detail)
         return f"{in_words(self.condition)} {reason or ''} {in_words(reason)} {detail or ''}"

@@ -1,4 +1,4 @@
-"""Remembers which calls were too large for a key's tokens a minute, so that an alias can pass the model over."""
+"""Remembers which calls were too large for a key's tokens-per-minute limit, so that an alias can skip the model."""
 
 from math import inf
 from typing import NamedTuple
@@ -12,7 +12,7 @@ MAX_CEILINGS = 10_000
 
 
 class _Ceiling(NamedTuple):
-    """What one refusal showed."""
+    """What one "request too large" error showed."""
 
     refused: int  # tokens of the prompt and the cap together
     stated: float  # the limit, if the error gave it
@@ -20,7 +20,10 @@ class _Ceiling(NamedTuple):
 
 
 class TokenCeilings:
-    """One target's. Each applies only to the client that met it, since a request can be made to look small."""
+    """The request sizes that one target has rejected as too large.
+
+    Each applies only to the client that got the error, since a client can make a large request look small.
+    """
 
     def __init__(self) -> None:
         self._ceilings: FIFOCache[tuple[str, str], _Ceiling] = FIFOCache(MAX_CEILINGS)  # by quota group and client
@@ -29,6 +32,7 @@ class TokenCeilings:
         self._ceilings[group, client] = _Ceiling(size, stated or inf, now + REMEMBERED)
 
     def forbid(self, group: str, demand: Demand, size: int, now: float) -> bool:
+        """Returns whether a recent error shows that this call is too large for the quota group."""
         ceiling = self._ceilings.get((group, demand.client))
         return (
             ceiling is not None and now < ceiling.until and (size >= ceiling.refused or demand.tokens > ceiling.stated)

@@ -1,4 +1,4 @@
-"""Gathers what the pool knows of one target, and gives a request its view of that."""
+"""Defines `Upstream`, the pool's state for one target, and `Candidate`, one request's view of it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -44,16 +44,16 @@ class Upstream:
         self.rotation = Rotation(provider, model, state, self.learned, self.health.evidence)
         self.first_output_times, self.ceilings = FirstOutputTimes(), TokenCeilings()
         self.served: set[str] = set()  # the routes on which the model has answered
-        self.shares: Shares | None = None  # where the proxy has several clients
-        self._start_counting()
+        self.shares: Shares | None = None  # set only if the proxy has several clients
+        self._reset_budgets()
 
     def load(self, provider: Provider | None) -> None:
-        """Takes up a provider's keys, or none if it has gone."""
+        """Switches to the provider's current keys, or to no keys if it has been removed."""
         is_new = provider is not self.rotation.provider
         self.rotation.load(provider)
         if is_new:
             self.health.evidence.keep_only(self.rotation.keys)
-            self._start_counting()
+            self._reset_budgets()
 
     def hold(self, key: Key, now: float) -> Hold | None:
         """Returns why the key cannot take a small, plain call now, for everyone or for some client."""
@@ -77,11 +77,11 @@ class Upstream:
         return max(free_at, now + 1) if self.health.breaker.is_open(demand, now) else free_at
 
     def retry_budget(self, client: str) -> RetryBudget:
-        """Returns the client's budget, to read."""
+        """Returns the client's retry budget, for reading only: a client that has none gets a temporary one."""
         return self._retries.get(client) or self._new_retry_budget()
 
     def hedge_budget(self, client: str) -> RetryBudget:
-        """Returns the client's budget for hedging this target's calls, to read."""
+        """Returns the client's hedge budget, for reading only: a client that has none gets a temporary one."""
         return self._hedges.get(client) or self._new_hedge_budget()
 
     def on_hedged(self, client: str, now: float) -> None:
@@ -97,6 +97,7 @@ class Upstream:
             self.shares.ask(demand, self._state.now())
 
     def choose(self, demand: Demand, choice: KeyChoice, now: float) -> Key | Unavailable:
+        """Returns the key for a call, or why there is none. The client's own limits and share are checked first."""
         if self._state.call_limits.get(demand.client) and (held := self.rotation.declared.client_hold(demand, now)):
             return held
         if self.shares and (until := self.shares.free_at(demand, now)) > now:
@@ -106,6 +107,7 @@ class Upstream:
         return self.rotation.choose(demand, choice, now)
 
     def on_leased(self, key: Key, demand: Demand, choice: KeyChoice, now: float, *, is_probe: bool) -> None:
+        """Charges a new lease to the client's share and, where they apply, to its retry and probe budgets."""
         if self.shares:
             self.shares.grant(demand, now)
         if key.fingerprint in choice.charged:
@@ -122,14 +124,14 @@ class Upstream:
         self._early_probes.pop(client, None)
 
     def charge(self, charge: "Charge[Candidate]", answering_key: str, now: float) -> None:
-        """Acts on one finding about a request that has ended."""
+        """Applies one result of attribution, once a request has ended, to the retry budget or to key health."""
         kind, call = charge
         if kind is ChargeKind.WASTED:
             self._retries[call.view.demand.client].add(-1, now)
         elif key := self.rotation.keys.get(call.key):
             self.health.charge(kind, call, key, answering_key, now)
 
-    def _start_counting(self) -> None:
+    def _reset_budgets(self) -> None:
         self.shares = None
         self._groups = 0  # counted when first needed
         self._retries: defaultdict[str, RetryBudget] = defaultdict(self._new_retry_budget)  # by client
