@@ -1,4 +1,4 @@
-"""What every HTTP request passes through: its context, the guards, its route's handler and the error shapes."""
+"""Handles every HTTP request: makes its context, checks its origin and key, runs its route and answers errors."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ _REQUEST_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _FILE = re.compile(r"/[\w./-]*\.(ico|png|txt|json|xml|map|webmanifest)", re.ASCII)
 _CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "*"}
 
-Trace = Callable[[Record, Mapping[str, str]], None]  # hears of a request that has ended, with its headers
+Trace = Callable[[Record, Mapping[str, str]], None]  # called with a finished request's record and headers
 
 
 class App:
@@ -55,13 +55,14 @@ class App:
                 context.close()
                 if self._trace:
                     self._trace(record, http.headers)
-        if self.draining or http.content.exception():  # after a broken body, the connection is of no use
+        if self.draining or http.content.exception():  # a connection cannot be reused after a broken body
             response.force_close()
         await response.prepare(http)
         await self._barrier.wait()
         return response
 
     async def _answer(self, exchange: Exchange, route: Route | None) -> web.StreamResponse:
+        """Runs the checks and the route's handler, and turns any error into a reply."""
         record = exchange.record
         if self._key_ring.settings is not exchange.settings:
             self._key_ring.configure(exchange.settings)
@@ -81,12 +82,15 @@ class App:
             if exchange.started:
                 _hang_up(exchange.http)
         finally:
-            exchange.let_go()
+            exchange.release()
         record.status = response.status
         return response
 
     def _check_origin(self, exchange: Exchange, route: Route | None) -> web.Response | None:
-        """Raises if the request comes from where it should not. Returns the answer to a browser's preflight."""
+        """Rejects a request that has looped back to this proxy, or that is not local while no key is set.
+
+        If a key is set, it adds the CORS headers. It returns the reply to a browser's preflight, and otherwise None.
+        """
         http, key_ring = exchange.http, self._key_ring
         if self._instance in http.headers.get(VIA_HEADER, ""):
             raise RotatorError("This request came back to the proxy that sent it.", status=508, code="rotator_loop")
@@ -101,7 +105,7 @@ class App:
         return None
 
     async def _authorised(self, exchange: Exchange, route: Route | None) -> Route:
-        """Identifies the caller. Raises if the request may not go on."""
+        """Authenticates the request, checks its method, and returns its route. Raises if it may not proceed."""
         http, key_ring = exchange.http, self._key_ring
         if route is None:
             raise no_such_route(http.path)
@@ -127,7 +131,11 @@ class App:
 
 
 def _is_reported(http: web.BaseRequest, route: Route | None) -> bool:
-    """The dashboard's traffic is not, its playground aside, nor files that browsers look for, such as /favicon.ico."""
+    """Whether the request counts in the log, the metrics and usage.
+
+    Admin and public routes do not count, except the dashboard's playground. Nor do requests for files that browsers
+    look for, such as /favicon.ico.
+    """
     if route:
         return route.access == "caller" or route.asks_model
     return not (http.method in ("GET", "HEAD") and _FILE.fullmatch(http.path))

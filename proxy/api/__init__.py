@@ -1,0 +1,1 @@
+"""The handlers of the model API's routes: they read request bodies and write replies."""

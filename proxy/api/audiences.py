@@ -1,6 +1,6 @@
-"""Tells each coding agent that its request was refused, or that its quota is spent, in a way that makes it stop.
+"""Adapts errors to each coding agent, so that it stops instead of retrying a refused request or a spent quota.
 
-Once the 200 has gone out, each agent stops for a different kind of event.
+Once a stream's 200 status has been sent, an error can only be an event, and each agent stops for a different kind.
 """
 
 import math
@@ -16,54 +16,66 @@ _FILTERED = "The provider's content filter stopped this answer."
 
 
 class Audience:
-    """Whoever reads one reply. The SDKs retry nothing within a stream, so they get each event as it is."""
+    """The kind of program that reads a reply. Subclasses adapt errors and events to one such program.
 
-    misreads_413_for: tuple[str, ...] = ()  # whose limits on tokens it would take for a limit on bytes
+    This base class changes nothing. It suits the SDKs, which never retry within a stream.
+    """
 
-    def told(self, error: RotatorError) -> RotatorError:
+    # The program reads a 413 as "too many bytes". So it gets a 400 for a request that exceeds these owners' limits.
+    misreads_413_for: tuple[str, ...] = ()
+
+    def adapt_error(self, error: RotatorError) -> RotatorError:
         """Returns the error to send in place of this one."""
         if error.too_large_for in self.misreads_413_for:
-            return BadRequestError(error.message, code="over_token_limit")  # a provider's words say "too large" too
+            # The provider's own message is left out, since it also says "too large".
+            return BadRequestError(error.message, code="over_token_limit")
         return error
 
     def needs_event(self, error: RotatorError) -> bool:
-        """Whether the error must come as an event, though its status could still be sent."""
+        """Whether the error must be sent as a stream event, even if an error status could still be sent."""
         return False
 
     def adapt(self, block: bytes) -> bytes:
-        """The events to send in place of these."""
+        """Returns the events to send in place of this block of events."""
         return block
 
     def error_events(self, error: RotatorError, write: ErrorWriter) -> bytes:
-        """The events that end the stream. `write` gives the dialect's ordinary error event."""
+        """Returns the events that end the stream with this error. `write` encodes the dialect's usual error event."""
         return write(error)
 
 
 class MessagesClient(Audience):
-    """In Anthropic's API a 413 is always about bytes."""
+    """A client of Anthropic's Messages API, in which a 413 always means too many bytes."""
 
     misreads_413_for = ("key",)
 
 
 class CodingAgent(Audience):
-    """A program that shows errors to a person in words of its own, by their status."""
+    """A program that shows its user a message of its own for an error, chosen by the status."""
 
     misreads_413_for = ("key", "client")
 
 
 class Codex(CodingAgent):
-    """Codex retries most statuses but 400, an incomplete response, and a failed one unless it knows the code."""
+    """OpenAI's Codex CLI.
+
+    It retries most error statuses other than 400, any incomplete response, and a failed response whose code it does not
+    know.
+    """
 
     _FINAL_CODES = ("context_length_exceeded", "cyber_policy", "bio_policy", "misalignment_policy_violation")
 
-    def told(self, error: RotatorError) -> RotatorError:
-        """Codex waits out any Retry-After in silence, unless the error is of this type."""
+    def adapt_error(self, error: RotatorError) -> RotatorError:
+        """Marks a long rate limit as `usage_limit_reached`. Otherwise Codex silently waits for any Retry-After."""
         if wait := _long_wait(error):
             error.extra |= {"type": "usage_limit_reached", "resets_at": math.ceil(time.time() + wait)}
-        return super().told(error)
+        return super().adapt_error(error)
 
     def needs_event(self, error: RotatorError) -> bool:
-        """Codex compacts its history on an overflow only if that comes as an event, which is how OpenAI sends it."""
+        """True for a client error whose status Codex would retry, and for a context overflow.
+
+        Codex compacts its history only if the overflow comes as an event, which is how OpenAI sends it.
+        """
         is_retried = isinstance(error, BadRequestError) and error.status in (403, 409, 413, 415, 422)
         return is_retried or error.code == "context_length_exceeded"
 
@@ -73,10 +85,11 @@ class Codex(CodingAgent):
     def error_events(self, error: RotatorError, write: ErrorWriter) -> bytes:
         is_final = error.status == 400 or self.needs_event(error) or _long_wait(error)
         if is_final and error.code not in self._FINAL_CODES:
-            error = BadRequestError(_with_code(error), extra=error.extra)  # which is written as invalid_prompt
+            error = BadRequestError(_with_code(error), extra=error.extra)  # its event has the code invalid_prompt
         return write(error)
 
     def _failed_if_filtered(self, text: bytes) -> bytes:
+        """Returns the event, rewritten as `response.failed` if it says that a content filter stopped the answer."""
         if not INSPECTORS["responses"].is_filtered(event := sse.parse(text)):
             return text
         failure = {"status": "failed", "error": {"code": "invalid_prompt", "message": f"{_FILTERED} (content_filter)"}}
@@ -84,7 +97,10 @@ class Codex(CodingAgent):
 
 
 class ClaudeCode(CodingAgent):
-    """Claude Code asks again after the stop reason `refusal`, and after an error event that no text block precedes."""
+    """Anthropic's Claude Code.
+
+    It retries after the stop reason `refusal`, and after an error event unless a text block came before it.
+    """
 
     _begun = False
     _block_count = 0
@@ -92,13 +108,13 @@ class ClaudeCode(CodingAgent):
     def adapt(self, block: bytes) -> bytes:
         inspector, events = INSPECTORS["messages"], sse.events(block) if b'"refusal"' in block else []
         for position, event in enumerate(map(sse.parse, events)):
-            # Anthropic's own refusals have details, which Claude Code acts on.
+            # Anthropic's own refusals pass unchanged: they have `stop_details`, which Claude Code acts on.
             if inspector.is_filtered(event) and not event.get("delta", {}).get("stop_details"):
                 error = BadRequestError(_FILTERED, code="content_filter")
                 error.content_refused = True
-                before = self._noted(b"".join(events[:position]))
-                return before + self.error_events(error, lambda told: inspector.error_event(told, {}, {}))
-        return self._noted(block)
+                before = self._track(b"".join(events[:position]))
+                return before + self.error_events(error, lambda sent: inspector.error_event(sent, {}, {}))
+        return self._track(block)
 
     def error_events(self, error: RotatorError, write: ErrorWriter) -> bytes:
         if not error.content_refused:
@@ -113,38 +129,39 @@ class ClaudeCode(CodingAgent):
         opening = b"" if self._begun else sse.encode(start, named=True)
         return opening + sse.encode(block, named=True) + write(error)
 
-    def _noted(self, block: bytes) -> bytes:
+    def _track(self, block: bytes) -> bytes:
+        """Records whether the message has started and how many content blocks it has. Returns the block unchanged."""
         self._begun = self._begun or b'"message_start"' in block
         self._block_count += block.count(b"event: content_block_start\n")
         return block
 
 
 class GeminiCli(CodingAgent):
-    """Gemini CLI retries a stream that lacks either text or a finish reason, and it does not read error events."""
+    """Google's Gemini CLI. It ignores error events, and retries a stream that lacks text or a finish reason."""
 
     def adapt(self, block: bytes) -> bytes:
         if b'Reason"' not in block:
             return block
         is_filtered = any(INSPECTORS["generateContent"].is_filtered(sse.parse(event)) for event in sse.events(block))
-        return block + _last_words(_FILTERED, "SAFETY") if is_filtered else block
+        return block + _final_gemini_event(_FILTERED, "SAFETY") if is_filtered else block
 
     def error_events(self, error: RotatorError, write: ErrorWriter) -> bytes:
-        return _last_words(_with_code(error), "SAFETY") if error.content_refused else write(error)
+        return _final_gemini_event(_with_code(error), "SAFETY") if error.content_refused else write(error)
 
 
 class OpenCode(CodingAgent):
-    """opencode waits out any Retry-After, and retries whatever reads like a rate limit."""
+    """The opencode agent. It waits for any Retry-After, and retries any error that looks like a rate limit."""
 
-    def told(self, error: RotatorError) -> RotatorError:
+    def adapt_error(self, error: RotatorError) -> RotatorError:
         if wait := _long_wait(error):
             now = time.time()
             message = f"Every key is spent. Come back {when(now + wait, now)}. `rotator status` has more."
             return BadRequestError(message, status=402, code="spent")
-        return super().told(error)
+        return super().adapt_error(error)
 
 
 def audience_of(route: str, headers: Mapping[str, str]) -> Audience:
-    """Tells the agents apart by the headers that they send."""
+    """Returns the audience of a request, recognising each coding agent by the headers that it sends."""
     program = headers.get("user-agent", "")
     if route == "responses" and headers.get("originator", "").lower().startswith("codex"):
         return Codex()
@@ -156,7 +173,7 @@ def audience_of(route: str, headers: Mapping[str, str]) -> Audience:
 
 
 def _long_wait(error: RotatorError) -> float:
-    """Returns the seconds until a key is free, if that is longer than a person would sit and wait."""
+    """Returns a 429's wait in seconds if it is too long for a person to sit through, and otherwise 0."""
     wait = error.retry_after or 0
     return wait if error.status == 429 and wait > LONG_WAIT else 0
 
@@ -165,6 +182,7 @@ def _with_code(error: RotatorError) -> str:
     return f"{error} ({error.code})"
 
 
-def _last_words(text: str, reason: str) -> bytes:
+def _final_gemini_event(text: str, reason: str) -> bytes:
+    """Returns a Gemini event that adds the text, in brackets, and finishes the answer with this reason."""
     content = {"role": "model", "parts": [{"text": f"\n\n[{text}]"}]}
     return sse.encode({"candidates": [{"index": 0, "content": content, "finishReason": reason}]})

@@ -1,4 +1,4 @@
-"""Reading request bodies, within limits."""
+"""Reads JSON and multipart request bodies, and enforces the limits on their size, shape and upload time."""
 
 import asyncio
 import contextlib
@@ -15,17 +15,18 @@ from proxy.api.json_size import JsonSize
 from rotator import BadRequestError
 from rotator.hosting import Request, Upload
 
-MAX_JSON_DEPTH = 254  # orjson writes nothing deeper
+MAX_JSON_DEPTH = 254  # orjson cannot serialise anything deeper
 MAX_PARTS = 64
 UPLOAD_SECONDS = 300
-_SMALL = 2**18  # bytes; such a body is parsed in a moment, whatever it holds
+_SMALL = 2**18  # bytes; a body up to this size parses quickly, whatever it holds
 _LARGE = 2**20
-# Each pass over a large body holds the loop, so other requests get time to finish in between.
+# Each pass over a large body blocks the event loop, so we pause after it to let other requests finish.
 _PAUSE_SECONDS = 0.005
 _BOM = b"\xef\xbb\xbf"
 
 
 async def read_json(exchange: Exchange) -> Request:
+    """Reads a JSON object from the body, and counts its parsed size against the memory for bodies."""
     stream, limit = exchange.http.content, _limit(exchange)
     content: bytes | bytearray
     if stream.is_eof() and not stream.exception() and stream.total_bytes <= min(_SMALL, limit):
@@ -50,7 +51,7 @@ async def _parse(content: bytes | bytearray, json_size: JsonSize) -> Any:
         if json_size.size > _LARGE:
             await asyncio.sleep(_PAUSE_SECONDS)
         if json_size.containers > MAX_JSON_DEPTH:
-            orjson.dumps(body)
+            orjson.dumps(body)  # raises if the body is nested too deeply
             if json_size.size > _LARGE:
                 await asyncio.sleep(_PAUSE_SECONDS)
     except orjson.JSONDecodeError as error:
@@ -61,6 +62,7 @@ async def _parse(content: bytes | bytearray, json_size: JsonSize) -> Any:
 
 
 async def read_form(exchange: Exchange) -> Request:
+    """Reads a multipart form into memory. The request's `body` holds only the model; the parts are in `form`."""
     if exchange.http.content_type != "multipart/form-data":
         raise BadRequestError("The body must be multipart/form-data.")
     parts: list[Upload] = []
@@ -84,17 +86,25 @@ def _limit(exchange: Exchange) -> float:
 
 
 async def _pieces(exchange: Exchange, more: Callable[[], Awaitable[bytes]], limit: float) -> AsyncIterator[bytes]:
-    """aiohttp decompresses as it goes, so the limit counts what comes out."""
+    """Yields the body in pieces, and raises once it exceeds the limit.
+
+    aiohttp decompresses as it reads, so the limit applies to the decompressed size.
+    """
     while piece := await more():
         if exchange.held + len(piece) > limit:
             raise _too_large(exchange)
         exchange.hold(len(piece))
         yield piece
-        await asyncio.sleep(0)  # compressed data is there to be read without ever waiting
+        await asyncio.sleep(0)  # let others run, since reading compressed data may never have to wait
 
 
 @contextlib.asynccontextmanager
 async def _receiving(exchange: Exchange) -> AsyncIterator[None]:
+    """Wraps the reading of a body.
+
+    It checks the declared length, answers `Expect: 100-continue`, sets the time limit, and turns aiohttp's errors into
+    BadRequestError.
+    """
     request = exchange.http
     if (request.content_length or 0) > _limit(exchange):
         raise _too_large(exchange)

@@ -1,4 +1,4 @@
-"""Gemini's routes, whose model and action are in the path: POST /v1beta/models/{model}:{action}."""
+"""Handles Gemini's routes, whose model and action are in the path: POST /v1beta/models/{model}:{action}."""
 
 from aiohttp import web
 
@@ -31,7 +31,7 @@ async def _read(exchange: Exchange, route: str) -> Request:
 
 
 class _JsonList(Events):
-    """Without `alt=sse`, Gemini streams one JSON list."""
+    """Writes a stream as one JSON list, as Gemini does when the request lacks `alt=sse`."""
 
     content_type = "application/json"
     _separator = b"["

@@ -1,4 +1,4 @@
-"""Gemini's :embedContent and :batchEmbedContents, answered by the batcher like any other embedding request."""
+"""Handles Gemini's :embedContent and :batchEmbedContents, through the same batcher as other embedding requests."""
 
 import asyncio
 from typing import Any
@@ -22,7 +22,7 @@ async def embed_content(batcher: EmbeddingBatcher, exchange: Exchange) -> web.St
 async def batch_embed_contents(batcher: EmbeddingBatcher, exchange: Exchange) -> web.StreamResponse:
     answer = await batcher.embed(exchange.context, await _read(exchange, is_batch=True))
     exchange.headers |= {"x-rotator-provider": answer.provider, "x-rotator-key": "cache"}
-    # Written a slice at a time, so that other requests go on.
+    # The reply is written a slice at a time, so that other requests can run in between.
     response, before = await exchange.start("application/json"), b'{"embeddings":['
     for rows in answer.slices():
         await response.write(before + _dumps([{"values": row["embedding"]} for row in rows])[1:-1])

@@ -1,6 +1,7 @@
-"""What a JSON body will cost once it is parsed, told from its bytes.
+"""Estimates from its bytes how much memory a JSON body will take once parsed, and rejects one with too many parts.
 
-A few kilobytes of gzip can open to millions of empty objects, and parsing cannot be paused.
+The check must come before parsing, which cannot be interrupted: a few kilobytes of gzip can expand to millions of empty
+objects.
 """
 
 import re
@@ -10,11 +11,11 @@ from rotator import BadRequestError
 
 MAX_CONTAINERS = 250_000
 MAX_STRINGS = 1_000_000
-MAX_VALUES = 5_000_000  # there is room for long lists of token ids
+MAX_VALUES = 5_000_000  # high enough for long lists of token ids
 
 # Roughly what CPython spends on each, in bytes.
 _CONTAINER, _STRING, _VALUE = 150, 50, 40
-# One character beyond ASCII can widen the whole string that holds it to four bytes each.
+# One non-ASCII character can make CPython store its whole string at four bytes a character.
 _WIDEST = 4
 _WIDE_ESCAPE = re.compile(rb"\\u(?!00)")
 
@@ -27,25 +28,25 @@ class JsonSize:
     containers: int = 0
     strings: int = 0
     values: int = 0
-    wide: bool = False
+    wide: bool = False  # the text may hold a non-ASCII character
     _in_string: bool = False
     _escaping: bool = False  # the last piece ended with the backslash of an escape
 
     @classmethod
     def at_most(cls, content: bytes) -> "JsonSize":
-        """A quick count for a small body, which takes punctuation in its strings for structure."""
+        """Returns a quick count for a small body. It may be too high, since punctuation inside strings is counted."""
         containers = content.count(b"{") + content.count(b"[")
         return cls(len(content), containers, 0, content.count(b","), _is_wide(content))
 
     def add(self, piece: bytes) -> None:
-        """Raises BadRequestError past a limit."""
+        """Counts the next piece of the text. Raises BadRequestError if a count exceeds its limit."""
         self.size += len(piece)
         self.wide = self.wide or _is_wide(piece)
         unescaped = piece[1:] if self._escaping else piece
         if b"\\" in unescaped:
             unescaped = unescaped.replace(b"\\\\", b"").replace(b'\\"', b"")
         self._escaping = unescaped.endswith(b"\\")
-        parts = unescaped.split(b'"')  # they lie inside and outside of strings by turns
+        parts = unescaped.split(b'"')  # the parts are alternately inside and outside strings
         first_outside = 1 if self._in_string else 0
         outside = b"".join(parts[first_outside::2])
         quotes = len(parts) - 1
@@ -57,6 +58,7 @@ class JsonSize:
 
     @property
     def parsed_size(self) -> int:
+        """The estimated bytes of memory that the parsed body takes."""
         text = self.size * _WIDEST if self.wide else self.size
         return text + _CONTAINER * self.containers + _STRING * self.strings + _VALUE * self.values
 

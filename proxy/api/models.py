@@ -1,4 +1,4 @@
-"""GET /v1/models and /v1/models/{id}, in the shape of the caller's dialect."""
+"""Handles GET /v1/models and /v1/models/{id}, and answers in the caller's dialect."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -26,7 +26,10 @@ async def models(exchange: Exchange) -> web.Response:
 
 
 async def _named(exchange: Exchange, name: str, listed: list[dict[str, Any]]) -> dict[str, Any]:
-    """In the order in which a request's model is resolved."""
+    """Returns the one model that a name refers to, trying names in the same order as a request's model is resolved.
+
+    That order is the full id, then the id without its provider, then an alias whose name is a glob.
+    """
     context = exchange.context
     found = [model for model in listed if model["id"] == name]
     if not (found or context.snapshot.named(name)):
@@ -34,13 +37,13 @@ async def _named(exchange: Exchange, name: str, listed: list[dict[str, Any]]) ->
     if len(found) == 1:
         return found[0]
     catalog = context.services.catalog
-    if caught := await catalog.glob_alias_row(context.snapshot, context.caller, name):
-        return caught
+    if alias_row := await catalog.glob_alias_row(context.snapshot, context.caller, name):
+        return alias_row
     raise ModelNotFoundError("No single model has that name. GET /v1/models lists them.", param="model")
 
 
 def _gemini_model(model: dict[str, Any]) -> dict[str, Any]:
-    """Where the table does not say what a model is for, its name has to."""
+    """Describes a model in Gemini's format. If its modalities are unknown, its name tells whether it embeds."""
     embeds = "embed" in f"{model['id']} {model.get('output_modalities')}".lower() or model["owned_by"] == "local"
     methods = ["embedContent", "batchEmbedContents"] if embeds else ["generateContent", "countTokens"]
     names = {"name": f"models/{model['id']}", "displayName": model["id"], "supportedGenerationMethods": methods}
@@ -54,6 +57,6 @@ def _anthropic_fields(model: dict[str, Any]) -> dict[str, Any]:
 
 
 def _limits(model: dict[str, Any], context: str, output: str) -> dict[str, Any]:
-    """Under a dialect's own names."""
+    """Returns the model's known token limits, under the field names `context` and `output`."""
     names = {"context_window": context, "max_output_tokens": output}
     return {theirs: model[ours] for ours, theirs in names.items() if ours in model}

@@ -1,4 +1,4 @@
-"""Every route that names a model and is answered by one provider, whole or streamed."""
+"""Handles the routes that name a model and are answered by one provider, with a whole reply or a stream."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ JSON_ROUTES = (
     *("rerank", "moderations", "images/generations", "audio/speech"),
 )
 FORM_ROUTES = ("audio/transcriptions", "audio/translations", "images/edits")
-_PIECE = 2**20
+_PIECE = 2**20  # bytes; a larger reply is written in pieces of this size
 
 
 class Events:
@@ -41,6 +41,7 @@ class Events:
 
 
 async def relay(exchange: Exchange) -> web.StreamResponse:
+    """Handles any route in JSON_ROUTES or FORM_ROUTES."""
     request = await (read_form(exchange) if exchange.record.route in FORM_ROUTES else read_json(exchange))
     if request.body.get("stream") is True and request.route in INSPECTORS:
         return await streamed(exchange, request, Events(exchange))
@@ -48,6 +49,7 @@ async def relay(exchange: Exchange) -> web.StreamResponse:
 
 
 async def whole(exchange: Exchange, request: Request) -> web.StreamResponse:
+    """Serves a request that is not streamed."""
     reply = await serve(exchange.context, request)
     assert isinstance(reply, Reply)
     content_type = reply.headers["Content-Type"]
@@ -60,6 +62,7 @@ async def whole(exchange: Exchange, request: Request) -> web.StreamResponse:
 
 
 def streamed(exchange: Exchange, request: Request, events: Events) -> Awaitable[web.StreamResponse]:
+    """Serves a streamed request, and writes its events through `events`."""
     audience = audience_of(request.route, request.headers)
     return send_stream(exchange, serve(exchange.context, request), events, INSPECTORS[request.route], audience)
 
@@ -67,7 +70,11 @@ def streamed(exchange: Exchange, request: Request, events: Events) -> Awaitable[
 async def send_stream(
     exchange: Exchange, opening: Awaitable[object], events: Events, inspector: Inspector, audience: Audience
 ) -> web.StreamResponse:
-    """The status waits for the first output, so that failover is unseen and a failure has its true status."""
+    """Awaits the Stream from `opening`, and writes it to the caller.
+
+    The status is not sent until the first output, or the first keep-alive. So the caller does not see a failover, and a
+    failure before then gets its real status.
+    """
     exchange.headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     stream = None
     try:
@@ -77,12 +84,12 @@ async def send_stream(
             stream, exchange.record.first_output = answer, exchange.context.elapsed
             await _relay_events(stream, events, audience)
     except RotatorError as error:
-        if not (stream or exchange.started) and not audience.needs_event(audience.told(error)):
+        if not (stream or exchange.started) and not audience.needs_event(audience.adapt_error(error)):
             raise
         exchange.record.error = error.code
-        # The SDKs take a clean close for success.
-        write = stream.error_event if stream else lambda told: inspector.error_event(told, {}, {})
-        await events.write(audience.error_events(audience.told(error), write))
+        # An error event is needed, since the SDKs treat a stream that simply closes as a success.
+        write = stream.error_event if stream else lambda sent: inspector.error_event(sent, {}, {})
+        await events.write(audience.error_events(audience.adapt_error(error), write))
     finally:
         if stream:
             stream.close()
@@ -99,7 +106,11 @@ async def _relay_events(stream: Stream, events: Events, audience: Audience) -> N
 
 
 class _KeepAlive:
-    """A long silence makes load balancers hang up, so at some point the 200 has to go out, and then comments."""
+    """Writes a keep-alive whenever the stream has been silent for `interval` seconds.
+
+    Load balancers close a connection that stays silent too long. The first keep-alive also sends the status 200, if
+    that has not been sent yet.
+    """
 
     def __init__(self, events: Events, filler: bytes, interval: float) -> None:
         self._events, self._filler, self._interval = events, filler, interval

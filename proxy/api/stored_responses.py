@@ -1,4 +1,4 @@
-"""/v1/responses/{id}, with /input_items and /cancel."""
+"""Handles /v1/responses/{id}, and /input_items and /cancel under it."""
 
 from aiohttp import web
 

@@ -8,7 +8,7 @@ _INLINE = "Put a file's content in the request itself."
 _HISTORY = "Use /v1/responses with previous_response_id."
 _BATCH = "`rotator batch` runs a file of requests in that format."
 _DIRECTLY = "Call the provider directly."
-# By the start of the path: the API's name, and what to use.
+# Maps a pattern for the start of the path to the API's name, and to advice on what to use instead.
 _APIS = {
     "files|uploads|upload": ("Files", _INLINE),
     "batches|messages/batches": ("Batch", _BATCH),
@@ -25,6 +25,7 @@ _PATTERNS = {re.compile(rf"(/v\d\w*)*/({starts})(/|$)"): advice for starts, advi
 
 
 def no_such_route(path: str) -> BadRequestError:
+    """Returns the 404 error for a path, with advice if the path belongs to a known API."""
     for pattern, (name, advice) in _PATTERNS.items():
         if pattern.match(path):
             return BadRequestError(

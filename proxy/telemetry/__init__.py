@@ -1,1 +1,1 @@
-"""The observers that write the log and count the metrics."""
+"""Writes the log, the metrics and the OpenTelemetry spans from the records of finished requests."""

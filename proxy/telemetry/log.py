@@ -1,4 +1,4 @@
-"""One line for each request. A thread does the writing, so that a slow terminal or pipe stalls nothing."""
+"""Logs one line for each request. A thread does the writing, so that a slow terminal or pipe blocks nothing."""
 
 import contextlib
 import logging
@@ -14,12 +14,12 @@ from rotator.hosting import Ended, Observer, Record
 from rotator.usage.description import described
 
 MAX_UNWRITTEN = 20_000  # lines; beyond that the oldest are dropped
-MAX_ATTEMPTS = 8  # in a line of text; the last are shown
+MAX_ATTEMPTS = 8  # a line of text shows only the last so many attempts
 _CONTROLS = {code: f"\\x{code:02x}" for code in [*range(32), *range(127, 160), 0x2028, 0x2029]}
 
 
 class Log(logging.Handler, Observer):
-    """Standard output, for requests and for warnings from any logger."""
+    """Writes finished requests, and warnings from any logger, to standard output as text or JSON."""
 
     def __init__(self, style: str) -> None:
         super().__init__(logging.WARNING)
@@ -39,11 +39,12 @@ class Log(logging.Handler, Observer):
         self.say(self.format(record), record.levelname.lower())
 
     def say(self, message: str, level: str = "info") -> None:
+        """Logs a message that is not a request's line. In text, its control characters are escaped."""
         if self.style == "json":
             self._write([orjson.dumps({"time": round(time.time(), 3), "level": level, "message": message}).decode()])
         else:
             lines = [line.translate(_CONTROLS) for line in message.split("\n")]
-            self._write([f"{_clock(int(time.time()))} {level}: " + "\n    ".join(lines)])
+            self._write([f"{_timestamp(int(time.time()))} {level}: " + "\n    ".join(lines)])
 
     def close(self) -> None:
         self._stopping = True
@@ -62,16 +63,20 @@ class Log(logging.Handler, Observer):
                 self._has_work.clear()
             if lines := [self._lines.popleft() for _ in range(len(self._lines))]:
                 with contextlib.suppress(OSError, ValueError):
-                    encoding = sys.stdout.encoding  # one name that it cannot spell must not cost the other lines
+                    # Characters that cannot be encoded are escaped, so that one of them does not lose all the lines.
+                    encoding = sys.stdout.encoding
                     sys.stdout.write("\n".join([*lines, ""]).encode(encoding, "backslashreplace").decode(encoding))
                     sys.stdout.flush()
 
 
 def _line(record: Record) -> str:
-    """Model names, request ids and error codes were checked to be printable on their way here."""
+    """Returns a request's line of text.
+
+    It escapes nothing: model names, request ids and error codes have already been checked to be printable.
+    """
     tried = " ".join([f"{attempt.key}:{attempt.outcome}" for attempt in record.attempts[-MAX_ATTEMPTS:]])
     line = (
-        f"{_clock(int(record.ended))} {record.status} {record.route} {record.model or '-'} "
+        f"{_timestamp(int(record.ended))} {record.status} {record.route} {record.model or '-'} "
         f"{int(record.seconds * 1000)}ms tokens={record.usage.input}+{record.usage.output} "
         f"client={record.caller} id={record.id} [{tried}]"
     )
@@ -85,5 +90,5 @@ def _line(record: Record) -> str:
 
 
 @lru_cache(maxsize=2)
-def _clock(second: int) -> str:
+def _timestamp(second: int) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))

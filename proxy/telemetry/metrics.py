@@ -1,4 +1,7 @@
-"""Prometheus metrics. Labels take their values from the code or the configuration, or else are bounded here."""
+"""Keeps the Prometheus metrics.
+
+The number of series is bounded: a label's values come from the code or the configuration, or are capped here.
+"""
 
 import asyncio
 import os
@@ -13,10 +16,10 @@ from rotator.hosting import Ended, Observer, Operations, Record
 from rotator.pool.status import STATES
 from rotator.usage.totals import COST_UNITS, OTHER, Names, Totals
 
-MAX_MODELS = 200  # and only those that have answered
+MAX_MODELS = 200  # values of the model label; a model gets one only once it has answered
 MAX_CLIENTS = 1000
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_Mode = Literal["livesum", "livemax", "mostrecent"]  # how the workers' values become one
+_Mode = Literal["livesum", "livemax", "mostrecent"]  # how a gauge's values from several workers are combined
 _labels_of = attrgetter("route", "status", "caller")
 
 
@@ -97,7 +100,7 @@ class Metrics(Observer):
         )
         self._tokens.labels(*labels, "input").inc(totals.input)
         self._tokens.labels(*labels, "output").inc(totals.output)
-        # A series that is absent is not mistaken for "free".
+        # No series is created for a zero amount, so that an unknown cost is not mistaken for "free".
         for counter, amount in (
             (self._cost, totals.cost / COST_UNITS),
             (self._unpriced, totals.unpriced),
@@ -107,7 +110,10 @@ class Metrics(Observer):
                 counter.labels(*labels).inc(amount)
 
     async def keep_refreshing(self, operations: Operations) -> None:
-        """With several workers, each writes its values to a shared folder, since any of them may be scraped."""
+        """Updates this worker's gauges every second, if there are several workers.
+
+        Any worker may be the one that is scraped, and it reads the others' values from a shared folder.
+        """
         while _has_workers():
             self._read_own_gauges(operations)
             await asyncio.sleep(1)
@@ -126,6 +132,7 @@ class Metrics(Observer):
                 self._keys.labels(provider, state).set(states[provider, state])
 
     async def render(self, operations: Operations) -> bytes:
+        """Returns the metrics of all workers, in Prometheus's text format."""
         await self._count_keys(operations)
         self._read_own_gauges(operations)
         registry = self._registry

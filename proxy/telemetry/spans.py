@@ -1,4 +1,4 @@
-"""OpenTelemetry spans in the GenAI conventions. They are made from a request's record, so they hold no prompt."""
+"""Makes OpenTelemetry spans in the GenAI conventions. They come from a request's record, so they hold no prompt."""
 
 import asyncio
 import threading
@@ -17,9 +17,9 @@ from rotator.hosting import AttemptRecord, Record
 from rotator.model.record import NO_FAILURE
 from rotator.usage.segments import MAX_ATTEMPTS
 
-LAST_EXPORT = 3.0  # seconds, at shutdown
+MAX_FLUSH_SECONDS = 3.0  # how long shutdown waits for the last export
 
-# Where the conventions have a word of their own.
+# The conventions' names for our routes and providers, where they differ from ours.
 _OPERATIONS = {
     "chat/completions": "chat",
     "messages": "chat",
@@ -38,7 +38,7 @@ _PROVIDERS = {
 
 
 class Spans:
-    """A server span for each request, with a client span under it for each attempt. A thread exports them."""
+    """Makes a server span for each request, with a child client span for each attempt. A thread exports them."""
 
     def __init__(self, exporters: list[str]) -> None:
         resource = Resource.create()
@@ -50,7 +50,7 @@ class Spans:
         self._tracer = self._provider.get_tracer("rotator")
 
     def add(self, record: Record, headers: Mapping[str, str]) -> None:
-        """For a request that has ended. Its headers name the caller's trace."""
+        """Makes the spans of a finished request. They join the caller's trace, if the headers name one."""
         operation, began = _OPERATIONS.get(record.route, record.route), record.ended - record.seconds
         span = self._start(operation, record.model, propagate.extract(headers), SpanKind.SERVER, began)
         if span.is_recording():
@@ -60,16 +60,17 @@ class Spans:
         span.end(_nanoseconds(record.ended))
 
     async def aclose(self) -> None:
-        """Sends what is left, but a collector that hangs does not keep the process."""
+        """Exports the remaining spans. The wait is limited, so that a hung collector cannot block the exit."""
         closing = threading.Thread(target=self._provider.shutdown, daemon=True)
         closing.start()
-        await asyncio.to_thread(closing.join, LAST_EXPORT)
+        await asyncio.to_thread(closing.join, MAX_FLUSH_SECONDS)
 
     def _add_attempt(self, operation: str, attempt: AttemptRecord, record: Record, parent: Context) -> None:
         span = self._start(operation, attempt.model, parent, SpanKind.CLIENT, attempt.began)
         failure = None if attempt.outcome in NO_FAILURE else attempt.outcome
         _describe(span, _of_attempt(attempt) | _of_usage(attempt), failure, attempt.reason)
-        span.end(_nanoseconds(attempt.ended or record.ended))  # an embedding call may outlast a request that left
+        # A shared embedding call may still be running after this request's caller has left.
+        span.end(_nanoseconds(attempt.ended or record.ended))
 
     def _start(self, operation: str, model: str, parent: Context, kind: SpanKind, began: float) -> Span:
         attributes = {"gen_ai.operation.name": operation, "gen_ai.request.model": model} if model else {}

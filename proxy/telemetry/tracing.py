@@ -1,4 +1,4 @@
-"""Whether the standard OTEL_* variables ask for spans. Unless they do, OpenTelemetry is not even imported."""
+"""Sets up tracing if the standard OTEL_* variables ask for it. Otherwise OpenTelemetry is not even imported."""
 
 import logging
 import os
@@ -11,7 +11,10 @@ log = logging.getLogger("rotator")
 
 
 def open_spans() -> "Spans | None":
-    """A fault in the set-up is a warning: requests matter more than their traces."""
+    """Returns the Spans that the variables configure, or None if tracing is off or cannot be set up.
+
+    A faulty set-up only logs a warning, since requests matter more than their traces.
+    """
     if not (exporters := _exporters()):
         return None
     try:
@@ -26,7 +29,7 @@ def open_spans() -> "Spans | None":
 
 
 def _exporters() -> list[str]:
-    """By the names under which their packages register them."""
+    """Returns the entry-point names of the exporters that the variables ask for."""
     if _variable("SDK_DISABLED") == "true":
         return []
     has_endpoint = _variable("EXPORTER_OTLP_TRACES_ENDPOINT") or _variable("EXPORTER_OTLP_ENDPOINT")

@@ -1,4 +1,4 @@
-"""Vectors stay packed, as little-endian float32, from the provider's reply until ours is written."""
+"""Reads providers' embedding replies and writes ours. In between, vectors stay packed as little-endian float32."""
 
 import base64
 import re
@@ -12,16 +12,16 @@ import orjson
 from rotator.dialects.fields import as_count, as_dict, dicts_in
 
 FLOAT_BYTES = 4
-QUERY, DOCUMENT = "query", "document"  # the two tasks that are put in each provider's own words
-_PROMPT_NAMES = {QUERY: ("query",), DOCUMENT: ("document", "passage", "corpus")}  # as sentence-transformers has them
+QUERY, DOCUMENT = "query", "document"  # the two tasks that are translated into each provider's own terms
+_PROMPT_NAMES = {QUERY: ("query",), DOCUMENT: ("document", "passage", "corpus")}  # as in sentence-transformers
 
 _VECTOR = re.compile(rb'"embedding"\s*:\s*(["\[])')
 _MAX_NAME_LENGTH = 256
-_SLICE = 50_000  # bytes handled in one turn of the event loop; another request needs a dozen turns
+_SLICE = 50_000  # bytes handled in one turn of the event loop; small, since any other request needs a dozen turns
 
 
 class BadVectors(ValueError):
-    """A reply that does not hold one sound vector for each input."""
+    """Raised for a reply that does not hold one valid vector for each input."""
 
     def __init__(self, problem: str, *, fused: bool = False) -> None:
         super().__init__(problem)
@@ -38,26 +38,26 @@ class Vectors(NamedTuple):
 
 
 def is_zero(vector: bytes) -> bool:
-    """Whether every number is zero. A sick server sends such vectors, and no model means one."""
+    """Whether every number is zero. Only a faulty server sends such a vector."""
     return not np.count_nonzero(np.frombuffer(vector, "<f4"))
 
 
 def prompt_for(task: str | None, prompts: Collection[str]) -> str | None:
-    """The name of the prompt that tells a model of the task, if it has one."""
+    """Returns the name of the model's prompt for this task, or None if it has none."""
     return next((name for name in _PROMPT_NAMES.get(task or "", ()) if name in prompts), None)
 
 
 def truncation_in(fields: Mapping[str, Any]) -> bool | None:
     """Whether a request lets a long text be cut, or None if it does not say.
 
-    Providers spell a refusal `truncate: false`, `truncate: "NONE"` or `truncation: false`.
+    Depending on the provider, "no" is `truncate: false`, `truncate: "NONE"` or `truncation: false`.
     """
     said = fields.get("truncate", fields.get("truncation"))
     return None if said is None else str(said).lower() not in ("false", "none")
 
 
 def write_reply(vectors: list[bytes], counts: list[int]) -> bytes:
-    """A reply in OpenAI's shape, with each input's tokens beside its vector."""
+    """Returns a reply in OpenAI's format, with each input's token count beside its vector."""
     rows = [
         {"index": index, "embedding": base64.b64encode(vector).decode(), "tokens": tokens}
         for index, (vector, tokens) in enumerate(zip(vectors, counts, strict=True))
@@ -66,10 +66,10 @@ def write_reply(vectors: list[bytes], counts: list[int]) -> bytes:
 
 
 class VectorReader:
-    """Reads a provider's reply a slice at a time, so that others can run. Both methods raise BadVectors.
+    """Reads a provider's reply a slice at a time, so that other tasks can run. Both methods may raise BadVectors.
 
-    A reply can be tens of megabytes. So each vector is cut out, parsed alone and replaced by its number,
-    and only the small remainder is parsed as a whole.
+    A reply can be tens of megabytes. So each vector is cut out, parsed alone and replaced by its position, and only the
+    small remainder is parsed as a whole.
     """
 
     def __init__(self, content: bytes, expected: int) -> None:
@@ -79,7 +79,7 @@ class VectorReader:
         self._remainder: list[bytes] = []
 
     def read_some(self) -> bool:
-        """Whether there may be more."""
+        """Parses the vectors in the next slice of the reply, and returns whether there may be more."""
         content, pause_at = self._content, self._position + _SLICE
         while found := _VECTOR.search(content, self._position):
             start = found.start(1)
@@ -92,6 +92,7 @@ class VectorReader:
         return False
 
     def vectors(self) -> Vectors:
+        """Checks the reply and returns its vectors. Call it once `read_some` has returned False."""
         packed, expected = self._packed, self._expected
         try:
             reply = as_dict(orjson.loads(b"".join([*self._remainder, self._content[self._position :]])))
@@ -113,7 +114,7 @@ class VectorReader:
 
 
 def _pack(json: bytes) -> bytes:
-    """From a list of numbers, or a string of base64."""
+    """Returns the packed vector for a JSON list of numbers, or a JSON string of base64."""
     try:
         value = orjson.loads(json)
         if isinstance(value, str):
@@ -131,7 +132,7 @@ def _pack(json: bytes) -> bytes:
 
 
 def _input_order(rows: list[dict[str, Any]]) -> list[int]:
-    """For each input, the place of its row."""
+    """Returns the position of each input's row in the reply."""
     places = list(range(len(rows)))
     if not any("index" in row for row in rows):
         return places
@@ -143,7 +144,7 @@ def _input_order(rows: list[dict[str, Any]]) -> list[int]:
 
 @dataclass(slots=True)
 class Embeddings:
-    """One caller's answer."""
+    """The answer to one embedding request, ready to be written in OpenAI's format."""
 
     model: str
     provider: str
@@ -156,11 +157,12 @@ class Embeddings:
         return self.packing is not None
 
     def envelope(self) -> dict[str, Any]:
+        """Returns every field of the reply except `data`."""
         usage = {"prompt_tokens": self.tokens, "total_tokens": self.tokens}
         return {"object": "list", "model": self.model, "usage": usage}
 
     def slices(self) -> Iterator[list[dict[str, Any]]]:
-        """The rows of the reply, a few at a time. Floats are numpy arrays."""
+        """Yields the rows of `data`, a few at a time. A vector is a numpy array, or a string of base64."""
         step = max(_SLICE // len(self.vectors[0]), 1)
         for start in range(0, len(self.vectors), step):
             some = enumerate(self.vectors[start : start + step], start)

@@ -1,4 +1,4 @@
-"""A provider key, and the names by which it is known without showing it."""
+"""A provider key, and the names that identify it without revealing it."""
 
 import hashlib
 from collections.abc import Mapping
@@ -11,14 +11,15 @@ class Key:
 
     secret: str = field(repr=False)  # empty for a server that needs none
     name: str  # how the configuration refers to it
-    label: str
+    label: str  # "provider-name", as logs and headers show it
     fingerprint: str
-    group: str  # who owns its quota: the fingerprint again, unless it is in a quota group
-    priority: int = 0
-    concurrency: int = 0
+    group: str  # the owner of its quota: its quota group if it has one, and otherwise its fingerprint
+    priority: int = 0  # keys with a lower number are used first
+    concurrency: int = 0  # the most calls at once; 0 for no limit
     base: str = ""  # its own base URL, in place of its provider's
-    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # that go with it, by names in lower case
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # sent with it; names are in lower case
 
 
 def fingerprint(*parts: str) -> str:
+    """Returns a short, stable hash of the parts."""
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]

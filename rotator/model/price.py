@@ -8,7 +8,7 @@ from rotator.model.usage import Bill, Item
 
 MICRODOLLARS = 10**6  # in a dollar; budgets count in these
 
-# The rate that each item is charged at if it has none of its own.
+# The token count that each item is part of. The item is charged at that rate if it has none of its own.
 PART_OF = {
     **dict.fromkeys((Item.AUDIO_INPUT, Item.IMAGE_INPUT, Item.VIDEO_INPUT), "input"),
     **dict.fromkeys((Item.CACHED_AUDIO, Item.CACHED_IMAGE), "cache_read"),
@@ -18,7 +18,7 @@ PART_OF = {
 
 
 class Rates(NamedTuple):
-    """Dollars for one token, or one search."""
+    """A model's prices in dollars, each for one token or, for the search items, one search."""
 
     input: float
     output: float
@@ -27,28 +27,32 @@ class Rates(NamedTuple):
     items: Mapping[Item, float] = MappingProxyType({})
 
     def surcharge(self, item: Item) -> float:
-        """Returns what one of the item costs beyond the tokens that it is part of."""
+        """Returns the extra cost of one such item, beyond the usual rate for the tokens that it is part of."""
         usual: float = getattr(self, PART_OF[item]) if item in PART_OF else 0.0
         return self.items.get(item, usual) - usual
 
     def dearest_input(self, items: Iterable[Item]) -> float:
-        """Returns the most that a token of a prompt may cost, if it may be one of these."""
+        """Returns the most that one input token may cost, in a call that may use these items."""
         own = (self.items.get(item, 0) for item in items if PART_OF.get(item, "output") != "output")
         return max(self.input, self.cache_write, *own)
 
     def dearest_output(self, items: Iterable[Item]) -> float:
+        """Returns the most that one output token may cost, in a call that may use these items."""
         return max([self.output, *(self.items.get(item, 0) for item in items if PART_OF.get(item) == "output")])
 
 
 class Price(NamedTuple):
-    """By the token, or by the unit that `Usage.units` counts, or either."""
+    """A model's price: by the token, by the unit that `Usage.units` counts, or both.
+
+    If it has both, a call that reports units is charged for those alone.
+    """
 
     rates: Rates | None
-    long_context: tuple[tuple[int, Rates], ...] = ()  # for a prompt above so many tokens, the longest first
+    long_context: tuple[tuple[int, Rates], ...] = ()  # rates for prompts above a token count, highest count first
     per_unit: float = 0.0
     per_call: float = 0.0
-    tiers: Mapping[str, "Price"] = MappingProxyType({})
-    factors: Mapping[str, float] = MappingProxyType({})  # on the tokens' cost, for other options
+    tiers: Mapping[str, "Price"] = MappingProxyType({})  # by option, such as a service tier: a price to use instead
+    factors: Mapping[str, float] = MappingProxyType({})  # by option: a multiplier on the cost of the tokens
 
     @property
     def is_free(self) -> bool:
@@ -65,7 +69,7 @@ class Price(NamedTuple):
         return price.rates, factor
 
     def cost(self, bill: Bill) -> float | None:
-        """Returns dollars, or None if the usage is not in the unit that the model is priced in."""
+        """Returns the bill's cost in dollars, or None if its usage is not in the unit that the model is priced in."""
         sent, received, cached, written, units = bill.usage
         if units and self.per_unit:
             return units * self.per_unit
@@ -88,14 +92,14 @@ FREE = Price(Rates(0.0, 0.0, 0.0, 0.0))
 
 
 class Tariff(NamedTuple):
-    """What it takes to tell the most that a call to one model can come to."""
+    """A model's price and token limits, which together bound what one call can cost."""
 
     price: Price | None = None  # None if unknown
     max_output: int = 0  # tokens; 0 if unknown
-    context: int = 0  # likewise
-    is_estimate: bool = False  # the model's own price is unknown, so this is its provider's dearest
+    context: int = 0  # tokens; 0 if unknown
+    is_estimate: bool = False  # the model's own price is unknown, so this is its provider's highest
 
 
 def to_microdollars(dollars: float) -> int:
-    """Returns the amount that a budget counts. Nothing that has a price is rounded to nothing."""
+    """Converts dollars to the unit that budgets count. A positive amount is never rounded down to zero."""
     return max(round(dollars * MICRODOLLARS), dollars > 0)

@@ -1,33 +1,36 @@
-"""What happened to a request. Logs, metrics, usage and the dashboard read these and nothing else."""
+"""The records of a request and its attempts. Logs, metrics, usage and the dashboard read nothing else."""
 
 import re
 from dataclasses import dataclass, field
 
 from rotator.model.usage import NOTHING_USED, Usage
 
-NO_FAILURE = ("ok", "cancelled")  # of an attempt's outcomes; the others name what went wrong
-# Why a call was made, other than as a request's first or after a failure before any output.
+NO_FAILURE = ("ok", "cancelled")  # every other outcome of an attempt names a failure
+# The values of `AttemptRecord.purpose`. It is empty for a request's first call, and for a retry before any output.
 HEDGE, CONTINUATION, REPEAT = "hedge", "continuation", "repeat"
 
 
 @dataclass(slots=True)
 class AttemptRecord:
-    """One upstream call. A stream's attempt ends at its first output, but gets a new outcome if it breaks later."""
+    """The record of one upstream call.
+
+    For a stream, `outcome` and `seconds` are set at the first output. The outcome changes if the stream breaks later.
+    """
 
     route: str
     provider: str
-    key: str  # a label
+    key: str  # the key's label, never its secret
     model: str
     waited: float
     outcome: str = "cancelled"
     status: int = 0
     seconds: float = 0.0
     began: float = 0.0  # by the pool's clock
-    ended: float = 0.0  # likewise; for a stream, when it ended
-    # The provider's own account of a failure, less any key and anything that it quotes from the request.
+    ended: float = 0.0  # by the pool's clock; for a stream, the time of its end
+    # The provider's code and message for a failure, with keys and any text quoted from the request removed.
     code: str | None = None
     reason: str | None = None
-    # What it used. Of an embedding call that several requests share, each one's record has its own part.
+    # If several requests share an embedding call, each request's record holds only its own share of the usage.
     usage: Usage = NOTHING_USED
     cost: float | None = 0.0  # dollars, if the price is known
     estimated: bool = False  # some of the usage, or the price, is our estimate
@@ -41,7 +44,7 @@ class AttemptRecord:
 
 @dataclass(slots=True)
 class Record:
-    """One request. It never holds a prompt or a key."""
+    """The record of one request. It never holds a prompt or a key."""
 
     id: str = ""
     route: str = ""
@@ -52,19 +55,19 @@ class Record:
     error: str | None = None
     ended: float = 0.0  # by the pool's clock
     seconds: float = 0.0
-    first_output: float | None = None  # of a stream
+    first_output: float | None = None  # seconds until a stream's first output
     waited: float = 0.0
     attempts: list[AttemptRecord] = field(default_factory=list)
-    usage: Usage = NOTHING_USED  # this and the cost are the sums of its attempts'
+    usage: Usage = NOTHING_USED  # this and `cost` are summed over the attempts
     estimated: bool = False  # some of `usage` is our estimate
     dropped: list[str] = field(default_factory=list)  # the tuning fields that the last target was not sent
     cost: float | None = 0.0  # dollars, if every price is known
     inputs: int = 0  # of an embedding request
     cache_hits: int = 0
-    own_call: bool = False  # or else it was answered from the cache and from others' calls
+    own_call: bool = False  # an embedding call was credited to it; if not, it used the cache or others' calls
     identity: str = ""  # of its caller
-    cached_for: float | None = None  # seconds, if it was answered from the reply cache
-    missed_cache: bool = False
+    cached_for: float | None = None  # the reply's age in seconds, if it came from the reply cache
+    missed_cache: bool = False  # the reply cache was consulted, and had no reply
 
     def add_usage_of(self, attempt: AttemptRecord) -> None:
         self.usage = attempt.usage if self.usage is NOTHING_USED else self.usage.plus(attempt.usage)
@@ -73,7 +76,7 @@ class Record:
 
     @property
     def last_attempt(self) -> AttemptRecord:
-        """Returns the last attempt that answered, or else the last of all. It is asked only if there are any."""
+        """The last attempt that succeeded, or else the last of all. There must be at least one attempt."""
         for attempt in reversed(self.attempts):
             if attempt.outcome == "ok":
                 return attempt
@@ -81,7 +84,11 @@ class Record:
 
     @property
     def plain_error(self) -> str | None:
-        """`error` can be a provider's own code. One that might quote the request gives way to the kind of error."""
+        """The error code in a form that cannot quote the request.
+
+        `error` can be a provider's own code. If that might hold text from the request, the last attempt's outcome is
+        returned instead.
+        """
         if self.error is None:
             return None
         was_quoting = any("..." in attempt.code for attempt in self.attempts if attempt.code)

@@ -1,12 +1,12 @@
-"""Keeping keys out of what is shown and stored.
+"""Removes provider keys from text that is shown or stored.
 
 A provider may echo any part of a key, as it is, URL-encoded, JSON-escaped, in base64, or across the events of a
-stream. So every run of STRETCH characters of the key or of its base64 is hidden, once escapes are read.
+stream. So every run of STRETCH characters of the key or of its base64 is hidden, whether or not it is escaped.
 
-Comparing at every byte would be too slow, so content is first sifted. Short content is searched for a few pieces of
-the key, one of which lies in every run. In long content, wherever a run of 15 bytes or more lies, it covers one of the
-8-byte words that the content divides into. So numpy looks those words up by a hash, which costs the same for a key of
-any length. Only the surroundings of a match are compared.
+Comparing at every byte would be too slow, so a quick filter comes first. Short content is searched for a few pieces of
+the key, chosen so that every run contains one. Long content is divided into aligned 8-byte words, since any run of 15
+bytes or more contains a whole one. numpy looks those words up in a hash table, which costs the same for a key of any
+length. Only the bytes around a matching word are then compared in full.
 """
 
 import re
@@ -18,19 +18,19 @@ from itertools import accumulate, chain
 
 import numpy as np
 
-# A shorter key is a placeholder such as "ollama", and a model may well say that word.
+# A shorter key is a placeholder such as "ollama", which may well appear in a model's answer.
 MIN_SECRET_LENGTH = 16
-# So many characters of a key in a row are hidden. Fewer may be a prefix that every key of its provider has.
+# The shortest run of a key's characters that is hidden. A shorter one may be a prefix that all a provider's keys share.
 STRETCH = 16
 REDACTED = b"[redacted]"
-MAX_CACHED_KEYS = 512  # a key beyond these costs some microseconds a call
+MAX_CACHED_KEYS = 512  # any further key has its finder rebuilt, which costs some microseconds a call
 
 _HASH_BITS, _HASH_FACTOR = 13, np.uint64(0x9E3779B97F4A7C15)
-_MAX_SEARCHED = 2**15  # bytes of content, times the pieces to search for; beyond this, hashing is quicker
+_MAX_SEARCHED = 2**15  # content length times number of markers; beyond this, hashing is quicker than searching
 _MAX_ESCAPE_LENGTH = len(r"\\u002f")
 _ESCAPE = re.compile(rb"(%(?:25){0,3}[0-9a-fA-F]{2}|\\\\?u[0-9a-fA-F]{4}|\\{1,3}/|\\.)")
 _URL_ESCAPE = re.compile(rb"%[2-7][0-9a-fA-F]")
-_PERCENT, _BACKSLASH = b"%\\"  # as numbers, which `in` finds fastest
+_PERCENT, _BACKSLASH = b"%\\"  # as integers, which `in` finds faster than bytes
 _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 _ACCOUNT_IDS = re.compile(
     r"\borg[-_][A-Za-z0-9]{16,}|\bproj_[A-Za-z0-9]{16,}|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
@@ -45,9 +45,9 @@ class _Finder:
 
     def __init__(self, secret: str) -> None:
         key = secret.encode()
-        self._stretch = min(STRETCH, len(key) - 4)  # most of a short key is hidden too
+        self._stretch = min(STRETCH, len(key) - 4)  # so that a nearly complete short key is also hidden
         self.word_size = 8 if self._stretch >= 15 else 4
-        # A key that follows other bytes has three spellings in base64, by where it starts in a group of three.
+        # Base64 encodes three bytes at a time, so a key has three encodings, depending on its offset in the data.
         encoded = b" ".join([b2a_base64(key[start:], newline=False) for start in range(3)]).replace(b"=", b"")
         self._spellings = {key, *encoded.split(), *encoded.translate(_URL_SAFE).split()}
         step = self._stretch - 7
@@ -55,11 +55,11 @@ class _Finder:
         self._is_escaped_in_json = b'"' in key or b"\\" in key
 
     def find(self, content: bytes) -> list[Span]:
-        """Returns where the runs are. A span never ends within an escape, so JSON stays valid without it."""
+        """Returns the spans of the key's runs. A span never splits an escape, so JSON stays valid when it is cut."""
         as_written = self._runs(content)
         if not (as_written or self._is_escaped_in_json or _may_escape_a_key(content)):
             return as_written
-        parts = _ESCAPE.split(content)  # text and escapes by turns
+        parts = _ESCAPE.split(content)  # alternately text and escapes
         plain_parts = _unescaped(parts)
         as_read = self._runs(b"".join(plain_parts))
         if not (as_written or as_read):
@@ -67,6 +67,7 @@ class _Finder:
         return _merged([*_located(as_written, parts, parts), *_located(as_read, plain_parts, parts)])
 
     def _runs(self, content: bytes) -> list[Span]:
+        """Returns the spans in which the content matches the key or its base64 literally."""
         if not self._may_be_in(content):
             return []
         size, stretch, words = self.word_size, self._stretch, _words(content, self.word_size)
@@ -76,6 +77,7 @@ class _Finder:
         return _merged([(start, start + stretch) for start, run in runs if any(run in one for one in self._spellings)])
 
     def _may_be_in(self, content: bytes) -> bool:
+        """The quick filter: False if the content certainly has no run of the key."""
         if len(content) * len(self._markers) <= _MAX_SEARCHED:
             return max(map(content.find, self._markers)) >= 0
         words = np.asarray(_words(content, self.word_size))
@@ -83,7 +85,10 @@ class _Finder:
 
     @cached_property
     def pieces(self) -> frozenset[int]:
-        """Returns every word in the key's spellings. It is made late, since in a large pool few keys are cached."""
+        """Every word that occurs, at any offset, in the key or its base64.
+
+        It is computed only when needed, since in a large pool most finders are not cached and are built for each call.
+        """
         joined, size = b"".join(self._spellings), self.word_size
         return frozenset(chain(*(_words(joined[start:], size) for start in range(size))))
 
@@ -98,7 +103,7 @@ _finder = lru_cache(maxsize=MAX_CACHED_KEYS)(_Finder)
 
 
 def _words(content: bytes, size: int) -> memoryview:
-    """Returns the content as whole numbers of `size` bytes each, without copying it."""
+    """Returns a view of the content as unsigned integers of `size` bytes each, without copying it."""
     return memoryview(content)[: len(content) - len(content) % size].cast("Q" if size == 8 else "I")
 
 
@@ -115,7 +120,7 @@ def _may_escape_a_key(content: bytes) -> bool:
 
 
 def _unescaped(parts: list[bytes]) -> list[bytes]:
-    """Returns the parts that `_ESCAPE` split some content into, with each escape as one byte."""
+    """Returns the parts that `_ESCAPE` split some content into, with each escape decoded to one byte."""
     plain = parts.copy()
     plain[1::2] = map(_character, parts[1::2])
     return plain
@@ -130,7 +135,7 @@ def _character(escape: bytes) -> bytes:
 
 
 def _located(spans: list[Span], searched: list[bytes], parts: list[bytes]) -> Iterator[Span]:
-    """Turns places in the joined `searched` into places in the joined `parts`, and takes each escape whole."""
+    """Maps spans in the joined `searched` to spans in the joined `parts`, widened to cover whole escapes."""
     found_at, really_at = ([0, *accumulate(map(len, pieces))] for pieces in (searched, parts))
     for start, end in spans:
         first, last = bisect_right(found_at, start) - 1, bisect_left(found_at, end) - 1
@@ -163,7 +168,7 @@ def _hidden(content: bytes, spans: list[Span]) -> bytes:
 
 
 def redact(text: str, secret: str) -> str:
-    """An error's text without the key, other things that look like keys, or account ids."""
+    """Returns an error's text with the key, anything else that looks like a key, and account ids removed."""
     if len(secret) >= MIN_SECRET_LENGTH:
         text = scrub(text.encode(errors="replace"), secret).decode(errors="replace")
     elif len(secret) >= 4:
@@ -172,14 +177,14 @@ def redact(text: str, secret: str) -> str:
 
 
 def scrub(body: bytes, secret: str) -> bytes:
-    """A successful reply without the key. Anything else in it is the caller's, and stays."""
+    """Returns a successful reply with the key removed. Unlike `redact`, it leaves all other text alone."""
     if len(secret) < MIN_SECRET_LENGTH:
         return body
     return _hidden(body, _finder(secret).find(body))
 
 
 def scrub_all(content: bytes, secrets: Iterable[str]) -> bytes:
-    """Returns the content without any of many keys. It is searched only for those with which it shares a word."""
+    """Returns the content with all these keys removed. It searches only for keys that share a word with it."""
     readings = content, b"".join(_unescaped(_ESCAPE.split(content)))
     words = {size: set(chain(*(_words(reading, size) for reading in readings))) for size in (4, 8)}
     for finder in (_finder(secret) for secret in secrets if len(secret) >= MIN_SECRET_LENGTH):
@@ -189,21 +194,21 @@ def scrub_all(content: bytes, secrets: Iterable[str]) -> bytes:
 
 
 class StreamScrubber:
-    """Keeps a key out of one stream, in which it may be spread over the text of several events.
+    """Removes a key from one stream, in which it may be spread over the text of several events.
 
-    Nothing is held back. The text is joined to the end of what came before, and a key is cut off from the event
-    that makes it recognisable. So fewer than STRETCH of its characters can pass.
+    No event is delayed. Each event's text is searched together with the end of the earlier text, and a key is hidden
+    from the event that makes it recognisable onwards. So fewer than STRETCH of its characters can get through.
     """
 
     def __init__(self, secret: str, delta_text: re.Pattern[bytes]) -> None:
-        """The one group of `delta_text` is the text that an event adds, as it stands between its quotes."""
+        """`delta_text` has one group, which matches the text that an event adds, still JSON-escaped."""
         self._finder = _finder(secret) if len(secret) >= MIN_SECRET_LENGTH else None
         self._delta_text = delta_text
         self._earlier = b""
         self._hiding = False  # the text so far ends within a key
 
     def scrub(self, block: bytes, added: bytes) -> bytes:
-        """`added` is all that `delta_text` finds in the block."""
+        """Returns a block of events with the key removed. `added` is the block's `delta_text` matches, joined."""
         finder, earlier = self._finder, self._earlier
         if finder is None:
             return block
@@ -217,7 +222,10 @@ class StreamScrubber:
         return _hidden(block, finder.find(block))
 
     def _hide_in_events(self, block: bytes, spans: list[Span], offset: int) -> bytes:
-        """`spans` are places in the joined text, in which this block's first event begins at `offset`."""
+        """Cuts the spans out of the block's events, and writes REDACTED once for each.
+
+        The spans are positions in the joined text, in which this block's first event begins at `offset`.
+        """
         replacements = []
         marked = {span for span in spans if span[0] < offset and self._hiding}
         for delta in self._delta_text.finditer(block):

@@ -17,9 +17,9 @@ GENERATE_CONTENT = "generateContent"
 COUNT_CONTENT = "countTokens"
 EMBEDDINGS = "embeddings"
 INPUT_TOKENS, COMPACT = "responses/input_tokens", "responses/compact"
-RESPONSES_ROUTES = (RESPONSES, INPUT_TOKENS, COMPACT)  # whose requests may refer to stored responses
+RESPONSES_ROUTES = (RESPONSES, INPUT_TOKENS, COMPACT)  # requests on these may refer to stored responses
 
-# On these routes a request need name no model. It then has this name, and its provider is sent none.
+# On these routes a request may omit the model. It is then given DEFAULT_MODEL, and no model is sent to the provider.
 OPTIONAL_MODEL_ROUTES, DEFAULT_MODEL = ("moderations", "images/generations", "images/edits"), "(default)"
 
 # Tells a proxy that a request has already passed through it.
@@ -37,7 +37,7 @@ class Upload(NamedTuple):
 
 @dataclass(slots=True)
 class Request:
-    """What is asked, in the dialect of its route."""
+    """A caller's request, with its body in the dialect of its route."""
 
     route: str  # the path under /v1/
     body: dict[str, Any]
@@ -53,10 +53,10 @@ class Source(Protocol):
     """An upstream stream of server-sent events."""
 
     async def read(self) -> bytes:
-        """The next bytes, or none at the end. Raises Failure."""
+        """Returns the next bytes, or empty bytes at the end. Raises Failure if the stream breaks."""
 
     def close(self) -> None:
-        """Drop the upstream request. A read that is under way then fails."""
+        """Drops the upstream request. A read that is under way then fails."""
 
 
 @dataclass(slots=True)
@@ -69,6 +69,7 @@ class Reply:
 
 
 def to_json(value: Any) -> bytes:
+    """Serialises a value, which may hold pydantic models. Raises BadRequestError if that is not possible."""
     try:
         return orjson.dumps(value, default=lambda model: model.model_dump(exclude_none=True))
     except orjson.JSONEncodeError as error:

@@ -1,7 +1,7 @@
-"""The admin API's codes in plain words. The dashboard shows these, and a search finds them."""
+"""Plain descriptions of the admin API's codes. The dashboard shows them, and its searches match them."""
 
 WORDS = {
-    # Why a key is held, or how an attempt ended.
+    # Why a key cannot take calls, or how an attempt ended.
     "ok": "Answered",
     "cancelled": "Cancelled",
     "error": "Failed in the proxy",
@@ -53,5 +53,5 @@ WORDS = {
 
 
 def in_words(code: str | None) -> str:
-    """Returns a code as the dashboard shows it. Providers have codes of their own, which stay nearly as they are."""
+    """Returns a code's description. An unknown code, such as a provider's, just has its underscores made spaces."""
     return WORDS.get(code, code.replace("_", " ")) if code else ""

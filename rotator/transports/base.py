@@ -1,4 +1,4 @@
-"""What every transport does."""
+"""The contract that every transport follows, and the failures for a 200 that holds no answer."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -11,18 +11,18 @@ from rotator.routing.provider import Target
 
 
 class Transport(Protocol):
-    """Carries one upstream request. It never retries, sleeps, learns or touches the pool."""
+    """Sends one upstream call. It never retries, sleeps, learns from failures or touches the pool."""
 
     async def send(self, request: Request, target: Target, key: Key) -> Reply:
-        """The reply, in the dialect of the request's route. The request is left as it was.
+        """Sends the request without modifying it, and returns the reply in the dialect of its route.
 
-        Raises Failure with what the upstream said or did, or RotatorError if no key could do better.
-        Cancelling it, or closing the reply's source, drops the upstream request.
+        Raises Failure if the upstream call fails, or RotatorError if no other key could do better. Cancelling this
+        call, or closing the reply's source, drops the upstream request.
         """
 
 
 def unusable(content: bytes, headers: Mapping[str, str]) -> Failure:
-    """Returns the failure that a 200 without an answer stands for."""
+    """Returns the Failure for a 200 that holds no answer: the error in its body if any, or else `no_answer`."""
     if b'error"' in content:
         return Failure(200, content, headers)
     failure = no_answer(finish_reason="")

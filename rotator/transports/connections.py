@@ -1,4 +1,4 @@
-"""The one HTTP client. Each request is sent once, and whatever goes wrong becomes a Failure."""
+"""The HTTP client for all upstream calls. It sends each request once, and raises Failure for whatever goes wrong."""
 
 import asyncio
 import ssl
@@ -35,12 +35,18 @@ class Body:
         self._response, self.status, self.headers = response, response.status, response.headers
 
     async def read(self) -> bytes:
+        """Returns the next bytes, or empty bytes at the end. Raises Failure if the connection breaks."""
         try:
             return await self._response.read()
         except BrokenReplyError as error:
             raise self._after_headers(_broken(error)) from None
 
     async def read_all(self, limit: float, *, truncate: bool = False) -> bytes:
+        """Reads the whole body and closes it.
+
+        A body of more than `limit` bytes raises Failure. With `truncate`, what has been read by then is returned
+        instead.
+        """
         try:
             first = await self.read()
             if self._response.is_read and len(first) <= limit:
@@ -48,7 +54,7 @@ class Body:
             content = bytearray(first)  # grows in place: joining tens of megabytes would stall the loop
             while len(content) <= limit and (piece := await self.read()):
                 content += piece
-                await asyncio.sleep(0)  # a zipped reply may never have to wait
+                await asyncio.sleep(0)  # let others run, since reading a compressed reply may never have to wait
             if len(content) > limit and not truncate:
                 message = f"The reply is larger than {limit / 2**20:g} MB (ROTATOR_MAX_REPLY_MB)."
                 raise self._after_headers(Failure.of(Kind.BLOCKED, message))
@@ -57,16 +63,17 @@ class Body:
             self.close()
 
     def close(self) -> None:
-        """Keeps the connection if the reply has arrived whole, and otherwise drops it."""
+        """Keeps the connection for reuse if the whole reply has arrived, and otherwise closes it."""
         self._response.close()
 
     def _after_headers(self, failure: Failure) -> Failure:
+        """Marks the failure as billable if the reply's status was a success, and returns it."""
         failure.was_taken = self.status < 300
         return failure
 
 
 class _TappedBody(Body):
-    """A reply that is also shown to the user."""
+    """A reply that is also copied to the debug log (see `wiretap.py`)."""
 
     __slots__ = ("_call",)
 
@@ -86,19 +93,22 @@ class _TappedBody(Body):
 
 
 class _Route(NamedTuple):
-    """How one URL is reached."""
+    """The connection route to one URL: its connector, forward proxy, TLS context and idle sockets."""
 
     connector: aiohttp.TCPConnector
-    proxy: URL | None  # one for HTTP
+    proxy: URL | None  # an HTTP forward proxy; a SOCKS proxy is part of the connector
     tls: ssl.SSLContext | bool
-    through: str | None  # any forward proxy, as messages name it
+    through: str | None  # the host and port of either kind of proxy, for error messages
     kept: KeptSockets
-    target: str  # in the request's first line
-    headers: dict[str, str]  # that no caller can replace
+    target: str  # the request target, as it appears in the request line
+    headers: dict[str, str]  # these override any of the same name that `open` is given
 
 
 class Connections:
-    """The pooled connections to every provider. No cookie is kept, and no redirect followed: both could move a key."""
+    """The pool of connections to all providers.
+
+    It keeps no cookies and follows no redirects, since either could send a credential where it does not belong.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.configure(settings)
@@ -114,7 +124,10 @@ class Connections:
         self._timeout = aiohttp.ClientTimeout(total=None, connect=settings.connect_timeout)
 
     async def open(self, method: str, url: URL, headers: Mapping[str, str], content: bytes | None = None) -> Body:
-        """Returns a successful reply, whose body is still to be read. Content is JSON unless a header says not."""
+        """Sends a request, and returns the reply once its headers have arrived. Raises Failure unless it is a 2xx.
+
+        The Content-Type of `content` defaults to JSON.
+        """
         route = self._routes.get(url) or await self._find_route(url)
         sent = CIMultiDict(_USUAL_HEADERS)
         if content is not None:
@@ -122,7 +135,7 @@ class Connections:
         sent.update(headers)
         sent.update(route.headers)
         head = _head(f"{method} {route.target} HTTP/1.1", sent)
-        # Only calls to providers have this header. A webhook's URL is a secret, and is not shown.
+        # Only calls to providers have VIA_HEADER. That keeps webhooks, whose URLs are secret, out of the debug log.
         tapped = self.wiretap.sent(method, url, sent, content or b"") if self.wiretap and VIA_HEADER in sent else None
         kept = route.kept.take()
         socket = kept or await self._connect(url, route)
@@ -131,7 +144,7 @@ class Connections:
         except ConnectionResetError:
             if not kept:
                 raise _broken("it ended before any reply") from None
-            route.kept.close_all()  # they are as old, or older
+            route.kept.close_all()  # the other idle sockets have been idle at least as long
             raise Failure.of(Kind.STALE, "A kept connection was closed before any reply.") from None
         except BrokenReplyError as error:
             raise _broken(error) from None
@@ -153,7 +166,7 @@ class Connections:
         request = aiohttp.ClientRequest("GET", url.origin(), loop=loop, proxy=route.proxy, ssl=route.tls)
         try:
             connection = await route.connector.connect(request, [], self._timeout)
-        except Exception as error:  # those of SOCKS have no narrower base
+        except Exception as error:  # SOCKS errors share no narrower base class
             raise _unreachable(url, route, error) from None
         if connection.transport is None or connection.transport.is_closing():
             connection.close()
@@ -170,10 +183,12 @@ class Connections:
             raise _unreachable(url, None, error) from None
         socks, http_proxy = (proxy, None) if network.is_socks(proxy) else (None, proxy)
         if socks not in self._connectors:
-            self._connectors[socks] = network.new_connector(socks, limit=0, ttl_dns_cache=60)  # the pool bounds calls
-        target, headers = url.raw_path_qs, {"Host": url.host_port_subcomponent or ""} | _login("Authorization", url)
+            # The connector needs no limit, since the key pool already limits concurrent calls.
+            self._connectors[socks] = network.new_connector(socks, limit=0, ttl_dns_cache=60)
+        target = url.raw_path_qs
+        headers = {"Host": url.host_port_subcomponent or ""} | _basic_auth("Authorization", url)
         if http_proxy and url.scheme == "http":  # there is no tunnel, so the proxy reads the request itself
-            target, headers = f"{url.origin()}{target}", headers | _login("Proxy-Authorization", http_proxy)
+            target, headers = f"{url.origin()}{target}", headers | _basic_auth("Proxy-Authorization", http_proxy)
         through = proxy.host_port_subcomponent if proxy else None
         tls = self._tls if self._tls and (proxy or url.scheme == "https") else True
         route = _Route(self._connectors[socks], http_proxy, tls, through, self._kept[url.origin()], target, headers)
@@ -188,8 +203,8 @@ def _head(first_line: str, headers: Mapping[str, str]) -> bytes:
     return head.encode()
 
 
-def _login(header: str, url: URL) -> dict[str, str]:
-    """Returns the header for a user and password in a URL, if it has any."""
+def _basic_auth(header: str, url: URL) -> dict[str, str]:
+    """Returns a Basic authentication header for the user and password in a URL, if it has any."""
     pair = f"{url.user or ''}:{url.password or ''}"
     return {header: f"Basic {b64encode(pair.encode()).decode()}"} if pair != ":" else {}
 
@@ -199,7 +214,7 @@ def _broken(cause: object) -> Failure:
 
 
 def _unreachable(url: URL, route: _Route | None, error: Exception) -> Failure:
-    """Returns the failure to connect. An error's own text is not quoted: it may hold a proxy's password."""
+    """Returns the Failure for a failed connect. It omits the error's full text, which may hold a proxy's password."""
     if isinstance(error, ConfigError):
         cause = error.message
     elif isinstance(error, aiohttp.ClientConnectorCertificateError):

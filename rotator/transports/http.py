@@ -1,4 +1,4 @@
-"""Calls on a route that the provider has: the request goes as it is given, and the reply comes back as bytes."""
+"""The transport for routes that the provider serves itself. Requests and replies pass through almost unchanged."""
 
 import io
 from collections.abc import Mapping
@@ -38,6 +38,7 @@ from rotator.transports.base import unusable
 from rotator.transports.connections import Body, Connections
 from rotator.transports.ollama import send_natively
 
+# The caller's headers that are forwarded to the provider.
 _PASSED_ON = ("anthropic-version", "anthropic-beta", "anthropic-workspace-id", "openai-beta", "http-referer", "x-title")
 
 
@@ -57,8 +58,8 @@ class HttpTransport:
             return Reply(body.headers, await body.read_all(self._connections.reply_limit))
 
         fields = _fields(request, target)
-        is_ollamas = provider.profile.ollama_routes and route in ollama.ROUTES
-        if is_ollamas and (reply := await send_natively(self._connections, provider.base, route, fields, headers)):
+        use_native = provider.profile.ollama_routes and route in ollama.ROUTES
+        if use_native and (reply := await send_natively(self._connections, provider.base, route, fields, headers)):
             return reply
         streamed = bool(fields.get("stream")) and route in INSPECTORS
         if route in (GENERATE_CONTENT, COUNT_CONTENT):
@@ -72,7 +73,7 @@ class HttpTransport:
             raise Failure(400, b'{"message": "This server ignores a named tool_choice."}')
         repairs = route == CHAT and bool(provider.rules.chat.signatures)
         if streamed and "json" not in body.headers.get("Content-Type", ""):
-            return Reply(body.headers, source=_Repaired(body, provider.name) if repairs else body)
+            return Reply(body.headers, source=_RepairedStream(body, provider.name) if repairs else body)
         content = await body.read_all(self._connections.reply_limit)
         if repairs and b'"tool_calls"' in content and (parsed := json_object(content)):
             content = orjson.dumps(repair.repair_reply(parsed, provider.name))
@@ -83,9 +84,10 @@ class HttpTransport:
         whole = json_object(content)
         if is_error(whole) or route not in (CHAT, COMPLETIONS) or not INSPECTORS[route].is_output(whole):
             raise unusable(content, body.headers)
-        return Reply(body.headers, source=_Ready(repair.as_stream(whole)))
+        return Reply(body.headers, source=_BufferedStream(repair.as_stream(whole)))
 
     async def get(self, provider: Provider, key: Key, route: str, headers: Mapping[str, str]) -> bytes:
+        """Sends a GET to one of the provider's routes, and returns the body. `headers` are the caller's."""
         url = url_of(provider.as_reached_by(key), route)
         body = await self._connections.open("GET", url, self._headers(provider, key, route, headers))
         return await body.read_all(self._connections.reply_limit)
@@ -99,7 +101,7 @@ class HttpTransport:
         query: list[tuple[str, str]],
         given: Mapping[str, str],
     ) -> Reply:
-        """Makes a call that has no body. The path must be safe to put in a URL."""
+        """Makes a call that has no body. The path must be safe to put in a URL. `given` are the caller's headers."""
         base = URL(provider.as_reached_by(key).base)
         url, headers = (
             (base / path).with_query(base.query).extend_query(query),
@@ -111,6 +113,7 @@ class HttpTransport:
         return Reply(body.headers, await body.read_all(self._connections.reply_limit))
 
     def via(self, given: Mapping[str, str]) -> str:
+        """Returns the value for VIA_HEADER: the one in the caller's headers, if any, plus this instance's id."""
         earlier = given.get(VIA_HEADER)
         return f"{earlier[:500]},{self._instance}" if earlier and earlier.isascii() else self._instance
 
@@ -123,7 +126,11 @@ class HttpTransport:
 
 
 def _fields(request: Request, target: Target) -> dict[str, Any]:
-    """A request that generates has been fitted to its target already. Any other gets its few changes here."""
+    """Returns the JSON body to send to the target.
+
+    A request that generates text or counts tokens has already been fitted to its target. Any other gets its few
+    provider-specific edits here.
+    """
     provider, fields = target.provider, {**request.body, "model": target.model}
     if not edits.DESTINATION_FIELDS.isdisjoint(fields):
         fields = {name: value for name, value in fields.items() if name not in edits.DESTINATION_FIELDS}
@@ -136,13 +143,14 @@ def _fields(request: Request, target: Target) -> dict[str, Any]:
     if known := provider.rules.edits.get(request.route):
         edits.apply(known, fields)
     if provider.has_field_edits:
-        users = provider.field_edits(target.model)
-        edits.apply(FieldEdits(users.drop, users.rename), fields)  # what is set for chat would be refused here
+        configured = provider.field_edits(target.model)
+        # Only drops and renames apply. Fields that the user sets are meant for chat, and would be rejected here.
+        edits.apply(FieldEdits(configured.drop, configured.rename), fields)
     return fields
 
 
 def _has_ignored_choice(fields: dict[str, Any], reply: Body) -> bool:
-    """Returns whether the request names a tool, and has gone to llama-server, which takes that for "auto"."""
+    """Whether the request names a tool and was answered by llama-server, which treats a named tool as "auto"."""
     return "function" in as_dict(fields["tool_choice"]) and reply.headers.get("Server") == "llama.cpp"
 
 
@@ -155,7 +163,7 @@ def _form(parts: list[Upload], model: str) -> aiohttp.FormData:
     return form
 
 
-class _Repaired:
+class _RepairedStream:
     """A stream whose tool calls are repaired as it is read."""
 
     def __init__(self, body: Body, issuer: str) -> None:
@@ -171,8 +179,8 @@ class _Repaired:
         return self._repairer.feed(self._framer.finish())
 
 
-class _Ready(Source):
-    """A stream that has all arrived already."""
+class _BufferedStream(Source):
+    """A Source for a stream whose content is already in memory."""
 
     def __init__(self, content: bytes) -> None:
         self._content = content

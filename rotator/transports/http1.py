@@ -1,7 +1,8 @@
 """Carries HTTP/1.1 calls over a connection that aiohttp has opened. llhttp parses the replies, through httptools.
 
-aiohttp's own ClientSession costs a fifth of a relayed call and a third of a relayed stream, and cannot say whether a
-connection that broke was a kept one. Everything before the first byte is still aiohttp's: DNS, TLS and proxies.
+aiohttp's ClientSession is not used. It accounts for a fifth of the cost of a relayed call and a third of a relayed
+stream's, and it cannot say whether a broken connection was a reused one. aiohttp still does everything before the first
+byte: DNS, TLS and proxies.
 """
 
 import asyncio
@@ -12,8 +13,8 @@ import httptools
 from aiohttp.connector import Connection
 from multidict import CIMultiDict
 
-PIECE = 2**18  # bytes that are written or unzipped at once, or held for a slow reader
-MAX_FRAMING = 2**20  # bytes in a row that are not body, such as headers
+PIECE = 2**18  # bytes that are written or decompressed at once, or buffered before reading is paused
+MAX_FRAMING = 2**20  # the most bytes in a row that are not part of the body, such as headers
 _ZIPPED = ("gzip", "deflate")
 
 
@@ -43,10 +44,11 @@ class Response:
 
     @property
     def is_read(self) -> bool:
+        """Whether the whole body has arrived and been read."""
         return self.is_complete and not self._pieces and not self._unzipper
 
     async def read(self) -> bytes:
-        """Returns all of the body that has come since the last read, or nothing at its end."""
+        """Returns the body bytes that have arrived since the last read, waiting if need be. Empty at the end."""
         while True:
             if self._unzipper and (piece := self._unzip(self._unzipper)):
                 return piece
@@ -69,6 +71,7 @@ class Response:
         self._end(BrokenReplyError("it was closed"))
 
     def feed(self, data: bytes) -> None:
+        """Parses bytes received from the socket."""
         pieces, self.has_begun = len(self._pieces), True
         try:
             self._parser.feed_data(data)
@@ -85,7 +88,7 @@ class Response:
         return self._wake()
 
     def feed_end(self, *, is_clean: bool) -> None:
-        """Takes the end of the connection, which is the end of a body that states no length."""
+        """Handles the end of the connection. A clean close completes a body that has no stated length."""
         has_length = "Content-Length" in self.headers or "Transfer-Encoding" in self.headers
         self.is_complete = is_clean and bool(self.status) and not has_length
         self._end(None if self.is_complete else BrokenReplyError("it ended early"))
@@ -95,16 +98,16 @@ class Response:
             raise BrokenReplyError("a second reply came")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if not self.status:  # or else it is a trailer
+        if not self.status:  # once the status is set, this is a trailer, which is ignored
             self.headers.add(name.decode("latin-1"), value.decode("latin-1").strip())
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) < 200:  # the real reply follows
+        if (status := self._parser.get_status_code()) < 200:  # an interim reply; the final one follows
             self.headers.clear()
             return
         self.status, self._keeps_alive = status, self._parser.should_keep_alive()
         if self.headers.get("Content-Encoding", "").lower() in _ZIPPED:
-            self._unzipper = zlib.decompressobj(32 + zlib.MAX_WBITS)  # which tells the two apart
+            self._unzipper = zlib.decompressobj(32 + zlib.MAX_WBITS)  # detects gzip or zlib from the header
 
     def on_message_complete(self) -> None:
         self.is_complete = bool(self.status)
@@ -118,7 +121,7 @@ class Response:
         return data
 
     def _unzip(self, unzipper: "zlib._Decompress") -> bytes:
-        """Returns one piece at most, since a little may unzip to a great deal."""
+        """Decompresses at most PIECE bytes, since a small input may expand enormously."""
         try:
             piece = unzipper.decompress(unzipper.unconsumed_tail or self._take(), PIECE)
         except zlib.error:
@@ -136,7 +139,7 @@ class Response:
     def _end(self, error: BrokenReplyError | None, *, keep: bool = False) -> None:
         if socket := self._socket:
             self._socket, self._error = None, error
-            del self._parser  # it refers back to us
+            del self._parser  # breaks a reference cycle
             socket.end_call(keep=keep)
             self._wake()
 
@@ -145,10 +148,10 @@ class Socket(asyncio.Protocol):
     """One connection, which carries one call at a time."""
 
     def __init__(self, connection: Connection, on_idle: "Callable[[Socket], None]") -> None:
-        """`on_idle` is called whenever it can take another call."""
+        """Takes over the connection from aiohttp. `on_idle` is called whenever the socket can take another call."""
         assert connection.transport
         self._connection, self.transport, self._on_idle = connection, connection.transport, on_idle
-        self._opener = self.transport.get_protocol()
+        self._aiohttp_protocol = self.transport.get_protocol()
         self.transport.set_protocol(self)
         self._response: Response | None = None
         self._is_sending = False
@@ -156,7 +159,11 @@ class Socket(asyncio.Protocol):
         self._writable.set()
 
     async def call(self, head: bytes, body: bytes) -> Response:
-        """Sends a request, and returns the response once it has its headers."""
+        """Sends a request, and returns the response once its headers have arrived.
+
+        Raises ConnectionResetError if the connection ends before any byte of a reply, and BrokenReplyError if it breaks
+        later.
+        """
         response = self._response = Response(self)
         try:
             if len(body) <= PIECE:
@@ -175,6 +182,7 @@ class Socket(asyncio.Protocol):
         return response
 
     def end_call(self, *, keep: bool) -> None:
+        """Offers the socket for reuse if `keep` is set and the request was sent in full. Otherwise closes it."""
         self._response = None
         if keep and not self._is_sending:
             self.transport.resume_reading()
@@ -191,10 +199,10 @@ class Socket(asyncio.Protocol):
         if self._response:
             self._response.feed(data)
         else:
-            self.close()  # such as a 408 for a connection that has been idle
+            self.close()  # data outside any call, such as a 408 on an idle connection
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._opener.connection_lost(exc)
+        self._aiohttp_protocol.connection_lost(exc)
         if self._response:
             self._response.feed_end(is_clean=exc is None)
         self.close()
@@ -206,7 +214,7 @@ class Socket(asyncio.Protocol):
         self._writable.set()
 
     async def _write_in_pieces(self, head: bytes, body: memoryview) -> None:
-        """Writes a large body without holding the loop. It stops if the provider answers early and ends the call."""
+        """Writes a large body without blocking the loop. It stops if the provider answers early and ends the call."""
         self._is_sending = True
         self.transport.write(head)
         for start in range(0, len(body), PIECE):

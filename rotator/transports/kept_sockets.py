@@ -4,15 +4,18 @@ import asyncio
 
 from rotator.transports.http1 import Socket
 
-KEPT_FOR = 15.0  # seconds; a socket is closed when it has been idle for one or two of these
+KEPT_FOR = 15.0  # seconds between sweeps; a socket is closed after one to two such intervals of idleness
 
 
 class KeptSockets:
-    """The newest is used first, so those that a quieter time does not need grow old."""
+    """A stack of idle connections to one server.
+
+    The most recently used is taken first, so that when traffic falls the spare ones stay idle and are closed.
+    """
 
     def __init__(self) -> None:
         self._sockets: list[Socket] = []
-        self._unused = 0  # so many at the front have been idle since the last look
+        self._unused = 0  # how many sockets at the front of the list have been idle since the last sweep
         self._timer: asyncio.TimerHandle | None = None
 
     def take(self) -> Socket | None:

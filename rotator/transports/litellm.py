@@ -1,4 +1,7 @@
-"""Chat and embeddings on the wires beyond our own four, such as Bedrock and Vertex. Only this imports litellm."""
+"""The transport for protocols that we do not implement ourselves, such as Bedrock's and Vertex's.
+
+It serves chat, legacy completions and embeddings through litellm. No other module imports litellm.
+"""
 
 import contextlib
 import logging
@@ -38,7 +41,7 @@ from rotator.transports.connections import Connections
 from rotator.transports.http import HttpTransport
 
 _FUNCTIONS = {CHAT: "acompletion", COMPLETIONS: "atext_completion", EMBEDDINGS: "aembedding"}
-# Fields that do more than tune, each with a value that asks for nothing.
+# Fields that change the form of the answer, so must not be dropped silently. Each maps to its value that has no effect.
 _SHAPING_FIELDS = {
     "tools": None,
     "functions": None,
@@ -48,16 +51,18 @@ _SHAPING_FIELDS = {
     "modalities": ["text"],
     "web_search_options": None,
 }
+# These headers of litellm's are dropped, since our HTTP client manages them.
 _OWN_HEADERS = frozenset({"host", "content-length", "accept-encoding", "connection", "transfer-encoding"})
 
 
 @cache
 def _litellm() -> Any:
+    """Imports and configures litellm, and returns the module. The first call blocks for seconds."""
     os.environ.update(
-        LITELLM_MODE="PRODUCTION",  # or it loads .env
+        LITELLM_MODE="PRODUCTION",  # otherwise litellm loads .env
         LITELLM_LOCAL_MODEL_COST_MAP="True",
         LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS="True",
-        LITELLM_HTTP2="False",  # that client would pass the tap by
+        LITELLM_HTTP2="False",  # litellm's HTTP/2 client would bypass the tap
         MAX_IMAGE_URL_DOWNLOAD_SIZE_MB="0",  # a caller must not make us fetch a URL
     )
     import litellm
@@ -66,7 +71,7 @@ def _litellm() -> Any:
     tap.install(LiteLLMAiohttpTransport)
     litellm.suppress_debug_info = True
     logging.getLogger("LiteLLM").disabled = True  # its messages quote requests, and so keys
-    # Much of it is imported on first use, which must not happen on the event loop either.
+    # litellm imports much of itself on first use. Mock calls trigger that now, so that it cannot block the event loop.
     for stream in (False, True):
         with contextlib.suppress(Exception):
             messages = [{"role": "user", "content": "."}]
@@ -77,7 +82,7 @@ def _litellm() -> Any:
 
 
 class LitellmTransport:
-    """Has litellm write the provider's request and read its reply. Making one takes seconds, and blocks."""
+    """Uses litellm to write the provider's request and read its reply. Constructing one blocks for seconds."""
 
     def __init__(self, connections: Connections, http: HttpTransport) -> None:
         self._connections, self._http, self._litellm = connections, http, _litellm()
@@ -90,16 +95,16 @@ class LitellmTransport:
         streamed = bool(arguments.get("stream"))
         if streamed and request.route in (CHAT, COMPLETIONS):
             arguments["stream_options"] = {"include_usage": True}
-        line = tap.Tap(partial(self._carry, request, key, streamed))
-        arguments |= _address(provider, request.route, model, key)
+        call_tap = tap.Tap(partial(self._carry, request, key, streamed))
+        arguments |= _target_arguments(provider, request.route, model, key)
 
-        with _tapped(line):
+        with _tapped(call_tap):
             if request.route == CHAT:
                 self._check_support(arguments)
             result = await getattr(self._litellm, function)(**arguments, max_retries=0, drop_params=True, timeout=86400)
             if not streamed:
-                return Reply(line.headers or {}, orjson.dumps(_plain(result, line)))
-        chunks = _Chunks(aiter(result), line)
+                return Reply(call_tap.headers or {}, orjson.dumps(_plain(result, call_tap)))
+        chunks = _Chunks(aiter(result), call_tap)
         return Reply(chunks.headers, source=chunks)
 
     def _check_support(self, arguments: dict[str, Any]) -> None:
@@ -114,6 +119,7 @@ class LitellmTransport:
             raise Failure.of(Kind.CALLER, message, code="unsupported_content")
 
     async def _carry(self, request: Request, key: Key, streamed: bool, outgoing: httpx.Request) -> Reply:
+        """Sends the HTTP request that litellm built, through our own client."""
         headers = {name: value for name, value in outgoing.headers.items() if name not in _OWN_HEADERS}
         headers[VIA_HEADER] = self._http.via(request.headers)
         body = await self._connections.open(
@@ -130,7 +136,8 @@ class LitellmTransport:
         return Reply(body.headers, content)
 
 
-def _address(provider: Provider, route: str, model: str, key: Key) -> dict[str, Any]:
+def _target_arguments(provider: Provider, route: str, model: str, key: Key) -> dict[str, Any]:
+    """Returns litellm's arguments for the model, the base URL and the key, with the provider's litellm options."""
     if "://" in model:  # for some providers, litellm would send the key there
         raise Failure.of(Kind.CALLER, "A model's name cannot be a URL. Set the provider's base URL instead.")
     name, strips = provider.litellm_name, provider.profile.litellm_strips
@@ -138,7 +145,7 @@ def _address(provider: Provider, route: str, model: str, key: Key) -> dict[str, 
         name = "openai"
     address = {option: value.get_secret_value() for option, value in provider.settings.litellm.items()}
     address["model"] = f"{name}/{model}"
-    # Said outright where possible, or litellm reads a base URL and a key from the environment.
+    # Pass the base URL and the key explicitly where possible. Otherwise litellm reads them from the environment.
     if strips or provider.settings.api_base or provider.litellm_name in ("openai", "custom_openai"):
         address["api_base"] = provider.base.rstrip("/").removesuffix(strips)
     if key.secret or name in ("openai", "custom_openai"):
@@ -147,23 +154,27 @@ def _address(provider: Provider, route: str, model: str, key: Key) -> dict[str, 
 
 
 @contextlib.contextmanager
-def _tapped(line: tap.Tap) -> Iterator[None]:
-    token = tap.current.set(line)
+def _tapped(call_tap: tap.Tap) -> Iterator[None]:
+    """Routes litellm's requests in this block through the tap, and turns any error into a Failure."""
+    token = tap.current.set(call_tap)
     try:
         yield
-        if line.failure:
-            raise line.failure
+        if call_tap.failure:
+            raise call_tap.failure
     except BaseException as error:
-        line.close()
+        call_tap.close()
         if isinstance(error, Failure) or not isinstance(error, Exception):
             raise
-        raise line.failure or _explain(error, sent=line.headers is not None) from None
+        raise call_tap.failure or _as_failure(error, sent=call_tap.headers is not None) from None
     finally:
         tap.current.reset(token)
 
 
-def _explain(error: Exception, *, sent: bool) -> Failure:
-    """A failure that did not pass the tap: litellm could not build the request, or read the reply."""
+def _as_failure(error: Exception, *, sent: bool) -> Failure:
+    """Returns the Failure for an error that the tap did not see: litellm could not build the request or read the reply.
+
+    `sent` says whether the provider has answered.
+    """
     message = str(error).split("Traceback")[0].strip()[:500]
     status = getattr(error, "status_code", None)
     if status in (401, 402, 403, 429) or (status == 400 and sent):
@@ -171,20 +182,21 @@ def _explain(error: Exception, *, sent: bool) -> Failure:
     return Failure.of(Kind.EMPTY if sent else Kind.CALLER, f"Translation failed: {message}")
 
 
-def _plain(value: Any, line: tap.Tap) -> dict[str, Any]:
+def _plain(value: Any, call_tap: tap.Tap) -> dict[str, Any]:
+    """Converts a reply or a chunk from litellm into a plain dictionary in OpenAI's format."""
     if isinstance(value, dict):
         return dict(orjson.loads(to_json(value)))
     data: dict[str, Any] = value.model_dump(mode="json", exclude_none=True, warnings=False)
     for choice in dicts_in(data.get("choices")):
         choice.setdefault("finish_reason", None)
         native = as_dict(choice.get("provider_specific_fields")).get("native_finish_reason")
-        _restore_reason(choice, native or (line.stop_reason if len(data["choices"]) == 1 else None))
+        _restore_reason(choice, native or (call_tap.stop_reason if len(data["choices"]) == 1 else None))
         as_dict(choice.get("message")).setdefault("content", None)
     return data
 
 
 def _restore_reason(choice: dict[str, Any], native: object) -> None:
-    """Puts back the provider's reason for an unclean stop. litellm reports any that it does not know as "stop"."""
+    """Restores the provider's reason for an abnormal stop, since litellm reports any unknown reason as "stop"."""
     if choice["finish_reason"] in ("stop", "tool_calls") and isinstance(native, str) and native:
         outcome = outcome_of(native)
         if outcome == "failed":
@@ -194,21 +206,21 @@ def _restore_reason(choice: dict[str, Any], native: object) -> None:
 
 
 class _Chunks:
-    """litellm's stream of objects, as server-sent events."""
+    """A Source that converts litellm's stream of objects to server-sent events."""
 
-    def __init__(self, chunks: AsyncIterator[Any], line: tap.Tap) -> None:
-        self._chunks, self._line = chunks, line
-        self.headers: dict[str, str] = {}  # some requests are not sent until the first read
-        self.close = line.close
+    def __init__(self, chunks: AsyncIterator[Any], call_tap: tap.Tap) -> None:
+        self._chunks, self._tap = chunks, call_tap
+        self.headers: dict[str, str] = {}  # filled in by `read`, since some requests are not sent until then
+        self.close = call_tap.close
 
     async def read(self) -> bytes:
-        with _tapped(self._line):
+        with _tapped(self._tap):
             chunk = await anext(self._chunks, None)
         if not self.headers:
-            self.headers.update({name.lower(): value for name, value in (self._line.headers or {}).items()})
+            self.headers.update({name.lower(): value for name, value in (self._tap.headers or {}).items()})
         if chunk is None:
             return b""
-        event = _plain(chunk, self._line)
+        event = _plain(chunk, self._tap)
         if event.get("usage") and event.get("choices") and not INSPECTORS[CHAT].is_output(event):
             event["choices"] = []  # as in OpenAI's own usage chunk
         return sse.encode(event)

@@ -24,9 +24,9 @@ from rotator.transports.windows import MAX_TOKENS, TextWindows, pieces_of, too_l
 if TYPE_CHECKING:
     from rotator.transports.onnx_encoder import Encoder
 
-LOAD_WAIT = 120.0  # A caller waits this long for a model; the download itself goes on.
+LOAD_WAIT = 120.0  # A caller waits this long for a model to load. The download continues after that.
 RETRY_AFTER = 5.0  # A failed load is remembered this long, so that traffic cannot hammer the hub.
-TEXTS_PER_TURN = 64  # that are measured at once
+TEXTS_PER_TURN = 64  # how many texts `overlong` tokenizes in one step
 T = TypeVar("T")
 
 
@@ -36,25 +36,29 @@ class _Slot:
 
     encoder: "Encoder | None" = None
     problem: str = "is still loading. Try again shortly."
-    used: float = 0
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
-    # Two runs overlap each other's single-threaded steps; more would only fight for the cores.
+    used: float = 0  # the monotonic time of its last use
+    settled: asyncio.Event = field(default_factory=asyncio.Event)  # set when loading has succeeded or failed
+    # Two steps may run at once, which fills each one's single-threaded phases. More would only compete for the cores.
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
 
     async def in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Do one short step in a thread. A query slips in between a long job's steps, and a cancellation stops it."""
+        """Run one short step in a thread, once one of the model's turns is free.
+
+        Work is divided into steps so that a short query can run between those of a long job, and so that a cancelled
+        job stops.
+        """
         async with self.turns:
             self.used = time.monotonic()
             return await asyncio.to_thread(work, *arguments)
 
 
 class LocalModels:
-    """The transport whose upstream is this process."""
+    """The transport for embedding models that run in this process."""
 
     def __init__(self, idle_seconds: float = 600) -> None:
         self._idle_seconds = idle_seconds
         self._slots: dict[str, _Slot] = {}
-        self._keepers = Supervisor()
+        self._tasks = Supervisor()
 
     async def send(self, request: Request, target: Target, key: Key) -> Reply:
         body = request.body
@@ -78,17 +82,17 @@ class LocalModels:
         dimensions: int | None = None,
         truncate: bool | None = None,
     ) -> tuple[list[bytes], list[int]]:
-        """Little-endian float32 vectors, and each text's true token count.
+        """Return each text's vector, packed as little-endian float32, and its exact token count.
 
-        A text that is too long for the model is cut if `truncate` is True, refused if it is False, and otherwise
-        embedded whole.
+        A text that is too long for the model is cut if `truncate` is True, and rejected if it is False. If it is None,
+        the whole text is embedded, as the mean of its windows.
         """
         slot, encoder = await self._loaded(model)
         prompt = encoder.check(prompt_name, task, dimensions)
         tokens, skip, cut = await slot.in_turn(encoder.tokenize, texts, prompt)
         if cut and truncate is False:
             raise too_long(f"is longer than this model's {encoder.limit} tokens, and may not be truncated")
-        # All are read before any is run, so that no work is lost when one is refused.
+        # Every long text is tokenized before any text is embedded, so that no work is wasted if one is rejected.
         long = {index: await _windows(slot, encoder, prompt, texts[index]) for index in ([] if truncate else cut)}
         short = [index for index in range(len(texts)) if index not in long]
         vectors: dict[int, bytes] = {}
@@ -103,7 +107,7 @@ class LocalModels:
         return [vectors[index] for index in range(len(texts))], counts
 
     async def overlong(self, model: str, texts: list[str], parameters: dict[str, Any]) -> list[int]:
-        """The indexes of the texts that are longer than the model reads at once."""
+        """Return the indexes of the texts that are longer than the model's token limit."""
         slot, encoder = await self._loaded(model)
         prompt = encoder.check(parameters.get("prompt_name"), parameters.get("input_type"), None)
         found = []
@@ -113,7 +117,7 @@ class LocalModels:
         return found
 
     async def aclose(self) -> None:
-        await self._keepers.aclose()
+        await self._tasks.aclose()
         for slot in self._slots.values():
             slot.problem = "is shutting down."
             slot.settled.set()
@@ -122,7 +126,7 @@ class LocalModels:
     async def _loaded(self, model: str) -> tuple[_Slot, "Encoder"]:
         if model not in self._slots:
             self._slots[model] = _Slot()
-            self._keepers.run_once(f"keep {model}", self._keep(model, self._slots[model]))
+            self._tasks.run_once(f"keep {model}", self._load_until_idle(model, self._slots[model]))
         slot = self._slots[model]
         with suppress(TimeoutError):
             async with asyncio.timeout(LOAD_WAIT):
@@ -131,12 +135,12 @@ class LocalModels:
             raise ProviderError(f"Local model {model} {slot.problem}", status=503, retry_after=RETRY_AFTER)
         return slot, slot.encoder
 
-    async def _keep(self, model: str, slot: _Slot) -> None:
-        """Load a model and hold it until it is idle. A caller still using it has its own reference."""
+    async def _load_until_idle(self, model: str, slot: _Slot) -> None:
+        """Load a model, and unload it once it is idle. A caller that is still using it has its own reference."""
         try:
             onnx = await asyncio.to_thread(importlib.import_module, "rotator.transports.onnx_encoder")
-            files = importlib.import_module("rotator.transports.model_files")  # which came with it
-            folders = await _abandonable(lambda: files.fetch(model))
+            files = importlib.import_module("rotator.transports.model_files")  # already imported by the line above
+            folders = await _in_daemon_thread(lambda: files.fetch(model))
             slot.encoder = await asyncio.to_thread(onnx.Encoder, *folders)
         except ImportError as error:
             slot.problem = f"needs an extra: pip install 'rotator-proxy[local]' ({error})."
@@ -168,8 +172,8 @@ async def _mean_of(slot: _Slot, encoder: "Encoder", windows: TextWindows, skip: 
     return encoder.finish(mean, dimensions)
 
 
-async def _abandonable(work: Callable[[], T]) -> T:
-    """Like `to_thread`, but the process can exit without waiting for the work."""
+async def _in_daemon_thread(work: Callable[[], T]) -> T:
+    """Run the work in a daemon thread. Unlike with `to_thread`, the process can exit without waiting for it."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

@@ -1,4 +1,4 @@
-"""Finding a local model's files: in a folder, in the Hugging Face cache, or on the hub. Everything here blocks."""
+"""Finds a local model's files: in a folder, in the Hugging Face cache, or on the hub. Everything here blocks."""
 
 import json
 import os
@@ -23,7 +23,10 @@ SETTINGS = [
 
 
 def fetch(model: str) -> tuple[Path, Path]:
-    """The folder with the model's weights and tokenizer, and the folder with its settings."""
+    """Returns the folder with the model's weights and tokenizer, and the folder with its settings.
+
+    `model` is a folder or a repository on the hub. Files that are not yet cached are downloaded.
+    """
     if (folder := Path(model).expanduser()).is_dir():
         return folder, folder
     try:
@@ -38,9 +41,10 @@ def fetch(model: str) -> tuple[Path, Path]:
 
 
 def _original_of(model: str, folder: Path) -> str | None:
-    """An export often drops the settings. A base model of the same name is its original, and has them.
+    """Returns the repository that an ONNX export was made from, if the export lacks its own settings.
 
-    One of another name was fine-tuned into this model, and says nothing about it.
+    That is the base model with the same name in the model card. A base model with another name was fine-tuned into this
+    one, so its settings do not apply.
     """
     if (folder / "modules.json").exists() or not (folder / "README.md").exists():
         return None
@@ -51,13 +55,14 @@ def _original_of(model: str, folder: Path) -> str | None:
 
 
 def _snapshot(repo: str, *, weights: bool) -> Path:
-    # The cache cannot tell a file that a model lacks from one not fetched yet, so keep the listing.
-    # It also pins the revision: vectors do not change under an index when the model is updated.
+    """Downloads the needed files of a repository, unless they are cached, and returns their folder."""
+    # The cache cannot tell a file that a model lacks from one not fetched yet, so we save the repository's file list.
+    # That also pins the revision, so that an update of the model does not change the vectors behind a user's index.
     home = Path(HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
     if (record := home / "rotator-listing-v1.json").exists():
         revision, names = json.loads(record.read_bytes())
     elif HF_HUB_OFFLINE:
-        return _left_by_another_tool(repo, home, weights=weights)
+        return _offline_snapshot(repo, home, weights=weights)
     else:
         info = hub.model_info(repo, timeout=20)
         revision, names = info.sha, [file.rfilename for file in info.siblings or []]
@@ -76,8 +81,12 @@ def _snapshot(repo: str, *, weights: bool) -> Path:
     return home / "snapshots" / str(revision)
 
 
-def _left_by_another_tool(repo: str, home: Path, *, weights: bool) -> Path:
-    """The cached revision, if it is known to have all that decides a vector. Defaults would give wrong ones."""
+def _offline_snapshot(repo: str, home: Path, *, weights: bool) -> Path:
+    """Returns the folder of a revision that another tool cached, for use offline.
+
+    Raises ConfigError unless the cache is known to have every file that affects the vectors, since default settings
+    would give wrong ones.
+    """
     reference = home / "refs" / "main"
     revision = reference.read_text().strip() if reference.exists() else "main"
     folder = home / "snapshots" / revision

@@ -1,4 +1,4 @@
-"""Embedding calls over HTTP: as they are, or on a provider's own route if only that takes the task or exists."""
+"""Sends embedding calls over HTTP, on the OpenAI-compatible route or on the provider's native one."""
 
 import asyncio
 
@@ -18,7 +18,11 @@ from rotator.transports.http import HttpTransport
 
 
 class EmbeddingTransport:
-    """Stands before the HTTP transport, for embeddings."""
+    """Wraps the HTTP transport for embeddings.
+
+    It uses a provider's native route if the provider has no other, or if the request names a task that only the native
+    route accepts. The reply is then converted to OpenAI's format.
+    """
 
     def __init__(self, connections: Connections, http: HttpTransport) -> None:
         self._connections, self._http = connections, http
@@ -38,16 +42,16 @@ class EmbeddingTransport:
         body = await self._connections.open("POST", url, with_users_headers(headers, key), sent)
         content = await body.read_all(self._connections.reply_limit)
         try:
-            translated = await asyncio.to_thread(_in_openais_shape, route, content)
+            translated = await asyncio.to_thread(_in_openai_format, route, content)
         except ValueError:
             raise unusable(content, body.headers) from None
         return Reply(body.headers, translated)
 
 
-def _in_openais_shape(route: NativeRoute, content: bytes) -> bytes:
+def _in_openai_format(route: NativeRoute, content: bytes) -> bytes:
     vectors, tokens = route.read(as_dict(orjson.loads(content)))
     if not vectors:
         raise ValueError("no vectors")
-    # A row at a time, since orjson holds Python's lock until it returns.
+    # Serialise one row at a time, since orjson holds the GIL until it returns.
     rows = [orjson.Fragment(orjson.dumps({"embedding": vector})) for vector in vectors]
     return orjson.dumps({"data": rows, "usage": {"total_tokens": tokens}})

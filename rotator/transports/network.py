@@ -1,4 +1,4 @@
-"""How this machine reaches others: the certificates that it trusts, and its forward proxies.
+"""Finds the certificates to trust and the forward proxies to use for outgoing connections.
 
 Both come from the process's environment and the system, never from a key file: a cloned project must not choose them.
 """
@@ -22,7 +22,10 @@ _SOCKS = {"socks": "socks5", "socks5": "socks5", "socks5h": "socks5", "socks4": 
 
 
 def tls_context() -> ssl.SSLContext:
-    """It trusts what the variables name, or else the system's store and certifi's. This reads files."""
+    """Returns a TLS context that trusts the certificates named in the environment, or else the system's and certifi's.
+
+    It reads files, so it blocks.
+    """
     named = {name: path for name in _BUNDLES if (path := os.environ.get(name))}
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if named else _system_context()
     for name, path in (named or {"certifi": certifi.where()}).items():
@@ -47,7 +50,11 @@ def _system_context() -> ssl.SSLContext:
 
 
 def forward_proxy(url: URL) -> URL | None:
-    """aiohttp's own `trust_env` reads the environment and .netrc in a thread on every request, and has no ALL_PROXY."""
+    """Returns the forward proxy for this URL, or None for a direct connection.
+
+    aiohttp's `trust_env` is not used: it reads the environment and .netrc in a thread on every request, and ignores
+    ALL_PROXY.
+    """
     if url.host in ("localhost", "127.0.0.1", "::1"):
         return None
     proxies = urllib.request.getproxies()
@@ -67,7 +74,7 @@ def is_socks(proxy: URL | None) -> bool:
 
 
 def new_connector(proxy: URL | None = None, **options: Any) -> aiohttp.TCPConnector:
-    """Returns a connector. A SOCKS proxy is its business; one for HTTP is the request's."""
+    """Returns a connector, which uses the proxy if that is SOCKS. An HTTP proxy must be set on each request."""
     if proxy is None or not is_socks(proxy):
         return aiohttp.TCPConnector(**options)
     from aiohttp_socks import ProxyConnector
@@ -77,7 +84,10 @@ def new_connector(proxy: URL | None = None, **options: Any) -> aiohttp.TCPConnec
 
 
 def new_session(url: URL, **options: Any) -> aiohttp.ClientSession:
-    """For a command's few calls to one server. Plain HTTP goes direct: it would show the key to a forward proxy."""
+    """Returns a session for a command's few calls to one server.
+
+    Plain HTTP never uses a forward proxy, since the proxy would see the key.
+    """
     if url.scheme != "https":
         return aiohttp.ClientSession(**options)
     proxy = forward_proxy(url)
@@ -86,7 +96,10 @@ def new_session(url: URL, **options: Any) -> aiohttp.ClientSession:
 
 
 def _is_exempt(url: URL, no_proxy: str) -> bool:
-    """urllib knows names, ports and the system's own list. Other tools also take networks, and `*.` before a name."""
+    """Whether NO_PROXY, or the system's own list, exempts the URL from the forward proxy.
+
+    urllib handles names, ports and the system's list. This adds IP networks and `*.` before a name, as other tools do.
+    """
     for entry in no_proxy.replace(",", " ").split():
         if entry == "*" or (entry.startswith("*.") and (url.host or "").endswith(entry[1:].lower())):
             return True

@@ -1,4 +1,4 @@
-"""Chat and legacy completions on Ollama's own routes, which can refuse a prompt that does not fit."""
+"""Sends chat and legacy completions on Ollama's native routes, which can reject a prompt that does not fit."""
 
 import time
 from collections.abc import Mapping
@@ -21,9 +21,12 @@ MAX_LINE_BYTES = 64 * 2**20
 async def send_natively(
     connections: Connections, base: str, route: str, fields: Json, headers: Mapping[str, str]
 ) -> Reply | None:
-    """The reply in the route's dialect, or None if the address serves only `/v1`, as a gateway before Ollama may."""
+    """Sends the request on Ollama's native route, and returns the reply in the dialect of `route`.
+
+    Returns None if the server has only `/v1`, as a gateway in front of Ollama may.
+    """
     try:
-        # The round trip turns long strings that were encoded ahead back into strings.
+        # Long strings may already be encoded as JSON fragments. The round trip turns them back into strings.
         request = ollama.write_request(route, orjson.loads(to_json(fields)))
     except BadRequestError as error:
         raise Failure.of(Kind.CALLER, str(error), error.code) from None
@@ -56,7 +59,7 @@ async def _require_vision(connections: Connections, base: str, model: str, heade
 
 
 class _ConvertedLines:
-    """Ollama's stream of JSON lines, as server-sent events."""
+    """A Source that converts Ollama's stream of JSON lines to server-sent events."""
 
     def __init__(self, body: Body, converter: ollama.ReplyConverter) -> None:
         self._body, self._converter = body, converter

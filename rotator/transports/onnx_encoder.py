@@ -1,4 +1,4 @@
-"""sentence-transformers' pipeline on ONNX Runtime. Everything here blocks, importing it included."""
+"""Implements sentence-transformers' pipeline on ONNX Runtime. Everything here blocks, even importing the module."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# The runtime reports to its maker unless this is set before it is imported.
+# ONNX Runtime sends telemetry unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
@@ -22,7 +22,7 @@ from rotator.transports.windows import Frame
 
 Floats = NDArray[np.float32]
 GROUP_TOKENS = 512  # Larger groups are no faster on a CPU, and keep other callers waiting.
-# Mode: its flag in old configs, and how it pools one text's tokens, given their positions from 1.
+# For each pooling mode: its flag in old configs, and a function of one text's token vectors and 1-based positions.
 POOLING: dict[str, tuple[str, Callable[[Floats, range], Any]]] = {
     "cls": ("cls_token", lambda rows, _: rows[0]),
     "max": ("max_tokens", lambda rows, _: rows.max(0)),
@@ -34,18 +34,19 @@ POOLING: dict[str, tuple[str, Callable[[Floats, range], Any]]] = {
 
 
 class Tokenized(NamedTuple):
-    """Texts as the model reads them, cut to its length."""
+    """The token ids of some texts, cut to the model's limit."""
 
     tokens: list[list[int]]
     skip: int  # how many leading tokens pooling leaves out
     cut: list[int]  # the indexes of the texts that did not fit
 
 
-def _optional(path: Path) -> Any:
+def _optional_json(path: Path) -> Any:
+    """Return the content of a JSON file, or an empty dictionary if the file does not exist."""
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def _unit(rows: Floats) -> Floats:
+def _normalised(rows: Floats) -> Floats:
     return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-12))
 
 
@@ -74,14 +75,15 @@ class Encoder:
         self._tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
         self._read_pooling(settings)
         self._read_text_settings(settings)
-        # Quantised and maskless graphs let a text's neighbours change its vector: run those singly.
+        # In a quantised graph, or one with no attention mask, the other texts in a batch can change a text's vector.
+        # Test for that, and if it happens run one text at a time.
         short, long = self.tokenize(["A test.", "Then 2 longer, quite different words! " * 3], "").tokens
         alone, together = self.run([short], 0, None)[0], self.run([short, long], 0, None)[0]
         self._group_tokens = GROUP_TOKENS if np.abs(alone - together).max() < 1e-4 * alone.std() else 0
         self._width = len(alone)
 
     def _read_pooling(self, folder: Path) -> None:
-        modules = _optional(folder / "modules.json")
+        modules = _optional_json(folder / "modules.json")
         steps = [_step(module) for module in modules] or ["Transformer", "Pooling", "Normalize"]
         pooling = {}
         if modules and "Pooling" in steps:
@@ -106,9 +108,9 @@ class Encoder:
             raise _unsupported(f"outputs {outputs}")
 
     def _read_text_settings(self, folder: Path) -> None:
-        model = _optional(folder / "config_sentence_transformers.json")
-        text = _optional(folder / "sentence_bert_config.json")
-        words = _optional(folder / "tokenizer_config.json")
+        model = _optional_json(folder / "config_sentence_transformers.json")
+        text = _optional_json(folder / "sentence_bert_config.json")
+        words = _optional_json(folder / "tokenizer_config.json")
         if "message" in text.get("modality_config", ()):
             raise _unsupported("chat template")
         if text.get("processing_kwargs"):
@@ -119,11 +121,11 @@ class Encoder:
         self._lower = text.get("do_lower_case")
         stated = [
             words.get("model_max_length"),
-            _optional(folder / "config.json").get("max_position_embeddings"),
+            _optional_json(folder / "config.json").get("max_position_embeddings"),
         ]
         self.limit = text.get("max_seq_length") or min((n for n in stated if 0 < (n or 0) < 1e9), default=512)
         self._side = words.get("truncation_side", "right")
-        # Both are replaced: tokenizer.json keeps whatever the last training step happened to use.
+        # Override padding and truncation, since tokenizer.json keeps whatever the last training step used.
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(self.limit, direction=self._side)
 
@@ -140,13 +142,14 @@ class Encoder:
         return self._prompts.get(name or "") or ""
 
     def tokenize(self, texts: list[str], prompt: str) -> Tokenized:
+        """Tokenize each text after the prompt, cut to the model's limit."""
         skip = 0
         if prompt and not self._include_prompt:
             [encoding] = self._encode([prompt])
             skip = len(encoding) - encoding.special_tokens_mask[-1]
         try:
             encodings = self._encode([prompt + text for text in texts])
-        except TypeError as error:  # How the tokenizer refuses a lone surrogate.
+        except TypeError as error:  # The tokenizer raises this for a lone surrogate.
             raise BadRequestError("An input is not valid Unicode.", param="input") from error
         tokens = [encoding.ids for encoding in encodings]
         if any(len(ids) <= skip for ids in tokens):
@@ -154,26 +157,27 @@ class Encoder:
         return Tokenized(tokens, skip, [index for index, encoding in enumerate(encodings) if encoding.overflowing])
 
     def tokenize_piece(self, piece: str) -> list[int]:
-        """All the token ids of a piece of a long text, and none of the model's own."""
+        """Return the token ids of a piece of a long text, with no truncation and no special tokens."""
         piece = piece.lower() if self._lower else piece
-        # Unlike `encode`, this lets other threads run.
+        # Unlike `encode`, `encode_batch` releases the GIL.
         return list(self._uncut_tokenizer.encode_batch([piece], add_special_tokens=False)[0].ids)
 
     def frame(self, prompt: str) -> Frame:
-        """What stands around each window of a long text."""
+        """Return the special tokens and the prompt that surround each window of a long text."""
         [encoding] = self._encode(["a"])
         own = [place for place, added in enumerate(encoding.special_tokens_mask) if not added]
         return Frame(encoding.ids[: own[0]], self.tokenize_piece(prompt), encoding.ids[own[-1] + 1 :], self.limit)
 
     @cached_property
     def _uncut_tokenizer(self) -> Any:
-        """A second tokenizer, since truncation is a setting that the threads would share."""
+        """A copy of the tokenizer that does not truncate. Threads share the first, so its setting cannot be toggled."""
         tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.no_truncation()
         return tokenizer
 
     def _encode(self, texts: list[str], chars_per_token: int = 64) -> list[Any]:
-        # The tokenizer reads a whole text before it truncates, so try the end that is kept first.
+        # The tokenizer reads a whole text before it truncates. So give it only the end that will be kept, and retry
+        # with more if that does not fill the limit.
         size = chars_per_token * self.limit
         parts = [text[:size] if self._side == "right" else text[-size:] for text in texts]
         encodings = self._tokenizer.encode_batch([part.lower() if self._lower else part for part in parts])
@@ -183,7 +187,7 @@ class Encoder:
         return list(encodings)
 
     def groups(self, tokens: list[list[int]]) -> Iterator[list[int]]:
-        """Indexes of texts to run together, so alike in length that padding stays under a fifth."""
+        """Yield the indexes of texts to run as one batch, so close in length that padding stays under a fifth."""
         group: list[int] = []
         for length, index in sorted((len(ids), index) for index, ids in enumerate(tokens)):
             if group and (length * (len(group) + 1) > self._group_tokens or length > 1.2 * len(tokens[group[0]])):
@@ -194,17 +198,17 @@ class Encoder:
             yield group
 
     def run(self, tokens: list[list[int]], skip: int, dimensions: int | None) -> Floats:
-        """The vectors of texts that fit the model."""
+        """Return the vectors of texts that fit the model."""
         return self._shortened(self._full_width(tokens, skip), dimensions)
 
     def run_window(self, ids: list[int], skip: int) -> Floats:
-        """The vector of one window of a long text, before any of its dimensions are dropped."""
+        """Return the vector of one window of a long text, before any of its dimensions are dropped."""
         return np.asarray(self._full_width([ids], min(skip, len(ids) - 1))[0])
 
     def finish(self, mean: NDArray[np.float64], dimensions: int | None) -> bytes:
-        """A long text's packed vector, from the mean of its windows."""
+        """Return a long text's packed vector, given the mean of its windows' vectors."""
         rows = mean.astype(np.float32)[None]
-        return self._shortened(_unit(rows) if self._normalise else rows, dimensions).tobytes()
+        return self._shortened(_normalised(rows) if self._normalise else rows, dimensions).tobytes()
 
     def _full_width(self, tokens: list[list[int]], skip: int) -> Floats:
         lengths = [len(ids) for ids in tokens]
@@ -223,12 +227,12 @@ class Encoder:
         rows = out.astype(np.float32, copy=False)
         if not self._pooled:
             rows = np.array([self._pool(row[skip:n], skip) for row, n in zip(rows, lengths, strict=True)])
-        return _unit(rows) if self._normalise else rows
+        return _normalised(rows) if self._normalise else rows
 
     def _shortened(self, rows: Floats, dimensions: int | None) -> Floats:
         rows = rows[:, : self._kept_width]
         if dimensions and dimensions < rows.shape[1]:
-            rows = _unit(rows[:, :dimensions])
+            rows = _normalised(rows[:, :dimensions])
         return np.asarray(rows, "<f4")
 
     def _pool(self, rows: Floats, skip: int) -> Floats:

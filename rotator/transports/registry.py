@@ -1,4 +1,4 @@
-"""Which transport carries a request to a provider."""
+"""Chooses the transport for each provider and route."""
 
 import asyncio
 
@@ -13,21 +13,22 @@ from rotator.transports.native_embeddings import EmbeddingTransport
 
 
 def is_direct(provider: Provider, route: str) -> bool:
-    """Whether a request goes over plain HTTP, and not through litellm."""
+    """Whether a request on this route is sent by our own HTTP transport, and not through litellm."""
     if provider.wire == "litellm":
         return route not in (CHAT, COMPLETIONS, EMBEDDINGS)
-    # Anthropic has no legacy completions, and litellm makes messages of them.
+    # Anthropic has no legacy completions, so litellm converts those to messages.
     return route != COMPLETIONS or provider.profile.wire != "anthropic" or provider.wire == "openai"
 
 
 def serves(provider: Provider, route: str) -> bool:
+    """Whether any transport can send a request on this route to the provider."""
     if provider.wire == "local":
         return route == EMBEDDINGS
     return bool(provider.base) or not is_direct(provider, route)
 
 
 class Transports:
-    """The three transports, and the connections that two of them share."""
+    """Holds the HTTP, embedding, litellm and local transports, and the connections that the first three share."""
 
     def __init__(self, settings: Settings, instance: str) -> None:
         self.connections = Connections(settings)
@@ -37,7 +38,7 @@ class Transports:
         self._litellm: asyncio.Task[Transport] | None = None
 
     async def choose(self, provider: Provider, route: str) -> Transport:
-        """One that is ready to send. The first use of litellm waits for its import."""
+        """Returns the transport for this provider and route. The first use of litellm waits for its import."""
         if provider.wire == "local":
             return self._local
         if is_direct(provider, route):

@@ -1,7 +1,7 @@
-"""Carries litellm's requests on our own HTTP client, so that litellm only translates.
+"""Intercepts litellm's requests and sends them through our own HTTP client, so that litellm only translates.
 
-Left to itself it retries inside a call, rewrites failures past recognition, and gives a cut stream
-a finish reason. With the tap, one attempt is one request, and errors are classified from the provider's own reply.
+Otherwise litellm retries inside a call, rewrites errors until they cannot be classified, and gives a cut stream a
+finish reason. With the tap, one attempt is one request, and errors are classified from the provider's own reply.
 """
 
 import re
@@ -26,7 +26,7 @@ _STOP_REASON = re.compile(rb'(?:"finish_?[rR]eason|"stop_?[rR]eason)": ?"(\w{1,6
 
 
 class Tap:
-    """One attempt's traffic."""
+    """Carries the HTTP traffic of one litellm call, and records its headers, failure and stop reason."""
 
     def __init__(self, send: Callable[[httpx.Request], Awaitable[Reply]]) -> None:
         self._send = send
@@ -36,6 +36,10 @@ class Tap:
         self.stop_reason = ""  # in the provider's own words, which litellm does not always keep
 
     async def carry(self, request: httpx.Request) -> httpx.Response:
+        """Sends litellm's request and returns the response.
+
+        A Failure is kept in `failure`, and litellm gets a 400 in its place, which it never retries.
+        """
         try:
             if self.failure:
                 raise self.failure
@@ -43,7 +47,7 @@ class Tap:
             reply = await self._send(request)
         except Failure as failure:
             self.failure = failure
-            return httpx.Response(400, json={"error": {"message": "failed"}}, request=request)  # never retried
+            return httpx.Response(400, json={"error": {"message": "failed"}}, request=request)
         self.headers = reply.headers
         kind = reply.headers.get("Content-Type", "")
         if reply.source is None:
@@ -60,12 +64,16 @@ class Tap:
             source.close()
 
     def _note_stop(self, content: bytes) -> None:
-        """Only a listed reason counts, since a tool's arguments may have a field of the same name."""
+        """Records the stop reason in the content.
+
+        Only a known reason counts, since a tool's arguments may have a field of the same name.
+        """
         for reason in map(bytes.decode, _STOP_REASON.findall(content)):
             if reason.lower() in OUTCOMES:
                 self.stop_reason = reason
 
     async def _watch(self, source: Source, *, events: bool, must_end: bool) -> AsyncIterator[bytes]:
+        """Yields the stream's bytes. Raises Failure at an error event, or with `must_end` if the stream is cut."""
         framer, ended, error = Framer(), False, b""
         try:
             while True:
@@ -90,7 +98,10 @@ current: ContextVar[Tap | None] = ContextVar("tap", default=None)
 
 
 def install(transport: type[httpx.AsyncBaseTransport]) -> None:
-    """A program's own litellm calls have no tap, and go out as before."""
+    """Patches litellm's transport class to use the current tap.
+
+    A host program's own litellm calls have no tap, so they are sent as usual.
+    """
     original = transport.handle_async_request
 
     async def handle(self: httpx.AsyncBaseTransport, request: httpx.Request) -> httpx.Response:

@@ -1,16 +1,16 @@
-"""Dividing a long text into the windows that a local model reads one at a time."""
+"""Divides a long text into the windows that a local model reads one at a time."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rotator.errors import BadRequestError
 
-MAX_TOKENS = 2**20  # of one text: minutes of a CPU's time
+MAX_TOKENS = 2**20  # in one text; embedding this many takes minutes of CPU time
 PIECE_LENGTH = 16_384  # characters that are tokenized at once
 
 
 class Frame(NamedTuple):
-    """The token ids that stand around every window, and how many tokens the model reads in all."""
+    """The token ids that surround the text in every window, and the model's token limit."""
 
     opening: list[int]
     prompt: list[int]
@@ -19,10 +19,10 @@ class Frame(NamedTuple):
 
 
 class TextWindows:
-    """A long text as consecutive windows that do not overlap. Each has the model's own tokens and the prompt."""
+    """A long text as consecutive windows that do not overlap. Each has the special tokens and the prompt."""
 
     def __init__(self, ids: Sequence[int], frame: Frame) -> None:
-        """`ids` are those of the prompt and the text together, in which the prompt's last token may have merged."""
+        """`ids` covers the prompt and the text together, so the prompt's last token may have merged with the text."""
         shared = next((n for n, (a, b) in enumerate(zip(frame.prompt, ids, strict=False)) if a != b), len(frame.prompt))
         self._before, self._after = frame.opening + frame.prompt[:shared], frame.closing
         self._ids = ids[shared:]
@@ -32,18 +32,18 @@ class TextWindows:
 
     @property
     def tokens(self) -> int:
-        """The count that a model with no limit would give: what every window repeats counts once."""
+        """The token count that a model with no limit would report. Tokens that every window repeats count once."""
         return len(self._before) + len(self._ids) + len(self._after)
 
     def __iter__(self) -> Iterator[tuple[list[int], float]]:
-        """Each window's token ids, and its share of the text."""
+        """Yields each window's token ids, and the fraction of the text that it covers."""
         for start in range(0, len(self._ids), self._size):
             own = self._ids[start : start + self._size]
             yield [*self._before, *own, *self._after], len(own) / len(self._ids)
 
 
 def pieces_of(text: str) -> Iterator[str]:
-    """The text in pieces that end before a space or a line break where there is one, so that no word is split."""
+    """Yields the text in pieces. Each ends before a space or a line break if possible, so that no word is split."""
     start = 0
     while len(text) - start > PIECE_LENGTH:
         limit = start + PIECE_LENGTH

@@ -1,4 +1,4 @@
-"""What `rotator serve --debug` shows: each call to a provider and its reply, with no key in either."""
+"""Writes the log of `rotator serve --debug`: each call to a provider and its reply, with keys removed."""
 
 import asyncio
 import itertools
@@ -13,7 +13,7 @@ from rotator.config.settings import Settings
 from rotator.model.redaction import REDACTED, StreamScrubber, redact, scrub_all
 
 MAX_SHOWN = 2**20  # bytes of one body
-MAX_WAITING = 200  # entries; beyond that they are left out, and counted
+MAX_WAITING = 200  # entries waiting to be written; any more are dropped and counted
 MIN_HIDDEN_LENGTH = 8  # characters; a shorter secret could be any word of a prompt
 
 _CREDENTIAL = re.compile(r"authorization|cookie|(key|token|secret|password|signature|sig|code)$", re.I)
@@ -24,7 +24,7 @@ _HIDDEN = REDACTED.decode()
 
 
 class Wiretap:
-    """Numbers the calls, and writes them out. Searching a long prompt for keys is slow, so a thread does that."""
+    """Numbers the calls and logs them. Searching a long prompt for keys is slow, so a thread does that."""
 
     def __init__(self, say: Callable[[str], None], settings: Callable[[], Settings]) -> None:
         self._say, self._settings = say, settings
@@ -34,7 +34,7 @@ class Wiretap:
         self._left_out = 0
 
     def sent(self, method: str, url: URL, headers: Mapping[str, str], content: bytes) -> "TappedCall":
-        """Shows a request, and returns the call that its reply belongs to."""
+        """Logs a request, and returns the TappedCall through which to log its reply."""
         credentials = [value.rpartition(" ")[2] for name, value in headers.items() if _CREDENTIAL.search(name)]
         call = TappedCall(self, next(self._numbers), credentials)
         if headers.get("Content-Type", "").startswith("multipart/"):
@@ -45,6 +45,7 @@ class Wiretap:
         return call
 
     def write(self, call: "TappedCall", title: str, headers: Mapping[str, str], content: bytes, size: int) -> None:
+        """Queues one entry. `size` is the full length of the body, of which `content` may be only the start."""
         if len(self._waiting) >= MAX_WAITING:
             self._left_out += 1
             return
@@ -64,7 +65,7 @@ class Wiretap:
     def _say_safely(self, entry: bytes, credentials: list[str], settings: Settings) -> None:
         for secret in credentials:
             entry = StreamScrubber(secret, _DELTA_TEXT).scrub(entry, b"".join(_DELTA_TEXT.findall(entry)))
-        # Any other key may be in the prompt: a coding agent reads files.
+        # Any other configured key may be in the prompt too, since a coding agent reads files.
         text = scrub_all(entry, _secrets_in(settings.model_dump())).decode(errors="replace")
         for secret in _secrets_in(settings.model_dump()):
             if len(secret) >= MIN_HIDDEN_LENGTH:
@@ -75,7 +76,7 @@ class Wiretap:
 
 
 class TappedCall:
-    """One call. Its reply's body is shown when it ends, since a key may be spread over the pieces."""
+    """Logs the reply to one call. The body is logged only when it ends, since a key may span several pieces."""
 
     def __init__(self, wiretap: Wiretap, number: int, credentials: list[str]) -> None:
         self._wiretap, self.number, self.credentials = wiretap, number, credentials
