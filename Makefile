@@ -8,7 +8,7 @@ run: .venv/.run
 	$(BIN)/rotator serve $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 simulate: .venv/.dev
 	$(BIN)/python -m tests.simulation $(ARGS)

@@ -117,6 +117,7 @@ class Command:
         variables = {
             "PYTHONPATH": str(ROOT),
             "HOME": str(folder),
+            "OPENBLAS_NUM_THREADS": "1",  # numpy's idle threads spin, which is a sixth of a command's CPU time
             "ROTATOR_STATE_DIR": str(folder / "state"),
             **variables,
         }

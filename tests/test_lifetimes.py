@@ -5,13 +5,17 @@ import gc
 import json
 import logging
 import socket
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from proxy.reload import Reloader
 from proxy.telemetry.log import Log
-from rotator import RotatingClient, RotatorError, Settings
+from rotator import RotatingClient, RotatorError, Settings, StreamError
+from rotator.dialects import sse
 from rotator.model.request import Request
+from rotator.pipeline.followed_stream import FollowedStream
 from rotator.pipeline.observers import Observer
 from rotator.pipeline.stages import MAX_TURNS, StageBarrier
 from rotator.routing.snapshot import Snapshot
@@ -186,3 +190,22 @@ async def test_the_barrier_releases_together_those_who_keep_arriving_but_holds_n
         await asyncio.sleep(0)
     await waits[0]
     assert sum(wait.done() for wait in waits) == first_group
+
+
+def test_a_file_name_that_is_not_unicode_does_not_break_the_json_log(capsys):
+    log = Log("json")
+    log.say("Cannot read \udcff.env")
+    log.close()
+    assert json.loads(capsys.readouterr().out)["message"] == "Cannot read \\udcff.env"
+
+
+async def test_a_followed_stream_gives_an_unended_last_event_and_fails_on_an_endless_one(monkeypatch):
+    def followed(*pieces):
+        source = SimpleNamespace(read=AsyncMock(side_effect=[*pieces, b"", b""]))
+        return FollowedStream(source, "", Mock(), idle_timeout=5)
+
+    stream = followed(b'data: {"type":"response.completed"}')
+    assert b"response.completed" in await stream.read() and not await stream.read()
+    monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 10)
+    with pytest.raises(StreamError):
+        await followed(b"data: ", b"x" * 20).read()

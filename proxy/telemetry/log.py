@@ -41,6 +41,7 @@ class Log(logging.Handler, Observer):
     def say(self, message: str, level: str = "info") -> None:
         """Logs a message that is not a request's line. In text, its control characters are escaped."""
         if self.style == "json":
+            message = message.encode(errors="backslashreplace").decode()  # a file's name may not be Unicode
             self._write([orjson.dumps({"time": round(time.time(), 3), "level": level, "message": message}).decode()])
         else:
             lines = [line.translate(_CONTROLS) for line in message.split("\n")]

@@ -1,6 +1,7 @@
 """Relays the stream of a provider's background response, which a caller asks for by the response's id."""
 
 import asyncio
+import contextlib
 
 from rotator.dialects import sse
 from rotator.dialects.apis import INSPECTORS
@@ -10,7 +11,6 @@ from rotator.model.redaction import StreamScrubber
 from rotator.model.request import RESPONSES, Source
 from rotator.pipeline.issuers import Issuer
 from rotator.pipeline.stream import Stream
-from rotator.pipeline.upstream_stream import MAX_HELD
 
 _INSPECTOR = INSPECTORS[RESPONSES]
 
@@ -28,15 +28,15 @@ class FollowedStream(Stream):
         self._framer, self._scrubber = sse.Framer(), StreamScrubber(secret, _INSPECTOR.delta_text)
 
     async def read(self) -> bytes:
-        try:
+        with contextlib.suppress(Failure, TimeoutError):
             async with asyncio.timeout(self._idle_timeout):
-                while (data := await self._source.read()) and self._framer.held < MAX_HELD:
-                    if block := self._framer.feed(data):
+                while self._framer.held <= sse.MAX_EVENT_BYTES:
+                    data = await self._source.read()
+                    block = self._framer.feed(data) if data else self._framer.finish()
+                    if block or not data:
                         self._issuer.note_events(block)
                         return self._scrubber.scrub(block, b"".join(_INSPECTOR.delta_text.findall(block)))
-        except (Failure, TimeoutError):
-            raise StreamError("The provider broke off the stream. The response itself may go on.") from None
-        return b""
+        raise StreamError("The provider broke off the stream. The response itself may go on.")
 
     def close(self) -> None:
         self._source.close()

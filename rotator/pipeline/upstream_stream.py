@@ -27,7 +27,7 @@ from rotator.pipeline.issuers import Issuer
 from rotator.planning.planner import Plan
 from rotator.transports.base import no_answer
 
-MAX_HELD = 64 * 2**20  # bytes of one event, or of all that precedes the first output
+sse.MAX_EVENT_BYTES = 64 * 2**20  # bytes of one event, or of all that precedes the first output
 # Seconds to wait for the usage that follows a finish reason. After a failure it is short, as the caller is waiting.
 LAST_READ, LAST_READ_AFTER_FAILURE = 10.0, 0.5
 IN_TRANSIT = 1.0  # seconds of output that may be in transit when a stream is dropped
@@ -98,7 +98,7 @@ class UpstreamStream:
                 blocks.append(await self._next())
                 if self._progress.has_output:
                     break
-                if self._drained or self._bytes > MAX_HELD:
+                if self._drained or self._bytes > sse.MAX_EVENT_BYTES:
                     raise Failure.of(Kind.EMPTY, "The stream ended without any output.")
         except Failure:
             await self._read_for_usage(LAST_READ_AFTER_FAILURE)
@@ -189,7 +189,7 @@ class UpstreamStream:
                         data := await self._source.read()
                     ):
                         self._progress.note_last(self._framer.feed(data))
-                        if self._framer.held > MAX_HELD:
+                        if self._framer.held > sse.MAX_EVENT_BYTES:
                             break
         finally:
             self._stop_reading()
@@ -223,7 +223,7 @@ class UpstreamStream:
             self._failure, self._drained = no_answer(self._progress.unexplained), False
         elif error:
             self._failure, self._drained = Failure(200, error, self.headers), False
-        if self._framer.held > MAX_HELD:
+        if self._framer.held > sse.MAX_EVENT_BYTES:
             raise Failure.of(Kind.EMPTY, "An event in the stream has no end.")
         return self._for_caller(block, text) if block else block
 

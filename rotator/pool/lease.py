@@ -176,6 +176,8 @@ class Lease:
         if ending is Ending.UNSENT:
             self._state.refund(self.debits)
             self._upstream.learned.cancel(self._sample)
+            if shares := self._upstream.shares:
+                shares.grant(self._demand._replace(requests=-self._demand.requests, tokens=-self._demand.tokens), now)
             return
         kind, tokens = error and error.kind, used.total
         if self._upstream.shares and tokens:

@@ -14,7 +14,7 @@ from rotator.dialects.chat import repair
 from rotator.dialects.fields import as_dict
 from rotator.dialects.inspector import is_error
 from rotator.dialects.lenient import json_object
-from rotator.dialects.sse import Framer
+from rotator.dialects.sse import MAX_EVENT_BYTES, Framer
 from rotator.failures.classify import Failure
 from rotator.failures.rules import Kind
 from rotator.model.key import Key
@@ -174,7 +174,7 @@ class _RepairedStream:
         while data := await self._body.read():
             if repaired := self._repairer.feed(self._framer.feed(data)):
                 return repaired
-            if self._framer.held > 2**26:
+            if self._framer.held > MAX_EVENT_BYTES:
                 raise Failure.of(Kind.EMPTY, "An event in the stream has no end.")
         return self._repairer.feed(self._framer.finish())
 

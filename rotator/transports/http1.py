@@ -122,8 +122,9 @@ class Response:
 
     def _unzip(self, unzipper: "zlib._Decompress") -> bytes:
         """Decompresses at most PIECE bytes, since a small input may expand enormously."""
+        compressed = unzipper.unconsumed_tail if unzipper.unconsumed_tail and not unzipper.eof else self._take()
         try:
-            piece = unzipper.decompress(unzipper.unconsumed_tail or self._take(), PIECE)
+            piece = b"" if unzipper.eof else unzipper.decompress(compressed, PIECE)  # what follows the end is dropped
         except zlib.error:
             raise BrokenReplyError("the reply cannot be unzipped") from None
         if not piece and not self._pieces and self.is_complete:

@@ -9,13 +9,12 @@ from yarl import URL
 from rotator.dialects import ollama
 from rotator.dialects.form import Json
 from rotator.dialects.lenient import json_object
+from rotator.dialects.sse import MAX_EVENT_BYTES
 from rotator.errors import BadRequestError
 from rotator.failures.classify import Failure
 from rotator.failures.rules import Kind
 from rotator.model.request import Reply, to_json
 from rotator.transports.connections import Body, Connections
-
-MAX_LINE_BYTES = 64 * 2**20
 
 
 async def send_natively(
@@ -73,7 +72,7 @@ class _ConvertedLines:
                 *lines, self._unfinished = self._unfinished.split(b"\n")
                 if events := self._convert(lines):
                     return events
-            if len(self._unfinished) > MAX_LINE_BYTES:
+            if len(self._unfinished) > MAX_EVENT_BYTES:
                 raise Failure.of(Kind.EMPTY, "An event in the stream has no end.")
         last, self._unfinished = self._unfinished, bytearray()
         return self._convert([last])

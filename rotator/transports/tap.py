@@ -11,7 +11,7 @@ from contextvars import ContextVar
 import httpx
 
 from rotator.dialects.inspector import split_at_error
-from rotator.dialects.sse import Framer
+from rotator.dialects.sse import MAX_EVENT_BYTES, Framer
 from rotator.dialects.stops import OUTCOMES
 from rotator.failures.classify import Failure
 from rotator.failures.rules import Kind
@@ -85,7 +85,9 @@ class Tap:
                 yield block
                 if error:
                     raise Failure(200, error, self.headers)
-                if framer.held > 2**26 or (must_end and not data and not ended):
+                if framer.held > MAX_EVENT_BYTES:
+                    raise Failure.of(Kind.EMPTY, "An event in the stream has no end.")
+                if must_end and not data and not ended:
                     raise Failure.of(Kind.DOWN, "The stream ended before the answer did.")
                 if not data:
                     return

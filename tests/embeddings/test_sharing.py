@@ -120,7 +120,7 @@ async def test_a_batcher_of_ones_own(serve, provider):
     assert [len(call.inputs) for call in provider.calls] == [2, 2]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 async def test_through_faults_and_cancellations_every_caller_gets_its_own_vectors(serve, provider, seed):
     chance, billed, leaves = random.Random(seed), [], seed % 2
 

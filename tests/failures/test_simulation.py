@@ -45,5 +45,6 @@ def charge_no_key(patch):
     [(believe_words_about_keys, "needlessly"), (ask_no_second_key, "needlessly"), (charge_no_key, "were wasted")],
 )
 def test_the_oracle_notices_when_an_evidence_rule_is_switched_off(monkeypatch, switch_off, fault):
+    """The search ends at the first seed that shows the fault, and 11 is the likeliest to."""
     switch_off(monkeypatch)
-    assert any(fault in found for seed in SEEDS for found in simulate(seed).faults)
+    assert any(fault in found for seed in [11, *SEEDS] for found in simulate(seed).faults)

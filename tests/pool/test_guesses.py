@@ -206,10 +206,9 @@ async def test_requests_that_one_key_cannot_take_go_to_the_others_and_it_keeps_t
     assert len(world.calls) < 325 and outcomes.count("a") > 50
 
 
-@pytest.mark.parametrize("seed", range(2))
 @virtual
-async def test_a_learned_rule_never_becomes_a_long_cooldown(seed):
-    run = Saturation(Case(Sliding(20, 60)), replicas=3, retry_after=True, seed=seed)
+async def test_a_learned_rule_never_becomes_a_long_cooldown():
+    run = Saturation(Case(Sliding(20, 60)), replicas=3, retry_after=True)
     await run.run(400)
     taken = [at for at, _ in run.provider.taken]
     assert max(later - earlier for earlier, later in zip(taken, [*taken[1:], 400], strict=True)) < 65

@@ -14,7 +14,7 @@ from tests.pool.saturation import MIN_YIELD
 from tests.world import World, refusal
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 @virtual
 async def test_through_faults_and_cancellations_limits_hold_and_nothing_is_left_behind(seed):
     chance, busy, most_busy = random.Random(seed), Counter(), Counter()

@@ -195,3 +195,14 @@ async def test_kept_connections_that_were_reset_cost_no_request_no_budget_and_no
     assert {(await proxy.chat()).status for _ in range(30)} == {200}
     assert len(provider.calls) == 131
     assert (await proxy.keys())["mock-a"]["models"][0]["quota"][0]["left"] == 70
+
+
+async def test_bytes_after_the_end_of_a_zipped_reply_are_dropped_and_hang_nothing(server):
+    async def answer(head, writer):
+        writer.write(OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(bytes(2 * PIECE + 1)) + b"junk")
+        await asyncio.sleep(0.1)
+        writer.write(b"more junk")
+        writer.close()
+
+    body = await (await server(answer))()
+    assert await body.read_all(100 * PIECE) == bytes(2 * PIECE + 1)
