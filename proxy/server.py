@@ -29,7 +29,7 @@ from rotator import RotatingClient, Settings
 from rotator.alerts.watch import Watch
 from rotator.config.load import user_folder
 from rotator.hosting import Supervisor
-from rotator.transports.wiretap import Wiretap
+from rotator.transports.debug_log import DebugLog
 
 T = TypeVar("T")
 
@@ -109,8 +109,8 @@ class Proxy:
         with contextlib.closing(self.log):
             async with self:
                 if debug:
-                    wiretap = Wiretap(partial(self.log.say, level="debug"), lambda: self.client.settings)
-                    (await self.client.open()).transports.connections.wiretap = wiretap
+                    debug_log = DebugLog(partial(self.log.say, level="debug"), lambda: self.client.settings)
+                    (await self.client.open()).transports.connections.debug_log = debug_log
                 if reload_first:  # the settings are from start-up, and the other workers have followed edits since
                     await self.reloader.reload()
                 server = await asyncio.get_running_loop().create_server(self.handler, sock=listener, backlog=BACKLOG)

@@ -73,7 +73,7 @@ def _merge_key(ours: Report, theirs: Report, *, all_models: bool) -> None:
     ours["in_flight"] += theirs["in_flight"]
     rows = {row["model"]: row for row in ours["models"]}
     # A model that only the other process has a row for gets the key's state for all other models.
-    blank: Report = Status(Condition(ours["other_models"])).standing() | READY.cause() | {"quota": []}
+    blank: Report = Status(Condition(ours["other_models"])).state_fields() | READY.cause_fields() | {"quota": []}
     for seen in theirs["models"]:
         if all_models or seen["model"] in rows:
             row = rows.setdefault(seen["model"], {"model": seen["model"], **blank})

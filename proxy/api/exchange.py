@@ -85,8 +85,8 @@ class Exchange:
             last = self.record.last_attempt
             headers["x-rotator-provider"], headers["x-rotator-key"] = last.provider, last.key
             headers["x-rotator-model"] = _as_header(last.target)
-        if self.record.cached_for is not None:
-            headers["x-rotator-cache"], headers["Age"] = "hit", str(int(self.record.cached_for))
+        if self.record.cache_age is not None:
+            headers["x-rotator-cache"], headers["Age"] = "hit", str(int(self.record.cache_age))
             headers["x-rotator-model"] = _as_header(self.record.target)
         elif self.record.missed_cache:
             headers["x-rotator-cache"] = "miss"

@@ -83,7 +83,7 @@ def _line(record: Record) -> str:
     )
     if record.waited > 0.001:
         line += f" waited={record.waited:.2f}s"
-    if record.cached_for is not None:
+    if record.cache_age is not None:
         line += " cache=hit"
     if record.estimated:
         line += " usage=estimated"

@@ -54,7 +54,7 @@ class Spans:
         operation, began = _OPERATIONS.get(record.route, record.route), record.ended - record.seconds
         span = self._start(operation, record.model, propagate.extract(headers), SpanKind.SERVER, began)
         if span.is_recording():
-            _describe(span, _of_request(record), record.plain_error)
+            _describe(span, _of_request(record), record.safe_error)
             for attempt in record.attempts[-MAX_ATTEMPTS:]:
                 self._add_attempt(operation, attempt, record, set_span_in_context(span))
         span.end(_nanoseconds(record.ended))

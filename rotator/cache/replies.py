@@ -26,7 +26,7 @@ class Flight:
     """A request in progress, whose result identical requests wait for."""
 
     def __init__(self, client: str) -> None:
-        self.client, self.landed = client, asyncio.Event()
+        self.client, self.ended = client, asyncio.Event()
         self.reply: CachedReply | None = None
         # If both are None at the end, the caller left or the reply was incomplete.
         self.error: RotatorError | None = None
@@ -64,11 +64,11 @@ class ReplyCache:
         flight = self.flights[cipher.name] = Flight(client)
         return flight
 
-    def land(self, cipher: Cipher, flight: Flight) -> None:
+    def end_flight(self, cipher: Cipher, flight: Flight) -> None:
         """Ends a flight, wakes its waiters, and caches its reply if it has one. A second call does nothing."""
-        if flight.landed.is_set():
+        if flight.ended.is_set():
             return
-        flight.landed.set()
+        flight.ended.set()
         if flight.reply:
             task = self._tasks.run_once("cache a reply", self._save(cipher, flight, flight.reply))
             self._saving.add(task)

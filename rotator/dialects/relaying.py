@@ -103,7 +103,7 @@ class StreamRelayer:
         self._opening: Opening | None = Opening(lambda: wanted.prompt or Prompt())  # None once the kind is known
         self._held: list[bytes] = []
         self._holds_all = self._is_markup = False
-        self.has_call = self.has_ended = False
+        self.has_tool_call = self.has_ended = False
         self.kept_bytes = 0
         self.flaw: Flaw | None = None
 
@@ -117,7 +117,7 @@ class StreamRelayer:
             if call_at == len(block):
                 return passed + block
             passed, block = passed + block[:call_at], block[call_at:]
-            self._holds_all = self.has_call = True
+            self._holds_all = self.has_tool_call = True
         if block:
             self._hold(block)
         return passed
@@ -159,7 +159,7 @@ class StreamRelayer:
         """
         inspector = self._inspector
         if inspector.begins_call(event):
-            self._opening, self.has_call, self._holds_all = None, True, self._holds_calls
+            self._opening, self.has_tool_call, self._holds_all = None, True, self._holds_calls
             return not self._holds_all
         if text := inspector.text_of(event):
             kind = opening.add(text)

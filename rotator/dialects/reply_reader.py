@@ -68,7 +68,7 @@ class ReplyReader(ABC):
         self.ended = False  # the stream's closing event has been read
         self.error: UnknownBlockError | None = None
         self.flaw: Flaw | None = None  # known after `finish`
-        self.streams_arguments = self.has_call = self._has_output = False
+        self.streams_arguments = self.has_tool_call = self._has_output = False
         self._issuer = fitting.provider
         self._reason = ""  # the stop reason, as the provider gave it
         self._tokens = Tokens()
@@ -108,7 +108,7 @@ class ReplyReader(ABC):
         stop = outcome_of(self._reason or "stop")
         if stop in ("stop", "tool_calls") and any(call.is_broken() for call in calls):
             self.flaw = Flaw.BROKEN_CALL
-        elif stop == "stop" and not (self._has_output or self.has_call or self._tokens.output):
+        elif stop == "stop" and not (self._has_output or self.has_tool_call or self._tokens.output):
             self.flaw = Flaw.EMPTY
         if not self._reason and self.flaw is Flaw.BROKEN_CALL:
             raise UntranslatableReplyError("The reply ended inside a tool call.")
@@ -161,5 +161,5 @@ class ReplyReader(ABC):
 
     def _open_call(self, call: OpenCall) -> OpenCall:
         self._held.append(call)
-        self.has_call = True
+        self.has_tool_call = True
         return call

@@ -34,7 +34,7 @@ class Seam:
     def __init__(self, sequel: Sequel, prompt: Prompt) -> None:
         self._sequel, self._prompt, self._sent, self._quote = sequel, prompt, sequel.sent, sequel.quote
         self._is_proved = not self._sent.text
-        self._owes_call = sequel.owes_call and bool(self._sent.text.strip())
+        self._owes_call = sequel.owes_tool_call and bool(self._sent.text.strip())
         self._received = ""  # the sequel's text, collected until the seam is proved
         self._added: list[str] = []
         # The sent reasoning that the sequel has yet to repeat; None if its reasoning is to be left out.

@@ -45,7 +45,7 @@ class Sequel(NamedTuple):
 
     sent: Sent
     way: ContinuationMethod
-    owes_call: bool  # the cut came inside a tool call, so the text is complete and the sequel must make a call
+    owes_tool_call: bool  # the cut came inside a tool call, so the text is complete and the sequel must make a call
     used: Tokens  # the tokens that the earlier calls used
 
     @property

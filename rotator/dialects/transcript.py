@@ -64,7 +64,7 @@ class Transcript:
         for event in events:
             reader.read_event(event)
         parts = [part for part in reader.take() if not isinstance(part, Start)]
-        if reader.error or reader.has_call or reader.has_stopped or not all(map(_can_be_continued, parts)):
+        if reader.error or reader.has_tool_call or reader.has_stopped or not all(map(_can_be_continued, parts)):
             return None
         text = "".join(part.text for part in parts if isinstance(part, TextDelta))
         thoughts = "".join(part.text for part in parts if isinstance(part, ReasoningDelta))

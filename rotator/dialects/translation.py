@@ -82,8 +82,8 @@ class ReplyTranslator:
         return self._reader.flaw
 
     @property
-    def has_call(self) -> bool:
-        return self._reader.has_call
+    def has_tool_call(self) -> bool:
+        return self._reader.has_tool_call
 
     @property
     def has_repaired(self) -> bool:

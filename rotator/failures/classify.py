@@ -29,7 +29,7 @@ class Failure(Exception):
     It holds the provider's reply or, if `kind` is set, our own description of what went wrong.
     """
 
-    was_taken = False  # it came after a 200, so the provider may bill the call
+    was_accepted = False  # it came after a 200, so the provider may bill the call
     reply = b""  # the body of that 200, if it differs from `body`
 
     def __init__(

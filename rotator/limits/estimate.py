@@ -58,6 +58,6 @@ def _in_money(size: Size, tokens: UnitCost, price: Price | None) -> UnitCost:
     fees = price.per_call + (searches if Item.SEARCH in size.items else 0)
     return UnitCost(
         (tokens.prompt * usual.input * factor + price.per_call) * MICRODOLLARS,
-        (longest * max(rates.dearest_input(size.items) for rates in possible) * factor + fees) * MICRODOLLARS,
-        tokens.per_output * max(rates.dearest_output(size.items) for rates in possible) * factor * MICRODOLLARS,
+        (longest * max(rates.max_input_rate(size.items) for rates in possible) * factor + fees) * MICRODOLLARS,
+        tokens.per_output * max(rates.max_output_rate(size.items) for rates in possible) * factor * MICRODOLLARS,
     )

@@ -31,12 +31,12 @@ class Rates(NamedTuple):
         usual: float = getattr(self, PART_OF[item]) if item in PART_OF else 0.0
         return self.items.get(item, usual) - usual
 
-    def dearest_input(self, items: Iterable[Item]) -> float:
+    def max_input_rate(self, items: Iterable[Item]) -> float:
         """Returns the most that one input token may cost, in a call that may use these items."""
         own = (self.items.get(item, 0) for item in items if PART_OF.get(item, "output") != "output")
         return max(self.input, self.cache_write, *own)
 
-    def dearest_output(self, items: Iterable[Item]) -> float:
+    def max_output_rate(self, items: Iterable[Item]) -> float:
         """Returns the most that one output token may cost, in a call that may use these items."""
         return max([self.output, *(self.items.get(item, 0) for item in items if PART_OF.get(item) == "output")])
 

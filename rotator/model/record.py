@@ -66,7 +66,7 @@ class Record:
     cache_hits: int = 0
     own_call: bool = False  # an embedding call was credited to it; if not, it used the cache or others' calls
     identity: str = ""  # of its caller
-    cached_for: float | None = None  # the reply's age in seconds, if it came from the reply cache
+    cache_age: float | None = None  # the reply's age in seconds, if it came from the reply cache
     missed_cache: bool = False  # the reply cache was consulted, and had no reply
 
     def add_usage_of(self, attempt: AttemptRecord) -> None:
@@ -83,7 +83,7 @@ class Record:
         return self.attempts[-1]
 
     @property
-    def plain_error(self) -> str | None:
+    def safe_error(self) -> str | None:
         """The error code in a form that cannot quote the request.
 
         `error` can be a provider's own code. If that might hold text from the request, the last attempt's outcome is

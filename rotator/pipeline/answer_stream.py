@@ -34,12 +34,15 @@ class _Gap:
         self.latest = self.first = unfinished  # the caller gets the first one's error
         self.size = size  # the transcript's size at the cut
         self.withheld: bytes | None = None  # the end of a flawed reply, which is better than an error
-        self.owes_call = False
+        self.owes_tool_call = False
         self.ways: list[ContinuationMethod] | None = None  # the methods that have not been ruled out
         self.calls = self.unproved = 0
 
     def note(self, unfinished: Unfinished) -> None:
-        self.latest, self.owes_call = unfinished, self.owes_call or (unfinished.has_call and not unfinished.is_unproved)
+        self.latest, self.owes_tool_call = (
+            unfinished,
+            self.owes_tool_call or (unfinished.has_tool_call and not unfinished.is_unproved),
+        )
         self.withheld = self.withheld if unfinished.withheld is None else unfinished.withheld
         if unfinished.is_unproved and self.ways:
             self.unproved += 1
@@ -127,7 +130,7 @@ class AnswerStream(Stream):
         purpose = CONTINUATION if sent.text or sent.thoughts else REPEAT
         while gap.is_worth_another_call and self._further_calls < MAX_FURTHER_CALLS and not self._is_closed:
             gap.calls, self._further_calls = gap.calls + 1, self._further_calls + 1
-            sequel = self._sequel(sent, gap.ways[0], owes_call=gap.owes_call)
+            sequel = self._sequel(sent, gap.ways[0], owes_tool_call=gap.owes_tool_call)
             try:
                 call = await self._requester.further_call(purpose, self._upstream.attempt.target, sequel)
                 upstream, _ = await self._requester.send(call, self._cut_by)
@@ -157,11 +160,11 @@ class AnswerStream(Stream):
         wanted = self._draft.wanted
         return ways_to_ask(sent, wanted.prompt) if wanted and wanted.prompt else [ContinuationMethod.RESTART]
 
-    def _sequel(self, sent: Sent, way: ContinuationMethod, *, owes_call: bool) -> Sequel | None:
+    def _sequel(self, sent: Sent, way: ContinuationMethod, *, owes_tool_call: bool) -> Sequel | None:
         """Returns the sequel to ask for, or None if nothing was sent, so that the next reply is read as a first."""
         if not sent.events:
             return None
-        return Sequel(sent, way, owes_call, Tokens(*self._context.record.usage[:4]))
+        return Sequel(sent, way, owes_tool_call, Tokens(*self._context.record.usage[:4]))
 
     def _start_hedge(self) -> None:
         if self._context.settings.hedge and not self._hedge_task and self._further_calls < MAX_FURTHER_CALLS:
@@ -173,7 +176,7 @@ class AnswerStream(Stream):
         if not (sent := await self._what_was_sent()):
             return
         with contextlib.suppress(RotatorError, NotSent, CallFailed, Unfinished):
-            sequel = self._sequel(sent, self._ways_to_ask(sent)[0], owes_call=stalled.has_call)
+            sequel = self._sequel(sent, self._ways_to_ask(sent)[0], owes_tool_call=stalled.has_tool_call)
             call = await self._requester.further_call(HEDGE, stalled.attempt.target, sequel)
             if not (lease := take_hedge(services, call, AttemptLog(0, 0, 0), [stalled.attempt.lease], hedges=0)):
                 self._hedge_task = None  # try again at the next check, when a key may be free

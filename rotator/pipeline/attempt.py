@@ -140,7 +140,7 @@ class Attempt(Generic[T]):
             raise
 
         self.record.began = self._services.clock.now()
-        self.lease.depart(self.record.began)
+        self.lease.on_sending(self.record.began)
         call.sending(self.record)
         started = time.perf_counter()
         try:
@@ -171,7 +171,7 @@ class Attempt(Generic[T]):
         content = failure.reply or failure.body
         if bill := bill_in(json_object(content) if len(content) <= ERROR_BYTES else usage_of_large_reply(content)):
             self.meter.note_reply(merged(self.meter.reported, bill), 0)
-        self.meter.note_failure(error, was_taken=self._was_taken or failure.was_taken)
+        self.meter.note_failure(error, was_accepted=self._was_taken or failure.was_accepted)
         if error.kind is Kind.UNREACHABLE and self.target.provider.has_own_bases:
             error = replace(error, kind=Kind.DOWN)  # a key with its own base URL may be at fault
         self._finish(Ending.CUT if self.lease.has_output else Ending.FAILED, error)

@@ -51,16 +51,16 @@ async def serve_with_cache(context: Context, request: Request, serve: Serve) -> 
         return _replayed(context, request, reply)
     context.record.missed_cache = True
     flight = cache.begin_flight(ciphers.asked, context.caller.identity)
-    land = partial(_land, context, ciphers.asked, flight)
+    end_flight = partial(_end_flight, context, ciphers.asked, flight)
     try:
         answer = await serve(context, request)
     except BaseException as error:
         flight.error = error if isinstance(error, RotatorError) else None
-        land(None)
+        end_flight(None)
         raise
     if isinstance(answer, Stream):
-        return _RecordedStream(answer, INSPECTORS[request.route], land)
-    land(bytes(answer.body) if len(answer.body) <= MAX_REPLY_BYTES else None)
+        return _RecordedStream(answer, INSPECTORS[request.route], end_flight)
+    end_flight(bytes(answer.body) if len(answer.body) <= MAX_REPLY_BYTES else None)
     return answer
 
 
@@ -92,7 +92,7 @@ async def _find(context: Context, request: Request, ciphers: _Ciphers, max_age: 
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(context.settings.first_output_timeout):
             while flight := cache.flights.get(ciphers.asked.name):
-                await flight.landed.wait()
+                await flight.ended.wait()
                 if flight.reply:
                     return flight.reply
                 # Another client's error may be specific to that client, so it is not shared.
@@ -111,24 +111,24 @@ async def _reshaped(context: Context, request: Request, ciphers: _Ciphers, max_a
 
 
 def _replayed(context: Context, request: Request, reply: CachedReply) -> Reply | Stream:
-    context.record.target, context.record.cached_for = reply.target, context.services.clock.now() - reply.made
+    context.record.target, context.record.cache_age = reply.target, context.services.clock.now() - reply.made
     if request.route in INSPECTORS and request.body.get("stream"):
         return _ReplayedStream(reply.content, INSPECTORS[request.route])
     return Reply({"Content-Type": "application/json"}, reply.content)
 
 
-def _land(context: Context, cipher: Cipher, flight: Flight, content: bytes | None) -> None:
+def _end_flight(context: Context, cipher: Cipher, flight: Flight, content: bytes | None) -> None:
     """Ends the flight, and caches `content` unless it is missing or the answer was flawed."""
-    if content and not context.is_flawed and not flight.landed.is_set():
+    if content and not context.is_flawed and not flight.ended.is_set():
         flight.reply = CachedReply(context.record.target, content, context.services.clock.now())
-    context.services.replies.land(cipher, flight)
+    context.services.replies.end_flight(cipher, flight)
 
 
 class _RecordedStream(Stream):
-    """Passes a stream on, and calls `land` with all of its bytes if it completes, or else with None."""
+    """Passes a stream on, and calls `end_flight` with all of its bytes if it completes, or else with None."""
 
-    def __init__(self, stream: Stream, inspector: Inspector, land: Callable[[bytes | None], None]) -> None:
-        self._stream, self._inspector, self._land = stream, inspector, land
+    def __init__(self, stream: Stream, inspector: Inspector, end_flight: Callable[[bytes | None], None]) -> None:
+        self._stream, self._inspector, self._end_flight = stream, inspector, end_flight
         self._blocks: list[bytes] = []
         self._size, self._has_ended = 0, False
 
@@ -142,7 +142,7 @@ class _RecordedStream(Stream):
         self._size += len(block)
         if self._size > MAX_REPLY_BYTES:
             self._blocks.clear()
-            self._land(None)
+            self._end_flight(None)
         elif block != self._inspector.keep_alive:
             self._blocks.append(block)
         # The SDKs hang up as soon as they have the closing event.
@@ -151,7 +151,7 @@ class _RecordedStream(Stream):
 
     def close(self) -> None:
         self._stream.close()
-        self._land(b"".join(self._blocks) if self._has_ended and self.complete else None)
+        self._end_flight(b"".join(self._blocks) if self._has_ended and self.complete else None)
 
     def error_event(self, error: RotatorError) -> bytes:
         return self._stream.error_event(error)

@@ -16,7 +16,7 @@ from rotator.model.request import RESPONSES, Reply
 from rotator.pipeline.context import Context
 from rotator.pipeline.stream import Stream
 
-MIN_SECRET_LENGTH = 32  # our copy is encrypted under the provider's id, so a shorter id gets no copy
+MIN_ID_LENGTH = 32  # our copy is encrypted under the provider's id, so a shorter id gets no copy
 _ITEM_ID = re.compile(rb'"item_id": ?"([^"]*)"')
 _ENDS = ("completed", "incomplete")
 
@@ -91,16 +91,16 @@ class Keeper:
         """Returns whether the provider stores the response, so that it keeps its id."""
         given, record = as_text(response.get("id")), self._context.record
         provider = self._context.snapshot.providers.get(record.target.partition("/")[0])
-        if not (provider and provider.stores_responses) or record.cached_for is not None:
+        if not (provider and provider.stores_responses) or record.cache_age is not None:
             return False
         if ids.ITEM_MARK in given or response.get("store") is False:
             return False
         is_in_background = bool(response.get("background")) or response.get("status") == "queued"
-        return is_in_background or not self._needs_copy or len(given) >= MIN_SECRET_LENGTH
+        return is_in_background or not self._needs_copy or len(given) >= MIN_ID_LENGTH
 
     async def _saved(self, response: Json) -> Json:
         """Stores a finished response if it should be. Returns it, with `store` false if our only copy was not saved."""
-        is_copied = self._needs_copy and len(as_text(response.get("id"))) >= MIN_SECRET_LENGTH
+        is_copied = self._needs_copy and len(as_text(response.get("id"))) >= MIN_ID_LENGTH
         if not (self._may_store and (self._id or is_copied) and response.get("status") in _ENDS):
             return response
         archive, client = self._context.services.archive, self._context.caller.identity

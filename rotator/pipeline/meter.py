@@ -31,16 +31,16 @@ class Meter:
         """Records a non-streamed reply of `size` bytes."""
         self.reported, self.is_final, self.text_bytes, self.unseen_seconds = bill, True, size, 0
 
-    def note_failure(self, error: ClassifiedError, *, was_taken: bool) -> None:
+    def note_failure(self, error: ClassifiedError, *, was_accepted: bool) -> None:
         """Records a failure, which decides how much of the call is billed if the provider reported no usage.
 
-        `was_taken` means that the provider had accepted the call with a 200.
+        `was_accepted` means that the provider had accepted the call with a 200.
         """
         if self.reported:
             return
         if error.replied and not self.has_output:  # the provider sent an error, perhaps inside a 200
             self.size, self.unseen_seconds = self.size if error.kind is Kind.TIMEOUT else Size(0), 0
-        elif not (was_taken or error.has_hung):
+        elif not (was_accepted or error.has_hung):
             self.size, self.unseen_seconds = self.size if error.kind in (Kind.EMPTY, Kind.DOWN) else Size(0), 0
 
     def bill(self) -> tuple[Bill, bool]:

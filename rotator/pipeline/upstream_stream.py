@@ -27,7 +27,6 @@ from rotator.pipeline.issuers import Issuer
 from rotator.planning.planner import Plan
 from rotator.transports.base import no_answer
 
-sse.MAX_EVENT_BYTES = 64 * 2**20  # bytes of one event, or of all that precedes the first output
 # Seconds to wait for the usage that follows a finish reason. After a failure it is short, as the caller is waiting.
 LAST_READ, LAST_READ_AFTER_FAILURE = 10.0, 0.5
 IN_TRANSIT = 1.0  # seconds of output that may be in transit when a stream is dropped
@@ -37,9 +36,9 @@ KEEP_ALIVE_GAP = 1.0  # seconds between the keep-alives that are sent while even
 class Unfinished(Exception):
     """Raised when a call's stream ends without giving a complete, acceptable answer."""
 
-    def __init__(self, error: RotatorError, *, may_continue: bool, has_call: bool) -> None:
+    def __init__(self, error: RotatorError, *, may_continue: bool, has_tool_call: bool) -> None:
         self.error = error  # for the caller, if no other call finishes the answer
-        self.may_continue, self.has_call = may_continue, has_call
+        self.may_continue, self.has_tool_call = may_continue, has_tool_call
         self.is_unproved = False  # the call was a sequel, and its seam did not match the text already sent
         self.withheld: bytes | None = None  # the last events of a reply that was complete but flawed
 
@@ -86,9 +85,9 @@ class UpstreamStream:
         return self._progress.complete
 
     @property
-    def has_call(self) -> bool:
+    def has_tool_call(self) -> bool:
         """Whether the reply has begun a tool call."""
-        return self._renderer is not None and self._renderer.has_call
+        return self._renderer is not None and self._renderer.has_tool_call
 
     async def open(self) -> None:
         """Reads up to the first output. On a failure, it drops the upstream request and raises Failure."""
@@ -287,14 +286,14 @@ class UpstreamStream:
         cause = self._end(failure)
         # After these errors, another call would be rejected in the same way, or its reply would be just as large.
         may_continue = cause is not None and cause.kind not in (*CALLER_FAULTS, Kind.BLOCKED)
-        return Unfinished(errors.broken_off(cause), may_continue=may_continue, has_call=self.has_call)
+        return Unfinished(errors.broken_off(cause), may_continue=may_continue, has_tool_call=self.has_tool_call)
 
     def _rejected(self, reason: str, *, is_whole: bool) -> Unfinished:
         self._closed = True
         self._stop_reading()
         self._progress.complete = False
         self.attempt.reject(reason, is_whole=is_whole)
-        return Unfinished(errors.broken_off(None), may_continue=True, has_call=self.has_call)
+        return Unfinished(errors.broken_off(None), may_continue=True, has_tool_call=self.has_tool_call)
 
     def _end(self, failure: Failure | None) -> ClassifiedError | None:
         """Drops the upstream request, records what it used, and ends the attempt."""

@@ -33,16 +33,16 @@ class KeyLimits:
     def __init__(self, provider: Provider, model: str, state: State) -> None:
         self._provider, self._model, self._state, self._windows = provider, model, state, state.windows
         self._is_metered = not model.endswith(UNMETERED)
-        self.apply = (provider.may_limit(model) or has_budget(provider)) and self._is_metered
+        self.has_limits = (provider.may_limit(model) or has_budget(provider)) and self._is_metered
         self._by_key: dict[Key, list[Limit]] = {}
         # Only a limit that reserves needs a call's full size, which is slow to work out.
-        self.may_reserve = self.apply and (
+        self.may_reserve = self.has_limits and (
             bool(provider.settings.keys) or any(limit.reserves for limit in self.of(provider.keys[0]))
         )
 
     def of(self, key: Key) -> list[Limit]:
         """Returns the declared limits and budgets that apply to the key on this model."""
-        if not self.apply:
+        if not self.has_limits:
             return []  # skip `_by_key`, since in a large pool each lookup by key costs CPU cache misses
         if (limits := self._by_key.get(key)) is None:
             provider, model = self._provider, self._model
@@ -57,7 +57,7 @@ class KeyLimits:
 
     def minute_totals(self) -> dict[str, int]:
         """Returns what all keys together may send in a minute, in each unit that every key has a limit in."""
-        groups = {key.group: key for key in self._provider.keys} if self.apply else {}
+        groups = {key.group: key for key in self._provider.keys} if self.has_limits else {}
         declared = [self._provider.limits(key, self._model) for key in groups.values()]
         names = [name for name in ("rpm", "tpm") if declared and all(name in limits for limits in declared)]
         return {name: sum(limits[name] for limits in declared) for name in names}

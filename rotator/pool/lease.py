@@ -65,7 +65,7 @@ class Lease:
         self.holds_key = True  # a wait stated in its error applies to the key, not only to this request
         self.debits: list[Debit] = []
         self.max_output: int | None = None  # the output cap in tokens that a budget reserved for, if any
-        if self._declared.apply or state.call_limits.get(demand.client):
+        if self._declared.has_limits or state.call_limits.get(demand.client):
             self._debit(now)
         self._sample = upstream.learned.on_sent(key.group, demand, now, is_repeat=choice.rate_limits > 0)
         self.is_probe = upstream.health.on_sent(key, self, demand, now)
@@ -94,7 +94,7 @@ class Lease:
         if upstream.shares:
             upstream.shares.grant(old._replace(requests=requests - old.requests, tokens=tokens - old.tokens), now)
 
-    def depart(self, now: float) -> None:
+    def on_sending(self, now: float) -> None:
         """Notes that the call is going out."""
         self._upstream.learned.on_departed(self._sample, now)
 

@@ -45,7 +45,7 @@ class ProviderReport:
         self._upstreams: dict[str, Upstream] = {}
         breakers = {model: self._upstream(model).health.breaker for model in [*self.served, *self._unserved]}
         self._failing = [model for model, breaker in breakers.items() if breaker.is_failing]
-        self.has_limits = any(self._upstream(model).rotation.declared.apply for model in [ANY_MODEL, *breakers])
+        self.has_limits = any(self._upstream(model).rotation.declared.has_limits for model in [ANY_MODEL, *breakers])
 
     def overall(self, key: Key, now: float) -> Status:
         """Returns the key's best status over the models in use, marked with any fault that this would hide."""
@@ -98,9 +98,9 @@ class ProviderReport:
             "provider": self.provider.name,
             "group": key.group.partition(":")[2] or None,
             "priority": key.priority,
-            **overall.standing(),
+            **overall.state_fields(),
             "attention": overall.urgency > 0,
-            **general.cause(),
+            **general.cause_fields(),
             "other_models": general.state,
             "in_flight": self._state.in_flight[key.fingerprint],
             "limits": self.provider.limits(key, ANY_MODEL),
@@ -186,7 +186,7 @@ class ProviderReport:
         if status == general and not quotas and not learned:
             return None
         own = READY if status == general else status
-        return {"model": model, **status.standing(), **own.cause(), "quota": quotas, **learned}
+        return {"model": model, **status.state_fields(), **own.cause_fields(), "quota": quotas, **learned}
 
 
 def _held(hold: Hold, cooldowns: list[Cooldown], now: float) -> Status:

@@ -45,7 +45,7 @@ class Rotation:
     def holds(self, key: Key, demand: Demand, now: float) -> list[Hold]:
         """Returns every hold that blocks the call on the key: cooldowns, declared and learned limits, concurrency."""
         holds = self._state.health.holds(key, self._model, demand, now)
-        if self.declared.apply and (spent := self.declared.hold(key, demand, now)):
+        if self.declared.has_limits and (spent := self.declared.hold(key, demand, now)):
             holds.append(spent)
         if paced := self._learned.hold(key.group, demand, now):
             holds.append(paced)

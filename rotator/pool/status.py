@@ -74,10 +74,10 @@ class Status(NamedTuple):
         reason, detail = (fault.kind, fault.detail) if fault else (self.reason, self.detail)
         return f"{in_words(self.condition)} {reason or ''} {in_words(reason)} {detail or ''}"
 
-    def standing(self) -> Row:
+    def state_fields(self) -> Row:
         return {"state": self.state, "condition": self.condition.value}
 
-    def cause(self) -> Row:
+    def cause_fields(self) -> Row:
         return {
             "reason": self.reason.value if self.reason else None,
             "detail": self.detail,

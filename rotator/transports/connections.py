@@ -18,9 +18,9 @@ from rotator.failures.classify import ERROR_BYTES, Failure
 from rotator.failures.rules import Kind
 from rotator.model.request import VIA_HEADER
 from rotator.transports import network
+from rotator.transports.debug_log import DebugLog, LoggedCall
 from rotator.transports.http1 import BrokenReplyError, Response, Socket
 from rotator.transports.kept_sockets import KeptSockets
-from rotator.transports.wiretap import TappedCall, Wiretap
 
 MAX_ROUTES = 1024
 _USUAL_HEADERS = {"Accept": "*/*", "Accept-Encoding": "gzip, deflate", "User-Agent": "rotator-proxy"}
@@ -68,16 +68,16 @@ class Body:
 
     def _after_headers(self, failure: Failure) -> Failure:
         """Marks the failure as billable if the reply's status was a success, and returns it."""
-        failure.was_taken = self.status < 300
+        failure.was_accepted = self.status < 300
         return failure
 
 
-class _TappedBody(Body):
-    """A reply that is also copied to the debug log (see `wiretap.py`)."""
+class _LoggedBody(Body):
+    """A reply that is also copied to the debug log (see `debug_log.py`)."""
 
     __slots__ = ("_call",)
 
-    def __init__(self, response: Response, call: TappedCall) -> None:
+    def __init__(self, response: Response, call: LoggedCall) -> None:
         super().__init__(response)
         self._call = call
         call.answered(self.status, self.headers)
@@ -112,7 +112,7 @@ class Connections:
 
     def __init__(self, settings: Settings) -> None:
         self.configure(settings)
-        self.wiretap: Wiretap | None = None
+        self.debug_log: DebugLog | None = None
         self._connectors: dict[URL | None, aiohttp.TCPConnector] = {}  # by SOCKS proxy
         self._routes: FIFOCache[URL, _Route] = FIFOCache(MAX_ROUTES)
         self._kept: defaultdict[URL, KeptSockets] = defaultdict(KeptSockets)  # by origin
@@ -136,7 +136,9 @@ class Connections:
         sent.update(route.headers)
         head = _head(f"{method} {route.target} HTTP/1.1", sent)
         # Only calls to providers have VIA_HEADER. That keeps webhooks, whose URLs are secret, out of the debug log.
-        tapped = self.wiretap.sent(method, url, sent, content or b"") if self.wiretap and VIA_HEADER in sent else None
+        logged = (
+            self.debug_log.sent(method, url, sent, content or b"") if self.debug_log and VIA_HEADER in sent else None
+        )
         kept = route.kept.take()
         socket = kept or await self._connect(url, route)
         try:
@@ -148,7 +150,7 @@ class Connections:
             raise Failure.of(Kind.STALE, "A kept connection was closed before any reply.") from None
         except BrokenReplyError as error:
             raise _broken(error) from None
-        body = _TappedBody(response, tapped) if tapped else Body(response)
+        body = _LoggedBody(response, logged) if logged else Body(response)
         if body.status >= 300:
             raise Failure(body.status, await body.read_all(ERROR_BYTES, truncate=True), body.headers)
         return body
@@ -158,8 +160,8 @@ class Connections:
             kept.close_all()
         for connector in self._connectors.values():
             await connector.close(abort_ssl=True)
-        if self.wiretap:
-            await self.wiretap.aclose()
+        if self.debug_log:
+            await self.debug_log.aclose()
 
     async def _connect(self, url: URL, route: _Route) -> Socket:
         loop = asyncio.get_running_loop()

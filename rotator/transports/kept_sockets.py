@@ -4,7 +4,7 @@ import asyncio
 
 from rotator.transports.http1 import Socket
 
-KEPT_FOR = 15.0  # seconds between sweeps; a socket is closed after one to two such intervals of idleness
+SWEEP_SECONDS = 15.0  # seconds between sweeps; a socket is closed after one to two such intervals of idleness
 
 
 class KeptSockets:
@@ -28,7 +28,7 @@ class KeptSockets:
 
     def keep(self, socket: Socket) -> None:
         self._sockets.append(socket)
-        self._timer = self._timer or asyncio.get_running_loop().call_later(KEPT_FOR, self._close_unused)
+        self._timer = self._timer or asyncio.get_running_loop().call_later(SWEEP_SECONDS, self._close_unused)
 
     def close_all(self) -> None:
         while socket := self.take():
@@ -39,4 +39,6 @@ class KeptSockets:
             socket.close()
         del self._sockets[: self._unused]
         self._unused = len(self._sockets)
-        self._timer = asyncio.get_running_loop().call_later(KEPT_FOR, self._close_unused) if self._sockets else None
+        self._timer = (
+            asyncio.get_running_loop().call_later(SWEEP_SECONDS, self._close_unused) if self._sockets else None
+        )

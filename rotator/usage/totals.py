@@ -135,6 +135,6 @@ def make_storable(records: list[Record]) -> None:
     """Edits records in place, to remove or shorten text from a provider or a caller that is unsafe to store."""
     for record in records:
         if record.error is not None:
-            record.error = record.plain_error
+            record.error = record.safe_error
         if record.dropped:
             record.dropped = [name[:MAX_DROPPED_LENGTH] for name in record.dropped[:MAX_DROPPED]]

@@ -4,7 +4,7 @@ import aiohttp
 from pydantic import SecretStr
 
 from rotator.alerts.webhook import post
-from rotator.transports.wiretap import Wiretap
+from rotator.transports.debug_log import DebugLog
 from tests.harness import until
 from tests.provider import DONE, chunk, error, stream
 
@@ -38,7 +38,7 @@ async def test_it_shows_both_directions_and_no_key(spawn, provider):
 async def test_a_webhooks_url_is_not_shown(serve, provider):
     proxy, said = await serve(), []
     connections = proxy.services.transports.connections
-    connections.wiretap = Wiretap(said.append, lambda: proxy.client.settings)
+    connections.debug_log = DebugLog(said.append, lambda: proxy.client.settings)
     await post(connections, SecretStr(f"{provider.url}/models"), ["trouble"])
     await proxy.chat()
     await until(lambda: said)

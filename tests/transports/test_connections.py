@@ -133,7 +133,7 @@ async def test_a_login_in_the_url_takes_the_place_of_the_key(server):
 
 
 async def test_a_connection_that_stays_idle_is_closed(server, monkeypatch):
-    monkeypatch.setattr(kept_sockets, "KEPT_FOR", 0.02)
+    monkeypatch.setattr(kept_sockets, "SWEEP_SECONDS", 0.02)
     writers = []
 
     async def answer(head, writer):

@@ -23,20 +23,20 @@ _DELTA_TEXT = re.compile(
 _HIDDEN = REDACTED.decode()
 
 
-class Wiretap:
+class DebugLog:
     """Numbers the calls and logs them. Searching a long prompt for keys is slow, so a thread does that."""
 
     def __init__(self, say: Callable[[str], None], settings: Callable[[], Settings]) -> None:
         self._say, self._settings = say, settings
         self._numbers = itertools.count(1)
-        self._thread = ThreadPoolExecutor(1, "wiretap")
+        self._thread = ThreadPoolExecutor(1, "debug-log")
         self._waiting: set[asyncio.Future[None]] = set()
         self._left_out = 0
 
-    def sent(self, method: str, url: URL, headers: Mapping[str, str], content: bytes) -> "TappedCall":
-        """Logs a request, and returns the TappedCall through which to log its reply."""
+    def sent(self, method: str, url: URL, headers: Mapping[str, str], content: bytes) -> "LoggedCall":
+        """Logs a request, and returns the LoggedCall through which to log its reply."""
         credentials = [value.rpartition(" ")[2] for name, value in headers.items() if _CREDENTIAL.search(name)]
-        call = TappedCall(self, next(self._numbers), credentials)
+        call = LoggedCall(self, next(self._numbers), credentials)
         if headers.get("Content-Type", "").startswith("multipart/"):
             content = b"(a form with a file, which is not shown)"
         query = {name: "redacted" if _CREDENTIAL.search(name) else value for name, value in url.query.items()}
@@ -44,7 +44,7 @@ class Wiretap:
         self.write(call, f"sent {method} {shown}", headers, content[:MAX_SHOWN], len(content))
         return call
 
-    def write(self, call: "TappedCall", title: str, headers: Mapping[str, str], content: bytes, size: int) -> None:
+    def write(self, call: "LoggedCall", title: str, headers: Mapping[str, str], content: bytes, size: int) -> None:
         """Queues one entry. `size` is the full length of the body, of which `content` may be only the start."""
         if len(self._waiting) >= MAX_WAITING:
             self._left_out += 1
@@ -75,15 +75,15 @@ class Wiretap:
         self._say("\n".join(line for line in text.splitlines() if line))
 
 
-class TappedCall:
+class LoggedCall:
     """Logs the reply to one call. The body is logged only when it ends, since a key may span several pieces."""
 
-    def __init__(self, wiretap: Wiretap, number: int, credentials: list[str]) -> None:
-        self._wiretap, self.number, self.credentials = wiretap, number, credentials
+    def __init__(self, debug_log: DebugLog, number: int, credentials: list[str]) -> None:
+        self._debug_log, self.number, self.credentials = debug_log, number, credentials
         self._content, self._size = bytearray(), 0
 
     def answered(self, status: int, headers: Mapping[str, str]) -> None:
-        self._wiretap.write(self, f"got {status}", headers, b"", 0)
+        self._debug_log.write(self, f"got {status}", headers, b"", 0)
 
     def received(self, piece: bytes) -> None:
         self._content += piece[: MAX_SHOWN - len(self._content)]
@@ -91,7 +91,7 @@ class TappedCall:
 
     def ended(self) -> None:
         if self._size:
-            self._wiretap.write(self, "got this body", {}, bytes(self._content), self._size)
+            self._debug_log.write(self, "got this body", {}, bytes(self._content), self._size)
             self._content, self._size = bytearray(), 0
 
 
