@@ -71,12 +71,17 @@ def parts_of(provider: Any) -> list[Table]:
     return [table_at(part) for part in (provider, *inner)]
 
 
+def wire_in(section: Table) -> str:
+    """Returns the wire that a provider's section sets, in lower case, or "" if it sets none."""
+    return str(section.get("wire") or "").strip().lower()
+
+
 def _has_address(name: str, section: Table) -> bool:
     return bool(section.get("api_base") or (PROFILES[name].base if name in PROFILES else is_known(name)))
 
 
 def _uses_litellm(name: str, section: Table) -> bool:
     """True if calls go through litellm's own code for this provider, which looks up credentials by itself."""
-    if wire := str(section.get("wire") or "").strip().lower():
+    if wire := wire_in(section):
         return wire == "litellm" and is_known(name)
     return name in _CLOUDS or (name not in PROFILES and is_known(name) and not section.get("api_base"))

@@ -20,7 +20,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from rotator.config import strictness
-from rotator.config.addresses import KEYS, has_credentials, is_users_address, parts_of
+from rotator.config.addresses import KEYS, has_credentials, is_users_address, parts_of, wire_in
 from rotator.config.settings import (
     SETTING_NAMES,
     ClientSettings,
@@ -179,7 +179,7 @@ class Guard:
         """
         provider, model = table_at(self._users, *place[:2]), place[-1]
         models, profile = table_at(provider, "models"), PROFILES.get(place[1], CUSTOM)
-        hidden = Spellings(profile, provider.get("wire") or profile.wire).section_for(model, models)
+        hidden = Spellings(profile, wire_in(provider) or profile.wire).section_for(model, models)
         users = table_at(models, hidden or "")
         kept = self._filter(place, section, ModelSettings.model_fields, partial(self._rule, place, [users, provider]))
         inherited = {name: copy.deepcopy(value) for name, value in users.items() if name not in _BUDGETS}

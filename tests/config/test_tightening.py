@@ -136,6 +136,13 @@ def test_another_spelling_of_a_model_does_not_escape_the_users_section(provider,
     assert found.limits(found.keys[0], projects) == {"rpm": 5} and settings.notices
 
 
+def test_a_wire_in_any_letter_case_decides_the_spellings():
+    own = '[providers.gw]\napi_base = "https://gw.example"\nwire = "Gemini"\napi_keys = ["secret"]\nmodels.pro.rpm = 5'
+    (user_folder() / "rotator.toml").write_text(own)
+    [found] = Snapshot(load_with('providers.gw.models."models/pro".rpm = 1000')[0]).remote
+    assert found.limits(found.keys[0], "models/pro") == {"rpm": 5}
+
+
 @pytest.mark.parametrize("glob", ["*", "big*", "BIG-*", "*-1"])
 def test_a_projects_glob_does_not_hide_the_users(glob):
     settings, _ = load_with(f'providers.groq.models."{glob}".rpd = 1000')
