@@ -11,9 +11,14 @@ from tests.harness import Command, Endpoint, RedisServer
 from tests.provider import Provider
 
 
+def pytest_configure():
+    """Importing the SDKs makes millions of lasting objects, which every garbage collection would look over."""
+    gc.disable()
+
+
 def pytest_collection_finish():
-    """The SDKs have made millions of objects by now, which every collection would look over."""
     gc.freeze()
+    gc.enable()
     gc.set_threshold(20_000)
 
 

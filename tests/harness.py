@@ -16,8 +16,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import aiohttp
-import anthropic
-import openai
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -58,10 +56,14 @@ class Endpoint:
 
     @property
     def openai(self):
+        import openai  # the SDKs take seconds to import, which pytest's controlling process need not wait for
+
         return self._sdk(openai.AsyncOpenAI, openai.DefaultAsyncHttpxClient, self.url)
 
     @property
     def anthropic(self):
+        import anthropic
+
         return self._sdk(anthropic.AsyncAnthropic, anthropic.DefaultAsyncHttpxClient, self.root)
 
     def _sdk(self, kind, http_client, url):

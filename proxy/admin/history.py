@@ -58,7 +58,7 @@ class _RequestsQuery(BaseModel):
 
 
 class _UsageQuery(BaseModel):
-    """The query of /admin/usage. Unknown parameters are ignored, for backward compatibility."""
+    """The query of /admin/usage. Unknown parameters are ignored."""
 
     days: Annotated[int, Field(ge=0, le=USAGE_DAYS)] = 1
     by: _Groupings = []

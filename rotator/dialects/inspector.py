@@ -1,4 +1,4 @@
-"""Recognizes output, the end and errors in replies and streams, whether they are relayed or translated."""
+"""Recognises output, the end and errors in replies and streams, whether they are relayed or translated."""
 
 import re
 from abc import ABC, abstractmethod

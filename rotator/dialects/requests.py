@@ -138,11 +138,6 @@ def with_cap(route: str, body: dict[str, Any], tokens: int) -> dict[str, Any]:
     return body | dict.fromkeys([name for name in CAP_FIELDS if name in body] or [usual], tokens)
 
 
-def has_item_references(body: dict[str, Any]) -> bool:
-    """Returns whether a Responses request has an item with nothing but an id, which names a stored one."""
-    return any(item.keys() == {"id"} for item in dicts_in(body.get("input")))
-
-
 def conversation(request: Request, caller: str, shortest: int = LONG_PROMPT) -> str | None:
     """Returns a name for the conversation that stays the same from turn to turn.
 

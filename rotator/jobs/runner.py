@@ -11,7 +11,7 @@ from rotator.embeddings.batcher import Coalescer
 from rotator.errors import RateLimitError, RotatorError
 from rotator.failures.rules import Kind
 from rotator.jobs.ledger import Ledger
-from rotator.jobs.patience import MAX_PAUSE_SECONDS, ModelBackoff
+from rotator.jobs.model_backoff import MAX_PAUSE_SECONDS, ModelBackoff
 from rotator.jobs.row_window import RowWindow
 from rotator.jobs.rows import Task
 from rotator.jobs.saver import Saver
@@ -43,7 +43,7 @@ class Runner:
         self._services, self._batcher = services, batcher
         self._window = RowWindow(work.max_rows)
         self._saver = Saver(ledger, self._window, watcher)
-        self._patience: defaultdict[str, ModelBackoff] = defaultdict(lambda: ModelBackoff(work.max_wait))
+        self._backoffs: defaultdict[str, ModelBackoff] = defaultdict(lambda: ModelBackoff(work.max_wait))
         self._requests: set[asyncio.Task[None]] = set()
         self._stopping = asyncio.Event()
         self._error: JobError | None = None
@@ -51,7 +51,7 @@ class Runner:
     @property
     def given_up(self) -> dict[str, RotatorError]:
         """The models that it stopped sending to, and why."""
-        return {model: patience.final_error for model, patience in self._patience.items() if patience.final_error}
+        return {model: backoff.final_error for model, backoff in self._backoffs.items() if backoff.final_error}
 
     async def run(self) -> None:
         """Runs until nothing is left to try or `stop` is called, and saves every outcome. May raise JobError."""
@@ -110,7 +110,7 @@ class Runner:
         """Starts the tasks that have failed exactly `failures` times. Returns False if none could be started."""
         after, started = -1, False
         while True:
-            skipped = [model for model in self._patience if self._paused_for(model) > MAX_PAUSE_SECONDS]
+            skipped = [model for model in self._backoffs if self._paused_for(model) > MAX_PAUSE_SECONDS]
             tasks = await self._saver.read(partial(self._ledger.next_tasks, after, failures, skipped))
             if not tasks:
                 return started
@@ -143,7 +143,7 @@ class Runner:
         def answered(index: int, result: bytes) -> None:
             task = left.pop(index)
             self._saver.answered(task, result)
-            self._patience[task.model].answered()
+            self._backoffs[task.model].answered()
             self._window.grow()
 
         try:
@@ -167,17 +167,17 @@ class Runner:
             self._refused(left, error)
             return
         model, now = next(iter(left.values())).model, self._services.clock.now()
-        patience = self._patience[model]
+        backoff = self._backoffs[model]
         if isinstance(error, RateLimitError):
             self._window.free(list(left.values()))  # they stay as they are in the ledger
-            patience.limited(error, now)
+            backoff.limited(error, now)
         else:
             self._saver.failed(left.values(), error)
-            patience.failed(error, sent_at, now)
-            if patience.resumes_at > now:
+            backoff.failed(error, sent_at, now)
+            if backoff.resumes_at > now:
                 self._window.shrink()  # so that few rows use up a try to find out whether the outage is over
-        if now < patience.resumes_at < inf:
-            self._watcher.waiting(model, patience.expected_at - now, error)
+        if now < backoff.resumes_at < inf:
+            self._watcher.waiting(model, backoff.expected_at - now, error)
 
     def _refused(self, left: dict[int, Task], error: RotatorError) -> None:
         """Records the task at fault, if it is known. The others are resent one by one, since bad rows cluster."""
@@ -196,8 +196,8 @@ class Runner:
         self.stop()
 
     def _paused_for(self, model: str) -> float:
-        patience = self._patience.get(model)
-        return patience.resumes_at - self._services.clock.now() if patience else 0
+        backoff = self._backoffs.get(model)
+        return backoff.resumes_at - self._services.clock.now() if backoff else 0
 
 
 def _next_free(pool: Pool, now: float) -> float:

@@ -10,6 +10,7 @@ from rotator.dialects.apis import COUNTING, INSPECTORS
 from rotator.dialects.fields import as_count, as_dict, as_text, camel_keys, dicts_in
 from rotator.dialects.form import Json
 from rotator.dialects.side_effects import is_hosted
+from rotator.dialects.state import is_reference
 from rotator.limits.estimate import MAX_ERROR
 from rotator.model.request import COMPACT, COMPLETIONS, Request
 from rotator.model.usage import Item, Size
@@ -22,7 +23,7 @@ MAX_OTHER_MODELS = 32
 _OPEN_ENDED = re.compile(
     rb'"(?:file_?(?:id|url|data|uri)|previous_response_id|conversation|thread|cached_?content|container|mcp_servers'
     rb'|plugins|preset|web_search_options|input_audio|(?:audio|video)_url|prompt(?=":\{))":(?!null)'
-    rb'|"type":"(?:item_reference|document)"|"mime_?type":"(?!image/|text/)',
+    rb'|"type":"document"|"mime_?type":"(?!image/|text/)',
     re.IGNORECASE,
 )
 _IMAGE = re.compile(rb'"type":"(?:input_)?image|"mime_?type":"image/', re.IGNORECASE)
@@ -54,7 +55,8 @@ def full_size(request: Request, prompt: int, *, has_own_cap: bool) -> Size:
     config, content = camel_keys(as_dict(camel_keys(body).get("generationConfig"))), request.json()
     hops, has_hosted_tools = dicts_in(body.get("fallbacks")), any(map(is_hosted, dicts_in(body.get("tools"))))
     caps = [_count(body.get(name)) for name in requests.CAP_FIELDS] + [_count(config.get("maxOutputTokens"))]
-    is_open_ended = has_hosted_tools or bool(requests.has_item_references(body) or _OPEN_ENDED.search(content))
+    has_references = any(map(is_reference, dicts_in(body.get("input"))))
+    is_open_ended = has_hosted_tools or has_references or bool(_OPEN_ENDED.search(content))
     advisors = [as_text(tool["model"]) for tool in dicts_in(body.get("tools")) if tool.get("model")]
     named = (body.get("service_tier"), body.get("serviceTier"), body.get("speed"), body.get("inference_geo"))
     return size._replace(

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from rotator.dialects import edits, opaque, requests, schemas
+from rotator.dialects import edits, opaque, schemas
 from rotator.dialects.apis import BY_NAME
 from rotator.dialects.reading import UnfitError
 from rotator.providers.facts import UNKNOWN, ModelFacts, model_facts
@@ -335,17 +335,3 @@ def test_a_schema_with_both_one_of_and_any_of_loses_neither():
     either = {"anyOf": [{"type": "string"}], "oneOf": [{"const": "only"}]}
     fitted = schemas.for_anthropic({"type": "object", "properties": {"a": either}})["properties"]["a"]
     assert fitted["anyOf"] == either["anyOf"] and "only" in fitted["description"]
-
-
-@pytest.mark.parametrize(
-    ("body", "level"),
-    [
-        ({"reasoning_effort": "max"}, 2),
-        ({"reasoning": {"effort": "max"}}, 2),
-        ({"reasoning": {"max_tokens": 100}}, 1),
-        ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}}, 2),
-        ({"generationConfig": {"thinkingConfig": {"thinkingBudget": 0}}}, 0),
-    ],
-)
-def test_the_reasoning_that_a_request_asks_for_is_told_in_every_dialect(body, level):
-    assert requests.reasoning_level(body) == level

@@ -13,7 +13,7 @@ from openai.types import CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
 from rotator import NoUsableKeyError, ProviderError, RateLimitError
-from rotator.jobs import patience, runner
+from rotator.jobs import model_backoff, runner
 from tests.harness import TEXT
 from tests.jobs.files import Till, read_json_lines, replies, request, write_lines
 from tests.provider import REVOKED, after, error, limited, vector
@@ -169,7 +169,7 @@ def test_with_a_limit_on_waiting_it_writes_what_it_has(batch, upstream):
 
 
 def test_a_job_waits_for_a_quota_only_as_long_as_it_may_and_asks_again_meanwhile():
-    patient, hasty = patience.ModelBackoff(float("inf")), patience.ModelBackoff(300)
+    patient, hasty = model_backoff.ModelBackoff(float("inf")), model_backoff.ModelBackoff(300)
     patient.limited(spent := RateLimitError("Spent.", retry_after=80_000), 10)
     hasty.limited(spent, 10)
     assert (patient.resumes_at, patient.expected_at, patient.final_error) == (130, 80_010, None)
@@ -179,13 +179,14 @@ def test_a_job_waits_for_a_quota_only_as_long_as_it_may_and_asks_again_meanwhile
 
 
 @pytest.mark.parametrize(
-    ("has_answered", "seconds"), [(True, patience.MAX_OUTAGE_SECONDS), (False, patience.MAX_STARTUP_OUTAGE_SECONDS)]
+    ("has_answered", "seconds"),
+    [(True, model_backoff.MAX_OUTAGE_SECONDS), (False, model_backoff.MAX_STARTUP_OUTAGE_SECONDS)],
 )
 def test_a_job_probes_an_outage_ever_less_often_and_then_gives_up(has_answered, seconds):
-    job, now, tries = patience.ModelBackoff(float("inf")), 0, 0
+    job, now, tries = model_backoff.ModelBackoff(float("inf")), 0, 0
     if has_answered:
         job.answered()
     while not job.final_error:
         now, tries = max(now, job.resumes_at), tries + 1
         job.failed(ProviderError("Down."), now, now)
-    assert seconds - patience.MAX_PAUSE_SECONDS <= now <= seconds and tries < 50
+    assert seconds - model_backoff.MAX_PAUSE_SECONDS <= now <= seconds and tries < 50

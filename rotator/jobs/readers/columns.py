@@ -15,7 +15,7 @@ from rotator.jobs.readers.records import RawRecord, Reading, column
 ROWS_AT_ONCE = 1024
 
 
-def parquet_entries(file: IO[bytes], name: str, reading: Reading) -> Iterator[RawRecord]:
+def parquet_records(file: IO[bytes], name: str, reading: Reading) -> Iterator[RawRecord]:
     pyarrow = load_pyarrow()
     try:
         with _seekable(file) as source:

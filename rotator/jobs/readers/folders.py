@@ -11,7 +11,7 @@ from rotator.jobs.readers.streams import encoding_problem, open_text
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 
 
-def folder_entries(folder: Path, reading: Reading, out: Path) -> Iterator[RawRecord]:
+def folder_records(folder: Path, reading: Reading, out: Path) -> Iterator[RawRecord]:
     """Yields a record for each file, in order of path, which is also its id.
 
     Hidden files, the operating system's own and the job's output files are left out.

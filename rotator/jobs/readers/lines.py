@@ -62,12 +62,12 @@ def json_object(line: Line) -> dict[str, Any]:
     return record
 
 
-def plain_entries(file: IO[str], reading: Reading) -> Iterator[RawRecord]:
+def plain_records(file: IO[str], reading: Reading) -> Iterator[RawRecord]:
     for line in read_lines(file, reading.encoding):
         yield RawRecord(line.place, line.text, problem=line.problem)
 
 
-def json_entries(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterator[RawRecord]:
+def json_records(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterator[RawRecord]:
     for line in read_json(file, name):
         record_id = None
         try:

@@ -36,12 +36,12 @@ class RawRecord(NamedTuple):
     problem: str | None = None
 
 
-def without_blank_end(entries: Iterable[RawRecord]) -> Iterator[RawRecord]:
+def without_blank_end(records: Iterable[RawRecord]) -> Iterator[RawRecord]:
     """Drops blank records at the end of a file. Others are kept, since dropping one would shift later rows."""
     held: list[RawRecord] = []
-    for entry in entries:
-        held.append(entry)
-        if entry.problem != BLANK or len(held) > MAX_BLANKS:
+    for record in records:
+        held.append(record)
+        if record.problem != BLANK or len(held) > MAX_BLANKS:
             yield from held
             held.clear()
 

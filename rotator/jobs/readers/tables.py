@@ -15,7 +15,7 @@ from rotator.jobs.readers.streams import encoding_problem
 MAX_SAMPLE_LINES = 200  # from which the layout is worked out
 
 
-def table_entries(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterator[RawRecord]:
+def table_records(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterator[RawRecord]:
     """Yields a table's records. Columns are chosen by name or, if there is no header, by number."""
     file.reconfigure(newline=None)  # so that a cell of several lines is the same text on every system
     csv.field_size_limit(MAX_TEXT_LENGTH)
@@ -38,7 +38,7 @@ def table_entries(file: io.TextIOWrapper, name: str, reading: Reading) -> Iterat
     for place, cells in rows:
         is_empty_line = len(cells) <= 1 and not "".join(cells).strip()
         if table.width == 1 or not is_empty_line:  # in a table of several columns, an empty line is skipped
-            yield table.entry(place, cells)
+            yield table.record(place, cells)
 
 
 class _Table:
@@ -47,7 +47,7 @@ class _Table:
     def __init__(self, width: int, text: int, record_id: int | None, encoding: str) -> None:
         self.width, self._text, self._id, self._encoding = width, text, record_id, encoding
 
-    def entry(self, place: str, cells: list[str]) -> RawRecord:
+    def record(self, place: str, cells: list[str]) -> RawRecord:
         if not "".join(cells).strip():
             return RawRecord(place, problem=BLANK)
         # Spreadsheets may leave out empty cells at the end, but a lone cell is a piece of a broken row.

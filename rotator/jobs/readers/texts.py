@@ -9,13 +9,13 @@ from typing import IO, Any
 
 from rotator.errors import ConfigError
 from rotator.jobs import parquet
-from rotator.jobs.readers.columns import parquet_entries
-from rotator.jobs.readers.folders import folder_entries
+from rotator.jobs.readers.columns import parquet_records
+from rotator.jobs.readers.folders import folder_records
 from rotator.jobs.readers.layout import NO_HEADER_ADVICE, begins_as_table, has_columns
-from rotator.jobs.readers.lines import json_entries, plain_entries
+from rotator.jobs.readers.lines import json_records, plain_records
 from rotator.jobs.readers.records import MAX_TEXT_LENGTH, RawRecord, Reading, without_blank_end
 from rotator.jobs.readers.streams import STANDARD_INPUT, decoded, first_text, name_of, open_bytes, peek
-from rotator.jobs.readers.tables import table_entries
+from rotator.jobs.readers.tables import table_records
 from rotator.jobs.rows import Id, Row
 
 log = logging.getLogger("rotator")
@@ -31,12 +31,12 @@ _JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"')
 
 def read_texts(path: Path, reading: Reading, model: str, out: Path) -> Iterator[Row]:
     """Yields one row for each record. Raises ConfigError if the input as a whole cannot be read."""
-    for entry in without_blank_end(_entries(path, reading, out)):
-        record_id = _plain_id(entry.id)
-        if problem := entry.problem or _problem(entry.text, record_id, reading):
-            yield Row(entry.place, record_id, problem=problem)
+    for record in without_blank_end(_records(path, reading, out)):
+        record_id = _plain_id(record.id)
+        if problem := record.problem or _problem(record.text, record_id, reading):
+            yield Row(record.place, record_id, problem=problem)
         else:
-            yield Row(entry.place, record_id, model, entry.text.encode())
+            yield Row(record.place, record_id, model, record.text.encode())
 
 
 def refuse_table_as_lines(path: Path, reading: Reading) -> None:
@@ -59,12 +59,12 @@ def is_pipe(path: Path) -> bool:
     return path == STANDARD_INPUT or path.is_fifo()
 
 
-def _entries(path: Path, reading: Reading, out: Path) -> Iterator[RawRecord]:
+def _records(path: Path, reading: Reading, out: Path) -> Iterator[RawRecord]:
     name, suffix = name_of(path), _suffix(path)
     if is_folder(path):
         if reading.format or reading.field:
             raise ConfigError(f"{name} is a folder, whose files are each one text. --format and --field do not apply.")
-        yield from folder_entries(path, reading, out)
+        yield from folder_records(path, reading, out)
         return
     if suffix in _UNREADABLE and not reading.format:
         raise ConfigError(f"{name} {_UNREADABLE[suffix]}")
@@ -73,20 +73,20 @@ def _entries(path: Path, reading: Reading, out: Path) -> Iterator[RawRecord]:
         if reading.header is False and kind in ("jsonl", "parquet"):
             raise ConfigError(f"{name} is read as {kind}, and --no-header is only for CSV and TSV.")
         if kind == "parquet":
-            yield from parquet_entries(content, name, reading)
+            yield from parquet_records(content, name, reading)
         else:
             with decoded(content, name, reading.encoding) as file:
-                yield from _text_entries(file, name, kind, reading)
+                yield from _text_records(file, name, kind, reading)
 
 
-def _text_entries(file: io.TextIOWrapper, name: str, kind: str, reading: Reading) -> Iterator[RawRecord]:
+def _text_records(file: io.TextIOWrapper, name: str, kind: str, reading: Reading) -> Iterator[RawRecord]:
     if kind == "jsonl":
-        return json_entries(file, name, reading)
+        return json_records(file, name, reading)
     if kind in ("csv", "tsv"):
-        return table_entries(file, name, reading)
+        return table_records(file, name, reading)
     if reading.field or reading.id_field:
         raise ConfigError(f"{name} is read as one text a line, so it has no fields. Say what it is with --format.")
-    return plain_entries(file, reading)
+    return plain_records(file, reading)
 
 
 def _suffix(path: Path) -> str:
