@@ -8,6 +8,8 @@ import contextlib
 import random
 from collections import Counter
 
+import pytest
+
 from rotator import RotatorError
 from rotator.failures.demand import Demand, KeyChoice
 from rotator.failures.policy import Option
@@ -111,6 +113,7 @@ async def live_through(seed, seen):
     await asyncio.gather(*calls, return_exceptions=True)
 
 
+@pytest.mark.slow
 @clock.virtual
 async def test_a_key_is_shown_as_ready_for_a_model_exactly_if_it_can_be_leased():
     seen = Counter()

@@ -91,6 +91,7 @@ async def test_on_a_day_of_stalls_hardly_anyone_waits(share):
         pytest.param(lambda chance: 40 + 20 * chance.random(), id="slow"),
     ],
 )
+@pytest.mark.slow
 @virtual
 async def test_with_no_faults_at_most_one_call_in_fifty_is_doubled(draw):
     world, chance = Stalls(), random.Random(2)

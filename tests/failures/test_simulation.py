@@ -20,6 +20,7 @@ def test_no_request_fails_needlessly_no_client_harms_another_and_waste_is_bounde
     assert outcome.plain > 80 and outcome.faults == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_the_proxy_answers_as_many_requests_as_a_plain_gateway(seed):
     ours, _, faults = baseline.compare(baseline.draw_scenario(seed))
@@ -40,6 +41,7 @@ def charge_no_key(patch):
     patch.setattr(attribution, "_where_answered", lambda *_: [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("switch_off", "fault"),
     [(believe_words_about_keys, "needlessly"), (ask_no_second_key, "needlessly"), (charge_no_key, "were wasted")],

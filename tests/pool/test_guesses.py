@@ -22,6 +22,8 @@ from tests.pool.limiters import Bucket, Sliding
 from tests.pool.saturation import Case, Saturation
 from tests.world import CUT, World, ask, gossip, provider, refusal, services_for
 
+pytestmark = pytest.mark.slow
+
 HOUR, DAY = 3600, 86400
 
 

@@ -11,6 +11,8 @@ from tests.clock import virtual
 from tests.pool.limiters import Bucket, Sliding
 from tests.pool.saturation import CASES, MAX_REFUSALS, MIN_YIELD, SETUPS, Case, Saturation, saturate
 
+pytestmark = pytest.mark.slow
+
 WAIT, HEADERS = {"retry_after": True}, {"headers": True}
 
 

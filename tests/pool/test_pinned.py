@@ -81,6 +81,7 @@ async def test_a_flood_of_small_requests_cannot_starve_another_clients_large_one
     flooding.cancel()
 
 
+@pytest.mark.slow
 @virtual
 async def test_pacing_ends_once_calls_run_freely():
     run = Saturation(Case(Bucket(1, 1)), keys=1)
