@@ -8,6 +8,8 @@ from tests.answers.callers import CALLERS, FAILURES
 from tests.answers.scripted import Model, Said, events_on, obeys, starts_again, wanders
 from tests.api.agents import WIRES
 
+pytestmark = pytest.mark.slow
+
 TEXT = "Oslo is mild, Oslo is mild, and so is Bergen — 北京 too,\n\nbut I will look them up"
 ANSWERS = {
     "text": Said(text=TEXT),
