@@ -82,7 +82,7 @@ def _bill(usage: Json, reply: Json) -> Bill:
         tokens = messages_tokens(usage)
     else:
         tokens = Tokens(as_count(usage.get("total_tokens")))
-    items = {} if _ITEM_PATHS.keys().isdisjoint(usage) else _items(usage)
+    items = _items(usage)
     if tokens.reasoning:
         items[Item.REASONING] = tokens.reasoning
     if "output" in reply and (

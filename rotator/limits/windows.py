@@ -83,7 +83,7 @@ class Windows:
         """Returns the most severe reason why the call cannot go now, or None if it can."""
         needs = self._needs(limits, claim, now)
         found = [self._shortfall(limit, need, now) for limit, need in zip(limits, needs, strict=True) if need.most]
-        return max(filter(None, found), key=lambda one: (one.why.value, one.until)) if any(found) else None
+        return max(filter(None, found), key=lambda one: (one.why.value, one.until), default=None)
 
     def max_output(self, limits: list[Limit], claim: CallSize, now: float) -> int | None:
         """Returns the tokens of output that the budgets among these limits allow a call; None if there are none."""
@@ -96,10 +96,9 @@ class Windows:
     # Changes
 
     def get(self, name: str) -> Window:
-        try:
-            return self.by_name[name]
-        except KeyError:
-            return self.by_name.setdefault(name, Window())
+        if (window := self.by_name.get(name)) is None:
+            window = self.by_name[name] = Window()
+        return window
 
     def debit(self, limits: list[Limit], claim: CallSize, now: float) -> list[Debit]:
         """Charges or reserves the call in each limit, and returns the debits to settle when it ends."""

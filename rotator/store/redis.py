@@ -264,10 +264,8 @@ def _entry_for_lua(entry: Entry) -> dict[str, Any]:
 
 
 def _reservation_for_lua(reservation: Reservation) -> dict[str, Any]:
-    """Returns the reservation's fields, without a forfeit that is None: Lua decodes JSON null as a true value."""
-    window, limit, amount, expiry, known, forfeit = reservation
-    fields = {"window": window, "limit": limit, "amount": amount, "expiry": expiry, "known": known}
-    return fields if forfeit is None else fields | {"forfeit": forfeit}
+    """Returns the reservation's fields, without any that is None: Lua decodes JSON null as a true value."""
+    return {name: value for name, value in reservation._asdict().items() if value is not None}
 
 
 def _buckets_for_lua(amounts: dict[Bucket, int]) -> list[dict[str, Any]]:
