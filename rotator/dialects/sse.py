@@ -8,7 +8,7 @@ import orjson
 from rotator.dialects.lenient import json_object
 
 DONE = b"data: [DONE]\n\n"
-MAX_EVENT_BYTES = 64 * 2**20  # whoever feeds a Framer gives up on a stream once it holds more
+MAX_EVENT_BYTES = 64 * 2**20  # of one event, or of all that precedes the first output; a stream with more is given up
 
 
 class Framer:
