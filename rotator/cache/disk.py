@@ -202,8 +202,9 @@ class DiskCache:
             if self._writer.is_paused:
                 self._unwritten, self._unwritten_size, self._pending_renewals = {}, 0, []
             elif not self._pending_drops:
-                await self._renew_some()
+                # Write first. After an await, a drop may be pending, which would delete the newer vectors too.
                 await self._write_some()
+                await self._renew_some()
 
     async def _forget(self, space: bytes) -> None:
         await self._writer.run(lambda file: file.announce(space, self._author))

@@ -7,10 +7,12 @@ import logging
 import resource
 import sqlite3
 import stat
+import threading
 
 import pytest
 
-from rotator.cache.entry import Cached
+from rotator.cache.disk import DiskCache
+from rotator.cache.entry import SPACE_BYTES, Cached
 from rotator.cache.file import DAY, VERSION, VectorFile
 from tests.embeddings.checks import SPOT, as_model, numbered, right, sent, together
 from tests.embeddings.simulated import Simulated, virtual
@@ -46,14 +48,24 @@ async def test_a_killed_process_has_already_shared_what_it_paid_for(spawn, run, 
     assert len(await run(texts)) == SPOT
 
 
-async def test_single_callers_share_one_spot_check_and_their_misses_one_call(run, start, provider):
+async def test_after_a_restart_single_callers_share_one_spot_check(run, start, provider):
     old, new = numbered(300), numbered(300, "new")
     await run(old)
     provider.calls.clear()
     async with start() as client:
         answers = await together(client, old + new)
     assert all(right(answer, [text]) for answer, text in zip(answers, old + new, strict=True))
-    assert len(sent(provider)) == 301 and len(provider.calls) <= 3
+    assert sorted(sent(provider)) == sorted([old[0], *new])
+
+
+@virtual
+async def test_a_spot_check_and_the_misses_of_callers_who_arrive_together_share_one_call():
+    world, old, new = Simulated(), numbered(300), numbered(300, "new")
+    await world.embed(old)
+    await asyncio.sleep(3601)
+    world.calls.clear()
+    assert await world.each(old + new) == [True] * 600
+    assert [call.inputs for call in world.calls] == [[old[0], *new]]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +111,22 @@ async def test_newer_vectors_that_pass_do_not_vouch_for_older_ones(run, provider
     provider.script = {"*": as_model("new")}
     await run(new, model="new")
     assert set(old) <= set(await run(new + old, each=10, model="new"))
+
+
+async def test_a_vector_that_follows_a_drop_is_kept_even_if_the_writer_was_busy(file, stack, monkeypatch):
+    space, began, goes_on = bytes(SPACE_BYTES), threading.Event(), threading.Event()
+    old, new = space.ljust(32, b"o"), space.ljust(32, b"n")
+    monkeypatch.setattr(VectorFile, "renew", lambda *_: began.set() or goes_on.wait(10))
+    disk = await stack.enter_async_context(contextlib.aclosing(DiskCache(file.parent, 2**20)))
+    disk.put(old, Cached(b"old!", 1))
+    await disk.flush()
+    await disk.get([old])
+    await until(began.is_set)
+    disk.forget(space)
+    disk.put(new, Cached(b"new!", 1))
+    goes_on.set()
+    await disk.flush()
+    assert list(await disk.get([old, new])) == [new]
 
 
 async def test_a_models_own_jitter_drops_nothing(run, start, provider):
