@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import socket
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class Reloader:
         # have changed since start-up read them.
         self.edition: str | None = None
         self.refused: str | None = None  # why the current files were not applied
+        self.on_applied: Callable[[Settings], Awaitable[None]] | None = None
 
     @property
     def notices(self) -> list[str]:
@@ -71,6 +72,12 @@ class Reloader:
                 self._log.say(notice, "warning")
             await self._reloaded.wait()
 
+    async def resume_from(self, settings: Settings) -> None:
+        """Applies the settings that another process last applied, and then any edit that is newer."""
+        await self._client.reconfigure(settings)
+        self._log.style = settings.log_format
+        await self.reload()
+
     async def reload(self) -> None:
         """Loads and applies the files, unless they are unchanged since the last attempt."""
         async with self._lock:
@@ -96,6 +103,8 @@ class Reloader:
             return str(error)
         except Exception as error:  # its message might quote a file, and so a key
             return f"reading the new one raised {type(error).__name__}."
+        if self.on_applied:
+            await self.on_applied(settings)
         self._unlisted = []
         self._reloaded.set()
         self._log.style = settings.log_format

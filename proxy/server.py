@@ -11,6 +11,7 @@ import sys
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
 from proxy.admin.activity import Activity
@@ -46,7 +47,9 @@ class ServePlan:
     instance: str
     debug: bool = False
     worker: int = 0  # the first prints the banner, and checks the aliases' targets
-    is_replacement: bool = False  # for a worker that died
+    # For a worker that replaces a dead one: the settings that the workers last applied, and whether keys are required.
+    inherited: KeyRing | None = None
+    reloads: Connection | None = None  # a pipe on which a worker sends its supervisor the settings that it applies
 
 
 def run_loop(main: Coroutine[Any, Any, T]) -> T:
@@ -68,8 +71,12 @@ class Proxy:
         env_file: str | None = None,
         listener: socket.socket | None = None,
         fixed: Mapping[str, Any] | None = None,
+        inherited: KeyRing | None = None,
     ) -> None:
-        """`fixed` holds settings that override the configuration files, at the start and at every reload."""
+        """`fixed` holds settings that override the configuration files, at the start and at every reload.
+
+        A worker that replaces a dead one starts with the same `settings` as that did, and then takes on `inherited`.
+        """
         settings = settings.model_copy(update=fixed)
         self.log, self._metrics, self._activity = Log(settings.log_format), Metrics(), Activity()
         self._copy = StateCopy()
@@ -77,12 +84,15 @@ class Proxy:
         self.client = RotatingClient(settings=settings, instance=instance, observers=observers)
         self.reloader = Reloader(self.client, self.log, env_file, listener, fixed)
         self.tasks = Supervisor()
+        self._inherited = inherited
 
     async def __aenter__(self) -> Self:
         services = self._services = await self.client.open()
         operations = self.client.operations
-        key_ring, peers = KeyRing(self.client.settings), Peers(operations, self.reloader, self._activity)
-        self._peers = peers
+        if self._inherited:
+            await self.reloader.resume_from(self._inherited.settings)
+        key_ring = self._inherited or KeyRing(self.client.settings)
+        peers = self._peers = Peers(operations, self.reloader, self._activity)
         admin = Admin(services, self.client, self.reloader, key_ring, peers, self._metrics, self._copy)
         routes = Routes(self.client.batcher, admin)
         self._spans = open_spans()
@@ -99,9 +109,7 @@ class Proxy:
         return self
 
     @contextlib.asynccontextmanager
-    async def listening(
-        self, listener: socket.socket, *, debug: bool = False, reload_first: bool = False
-    ) -> AsyncIterator[asyncio.Server]:
+    async def listening(self, listener: socket.socket, *, debug: bool = False) -> AsyncIterator[asyncio.Server]:
         """Starts the proxy and serves on the socket. Also handles the process's logging and reloads edited files."""
         logging.getLogger().addHandler(self.log)
         # aiohttp's messages about malformed HTTP quote the request's lines, which may hold a key.
@@ -111,8 +119,6 @@ class Proxy:
                 if debug:
                     debug_log = DebugLog(partial(self.log.say, level="debug"), lambda: self.client.settings)
                     (await self.client.open()).transports.connections.debug_log = debug_log
-                if reload_first:  # the settings are from start-up, and the other workers have followed edits since
-                    await self.reloader.reload()
                 server = await asyncio.get_running_loop().create_server(self.handler, sock=listener, backlog=BACKLOG)
                 self.tasks.keep_running("reload", self.reloader.keep_watching)
                 with contextlib.closing(server):
@@ -144,9 +150,12 @@ class Proxy:
 
 async def serve(plan: ServePlan, settings: Settings) -> None:
     """Serves until a signal arrives or the parent process dies, and then drains."""
-    stop, proxy = _stop_on_signal(), Proxy(settings, plan.instance, plan.env_file, plan.listener)
-    async with proxy.listening(plan.listener, debug=plan.debug, reload_first=plan.is_replacement) as server:
-        if plan.worker == 0 and not plan.is_replacement:
+    stop = _stop_on_signal()
+    proxy = Proxy(settings, plan.instance, plan.env_file, plan.listener, inherited=plan.inherited)
+    if plan.reloads:
+        proxy.reloader.on_applied = partial(_tell_supervisor, plan.reloads)
+    async with proxy.listening(plan.listener, debug=plan.debug) as server:
+        if plan.worker == 0 and not plan.inherited:
             _announce(proxy.client, plan, proxy.log)
         # Objects made at start-up are never freed, so the garbage collector need not scan them.
         gc.freeze()
@@ -157,6 +166,11 @@ async def serve(plan: ServePlan, settings: Settings) -> None:
         await stop.wait()
         server.close()
         await proxy.drain()
+
+
+async def _tell_supervisor(reloads: Connection, settings: Settings) -> None:
+    with contextlib.suppress(BrokenPipeError):  # the supervisor is stopping, and will replace no more workers
+        await asyncio.to_thread(reloads.send, settings)
 
 
 def _stop_on_signal() -> asyncio.Event:

@@ -109,14 +109,31 @@ async def test_sigterm_drains_to_a_deadline(spawn, provider):
     assert await proxy.command.wait() == 0 and "Traceback" not in proxy.command.output
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
-async def test_a_replacement_worker_follows_the_rules_of_a_reload(spawn, tmp_path):
-    (keys := tmp_path / "keys.env").write_text("ROTATOR_CLIENTS__APP__KEY=app")
-    proxy, fresh = await spawn("a", ["--workers", "2"]), {"Connection": "close"}
-    keys.write_text(f"REDIS_URL=redis://127.0.0.1:{free_port()}")
+def kill_workers(proxy):
+    if sys.platform != "linux":
+        pytest.skip("finds the workers in /proc")
     parent = proxy.command.process.pid
     for child in Path(f"/proc/{parent}/task/{parent}/children").read_text().split():
         if b"spawn_main" in Path(f"/proc/{child}/cmdline").read_bytes():
             os.kill(int(child), signal.SIGKILL)
+
+
+async def test_a_replacement_worker_keeps_the_last_good_configuration_while_the_file_is_broken(spawn, tmp_path):
+    (keys := tmp_path / "keys.env").write_text("PROXY_API_KEY=revoked\nMOCK_API_KEY_OLD=old")
+    proxy, fresh = await spawn("", ["--workers", "2"]), {"Connection": "close"}
+    keys.write_text("PROXY_API_KEY=current\nMOCK_API_KEY_NEW=new")
+    await until(lambda: "Configuration reloaded" in proxy.command.output)
+    keys.write_text('PROXY_API_KEY="')
+    kill_workers(proxy)
+    revoked, current = [await proxy.chat(key=key, headers=fresh) for key in ("revoked", "current")]
+    assert (revoked.status, current.status, current.headers.get("x-rotator-key")) == (401, 200, "mock-new")
+
+
+async def test_a_replacement_worker_requires_a_key_if_one_ever_was_and_keeps_its_store(spawn, tmp_path):
+    proxy, fresh = await spawn("a", ["--workers", "2"]), {"Connection": "close"}
+    (keys := tmp_path / "keys.env").write_text("ROTATOR_CLIENTS__APP__KEY=app")
+    await until(lambda: "Configuration reloaded" in proxy.command.output)
+    keys.write_text(f"REDIS_URL=redis://127.0.0.1:{free_port()}")
+    kill_workers(proxy)
     assert [(await proxy.chat(key=key, headers=fresh)).status for key in ("app", None)] == [401, 401]
     assert (await proxy.get("/health", headers=fresh)).json == {"status": "ok"}  # on the store that it began with
