@@ -13,6 +13,8 @@ import httptools
 from aiohttp.connector import Connection
 from multidict import CIMultiDict
 
+from rotator.transports.unzip import Unzipper
+
 PIECE = 2**18  # bytes that are written or decompressed at once, or buffered before reading is paused
 MAX_FRAMING = 2**20  # the most bytes in a row that are not part of the body, such as headers
 _ZIPPED = ("gzip", "deflate")
@@ -37,7 +39,7 @@ class Response:
             lenient_headers=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
         )
         self._unread = self._framing = 0  # bytes
-        self._unzipper: zlib._Decompress | None = None
+        self._unzipper: Unzipper | None = None
         self._error: BrokenReplyError | None = None
         self._keeps_alive = False
         self._changed: asyncio.Future[None] | None = None
@@ -107,7 +109,7 @@ class Response:
             return
         self.status, self._keeps_alive = status, self._parser.should_keep_alive()
         if self.headers.get("Content-Encoding", "").lower() in _ZIPPED:
-            self._unzipper = zlib.decompressobj(32 + zlib.MAX_WBITS)  # detects gzip or zlib from the header
+            self._unzipper = Unzipper()
 
     def on_message_complete(self) -> None:
         self.is_complete = bool(self.status)
@@ -120,15 +122,16 @@ class Response:
         self._unread = 0
         return data
 
-    def _unzip(self, unzipper: "zlib._Decompress") -> bytes:
+    def _unzip(self, unzipper: Unzipper) -> bytes:
         """Decompresses at most PIECE bytes, since a small input may expand enormously."""
-        compressed = unzipper.unconsumed_tail if unzipper.unconsumed_tail and not unzipper.eof else self._take()
         try:
-            piece = b"" if unzipper.eof else unzipper.decompress(compressed, PIECE)  # what follows the end is dropped
+            if not (piece := unzipper.read(PIECE)):
+                unzipper.feed(self._take())
+                piece = unzipper.read(PIECE)
         except zlib.error:
             raise BrokenReplyError("the reply cannot be unzipped") from None
-        if not piece and not self._pieces and self.is_complete:
-            if not unzipper.eof and self.status < 300:
+        if not piece and self.is_complete:
+            if not unzipper.is_whole and self.status < 300:
                 raise BrokenReplyError("it ended early")
             self._unzipper = None
         return piece

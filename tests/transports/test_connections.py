@@ -13,21 +13,25 @@ from rotator.failures.rules import Kind
 from rotator.transports import kept_sockets
 from rotator.transports.connections import Connections
 from rotator.transports.http1 import PIECE
+from rotator.transports.unzip import Unzipper
 from tests.provider import after
 
-ZIPPED = gzip.compress(b"hello")
-REPLIES = {
-    "after early hints": b"HTTP/1.1 103 Early Hints\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nhello",
-    "chunked": b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nhello\r\n0\r\n\r\n",
-    "zipped": b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nContent-Length: %d\r\n\r\n%b" % (len(ZIPPED), ZIPPED),
-    "ended by closing": b"HTTP/1.0 200 OK\r\n\r\nhello",
-}
 OK = b"HTTP/1.1 200 OK\r\n"
 HELLO = OK + b"Content-Length: 5\r\n\r\nhello"
+ZIPPED = gzip.compress(b"hello")
 
 
 def zipped(content):
     return OK + b"Content-Encoding: gzip\r\nContent-Length: %d\r\n\r\n%b" % (len(content), content)
+
+
+REPLIES = {
+    "after early hints": b"HTTP/1.1 103 Early Hints\r\n\r\n" + HELLO,
+    "chunked": OK + b"Transfer-Encoding: chunked\r\n\r\n5\r\nhello\r\n0\r\n\r\n",
+    "zipped": zipped(ZIPPED),
+    "zipped in two members": zipped(gzip.compress(b"hel") + gzip.compress(b"lo")),
+    "ended by closing": b"HTTP/1.0 200 OK\r\n\r\nhello",
+}
 
 
 @pytest.fixture
@@ -195,6 +199,16 @@ async def test_kept_connections_that_were_reset_cost_no_request_no_budget_and_no
     assert {(await proxy.chat()).status for _ in range(30)} == {200}
     assert len(provider.calls) == 131
     assert (await proxy.keys())["mock-a"]["models"][0]["quota"][0]["left"] == 70
+
+
+@pytest.mark.parametrize("size", [1, 7, PIECE])
+def test_every_member_of_a_zipped_reply_is_read_however_it_arrives(size):
+    parts = [b"first", b"", bytes(300), b"last"]
+    content, unzipper, read = b"".join(map(gzip.compress, parts)) + b"junk" + ZIPPED, Unzipper(), b""
+    for start in range(0, len(content), size):
+        unzipper.feed(content[start : start + size])
+        read += b"".join(iter(lambda: unzipper.read(100), b""))
+    assert (read, unzipper.is_whole) == (b"".join(parts), True)
 
 
 async def test_bytes_after_the_end_of_a_zipped_reply_are_dropped_and_hang_nothing(server):
