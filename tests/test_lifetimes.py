@@ -202,7 +202,7 @@ def test_a_file_name_that_is_not_unicode_does_not_break_the_json_log(capsys):
 async def test_a_followed_stream_gives_an_unended_last_event_and_fails_on_an_endless_one(monkeypatch):
     def followed(*pieces):
         source = SimpleNamespace(read=AsyncMock(side_effect=[*pieces, b"", b""]))
-        return FollowedStream(source, "", Mock(), idle_timeout=5)
+        return FollowedStream(source, (), Mock(), idle_timeout=5)
 
     stream = followed(b'data: {"type":"response.completed"}')
     assert b"response.completed" in await stream.read() and not await stream.read()

@@ -41,7 +41,7 @@ async def check_key(http: HttpTransport, provider: Provider, key: Key) -> KeyChe
     except TimeoutError:
         return KeyCheckResult("cannot be told", "No answer in time.", kind=Kind.UNREACHABLE)
     except Failure as failure:
-        error = classify(failure, time.time(), secret=key.secret)
+        error = classify(failure, time.time(), secrets=key.secrets)
         return KeyCheckResult(FINDINGS.get(error.kind, "cannot be told"), error.message, error.status, error.kind)
     if answer.get("api_key_blocked") or answer.get("api_key_disabled"):
         return KeyCheckResult("rejected", "The key is blocked or disabled.", kind=Kind.BAD_KEY)

@@ -17,7 +17,7 @@ from rotator.failures.demand import Demand
 from rotator.failures.rules import SET_ASIDE
 from rotator.model.key import Key
 from rotator.model.price import Tariff
-from rotator.model.redaction import scrub
+from rotator.model.redaction import Secrets, scrub
 from rotator.model.request import VIA_HEADER
 from rotator.pool.pool import Pool
 from rotator.routing.provider import Provider
@@ -138,7 +138,7 @@ class ModelLists:
                 for key, route in itertools.product(keys, list_routes(provider)):
                     with contextlib.suppress(Failure, orjson.JSONDecodeError):
                         content = await self._http.get(provider, key, route, headers)
-                        return await asyncio.to_thread(_rows, content, key.secret)
+                        return await asyncio.to_thread(_rows, content, key.secrets)
         return []
 
     def _install(self, provider: Provider, listing: _Listing, models: dict[str, Listed]) -> None:
@@ -153,8 +153,8 @@ class ModelLists:
         return current is not None and key.fingerprint in current.by_fingerprint and not is_set_aside
 
 
-def _rows(content: bytes, secret: str) -> list[Json]:
-    return rows_in(orjson.loads(scrub(content, secret)))
+def _rows(content: bytes, secrets: Secrets) -> list[Json]:
+    return rows_in(orjson.loads(scrub(content, secrets)))
 
 
 def _tariff(listed: Listed) -> Tariff:

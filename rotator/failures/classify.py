@@ -12,7 +12,7 @@ from rotator.failures.echo import Echo
 from rotator.failures.reply import ErrorReply, error_alone
 from rotator.failures.retry_after import next_midnight, next_month, reset_wait, stated_wait
 from rotator.failures.rules import CALLER_FAULTS, KEY_FAULTS, LIMITS, Certainty, ClientError, Kind
-from rotator.model.redaction import redact
+from rotator.model.redaction import Secrets, redact
 
 SHORT_WAIT = 120  # seconds; a daily quota does not return this soon, unless it refills steadily
 MIN_QUOTA_WAIT_SECONDS = 3600
@@ -114,7 +114,7 @@ def classify(
     failure: Failure,
     now: float,
     *,
-    secret: str = "",
+    secrets: Secrets = (),
     day_zone: str = "UTC",
     sent: Callable[[], bytes] = bytes,
 ) -> ClassifiedError:
@@ -133,10 +133,10 @@ def classify(
     elif kind is Kind.RATE and (wait or 0) > SHORT_WAIT and not rules.LIMIT.search(" ".join([words, *reply.codes])):
         certainty = Certainty.LIKELY  # the wait is long, and the message does not mention a limit
 
-    message = redact(reply.message, secret)[:2000]
+    message = redact(reply.message, secrets)[:2000]
     unit = _unit(reply, words) if kind in LIMITS else None
     client_error = _client_error(reply, failure) if kind in CALLER_FAULTS else None
-    code = _field(reply, "code", secret)
+    code = _field(reply, "code", secrets)
     if client_error is ClientError.POLICY:
         code = code if (code or "").lower() == reply.policy_code else reply.policy_code or code
     return ClassifiedError(
@@ -145,7 +145,7 @@ def classify(
         message,
         wait,
         code=code,
-        param=_field(reply, "param", secret),
+        param=_field(reply, "param", secrets),
         summary=echo.without_quotes(message[:300]) if kind in KEY_FAULTS else "",
         certainty=certainty,
         client_error=client_error,
@@ -153,28 +153,28 @@ def classify(
         until_reset=stated is None and wait is not None,
         unit=unit,
         room=_room(words) if unit == "tokens" else None,
-        extra=_passed_on(reply, secret),
+        extra=_passed_on(reply, secrets),
     )
 
 
-def _passed_on(reply: ErrorReply, secret: str) -> dict[str, Any]:
-    return {name: _redacted(reply.fields[name], secret) for name in PASSED_ON if reply.fields.get(name)}
+def _passed_on(reply: ErrorReply, secrets: Secrets) -> dict[str, Any]:
+    return {name: _redacted(reply.fields[name], secrets) for name in PASSED_ON if reply.fields.get(name)}
 
 
-def _redacted(value: Any, secret: str, depth: int = 8) -> Any:
-    """Returns the value with the secret removed. What is nested too deeply becomes None."""
+def _redacted(value: Any, secrets: Secrets, depth: int = 8) -> Any:
+    """Returns the value with the secrets removed. What is nested too deeply becomes None."""
     if isinstance(value, str):
-        return redact(value, secret)
+        return redact(value, secrets)
     if isinstance(value, dict) and depth:
-        return {redact(name, secret): _redacted(item, secret, depth - 1) for name, item in value.items()}
+        return {redact(name, secrets): _redacted(item, secrets, depth - 1) for name, item in value.items()}
     if isinstance(value, list) and depth:
-        return [_redacted(item, secret, depth - 1) for item in value]
+        return [_redacted(item, secrets, depth - 1) for item in value]
     return value if isinstance(value, int | float) else None
 
 
-def _field(reply: ErrorReply, name: str, secret: str) -> str | None:
+def _field(reply: ErrorReply, name: str, secrets: Secrets) -> str | None:
     value = reply.fields.get(name)
-    return redact(value, secret)[:100] if isinstance(value, str) else None
+    return redact(value, secrets)[:100] if isinstance(value, str) else None
 
 
 def _first_guess(reply: ErrorReply, words: str, echo: Echo) -> tuple[Kind, Certainty]:

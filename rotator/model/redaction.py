@@ -38,6 +38,7 @@ _ACCOUNT_IDS = re.compile(
 )
 
 Span = tuple[int, int]
+Secrets = tuple[str, ...]  # what one call sends in confidence: a key, and any credential in its headers
 
 
 class _Finder:
@@ -167,59 +168,68 @@ def _hidden(content: bytes, spans: list[Span]) -> bytes:
     return _replaced(content, [(span, REDACTED) for span in spans]) if spans else content
 
 
-def redact(text: str, secret: str) -> str:
-    """Returns an error's text with the key, anything else that looks like a key, and account ids removed."""
-    if len(secret) >= MIN_SECRET_LENGTH:
-        text = scrub(text.encode(errors="replace"), secret).decode(errors="replace")
-    elif len(secret) >= 4:
-        text = text.replace(secret, REDACTED.decode())
+def _finders(secrets: Iterable[str]) -> list[_Finder]:
+    return [_finder(secret) for secret in secrets if len(secret) >= MIN_SECRET_LENGTH]
+
+
+def _find_all(finders: list[_Finder], content: bytes) -> list[Span]:
+    spans: list[Span] = []
+    for finder in finders:
+        spans += finder.find(content)
+    return _merged(spans) if spans else spans
+
+
+def redact(text: str, secrets: Secrets) -> str:
+    """Returns an error's text with the secrets, anything else that looks like a key, and account ids removed."""
+    text = scrub(text.encode(errors="replace"), secrets).decode(errors="replace")
+    for secret in secrets:
+        if 4 <= len(secret) < MIN_SECRET_LENGTH:
+            text = text.replace(secret, REDACTED.decode())
     return _ACCOUNT_IDS.sub(REDACTED.decode(), text)
 
 
-def scrub(body: bytes, secret: str) -> bytes:
-    """Returns a successful reply with the key removed. Unlike `redact`, it leaves all other text alone."""
-    if len(secret) < MIN_SECRET_LENGTH:
-        return body
-    return _hidden(body, _finder(secret).find(body))
+def scrub(body: bytes, secrets: Secrets) -> bytes:
+    """Returns a successful reply with the secrets removed. Unlike `redact`, it leaves all other text alone."""
+    return _hidden(body, _find_all(_finders(secrets), body))
 
 
 def scrub_all(content: bytes, secrets: Iterable[str]) -> bytes:
     """Returns the content with all these keys removed. It searches only for keys that share a word with it."""
     readings = content, b"".join(_unescaped(_ESCAPE.split(content)))
     words = {size: set(chain(*(_words(reading, size) for reading in readings))) for size in (4, 8)}
-    for finder in (_finder(secret) for secret in secrets if len(secret) >= MIN_SECRET_LENGTH):
+    for finder in _finders(secrets):
         if not finder.pieces.isdisjoint(words[finder.word_size]):
             content = _hidden(content, finder.find(content))
     return content
 
 
 class StreamScrubber:
-    """Removes a key from one stream, in which it may be spread over the text of several events.
+    """Removes secrets from one stream, in which a key may be spread over the text of several events.
 
     No event is delayed. Each event's text is searched together with the end of the earlier text, and a key is hidden
     from the event that makes it recognisable onwards. So fewer than STRETCH of its characters can get through.
     """
 
-    def __init__(self, secret: str, delta_text: re.Pattern[bytes]) -> None:
+    def __init__(self, secrets: Secrets, delta_text: re.Pattern[bytes]) -> None:
         """`delta_text` has one group, which matches the text that an event adds, still JSON-escaped."""
-        self._finder = _finder(secret) if len(secret) >= MIN_SECRET_LENGTH else None
+        self._finders = _finders(secrets)
         self._delta_text = delta_text
         self._earlier = b""
         self._hiding = False  # the text so far ends within a key
 
     def scrub(self, block: bytes, added: bytes) -> bytes:
-        """Returns a block of events with the key removed. `added` is the block's `delta_text` matches, joined."""
-        finder, earlier = self._finder, self._earlier
-        if finder is None:
+        """Returns a block of events with the secrets removed. `added` is the block's `delta_text` matches, joined."""
+        finders, earlier = self._finders, self._earlier
+        if not finders:
             return block
         if added:
             text = earlier + added
             self._earlier = text[-_MAX_ESCAPE_LENGTH * STRETCH :]
-            spans = finder.find(text)
+            spans = _find_all(finders, text)
             if spans:
                 block = self._hide_in_events(block, spans, len(earlier))
             self._hiding = bool(spans) and spans[-1][1] == len(text)
-        return _hidden(block, finder.find(block))
+        return _hidden(block, _find_all(finders, block))
 
     def _hide_in_events(self, block: bytes, spans: list[Span], offset: int) -> bytes:
         """Cuts the spans out of the block's events, and writes REDACTED once for each.

@@ -16,7 +16,7 @@ from rotator.failures.echo import Echo
 from rotator.failures.reply import ErrorReply
 from rotator.failures.rules import ClientError, Kind
 from rotator.model.record import AttemptRecord, Record
-from rotator.model.redaction import redact
+from rotator.model.redaction import Secrets, redact
 from rotator.model.request import Reply, Request
 from rotator.model.usage import Size, Usage
 from rotator.pipeline.meter import Meter
@@ -213,12 +213,12 @@ class Attempt(Generic[T]):
         record.outcome, record.reason = error.kind.value, error.message[:REASON_LENGTH]
         if failure.kind not in (Kind.TIMEOUT, Kind.UNREACHABLE):  # we word these ourselves, so they quote nothing
             record.reason = echo.without_quotes(record.reason, harmless=self.target.model)
-        if code := error.code or _other_code(failure, self.key.secret):
+        if code := error.code or _other_code(failure, self.key.secrets):
             record.code = echo.without_quotes(code)
 
     def _classify(self, failure: Failure) -> ClassifiedError:
         now, zone = self._services.clock.now(), self.target.provider.profile.day_zone
-        error = classify(failure, now, secret=self.key.secret, day_zone=zone, sent=self._call.sent)
+        error = classify(failure, now, secrets=self.key.secrets, day_zone=zone, sent=self._call.sent)
         served = self.lease.candidate.upstream.served
         if error.kind is Kind.NO_MODEL and served and self._call.route not in served:
             # The model has answered on other routes, so it must stay available to other callers.
@@ -226,8 +226,8 @@ class Attempt(Generic[T]):
         return error
 
 
-def _other_code(failure: Failure, secret: str) -> str | None:
+def _other_code(failure: Failure, secrets: Secrets) -> str | None:
     """Returns an error's `status` (Google) or `type` (Anthropic), which those providers use in place of a code."""
     fields = ErrorReply(failure.status, failure.body, failure.headers).fields
     codes = [code for name in ("status", "type") if isinstance(code := fields.get(name), str)]
-    return redact(codes[0], secret)[:100] if codes else None
+    return redact(codes[0], secrets)[:100] if codes else None

@@ -7,7 +7,7 @@ from rotator.dialects import sse
 from rotator.dialects.apis import INSPECTORS
 from rotator.errors import RotatorError, StreamError
 from rotator.failures.classify import Failure
-from rotator.model.redaction import StreamScrubber
+from rotator.model.redaction import Secrets, StreamScrubber
 from rotator.model.request import RESPONSES, Source
 from rotator.pipeline.issuers import Issuer
 from rotator.pipeline.stream import Stream
@@ -23,9 +23,9 @@ class FollowedStream(Stream):
 
     complete = False
 
-    def __init__(self, source: Source, secret: str, issuer: Issuer, idle_timeout: float) -> None:
+    def __init__(self, source: Source, secrets: Secrets, issuer: Issuer, idle_timeout: float) -> None:
         self._source, self._issuer, self._idle_timeout = source, issuer, idle_timeout
-        self._framer, self._scrubber = sse.Framer(), StreamScrubber(secret, _INSPECTOR.delta_text)
+        self._framer, self._scrubber = sse.Framer(), StreamScrubber(secrets, _INSPECTOR.delta_text)
 
     async def read(self) -> bytes:
         with contextlib.suppress(Failure, TimeoutError):

@@ -200,8 +200,8 @@ class Relay(Call[Answer]):
 
     def _whole(self, reply: Reply, inspector: Inspector | None, issuer: Issuer | None, attempt: Attempt[Any]) -> Reply:
         """Meters and checks a non-streamed reply, and returns it for the caller. Raises Failure if it is no answer."""
-        secret = attempt.key.secret
-        body = scrub(reply.body, secret)
+        secrets = attempt.key.secrets
+        body = scrub(reply.body, secrets)
         answer, body = lenient.read(body) if inspector or len(body) < MAX_PARSED else (usage_of_large_reply(body), body)
         if answer.get("status") not in ("queued", "in_progress"):  # a background response has no final usage yet
             attempt.meter.note_reply(bill_in(answer), len(body))
@@ -210,7 +210,7 @@ class Relay(Call[Answer]):
         if not inspector:
             if issuer:
                 issuer.note_reply(body)
-            stated_type = redact(reply.headers.get("Content-Type", ""), secret)
+            stated_type = redact(reply.headers.get("Content-Type", ""), secrets)
             return Reply({"Content-Type": stated_type or "application/json"}, body)
 
         is_plain = is_ordinary_reply(answer, body, inspector)

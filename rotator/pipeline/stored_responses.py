@@ -114,8 +114,8 @@ async def _ask(context: Context, lookup: Lookup, provider: Provider, key: Key) -
         reply = await context.services.transports.http.call(lookup.method, provider, key, path, query, lookup.headers)
     issuer = Issuer(context, key, RESPONSES)
     if reply.source:
-        return FollowedStream(reply.source, key.secret, issuer, context.settings.idle_timeout)
-    content = scrub(reply.body, key.secret)
+        return FollowedStream(reply.source, key.secrets, issuer, context.settings.idle_timeout)
+    content = scrub(reply.body, key.secrets)
     if lookup.method != "DELETE":
         issuer.note_reply(content)  # a background response's items are first seen here
     return Reply(_JSON, content)
@@ -123,7 +123,7 @@ async def _ask(context: Context, lookup: Lookup, provider: Provider, key: Key) -
 
 def _error_for_caller(context: Context, failure: Failure, key: Key) -> RotatorError:
     """Returns the caller's error for a provider's failure."""
-    error = classify(failure, context.services.clock.now(), secret=key.secret)
+    error = classify(failure, context.services.clock.now(), secrets=key.secrets)
     if error.status == 429:
         return RateLimitError("The key that made this response is rate limited.", retry_after=error.wait or 1)
     if error.status in (400, 409, 422):

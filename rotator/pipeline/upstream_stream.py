@@ -66,7 +66,7 @@ class UpstreamStream:
         self._filler = INSPECTORS[draft.request.route].keep_alive
         self._withheld: bytes | None = None
         self._on_silence: Callable[[], None] | None = None
-        self._scrubber = StreamScrubber(attempt.key.secret, self._inspector.delta_text)
+        self._scrubber = StreamScrubber(attempt.key.secrets, self._inspector.delta_text)
         self._idle = self._patience = context.settings.idle_timeout
         self._framer = sse.Framer()
         self._progress = StreamProgress(self._inspector, self._inspector.choices_asked(plan.request.body))

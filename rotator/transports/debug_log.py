@@ -10,13 +10,13 @@ from pydantic import SecretStr
 from yarl import URL
 
 from rotator.config.settings import Settings
-from rotator.model.redaction import REDACTED, StreamScrubber, redact, scrub_all
+from rotator.model.key import CREDENTIAL_NAME, credentials_in
+from rotator.model.redaction import REDACTED, Secrets, StreamScrubber, redact, scrub_all
 
 MAX_SHOWN = 2**20  # bytes of one body
 MAX_WAITING = 200  # entries waiting to be written; any more are dropped and counted
 MIN_HIDDEN_LENGTH = 8  # characters; a shorter secret could be any word of a prompt
 
-_CREDENTIAL = re.compile(r"authorization|cookie|(key|token|secret|password|signature|sig|code)$", re.I)
 _DELTA_TEXT = re.compile(
     rb'"(?:content|text|delta|arguments|partial_json|thinking|reasoning\w*)": ?"((?:[^"\\]|\\.)*)"'
 )
@@ -35,11 +35,10 @@ class DebugLog:
 
     def sent(self, method: str, url: URL, headers: Mapping[str, str], content: bytes) -> "LoggedCall":
         """Logs a request, and returns the LoggedCall through which to log its reply."""
-        credentials = [value.rpartition(" ")[2] for name, value in headers.items() if _CREDENTIAL.search(name)]
-        call = LoggedCall(self, next(self._numbers), credentials)
+        call = LoggedCall(self, next(self._numbers), credentials_in(headers))
         if headers.get("Content-Type", "").startswith("multipart/"):
             content = b"(a form with a file, which is not shown)"
-        query = {name: "redacted" if _CREDENTIAL.search(name) else value for name, value in url.query.items()}
+        query = {name: "redacted" if CREDENTIAL_NAME.search(name) else value for name, value in url.query.items()}
         shown = url.with_user(None).with_query(query)
         self.write(call, f"sent {method} {shown}", headers, content[:MAX_SHOWN], len(content))
         return call
@@ -52,7 +51,7 @@ class DebugLog:
         if self._left_out:
             title, self._left_out = f"{title} ({self._left_out} entries before this are left out)", 0
         lines = [f"call {call.number} {title}"]
-        lines += [f"{name}: {_HIDDEN if _CREDENTIAL.search(name) else value}" for name, value in headers.items()]
+        lines += [f"{name}: {_HIDDEN if CREDENTIAL_NAME.search(name) else value}" for name, value in headers.items()]
         ending = f"\n({size - len(content):,} more bytes are not shown)" if size > len(content) else ""
         entry = b"\n".join([*(line.encode(errors="replace") for line in lines), content + ending.encode()])
         writing = asyncio.wrap_future(self._thread.submit(self._say_safely, entry, call.credentials, self._settings()))
@@ -62,23 +61,21 @@ class DebugLog:
     async def aclose(self) -> None:
         await asyncio.to_thread(self._thread.shutdown)
 
-    def _say_safely(self, entry: bytes, credentials: list[str], settings: Settings) -> None:
-        for secret in credentials:
-            entry = StreamScrubber(secret, _DELTA_TEXT).scrub(entry, b"".join(_DELTA_TEXT.findall(entry)))
+    def _say_safely(self, entry: bytes, credentials: Secrets, settings: Settings) -> None:
+        entry = StreamScrubber(credentials, _DELTA_TEXT).scrub(entry, b"".join(_DELTA_TEXT.findall(entry)))
         # Any other configured key may be in the prompt too, since a coding agent reads files.
         text = scrub_all(entry, _secrets_in(settings.model_dump())).decode(errors="replace")
         for secret in _secrets_in(settings.model_dump()):
             if len(secret) >= MIN_HIDDEN_LENGTH:
                 text = text.replace(secret, _HIDDEN)
-        for secret in credentials or [""]:
-            text = redact(text, secret)
+        text = redact(text, credentials)
         self._say("\n".join(line for line in text.splitlines() if line))
 
 
 class LoggedCall:
     """Logs the reply to one call. The body is logged only when it ends, since a key may span several pieces."""
 
-    def __init__(self, debug_log: DebugLog, number: int, credentials: list[str]) -> None:
+    def __init__(self, debug_log: DebugLog, number: int, credentials: Secrets) -> None:
         self._debug_log, self.number, self.credentials = debug_log, number, credentials
         self._content, self._size = bytearray(), 0
 

@@ -11,7 +11,7 @@ from rotator.dialects import sse
 from rotator.dialects.inspector import IN_DELTA
 from rotator.model.redaction import STRETCH, StreamScrubber, scrub
 from tests.harness import HI, events_of
-from tests.provider import DONE, anthropic_events, chunk, completion, reply, stream
+from tests.provider import DONE, anthropic_events, chunk, completion, error, reply, stream
 
 KEY = "Zq7/mT2+xW9_kLp4Rv8=nB3/cY6-hJ1+dF5sG0aE"
 ECHOES = {
@@ -49,6 +49,17 @@ async def test_no_spelling_of_the_key_reaches_the_caller_or_the_pool(serve, prov
     assert events_of(answers[1].text)[0]["choices"][0]["delta"]["content"].endswith(", you said")
 
 
+async def test_a_credential_in_a_header_is_hidden_like_a_key_and_other_headers_are_not(serve, provider):
+    site = "https://an-app.example/about"
+    said = f"{KEY} from {site}"
+    steps = [reply(completion({"content": said})), stream(chunk(said, "stop"), DONE), error(401, said)]
+    provider.script, headers = {"*": steps}, {"Gateway-Authorization": f"Bearer {KEY}", "HTTP-Referer": site}
+    proxy = await serve("a", MOCK_HEADERS=json.dumps(headers))
+    answers = [await proxy.chat(), await proxy.chat(stream=True), await proxy.chat()]
+    assert [f"[redacted] from {site}" in answer.text for answer in answers] == [True] * 3
+    assert not any(shows(answer.text, KEY) for answer in [*answers, await proxy.get("/admin/keys")])
+
+
 @pytest.mark.parametrize("route", ["chat/completions", "messages"])
 async def test_a_key_spread_over_events_is_cut_off(serve, provider, route):
     pieces = ["It is ", KEY[:5], KEY[5:22], KEY[22:30], KEY[30:] + ", I think."]
@@ -67,7 +78,7 @@ def test_any_split_of_a_key_is_hidden_and_the_text_around_it_stays(echo):
     for _ in range(100):
         cuts = sorted(chance.sample(range(1, len(text)), chance.randint(1, 40)))
         events = [sse.encode(chunk(text[start:end])) for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        size, scrubber = chance.randint(1, 4), StreamScrubber(KEY, IN_DELTA)
+        size, scrubber = chance.randint(1, 4), StreamScrubber((KEY,), IN_DELTA)
         blocks = [scrubbed(scrubber, b"".join(events[start : start + size])) for start in range(0, len(events), size)]
         said = "".join(event["choices"][0]["delta"]["content"] for event in events_of(b"".join(blocks).decode()))
         assert said.startswith('Before "é"\n') and said.endswith(" and after.") and "[redacted]" in said
@@ -77,4 +88,4 @@ def test_any_split_of_a_key_is_hidden_and_the_text_around_it_stays(echo):
 def test_what_only_resembles_the_key_passes_at_once_and_unchanged():
     key = "sk-ant-api03-" + KEY
     block = sse.encode(chunk("Keys begin with sk-ant-api03-"))
-    assert scrubbed(StreamScrubber(key, IN_DELTA), block) == scrub(block, key) == block
+    assert scrubbed(StreamScrubber((key,), IN_DELTA), block) == scrub(block, (key,)) == block

@@ -46,23 +46,23 @@ def leaks(text, key):
 
 def test_no_run_passes_in_a_reply_or_an_error():
     for chance, key, _, text in cases(1):
-        said = json.loads(scrub(chance.choice(JSON_SPELLINGS)(text).encode(), key))
+        said = json.loads(scrub(chance.choice(JSON_SPELLINGS)(text).encode(), (key,)))
         assert not leaks(said, key) and said.count("[redacted]") == 1 and said[0] + said[-1] == "()"
-        assert not leaks(redact(text, key), key)
-        assert not leaks(scrub(b"\0\xff" + text.encode(), key).decode("latin-1"), key)
+        assert not leaks(redact(text, (key,)), key)
+        assert not leaks(scrub(b"\0\xff" + text.encode(), (key,)).decode("latin-1"), key)
 
 
 def test_no_run_passes_in_a_long_reply():
     for chance, key, _, text in cases(5, count=200):
-        said = scrub((" " * chance.randint(5000, 5008) + text).encode(), key).decode()
+        said = scrub((" " * chance.randint(5000, 5008) + text).encode(), (key,)).decode()
         assert not leaks(said, key) and said.count("[redacted]") == 1
 
 
 def test_no_run_passes_in_a_url_or_in_base64():
     for chance, key, run, text in cases(2):
-        assert not leaks(unquote(scrub(quote(text, safe="").encode(), key).decode()), key)
+        assert not leaks(unquote(scrub(quote(text, safe="").encode(), (key,)).decode()), key)
         encode = chance.choice([base64.b64encode, base64.urlsafe_b64encode])
-        left = scrub(encode(text.encode()), key).split(b"[redacted]")
+        left = scrub(encode(text.encode()), (key,)).split(b"[redacted]")
         assert len(left) == 2 and sum(map(len, left)) * 3 / 4 < len(text.encode()) - len(run) + 8
 
 
@@ -70,7 +70,7 @@ def test_no_run_passes_in_a_stream_however_it_is_split():
     for chance, key, _, text in cases(3):
         cuts = sorted(chance.sample(range(1, len(text)), chance.randint(0, len(text) - 1)))
         events = [sse.encode(chunk(text[start:end])) for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        size, scrubber = chance.randint(1, 4), StreamScrubber(key, IN_DELTA)
+        size, scrubber = chance.randint(1, 4), StreamScrubber((key,), IN_DELTA)
         blocks = [b"".join(events[start : start + size]) for start in range(0, len(events), size)]
         sent = b"".join(scrubber.scrub(block, b"".join(IN_DELTA.findall(block))) for block in blocks)
         said = "".join(event["choices"][0]["delta"]["content"] for event in events_of(sent.decode()))
@@ -80,7 +80,7 @@ def test_no_run_passes_in_a_stream_however_it_is_split():
 def test_a_reply_with_no_long_run_is_unchanged():
     for chance, key, run, text in cases(4):
         body = chance.choice(JSON_SPELLINGS)(text.replace(run, f" {run[:11]} ")).encode()
-        assert scrub(body, key) == body
+        assert scrub(body, (key,)) == body
 
 
 @pytest.mark.parametrize("part", [slice(3, -1), slice(17, 33)])

@@ -92,7 +92,7 @@ def test_a_phrase_that_is_only_quoted_from_the_request_blames_no_key():
 
 def test_keys_and_account_ids_are_redacted():
     said = "Key s3cret-value of org-a1b2c3d4e5f6g7h8i9 failed at /v1?key=other-value (sk-ab***cdef)"
-    message = verdict(400, openai(said), secret="s3cret-value").message
+    message = verdict(400, openai(said), secrets=("s3cret-value",)).message
     assert message == "Key [redacted] of [redacted] failed at /v1?key=[redacted] ([redacted])"
 
 
@@ -140,5 +140,5 @@ def test_a_limit_says_what_it_counts_and_what_is_left(body, unit, room):
 def test_lists_in_the_fields_that_are_passed_on_are_kept_without_the_key():
     secret = "sk-0123456789abcdef0123"
     error = {"code": "content_filter", "innererror": {"blocklists": [{"id": secret, "filtered": True}]}}
-    extra = verdict(400, {"error": error}, secret=secret).extra
+    extra = verdict(400, {"error": error}, secrets=(secret,)).extra
     assert extra == {"innererror": {"blocklists": [{"id": "[redacted]", "filtered": True}]}}
