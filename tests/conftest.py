@@ -7,7 +7,8 @@ import pytest
 
 from proxy.server import Proxy
 from rotator.config.load import load_settings
-from tests.harness import Command, Endpoint, RedisServer
+from tests.clock import steady_loop
+from tests.harness import REDIS_TIMEOUT, Command, Endpoint, RedisServer
 from tests.provider import Provider
 
 
@@ -20,6 +21,10 @@ def pytest_collection_finish():
     gc.freeze()
     gc.enable()
     gc.set_threshold(20_000)
+
+
+def pytest_asyncio_loop_factories():
+    return {"steady": steady_loop}
 
 
 @pytest.fixture(autouse=True)
@@ -56,9 +61,8 @@ async def provider(new_provider):
 def _variables(provider, keys, variables):
     """Keys are named after themselves, so the key `a` has the label `mock-a`."""
     named = {f"MOCK_API_KEY_{key}": key for key in keys.split()}
-    return {
-        name: str(value) for name, value in {"MOCK_API_BASE": provider.url, **named, **variables}.items() if value != ""
-    }
+    usual = {"MOCK_API_BASE": provider.url, "ROTATOR_REDIS_TIMEOUT": REDIS_TIMEOUT if "REDIS_URL" in variables else ""}
+    return {name: str(value) for name, value in (usual | named | variables).items() if value != ""}
 
 
 def _endpoint(root, variables):

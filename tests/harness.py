@@ -21,6 +21,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 HI = [{"role": "user", "content": "hi"}]
 TEXT = "Hello from upstream"
+# Seconds. On a busy machine Redis can miss the default timeout, and the test would then be of a proxy without a store.
+REDIS_TIMEOUT = 10
+FROZEN_REDIS_TIMEOUT = 0.7  # for the tests that wait for it to lapse
 NO_ROOTS = ssl.SSLContext(
     ssl.PROTOCOL_TLS_CLIENT
 )  # an SDK would load every certificate, which takes longer than most tests

@@ -44,7 +44,7 @@ async def test_every_model_of_an_agent_goes_to_the_pool_and_it_gets_no_key(launc
     assert await launched.wait() == 7, launched.output
     assert models_served(provider) == ["m", "m"]
     assert report_of(launched)["arguments"][-3:] == ["--print", "--", "a b"]
-    assert "sk-" not in launched.output
+    assert not any(key in launched.output for key in (GOOD, BAD, *keys.values()))
     assert len(launched.output.splitlines()) == 3  # two of the launcher's, and none of the log's
 
 
@@ -81,7 +81,8 @@ async def test_with_no_alias_it_uses_auto_and_says_what_that_stands_for(launch, 
 async def test_print_starts_no_agent(launch, provider):
     launched = await launch("claude", "--print", "-m", "mock/m", PATH="")
     assert await launched.wait() == 0 and not models_served(provider)
-    assert "export ANTHROPIC_DEFAULT_SONNET_MODEL=mock/m\n" in launched.output and "sk-" not in launched.output
+    assert "export ANTHROPIC_DEFAULT_SONNET_MODEL=mock/m\n" in launched.output
+    assert GOOD not in launched.output and BAD not in launched.output
 
 
 async def test_an_absent_agent_is_named_with_the_way_to_install_it(launch):

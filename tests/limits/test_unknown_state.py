@@ -12,12 +12,13 @@ from redis.asyncio import Redis
 from rotator.pipeline import budget_watch
 from rotator.store import sqlite, tables
 from rotator.store.redis import RedisStore
-from tests.harness import ROOT, until
+from tests.harness import FROZEN_REDIS_TIMEOUT, ROOT, until
 from tests.limits.support import billing, spent, statuses
 from tests.store.support import health_becomes, warnings
 
 on_sqlite = pytest.mark.parametrize("shared", ["sqlite"], indirect=True)
 on_redis = pytest.mark.parametrize("shared", ["redis"], indirect=True)
+IMPATIENT = {"ROTATOR_REDIS_TIMEOUT": FROZEN_REDIS_TIMEOUT}
 PROXY_KEY = {"PROXY_API_KEY": "proxy"}
 
 
@@ -101,7 +102,7 @@ async def test_without_their_store_processes_divide_what_they_knew_to_be_left(
     metered, provider, redis, limit, monkeypatch
 ):
     monkeypatch.setattr(budget_watch, "REFRESH_EVERY", 0.05)
-    one, two = [await metered(variables=PROXY_KEY, **limit) for _ in range(2)]
+    one, two = [await metered(variables=PROXY_KEY | IMPATIENT, **limit) for _ in range(2)]
     await statuses(one.chat(max_tokens=1) for _ in range(4))
     await until(
         lambda: [window.total for window in two.services.pool.state.windows.by_name.values()] in ([4], [40_000])
@@ -145,7 +146,7 @@ async def test_what_a_store_loses_by_going_back_to_an_older_copy_is_put_back(
 
 @on_redis
 async def test_a_revocation_that_is_not_saved_holds_here_but_is_not_reported_as_done(metered, redis):
-    key = await issue(proxy := await metered(), "gone")
+    key = await issue(proxy := await metered(variables=IMPATIENT), "gone")
     redis.process.send_signal(signal.SIGSTOP)
     for _ in range(2):
         answer = await revoke(proxy, "gone")

@@ -12,7 +12,7 @@ from rotator.pool.pool import Pool
 from rotator.pool.state import State
 from rotator.replication.replicator import Replicator
 from rotator.routing.snapshot import Snapshot
-from tests.harness import until
+from tests.harness import REDIS_TIMEOUT, until
 
 
 def health_becomes(proxy, status):
@@ -47,8 +47,8 @@ async def requests_counted(proxy):
 class Process:
     """A pool's state and its Replicator, with a system clock that can be set `wrong_by` some seconds."""
 
-    def __init__(self, wrong_by=0, **settings):
-        self.wrong_by, settings = wrong_by, Settings(**settings)
+    def __init__(self, wrong_by=0, redis_timeout=REDIS_TIMEOUT, **settings):
+        self.wrong_by, settings = wrong_by, Settings(redis_timeout=redis_timeout, **settings)
         self.state = State(Clock(lambda: time.time() + self.wrong_by))
         self.pool = Pool(self.state, Snapshot(settings))
         self.sync = Replicator(self.state, lambda: settings)

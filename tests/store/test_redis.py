@@ -13,7 +13,7 @@ from rotator.alerts.watch import COUNT_OLDER_EVERY
 from rotator.replication import link, members
 from rotator.store.redis import RedisStore
 from rotator.usage.totals import Totals, UsageRow
-from tests.harness import until
+from tests.harness import FROZEN_REDIS_TIMEOUT, until
 from tests.provider import REVOKED, limited
 from tests.store.support import Process, Wire, health_becomes, requests_counted, sees, warnings
 
@@ -43,7 +43,8 @@ async def test_an_ordinary_success_makes_no_redis_call(serve, redis, raw):
 
 async def test_limits_hold_with_redis_further_away_than_the_timeout(serve, provider, redis, stack, caplog):
     wire = await Wire(redis.port, delay=0.2).start(stack)
-    proxies = await asyncio.gather(*(serve("a", REDIS_URL=wire.url, MOCK_RPD=40) for _ in range(2)))
+    variables = {"REDIS_URL": wire.url, "ROTATOR_REDIS_TIMEOUT": 0.2, "MOCK_RPD": 40}
+    proxies = await asyncio.gather(*(serve("a", **variables) for _ in range(2)))
     await asyncio.gather(*(proxy.chat() for proxy in proxies * 40))
     assert (len(provider.calls), warnings(caplog)) == (40, [])
     wire.delay = 0
@@ -126,7 +127,7 @@ async def test_other_peoples_messages_are_passed_over(stack, redis, raw, caplog)
 
 async def test_a_batch_whose_receipt_was_lost_counts_once(stack, redis, raw):
     wire = await Wire(redis.port).start(stack)
-    process = await Process(redis_url=wire.url).start(stack)
+    process = await Process(redis_url=wire.url, redis_timeout=FROZEN_REDIS_TIMEOUT).start(stack)
 
     async def has_subscribed():
         return (await commands(raw))["hscan"] == 2
@@ -144,7 +145,8 @@ async def test_a_batch_whose_receipt_was_lost_counts_once(stack, redis, raw):
 
 
 async def test_with_redis_frozen_requests_go_on_and_are_counted_later(serve, provider, redis):
-    one, two = [await serve("a b", REDIS_URL=redis.url, MOCK_RPD=6) for _ in range(2)]
+    one = await serve("a b", REDIS_URL=redis.url, MOCK_RPD=6, ROTATOR_REDIS_TIMEOUT=FROZEN_REDIS_TIMEOUT)
+    two = await serve("a b", REDIS_URL=redis.url, MOCK_RPD=6)
     provider.script = {"a": limited(600)}
     redis.process.send_signal(signal.SIGSTOP)
     assert {answer.status for answer in await asyncio.gather(*(one.chat() for _ in range(4)))} == {200}
