@@ -24,7 +24,8 @@ class Browser:
     """Whatever a test does, its pages must stay on their origin and log no error: `problems` stays empty."""
 
     async def start(self, stack, home):
-        if not (chromium := shutil.which("chromium")):
+        # The headless shell opens a page with a quarter of the full browser's work.
+        if not (chromium := shutil.which("chromium-headless-shell") or shutil.which("chromium")):
             (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not installed")
         playwright = await stack.enter_async_context(async_playwright())
         self._chromium = await playwright.chromium.launch(executable_path=chromium, args=FLAGS, env={"HOME": str(home)})

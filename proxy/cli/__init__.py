@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import inspect
 import io
 import sys
@@ -33,6 +34,7 @@ def main() -> None:
         )
         if sys.argv[1:2] == [name]:  # importing the other commands would slow the start
             import_module(f"proxy.cli.{name}").add_arguments(command)
+    gc.freeze()  # scanning the imported modules for garbage, mostly at exit, would take a fifth of a short command
     own, passed_on = sys.argv[1:], []
     if own[:1] == ["launch"] and "--" in own:
         own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
