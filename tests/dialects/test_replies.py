@@ -117,6 +117,18 @@ def test_a_signature_after_the_text_costs_a_responses_message_neither_its_citati
     assert message["status"] == "incomplete" and reasoning["encrypted_content"]
 
 
+@pytest.mark.parametrize(("client", "streamed"), [("responses", False), ("responses", True), ("messages", False)])
+def test_text_keeps_its_citations_when_a_call_follows_it(client, streamed):
+    grounding = {"groundingChunks": [{"web": {"uri": "https://example.com/a", "title": "A"}}]}
+    reply = gemini({"text": "Yes."}, {"functionCall": {"name": "f"}}, finishReason="STOP", groundingMetadata=grounding)
+    written = cross_reply(stream_of(reply) if streamed else json.dumps(reply), "gemini", client)
+    final = events_of(written)[-1]["response"] if streamed else json.loads(written)
+    text = final["output"][0]["content"][0] if client == "responses" else final["content"][0]
+    assert [cited["url"] for cited in text.get("annotations") or text.get("citations") or ()] == [
+        "https://example.com/a"
+    ]
+
+
 def test_a_bill_whose_iterations_hold_nothing_is_its_totals():
     assert bill_in({"usage": {"iterations": [None]}}).usage.total == 0
 

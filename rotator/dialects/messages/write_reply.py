@@ -66,8 +66,8 @@ def write_reply(answer: Answer, recipient: Recipient) -> Json:
             case Media():
                 blocks.append(_text(_markdown(part)))
     finish = answer.finish
-    if finish.citations and blocks and blocks[-1]["type"] == "text":
-        blocks[-1]["citations"] = [_citation(cited) for cited in finish.citations]
+    if finish.citations and (texts := [block for block in blocks if block["type"] == "text"]):
+        texts[-1]["citations"] = [_citation(cited) for cited in finish.citations]
     if hidden and finish.stop == "tool_calls":
         blocks.append(_redacted(hidden))
     first_text = next((place for place, block in enumerate(blocks) if block["type"] == "text"), 0)

@@ -254,10 +254,22 @@ def _response(start: Start, recipient: Recipient) -> Json:
 
 
 def _outcome(finish: Finish, output: list[Json], recipient: Recipient) -> Json:
-    outcome = {"output": output, "usage": _usage(finish.tokens)}
+    outcome = {"output": _with_citations(output, finish.citations), "usage": _usage(finish.tokens)}
     if reason := _INCOMPLETE.get(finish.stop):
         return outcome | {"status": "incomplete", "incomplete_details": {"reason": reason}}
     return outcome | {"status": "completed", "completed_at": recipient.now}
+
+
+def _with_citations(output: list[Json], citations: list[Citation]) -> list[Json]:
+    """Returns the output with the citations on its last text.
+
+    They arrive with the finish, so a text that a call follows has been streamed without them.
+    """
+    for index, item in reversed(list(enumerate(output))):
+        if item["type"] == "message" and "text" in item["content"][0]:
+            cited = item | {"content": [_content_part(Text(item["content"][0]["text"]), citations)]}
+            return [*output[:index], cited, *output[index + 1 :]]
+    return output
 
 
 def _usage(tokens: Tokens) -> Json:
