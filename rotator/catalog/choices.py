@@ -57,7 +57,10 @@ def choice_of(target: Target, listed: Listed | None, prices: PriceBook) -> Model
 
 
 def listed_choices(provider: Provider, models: dict[str, Listed], prices: PriceBook) -> list[ModelChoice]:
-    """Returns a provider's models, the newest first. The bundled table is used if `models` is empty."""
+    """Returns a provider's models, the newest first.
+
+    The bundled table is used only if `models` is empty. A server with no list may have just those that the user names.
+    """
     if provider.profile.lists_base_models:
         models = dict.fromkeys(provider.settings.list_models, Listed())
     elif not models and provider.has_profile:

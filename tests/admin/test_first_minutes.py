@@ -96,6 +96,12 @@ async def test_a_pile_of_keys_is_sorted_by_form_and_checked(serve_file, provider
     await expect(figure(page, "Need attention")).to_have_text("0")
     assert await fits_a_phone(page)
 
+    await press(page, "Add keys")
+    await page.keyboard.insert_text("a-key-of-no-known-form")
+    await page.locator("#add-keys").get_by_label("Provider").fill(" ")
+    await press(page, "Add")
+    await expect(page.get_by_text("Skipped 1 line whose provider could not be told.")).to_be_visible()
+
 
 async def test_by_touch_figures_are_exact_and_an_absent_store_is_marked(serve, redis, visit):
     proxy = await serve(REDIS_URL=redis.url, ROTATOR_PROVIDERS='{"mock": {"price": {"input": 100, "output": 100}}}')

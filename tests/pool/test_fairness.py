@@ -123,3 +123,16 @@ async def test_waiters_for_one_key_cost_the_same_each_however_many_they_are(monk
 
     await asyncio.gather(*(follow_up() for _ in range(1000)))
     assert len(offers) < 6 * 1000
+
+
+@virtual
+async def test_a_call_that_was_never_sent_uses_none_of_its_clients_share():
+    world = World("a", clients=CLIENTS, rpm=20)
+    target, demand = world.pool.snapshot.named("p/m"), Demand(client="hog")
+    upstream = world.pool.upstream(target.provider, "m")
+    await waits(world, 4)
+    upstream.expect(demand)
+    for _ in range(30):
+        lease = world.pool.take([Option(Candidate(target, upstream, demand), ANY_KEY)], clock.now())
+        assert lease
+        lease.finish(UNSENT)

@@ -242,6 +242,13 @@ async def test_the_last_good_list_outlives_a_restart_and_without_one_the_table_s
     assert GROQ in await stands_for(await serve("", **pool.variables, ROTATOR_STATE_DIR=tmp_path / "kept"), "auto")
 
 
+async def test_without_a_list_the_models_that_the_user_names_replace_the_table(serve, provider):
+    pool = Pool(provider, {"groq": []})
+    pool.list_steps["groq"] = error(500)
+    proxy = await serve("", **pool.variables, GROQ_MODELS="llama-3.3-70b-tuned")
+    assert await stands_for(proxy, "auto") == ["groq/llama-3.3-70b-tuned"]
+
+
 AGENTS = {
     "codex": ("/v1/responses", {"input": "hi"}, {"originator": "codex_exec"}),
     "claude": ("/v1/messages", {"messages": HI, "max_tokens": 9}, {"user-agent": "claude-cli/2.1"}),

@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from redis.asyncio import Redis
 
 from rotator.alerts.watch import MAX_MESSAGES
 from rotator.alerts.webhook import message
@@ -92,12 +93,20 @@ async def test_a_reservation_that_comes_back_is_no_news_to_any_replica(serve, pr
     assert await told(hook, 0) == []
 
 
+async def test_a_full_redis_is_told_with_what_is_lost(serve, redis, hook, stack):
+    proxy = await serve(REDIS_URL=redis.url, ROTATOR_WEBHOOK_URL=hook.url)
+    await (await stack.enter_async_context(Redis.from_url(redis.url))).config_set("maxmemory", 1)
+    await proxy.chat()
+    [[line]] = await told(hook)
+    assert line.endswith("Requests go on, and history is dropped.")
+
+
 async def test_a_failure_of_redis_is_told_by_one_replica_though_they_cannot_confer(serve, redis, hook):
     replicas = [await serve(REDIS_URL=redis.url, ROTATOR_WEBHOOK_URL=hook.url) for _ in range(3)]
     await asyncio.sleep(0.2)
     redis.stop()
     [[line]] = await told(hook)
-    assert line.startswith(f"Redis at 127.0.0.1:{redis.port} cannot be used")
+    assert line.startswith(f"Redis at 127.0.0.1:{redis.port} cannot be used") and "share of a budget" in line
     redis.start()
     await asyncio.gather(*(health_becomes(proxy, "ok") for proxy in replicas))
     await asyncio.sleep(0.8)
