@@ -21,6 +21,9 @@ class CachedReply(NamedTuple):
     content: bytes
     made: float
 
+    def is_fresh(self, max_age: float, now: float) -> bool:
+        return now - self.made <= max_age
+
 
 class Flight:
     """A request in progress, whose result identical requests wait for."""
@@ -43,7 +46,7 @@ class ReplyCache:
 
     async def find(self, cipher: Cipher, max_age: float) -> CachedReply | None:
         if (flight := self.flights.get(cipher.name)) and flight.reply:  # it is being saved
-            return flight.reply
+            return flight.reply if flight.reply.is_fresh(max_age, self._clock.now()) else None
         await self._tiers.follow_other_processes()
         digest, now = REPLY_SPACE + cipher.name, self._clock.now()
         cached = self._tiers.memory.get(digest, now)
@@ -76,15 +79,21 @@ class ReplyCache:
         else:
             self._forget(cipher, flight)
 
-    async def aclose(self) -> None:
+    async def flush(self) -> None:
+        """Waits, for up to SAVE_WITHIN, until the replies that have ended are in the tiers."""
         if self._saving:
             await asyncio.wait(self._saving, timeout=SAVE_WITHIN)
+
+    async def aclose(self) -> None:
+        await self.flush()
         await self._tasks.aclose()
 
     async def _save(self, cipher: Cipher, flight: Flight, reply: CachedReply) -> None:
         try:
             encrypted = await asyncio.to_thread(cipher.encrypt, b"%b\n%b" % (reply.target.encode(), reply.content))
-            self._tiers.put(REPLY_SPACE + cipher.name, Cached(encrypted, run=0, sent=reply.made), self._clock.now())
+            if self.flights.get(cipher.name) is flight:  # or else a later request has asked for a newer reply
+                cached = Cached(encrypted, run=0, sent=reply.made)
+                self._tiers.put(REPLY_SPACE + cipher.name, cached, self._clock.now())
         finally:
             self._forget(cipher, flight)
 

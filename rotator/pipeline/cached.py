@@ -93,8 +93,8 @@ async def _find(context: Context, request: Request, ciphers: _Ciphers, max_age: 
         async with asyncio.timeout(context.settings.first_output_timeout):
             while flight := cache.flights.get(ciphers.asked.name):
                 await flight.ended.wait()
-                if flight.reply:
-                    return flight.reply
+                if flight.reply:  # it may have ended earlier, and still be being saved
+                    return flight.reply if flight.reply.is_fresh(max_age, context.services.clock.now()) else None
                 # Another client's error may be specific to that client, so it is not shared.
                 if flight.error and flight.client == context.caller.identity:
                     raise flight.error

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 
 from rotator import RotatingClient
+from rotator.encryption import Cipher
 from tests.harness import HI, TEXT, events_of, until
 from tests.provider import OPENING, after, chunk, completion, error, reply, stream
 
@@ -55,6 +57,27 @@ async def test_it_obeys_the_lifetime_no_cache_and_no_store(serve, provider):
     assert [await text(one) for one in ("", "no-store", "", "no-cache", "")] == ["0", "1", "0", "2", "2"]
     proxy.skip(61)
     assert [await text(one) for one in ("max-age=100", "", "")] == ["2", "3", "3"]
+
+
+async def test_a_reply_that_is_slow_to_save_is_not_served_too_old_and_replaces_no_newer_one(
+    serve, provider, monkeypatch
+):
+    proxy, encrypt, goes_on = await serve(ROTATOR_REPLY_CACHE=60), Cipher.encrypt, threading.Event()
+    provider.script["*"] = [reply(completion({"content": word})) for word in ("older", "newer")]
+
+    def slow_for_the_older(cipher, content):
+        if b"older" in content:
+            goes_on.wait(10)
+        return encrypt(cipher, content)
+
+    monkeypatch.setattr(Cipher, "encrypt", slow_for_the_older)
+    await proxy.chat()
+    proxy.skip(30)
+    assert "newer" in (await proxy.chat(headers=control("max-age=10"))).text
+    await until(lambda: not proxy.services.replies.flights)
+    goes_on.set()
+    await proxy.services.replies.flush()
+    assert "newer" in (await proxy.chat()).text
 
 
 async def test_any_difference_is_a_miss_and_so_is_another_cache_group(serve, provider):
