@@ -59,8 +59,8 @@ class Reloader:
                 await self.reload()
             await asyncio.sleep(LOOK_EVERY)
 
-    async def keep_checking_targets(self) -> None:
-        """Warns of alias targets that their providers do not list, at the start and after each reload.
+    async def keep_checking_targets(self, *, warn: bool) -> None:
+        """Finds alias targets that their providers do not list, at the start and after each reload.
 
         Fetching the providers' lists takes seconds, so this is a task of its own that nothing waits for.
         """
@@ -68,7 +68,7 @@ class Reloader:
         while True:
             self._reloaded.clear()
             self._unlisted = await catalog.unlisted_notes()
-            for notice in self._unlisted:
+            for notice in self._unlisted if warn else ():
                 self._log.say(notice, "warning")
             await self._reloaded.wait()
 

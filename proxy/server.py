@@ -46,7 +46,7 @@ class ServePlan:
     env_file: str | None
     instance: str
     debug: bool = False
-    worker: int = 0  # the first prints the banner, and checks the aliases' targets
+    worker: int = 0  # the first prints the banner, and warns of unlisted alias targets
     # For a worker that replaces a dead one: the settings that the workers last applied, and whether keys are required.
     inherited: KeyRing | None = None
     reloads: Connection | None = None  # a pipe on which a worker sends its supervisor the settings that it applies
@@ -161,8 +161,8 @@ async def serve(plan: ServePlan, settings: Settings) -> None:
         gc.freeze()
         gc.set_threshold(20_000)
         proxy.tasks.keep_running("watch the parent", partial(_stop_with_parent, stop))
-        if plan.worker == 0:
-            proxy.tasks.keep_running("look for the aliases' targets", proxy.reloader.keep_checking_targets)
+        check_targets = partial(proxy.reloader.keep_checking_targets, warn=plan.worker == 0)
+        proxy.tasks.keep_running("look for the aliases' targets", check_targets)
         await stop.wait()
         server.close()
         await proxy.drain()

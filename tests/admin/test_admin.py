@@ -158,8 +158,8 @@ async def test_each_request_is_one_line_without_its_prompt(spawn, provider, styl
         assert "[mock-a:bad_key mock-b:ok]" in first
 
 
-async def test_any_worker_answers_for_all_of_them(spawn, redis):
-    proxy = await spawn(arguments=["--workers", "2"], REDIS_URL=redis.url)
+async def test_any_worker_answers_for_all_of_them(spawn, provider, redis):
+    proxy = await spawn(arguments=["--workers", "2"], REDIS_URL=redis.url, ROTATOR_ALIASES='{"x": ["mock/gone"]}')
     fresh, sent = {"Connection": "close"}, 0
 
     async def overview():
@@ -173,9 +173,10 @@ async def test_any_worker_answers_for_all_of_them(spawn, redis):
         counts = sum(point["requests"] for point in view["series"]), sum(row["requests"] for row in view["usage"])
         return {*counts, metric(text, "requests_total")} == {sent}
 
+    await until(lambda: len(provider.calls) == 2, 30)  # each looks for the alias's target, to note it on the dashboard
     await until(both_up, 30)
     sent = len(await asyncio.gather(*(proxy.chat(headers=fresh) for _ in range(200))))
     for _ in range(10):
         await until(all_counted)
     proxy.command.process.terminate()
-    assert await proxy.command.wait() == 0
+    assert await proxy.command.wait() == 0 and proxy.command.output.count("mock/gone is not among") == 1
