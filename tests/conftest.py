@@ -117,7 +117,8 @@ def spawn(stack, command, provider):
 
 
 @pytest.fixture
-def redis(stack, tmp_path):
+def redis(stack, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROTATOR_REDIS_TIMEOUT", str(REDIS_TIMEOUT))
     server = RedisServer(tmp_path)
     server.start()
     stack.callback(server.stop)

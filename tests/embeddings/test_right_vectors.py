@@ -48,9 +48,8 @@ async def test_an_alias_falls_back_to_a_target_declared_the_same_model(serve, pr
 async def test_a_request_that_joins_a_call_in_flight_is_told_who_answered(serve, provider, other):
     provider.script, other.script = {"*": limited(600)}, {"*": after(release := asyncio.Event())}
     same = ["mock/e", "other/e"]
-    proxy = await serve(
-        OTHER_API_BASE=other.url, ROTATOR_ALIASES=json.dumps({"x": same}), ROTATOR_SAME_MODEL=json.dumps([same])
-    )
+    alias = {"ROTATOR_ALIASES": json.dumps({"x": same}), "ROTATOR_SAME_MODEL": json.dumps([same])}
+    proxy = await serve(OTHER_API_BASE=other.url, ROTATOR_CACHE_MB=0, **alias)  # with no disk to wait for
     first = asyncio.create_task(proxy.embed("1", "x"))
     await until(lambda: other.calls)
     asyncio.get_running_loop().call_later(0.2, release.set)

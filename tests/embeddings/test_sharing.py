@@ -7,7 +7,8 @@ import pytest
 
 from rotator import BadRequestError, EmbeddingBatcher, RotatorError
 from rotator.embeddings.shares import share_out
-from tests.embeddings.checks import right, together
+from tests.embeddings.checks import numbered, right, together
+from tests.embeddings.simulated import Simulated, virtual
 from tests.harness import until
 from tests.provider import after, embedded, error, limited, reply
 
@@ -80,16 +81,13 @@ async def test_inputs_that_affect_each_other_are_never_merged_split_or_cached(se
     assert sorted(call.inputs for call in provider.calls) == [["a", "b", "a"]] * 2 + [["c"]] * 2
 
 
-async def test_a_bulk_job_does_not_starve_a_query(serve, provider):
-    provider.script = {"a": [after(release := asyncio.Event())]}
-    client = (await serve("a", MOCK_EMBED_BATCH=10, MOCK_CONCURRENCY=1)).client
-    bulk = together(client, [[str(number) for number in range(500)]])
-    await until(lambda: provider.calls)
-    query = together(client, ["query"])
-    await asyncio.sleep(0.02)
-    release.set()
-    await asyncio.gather(bulk, query)
-    assert "query" in provider.calls[1].inputs
+@virtual
+async def test_a_bulk_job_does_not_starve_a_query():
+    world = Simulated(keys="a", batch=10, limits={"concurrency": 1})
+    bulk = asyncio.ensure_future(world.right(numbered(500)))
+    await asyncio.sleep(0.01)
+    assert await world.right(["query"]) and await bulk
+    assert "query" in world.calls[1].inputs
 
 
 async def test_a_call_goes_on_while_anyone_waits_for_it_and_no_longer(serve, provider):

@@ -103,7 +103,12 @@ async def test_a_full_redis_is_told_with_what_is_lost(serve, redis, hook, stack)
 
 async def test_a_failure_of_redis_is_told_by_one_replica_though_they_cannot_confer(serve, redis, hook):
     replicas = [await serve(REDIS_URL=redis.url, ROTATOR_WEBHOOK_URL=hook.url) for _ in range(3)]
-    await asyncio.sleep(0.2)
+
+    async def all_have_met():
+        return all([len(await proxy.services.store.members.others()) == 2 for proxy in replicas])
+
+    await until(all_have_met)
+    await asyncio.sleep(0.2)  # for each to count the older ones
     redis.stop()
     [[line]] = await told(hook)
     assert line.startswith(f"Redis at 127.0.0.1:{redis.port} cannot be used") and "share of a budget" in line
