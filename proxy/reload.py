@@ -73,10 +73,9 @@ class Reloader:
             await self._reloaded.wait()
 
     async def resume_from(self, settings: Settings) -> None:
-        """Applies the settings that another process last applied, and then any edit that is newer."""
+        """Applies the settings that another process last applied, in place of those from start-up."""
         await self._client.reconfigure(settings)
         self._log.style = settings.log_format
-        await self.reload()
 
     async def reload(self) -> None:
         """Loads and applies the files, unless they are unchanged since the last attempt."""

@@ -109,7 +109,9 @@ class Proxy:
         return self
 
     @contextlib.asynccontextmanager
-    async def listening(self, listener: socket.socket, *, debug: bool = False) -> AsyncIterator[asyncio.Server]:
+    async def listening(
+        self, listener: socket.socket, *, debug: bool = False, is_worker: bool = False
+    ) -> AsyncIterator[asyncio.Server]:
         """Starts the proxy and serves on the socket. Also handles the process's logging and reloads edited files."""
         logging.getLogger().addHandler(self.log)
         # aiohttp's messages about malformed HTTP quote the request's lines, which may hold a key.
@@ -119,6 +121,11 @@ class Proxy:
                 if debug:
                     debug_log = DebugLog(partial(self.log.say, level="debug"), lambda: self.client.settings)
                     (await self.client.open()).transports.connections.debug_log = debug_log
+                if is_worker:
+                    # The others may be serving already. They wait for this one to load any edit that follows its
+                    # first report, and the reload brings the earlier ones.
+                    await self._peers.publish()
+                    await self.reloader.reload()
                 server = await asyncio.get_running_loop().create_server(self.handler, sock=listener, backlog=BACKLOG)
                 self.tasks.keep_running("reload", self.reloader.keep_watching)
                 with contextlib.closing(server):
@@ -154,7 +161,7 @@ async def serve(plan: ServePlan, settings: Settings) -> None:
     proxy = Proxy(settings, plan.instance, plan.env_file, plan.listener, inherited=plan.inherited)
     if plan.reloads:
         proxy.reloader.on_applied = partial(_tell_supervisor, plan.reloads)
-    async with proxy.listening(plan.listener, debug=plan.debug) as server:
+    async with proxy.listening(plan.listener, debug=plan.debug, is_worker=bool(plan.reloads)) as server:
         if plan.worker == 0 and not plan.inherited:
             _announce(proxy.client, plan, proxy.log)
         # Objects made at start-up are never freed, so the garbage collector need not scan them.

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import events_of, free_port, until
+from proxy.server import Proxy
+from rotator.config.load import load_settings
+from tests.harness import Endpoint, events_of, free_port, until
 from tests.provider import DONE, after, chunk, limited, stream
 
 
@@ -107,6 +109,15 @@ async def test_sigterm_drains_to_a_deadline(spawn, provider):
     assert (finished.text.endswith(DONE), embedded.status, unanswered.status) == (True, 200, 503)
     assert "error" in events_of(cut.text)[-1]
     assert await proxy.command.wait() == 0 and "Traceback" not in proxy.command.output
+
+
+async def test_a_worker_that_starts_late_serves_with_the_edits_made_meanwhile(stack, provider, tmp_path):
+    proxy, listener = Proxy(load_settings()), socket.create_server(("127.0.0.1", 0))
+    (tmp_path / "keys.env").write_text(f"MOCK_API_BASE={provider.url}")
+    endpoint = Endpoint(f"http://127.0.0.1:{listener.getsockname()[1]}", None)
+    stack.push_async_callback(endpoint.aclose)
+    async with proxy.listening(listener, is_worker=True):
+        assert (await endpoint.chat()).status == 200
 
 
 def kill_workers(proxy):
