@@ -55,7 +55,8 @@ async def test_after_a_restart_single_callers_share_one_spot_check(run, start, p
     async with start() as client:
         answers = await together(client, old + new)
     assert all(right(answer, [text]) for answer, text in zip(answers, old + new, strict=True))
-    assert sorted(sent(provider)) == sorted([old[0], *new])
+    [checked] = [text for text in sent(provider) if text in old]  # that of whichever caller came first
+    assert sorted(sent(provider)) == sorted([checked, *new])
 
 
 @virtual
