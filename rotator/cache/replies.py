@@ -21,9 +21,6 @@ class CachedReply(NamedTuple):
     content: bytes
     made: float
 
-    def is_fresh(self, max_age: float, now: float) -> bool:
-        return now - self.made <= max_age
-
 
 class Flight:
     """A request in progress, whose result identical requests wait for."""
@@ -46,7 +43,7 @@ class ReplyCache:
 
     async def find(self, cipher: Cipher, max_age: float) -> CachedReply | None:
         if (flight := self.flights.get(cipher.name)) and flight.reply:  # it is being saved
-            return flight.reply if flight.reply.is_fresh(max_age, self._clock.now()) else None
+            return self.if_fresh(flight.reply, max_age)
         await self._tiers.follow_other_processes()
         digest, now = REPLY_SPACE + cipher.name, self._clock.now()
         cached = self._tiers.memory.get(digest, now)
@@ -61,6 +58,10 @@ class ReplyCache:
             return None
         target, _, content = text.partition(b"\n")
         return CachedReply(target.decode(), content, cached.sent)
+
+    def if_fresh(self, reply: CachedReply, max_age: float) -> CachedReply | None:
+        """Returns the reply, or None if it is more than `max_age` seconds old."""
+        return reply if self._clock.now() - reply.made <= max_age else None
 
     def begin_flight(self, cipher: Cipher, client: str) -> Flight:
         """Registers a request as in progress, so that identical ones can wait for it."""
@@ -80,7 +81,7 @@ class ReplyCache:
             self._forget(cipher, flight)
 
     async def flush(self) -> None:
-        """Waits, for up to SAVE_WITHIN, until the replies that have ended are in the tiers."""
+        """Waits, for up to SAVE_WITHIN, until every finished reply has been cached."""
         if self._saving:
             await asyncio.wait(self._saving, timeout=SAVE_WITHIN)
 

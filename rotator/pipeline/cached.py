@@ -93,8 +93,8 @@ async def _find(context: Context, request: Request, ciphers: _Ciphers, max_age: 
         async with asyncio.timeout(context.settings.first_output_timeout):
             while flight := cache.flights.get(ciphers.asked.name):
                 await flight.ended.wait()
-                if flight.reply:  # it may have ended earlier, and still be being saved
-                    return flight.reply if flight.reply.is_fresh(max_age, context.services.clock.now()) else None
+                if flight.reply:  # it can be old, since a flight lasts until its reply is saved
+                    return cache.if_fresh(flight.reply, max_age)
                 # Another client's error may be specific to that client, so it is not shared.
                 if flight.error and flight.client == context.caller.identity:
                     raise flight.error

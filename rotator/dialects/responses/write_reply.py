@@ -263,8 +263,10 @@ def _outcome(finish: Finish, output: list[Json], recipient: Recipient) -> Json:
 def _with_citations(output: list[Json], citations: list[Citation]) -> list[Json]:
     """Returns the output with the citations on its last text.
 
-    They arrive with the finish, so a text that a call follows has been streamed without them.
+    Citations arrive at the end of a reply. If a tool call came after the text, its item was written without them.
     """
+    if not citations:
+        return output
     for index, item in reversed(list(enumerate(output))):
         if item["type"] == "message" and "text" in item["content"][0]:
             cited = item | {"content": [_content_part(Text(item["content"][0]["text"]), citations)]}
