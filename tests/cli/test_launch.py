@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from tests.routing.providers import FLASH, LISTS, OSS, Pool
 
 AGENTS = ["claude", "codex", "gemini", "opencode", "aider"]
 GOOD, BAD = "sk-good-0123456789", "sk-revoked-0123456789"
+START_OF_A_KEY = re.compile(r"(?<![\w-])sk-")  # not within a word, where a random token can have it
 
 
 @pytest.fixture
@@ -44,7 +46,7 @@ async def test_every_model_of_an_agent_goes_to_the_pool_and_it_gets_no_key(launc
     assert await launched.wait() == 7, launched.output
     assert models_served(provider) == ["m", "m"]
     assert report_of(launched)["arguments"][-3:] == ["--print", "--", "a b"]
-    assert not any(key in launched.output for key in (GOOD, BAD, *keys.values()))
+    assert not START_OF_A_KEY.search(launched.output)
     assert len(launched.output.splitlines()) == 3  # two of the launcher's, and none of the log's
 
 
@@ -82,7 +84,7 @@ async def test_print_starts_no_agent(launch, provider):
     launched = await launch("claude", "--print", "-m", "mock/m", PATH="")
     assert await launched.wait() == 0 and not models_served(provider)
     assert "export ANTHROPIC_DEFAULT_SONNET_MODEL=mock/m\n" in launched.output
-    assert GOOD not in launched.output and BAD not in launched.output
+    assert not START_OF_A_KEY.search(launched.output)
 
 
 async def test_an_absent_agent_is_named_with_the_way_to_install_it(launch):
