@@ -75,7 +75,8 @@ class Proxy:
     ) -> None:
         """`fixed` holds settings that override the configuration files, at the start and at every reload.
 
-        A worker that replaces a dead one starts with the same `settings` as that did, and then takes on `inherited`.
+        `inherited` is given to a worker that replaces a dead one. The worker opens its store with the start-up
+        `settings`, like the others, and then applies the newer settings that `inherited` holds.
         """
         settings = settings.model_copy(update=fixed)
         self.log, self._metrics, self._activity = Log(settings.log_format), Metrics(), Activity()

@@ -59,7 +59,8 @@ def choice_of(target: Target, listed: Listed | None, prices: PriceBook) -> Model
 def listed_choices(provider: Provider, models: dict[str, Listed], prices: PriceBook) -> list[ModelChoice]:
     """Returns a provider's models, the newest first.
 
-    The bundled table is used only if `models` is empty. A server with no list may have just those that the user names.
+    The bundled table is used only if `models` is empty. It is not added to models that the user has named, because a
+    server that lists no models may have no others.
     """
     if provider.profile.lists_base_models:
         models = dict.fromkeys(provider.settings.list_models, Listed())
